@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
 import torchsteps as ts
-from torchsteps.base import store
 from torchsteps.base.ranks import Ranks
+from torchsteps.storage import store
 
 
 class Learn(ts.steps.Train):

@@ -3,25 +3,23 @@
 from . import descent, progress, steps, writers
 from .base.errors import CheckpointError, PipeError
 from .base.randomness import seed
+from .checkpoint.checkpoint import Checkpoint
 from .checkpoint.loading import load
-from .checkpoint.op import Checkpoint
-from .core.branches import Branches
-from .core.context import Context
-from .core.piece import Accumulator, Driver, Op, Piece
-from .core.pipeline import Pipeline, pipe
-from .core.report import Report
-from .core.values import NOTHING, Args, Record
+from .core.context.context import Context
+from .core.piece.piece import Accumulator, Driver, Op, Piece
+from .core.results.report import Report
+from .core.results.values import NOTHING, Args, Record
 from .data.batches import Batches
-from .display import Display as _Display
+from .display.bar import Display as _Display
 from .drivers.autocast import Autocast
 from .drivers.compile import Compile
 from .drivers.epoch import Epoch
 from .drivers.every import Every
-from .drivers.iteration import Iteration
-from .drivers.optimize import Optimize
-from .drivers.search import Search
-from .drivers.search_ask_tell import AskTell, Nevergrad
-from .drivers.search_spsa import SPSA
+from .drivers.iteration.iteration import Iteration
+from .drivers.optimize.optimize import Optimize
+from .drivers.search.ask_tell import AskTell, Nevergrad
+from .drivers.search.search import Search
+from .drivers.search.spsa import SPSA
 from .ops.collect import Collect
 from .ops.early_stop import EarlyStop
 from .ops.ema import EMA
@@ -30,11 +28,13 @@ from .ops.schedule import Schedule
 from .ops.select import Select
 from .ops.stops import StopOnNaN, TimeLimit
 from .ops.totals import Mean, Sum
+from .pipes.branches import Branches
+from .pipes.pipeline import Pipeline, pipe
 from .trainer.config import TrainConfig
+from .trainer.find_lr import find_lr
 from .trainer.handler import ConfigHandler
 from .trainer.logger import Callback, Logger
 from .trainer.monitor import Monitor
-from .trainer.sweep import find_lr
 from .trainer.trainer import Trainer
 
 __version__ = "0.1.0"

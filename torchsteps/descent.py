@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from .base.errors import PipeError, offer
 from .base.modules import parameters_of
-from .drivers.search_ask_tell import Nevergrad
-from .drivers.search_spsa import SPSA
+from .drivers.search.ask_tell import Nevergrad
+from .drivers.search.spsa import SPSA
 
 __all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Descent", "GradientFree", "Torch"]
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from .base.errors import PipeError
 from .base.tensors import describe
-from .core.piece import Kind, Piece
-from .core.values import NOTHING
-from .core.wiring import Level, Scope, Wire, Wiring
+from .core.engine.wiring import Level, Scope, Wire, Wiring
+from .core.piece.piece import Kind, Piece
+from .core.results.values import NOTHING
 
 __all__ = ["Eval", "Step", "Train"]
 

@@ -13,7 +13,7 @@ from torch import nn
 import torchsteps as ts
 from tests.checkpoint.fixtures.make import EXPECTED, experiment
 from tests.resuming import Check, Learn, loader, network
-from torchsteps.core import history
+from torchsteps.core.results import history
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

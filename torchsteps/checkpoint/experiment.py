@@ -10,9 +10,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..base.modules import plain_namer
 from ..base.tensors import to_python
-from ..core.inventory import Inventory
-from ..drivers.iteration import Iteration
-from ..drivers.optimize import Optimize
+from ..core.piece.inventory import Inventory
+from ..drivers.iteration.iteration import Iteration
+from ..drivers.optimize.optimize import Optimize
 
 Traits = dict[str, dict[str, Any]]
 

@@ -8,8 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..base import store
 from ..base.errors import CheckpointError, warn
+from ..storage import store
 
 _RUN = "run.json"
 _PARTIAL = ".partial-"

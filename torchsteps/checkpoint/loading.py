@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..base import store
 from ..base.errors import CheckpointError, offer
 from ..base.modules import members, unwrap
 from ..base.tensors import describe
+from ..storage import store
 from . import weights
 
 M = TypeVar("M")

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base import store
 from ..base.errors import CheckpointError, warn
 from ..base.modules import parameters_of, plain_namer
-from ..core import holdings
-from ..core.context import Context
-from ..core.inventory import Inventory
-from ..core.piece import Accumulator, Piece
-from ..drivers.iteration import Iteration
-from ..drivers.optimize import Optimize
+from ..core.context.context import Context
+from ..core.piece import attached_state
+from ..core.piece.inventory import Inventory
+from ..core.piece.piece import Accumulator, Piece
+from ..drivers.iteration.iteration import Iteration
+from ..drivers.optimize.optimize import Optimize
+from ..storage import store
 from . import experiment, weights
 from .snapshot import parameter_names
 
@@ -56,7 +56,7 @@ def restore(context: Context, inventory: Inventory, saved: store.Saved, changes:
             warn(f"{saved.path} holds no state for {name}, which starts anew.")
     for name, module in inventory.metrics.items():
         if same_ranks:
-            holdings.load_metric_states(module, state["metrics"].get(name, {}))
+            attached_state.load_metric_states(module, state["metrics"].get(name, {}))
     context._state.load_state_dict(saved.run_state(state["run"]))
     context._state.resumed_from = str(saved.path)
 
@@ -133,7 +133,7 @@ def _load_piece(
     place = next((place for place in context._places if place.piece is piece), None)
     context._loop = place.scope.loop if place and place.scope.loop else context._outside
     try:
-        errors = holdings.load_own_state(piece, state, context.device)
+        errors = attached_state.load_own_state(piece, state, context.device)
     finally:
         context._loop = context._outside
     if isinstance(piece, Iteration):

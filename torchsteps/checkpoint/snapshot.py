@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..base import plain, safetensors
 from ..base.modules import evaluation_weights, members, plain_namer
 from ..base.tensors import is_sharded, local
-from ..core import holdings
-from ..core.context import Context
-from ..core.inventory import Inventory
-from ..core.wiring import Level
-from ..drivers.iteration import Iteration
+from ..core.context.context import Context
+from ..core.engine.wiring import Level
+from ..core.piece import attached_state
+from ..core.piece.inventory import Inventory
+from ..drivers.iteration.iteration import Iteration
+from ..storage import plain, safetensors
 from . import experiment
 
 
@@ -84,7 +84,7 @@ def parameter_names(optimizer: Any, names: dict[int, str]) -> list[list[str]]:
 
 def require_saveable(inventory: Inventory) -> None:
     """Raise if some state could not be written, without copying any."""
-    states = {name: holdings.own_state(piece) for name, piece in inventory.pieces.items()}
+    states = {name: attached_state.own_state(piece) for name, piece in inventory.pieces.items()}
     states.update({name: item.state_dict() for name, item in (inventory.modules | inventory.objects).items()})
     for name, state in states.items():
         plain.encode(state, f"The state of {name}", lambda tensor: None)
@@ -110,11 +110,11 @@ def take(context: Context, stager: Stager, first_switches: dict[str, bool]) -> S
     own = {
         "run": run if first else {"random": run["random"], "done": run["done"]},
         "pieces": {
-            name: holdings.own_state(piece)
+            name: attached_state.own_state(piece)
             for name, piece in inventory.pieces.items()
             if first or id(piece) not in alike
         },
-        "metrics": {name: holdings.metric_states(module) for name, module in inventory.metrics.items()},
+        "metrics": {name: attached_state.metric_states(module) for name, module in inventory.metrics.items()},
     }
     try:
         snapshot.state = plain.encode(own, "The state", stager.copy)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..base import safetensors, store
 from ..base.modules import plain_namer
 from ..base.tensors import is_sharded
-from ..core import holdings
+from ..core.piece import attached_state
+from ..storage import safetensors, store
 
 
 class Shards:
@@ -79,7 +79,7 @@ def put(module: nn.Module, weights: dict[str, Any], resize: bool = True) -> None
     device = next((parameter.device for parameter in module.parameters()), None)
     for path, part in module.named_modules() if resize else ():
         saved = {key: weights.get(rename(f"{path}.{key}".lstrip("."))) for key in part._buffers}
-        holdings.fit_buffers(part, {k: v for k, v in saved.items() if not is_lazy(part._buffers[k])}, device)
+        attached_state.fit_buffers(part, {k: v for k, v in saved.items() if not is_lazy(part._buffers[k])}, device)
     state = module.state_dict()  # This one has the names and versions that the module expects.
     for key, value in list(state.items()):
         new = weights.get(rename(key), value)

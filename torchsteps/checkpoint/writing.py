@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import safetensors, store
 from ..base.errors import CheckpointError
 from ..base.ranks import Ranks
+from ..storage import safetensors, store
 from . import folder
 from .snapshot import Snapshot
 

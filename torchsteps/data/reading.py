@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..base import randomness
 from ..base.ranks import Ranks
-from . import kinds
+from . import inspection
 from .batches import Batches, draw_seed
 
 
@@ -28,10 +28,10 @@ class Request:
 
 def can_skip(source: Any, seeded: bool) -> bool:
     """Whether leaving batches out, without loading them, changes nothing for those that follow."""
-    if kinds.is_indexed_loader(source):
-        in_process = not source.num_workers or kinds.loads_without_chance(source)
-        return kinds.has_steady_sampler(source) and (seeded or in_process)
-    return source is None or kinds.is_sequence(source) or type(source) is Batches
+    if inspection.is_indexed_loader(source):
+        in_process = not source.num_workers or inspection.loads_without_chance(source)
+        return inspection.has_steady_sampler(source) and (seeded or in_process)
+    return source is None or inspection.is_sequence(source) or type(source) is Batches
 
 
 class Reader:
@@ -44,7 +44,7 @@ class Reader:
         ranks, start = request.ranks, request.start
         if source is None:
             return itertools.repeat(None)
-        if kinds.is_sequence(source):
+        if inspection.is_sequence(source):
             if start or ranks.size > 1:
                 return map(source.__getitem__, range(start + ranks.rank, len(source), ranks.size))
             return iter(source)  # type: ignore[no-any-return]
@@ -55,7 +55,7 @@ class Reader:
                 draw_seed(source.generator)
                 order = source._order()
             return map(source._take, _dealt(source._rows(order, start), ranks, source.drop_last))
-        if kinds.is_indexed_loader(source):
+        if inspection.is_indexed_loader(source):
             return self._through_copy(source, request)
         return _dealt(_after(_fetched(source, request), start), ranks, getattr(source, "drop_last", False))
 
@@ -64,7 +64,7 @@ class Reader:
         ranks = request.ranks
         with ranks.in_unison():
             indices = iter(loader._index_sampler)
-            seeds_workers = request.first_cycle or not kinds.has_persistent_workers(loader)
+            seeds_workers = request.first_cycle or not inspection.has_persistent_workers(loader)
             base_seed = draw_seed(loader.generator) if seeds_workers else None
         numbered = _after(_in_unison(enumerate(indices), ranks), request.start)
         mine = _dealt(numbered, ranks, getattr(loader.batch_sampler, "drop_last", False))

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ..base.errors import PipeError, check_choice
-from ..core.piece import Driver, Kind, Piece
-from ..core.wiring import Scope, Wire, Wiring
-from .optimize import Optimize
-from .updater import Updater
+from ..core.engine.wiring import Scope, Wire, Wiring
+from ..core.piece.piece import Driver, Kind, Piece
+from ..core.piece.updater import Updater
+from .optimize.optimize import Optimize
 
 
 class AroundStep(Driver):

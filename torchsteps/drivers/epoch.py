@@ -1,9 +1,9 @@
 """The loop over epochs."""
 
 from ..base.errors import check_count
-from ..core.piece import Driver, Kind, Piece
-from ..core.run import run_epochs
-from ..core.wiring import Level, Scope, Wire, Wiring
+from ..core.engine.runner import run_epochs
+from ..core.engine.wiring import Level, Scope, Wire, Wiring
+from ..core.piece.piece import Driver, Kind, Piece
 
 
 class Epoch(Driver):

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base.errors import PipeError, check_choice, check_count
-from ..core.adapters import to_piece
-from ..core.context import running
-from ..core.layout import layout
-from ..core.piece import Kind, Piece, Pipeable
-from ..core.placing import Composite, placed
-from ..core.values import NOTHING, Record, as_named, join
-from ..core.wiring import Level, Scope, Wire, Wiring
-from .updater import Updater
+from ..core.context.context import running
+from ..core.engine.wiring import Level, Scope, Wire, Wiring
+from ..core.piece.copying import Composite, placed
+from ..core.piece.piece import Kind, Piece, Pipeable
+from ..core.piece.updater import Updater
+from ..core.results.values import NOTHING, Record, as_named, join
+from ..pipes.adapters import to_piece
+from ..pipes.text import layout
 
 
 class Every(Composite):

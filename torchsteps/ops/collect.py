@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..base.errors import PipeError
 from ..base.tensors import map_leaves, named_items, rebuild
-from ..core.piece import Accumulator
-from ..core.values import NOTHING, Args, by_key
+from ..core.piece.piece import Accumulator
+from ..core.results.values import NOTHING, Args, by_key
 
 
 class Collect(Accumulator):

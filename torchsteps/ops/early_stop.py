@@ -9,8 +9,8 @@ from torch import Tensor
 from ..base.errors import check_choice, check_count, check_positive, warn
 from ..base.modules import evaluation_weights
 from ..base.tensors import local
-from ..core.inventory import Inventory
-from ..core.piece import Op
+from ..core.piece.inventory import Inventory
+from ..core.piece.piece import Op
 from . import watch
 
 

@@ -11,11 +11,11 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from ..base.errors import PipeError, check_count, check_positive
 from ..base.modules import members, parameters_of, unwrap
 from ..base.tensors import describe, is_sharded
-from ..core.piece import Kind, Op
-from ..core.wiring import Scope, Wire, Wiring
-from ..drivers.crew import optimizers_of
+from ..core.engine.wiring import Scope, Wire, Wiring
+from ..core.piece.piece import Kind, Op
 from ..drivers.every import Every
-from ..drivers.iteration import Iteration
+from ..drivers.iteration.iteration import Iteration
+from ..drivers.iteration.participants import optimizers_of
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..base.errors import check_choice
 from ..base.text import format_value, format_values
-from ..core.piece import Op
-from ..core.values import by_key
+from ..core.piece.piece import Op
+from ..core.results.values import by_key
 
 
 class Log(Op):

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..base.errors import PipeError
-from ..core.piece import Op
+from ..core.piece.piece import Op
 from . import watch
 
 

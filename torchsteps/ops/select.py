@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..base.errors import PipeError, offer
 from ..base.tensors import describe, is_scalar, named_items
-from ..core.piece import Op
-from ..core.values import NOTHING, Args, Named, Record, by_key, loss_of
+from ..core.piece.piece import Op
+from ..core.results.values import NOTHING, Args, Named, Record, by_key, loss_of
 
 
 class Select(Op):

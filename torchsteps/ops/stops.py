@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..base.errors import PipeError, check_positive
 from ..base.tensors import is_scalar
-from ..core.piece import Op
-from ..core.values import NOTHING, Named, Outputs, Record, loss_of
+from ..core.piece.piece import Op
+from ..core.results.values import NOTHING, Named, Outputs, Record, loss_of
 
 
 class TimeLimit(Op):

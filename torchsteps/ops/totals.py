@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..base.errors import PipeError, check_count
-from ..base.tally import Tally
+from ..base.sums import Tally
 from ..base.tensors import describe, is_scalar, to_python
-from ..core.context import running
-from ..core.piece import Accumulator
-from ..core.values import NOTHING, Named
+from ..core.context.context import running
+from ..core.piece.piece import Accumulator
+from ..core.results.values import NOTHING, Named
 
 
 class _Tallies:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..base.errors import PipeError, offer
 from ..base.tensors import describe, is_scalar
-from ..core.piece import Piece
+from ..core.piece.piece import Piece
 
 
 def check_name(argument: str, name: Any) -> str:

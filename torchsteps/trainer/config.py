@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from ..base.errors import PipeError, check_choice, check_count, check_positive
-from ..core.piece import Op
+from ..core.piece.piece import Op
 from ..ops.watch import check_name
 from .logger import as_callbacks
 

@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 from .. import writers as trackers
-from ..base import randomness, store
+from ..base import randomness
 from ..base.errors import CheckpointError, PipeError, warn
-from ..checkpoint.op import Checkpoint
-from ..core.piece import Op, Piece
+from ..checkpoint.checkpoint import Checkpoint
+from ..core.piece.piece import Op, Piece
 from ..ops.early_stop import EarlyStop
+from ..storage import store
 from .config import TrainConfig
 from .logger import Callback, Logger
 

@@ -11,10 +11,10 @@ from torch import nn
 
 from ..base.errors import PipeError, check_choice, check_count
 from ..base.tensors import describe
-from ..core.piece import Op, Piece
-from ..core.state import Loop
-from ..core.values import Named, Record, as_named, join
-from ..drivers.iteration import Iteration
+from ..core.piece.piece import Op, Piece
+from ..core.results.state import Loop
+from ..core.results.values import Named, Record, as_named, join
+from ..drivers.iteration.iteration import Iteration
 
 POINTS = tuple(f"{what}_{when}" for what in ("run", "epoch", "batch", "validation") for when in ("start", "end"))
 

@@ -1,9 +1,9 @@
 """Watching a run live."""
 
-from ..core.context import Context
-from ..core.piece import Op
-from ..core.report import Report
-from ..core.values import Record
+from ..core.context.context import Context
+from ..core.piece.piece import Op
+from ..core.results.report import Report
+from ..core.results.values import Record
 
 
 class Monitor(Op):

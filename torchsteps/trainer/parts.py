@@ -11,14 +11,14 @@ from ..base import ranks
 from ..base.errors import PipeError, check_count, offer
 from ..base.modules import is_metric
 from ..base.tensors import describe
-from ..core.piece import Piece
-from ..core.pipeline import pipe
-from ..core.values import join
-from ..data import kinds
+from ..core.piece.piece import Piece
+from ..core.results.values import join
+from ..data import inspection
 from ..data.batches import Batches, is_plain_tensor_dataset
-from ..drivers.crew import _with_index
+from ..drivers.iteration.participants import _with_index
 from ..ops.select import Select
 from ..ops.totals import Mean
+from ..pipes.pipeline import pipe
 from ..steps import Step
 
 BATCH_SIZE = 64
@@ -96,7 +96,7 @@ def batches_of(data: Any, batch_size: int | None, shuffle: bool) -> Any:
         return Batches(*data, batch_size=size, shuffle=shuffle)
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)
-    if kinds._is_map_style(data) or (isinstance(data, list) and batch_size is not None):
+    if inspection._is_map_style(data) or (isinstance(data, list) and batch_size is not None):
         if not len(data):
             raise PipeError(f"The dataset ({type(data).__name__}) is empty. Check how it was made.")
         return DataLoader(data, size, shuffle=shuffle)

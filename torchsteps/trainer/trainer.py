@@ -9,21 +9,21 @@ from torch import nn
 
 from ..base.errors import PipeError, warn
 from ..base.tensors import describe
-from ..core.piece import Piece
-from ..core.pipeline import Pipeline, pipe
-from ..core.report import Report
-from ..core.values import Record
+from ..core.piece.piece import Piece
+from ..core.results.report import Report
+from ..core.results.values import Record
 from ..descent import Adam, Descent
 from ..drivers.autocast import Autocast
 from ..drivers.epoch import Epoch
 from ..drivers.every import Every
-from ..drivers.iteration import Iteration
-from ..drivers.optimize import Optimize
-from ..drivers.search import Search
-from ..drivers.search_base import Searcher
+from ..drivers.iteration.iteration import Iteration
+from ..drivers.optimize.optimize import Optimize
+from ..drivers.search.base import Searcher
+from ..drivers.search.search import Search
 from ..ops.collect import Collect
 from ..ops.select import Select
 from ..ops.totals import Mean
+from ..pipes.pipeline import Pipeline, pipe
 from ..progress import LoopProgress
 from . import parts
 from .config import PRECISIONS, TrainConfig

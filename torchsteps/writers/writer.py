@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 from ..base import randomness
 from ..base.errors import PipeError, require, warn
 from ..base.tensors import describe, to_python
-from ..core.history import History
-from ..core.piece import Op
-from ..core.values import Record
+from ..core.piece.piece import Op
+from ..core.results.history import History
+from ..core.results.values import Record
 from .entry import Entry, flatten
 
 FLUSH_SECONDS = 2.0

@@ -1,0 +1,1 @@
+"""What flows through a pipe, and what a run remembers and reports."""

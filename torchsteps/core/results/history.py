@@ -1,0 +1,177 @@
+"""The numbers that a run has produced, kept compactly and read from their device only on demand."""
+
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.sums import Tray
+from ...base.tensors import detach, is_scalar, to_python
+from .values import Record
+
+BLOCK = 65536
+_TYPES = {"bool": bool, "int": int, "float": float}
+
+
+class Column:
+    """Numbers that are only ever appended. A full block never changes again, so it is saved only once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._blocks: list[Tensor] = []
+        self._tail = array("d")
+        self._unread: list[Tensor] = []
+        self._tray = Tray()
+
+    def append(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            if not self._tray.put(value):
+                self._unread.append(self._tray.take())
+                if self._unread[-1].is_cpu:  # Reading costs no wait there.
+                    self._read()
+                self._tray.put(value)
+        else:
+            if self._tray.count or len(self._tail) >= BLOCK:
+                self._read()
+            self._tail.append(value)
+        self.count += 1
+
+    def _read(self) -> None:
+        for values in (*self._unread, self._tray.take()):
+            self._tail.extend(values.tolist())
+        self._unread = []
+        while len(self._tail) >= BLOCK:
+            self._blocks.append(_to_tensor(self._tail[:BLOCK]))
+            del self._tail[:BLOCK]
+
+    def tensor(self) -> Tensor:
+        self._read()
+        return torch.cat([*self._blocks, _to_tensor(self._tail)])
+
+    def last(self) -> float:
+        self._read()
+        return self._tail[-1] if self._tail else float(self._blocks[-1][-1])
+
+    def save(self, name: str, tails: dict[str, Tensor], blocks: dict[str, Tensor]) -> None:
+        self._read()
+        tails[name] = _to_tensor(self._tail)
+        blocks.update({f"{name}-{index}": block for index, block in enumerate(self._blocks)})
+
+    @classmethod
+    def load(cls, name: str, tails: dict[str, Tensor], blocks: dict[str, Tensor]) -> "Column":
+        column = cls()
+        while (key := f"{name}-{len(column._blocks)}") in blocks:
+            column._blocks.append(blocks[key])
+        column._tail.extend(tails[name].tolist())
+        column.count = BLOCK * len(column._blocks) + len(column._tail)
+        return column
+
+
+def _to_tensor(values: "array[float]") -> Tensor:
+    if not values:
+        return torch.empty(0, dtype=torch.float64, device="cpu")
+    return torch.frombuffer(values, dtype=torch.float64).clone()
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return "float" if value.is_floating_point() else "bool" if value.dtype is torch.bool else "int"
+    value = to_python(value)
+    return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
+
+
+class History:
+    """Every scalar of every record, the latest of whatever else records held, and the loss of every step."""
+
+    FIELDS = ("values", "steps", "epochs", "records")
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.losses = Column()
+        self.columns: dict[str, tuple[Column, ...]] = {}
+        self.types: dict[str, str] = {}
+        self.others: dict[str, Any] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns or name in self.others
+
+    def count(self, name: str) -> int:
+        return self.columns[name][0].count if name in self.columns else 0
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.columns, *self.others]))
+
+    def add(self, record: Record) -> None:
+        self.records += 1
+        for name, value in record._values.items():
+            if not is_scalar(value):
+                self.others[name] = detach(value)
+                continue
+            self.others.pop(name, None)
+            if name not in self.columns:
+                self.columns[name] = tuple(Column() for _ in self.FIELDS)
+            kind = _type_of(value)
+            if self.types.setdefault(name, kind) != kind:
+                self.types[name] = "float"
+            numbers = value, record.step, record.epoch, record.index
+            for column, number in zip(self.columns[name], numbers, strict=True):
+                column.append(number)
+
+    def last(self) -> dict[str, Any]:
+        """The latest scalar of every name."""
+        return {name: _TYPES[self.types[name]](columns[0].last()) for name, columns in self.columns.items()}
+
+    def read(self, field: str) -> dict[str, list[Any]]:
+        """One of ``FIELDS`` for every name, as Python numbers."""
+        index, result = self.FIELDS.index(field), {}
+        for name, columns in self.columns.items():
+            kind = _TYPES[self.types[name]] if field == "values" else int
+            result[name] = list(map(kind, columns[index].tensor().tolist()))
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        tails: dict[str, Tensor] = {}
+        blocks: dict[str, Tensor] = {}
+        self.losses.save("losses", tails, blocks)
+        for number, columns in enumerate(self.columns.values()):
+            for field, column in zip(self.FIELDS, columns, strict=True):
+                column.save(f"{field}{number}", tails, blocks)
+        # Of what is no scalar only the names are kept, and text.
+        others = {name: value if isinstance(value, str) else None for name, value in self.others.items()}
+        return {"records": self.records, "types": dict(self.types), "others": others, "tails": tails, "blocks": blocks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parts = state["tails"], state["blocks"]
+        self.records, self.types, self.others = state["records"], dict(state["types"]), dict(state["others"])
+        self.losses = Column.load("losses", *parts)
+        self.columns = {
+            name: tuple(Column.load(f"{field}{number}", *parts) for field in self.FIELDS)
+            for number, name in enumerate(self.types)
+        }
+
+
+class LossMap(Mapping[int, float]):
+    """The loss of each optimizer step, by its number from 1. A dict would take ten times the memory."""
+
+    def __init__(self, losses: Tensor) -> None:
+        self._losses = array("d")
+        for part in losses.split(BLOCK):
+            self._losses.extend(part.tolist())
+
+    def __getitem__(self, step: int) -> float:
+        if step not in range(1, len(self._losses) + 1):
+            raise KeyError(step)
+        return self._losses[int(step) - 1]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(1, len(self._losses) + 1))
+
+    def __len__(self) -> int:
+        return len(self._losses)
+
+    def __repr__(self) -> str:
+        if len(self) <= 6:
+            return repr(dict(self))
+        return f"{{1: {self[1]}, 2: {self[2]}, ..., {len(self)}: {self[len(self)]}}}"

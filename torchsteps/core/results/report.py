@@ -1,0 +1,138 @@
+"""What a run returns."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from ...base.errors import require
+from ...progress import LoopProgress
+from . import table
+from .history import LossMap
+from .state import RunState
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+@dataclass(repr=False)
+class Report:
+    """What ``run()`` returns. Scalars are Python numbers. It prints as a table, also in Jupyter.
+
+    Attributes:
+        history: For each name, all its scalar values in order.
+        steps: For each name, the optimizer step at which each of those values came.
+        epochs: For each name, the epoch, from 0, in which each of those values came.
+        last: For each name, its latest value. Images and collected tensors are only here.
+        state_loss_map: The loss of each optimizer step, by its number from 1. With several optimizers it is the
+            loss of the first that stepped.
+        progress: The counts of each stage. A lone iteration is called ``"train"`` or ``"eval"``.
+        seed: What ``ts.seed`` was given before the run began, or None.
+        stop_reason: Why the run stopped, or None if it ran to its end.
+        resumed_from: The checkpoint that the run went on from, or None.
+        profile: With ``run(profile=True)``, the seconds that each part took. It prints as a table.
+
+    >>> report = ({"train": train, "valid": valid} | ts.Epoch(3)).run(verbose=False)
+    >>> len(report.history["valid/loss"]), report.steps["valid/loss"], report.stop_reason
+    (3, [4, 8, 12], None)
+    """
+
+    history: dict[str, list[Any]] = field(default_factory=dict)
+    steps: dict[str, list[int]] = field(default_factory=dict)
+    epochs: dict[str, list[int]] = field(default_factory=dict)
+    last: dict[str, Any] = field(default_factory=dict)
+    state_loss_map: Mapping[int, float] = field(default_factory=dict)
+    progress: dict[str, LoopProgress] = field(default_factory=dict)
+    seed: int | None = None
+    stop_reason: str | None = None
+    resumed_from: str | None = None
+    profile: Mapping[str, float] | None = None
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Report":
+        """The report of a run as of the newest checkpoint in its folder. This needs neither the model nor the pipe.
+
+        >>> report = ({"train": train} | ts.Epoch(2) | ts.Checkpoint("runs/saved")).run(verbose=False)
+        >>> ts.Report.load("runs/saved").history == report.history
+        True
+        """
+        from ...storage.store import read_run
+
+        saved, state = read_run(folder), RunState()
+        state.load_state_dict(saved["run"])
+        progress = {stage: LoopProgress() for stage in saved["progress"]}
+        for stage, counts in progress.items():
+            counts.load_state_dict(saved["progress"][stage])
+        return cls._of(state, progress=progress, stop_reason=saved["stop_reason"])
+
+    def plot(
+        self,
+        *names: str,
+        x: Literal["step", "epoch"] | None = None,
+        log: bool = False,
+        path: str | os.PathLike[str] | None = None,
+    ) -> "Figure":
+        """Draw the curves, with one panel for each metric, which its stages share. Needs the ``plot`` extra.
+
+        Args:
+            names: What to draw: whole names such as ``"valid/loss"``, or metrics such as ``"loss"``. By default, all.
+            x: What runs along the bottom. The default is steps, if the run made any.
+            log: Whether the values get a logarithmic scale, in the panels where none is negative.
+            path: A file to save the picture to, in the format that its suffix names.
+
+        >>> report = ({"train": train, "valid": valid} | ts.Epoch(3)).run(verbose=False)
+        >>> figure = report.plot(path="curves.png")
+        >>> [panel.get_title(loc="left") for panel in figure.axes]
+        ['loss']
+        """
+        require("matplotlib", "plot")
+        from .plot import plot
+
+        return plot(self, names, x, log, path)
+
+    def to_pandas(self) -> "DataFrame":
+        """The history as a table with the columns ``epoch``, ``step`` and one for each name.
+
+        Values of one epoch and step share a row. A name that came several times there takes as many rows. Needs the
+        ``pandas`` extra.
+
+        >>> report = ({"train": train, "valid": valid} | ts.Epoch(2)).run(verbose=False)
+        >>> table = report.to_pandas()
+        >>> list(table.columns), table["step"].tolist()
+        (['epoch', 'step', 'train/loss', 'valid/loss'], [4, 8])
+        """
+        pandas = require("pandas", "pandas")
+        rows: dict[tuple[int, int, int], dict[str, Any]] = {}
+        columns = ["epoch", "step"]
+        for name, values in self.history.items():
+            columns.append(column := f"{name}_" if name.rstrip("_") in ("epoch", "step") else name)
+            seen: Counter[tuple[int, int]] = Counter()
+            for epoch, step, value in zip(self.epochs[name], self.steps[name], values, strict=True):
+                seen[epoch, step] += 1
+                rows.setdefault((epoch, step, seen[epoch, step]), {"epoch": epoch, "step": step})[column] = value
+        table: DataFrame = pandas.DataFrame([rows[key] for key in sorted(rows)], columns=columns)
+        return table
+
+    def __repr__(self) -> str:
+        return table.text(self)
+
+    def _repr_html_(self) -> str:
+        return table.markup(self)
+
+    @classmethod
+    def _of(cls, state: RunState, **rest: Any) -> "Report":
+        kept = state.history
+        history = kept.read("values")
+        others = {name: value for name, value in kept.others.items() if value is not None}
+        return cls(
+            history=history,
+            steps=kept.read("steps"),
+            epochs=kept.read("epochs"),
+            last={**{name: values[-1] for name, values in history.items()}, **others},
+            state_loss_map=LossMap(kept.losses.tensor()),
+            seed=state.seed,
+            resumed_from=state.resumed_from,
+            **rest,
+        )

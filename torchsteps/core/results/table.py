@@ -1,0 +1,67 @@
+"""A report as a table, in plain text and in HTML."""
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from ...base.text import format_value
+
+if TYPE_CHECKING:
+    from .report import Report
+
+_HEAD = ("name", "last", "min", "max", "values")
+_WIDEST = 40
+
+
+def text(report: "Report") -> str:
+    lines = [_title(report)]
+    if rows := _rows(report):
+        table = [_HEAD, *rows]
+        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        lines += ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in table]
+    if report.profile:
+        lines += ["", repr(report.profile)]
+    return "\n".join(lines)
+
+
+def markup(report: "Report") -> str:
+    parts = [f"<p>{escape(_title(report))}</p>"]
+    if rows := _rows(report):
+        body = "".join(_tags("td", row) for row in rows)
+        parts.append(f"<table><thead>{_tags('th', _HEAD)}</thead><tbody>{body}</tbody></table>")
+    if report.profile:
+        parts.append(f"<pre>{escape(repr(report.profile))}</pre>")
+    # The classes keep MathJax from reading a name with dollar signs as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _tags(tag: str, row: tuple[str, ...]) -> str:
+    cells = (f'<{tag} style="text-align: {"right" if i else "left"}">{escape(x)}</{tag}>' for i, x in enumerate(row))
+    return f"<tr>{''.join(cells)}</tr>"
+
+
+def _title(report: "Report") -> str:
+    epochs = max((numbers[-1] + 1 for numbers in report.epochs.values() if numbers), default=0)
+    counts = (epochs, "epoch"), (len(report.state_loss_map), "step")
+    facts = [f"{count} {unit}{'s' * (count != 1)}" for count, unit in counts if count]
+    named = ("seed", report.seed), ("resumed from", report.resumed_from), ("stopped:", report.stop_reason)
+    facts += [f"{words} {value}" for words, value in named if value is not None]
+    return _printable(f"Report: {', '.join(facts) or 'empty'}")
+
+
+def _rows(report: "Report") -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for name, last in report.last.items():
+        values = report.history.get(name, [])
+        ordered = [value for value in values if value == value]  # NaN has no place in an order.
+        extremes = (_cell(min(ordered)), _cell(max(ordered))) if ordered else ("", "")
+        rows.append((_printable(str(name)), _cell(last), *extremes, str(len(values) or "")))
+    return rows
+
+
+def _cell(value: Any) -> str:
+    words = _printable(format_value(value))
+    return words if len(words) <= _WIDEST else f"{words[: _WIDEST - 3]}..."
+
+
+def _printable(words: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in words)

@@ -1,0 +1,256 @@
+"""An iteration's place in its data."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..base import randomness
+from ..base.errors import CheckpointError, warn
+from ..base.ranks import Ranks
+from ..core.results.state import Loop
+from ..storage import plain
+from . import inspection
+from .draws import Draws
+from .reading import Reader, Request, can_skip
+
+
+class Feed:
+    """Reads the data cycle after cycle, and can get back to any batch from its saved state.
+
+    The way back is to put the random generators where they were when the cycle began, to skip or read again the
+    batches that are done, and to put the generators where they were when the state was saved.
+    """
+
+    def __init__(self, data: Any, seeded: bool, sharded: bool | None) -> None:
+        self.data, self.seeded, self.sharded = data, seeded, sharded
+        self.iterator: Iterator[Any] | None = None
+        self.length: int | None = None  # turns in this cycle, counted like `taken`
+        self.cycle = 0
+        self.taken = 0  # turns made in this cycle
+        self._before = 0  # batches of this cycle that were read with another number of ranks
+        self._stride = 1  # batches that the ranks together take in a turn
+        self._opening: dict[str, Any] | None = None  # the generators as this cycle began
+        self._seed: int | None = None
+        self._draws = Draws()
+        self._source: Any = None if inspection.is_factory(data) else data
+        self._to_load: dict[str, Any] = {}  # state of the source, for when it has been made
+        self._reader = Reader()
+        self._touched = False
+        self._anchor: list[Any] = []
+        self._saved_batch_size: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        source = None if inspection.is_factory(self.data) else self._source
+        return {
+            **vars(self),
+            "iterator": None,
+            "_reader": Reader(),
+            "_anchor": [],
+            "_source": source,
+            "_to_load": self._source_state(),
+        }
+
+    def sharing(self, ranks: Ranks) -> Ranks:
+        """The ranks among which we share the data out."""
+        done = inspection.is_shared_out(self._source) if self.sharded is None else self.sharded
+        return Ranks() if done or self.data is None else ranks
+
+    def whole_cycle(self, ranks: Ranks, without: int = 0) -> int | None:
+        """The turns in a cycle, if that can be known. With several ranks, all must ask."""
+        batches, size = inspection.length_of(self._source), self.sharing(ranks).size
+        if batches is not None:
+            drops = getattr(getattr(self._source, "batch_sampler", None) or self._source, "drop_last", False)
+            batches = max(0, batches - without + (0 if drops else size - 1)) // size
+        lengths = ranks.gather(batches)
+        return None if None in lengths else max(lengths)  # type: ignore[type-var]
+
+    def open(self, ranks: Ranks, loop: Loop, watched: bool) -> None:
+        """Begin a cycle, or get back into the one that was under way."""
+        if self._seed is None:
+            self._seed = ranks.first(randomness.derive(torch.initial_seed(), loop.stage))
+        self._start_persistent_workers(ranks)
+        if self._opening is None or not (self.taken or self._before):
+            self._opening, self._draws = self._generators(ranks), Draws()
+            self._make_source(ranks)
+            self._load_between_cycles()
+            self._read(ranks, loop, watched)
+        else:
+            if self._touched and inspection.reads_once(self.data):
+                raise CheckpointError(
+                    f"Stage {loop.stage!r} cannot go back in its data: a {type(self.data).__name__} can be read only "
+                    "once. Hand Iteration the function that makes it, or build the pipe anew."
+                )
+            now = self._generators(ranks)
+            try:
+                self._put_back(self._opening, ranks)
+                self._make_source(ranks)
+                self._read(ranks, loop, watched)
+            finally:
+                self._put_back(now, ranks)
+        if watched and not self._touched and inspection.is_factory(self.data):
+            self.warn_if_inexact(loop.stage)
+        self._to_load = {}
+        self._touched = True
+        self.length = self.whole_cycle(ranks, without=self._before)
+
+    def warn_if_inexact(self, stage: str) -> None:
+        if cause := inspection.why_inexact(self._source, self.seeded):
+            warn(f"A resume of stage {stage!r} may not be exact: {cause}")
+
+    def traits(self) -> dict[str, Any]:
+        """What tells this data from other data, as far as that can be seen without reading it."""
+        samples = inspection.samples_of(self.data)
+        if samples is None:
+            return {"data length in batches": inspection.length_of(self.data)}
+        return {"data length in samples": samples, "batch size": self.data.batch_size}
+
+    def close(self) -> None:
+        """End the cycle."""
+        self.iterator = self._opening = self.length = None
+        self.cycle, self.taken, self._before, self._draws = self.cycle + 1, 0, 0, Draws()
+
+    @property
+    def yielded_nothing(self) -> bool:
+        return not (self.taken or self._before)
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(inspection.workers_of(self._source))
+
+    def why_empty(self) -> str:
+        return inspection.why_empty(self.data, self._source, self.cycle)
+
+    def give_back(self, batch: Any) -> None:
+        """Make ``batch``, which was not processed, the next one again."""
+        self.taken -= 1
+        self.iterator = itertools.chain([batch], () if self.iterator is None else self.iterator)
+
+    def lose_iterator(self) -> None:
+        """After an error in the data, find the place anew where that is possible."""
+        if not inspection.reads_once(self.data):
+            self.iterator, self._to_load = None, {}
+
+    def _make_source(self, ranks: Ranks) -> None:
+        if inspection.is_factory(self.data):
+            with (Ranks() if self.sharded else ranks).in_unison():
+                self._source = self.data()
+            if self._source is None or inspection.is_factory(self._source):
+                raise TypeError(f"The data function returned {self._source!r}. It must return or yield the batches.")
+            inspection.check_data(self._source)
+        if ranks.size > 1 and self.sharing(ranks) is ranks and not self._touched:
+            inspection.load_own_state(self._source, ranks.first(inspection.own_state(self._source)))
+            if self._opening is not None:
+                self._opening["data"] = inspection.own_state(self._source)
+        inspection.tell_epoch(self._source, self.cycle, everywhere=ranks.size > 1)
+
+    def _read(self, ranks: Ranks, loop: Loop, watched: bool) -> None:
+        source, sharing = self._source, self.sharing(ranks)
+        self._stride = sharing.size
+        start, replay = self._before, self.taken
+        keeper = inspection.position_keeper(source)
+        if keeper is not None and (start or replay) and "position" in self._to_load:
+            keeper.load_state_dict(self._to_load.pop("position"))
+            start = replay = 0
+        elif can_skip(source, self.seeded):
+            start, replay = start + replay * sharing.size, 0
+        cycle = self._seed, self.cycle, None if sharing is ranks else ranks.rank
+        seed = (lambda number: randomness.derive(*cycle, number)) if self.seeded else None
+        iterator = self._reader.read(source, Request(start, sharing, seed, self.cycle == 0))
+        try:
+            for number in range(replay):
+                loop.replayed = number, replay
+                self._draws.before_replaying(number)
+                if next(iterator, self) is self and ranks.size == 1:
+                    raise CheckpointError(
+                        f"The data of stage {loop.stage!r} ended after {number} batches, but the saved run had read "
+                        f"{replay}. Resume with the same data, or start anew in another folder."
+                    )
+        finally:
+            loop.replayed = None
+        skips = can_skip(source, self.seeded) or (
+            inspection.is_indexed_loader(source) and inspection.has_steady_sampler(source)
+        )
+        if watched and keeper is None and sharing.size == 1 and not skips:
+            iterator = self._draws.watch(iterator, self.taken, loop.stage)
+        self.iterator = iterator
+        if self.has_workers:
+            # The cycle collector would close the workers' pipes before the iterator that must shut them down.
+            if not self._anchor:
+                weakref.finalize(self, self._anchor.clear)
+            self._anchor[:] = source, iterator, self._reader
+
+    def _start_persistent_workers(self, ranks: Ranks) -> None:
+        """A loader draws a seed when it starts its workers. The unbroken run did so in its first cycle only."""
+        source = self._source
+        if self.cycle and inspection.has_persistent_workers(source) and source._iterator is None:
+            if not (inspection.is_indexed_loader(source) and (self.seeded or self.sharing(ranks).size > 1)):
+                now = self._generators(ranks)
+                iter(source)
+                self._put_back(now, ranks)
+
+    def _generators(self, ranks: Ranks) -> dict[str, Any]:
+        if inspection.is_sequence(self.data) or self.data is None:
+            return {}
+        shared = ranks.shared_random if ranks.size > 1 else None
+        return {"own": randomness.capture(), "shared": shared, "data": inspection.own_state(self._source)}
+
+    def _put_back(self, state: dict[str, Any], ranks: Ranks) -> None:
+        if state:
+            # Whichever generator gave the shuffle must give it again, on any number of ranks.
+            shuffle = state["shared"] or state["own"]
+            randomness.restore(state["own"] if ranks.size > 1 else shuffle)
+            ranks.shared_random = {name: item for name, item in shuffle.items() if name != "devices"}
+            inspection.load_own_state(self._source, state["data"])
+
+    def _source_state(self) -> dict[str, Any]:
+        state = {"data": inspection.own_state(self._source)}
+        if "position" in self._to_load:
+            return {**self._to_load, **state}
+        keeper = inspection.position_keeper(self._source)
+        if keeper is not None and self._touched:  # Asking a loader that has not begun would start it.
+            state["position"] = keeper.state_dict()
+        return state
+
+    def _load_between_cycles(self) -> None:
+        """Data with a state of its own may count its cycles. A DataLoader would only learn that it is at its end."""
+        keeper = inspection.position_keeper(self.data)
+        if keeper is not None and "position" in self._to_load and not isinstance(keeper, torch.utils.data.DataLoader):
+            keeper.load_state_dict(self._to_load["position"])
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "cycle": self.cycle,
+            "taken": self.taken,
+            "before": self._before,
+            "stride": self._stride,
+            "batch_size": getattr(self._source, "batch_size", None),
+            "seed": self._seed,
+            "opening": self._opening,
+            "marks": self._draws.marks,
+            "source": self._source_state(),
+        }
+        return plain.encode(state, "The state of the data")  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = plain.decode(state)
+        self.cycle, self.taken, self._before = state["cycle"], state["taken"], state["before"]
+        self._stride, self._seed, self._opening = state["stride"], state["seed"], state["opening"]
+        self._draws = Draws()
+        self._draws.marks = state["marks"]
+        self._saved_batch_size = state["batch_size"]
+        self.iterator, self._to_load = None, state["source"]
+        inspection.load_own_state(self._source, self._to_load["data"])
+
+    def change_ranks(self, before: int, ranks: Ranks) -> None:
+        """Keep the place in the data, which ``before`` ranks had reached."""
+        if self.data is None:
+            return
+        size = getattr(self._source, "batch_size", None)
+        scale = self._saved_batch_size / size if size and self._saved_batch_size else 1
+        batches = self._before + self.taken * self._stride
+        if (ranks.size > 1 and self.sharing(ranks).size == 1) or (before > 1 and self._stride == 1):
+            batches = batches * before // ranks.size  # The user shares the data out.
+        self._before, self.taken = int(batches * scale), 0

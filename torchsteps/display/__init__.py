@@ -1,0 +1,1 @@
+"""The bar and the lines that a run shows."""

@@ -1,0 +1,149 @@
+"""What a run shows: a live bar, and one line an epoch."""
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TextIO
+
+from ..base.tensors import is_scalar
+from ..base.text import format_seconds, format_value, format_values
+from ..core.context.context import Context
+from ..core.piece.piece import Kind, Op
+from ..core.results.values import Record
+from .console import Console
+
+_BAR_SECONDS = 0.2
+_PLAIN_SECONDS = 30.0
+
+
+class Display(Op):
+    """Draws from a thread of its own, which looks at the run's counters, so that no batch waits for the screen."""
+
+    goes_last = True
+    _transient = ("_screen",)
+    _screen: "_Screen | None" = None
+
+    def setup(self) -> None:
+        if self.context.rank == 0 and sys.stdout is not None:
+            vars(self)["_screen"] = _Screen(self.context, sys.stdout)
+
+    def forward(self, record: Record) -> None:
+        if self._screen is not None:
+            self._screen.take(record)
+
+    def teardown(self) -> None:
+        if self._screen is not None:
+            self._screen.close()
+
+
+class _Screen:
+    def __init__(self, context: Context, stream: TextIO) -> None:
+        self._context, self._console = context, Console(stream)
+        self._live = self._console.live
+        self._lines: SimpleQueue[Any] = SimpleQueue()
+        self._latest: dict[str, Any] = {}  # values from mid-pass
+        self._epoch_started = self._plain_at = time.monotonic()
+        self._mark: tuple[Any, float, int] = None, 0.0, 0  # a pass, and the time and count when it was first seen
+        if context._state.resumed_from and not context.finished:
+            self._lines.put(f"resuming from {_short(context._state.resumed_from)}")
+        self._thread = threading.Thread(target=self._draw, name="torchsteps-display", daemon=True)
+        self._thread.start()
+
+    def take(self, record: Record) -> None:
+        context = self._context
+        scalars = {name: value for name, value in record._values.items() if is_scalar(value)}
+        nested = [loop.prefix for loop in context._loops if loop.nested]
+        if record.ends_epoch:
+            now = time.monotonic()
+            seconds, self._epoch_started, self._plain_at = now - self._epoch_started, now, now
+            scalars, self._latest = scalars or self._latest, {}
+            head = self._epoch() if self._counts_epochs() else ""
+            self._lines.put((head, scalars, f"({format_seconds(seconds)})"))
+        elif record.step == 0 and not any(loop.turn for loop in context._loops if loop.trains):
+            self._lines.put(("at the start", scalars, ""))
+        elif any(name == prefix or name.startswith(f"{prefix}/") for name in scalars for prefix in nested):
+            self._lines.put((f"step {record.step}", scalars, ""))
+        else:
+            self._latest = {**self._latest, **scalars}
+
+    def close(self) -> None:
+        context = self._context
+        if context._stop and context.error is None and not context._complete:
+            self._lines.put(f"stopped at step {context.step}: {context._stop.reason}")
+        self._lines.put(None)
+        try:
+            self._thread.join()
+        finally:
+            self._console.close()
+
+    def _counts_epochs(self) -> bool:
+        return self._context.root is not None and self._context.root._kind is Kind.RUN
+
+    def _epoch(self) -> str:
+        number, total = self._context.epoch + 1, self._context.epochs
+        return f"epoch {number}" if total is None else f"epoch {number:>{len(str(total))}}/{total}"
+
+    def _draw(self) -> None:
+        # A closed pipe or file ends the display, and not the training.
+        with suppress(OSError, ValueError):
+            while True:
+                try:
+                    line = self._lines.get(timeout=_BAR_SECONDS if self._live else min(1.0, _PLAIN_SECONDS))
+                except Empty:
+                    self._show_progress()
+                    continue
+                if line is None:
+                    return
+                parts = [line] if isinstance(line, str) else [line[0], format_values(line[1]), line[2]]
+                self._console.line("  ".join(filter(None, parts)))
+
+    def _show_progress(self) -> None:
+        from tqdm import tqdm
+
+        context, now = self._context, time.monotonic()
+        loop = context._loop
+        if not loop.stage:
+            self._console.bar("")  # An op after Epoch may show a picture, above which the bar would stay.
+            return
+        replayed, loss = loop.replayed, loop.loss
+        done, total = replayed or (loop.done, loop.total)
+        key = loop, loop.progress.epochs.total.started, bool(replayed)
+        if key != self._mark[0]:
+            self._mark = key, *((now, done) if replayed else loop.began)
+        if not self._live and now - self._plain_at < _PLAIN_SECONDS:
+            return
+        _, since, first = self._mark
+        values = {} if loss is None or replayed else {"loss": loss}
+        prefix = f"{loop.prefix}/" if loop.prefix else ""
+        own = [(name.removeprefix(prefix), item) for name, item in self._latest.items() if name.startswith(prefix)]
+        values.update(own[:2])
+        title = f"{self._epoch()} " * self._counts_epochs() + loop.stage + " (finding its place)" * bool(replayed)
+        shape = "{desc} {percentage:3.0f}%" + (" |{bar}|" if self._live else "") + " {n_fmt}/{total_fmt}"
+        shape = shape + ", {rate_fmt}, {remaining} left" if total else "{desc} {n_fmt} batches, {rate_fmt}"
+        text = tqdm.format_meter(
+            done,
+            total or 0,  # tqdm takes that for no length
+            now - since,
+            ncols=self._console.width if self._live else None,
+            prefix=title,
+            ascii=not self._console.unicode,
+            unit=" batches" if done - first >= now - since else "batch",
+            bar_format=shape + "{postfix}",
+            postfix=", ".join(f"{name} {format_value(value)}" for name, value in values.items()),
+            initial=first,
+        )
+        if self._live:
+            self._console.bar(text)
+        else:
+            self._plain_at = now
+            self._console.line(text)
+
+
+def _short(path: str) -> str:
+    """The path from the working folder, if it lies in there."""
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return path

@@ -1,0 +1,136 @@
+"""Averaging gradients over the ranks, with DDP."""
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..base.errors import PipeError
+from ..base.modules import parameters_of
+from ..base.ranks import Ranks
+from ..base.tensors import is_sharded
+from ..core.context.context import running
+
+
+class Outcome(NamedTuple):
+    """What all ranks together put into an update."""
+
+    surplus: float  # how far their mean weight lies above the expected one
+    counted: bool  # some rank had a batch with weight
+    skipped: bool  # some rank skipped its batch
+    loss: Any  # the mean of their weighted loss sums
+
+
+class _Shell(nn.Module):
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})  # type: ignore[misc]
+
+    def forward(self) -> None:
+        return None
+
+
+class Exchange:
+    """DDP around the parameters of one ``Optimize``, and not around a module's ``forward``.
+
+    DDP hooks the parameters, so it sees their gradients by whichever method or attribute a step reached them, and
+    still overlaps the exchange with the backward pass. A second, trivial backward pass then supplies zeros for
+    the parameters that this rank did not reach, and one extra "gradient" that carries weights, flags and votes.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._parameters: list[Tensor] = []
+        self._reached: set[int] = set()
+        self._hooks = ExitStack()
+        self._ddp: Any = None
+        self._note = torch.empty(0)
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._ddp = None
+
+    def arm(self, parameters: list[Tensor]) -> None:
+        """Call this before the last backward pass of an update."""
+        wanted = [parameter for parameter in parameters if parameter.requires_grad and not is_sharded(parameter)]
+        if self._ddp is None or len(wanted) != len(self._parameters) or any(map(_differ, wanted, self._parameters)):
+            self._build(wanted, parameters[0].device)
+        self._reached.clear()
+        with torch.enable_grad():
+            self._ddp()
+
+    def complete(self, surplus: float, counted: bool, skipped: bool, loss: Any) -> Outcome:
+        """Call this after that backward pass, or in place of it."""
+        unreached = [parameter for parameter in self._parameters if id(parameter) not in self._reached]
+        used = [parameter.grad is not None for parameter in self._parameters]
+        context = running.context
+        on_cpu = self._note.is_cpu
+        numbers = [float(loss) if on_cpu else 0.0, surplus, counted, skipped, *context._ballot(), *used]
+        note = on_host = torch.tensor(numbers, dtype=self._note.dtype, device="cpu")
+        if not on_cpu:
+            note = on_host.to(self._note.device, non_blocking=True)
+            note[:1].fill_(loss)
+        torch.autograd.backward([*unreached, self._note], [*map(torch.zeros_like, unreached), note])
+        mean, self._note.grad = self._note.grad, None
+        assert mean is not None
+        if not on_cpu:
+            # Reading the note from the device would wait for the whole backward pass.
+            self._ranks.start_sum(on_host.div_(self._ranks.size)).wait()
+        loss, surplus, any_counted, any_skipped, wishes, elapsed, *any_used = (mean if on_cpu else on_host).tolist()
+        context._count_ballots(wishes, elapsed * self._ranks.size)
+        if unreached:
+            for parameter, was_used in zip(self._parameters, any_used, strict=True):
+                if not was_used:  # As in one process, the optimizer passes over it.
+                    parameter.grad = None
+        return Outcome(surplus, any_counted > 0, any_skipped > 0, loss if on_cpu else mean[0])
+
+    def _build(self, parameters: list[Tensor], device: torch.device) -> None:
+        self.close()
+        self._parameters = parameters
+        wide = torch.float64 if any(parameter.dtype is torch.float64 for parameter in parameters) else torch.float32
+        self._note = nn.Parameter(torch.zeros(6 + len(parameters), dtype=wide, device=device))
+        everything = [self._note, *parameters]
+        group = self._ranks.group
+        self._ddp = DistributedDataParallel(_Shell(everything), process_group=group, init_sync=False)
+        # DDP lays its buckets out in the order of the first backward pass, and the layout decides the order of the
+        # additions. A pass of our own makes it the same after a resume.
+        kept = [parameter.grad for parameter in everything]
+        with torch.enable_grad():
+            self._ddp()
+        for parameter in reversed(everything):
+            parameter.grad = None
+            torch.autograd.backward(parameter, torch.zeros_like(parameter))
+        for parameter, gradient in zip(everything, kept, strict=True):
+            parameter.grad = gradient
+        for parameter in parameters:
+            self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._reach))  # type: ignore[no-untyped-call]
+
+    def _reach(self, parameter: Tensor) -> None:
+        self._reached.add(id(parameter))
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            raise PipeError(
+                "Sparse gradients cannot be exchanged between ranks. Build the Embedding with sparse=False."
+            )
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return a is not b
+
+
+def average_before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """Average, by weight, the gradients of an optimizer that a user's piece steps by itself."""
+    context = running.context
+    parameters = [p for p in parameters_of([optimizer]) if p.requires_grad and not is_sharded(p)]
+    shares = context.gather((context.weight, [parameter.grad is not None for parameter in parameters]))
+    total = sum(weight for weight, _ in shares)
+    used = [p for index, p in enumerate(parameters) if total and any(has[index] for _, has in shares)]
+    if not used:
+        return
+    gradients = [p.grad if p.grad is not None and context.weight else torch.zeros_like(p) for p in used]
+    flat = torch.cat([gradient.reshape(-1) for gradient in gradients]) * (context.weight / total)
+    dist.all_reduce(flat, group=context._ranks.group)
+    for parameter, part in zip(used, flat.split([p.numel() for p in used]), strict=True):  # type: ignore[no-untyped-call]
+        parameter.grad = part.view(parameter.shape).to(parameter.dtype)

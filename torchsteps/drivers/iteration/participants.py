@@ -1,0 +1,113 @@
+"""The steps, modules and optimizers that work in one iteration."""
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...base.errors import PipeError
+from ...base.modules import is_metric, members, parameters_of
+from ...core.context.context import running
+from ...core.engine.wiring import Place
+from ...core.piece import attached_state
+from ...core.piece.piece import Driver, Piece
+from ...core.piece.updater import Updater
+from ...core.results.state import Loop
+from ...progress import OptimizerProgress
+from ...steps import Step
+
+
+def optimizers_of(piece: Piece) -> dict[str, Optimizer]:
+    return {name: item for name, item in attached_state.held(piece).items() if hasattr(item, "param_groups")}
+
+
+class Crew:
+    """Everything on the left of an iteration, sorted by its job."""
+
+    def __init__(self, module: Any, places: list[Place]) -> None:
+        self.module, self.places = module, places
+        pieces = list(dict.fromkeys(place.piece for place in places))
+        self.steps = [piece for piece in pieces if isinstance(piece, Step)]
+        self.drivers = [piece for piece in pieces if isinstance(piece, Driver)]
+        self.updaters = [piece for piece in pieces if isinstance(piece, Updater)]
+        self.has_gradients = any(step.gradient for step in self.steps)
+        ours = [optimizer for piece in self.updaters for optimizer in optimizers_of(piece).values()]
+        # Optimizers that a user's step or driver calls by itself.
+        self.foreign = {
+            name: optimizer
+            for piece in pieces
+            for name, optimizer in optimizers_of(piece).items()
+            if self.has_gradients and optimizer not in ours
+        }
+        self.optimizers = list(dict.fromkeys([*ours, *self.foreign.values()]))
+        self.updates = bool(self.updaters or self.foreign)
+        self.stepped_by_hand = False
+
+    def count_steps_by_hand(self, loop: Loop, cleanup: ExitStack) -> None:
+        """Until ``cleanup``, count the steps that the user's own pieces make in this loop."""
+
+        def count(name: str, *args: Any) -> None:
+            if running.context._loop is loop:
+                self.stepped_by_hand = True
+                steps = loop.progress.optimizers.setdefault(name, OptimizerProgress()).step
+                steps.increment_ready()
+                steps.increment_completed()
+
+        for name, optimizer in self.foreign.items():
+            if hasattr(optimizer, "_optimizer_step_post_hooks"):
+                cleanup.enter_context(optimizer.register_step_post_hook(functools.partial(count, name)))
+
+    def modules(self) -> list[nn.Module]:
+        """The iteration's modules, and those that its steps hold."""
+        found = [member for _, member in members(self.module)]
+        found += [item for step in self.steps for item in attached_state.held(step).values()]
+        plain = [item for item in found if isinstance(item, nn.Module) and not isinstance(item, Piece)]
+        return list(dict.fromkeys(module for module in plain if not is_metric(module)))
+
+    def tensors(self) -> list[Tensor]:
+        """The parameters that are updated here."""
+        ours = [parameter for updater in self.updaters for parameter in updater._trained()]
+        return ours + parameters_of(self.foreign.values())
+
+    def trained(self) -> set[int]:
+        return set(map(id, self.tensors()))
+
+    def settle(self, default: torch.device | None) -> torch.device:
+        """Choose the device, and move the modules and steps there."""
+        asked = {_with_index(step._device) for step in self.steps if step._device is not None}
+        if len(asked) > 1:
+            raise PipeError(
+                f"The steps of one iteration ask for different devices: {', '.join(sorted(map(str, asked)))}. "
+                "They share each batch, so give them the same device."
+            )
+        own = [member for _, member in members(self.module)]
+        found = next((tensor.device for member in (*own, *self.steps) for tensor in _tensors(member)), None)
+        device = asked.pop() if asked else default if found is None or found.type == "cpu" else None
+        if device is not None:
+            moved = [*own, *self.steps]
+        else:
+            # The module stays as it is, for it may be spread over devices. Criteria follow it.
+            device = found or torch.device("cpu")
+            parts = {part for member in own if isinstance(member, nn.Module) for part in member.modules()}
+            moved = [step for step in self.steps if parts.isdisjoint(step.modules())]
+        for module in moved:
+            if isinstance(module, nn.Module) and any(tensor.device != device for tensor in _tensors(module)):
+                module.to(device)
+        return device
+
+
+def _tensors(member: nn.Module | Tensor) -> list[Tensor]:
+    return [member] if isinstance(member, Tensor) else [*member.parameters(), *member.buffers()]
+
+
+def _with_index(device: torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise PipeError(
+            f"The device {str(device)!r} is not available here ({str(error).splitlines()[0]}). "
+            "Give another, or none to stay where the module is."
+        ) from error

@@ -1,0 +1,115 @@
+"""From the losses of a window's batches to the gradient of one update."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from ...base.errors import PipeError
+from ...base.tensors import is_sharded
+from ...core.context.context import running
+from ..gradient_sync import Exchange
+from .scaling import Scaling, gradients_of
+from .window import Window
+
+Backward: TypeAlias = Callable[[Tensor], None]
+
+
+class Gatherer:
+    """Weights each batch's loss, runs backward, and leaves the mean gradient on the parameters when a window is full.
+
+    Its methods return the update's mean loss, or None if there is no update to make, and whether the batch counts.
+
+    Args:
+        unreached: The error message for a first backward pass that reaches none of the parameters.
+    """
+
+    def __init__(self, unreached: str) -> None:
+        self.window = Window()
+        self.scaling = Scaling()
+        self.exchange: Exchange | None = None
+        self.last_turn = -1
+        self._unreached: str | None = unreached
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "exchange": None}
+
+    def add(self, loss: Tensor | None, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
+        """Give a batch its turn in a window of ``size``, which the end of the data cuts short."""
+        loop, window = running.context._loop, self.window
+        if window.turns == 0:
+            window.size = size if loop.left is None else min(size, loop.left + 1)
+        window.turns += 1
+        self.last_turn = loop.turn
+        full = window.turns >= size or loop.left == 0
+        return self._take(loss, parameters, backward, size, full, skips=loss is None and not loop.idle)
+
+    def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
+        """End a window that is not yet full."""
+        return self._take(None, parameters, backward, size, full=True, skips=False)
+
+    def _take(
+        self, loss: Tensor | None, parameters: list[Tensor], backward: Backward, size: int, full: bool, skips: bool
+    ) -> tuple[Any, bool]:
+        window, exchange, loop = self.window, self.exchange, running.context._loop
+        weight = 0 if loss is None else loop.weight
+        window.lend(parameters)
+        try:
+            awaited = False  # the other ranks wait for this rank's backward pass
+            if exchange is None:
+                if not window.losses.weight:
+                    window.unit = weight
+            else:
+                window.unit = window.unit or max(running.context.gather(weight))
+                awaited = any(map(is_sharded, parameters)) and (loss is not None or skips)
+                if awaited and any(running.context.gather(skips)):
+                    loss, weight, skips = None, 0, True
+                if full:
+                    exchange.arm(parameters)
+            if loss is not None and (weight or awaited):
+                self._backward(loss, weight, parameters, backward)
+                if weight:
+                    loop.loss = value = loss.detach()
+                    if full and window.turns == 1 and exchange is None:
+                        window.turns = 0
+                        return value, True
+                    # One batch on the CPU needs no tray: its loss is about to be read for the other ranks.
+                    window.losses.add(value.item() if exchange and size == 1 and value.is_cpu else value, weight)
+            if not full:
+                window.keep(parameters)
+                return None, not skips
+            mean, skips = self._close(parameters, skips, alone=size == 1)
+        except BaseException:
+            window.discard(parameters)  # Its gradients are half made.
+            raise
+        if mean is None:
+            window.discard(parameters)
+        else:
+            window.clear()
+        return mean, not skips
+
+    def _backward(self, loss: Tensor, weight: float, parameters: list[Tensor], backward: Backward) -> None:
+        # Equal batches come to `loss / n`, as in the plain loop; the rest is put right when the window is full.
+        if not weight:
+            loss = loss * 0
+        elif weight != self.window.expected:
+            loss = loss / (self.window.expected / weight)
+        backward(loss if self.scaling.options is None else self.scaling.scale(loss, parameters[0].device))
+        if self._unreached is not None:
+            if not gradients_of(parameters):
+                raise PipeError(self._unreached)
+            self._unreached = None
+
+    def _close(self, parameters: list[Tensor], skips: bool, alone: bool) -> tuple[Any, bool]:
+        """Bring the gradients to the window's true weight. Returns its mean loss, and whether the batch is skipped."""
+        expected, weight, total = self.window.expected, self.window.losses.weight, self.window.losses.total()
+        if self.exchange is not None:
+            outcome = self.exchange.complete(weight - expected, weight > 0, skips and alone, total)
+            weight = expected + outcome.surplus if outcome.counted and not outcome.skipped else 0
+            total, skips = outcome.loss, skips or outcome.skipped
+        if not weight:
+            return None, skips
+        if weight != expected:
+            for gradient in gradients_of(parameters):
+                gradient.mul_(expected / weight)
+        return total / weight, skips

@@ -1,0 +1,158 @@
+"""Schedulers that are built once the length of the run is known."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ...base.errors import PipeError
+from ...core.context.context import Context
+from ...core.piece.piece import Piece
+from ..every import Every
+from ..iteration.iteration import Iteration
+
+
+def total_steps(context: Context, around: Sequence[Piece], accumulate: int) -> int:
+    """How many updates an optimizer inside these loops and cadences will make in the whole run."""
+    if context.epochs is None:
+        raise _unknown("Epoch(None) has no end", "Give Epoch a number")
+    turns, period, first = context.epochs, 1, False
+    cycle: int | None = None
+    for piece in around:
+        if isinstance(piece, Every):
+            if piece.unit == "step":
+                raise _unknown("it runs under Every(unit='step')", "Count batches there")
+            period, first = math.lcm(period, piece.n), piece.first
+        elif isinstance(piece, Iteration):
+            feed = piece._position.feed
+            cycle = feed.whole_cycle(context._ranks)
+            length = piece.batches or cycle
+            if length is None:
+                raise _unknown("its data has no length", "Give Iteration batches=n")
+            turns, period, first = (turns // period + first) * length, 1, False
+    # A window ends with each cycle of the data.
+    starts = range(0, turns, cycle or turns or 1)
+    calls = [min(start + starts.step, turns) // period - start // period for start in starts]
+    if first and period > 1 and calls:
+        calls[0] += 1
+    return max(1, sum(math.ceil(count / accumulate) for count in calls))
+
+
+def _unknown(cause: str, cure: str) -> PipeError:
+    return PipeError(
+        f"The scheduler is a function of the total number of steps, which cannot be known: {cause}. "
+        f"{cure}, or pass a scheduler that is already built."
+    )
+
+
+class PlannedScheduler:
+    """Builds its scheduler for the length of the run, and again, moved on to the same step, if that changes."""
+
+    def __init__(self, factory: Callable[[Optimizer, int], Any], optimizer: Optimizer) -> None:
+        self.factory, self.optimizer = factory, optimizer
+        self.scheduler: Any = None
+        self._total: int | None = None
+        self._steps = 0
+        self._original: list[dict[str, Any]] | None = None  # the settings before a scheduler changed them
+        self._loaded: dict[str, Any] | None = None
+
+    def plan(self, total: int) -> None:
+        if self._total != total or self.scheduler is None:
+            self._total = total
+            self._build()
+
+    def step(self) -> None:
+        if self._total is None:
+            raise _unknown("this Optimize was called outside a run", "Pipe it into an Iteration and call run()")
+        # A window that the earlier end of an extended run cut short makes one more update than was planned.
+        if self._steps < self._total:
+            self.scheduler.step()
+        self._steps += 1
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            copy.deepcopy({k: v for k, v in group.items() if k != "params"}) for group in self.optimizer.param_groups
+        ]
+
+    def _set(self, settings: list[dict[str, Any]]) -> None:
+        for group, values in zip(self.optimizer.param_groups, copy.deepcopy(settings), strict=False):
+            for key in set(group) - set(values) - {"params"}:
+                del group[key]
+            group.update(values)
+
+    def _build(self) -> None:
+        current, loaded, self._loaded = self._settings(), self._loaded, None
+        self._original = self._original or current
+        self._set(self._original)
+        self.scheduler = self.factory(self.optimizer, self._total)  # type: ignore[arg-type]
+        check_scheduler(self.scheduler, [self.optimizer])
+        if loaded and loaded["total"] == self._total:
+            self.scheduler.load_state_dict(loaded["scheduler"])
+            self._set(current)
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch takes this for stepping in the wrong order.
+            for _ in range(min(self._steps, self._total or 0)):
+                self.scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded:
+            return self._loaded
+        state = self.scheduler and self.scheduler.state_dict()
+        return {"total": self._total, "steps": self._steps, "original": self._original, "scheduler": state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps, self._original = state["steps"], state["original"] or self._original
+        self._loaded = state if state["scheduler"] is not None else None
+        if self._total is not None:
+            self._build()
+
+
+def as_schedulers(given: Any, optimizers: list[Optimizer]) -> list[Any]:
+    if isinstance(given, type):
+        raise PipeError(
+            f"scheduler is the class {given.__name__}. Pass an instance, or a function such as "
+            f"`lambda optimizer, total_steps: {given.__name__}(optimizer, ...)`."
+        )
+    if callable(given) and not hasattr(given, "step"):
+        try:
+            inspect.signature(given).bind(None, None)
+        except TypeError:
+            raise PipeError(
+                "A function that builds the scheduler must take two arguments: `lambda optimizer, total_steps: ...`."
+            ) from None
+        return [PlannedScheduler(given, optimizer) for optimizer in optimizers]
+    if given is None:
+        return []
+    schedulers = list(given) if isinstance(given, (list, tuple)) else [given]
+    for scheduler in schedulers:
+        check_scheduler(scheduler, optimizers)
+    return schedulers
+
+
+def scheduler_name(scheduler: Any) -> str:
+    if isinstance(scheduler, PlannedScheduler):
+        scheduler = scheduler.factory
+    return str(getattr(scheduler, "__name__", type(scheduler).__name__))
+
+
+def check_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
+    if not callable(getattr(scheduler, "step", None)):
+        raise PipeError(
+            f"{scheduler!r} is no scheduler. scheduler= takes a scheduler, a list of them, or a function "
+            "(optimizer, total_steps) that returns one."
+        )
+    if type(scheduler).__name__ == "ReduceLROnPlateau":
+        raise PipeError(
+            "ReduceLROnPlateau needs a metric, and Optimize steps its scheduler after every update. "
+            'Put it after Epoch: ... | ts.Epoch(n) | ts.Schedule(scheduler, "valid/loss").'
+        )
+    own = getattr(scheduler, "optimizer", None)
+    if own is not None and not any(own.param_groups is optimizer.param_groups for optimizer in optimizers):
+        raise PipeError(
+            "The scheduler belongs to another optimizer than this Optimize steps. Build it on the same one."
+        )

@@ -1,0 +1,64 @@
+"""The batches that are gathered into one update."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...base.sums import Tally
+from ...base.tensors import is_sharded, local
+
+
+class Window:
+    """The gradients and weights of an unfinished update.
+
+    Between batches the gradients are kept here and not on the parameters. So whatever another optimizer's backward
+    pass leaves on them is simply overwritten, and each optimizer sees its own loss alone.
+    """
+
+    def __init__(self) -> None:
+        self.turns = 0
+        self.size = 1  # the batches that it is expected to hold
+        self.unit: float = 0  # the weight that a batch is expected to have
+        self.losses = Tally()
+        self.gradients: dict[Tensor, Tensor] = {}
+
+    def clear(self) -> None:
+        self.turns, self.gradients = 0, {}
+        self.losses.clear()
+
+    def discard(self, parameters: list[Tensor]) -> None:
+        """Forget the window, and what it has lent to the parameters."""
+        self.clear()
+        self.lend(parameters)
+
+    @property
+    def expected(self) -> float:
+        return self.size * self.unit
+
+    def lend(self, parameters: list[Tensor]) -> None:
+        """Put the gradients on the parameters, for a backward pass to add to."""
+        gradients, self.gradients = self.gradients, {}
+        for parameter in parameters:
+            parameter.grad = gradients.get(parameter) if gradients else None  # A tensor's hash is slow.
+
+    def keep(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self.gradients[parameter], parameter.grad = parameter.grad, None
+
+    def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
+        gradients = {i: local(self.gradients[p]) for i, p in enumerate(parameters) if p in self.gradients}
+        state = {"turns": self.turns, "size": self.size, "unit": self.unit}
+        return {**state, "losses": self.losses.state_dict(), "gradients": gradients}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: list[Tensor]) -> None:
+        self.turns, self.size, self.unit, self.gradients = state["turns"], state["size"], state["unit"], {}
+        self.losses.load_state_dict(state["losses"], parameters[0].device)
+        for index, saved in state["gradients"].items():
+            parameter = parameters[index]
+            if is_sharded(parameter):
+                gradient = parameter.detach().clone()
+                local(gradient).copy_(saved)
+            else:
+                gradient = saved.to(parameter.device, parameter.dtype, copy=True)
+            self.gradients[parameter] = gradient

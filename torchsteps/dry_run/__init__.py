@@ -1,0 +1,1 @@
+"""Trying a pipe, and undoing what that changed."""

@@ -1,0 +1,1 @@
+"""The operator ``|``: what it accepts, what it builds, and how that prints."""

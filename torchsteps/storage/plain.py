@@ -1,0 +1,142 @@
+"""State as plain data, which ``torch.load(weights_only=True)`` reads, and back again.
+
+A value of another type becomes ``{"__type__": name, "value": ...}``. Decoding builds only the types that
+are named here, so it runs no code from a file.
+"""
+
+import collections
+import datetime
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.errors import CheckpointError
+
+_TAG = "__type__"
+_AS_IS = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str, tuple, bool)}
+
+
+def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = Tensor.detach) -> Any:
+    """``value`` as plain data that shares no container with it. Each tensor goes through ``tensor``."""
+    kind = type(value)
+    if kind is int and value.bit_length() > 63:
+        return tagged("int", hex(value))
+    if kind in _AS_IS:
+        return value
+    if isinstance(value, Tensor):
+        return tensor(value)
+    if isinstance(value, Mapping):
+        items = {}
+        for key, item in value.items():
+            if not _is_plain_key(key):
+                raise CheckpointError(_refusal(f"A key of {where}", key))
+            items[key] = encode(item, f"{where}[{key!r}]", tensor)
+        return _encode_mapping(value, items, where)
+    if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
+        if kind is tuple and len(value) > 64 and all(type(item) is int and 0 <= item < 2**63 for item in value):
+            return tagged("ints", torch.tensor(value, device="cpu"))  # Python's RNG state, which is slow to unpickle
+        members = [encode(item, f"{where}[{index}]", tensor) for index, item in enumerate(value)]
+        if isinstance(value, (list, tuple)):
+            return members if isinstance(value, list) else tuple(members)
+        if isinstance(value, collections.deque):
+            return tagged("deque", (members, value.maxlen))
+        return tagged("set" if isinstance(value, set) else "frozenset", members)
+    return _encode_leaf(value, where)
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in _AS_IS or (type(key) is tuple and all(map(_is_plain_key, key)))
+
+
+def _encode_mapping(value: Mapping[Any, Any], items: dict[Any, Any], where: str) -> Any:
+    inner = tagged("dict", list(items.items())) if _TAG in items else items
+    if isinstance(value, collections.Counter):
+        return tagged("Counter", inner)
+    if isinstance(value, collections.defaultdict) and value.default_factory is not None:
+        if value.default_factory not in _FACTORIES.values():
+            raise CheckpointError(_refusal(f"The default factory of {where}", value.default_factory))
+        return tagged("defaultdict", (value.default_factory.__name__, inner))
+    if type(value) is collections.OrderedDict:
+        return tagged("OrderedDict", inner)
+    return inner
+
+
+def _encode_leaf(value: Any, where: str) -> Any:
+    if isinstance(value, bytes):
+        return tagged("bytes", value.hex())
+    if isinstance(value, range):
+        return tagged("range", (value.start, value.stop, value.step))
+    if isinstance(value, pathlib.PurePath):
+        return tagged("Path", str(value))
+    if isinstance(value, datetime.datetime):
+        return tagged("datetime", value.isoformat())
+    if type(value).__module__ == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufcSUmM":
+        raw = bytearray(value.tobytes())
+        data = torch.frombuffer(raw, dtype=torch.uint8) if raw else torch.empty(0, dtype=torch.uint8)
+        return tagged("numpy", (value.dtype.str, value.shape, type(value).__name__ == "ndarray", data))
+    raise CheckpointError(_refusal(where, value))
+
+
+def tagged(name: str, value: Any) -> dict[str, Any]:
+    return {_TAG: name, "value": value}
+
+
+def _refusal(where: str, value: Any) -> str:
+    return (
+        f"{where} is of type {type(value).__qualname__}, which cannot be saved, as loading it would have to run "
+        "code. Keep state in tensors, NumPy arrays, numbers, strings, and lists or dicts of those: convert it in "
+        "get_extra_state and set_extra_state, or in its own state_dict and load_state_dict."
+    )
+
+
+def _numpy(value: Any) -> Any:
+    import numpy
+
+    dtype, shape, is_array, data = value
+    array = numpy.frombuffer(data.numpy().tobytes(), dtype=dtype).reshape(shape).copy()
+    return array if is_array else array[()]
+
+
+# Each takes a value whose own members are already decoded.
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "Counter": collections.Counter,
+    "OrderedDict": collections.OrderedDict,
+    "Path": pathlib.Path,
+    "bytes": bytes.fromhex,
+    "datetime": datetime.datetime.fromisoformat,
+    "defaultdict": lambda value: collections.defaultdict(_FACTORIES[value[0]], value[1]),
+    "deque": lambda value: collections.deque(*value),
+    "dict": dict,
+    "frozenset": frozenset,
+    "int": lambda value: int(value, 16),
+    "ints": lambda value: tuple(value.tolist()),
+    "numpy": _numpy,
+    "range": lambda value: range(*value),
+    "set": set,
+}
+
+
+def decode(value: Any, more: Mapping[str, Callable[[Any], Any]] | None = None) -> Any:
+    """The value that :func:`encode` was given. Named tuples come back as tuples, unknown mappings as dicts.
+
+    ``more`` decodes the tags that the caller's ``tensor`` function made.
+    """
+    if type(value) is dict:
+        if _TAG in value:
+            return {**_DECODERS, **(more or {})}[value[_TAG]](decode(value["value"], more))
+        return {key: decode(item, more) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(decode(item, more) for item in value)
+    return value
+
+
+def is_plain(value: Any) -> bool:
+    try:
+        encode(value)
+    except CheckpointError:
+        return False
+    return True

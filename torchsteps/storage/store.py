@@ -1,0 +1,162 @@
+"""Reading a run's folder: its checkpoints, their manifests, and whether they are sound.
+
+``docs/format.md`` describes the files.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..base.errors import CheckpointError, warn
+from ..base.ranks import Ranks
+from . import plain, safetensors
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+STATE = "state.pt"
+_NAME = re.compile(r"checkpoint-(\d+)-step-\d+")
+
+PathLike = str | os.PathLike[str]
+
+
+class Damaged(Exception):
+    """A checkpoint's files are not the ones that were written."""
+
+
+def checkpoint_name(serial: int, step: int) -> str:
+    return f"checkpoint-{serial:06d}-step-{step}"
+
+
+def serial_of(path: Path) -> int:
+    match = _NAME.fullmatch(path.name)
+    return int(match[1]) if match else 0
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """The checkpoints in a run's folder, the newest first."""
+    found = [path for path in folder.iterdir() if serial_of(path) and path.is_dir()] if folder.is_dir() else []
+    return sorted(found, key=serial_of, reverse=True)
+
+
+def file_entry(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def seal(manifest: dict[str, Any]) -> str:
+    """The checksum of a manifest's own content."""
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One checkpoint on disk."""
+
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Saved":
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            version = int(manifest["format"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"its {MANIFEST} cannot be read") from error
+        if version > FORMAT:
+            raise CheckpointError(
+                f"{path} is in checkpoint format {version}, and this torchsteps reads formats up to {FORMAT}. "
+                "Upgrade torchsteps to open it."
+            )
+        if manifest.get("sha256") != seal(manifest):
+            raise Damaged(f"its {MANIFEST} does not match its checksum")
+        return cls(path, manifest)
+
+    def verify(self, ranks: Ranks) -> None:
+        """Check every file. The ranks share the work."""
+        files, faults = sorted(self.manifest["files"].items()), []
+        for name, entry in files[ranks.rank :: ranks.size]:
+            if not (self.path / name).is_file():
+                faults.append(f"{name} is missing")
+            elif file_entry(self.path / name) != entry:
+                faults.append(f"{name} does not match its checksum")
+        if faults := [fault for share in ranks.gather(faults) for fault in share]:
+            raise Damaged(", ".join(faults))
+
+    def read(self, name: str = STATE, **decoders: Callable[[Any], Any]) -> Any:
+        return plain.decode(torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False), decoders)
+
+    def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
+        """A saved run's state, with the full blocks of its history, which have files of their own."""
+        blocks = {}
+        for name in self.manifest["files"]:
+            if name.startswith("history/"):
+                blocks.update(safetensors.read(self.path / name))
+        return {**run, "history": {**run["history"], "blocks": blocks}}
+
+
+def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None, list[Path]]:
+    """The checkpoint to go on from, and the damaged ones that are newer than it.
+
+    That is the newest sound one whose weights are finite, or if there is none, the newest sound one.
+    """
+    paths = [folder] if (folder / MANIFEST).exists() else ranks.first(checkpoints(folder))
+    damaged: dict[Path, str] = {}
+    chosen = not_finite = None
+    for path in paths:
+        try:
+            saved = Saved.open(path)
+            if best and not saved.manifest["is_best"]:
+                continue
+            saved.verify(ranks)
+        except Damaged as fault:
+            damaged[path] = str(fault)
+            continue
+        if saved.manifest["finite"]:
+            chosen = saved
+            break
+        not_finite = not_finite or saved
+    faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
+    if damaged and not (chosen or not_finite):
+        raise CheckpointError(
+            f"Every {'best ' * best}checkpoint in {folder} is damaged ({faults}). Restore one from a backup, or "
+            "start anew with Checkpoint(..., resume=False) or in another folder."
+        )
+    if ranks.rank == 0:
+        if damaged:
+            warn(f"A checkpoint in {folder} is damaged ({faults}). Using {(chosen or not_finite).path.name}.")  # type: ignore[union-attr]
+        if chosen and not_finite:
+            warn(f"The weights in {not_finite.path} are not finite. Using {chosen.path.name}, the last finite one.")
+    return chosen or not_finite, list(damaged)
+
+
+def require(folder: PathLike, best: bool = False) -> Saved:
+    """The newest sound checkpoint, or the best one, for one process to read."""
+    path = Path(folder).expanduser()
+    saved, _ = choose(path, Ranks(), best)
+    if saved is not None:
+        return saved
+    if best and (checkpoints(path) or (path / MANIFEST).exists()):
+        raise CheckpointError(
+            f'{path} holds no best checkpoint. Train with Checkpoint(..., best="valid/loss"), or leave best=False.'
+        )
+    cause = "holds no checkpoint" if path.is_dir() else "is no folder"
+    raise CheckpointError(f"{path} {cause}. Give the folder that a run's Checkpoint wrote to.")
+
+
+def read_run(folder: PathLike) -> dict[str, Any]:
+    """What a report is made from."""
+    saved = require(folder)
+    state = saved.read(shard=lambda value: None)
+    return {
+        "run": saved.run_state(state["run"]),
+        "progress": state["progress"],
+        "stop_reason": saved.manifest["stop_reason"],
+    }
