@@ -85,7 +85,7 @@ PIECES = {
 
 def test_every_built_in_piece_is_listed():
     classes = {name for name in ts.__all__ if inspect.isclass(kind := getattr(ts, name)) and issubclass(kind, ts.Piece)}
-    assert classes - {"Piece", "Op", "Accumulator", "Driver"} <= set(PIECES)
+    assert classes - {"Piece", "Op", "Accumulator", "Driver", "Updater"} <= set(PIECES)
 
 
 class Case:
@@ -178,7 +178,7 @@ def test_a_run_leaves_no_state_in_the_piece_that_was_piped(case):
     run = case.build()
     before = own_state()
     quiet(run)
-    assert own_state() == before or case.piece._shared
+    assert own_state() == before or type(case.piece).placement == "shared"
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

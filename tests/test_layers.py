@@ -1,6 +1,8 @@
 """The package keeps its shape: imports point down, little is loaded, and every public name is documented."""
 
 import ast
+import collections
+import graphlib
 import importlib.util
 import inspect
 import re
@@ -9,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchsteps as ts
 
@@ -17,22 +20,73 @@ DOCS = Path(__file__).parent.parent / "docs"
 OPTIONAL = "IPython PIL matplotlib mlflow nevergrad pandas sklearn tensorboard torchmetrics transformers wandb"
 
 
+# `a | b` builds a Pipeline, and Context.root is one.
+UPWARD_LINKS = {(f"torchsteps.core.{name}.{name}", "torchsteps.pipes.pipeline") for name in ("piece", "context")}
+CORE = ("results", "context", "piece", "engine")
+MOST_FILES = 14
+# Documented in spite of their underscores; and two of other libraries, which are only written or tried.
+NOT_PRIVATE = {"_fields", "_replace", "_getframe", "_register_atexit", "_update_count", "_defaults"}
+FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+
+
+def source_of(module):
+    return FILES[module].read_text(encoding="utf-8")
+
+
 def layers():
     """The number of each folder and file, from the manual's table."""
     rows = re.findall(r"^\| (\d+) \|(.*?)\|", (DOCS / "contributing.md").read_text(encoding="utf-8"), re.MULTILINE)
     return {name: int(number) for number, cell in rows for name in re.findall(r"`(\w+)", cell)}
 
 
-def parts_imported(source, package):
-    """The folders and files at the top of torchsteps that the source imports, also inside functions."""
-    names = []
+def names_imported(source, package):
+    """All that the source imports, also inside functions and under TYPE_CHECKING."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names += [f"{module}.{alias.name}" for alias in node.names]
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def parts_imported(source, package):
+    """The folders and files at the top of torchsteps that the source imports."""
+    names = names_imported(source, package)
     return {f"{name}.__init__".split(".")[1] for name in names if name.split(".")[0] == "torchsteps"}
+
+
+def import_graph():
+    """For each file, the files that it imports."""
+    graph = {}
+    for module in FILES:
+        graph[module] = set()
+        for name in names_imported(source_of(module), module.rpartition(".")[0]):
+            parent = name.rpartition(".")[0]
+            file = next((m for m in (name, f"{name}.__init__", parent, f"{parent}.__init__") if m in FILES), None)
+            graph[module] |= {file} if file and (module, file) not in UPWARD_LINKS else set()
+    return graph
+
+
+def foreign_private_names(source):
+    """The names with an underscore that the source imports, or uses on another object and does not define."""
+    nodes = list(ast.walk(ast.parse(source)))
+    on_self = {node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls")}
+    own = {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own |= {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and node not in on_self}
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            used |= {node.args[1].value} if len(node.args) > 1 and isinstance(node.args[1], ast.Constant) else set()
+    imported = {part for name in names_imported(source, "a.b.c.d") for part in name.split(".")}
+    return {name for name in (used - own) | imported if re.fullmatch(r"_\w*[^_]", name)} - NOT_PRIVATE
+
+
+def private_names_of_torch():
+    model = torch.nn.Linear(1, 1)
+    loader = torch.utils.data.DataLoader([0])
+    owners = model, model.weight, torch.optim.SGD(model.parameters()), loader, torch, torch.autograd.profiler
+    return {name for owner in owners for name in dir(owner) if re.fullmatch(r"_\w*[^_]", name)} | {"_orig_mod"}
 
 
 def public_names():
@@ -64,14 +118,75 @@ def test_every_part_has_a_layer():
 
 
 def test_imports_point_down():
-    layer, wrong = layers(), []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        relative = path.relative_to(PACKAGE)
-        own = relative.parts[0].removesuffix(".py")
-        used = parts_imported(path.read_text(encoding="utf-8"), ".".join(["torchsteps", *relative.parent.parts]))
-        wrong += [f"{relative} imports {part}" for part in used - {own} if layer.get(part, sys.maxsize) >= layer[own]]
+    def height(module):
+        part, *rest = module.split(".")[1:]
+        return layers().get(part, sys.maxsize), CORE.index(rest[0]) if part == "core" and rest[0] in CORE else 0
+
+    wrong = [
+        f"{module} imports {other}"
+        for module, imported in import_graph().items()
+        for other in imported
+        if height(other) > height(module)
+        or (height(other) == height(module) and other.split(".")[1] != module.split(".")[1])
+    ]
 
     assert wrong == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = import_graph()
+
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+    assert "torchsteps.core.piece.slot" in graph["torchsteps.core.piece.piece"]
+
+
+def test_no_folder_is_a_heap():
+    sizes = collections.Counter(path.parent for path in FILES.values())
+
+    assert {folder: size for folder, size in sizes.items() if size > MOST_FILES} == {}
+
+
+@pytest.mark.parametrize("module", [module for module in FILES if module.endswith("__init__")])
+def test_an_init_file_only_lists_names(module):
+    statements = ast.parse(source_of(module)).body[1:]
+    rest = [ast.unparse(node).split(" = ")[0] for node in statements if not isinstance(node, ast.ImportFrom)]
+
+    assert set(rest) <= {"__all__", "__version__"}
+
+
+def test_every_way_to_a_private_name_is_found():
+    source = (
+        "from .other import _a, b\n"
+        "class C:\n"
+        "    def _own(self, other):\n"
+        "        self._mine = other._mine, other._own, other._theirs, hasattr(other, '_probed'), other.__class__\n"
+    )
+
+    assert foreign_private_names(source) == {"_a", "_theirs", "_probed"}
+
+
+def test_outside_the_core_no_file_reads_the_private_name_of_another():
+    outside = [
+        module for module in FILES if not module.startswith(("torchsteps.core.", "torchsteps.base.torch_private"))
+    ]
+    found = {module: foreign_private_names(source_of(module)) for module in outside}
+
+    assert {module: names for module, names in found.items() if names} == {}
+
+
+def test_the_private_names_of_torch_are_in_one_file():
+    theirs, found = private_names_of_torch(), {}
+    for module in FILES:
+        nodes = list(ast.walk(ast.parse(source_of(module))))
+        own = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+        own |= {
+            node.name for node in nodes if isinstance(node, ast.FunctionDef) and not hasattr(torch.nn.Module, node.name)
+        }
+        words = {getattr(node, "attr", None) or getattr(node, "name", None) for node in nodes}
+        words |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        found[module] = (words - own) & theirs
+
+    assert [module for module, names in found.items() if names] == ["torchsteps.base.torch_private"]
 
 
 @pytest.mark.slow

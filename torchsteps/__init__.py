@@ -7,10 +7,10 @@ from .checkpoint.checkpoint import Checkpoint
 from .checkpoint.loading import load
 from .core.context.context import Context
 from .core.piece.piece import Accumulator, Driver, Op, Piece
+from .core.piece.updater import Updater
 from .core.results.report import Report
 from .core.results.values import NOTHING, Args, Record
 from .data.batches import Batches
-from .display.bar import Display as _Display
 from .drivers.autocast import Autocast
 from .drivers.compile import Compile
 from .drivers.epoch import Epoch
@@ -81,6 +81,7 @@ __all__ = [
     "TimeLimit",
     "TrainConfig",
     "Trainer",
+    "Updater",
     "descent",
     "find_lr",
     "load",
@@ -90,5 +91,3 @@ __all__ = [
     "steps",
     "writers",
 ]
-
-Pipeline._display = _Display

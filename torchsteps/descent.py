@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .base.errors import PipeError, offer
+from .base.errors import PipeError, did_you_mean
 from .base.modules import parameters_of
 from .drivers.search.ask_tell import Nevergrad
 from .drivers.search.spsa import SPSA
@@ -183,7 +183,7 @@ def _check_names(kind: Any, options: dict[str, Any]) -> None:
     names = [argument.name for argument in arguments]
     for name in () if any(argument.kind is argument.VAR_KEYWORD for argument in arguments) else options:
         if name not in names:
-            raise PipeError(f"{_name(kind)} has no option {name!r}. {offer(name, names)}")
+            raise PipeError(f"{_name(kind)} has no option {name!r}. {did_you_mean(name, names)}")
 
 
 def _name(value: Any) -> str:

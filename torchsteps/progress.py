@@ -179,7 +179,7 @@ class LoopProgress(_Counts):
         return self.batches.current.processed
 
     def begin_pass(self) -> None:
-        """Start the ``current`` counts anew, and count a pass as ready and started."""
+        """Start the ``current`` counts again, and count a pass as ready and started."""
         self.batches.is_last_batch = False
         self.batches.current.reset()
         self.epochs.current.reset()

@@ -1,23 +1,28 @@
 """Steps: subclass one, and write ``forward`` to turn a module and a batch into an output."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from .base import torch_private
 from .base.errors import PipeError
 from .base.tensors import describe
-from .core.engine.wiring import Level, Scope, Wire, Wiring
-from .core.piece.piece import Kind, Piece
+from .core.context.place import Level, Scope
+from .core.engine.chains import Wire
+from .core.engine.wiring import Wiring
+from .core.piece.piece import Piece
+from .core.piece.slot import ClassOnly, Kind, label_of, role, slot_of
 from .core.results.values import NOTHING
 
 __all__ = ["Eval", "Step", "Train"]
 
-_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch_private.set_grad_enabled
 
 
+@role(kind=Kind.STEP)
 class Step(Piece):
     """Runs ``forward`` with gradients on or off, and puts the caller's mode back.
 
@@ -38,8 +43,7 @@ class Step(Piece):
     torch.Size([2, 4])
     """
 
-    _kind = Kind.STEP
-    _shared = True
+    placement: ClassVar[Any] = ClassOnly("shared")
 
     def __init__(self, criterion: Any, gradient: bool, device: torch.device | str | int | None = None) -> None:
         super().__init__()
@@ -47,38 +51,32 @@ class Step(Piece):
             raise PipeError(f"The criterion is the class {criterion.__name__}. Write {criterion.__name__}().")
         self.criterion: Any = criterion
         self.gradient = bool(gradient)
-        self._device = None if device is None else torch.device(device)
+        slot_of(self).device = None if device is None else torch.device(device)
 
     @property
     def device(self) -> torch.device:
         """The device of the loop that is running; outside a run, the one that was given, else the CPU."""
-        context = self.context
-        return self._device if self._device is not None and context.root is None else context.device
+        context, asked = self.context, slot_of(self).device
+        return asked if asked is not None and context.root is None else context.device
 
     @device.setter
     def device(self, device: torch.device | str | int | None) -> None:
-        self._device = None if device is None else torch.device(device)
+        slot_of(self).device = None if device is None else torch.device(device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_forward()
+        self.__require_forward()
         with torch.set_grad_enabled(self.gradient):
             return super().__call__(*args, **kwargs)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Or the next run would undo `run.to(device)`.
-        if self._device is not None and self._device.type != "meta":
-            self._device = fn(torch.empty(0, device=self._device)).device
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call,no-any-return]
-
-    def _require_forward(self) -> None:
+    def __require_forward(self) -> None:
         if type(self).forward is nn.Module.forward and "forward" not in vars(self):
             raise PipeError(
-                f"{self._label()} is a step with no forward method. Subclass it, and write "
+                f"{label_of(self)} is a step with no forward method. Subclass it, and write "
                 "`def forward(self, module, batch)` to return the loss, or a tuple that starts with it."
             )
 
-    def _wire(self, wiring: Wiring, scope: Scope) -> Wire:
-        self._require_forward()
+    def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
+        self.__require_forward()
         wiring.place(self, scope)
         forward = self.forward
 
@@ -87,7 +85,7 @@ class Step(Piece):
             if before is not self.gradient:
                 _set_grad_enabled(self.gradient)
             try:
-                return forward(*args, **kwargs)
+                return forward(*args, **kwargs) if kwargs else forward(*args)
             finally:
                 if _is_grad_enabled() is not before:
                     _set_grad_enabled(before)
@@ -95,14 +93,14 @@ class Step(Piece):
         wire = wiring.direct(self, scope, call if type(self).__call__ is Step.__call__ else self)
         wire.detached = not self.gradient
         if scope.level is Level.STEP:
-            wire = self._fitted(wire)
-            if wiring.context and wiring.context.world_size > 1:
+            wire = self.__fitted(wire)
+            if wiring.run and wiring.run.ranks.size > 1:
                 inner = wire
                 wire = Wire(self, lambda module, batch: batch if batch is NOTHING else inner.call(module, batch))
                 wire.detached = inner.detached
         return wire
 
-    def _fitted(self, wire: Wire) -> Wire:
+    def __fitted(self, wire: Wire) -> Wire:
         """Fit ``(module, batch)`` to the signature of ``forward``."""
         signature = inspect.signature(self.forward)
         try:
@@ -117,7 +115,7 @@ class Step(Piece):
             if len(names) >= 2 and isinstance(batch, (tuple, list, Mapping)):
                 return wire.call(module, **batch) if isinstance(batch, Mapping) else wire.call(module, *batch)
             raise PipeError(
-                f"{self._label()}.forward takes ({', '.join(names)}), but an iteration has a module and a batch for "
+                f"{label_of(self)}.forward takes ({', '.join(names)}), but an iteration has a module and a batch for "
                 f"it, and the batch is {describe(batch)}. Write `def forward(self, module, batch)`."
             )
 

@@ -1,5 +1,10 @@
-"""The short ways to backward and step give way to whatever needs torch's wrappers."""
+"""The short ways give way to whatever needs the wrappers of torch, and each private name has a public fallback."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -47,3 +52,24 @@ def test_changing_a_gradient_in_place_does_not_reach_the_next_backward():
         shortcuts.backward(loss)
         assert weight.grad == 2
         weight.grad.zero_()
+
+
+FALLBACK_TESTS = [
+    "tests/drivers/test_plain_loop.py",
+    "tests/drivers/iteration/test_modes.py",
+    "tests/checkpoint/test_format.py",
+    "tests/checkpoint/test_changes.py",
+    "tests/pipes/test_pipeline.py",
+    "tests/core/piece/test_protocol.py",
+    "tests/test_steps.py",
+    "tests/base/without_private_names.py",
+]
+
+
+@pytest.mark.slow
+def test_the_package_works_if_torch_renames_all_its_private_names():
+    """All but the names of pieces in torch's profiler, which then need run(profile=True)."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.base.without_private_names", *FALLBACK_TESTS]
+    options = ["-p", "no:cacheprovider", "-m", "not slow", "-k", "not names_in_the_torch_profiler"]
+    done = subprocess.run([*command, *options], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]

@@ -57,10 +57,11 @@ def test_a_stored_run_resumes_to_its_known_result(name, stored):
     assert_known(name, running.resume(name, stored, SCENARIOS[name].more_epochs), running.expected(name)["resumed"])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", [UNFOUND])
 def test_parameters_that_were_saved_as_orphans_come_back(name, stored):
-    assert_known(name, running.resume(name, stored), running.expected(name)["resumed"])
+    with pytest.warns(UserWarning, match="holds no state for module/1/net"):
+        found = running.resume(name, stored)
+    assert_known(name, found, running.expected(name)["resumed"])
 
 
 @pytest.mark.parametrize("name", ["early-stopped"])

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class PipeError(ValueError):
-    """A pipe, or an argument of one of its pieces, cannot work. The message says how to mend it.
+    """A pipe, or an argument of one of its pieces, cannot work. The message says how to fix it.
 
     >>> ts.Epoch(0)
     Traceback (most recent call last):
@@ -22,7 +22,7 @@ class PipeError(ValueError):
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written, read or resumed. The message says how to go on.
+    """A checkpoint cannot be written, read or resumed. The message says what to do.
 
     >>> try:
     ...     ts.load("runs/nowhere", model)
@@ -60,7 +60,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise PipeError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def offer(wanted: object, names: Iterable[object]) -> str:
+def did_you_mean(wanted: object, names: Iterable[object]) -> str:
     """The sentences that follow a name which does not exist: the nearest name, and all of them."""
     known = list(names)
     close = get_close_matches(str(wanted), [str(name) for name in known], n=1)

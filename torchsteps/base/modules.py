@@ -1,7 +1,8 @@
 """Finding the modules, tensors and optimizers inside whatever a user hands over."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,28 +10,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from . import search, torch_private
 
-def members(holder: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, nn.Module | Tensor]]:
-    """The modules and bare tensors in a module, a tuple, a list, a dict or an object's attributes, by name."""
-    if isinstance(holder, (nn.Module, Tensor)):
-        yield path, holder
-        return
-    items: Iterable[tuple[Any, Any]]
-    if isinstance(holder, Mapping):
-        items = holder.items()
-    elif isinstance(holder, (tuple, list)):
-        items = enumerate(holder)
-    elif isinstance(getattr(holder, "__self__", None), nn.Module):
-        yield path, holder.__self__
-        return
-    elif path or isinstance(holder, Optimizer):
-        return
-    else:
-        slots = [name for name in getattr(type(holder), "__slots__", ()) if hasattr(holder, name)]
-        items = {**getattr(holder, "__dict__", {}), **{name: getattr(holder, name) for name in slots}}.items()
-    if depth:
-        for key, item in items:
-            yield from members(item, f"{path}/{key}" if path else str(key), depth - 1)
+
+def find_members(holder: Any) -> Iterator[tuple[search.Found, nn.Module | Tensor]]:
+    """The modules and bare tensors in a module, a container or an object, at any depth. A method gives its module."""
+
+    def enters(found: search.Found) -> bool:
+        return search.is_helper(found) if found.holder else not isinstance(holder, (nn.Module, Tensor, Optimizer))
+
+    for found in search.search(holder, enters):
+        thing: Any = found.thing.__self__ if isinstance(found.thing, types.MethodType) else found.thing
+        is_member = isinstance(thing, nn.Module) or isinstance(found.thing, Tensor)
+        if is_member and not (found.is_in_helper and search.is_ours(thing)):
+            yield found, thing
+
+
+def members(holder: Any) -> list[tuple[str, nn.Module | Tensor]]:
+    return [(found.name(), member) for found, member in find_members(holder)]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -38,7 +35,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             module = module.module
-        elif (inner := module._modules.get("_orig_mod")) is not None:
+        elif (inner := torch_private.compiled_module(module)) is not None:
             module = inner
         else:
             return module
@@ -47,7 +44,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 def plain_namer(module: nn.Module) -> Callable[[str], str]:
     """A function from a name in the module's state to the name that it has when no part is wrapped."""
     wrappers = [
-        f"{path}.{next(iter(part._modules))}.".lstrip(".")
+        f"{path}.{next(part.named_children())[0]}.".lstrip(".")
         for path, part in module.named_modules(remove_duplicate=False)
         if unwrap(part) is not part
     ]
@@ -72,7 +69,21 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 def is_metric(value: Any, kinds: tuple[str, ...] = ("Metric", "MetricCollection")) -> bool:
     """Whether this is a torchmetrics object. Importing torchmetrics is slow, and whoever has one has done it."""
     library = sys.modules.get("torchmetrics")
-    return library is not None and isinstance(value, tuple(getattr(library, kind) for kind in kinds))
+    is_module = library is not None and isinstance(value, nn.Module)
+    return is_module and isinstance(value, tuple(getattr(library, kind) for kind in kinds))
+
+
+def is_optimizer(value: Any) -> bool:
+    return hasattr(value, "param_groups")
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """A wrapper around an optimizer may lack the means for step hooks."""
+    try:
+        optimizer.register_step_post_hook(print).remove()
+    except AttributeError:
+        return False
+    return True
 
 
 def has_modes(optimizer: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .errors import PipeError, check_count
+from .keys import Random
 
 RandomState = dict[str, Any]
 
@@ -67,24 +68,24 @@ def _accelerator() -> Any:
 
 def capture(*, devices: bool = True) -> RandomState:
     """The states of the global generators."""
-    state: RandomState = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    state: RandomState = {Random.PYTHON: random.getstate(), Random.TORCH: torch.get_rng_state()}
     if numpy := _numpy_random():
-        state["numpy"] = numpy.get_state(legacy=False)
+        state[Random.NUMPY] = numpy.get_state(legacy=False)
     if devices and (module := _accelerator()):
-        state["devices"] = [module.get_rng_state(index) for index in range(module.device_count())]
+        state[Random.DEVICES] = [module.get_rng_state(index) for index in range(module.device_count())]
     return state
 
 
 def restore(state: RandomState) -> None:
     """Put back those global generators that ``state`` names."""
-    if "python" in state:
-        random.setstate(state["python"])
-    if "torch" in state:
-        torch.set_rng_state(state["torch"].cpu())
-    if "numpy" in state and (numpy := _numpy_random()):
-        numpy.set_state(state["numpy"])
-    if "devices" in state and (module := _accelerator()):
-        for index, device_state in enumerate(state["devices"][: module.device_count()]):
+    if Random.PYTHON in state:
+        random.setstate(state[Random.PYTHON])
+    if Random.TORCH in state:
+        torch.set_rng_state(state[Random.TORCH].cpu())
+    if Random.NUMPY in state and (numpy := _numpy_random()):
+        numpy.set_state(state[Random.NUMPY])
+    if Random.DEVICES in state and (module := _accelerator()):
+        for index, device_state in enumerate(state[Random.DEVICES][: module.device_count()]):
             module.set_rng_state(device_state.cpu(), index)
 
 
@@ -109,10 +110,14 @@ def preserved(*, devices: bool = True) -> Iterator[None]:
         restore(state)
 
 
+def is_generator_class(kind: type) -> bool:
+    if issubclass(kind, (torch.Generator, random.Random)):
+        return not issubclass(kind, random.SystemRandom)
+    return str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
+
+
 def is_generator(value: Any) -> bool:
-    if isinstance(value, (torch.Generator, random.Random)):
-        return not isinstance(value, random.SystemRandom)
-    return type(value).__module__.startswith("numpy.random") and hasattr(value, "standard_normal")
+    return is_generator_class(type(value))
 
 
 def get_state(generator: Any) -> Any:

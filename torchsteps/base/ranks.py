@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import randomness
+from . import randomness, torch_private
 from .errors import PipeError
 from .tensors import is_sharded
 
@@ -122,7 +122,7 @@ class Ranks:
         _joined = None
         first, mine = None, f"rank {self.rank} failed with {type(error).__name__}: {error}"
         with suppress(RuntimeError):  # The store is gone if the process that held it is.
-            store = dist.distributed_c10d._get_default_store()
+            store = torch_private.shared_store(self.control)
             first = store.compare_set(f"torchsteps/failure/{self.control.group_name}", "", mine).decode()
         for group in (self.control, self.group, self.saving):
             # gloo has no call that closes its connections, but does so when a receive times out.

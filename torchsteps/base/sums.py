@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_TRAY_SIZE = 128
+from . import keys
+
+_BUFFER_SIZE = 128
 
 
-class Tray:
+class ScalarBuffer:
     """Room for a few scalar tensors.
 
     Copying a value in is cheaper than arithmetic, keeps nothing of its batch alive, and is safe
@@ -22,14 +24,14 @@ class Tray:
         self._slots: list[Tensor] = []
 
     def put(self, value: Tensor) -> bool:
-        """Copy ``value`` in. False if the tray has to be emptied first."""
+        """Copy ``value`` in. False if the buffer has to be emptied first."""
         count = self.count
         if count == 0:
             if value.dtype is not self._dtype or value.device != self._buffer.device:
                 with torch.inference_mode(False):
-                    self._buffer = torch.zeros(_TRAY_SIZE, dtype=value.dtype, device=value.device)
+                    self._buffer = torch.zeros(_BUFFER_SIZE, dtype=value.dtype, device=value.device)
                     self._slots, self._dtype = list(self._buffer.unbind()), value.dtype
-        elif count == _TRAY_SIZE or value.dtype is not self._dtype:
+        elif count == _BUFFER_SIZE or value.dtype is not self._dtype:
             return False
         self._slots[count].copy_(value.detach() if value.requires_grad else value)
         self.count = count + 1
@@ -47,23 +49,23 @@ class Tray:
         return {"values": self.peek()}
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
-        Tray.__init__(self)
+        ScalarBuffer.__init__(self)
         for value in state["values"]:
             self.put(value)
 
 
-class Tally:
+class WeightedSum:
     """A weighted sum in double precision, and the sum of the weights."""
 
     def __init__(self) -> None:
-        self._tray = Tray()
+        self._pending = ScalarBuffer()
         self.clear()
 
     def clear(self) -> None:
         self.weight: float = 0
         self._sum: Any = 0
         self._weights: list[float] = []
-        self._tray.count = 0
+        self._pending.count = 0
 
     def add(self, value: Any, weight: float = 1) -> None:
         """Count a Python number or a tensor with no dimensions."""
@@ -71,9 +73,9 @@ class Tally:
         if not isinstance(value, Tensor):
             self._sum = self._sum + value * weight
             return
-        if not self._tray.put(value):
+        if not self._pending.put(value):
             self._fold()
-            self._tray.put(value)
+            self._pending.put(value)
         self._weights.append(weight)
 
     def total(self) -> Any:
@@ -81,9 +83,9 @@ class Tally:
         return self._sum
 
     def _fold(self) -> None:
-        if not self._tray.count:
+        if not self._pending.count:
             return
-        values = self._tray.take()
+        values = self._pending.take()
         wide = torch.float32 if values.device.type == "mps" else torch.float64
         if not values.is_floating_point() and all(type(weight) is int for weight in self._weights):
             wide = torch.int64
@@ -98,10 +100,11 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         # Not folded: saving must not change the order of the additions.
-        return {"sum": self._sum, "weight": self.weight, "values": self._tray.peek(), "weights": list(self._weights)}
+        return keys.WEIGHTED_SUM.pack(self._sum, self.weight, self._pending.peek(), list(self._weights))
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None = None) -> None:
         self.clear()
-        for value, weight in zip(state["values"].to(device), state["weights"], strict=True):
+        total, whole_weight, values, weights = keys.WEIGHTED_SUM.unpack(state)
+        for value, weight in zip(values.to(device), weights, strict=True):
             self.add(value, weight)
-        self._sum, self.weight = state["sum"], state["weight"]
+        self._sum, self.weight = total, whole_weight

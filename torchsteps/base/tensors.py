@@ -1,14 +1,18 @@
 """Work on the tensors inside batches and outputs, whatever holds them."""
 
 import copy
+import ctypes
 import dataclasses
 import numbers
+import zlib
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from .errors import PipeError
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -149,6 +153,27 @@ def is_sharded(tensor: Any) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    """The memory of a contiguous tensor on the CPU, which the caller must keep alive."""
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+
+
+def checksum(tensor: Tensor) -> int:
+    dense = local(tensor.detach()).to_dense().cpu().contiguous()
+    return zlib.crc32(raw_bytes(dense))
+
+
+def available(device: torch.device) -> torch.device:
+    """The device with its index. Raises if it is not there."""
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise PipeError(
+            f"The device {str(device)!r} is not available here ({str(error).splitlines()[0]}). "
+            "Give another, or none to stay where the module is."
+        ) from error
 
 
 def describe(value: Any) -> str:

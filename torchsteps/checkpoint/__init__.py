@@ -1,1 +1,1 @@
-"""Saving a run, and taking it up again."""
+"""Saving a run, and resuming it."""

@@ -1,4 +1,4 @@
-"""The op that saves a run and takes it up again."""
+"""The op that saves a run and resumes it."""
 
 import os
 import signal
@@ -7,12 +7,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from typing_extensions import override
+
+from ..base import keys, torch_private
 from ..base.errors import CheckpointError, PipeError, check_choice, check_count, check_positive, warn
-from ..core.context.stops import Deferred
+from ..base.keys import Manifest
+from ..core.context.context import running
+from ..core.context.signals import Deferred
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
 from ..data import inspection
-from ..drivers.iteration.iteration import Iteration
+from ..drivers.iteration.iteration import Iteration, position_of
+from ..drivers.iteration.position import Position
 from ..ops import watch
 from ..storage import store
 from . import experiment, folder, restoring, snapshot
@@ -51,8 +57,8 @@ class Checkpoint(Op):
         keep: How many of the newest checkpoints to keep.
         best: A name such as ``"valid/loss"``. The checkpoint with its best value is kept as well.
         mode: ``"min"`` or ``"max"``: which way is better.
-        resume: True goes on from the newest checkpoint, and refuses one from another experiment. ``"force"`` goes
-            on all the same, with whatever fits. False starts anew, and moves old checkpoints into a subfolder.
+        resume: True resumes from the newest checkpoint, and refuses one from another experiment. ``"force"`` resumes
+            all the same, with whatever fits. False starts a new run, and moves old checkpoints into a subfolder.
 
     >>> first = (train | ts.Epoch(2) | ts.Checkpoint("runs/a")).run(verbose=False)
     >>> longer = (train | ts.Epoch(5) | ts.Checkpoint("runs/a")).run(verbose=False)
@@ -61,8 +67,9 @@ class Checkpoint(Op):
     """
 
     goes_last = True
-    _per_place = _needs_records = True
-    _transient = ("_writer", "_stager", "_cleanup")
+    placement = "copied"
+    needs_records = True
+    run_only = ("_writer", "_stager", "_cleanup")
     _writer: Writer | None = None
     _stager: snapshot.Stager
     _cleanup: ExitStack
@@ -89,9 +96,10 @@ class Checkpoint(Op):
         self.keep = check_count("keep", keep)
         self.best = None if best is None else watch.check_name("best", best)
         self.mode, self.resume = mode, resume
-        self._renew()
+        self._memory = _Memory()
 
-    def _renew(self) -> None:
+    @override
+    def after_copy(self) -> None:
         self._memory = _Memory()
 
     def extra_repr(self) -> str:
@@ -109,7 +117,7 @@ class Checkpoint(Op):
         elif writer is not None and writer.error is not None:
             writer.wait()
         if self.best is not None and context.epoch and not memory.values_seen:
-            watch.read(self, self.best, context._state.history.others)  # Raises if the name is not going to come.
+            watch.read(self, self.best, running.run.state.history.others)  # Raises if the name is not going to come.
 
     def _is_due(self) -> bool:
         memory, context = self._memory, self.context
@@ -123,34 +131,30 @@ class Checkpoint(Op):
         )
 
     def setup(self) -> None:
-        """Take the folder, and go on from its newest checkpoint if it has one."""
+        """Take the folder, and resume from its newest checkpoint if it has one."""
         context, memory = self.context, self._memory
         assert context.root is not None
-        if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in context._places):
+        if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in running.run.places):
             raise PipeError("A run can go on from one folder only. Use one Checkpoint, with every= and best=.")
         inventory = Inventory(context.root)
         snapshot.require_saveable(inventory)
-        for name, piece in inventory.pieces.items():
-            if isinstance(piece, Iteration) and context.rank == 0 and memory.latest is None:
-                piece._position.feed.warn_if_inexact(piece._position.loop.stage or name)
+        for name, position in _positions(inventory).items() if context.rank == 0 and memory.latest is None else ():
+            position.cursor.warn_if_inexact(position.loop.stage or name)
+        if memory.latest is None:
+            memory.experiment, memory.switches = experiment.describe(inventory), snapshot.switches(inventory)
         with ExitStack() as cleanup:
             if not context.dry:
-                cleanup.callback(Deferred(context, *_SIGNALS).restore)
+                cleanup.enter_context(Deferred(running.run.stops, *_SIGNALS))
                 path = self.folder.absolute()
                 self._on_first_rank(lambda: self._take_folder(path, cleanup))
-                if memory.latest is None:
-                    memory.experiment, memory.switches = (
-                        experiment.describe(inventory),
-                        snapshot.switches(context, inventory),
-                    )
                 saved = self._resume(path, inventory)
                 self._on_first_rank(lambda: folder.write_run_id(path, context.run_id))
-                vars(self).update(_writer=Writer(path, self.keep, context._ranks, saved), _stager=snapshot.Stager())
-                memory.epoch, memory.step, memory.seconds, context._saved = context.epoch, context.step, 0.0, True
-                memory.values_seen = context._state.history.count(self.best or "")
-                if saved or not context._state.opened:
+                self._writer, self._stager = Writer(path, self.keep, running.run.ranks, saved), snapshot.Stager()
+                memory.epoch, memory.step, memory.seconds, running.run.is_saved = context.epoch, context.step, 0.0, True
+                memory.values_seen = running.run.state.history.count(self.best or "")
+                if saved or not running.run.state.has_begun:
                     memory.mark = self._mark()
-            vars(self)["_cleanup"] = cleanup.pop_all()
+            self._cleanup = cleanup.pop_all()
 
     def teardown(self) -> None:
         """Save what is not yet saved, unless an error left it half made, and give the folder back."""
@@ -164,9 +168,6 @@ class Checkpoint(Op):
             except CheckpointError:
                 self._memory.mark = None
                 raise
-            finally:
-                for name in self._transient:
-                    vars(self).pop(name, None)
         if self.best is not None:
             watch.require_seen(self, self.best)
 
@@ -187,49 +188,48 @@ class Checkpoint(Op):
                 result = CheckpointError(
                     f"Checkpoint cannot use {self.folder}: {error}. Give it a folder that it can write to."
                 )
-        result = self.context._ranks.first(result)
+        result = running.run.ranks.first(result)
         if isinstance(result, CheckpointError):
             raise result
         return result  # type: ignore[no-any-return]
 
     def _resume(self, path: Path, inventory: Inventory) -> store.Saved | None:
-        """Load the newest checkpoint, unless the pipeline already stands there or further on."""
-        context, memory, state = self.context, self._memory, self.context._state
-        paths = context._ranks.first(store.checkpoints(path))
+        """Load the newest checkpoint, unless the pipeline is already there or further on."""
+        context, memory, state = self.context, self._memory, running.run.state
+        paths = running.run.ranks.first(store.checkpoints(path))
         if paths and not self.resume and memory.latest is None:
             self._on_first_rank(lambda: folder.set_aside(path, paths, "earlier-run"))
             paths = []
         memory.serial = max(memory.serial, *map(store.serial_of, paths), 0)
         if not paths:
-            if self.resume and not state.opened:
-                state.run_id = context._ranks.first(folder.read_run_id(path)) or state.run_id
+            if self.resume and not state.has_begun:
+                state.run_id = running.run.ranks.first(folder.read_run_id(path)) or state.run_id
             return None
-        once = any(
-            inspection.reads_once(piece.data) for piece in inventory.pieces.values() if isinstance(piece, Iteration)
-        )
+        once = any(inspection.reads_once(position.cursor.data) for position in _positions(inventory).values())
         if (
             memory.latest
             and store.serial_of(Path(memory.latest)) >= store.serial_of(paths[0])
-            and (once or not state.spoiled)
+            and (once or not state.failed_mid_batch)
         ):
             return None
-        saved, damaged = store.choose(path, context._ranks)
+        saved, damaged = store.choose(path, running.run.ranks)
         assert saved is not None
-        changes = {} if memory.latest else experiment.differences(saved.manifest, memory.experiment, context.world_size)
+        now = memory.experiment, context.world_size, inventory.distant
+        changes = {} if memory.latest else experiment.differences(saved.manifest, *now)
         self._allow(saved, changes)
-        restoring.restore(context, inventory, saved, changes, force=self.resume == "force")
+        restoring.restore(inventory, saved, changes, force=self.resume == "force")
         if damaged:
             self._on_first_rank(lambda: folder.set_aside(path, damaged, "damaged"))
-        if not changes and saved.manifest["ranks"] == context.world_size:
-            memory.experiment = saved.manifest["experiment"]
-        best = saved.manifest["best"]
-        memory.best = float(best["value"]) if best and (best["name"], best["mode"]) == (self.best, self.mode) else None
+        if not changes and saved.manifest[Manifest.RANKS] == context.world_size:
+            memory.experiment = saved.manifest[Manifest.EXPERIMENT]
+        *watched, value = keys.BEST.unpack(best) if (best := saved.manifest[Manifest.BEST]) else [None]
+        memory.best = float(value) if value and watched == [self.best, self.mode] else None
         memory.latest, memory.is_best = paths[0].name, False
         return saved
 
     def _allow(self, saved: store.Saved, changes: dict[tuple[str, str], str]) -> None:
-        context, ranks = self.context, saved.manifest["ranks"]
-        if context._state.opened and context.run_id != saved.manifest["run_id"]:
+        context, ranks = self.context, saved.manifest[Manifest.RANKS]
+        if running.run.state.has_begun and context.run_id != saved.manifest[Manifest.RUN_ID]:
             raise CheckpointError(
                 f"This pipeline has already trained, and {self.folder} holds another run. Give it another folder, or "
                 "build the pipe anew to go on from that run."
@@ -250,10 +250,10 @@ class Checkpoint(Op):
 
     def _look_for_best(self, name: str) -> None:
         """Read the history, and not the record on its way past: an op further on may have added the name."""
-        context, memory = self.context, self._memory
-        history = context._state.history
+        memory = self._memory
+        history = running.run.state.history
         if history.count(name) > memory.values_seen:
-            memory.values_seen, value = history.count(name), context._ranks.first(history.columns[name][0].last())
+            memory.values_seen, value = history.count(name), running.run.ranks.first(history.columns[name][0].last())
             if watch.improves(value, memory.best, self.mode):
                 memory.best, memory.is_best = value, True
 
@@ -263,18 +263,26 @@ class Checkpoint(Op):
         assert context.root is not None
         # A finished run may still get other weights: the best ones, from EarlyStop.
         tensors = Inventory(context.root).tensors().values() if context.finished else ()
-        versions = sum(tensor._version for tensor in tensors if not tensor.is_inference())
-        loops = [(loop.turn, *vars(loop.progress.epochs.total).values()) for loop in context._loops]
-        return context.epoch, context.step, context.records, context._state.ended, loops, versions
+        versions = sum(map(torch_private.version, tensors))
+        loops = [(loop.batches_begun, *vars(loop.progress.epochs.total).values()) for loop in running.run.loops]
+        return context.epoch, context.step, context.records, running.run.state.ended, loops, versions
 
     def _save(self, writer: Writer) -> None:
         context, memory = self.context, self._memory
         writer.wait()  # Its copy is used again, so there is never more than one.
-        taken = snapshot.take(context, self._stager, memory.switches)
-        best = None if memory.best is None else {"name": self.best, "mode": self.mode, "value": repr(memory.best)}
-        taken.manifest.update(best=best, is_best=memory.is_best, experiment=memory.experiment)
+        taken = snapshot.take(self._stager, memory.switches)
+        best = None if memory.best is None else keys.BEST.pack(self.best, self.mode, repr(memory.best))
+        taken.manifest |= {
+            Manifest.BEST: best,
+            Manifest.IS_BEST: memory.is_best,
+            Manifest.EXPERIMENT: memory.experiment,
+        }
         memory.serial += 1
         memory.latest, memory.is_best = store.checkpoint_name(memory.serial, context.step), False
         memory.epoch, memory.step, memory.seconds = context.epoch, context.step, context.elapsed
         memory.mark = self._mark()
         writer.start(memory.latest, taken)
+
+
+def _positions(inventory: Inventory) -> dict[str, Position]:
+    return {name: position_of(piece) for name, piece in inventory.pieces.items() if isinstance(piece, Iteration)}

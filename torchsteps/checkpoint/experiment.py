@@ -1,29 +1,26 @@
 """What makes a run this experiment and not another, and how two of them differ."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..base.modules import plain_namer
+from ..base.errors import PipeError
+from ..base.keys import Manifest, Setting
+from ..base.modules import is_optimizer, plain_namer
 from ..base.tensors import to_python
 from ..core.piece.inventory import Inventory
-from ..drivers.iteration.iteration import Iteration
-from ..drivers.optimize.optimize import Optimize
+from ..core.piece.slot import declared, label_of
 
 Traits = dict[str, dict[str, Any]]
 
 # These choose an implementation, which may follow the device.
 KERNEL_FLAGS = ("fused", "foreach", "capturable")
-_FOLLOW_RANKS = ("batch size", "accumulate", "data length in batches", "batches")
+_FOLLOW_RANKS = (Setting.BATCH_SIZE, Setting.ACCUMULATE, Setting.LENGTH_IN_BATCHES, Setting.BATCHES)
 _SHOWN = 8
-
-
-def is_optimizer(item: Any) -> bool:
-    return hasattr(item, "param_groups")
 
 
 def setting_name(key: str, group: int) -> str:
@@ -36,12 +33,18 @@ def describe(inventory: Inventory) -> Traits:
     for name, module in inventory.modules.items():
         rename = plain_namer(module)
         parameters = module.named_parameters(remove_duplicate=False)
-        traits[name] = {rename(key): "lazy" if is_lazy(p) else f"{tuple(p.shape)} {p.dtype}" for key, p in parameters}
-    for name, piece in inventory.pieces.items():
-        if isinstance(piece, Iteration):
-            traits[name] = {**piece._position.feed.traits(), "batches": piece.batches}
-        elif isinstance(piece, Optimize):
-            traits[name] = {key: getattr(piece, key) for key in ("accumulate", "clip_norm", "clip_value")}
+        traits[name] = {
+            rename(key): Setting.LAZY if is_lazy(p) else f"{tuple(p.shape)} {p.dtype}" for key, p in parameters
+        }
+    for name, piece in inventory.comparable.items():
+        own = declared(piece, "resume_settings")()
+        try:
+            traits[name] = json.loads(json.dumps({**own}, default=lambda value: value.tolist()), parse_constant=str)
+        except (TypeError, AttributeError):
+            raise PipeError(
+                f"{label_of(piece)}.resume_settings must return a dict of numbers, strings, booleans, None and lists "
+                f"of those, not {own!r}."
+            ) from None
     return json.loads(json.dumps({**traits, **settings(inventory)}))  # type: ignore[no-any-return]
 
 
@@ -50,17 +53,17 @@ def settings(inventory: Inventory) -> Traits:
     traits: Traits = {}
     for name, item in inventory.objects.items():
         if is_optimizer(item):
-            traits[name] = {"class": type(item).__name__, **dict(_optimizer_settings(item))}
+            traits[name] = {Setting.CLASS: type(item).__name__, **dict(_optimizer_settings(item))}
         elif isinstance(item, LRScheduler):
             public = {key: value for key, value in vars(item).items() if not key.startswith(("_", "last_"))}
-            traits[name] = {"class": type(item).__name__, **dict(_simple(public))}
+            traits[name] = {Setting.CLASS: type(item).__name__, **dict(_simple(public))}
     return traits
 
 
 def _optimizer_settings(optimizer: Any) -> Iterator[tuple[str, Any]]:
     for number, group in enumerate(optimizer.param_groups):
         # Under a scheduler, the rate that the user chose is the initial one.
-        chosen = {**group, "lr": group.get("initial_lr", group.get("lr")), "tensors": len(group["params"])}
+        chosen = {**group, "lr": group.get("initial_lr", group.get("lr")), Setting.TENSORS: len(group["params"])}
         for key, value in _simple(chosen):
             if key not in (*KERNEL_FLAGS, "initial_lr"):
                 yield setting_name(key, number), value
@@ -75,20 +78,27 @@ def _simple(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, items if several else items[0]
 
 
-def differences(manifest: dict[str, Any], now: Traits, ranks: int) -> dict[tuple[str, str], str]:
-    """For each thing and trait that differs from a saved run's, a line that says how."""
-    began, found = manifest["experiment"], {}
-    for name in dict.fromkeys([*began, *now]):
+def differences(
+    manifest: dict[str, Any], now: Traits, ranks: int, distant: Collection[str]
+) -> dict[tuple[str, str], str]:
+    """For each thing and trait that differs from a saved run's, a line that says how.
+
+    A checkpoint may lack what is ``distant``, as the search for state did not always reach that far.
+    """
+    began, found = manifest[Manifest.EXPERIMENT], {}
+    for name in dict.fromkeys([*began, *(name for name in now if name not in distant)]):
         if name not in now or name not in began:
             found[name, ""] = f"{name} is {'only in the checkpoint' if name in began else 'not in the checkpoint'}"
             continue
         # A script may also bring its optimizer as the saved run left it, as a notebook does.
-        old, latest, new = began[name], manifest["settings"].get(name, {}), now[name]
-        for key in ["class"] if old.get("class") != new.get("class") else dict.fromkeys([*old, *new]):
+        old, latest, new = began[name], manifest[Manifest.SETTINGS].get(name, {}), now[name]
+        for key in [Setting.CLASS] if old.get(Setting.CLASS) != new.get(Setting.CLASS) else dict.fromkeys([*old, *new]):
             was, value = old.get(key, "absent"), new.get(key, "absent")
             # Another release of torch may give an optimizer other options.
-            excused = "lazy" in (was, value) or ("class" in old and "absent" in (was, value) and "tensors" not in key)
-            excused |= ranks != manifest["ranks"] and key in _FOLLOW_RANKS
+            excused = Setting.LAZY in (was, value) or (
+                Setting.CLASS in old and "absent" in (was, value) and Setting.TENSORS not in key
+            )
+            excused |= ranks != manifest[Manifest.RANKS] and key in _FOLLOW_RANKS
             if value not in (was, latest.get(key, was)) and not excused:
                 found[name, key] = f"{name}: {key} was {was}, and is now {value}"
     return found

@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base.errors import CheckpointError, warn
+from ..base.keys import File, Manifest
 from ..storage import store
 
-_RUN = "run.json"
-_PARTIAL = ".partial-"
 _locked: set[Path] = set()
 
 
@@ -27,7 +26,7 @@ class Lock:
         # A record lock, unlike flock, is not inherited by a loader's workers. But it ignores its own process.
         if self._folder in _locked:
             raise busy
-        self._file = (folder / ".lock").open("ab")
+        self._file = (folder / File.LOCK).open("ab")
         try:
             if sys.platform == "win32":
                 import msvcrt
@@ -65,27 +64,27 @@ def sync(path: Path) -> None:
 
 def partial(path: Path) -> Path:
     """Where a checkpoint lies while it is being written or removed."""
-    return path.with_name(_PARTIAL + path.name)
+    return path.with_name(File.PARTIAL + path.name)
 
 
 def clear_partials(folder: Path) -> None:
-    for path in folder.glob(f"{_PARTIAL}checkpoint-*"):
+    for path in folder.glob(f"{File.PARTIAL}checkpoint-*"):
         shutil.rmtree(path, ignore_errors=True)
 
 
 def read_run_id(folder: Path) -> str | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        return str(json.loads((folder / _RUN).read_bytes())["run_id"])
+        return str(json.loads((folder / File.RUN).read_bytes())[Manifest.RUN_ID])
     return None
 
 
 def write_run_id(folder: Path, run_id: str) -> None:
     """Name the run before its first checkpoint, so that trackers know it again even after an early kill."""
     if read_run_id(folder) != run_id:
-        draft = partial(folder / _RUN)
-        draft.write_text(json.dumps({"format": store.FORMAT, "run_id": run_id}) + "\n")
+        draft = partial(folder / File.RUN)
+        draft.write_text(json.dumps({Manifest.FORMAT: store.FORMAT, Manifest.RUN_ID: run_id}) + "\n")
         sync(draft)
-        draft.replace(folder / _RUN)
+        draft.replace(folder / File.RUN)
         sync(folder)
 
 
@@ -107,9 +106,9 @@ def prune(folder: Path, keep: int, run_id: str) -> None:
     for path in store.checkpoints(folder):
         with suppress(store.Damaged, CheckpointError):
             saved = store.Saved.open(path)
-            ours += [saved] if saved.manifest["run_id"] == run_id else []
+            ours += [saved] if saved.manifest[Manifest.RUN_ID] == run_id else []
     kept = ours[:keep]
-    for quality in ("is_best", "finite"):
+    for quality in (Manifest.IS_BEST, Manifest.FINITE):
         kept += [saved for saved in ours if saved.manifest[quality]][:1]
     for saved in ours:
         if not any(saved is other for other in kept):
@@ -119,7 +118,7 @@ def prune(folder: Path, keep: int, run_id: str) -> None:
 def _remove(saved: store.Saved) -> None:
     # Renamed first, so that half a checkpoint is never taken for a damaged one.
     doomed = saved.path.rename(partial(saved.path))
-    ours = {store.MANIFEST, *saved.manifest["files"]}
+    ours = {File.MANIFEST, *saved.manifest[Manifest.FILES]}
     for path in sorted(doomed.rglob("*"), reverse=True):
         if path.relative_to(doomed).as_posix() in ours:
             path.unlink()

@@ -4,7 +4,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..base.errors import CheckpointError, offer
+from ..base import keys
+from ..base.errors import CheckpointError, did_you_mean
+from ..base.keys import Manifest, State
 from ..base.modules import members, unwrap
 from ..base.tensors import describe
 from ..storage import store
@@ -32,12 +34,12 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
     if not targets:
         raise CheckpointError(f"load needs a module, or a tuple or dict of modules, not {describe(module)}.")
     saved = store.require(folder, best)
-    stages: dict[str, dict[str, str]] = saved.manifest["stages"]
+    stages: dict[str, dict[str, str]] = saved.manifest[Manifest.STAGES]
     if stage is not None and stage not in stages:
-        raise CheckpointError(f"{saved.path} has no stage {stage!r}. {offer(stage, stages)}")
+        raise CheckpointError(f"{saved.path} has no stage {stage!r}. {did_you_mean(stage, stages)}")
     shards = weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
-    in_state = any(entry["in_state"] for entry in saved.manifest["modules"].values())
-    rest = saved.read(shard=shards)["modules"] if in_state else {}
+    in_state = any(keys.MODULE_ENTRY.unpack(entry)[-1] for entry in saved.manifest[Manifest.MODULES].values())
+    rest = saved.read(shard=shards)[State.MODULES] if in_state else {}
     faults: list[str] = []
     for layout in [stages[stage]] if stage is not None else stages.values():
         fitting = []

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ..base import keys
 from ..base.errors import CheckpointError, warn
-from ..base.modules import parameters_of, plain_namer
-from ..core.context.context import Context
+from ..base.keys import File, Manifest, Setting, State
+from ..base.modules import is_optimizer, parameters_of, plain_namer
+from ..core.context.context import running
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Accumulator, Piece
-from ..drivers.iteration.iteration import Iteration
-from ..drivers.optimize.optimize import Optimize
+from ..core.piece.piece import Piece
+from ..core.piece.slot import declared, slot_of
 from ..storage import store
 from . import experiment, weights
 from .snapshot import parameter_names
@@ -20,45 +21,48 @@ from .snapshot import parameter_names
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
 
 
-def restore(context: Context, inventory: Inventory, saved: store.Saved, changes: Changes, force: bool) -> None:
-    tensors = inventory.tensors()
-    shards = weights.Shards(saved, tensors.values(), context._ranks.control)
+def restore(inventory: Inventory, saved: store.Saved, changes: Changes, force: bool) -> None:
+    run, tensors = running.run, inventory.tensors()
+    shards = weights.Shards(saved, tensors.values(), run.ranks.control)
     state = saved.read(shard=shards)
     shards.fill()
-    same_ranks = saved.manifest["ranks"] == context.world_size
-    if same_ranks and context.rank:
-        for part, own in saved.read(f"rank-{context.rank}.pt").items():
+    same_ranks = saved.manifest[Manifest.RANKS] == run.ranks.size
+    if same_ranks and run.ranks.rank:
+        for part, own in saved.read(File.RANK.format(run.ranks.rank)).items():
             state[part].update(own)
     changed = {name for name, _ in changes}
 
     for name, module in inventory.modules.items():
-        if name in saved.manifest["modules"]:
-            weights.put(module, weights.read(saved, name, state["modules"]), resize=name not in changed)
-    _set_switches(inventory, state["switches"])
+        if name in saved.manifest[Manifest.MODULES]:
+            weights.put(module, weights.read(saved, name, state[State.MODULES]), resize=name not in changed)
+    _set_switches(inventory, state[State.SWITCHES])
     tensors = inventory.tensors()  # Lazy modules have theirs only now.
     # Optimizers first: a scheduler that is rebuilt for a longer run reads them.
-    for name, item in sorted(inventory.objects.items(), key=lambda pair: not experiment.is_optimizer(pair[1])):
+    for name, item in sorted(inventory.objects.items(), key=lambda pair: not is_optimizer(pair[1])):
         keep = {key for thing, key in changes if thing == name}
-        if name in state["objects"] and not keep & {"class", ""}:
-            if experiment.is_optimizer(item):
+        if name in state[State.OBJECTS] and not keep & {Setting.CLASS, ""}:
+            if is_optimizer(item):
                 _load_optimizer(item, name, state, tensors, changes)
             else:
-                _load_object(item, state["objects"][name], keep, rates_changed=bool(_rates(changes)))
+                _load_object(item, state[State.OBJECTS][name], keep, rates_changed=bool(_rates(changes)))
     for name, piece in inventory.pieces.items():
-        if name in state["pieces"]:
-            errors = _load_piece(context, name, piece, state["pieces"][name], saved.manifest["ranks"], changes)
+        if name in state[State.PIECES]:
+            errors = _load_piece(name, piece, state[State.PIECES][name], saved.manifest[Manifest.RANKS], changes)
             if errors and not force:
                 raise CheckpointError(
                     f"The saved state of {name} does not fit it: {' '.join(errors)} "
                     'Use another folder, or go on without that state with Checkpoint(..., resume="force").'
                 )
-        elif context.rank == 0 and name not in changed:
+        elif run.ranks.rank == 0 and name not in changed:
             warn(f"{saved.path} holds no state for {name}, which starts anew.")
+    held = {*saved.manifest[Manifest.MODULES], *state[State.OBJECTS], *state[State.METRICS]}
+    for name in sorted(inventory.distant - held) if run.ranks.rank == 0 else ():
+        warn(f"{saved.path} holds no state for {name}. It starts anew, but for parameters that an Optimize has saved.")
     for name, module in inventory.metrics.items():
         if same_ranks:
-            attached_state.load_metric_states(module, state["metrics"].get(name, {}))
-    context._state.load_state_dict(saved.run_state(state["run"]))
-    context._state.resumed_from = str(saved.path)
+            attached_state.load_metric_states(module, state[State.METRICS].get(name, {}))
+    run.state.load_state_dict(saved.run_state(state[State.RUN]))
+    run.state.resumed_from = str(saved.path)
 
 
 def _rates(changes: Changes) -> list[str]:
@@ -78,7 +82,7 @@ def _load_optimizer(
     optimizer: Any, name: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor], changes: Changes
 ) -> None:
     """Match the saved state to the parameters by name, and keep the settings that the user has changed."""
-    state, saved_names = checkpoint["objects"][name], checkpoint["parameters"][name]
+    state, saved_names = checkpoint[State.OBJECTS][name], checkpoint[State.PARAMETERS][name]
     keep, reshaped = {key for thing, key in changes if thing == name}, {f"{thing}:{key}" for thing, key in changes}
     names = {id(tensor): name for name, tensor in tensors.items()}
     held = {name for group in parameter_names(optimizer, names) for name in group}
@@ -95,8 +99,9 @@ def _load_optimizer(
     now = zip(
         parameters_of([optimizer]), (name for group in parameter_names(optimizer, names) for name in group), strict=True
     )
+    unnamed = [name for group in parameter_names(optimizer, {}) for name in group]  # as saved, if no module had it
     for number, (parameter, name) in enumerate(now):
-        entry = state["state"].get(saved_ids.get(name))
+        entry = state["state"].get(saved_ids.get(name, saved_ids.get(unnamed[number])))
         if entry is not None and name not in reshaped:
             new["state"][number] = {key: weights.like(value, parameter) for key, value in entry.items()}
     for number, (group, old) in enumerate(zip(new["param_groups"], state["param_groups"], strict=False)):
@@ -113,33 +118,18 @@ def _load_optimizer(
 def _load_object(item: Any, state: Any, keep: set[str], rates_changed: bool) -> None:
     if isinstance(state, dict) and (keep or rates_changed):
         current = item.state_dict()
-        keep = keep | ({"base_lrs", "original"} if rates_changed else set())
+        keep = keep | ({"base_lrs", keys.SCHEDULE_ORIGINAL} if rates_changed else set())
         state = {**state, **{key: current[key] for key in keep if key in current}}
-        if rates_changed and "original" in state:
-            state["total"] = None  # A planned scheduler is then built anew, and moved on to its step.
+        if rates_changed and keys.SCHEDULE_ORIGINAL in state:
+            state[keys.SCHEDULE_TOTAL] = None  # A planned scheduler is then built anew, and moved on to its step.
     item.load_state_dict(state)
 
 
-def _load_piece(
-    context: Context, name: str, piece: Piece, state: dict[str, Any], ranks: int, changes: Changes
-) -> list[str]:
-    same_ranks, extra = ranks == context.world_size, state.get("_extra_state", {})
-    if isinstance(piece, Accumulator) and not same_ranks:
+def _load_piece(name: str, piece: Piece, state: dict[str, Any], ranks: int, changes: Changes) -> list[str]:
+    run = running.run
+    if slot_of(piece).accumulates and ranks != run.ranks.size:
         return []  # It holds what one rank of the old number had seen.
-    if isinstance(piece, Optimize) and (changes or not same_ranks):
-        extra["window"] = piece.get_extra_state()["window"]
-    if isinstance(piece, Iteration) and not same_ranks:
-        extra["losses"] = {}
-    place = next((place for place in context._places if place.piece is piece), None)
-    context._loop = place.scope.loop if place and place.scope.loop else context._outside
-    try:
-        errors = attached_state.load_own_state(piece, state, context.device)
-    finally:
-        context._loop = context._outside
-    if isinstance(piece, Iteration):
-        feed = piece._position.feed
-        if any(thing == name and key != "batches" for thing, key in changes):
-            feed.close()  # A place in other data means nothing.
-        elif not same_ranks:
-            feed.change_ranks(ranks, context._ranks)
-    return errors
+    with run.at(run.place_of(piece)):
+        if (changes or ranks != run.ranks.size) and (adapt := declared(piece, "set_changed_state")):
+            adapt(state.pop(keys.EXTRA_STATE), {key for thing, key in changes if thing == name}, ranks)
+        return attached_state.load_own_state(piece, state, run.loop.device)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..base.modules import evaluation_weights, members, plain_namer
+from ..base import keys
+from ..base.keys import Manifest, State, Tag
+from ..base.modules import members, plain_namer
 from ..base.tensors import is_sharded, local
-from ..core.context.context import Context
-from ..core.engine.wiring import Level
+from ..core.context.context import running
+from ..core.context.place import Level
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
-from ..drivers.iteration.iteration import Iteration
+from ..core.piece.slot import Kind, slot_of
 from ..storage import plain, safetensors
 from . import experiment
 
@@ -65,9 +67,9 @@ class Stager:
         self._used, self._seen = [], {}
 
 
-def switches(context: Context, inventory: Inventory) -> dict[str, bool]:
+def switches(inventory: Inventory) -> dict[str, bool]:
     """What a run can switch that no ``state_dict`` holds: modes outside of passes, and ``requires_grad``."""
-    resting, found = context._modes.resting, {}
+    resting, found = running.run.modes_at_rest, {}
     for name, module in inventory.modules.items():
         rename = plain_namer(module)
         found.update({f"{name}:{rename(f'{key}.')}": resting.get(m, m.training) for key, m in module.named_modules()})
@@ -90,9 +92,9 @@ def require_saveable(inventory: Inventory) -> None:
         plain.encode(state, f"The state of {name}", lambda tensor: None)
 
 
-def take(context: Context, stager: Stager, first_switches: dict[str, bool]) -> Snapshot:
-    assert context.root is not None
-    inventory, snapshot, first = Inventory(context.root), Snapshot(), context.rank == 0
+def take(stager: Stager, first_switches: dict[str, bool]) -> Snapshot:
+    root = running.run.root
+    inventory, snapshot, first = Inventory(root), Snapshot(), running.run.ranks.rank == 0
     tensors = inventory.tensors()
     sharded = any(map(is_sharded, tensors.values()))
 
@@ -100,42 +102,41 @@ def take(context: Context, stager: Stager, first_switches: dict[str, bool]) -> S
         if is_sharded(tensor):
             key = str(len(snapshot.shards))
             snapshot.shards[key] = tensor.detach()
-            return plain.tagged("shard", (key, tuple(tensor.shape), tensor.dtype))
+            return plain.tagged(Tag.SHARD, (key, tuple(tensor.shape), tensor.dtype))
         return stager.copy(tensor) if first else None
 
     # The ops after Epoch see the same records on every rank.
-    alike = {id(place.piece) for place in context._places if place.scope.level is Level.RECORD and not sharded}
-    run = context.root.get_extra_state()
-    snapshot.blocks = run["history"].pop("blocks")
+    alike = {id(place.piece) for place in running.run.places if place.scope.level is Level.RECORD and not sharded}
+    run = root.get_extra_state()
+    snapshot.blocks = run[keys.RUN_HISTORY].pop(keys.BLOCKS)
     own = {
-        "run": run if first else {"random": run["random"], "done": run["done"]},
-        "pieces": {
+        State.RUN: run if first else {name: run[name] for name in (keys.RUN_RANDOM, keys.RUN_STAGES)},
+        State.PIECES: {
             name: attached_state.own_state(piece)
             for name, piece in inventory.pieces.items()
             if first or id(piece) not in alike
         },
-        "metrics": {name: attached_state.metric_states(module) for name, module in inventory.metrics.items()},
+        State.METRICS: {name: attached_state.metric_states(module) for name, module in inventory.metrics.items()},
     }
     try:
         snapshot.state = plain.encode(own, "The state", stager.copy)
-        if context._modes.training:
+        if running.run.training_optimizers:
             stager.forget()
-        with evaluation_weights(context._modes.training):
+        with running.run.evaluation_weights():
             objects = {name: item.state_dict() for name, item in inventory.objects.items()}
-            shared = {"objects": plain.encode(objects, "The state", stage), **_weights(inventory, snapshot, stage)}
+            shared = {State.OBJECTS: plain.encode(objects, "The state", stage), **_weights(inventory, snapshot, stage)}
     finally:
         stager.done()
     if first:
         names = {id(tensor): name for name, tensor in tensors.items()}
-        optimizers = {name: item for name, item in inventory.objects.items() if experiment.is_optimizer(item)}
-        now = switches(context, inventory)
-        snapshot.state.update(
-            shared,
-            parameters={name: parameter_names(optimizer, names) for name, optimizer in optimizers.items()},
-            switches={name: value for name, value in now.items() if first_switches.get(name, value) != value},
-            progress=plain.encode({loop.stage: loop.progress.state_dict() for loop in context._loops}),
-        )
-        snapshot.manifest.update(_summary(context, inventory))
+        now = switches(inventory)
+        snapshot.state |= {
+            **shared,
+            State.PARAMETERS: {name: parameter_names(item, names) for name, item in inventory.optimizers.items()},
+            State.SWITCHES: {name: value for name, value in now.items() if first_switches.get(name, value) != value},
+            State.PROGRESS: plain.encode({loop.stage: loop.progress.state_dict() for loop in running.run.loops}),
+        }
+        snapshot.manifest.update(_summary(inventory))
     else:
         snapshot.blocks = {}
     return snapshot
@@ -144,7 +145,7 @@ def take(context: Context, stager: Stager, first_switches: dict[str, bool]) -> S
 def _weights(inventory: Inventory, snapshot: Snapshot, stage: Any) -> dict[str, Any]:
     """Sort the modules' state into safetensors files, and return what those cannot hold."""
     rest: dict[str, dict[str, Any]] = {}
-    listed = snapshot.manifest["modules"] = {}
+    listed = snapshot.manifest[Manifest.MODULES] = {}
     earlier: dict[str, dict[int, str]] = {}
     for name, module in inventory.modules.items():
         rename = plain_namer(module)
@@ -167,10 +168,10 @@ def _weights(inventory: Inventory, snapshot: Snapshot, stage: Any) -> dict[str, 
                 elif isinstance(staged, Tensor):
                     checked.append(staged)
         file = _file_name(name, snapshot.weights) if held else None
-        listed[name] = {"file": file, "same_as": same_as, "in_state": bool(rest[name])}
+        listed[name] = keys.MODULE_ENTRY.pack(file, same_as, bool(rest[name]))
         if file:
             snapshot.weights[file] = held
-    return {"modules": rest}
+    return {State.MODULES: rest}
 
 
 def _file_name(name: str, taken: dict[str, Any]) -> str:
@@ -178,20 +179,20 @@ def _file_name(name: str, taken: dict[str, Any]) -> str:
     return f"{stem}.safetensors" if f"{stem}.safetensors" not in taken else f"{stem}.{len(taken)}.safetensors"
 
 
-def _summary(context: Context, inventory: Inventory) -> dict[str, Any]:
-    state, stages = context._state, {}
-    for place in context._places:
-        if isinstance(place.piece, Iteration) and place.scope.loop:
+def _summary(inventory: Inventory) -> dict[str, Any]:
+    state, stages = running.run.state, {}
+    for place in running.run.places:
+        if slot_of(place.piece).makes is Kind.STAGE and place.scope.loop:
             found = {path: inventory.name_of(member) for path, member in members(place.piece.module)}
             stages[place.scope.loop.stage] = {path: name for path, name in found.items() if name}
     last = state.history.last()
     return {
-        "run_id": state.run_id,
-        "epoch": state.epoch,
-        "step": state.step,
-        "metrics": {name: value if math.isfinite(value) else str(value) for name, value in last.items()},
-        "stop_reason": context._stop_reason(),
-        "ranks": context.world_size,
-        "stages": stages,
-        "settings": experiment.settings(inventory),
+        Manifest.RUN_ID: state.run_id,
+        Manifest.EPOCH: state.epoch,
+        Manifest.STEP: state.step,
+        Manifest.METRICS: {name: value if math.isfinite(value) else str(value) for name, value in last.items()},
+        Manifest.STOP_REASON: running.run.stops.reason,
+        Manifest.RANKS: running.run.ranks.size,
+        Manifest.STAGES: stages,
+        Manifest.SETTINGS: experiment.settings(inventory),
     }

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..base import keys, torch_private
+from ..base.keys import File, Manifest
 from ..base.modules import plain_namer
 from ..base.tensors import is_sharded
 from ..core.piece import attached_state
@@ -36,16 +38,16 @@ class Shards:
 
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # It remarks on being used by one process.
-                path = self._saved.path / "shards"
+                path = self._saved.path / File.SHARDS
                 load(tensors, checkpoint_id=path, process_group=self._group, no_dist=self._group is None)
 
 
 def read(saved: store.Saved, name: str, rest: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The state of one module. ``rest`` is what the checkpoint's state file holds of all modules."""
-    entry = saved.manifest["modules"][name]
-    weights = {**(safetensors.read(saved.path / entry["file"]) if entry["file"] else {}), **rest.get(name, {})}
-    others = {other: read(saved, other, rest) for other in {other for other, _ in entry["same_as"].values()}}
-    return weights | {key: others[other][there] for key, (other, there) in entry["same_as"].items()}
+    file, same_as, _ = keys.MODULE_ENTRY.unpack(saved.manifest[Manifest.MODULES][name])
+    weights = {**(safetensors.read(saved.path / file) if file else {}), **rest.get(name, {})}
+    others = {other: read(saved, other, rest) for other in {other for other, _ in same_as.values()}}
+    return weights | {key: others[other][there] for key, (other, there) in same_as.items()}
 
 
 def like(value: Any, target: Any) -> Any:
@@ -63,7 +65,8 @@ def misfits(module: nn.Module, weights: dict[str, Any]) -> list[str]:
     """Why the weights do not fit the module, one line for each."""
     rename = plain_namer(module)
     state = {rename(key): value for key, value in module.state_dict(keep_vars=True).items()}
-    buffers = {rename(f"{path}.{key}".lstrip(".")) for path, part in module.named_modules() for key in part._buffers}
+    parts = module.named_modules()
+    buffers = {rename(f"{path}.{key}".lstrip(".")) for path, part in parts for key in torch_private.buffers(part)}
     found = [f"{key} is not in the checkpoint" for key, v in state.items() if key not in weights and not is_lazy(v)]
     found += [f"{key} is only in the checkpoint" for key in weights if key not in state and key not in buffers]
     for key, value in state.items():
@@ -78,8 +81,9 @@ def put(module: nn.Module, weights: dict[str, Any], resize: bool = True) -> None
     rename = plain_namer(module)
     device = next((parameter.device for parameter in module.parameters()), None)
     for path, part in module.named_modules() if resize else ():
-        saved = {key: weights.get(rename(f"{path}.{key}".lstrip("."))) for key in part._buffers}
-        attached_state.fit_buffers(part, {k: v for k, v in saved.items() if not is_lazy(part._buffers[k])}, device)
+        names = [key for key, buffer in torch_private.buffers(part).items() if buffer is None or not is_lazy(buffer)]
+        saved = {key: weights.get(rename(f"{path}.{key}".lstrip("."))) for key in names}
+        attached_state.fit_buffers(part, saved, device)
     state = module.state_dict()  # This one has the names and versions that the module expects.
     for key, value in list(state.items()):
         new = weights.get(rename(key), value)

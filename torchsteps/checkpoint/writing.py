@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import CheckpointError
+from ..base.keys import File, Manifest
 from ..base.ranks import Ranks
 from ..storage import safetensors, store
 from . import folder
@@ -28,7 +29,7 @@ class Writer:
 
     def start(self, name: str, snapshot: Snapshot) -> None:
         path = self._folder / name
-        shards = _start_shards(snapshot.shards, folder.partial(path) / "shards", self._ranks)
+        shards = _start_shards(snapshot.shards, folder.partial(path) / File.SHARDS, self._ranks)
         snapshot.shards = {}
         self._thread = threading.Thread(target=self._write, args=(path, snapshot, shards), name="torchsteps-checkpoint")
         self._thread.start()
@@ -60,7 +61,8 @@ class Writer:
                 raise self.error or OSError(failures[0])
             if ranks.rank == 0:
                 files = {name: entry for entries, _ in shares for name, entry in entries.items()}
-                self._complete(path, {**snapshot.manifest, "finite": all(ok for _, ok in shares), "files": files})
+                finite = all(ok for _, ok in shares)
+                self._complete(path, {**snapshot.manifest, Manifest.FINITE: finite, Manifest.FILES: files})
             ranks.gather(None)  # So that no rank leaves run() before the checkpoint can be read.
         except BaseException as error:
             self.error = error
@@ -71,18 +73,18 @@ class Writer:
 
     def _write_files(self, draft: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
         rank, files = self._ranks.rank, {}
-        written = [store.STATE if rank == 0 else f"rank-{rank}.pt", *snapshot.weights]
+        written = [File.STATE if rank == 0 else File.RANK.format(rank), *snapshot.weights]
         if shards is not None:
             shards.result()
-            ours = [*draft.glob(f"shards/__{rank}_*"), *(draft.glob("shards/.metadata") if rank == 0 else ())]
+            ours = [*(draft / File.SHARDS).glob(f"__{rank}_*"), *[draft / File.SHARDS / ".metadata"] * (rank == 0)]
             written += [path.relative_to(draft).as_posix() for path in ours]
         with (draft / written[0]).open("wb") as file:
             torch.save(snapshot.state, file)
         for name, tensors in snapshot.weights.items():
             safetensors.write(draft / name, tensors)
         for key, block in snapshot.blocks.items():
-            name = f"history/{key}.safetensors"
-            (draft / "history").mkdir(exist_ok=True)
+            name = f"{File.HISTORY}/{key}.safetensors"
+            (draft / File.HISTORY).mkdir(exist_ok=True)
             if entry := self._link(name, draft):
                 files[name] = entry
             else:
@@ -95,24 +97,24 @@ class Writer:
 
     def _link(self, name: str, draft: Path) -> Any:
         """Take over an unchanged file from the latest checkpoint, so that a long history costs no more to save."""
-        if self._latest is None or name not in self._latest.manifest["files"]:
+        if self._latest is None or name not in self._latest.manifest[Manifest.FILES]:
             return None
         try:
             os.link(self._latest.path / name, draft / name)
         except OSError:
             return None
-        return self._latest.manifest["files"][name]
+        return self._latest.manifest[Manifest.FILES][name]
 
     def _complete(self, path: Path, content: dict[str, Any]) -> None:
-        draft, manifest = folder.partial(path), json.loads(json.dumps({"format": store.FORMAT, **content}))
-        manifest["sha256"] = store.seal(manifest)
-        (draft / store.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-        for item in (draft / store.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
+        draft, manifest = folder.partial(path), json.loads(json.dumps({Manifest.FORMAT: store.FORMAT, **content}))
+        manifest[Manifest.SHA256] = store.seal(manifest)
+        (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
             folder.sync(item)
         draft.rename(path)
         folder.sync(self._folder)
         self._latest = store.Saved(path, manifest)
-        folder.prune(self._folder, self._keep, manifest["run_id"])
+        folder.prune(self._folder, self._keep, manifest[Manifest.RUN_ID])
 
 
 def _start_shards(shards: dict[str, Tensor], path: Path, ranks: Ranks) -> Any:

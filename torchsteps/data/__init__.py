@@ -1,1 +1,1 @@
-"""Reading data: where a pass stands in it, how it gets back there, and how ranks share it out."""
+"""Reading data: where a pass is in it, how it gets back there, and how ranks share it out."""

@@ -1,6 +1,6 @@
 """Batches cut from tensors in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ..base.errors import PipeError, check_count
+from ..base.ranks import Ranks
 from ..base.tensors import describe
 
 
@@ -94,6 +95,18 @@ class Batches:
         if self._names is not None:
             return dict(zip(self._names, parts, strict=True))
         return parts[0] if self._bare else parts
+
+
+def sample_count(batches: Batches) -> int:
+    return batches._samples
+
+
+def share_of(batches: Batches, start: int, ranks: Ranks, deal: Callable[..., Iterator[Tensor]]) -> Iterator[Any]:
+    """The batches from number ``start`` on that ``deal`` gives this rank. No other is cut from the tensors."""
+    with ranks.in_unison():
+        draw_seed(batches.generator)
+        order = batches._order()
+    return map(batches._take, deal(batches._rows(order, start), ranks, batches.drop_last))
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

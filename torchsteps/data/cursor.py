@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from ..base import randomness
+from ..base import keys, randomness, search
 from ..base.errors import CheckpointError, warn
+from ..base.keys import Setting
 from ..base.ranks import Ranks
 from ..core.results.state import Loop
 from ..storage import plain
-from . import inspection
+from . import inspection, parts
 from .draws import Draws
 from .reading import Reader, Request, can_skip
 
 
-class Feed:
+class DataCursor:
     """Reads the data cycle after cycle, and can get back to any batch from its saved state.
 
     The way back is to put the random generators where they were when the cycle began, to skip or read again the
@@ -55,7 +56,7 @@ class Feed:
 
     def sharing(self, ranks: Ranks) -> Ranks:
         """The ranks among which we share the data out."""
-        done = inspection.is_shared_out(self._source) if self.sharded is None else self.sharded
+        done = parts.is_shared_out(self._source) if self.sharded is None else self.sharded
         return Ranks() if done or self.data is None else ranks
 
     def whole_cycle(self, ranks: Ranks, without: int = 0) -> int | None:
@@ -100,12 +101,12 @@ class Feed:
         if cause := inspection.why_inexact(self._source, self.seeded):
             warn(f"A resume of stage {stage!r} may not be exact: {cause}")
 
-    def traits(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """What tells this data from other data, as far as that can be seen without reading it."""
         samples = inspection.samples_of(self.data)
         if samples is None:
-            return {"data length in batches": inspection.length_of(self.data)}
-        return {"data length in samples": samples, "batch size": self.data.batch_size}
+            return {Setting.LENGTH_IN_BATCHES: inspection.length_of(self.data)}
+        return {Setting.LENGTH_IN_SAMPLES: samples, Setting.BATCH_SIZE: self.data.batch_size}
 
     def close(self) -> None:
         """End the cycle."""
@@ -129,7 +130,7 @@ class Feed:
         self.iterator = itertools.chain([batch], () if self.iterator is None else self.iterator)
 
     def lose_iterator(self) -> None:
-        """After an error in the data, find the place anew where that is possible."""
+        """After an error in the data, find the place again where that is possible."""
         if not inspection.reads_once(self.data):
             self.iterator, self._to_load = None, {}
 
@@ -141,18 +142,18 @@ class Feed:
                 raise TypeError(f"The data function returned {self._source!r}. It must return or yield the batches.")
             inspection.check_data(self._source)
         if ranks.size > 1 and self.sharing(ranks) is ranks and not self._touched:
-            inspection.load_own_state(self._source, ranks.first(inspection.own_state(self._source)))
-            if self._opening is not None:
-                self._opening["data"] = inspection.own_state(self._source)
-        inspection.tell_epoch(self._source, self.cycle, everywhere=ranks.size > 1)
+            parts.load_own_state(self._source, ranks.first(parts.own_state(self._source, helpers=False)))
+            if self._opening:
+                self._opening[keys.DATA] = parts.own_state(self._source)
+        parts.tell_epoch(self._source, self.cycle, everywhere=ranks.size > 1)
 
     def _read(self, ranks: Ranks, loop: Loop, watched: bool) -> None:
         source, sharing = self._source, self.sharing(ranks)
         self._stride = sharing.size
         start, replay = self._before, self.taken
         keeper = inspection.position_keeper(source)
-        if keeper is not None and (start or replay) and "position" in self._to_load:
-            keeper.load_state_dict(self._to_load.pop("position"))
+        if keeper is not None and (start or replay) and keys.DATA_POSITION in self._to_load:
+            keeper.load_state_dict(self._to_load.pop(keys.DATA_POSITION))
             start = replay = 0
         elif can_skip(source, self.seeded):
             start, replay = start + replay * sharing.size, 0
@@ -185,7 +186,7 @@ class Feed:
     def _start_persistent_workers(self, ranks: Ranks) -> None:
         """A loader draws a seed when it starts its workers. The unbroken run did so in its first cycle only."""
         source = self._source
-        if self.cycle and inspection.has_persistent_workers(source) and source._iterator is None:
+        if self.cycle and inspection.has_persistent_workers(source) and not search.running_workers(source):
             if not (inspection.is_indexed_loader(source) and (self.seeded or self.sharing(ranks).size > 1)):
                 now = self._generators(ranks)
                 iter(source)
@@ -195,54 +196,46 @@ class Feed:
         if inspection.is_sequence(self.data) or self.data is None:
             return {}
         shared = ranks.shared_random if ranks.size > 1 else None
-        return {"own": randomness.capture(), "shared": shared, "data": inspection.own_state(self._source)}
+        return keys.CYCLE_START.pack(randomness.capture(), shared, parts.own_state(self._source))
 
     def _put_back(self, state: dict[str, Any], ranks: Ranks) -> None:
-        if state:
+        if len(state) > 1:  # A list needs no generators, but on ranks early checkpoints hold an empty entry for it.
             # Whichever generator gave the shuffle must give it again, on any number of ranks.
-            shuffle = state["shared"] or state["own"]
-            randomness.restore(state["own"] if ranks.size > 1 else shuffle)
-            ranks.shared_random = {name: item for name, item in shuffle.items() if name != "devices"}
-            inspection.load_own_state(self._source, state["data"])
+            own, shared, data = keys.CYCLE_START.unpack(state)
+            shuffle = shared or own
+            randomness.restore(own if ranks.size > 1 else shuffle)
+            ranks.shared_random = {name: item for name, item in shuffle.items() if name != keys.Random.DEVICES}
+            parts.load_own_state(self._source, data)
 
     def _source_state(self) -> dict[str, Any]:
-        state = {"data": inspection.own_state(self._source)}
-        if "position" in self._to_load:
+        state = {keys.DATA: parts.own_state(self._source)}
+        if keys.DATA_POSITION in self._to_load:
             return {**self._to_load, **state}
         keeper = inspection.position_keeper(self._source)
         if keeper is not None and self._touched:  # Asking a loader that has not begun would start it.
-            state["position"] = keeper.state_dict()
+            state[keys.DATA_POSITION] = keeper.state_dict()
         return state
 
     def _load_between_cycles(self) -> None:
         """Data with a state of its own may count its cycles. A DataLoader would only learn that it is at its end."""
         keeper = inspection.position_keeper(self.data)
-        if keeper is not None and "position" in self._to_load and not isinstance(keeper, torch.utils.data.DataLoader):
-            keeper.load_state_dict(self._to_load["position"])
+        if (
+            keeper is not None
+            and keys.DATA_POSITION in self._to_load
+            and not isinstance(keeper, torch.utils.data.DataLoader)
+        ):
+            keeper.load_state_dict(self._to_load[keys.DATA_POSITION])
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
-            "cycle": self.cycle,
-            "taken": self.taken,
-            "before": self._before,
-            "stride": self._stride,
-            "batch_size": getattr(self._source, "batch_size", None),
-            "seed": self._seed,
-            "opening": self._opening,
-            "marks": self._draws.marks,
-            "source": self._source_state(),
-        }
+        counts = self.cycle, self.taken, self._before, self._stride, getattr(self._source, "batch_size", None)
+        state = keys.CURSOR.pack(*counts, self._seed, self._opening, self._draws.marks, self._source_state())
         return plain.encode(state, "The state of the data")  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = plain.decode(state)
-        self.cycle, self.taken, self._before = state["cycle"], state["taken"], state["before"]
-        self._stride, self._seed, self._opening = state["stride"], state["seed"], state["opening"]
-        self._draws = Draws()
-        self._draws.marks = state["marks"]
-        self._saved_batch_size = state["batch_size"]
-        self.iterator, self._to_load = None, state["source"]
-        inspection.load_own_state(self._source, self._to_load["data"])
+        self._draws, self.iterator = Draws(), None
+        *counts, self._seed, self._opening, self._draws.marks, self._to_load = keys.CURSOR.unpack(plain.decode(state))
+        self.cycle, self.taken, self._before, self._stride, self._saved_batch_size = counts
+        parts.load_own_state(self._source, self._to_load[keys.DATA])
 
     def change_ranks(self, before: int, ranks: Ranks) -> None:
         """Keep the place in the data, which ``before`` ranks had reached."""

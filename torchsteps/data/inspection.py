@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..base import randomness
+from ..base import torch_private
 from ..base.errors import PipeError
-from .batches import Batches, is_plain_tensor_dataset
+from .batches import Batches, is_plain_tensor_dataset, sample_count
 
 # These draw from the global generator at most once, before the first batch.
 _STEADY_SAMPLERS = (
@@ -22,7 +22,6 @@ _STEADY_SAMPLERS = (
     tuple,
     range,
 )
-_PARTS = ("dataset", "datasets", "sampler", "batch_sampler", "collate_fn", "transform", "transforms", "loader")
 
 
 def check_data(data: Any) -> None:
@@ -32,7 +31,7 @@ def check_data(data: Any) -> None:
         cure = "ts.Batches(inputs, targets, batch_size=64), or a DataLoader. For one full batch, write [tensor]"
     elif isinstance(data, Mapping):
         cure = "ts.Batches(tensors, batch_size=64), or a DataLoader. For one full batch, write [batch]"
-    elif _is_map_style(data):
+    elif is_map_style(data):
         cure = "DataLoader(dataset, batch_size=64), or ts.Batches for tensors in memory"
     elif data is None or callable(data) or (isinstance(data, Iterable) and not isinstance(data, (str, bytes))):
         return
@@ -41,7 +40,7 @@ def check_data(data: Any) -> None:
     raise PipeError(f"Iteration needs data that yields batches, and a bare {name} does not. Use {cure}.")
 
 
-def _is_map_style(data: Any) -> bool:
+def is_map_style(data: Any) -> bool:
     if isinstance(data, torch_data.Dataset):
         return not isinstance(data, IterableDataset)
     return (
@@ -68,7 +67,7 @@ def length_of(source: Any) -> int | None:
 
 def samples_of(source: Any) -> int | None:
     if isinstance(source, Batches):
-        return source._samples
+        return sample_count(source)
     return length_of(source.dataset) if isinstance(source, DataLoader) else None
 
 
@@ -80,11 +79,15 @@ def is_indexed_loader(source: Any) -> bool:
     """Whether this is a DataLoader whose batches follow from the indices of its sampler."""
     if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
         return False
-    return type(source).__iter__ is DataLoader.__iter__ and type(source)._get_iterator is DataLoader._get_iterator
+    return torch_private.has_plain_iterator(source)
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def has_steady_sampler(loader: DataLoader[Any]) -> bool:
-    sampler = loader._index_sampler
+    sampler = index_sampler(loader)
     while type(sampler) is torch_data.BatchSampler:
         sampler = sampler.sampler
     return type(sampler) in _STEADY_SAMPLERS
@@ -114,50 +117,6 @@ def position_keeper(source: Any) -> Any:
         if hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict"):
             return candidate
     return None
-
-
-def parts_of(source: Any, path: str = "data", depth: int = 4) -> Iterator[tuple[str, Any]]:
-    """The data and its samplers, datasets and transforms, by name."""
-    yield path, source
-    for name in _PARTS if depth else ():
-        part = getattr(source, "__dict__", {}).get(name)
-        several = part if name.endswith("s") and isinstance(part, (list, tuple)) else None
-        for key, item in [(name, part)] if several is None else [(f"{name}.{i}", p) for i, p in enumerate(several)]:
-            if hasattr(item, "__dict__"):
-                yield from parts_of(item, f"{path}.{key}", depth - 1)
-
-
-def is_shared_out(source: Any) -> bool:
-    """Whether the user has already given each rank its own data."""
-    return any(isinstance(part, DistributedSampler) for _, part in parts_of(source))
-
-
-def tell_epoch(source: Any, epoch: int, everywhere: bool) -> None:
-    for _, part in parts_of(source):
-        if hasattr(part, "set_epoch") and (everywhere or isinstance(part, DistributedSampler)):
-            part.set_epoch(epoch)
-
-
-def own_state(source: Any) -> dict[str, Any]:
-    """What the data remembers from pass to pass: its generators, and the epoch counters of samplers."""
-    state = {}
-    for path, part in parts_of(source):
-        for name, value in getattr(part, "__dict__", {}).items():
-            if randomness.is_generator(value):
-                state[f"{path}.{name}"] = randomness.get_state(value)
-            elif type(value) is int and name.strip("_") in ("epoch", "current_epoch", "seed"):
-                state[f"{path}.{name}"] = value
-    return state
-
-
-def load_own_state(source: Any, state: Mapping[str, Any]) -> None:
-    for path, part in parts_of(source):
-        for name, value in list(getattr(part, "__dict__", {}).items()):
-            if (key := f"{path}.{name}") in state:
-                if randomness.is_generator(value):
-                    randomness.set_state(value, state[key])
-                else:
-                    vars(part)[name] = state[key]
 
 
 def why_empty(data: Any, source: Any, cycle: int) -> str:

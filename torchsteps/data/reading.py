@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ..base import randomness
+from ..base import randomness, search
 from ..base.ranks import Ranks
 from . import inspection
-from .batches import Batches, draw_seed
+from .batches import Batches, draw_seed, share_of
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,7 @@ class Reader:
         if not (start or request.seed or ranks.size > 1):
             return iter(source)  # type: ignore[no-any-return]  # Just what the plain loop does.
         if type(source) is Batches:
-            with ranks.in_unison():
-                draw_seed(source.generator)
-                order = source._order()
-            return map(source._take, _dealt(source._rows(order, start), ranks, source.drop_last))
+            return share_of(source, start, ranks, _dealt)
         if inspection.is_indexed_loader(source):
             return self._through_copy(source, request)
         return _dealt(_after(_fetched(source, request), start), ranks, getattr(source, "drop_last", False))
@@ -63,7 +60,7 @@ class Reader:
         """Read through a copy of the loader whose sampler is ours. The random draws are those of the original."""
         ranks = request.ranks
         with ranks.in_unison():
-            indices = iter(loader._index_sampler)
+            indices = iter(inspection.index_sampler(loader))
             seeds_workers = request.first_cycle or not inspection.has_persistent_workers(loader)
             base_seed = draw_seed(loader.generator) if seeds_workers else None
         numbered = _after(_in_unison(enumerate(indices), ranks), request.start)
@@ -72,7 +69,7 @@ class Reader:
         if self._copy is None or self._copy[0] is not loader:
             self._copy = loader, _copy_of(loader, seeded=seed is not None)
         own = self._copy[1]
-        own._index_sampler.keys = ((seed(number), key) if seed else key for number, key in mine)
+        inspection.index_sampler(own).keys = ((seed(number), key) if seed else key for number, key in mine)
         own.generator = torch.Generator().manual_seed(randomness.derive(base_seed, ranks.rank))
         return iter(own)
 
@@ -90,7 +87,7 @@ class _SeededBatches(Dataset[Any]):
     """Makes a whole batch under a seed of its own, in whichever process loads it."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset: Any = loader.dataset
+        self.dataset: Any = loader.dataset
         self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
 
     def __getitem__(self, key: tuple[int, Any]) -> Any:
@@ -98,10 +95,10 @@ class _SeededBatches(Dataset[Any]):
         with randomness.preserved(devices=False):
             randomness.seed_host(seed)
             if not self._batched:
-                return self._collate(self._dataset[index])
-            if getattr(self._dataset, "__getitems__", None):
-                return self._collate(self._dataset.__getitems__(index))
-            return self._collate([self._dataset[row] for row in index])
+                return self._collate(self.dataset[index])
+            if getattr(self.dataset, "__getitems__", None):
+                return self._collate(self.dataset.__getitems__(index))
+            return self._collate([self.dataset[row] for row in index])
 
 
 class _InitWorker:
@@ -112,7 +109,7 @@ class _InitWorker:
 
     def __call__(self, worker: int) -> None:
         info: Any = torch.utils.data.get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset._dataset)
+        object.__setattr__(info, "dataset", info.dataset.dataset)
         self.function(worker)
 
 
@@ -126,7 +123,9 @@ def _copy_of(loader: DataLoader[Any], seeded: bool) -> DataLoader[Any]:
     if seeded:
         changes = {"dataset": _SeededBatches(loader), "sampler": _Keys(), "batch_sampler": None, "collate_fn": _as_is}
         changes["worker_init_fn"] = loader.worker_init_fn and _InitWorker(loader.worker_init_fn)
-    vars(own).update(changes, _iterator=None)  # A DataLoader refuses to have these set.
+    vars(own).update(
+        changes, **dict.fromkeys(search.running_workers(loader))
+    )  # A DataLoader refuses to have these set.
     return own
 
 

@@ -10,9 +10,11 @@ from typing import Any, TextIO
 
 from ..base.tensors import is_scalar
 from ..base.text import format_seconds, format_value, format_values
-from ..core.context.context import Context
-from ..core.piece.piece import Kind, Op
-from ..core.results.values import Record
+from ..core.context.active_run import ActiveRun
+from ..core.context.context import running
+from ..core.piece.piece import Op
+from ..core.piece.slot import Kind, kind_of
+from ..core.results.values import Record, unread
 from .console import Console
 
 _BAR_SECONDS = 0.2
@@ -23,12 +25,12 @@ class Display(Op):
     """Draws from a thread of its own, which looks at the run's counters, so that no batch waits for the screen."""
 
     goes_last = True
-    _transient = ("_screen",)
+    run_only = ("_screen",)
     _screen: "_Screen | None" = None
 
     def setup(self) -> None:
         if self.context.rank == 0 and sys.stdout is not None:
-            vars(self)["_screen"] = _Screen(self.context, sys.stdout)
+            self._screen = _Screen(running.run, sys.stdout)
 
     def forward(self, record: Record) -> None:
         if self._screen is not None:
@@ -40,29 +42,29 @@ class Display(Op):
 
 
 class _Screen:
-    def __init__(self, context: Context, stream: TextIO) -> None:
-        self._context, self._console = context, Console(stream)
+    def __init__(self, run: ActiveRun, stream: TextIO) -> None:
+        self._run, self._console = run, Console(stream)
         self._live = self._console.live
         self._lines: SimpleQueue[Any] = SimpleQueue()
         self._latest: dict[str, Any] = {}  # values from mid-pass
         self._epoch_started = self._plain_at = time.monotonic()
         self._mark: tuple[Any, float, int] = None, 0.0, 0  # a pass, and the time and count when it was first seen
-        if context._state.resumed_from and not context.finished:
-            self._lines.put(f"resuming from {_short(context._state.resumed_from)}")
+        if run.state.resumed_from and not run.stops.finished:
+            self._lines.put(f"resuming from {_short(run.state.resumed_from)}")
         self._thread = threading.Thread(target=self._draw, name="torchsteps-display", daemon=True)
         self._thread.start()
 
     def take(self, record: Record) -> None:
-        context = self._context
-        scalars = {name: value for name, value in record._values.items() if is_scalar(value)}
-        nested = [loop.prefix for loop in context._loops if loop.nested]
+        run = self._run
+        scalars = {name: value for name, value in unread(record).items() if is_scalar(value)}
+        nested = [loop.prefix for loop in run.loops if loop.is_nested]
         if record.ends_epoch:
             now = time.monotonic()
             seconds, self._epoch_started, self._plain_at = now - self._epoch_started, now, now
             scalars, self._latest = scalars or self._latest, {}
             head = self._epoch() if self._counts_epochs() else ""
             self._lines.put((head, scalars, f"({format_seconds(seconds)})"))
-        elif record.step == 0 and not any(loop.turn for loop in context._loops if loop.trains):
+        elif record.step == 0 and not any(loop.batches_begun for loop in run.loops if loop.trains):
             self._lines.put(("at the start", scalars, ""))
         elif any(name == prefix or name.startswith(f"{prefix}/") for name in scalars for prefix in nested):
             self._lines.put((f"step {record.step}", scalars, ""))
@@ -70,9 +72,9 @@ class _Screen:
             self._latest = {**self._latest, **scalars}
 
     def close(self) -> None:
-        context = self._context
-        if context._stop and context.error is None and not context._complete:
-            self._lines.put(f"stopped at step {context.step}: {context._stop.reason}")
+        run = self._run
+        if run.stops.agreed and run.error is None and not run.stops.complete:
+            self._lines.put(f"stopped at step {run.state.step}: {run.stops.agreed.reason}")
         self._lines.put(None)
         try:
             self._thread.join()
@@ -80,10 +82,10 @@ class _Screen:
             self._console.close()
 
     def _counts_epochs(self) -> bool:
-        return self._context.root is not None and self._context.root._kind is Kind.RUN
+        return self._run.root is not None and kind_of(self._run.root) is Kind.RUN
 
     def _epoch(self) -> str:
-        number, total = self._context.epoch + 1, self._context.epochs
+        number, total = self._run.state.epoch + 1, self._run.stops.epochs
         return f"epoch {number}" if total is None else f"epoch {number:>{len(str(total))}}/{total}"
 
     def _draw(self) -> None:
@@ -103,13 +105,13 @@ class _Screen:
     def _show_progress(self) -> None:
         from tqdm import tqdm
 
-        context, now = self._context, time.monotonic()
-        loop = context._loop
+        run, now = self._run, time.monotonic()
+        loop = run.loop
         if not loop.stage:
             self._console.bar("")  # An op after Epoch may show a picture, above which the bar would stay.
             return
         replayed, loss = loop.replayed, loop.loss
-        done, total = replayed or (loop.done, loop.total)
+        done, total = replayed or (loop.batches_done, loop.batches_in_pass)
         key = loop, loop.progress.epochs.total.started, bool(replayed)
         if key != self._mark[0]:
             self._mark = key, *((now, done) if replayed else loop.began)

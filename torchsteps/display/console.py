@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TextIO
 
-from ..core.context.stops import ipython
+from ..core.context.signals import ipython
 
 
 class Console:

@@ -4,28 +4,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from ..base.errors import PipeError, check_choice
-from ..core.engine.wiring import Scope, Wire, Wiring
-from ..core.piece.piece import Driver, Kind, Piece
+from ..core.context.place import Scope
+from ..core.engine.chains import Wire
+from ..core.engine.wiring import Wiring
+from ..core.piece.piece import Driver, Piece
+from ..core.piece.slot import Kind, declared, label_of, role
 from ..core.piece.updater import Updater
-from .optimize.optimize import Optimize
 
 
+@role(takes=Kind.STEP)
 class AroundStep(Driver):
-    """A driver that changes how the step runs, and so must stand between it and its optimizer."""
+    """A driver that changes how the step runs, and so must be placed between it and its optimizer."""
 
-    _takes = Kind.STEP
-
-    def _accept(self, left: Sequence[Piece]) -> None:
-        if updater := next((piece for piece in left if isinstance(piece, Updater)), None):
-            name = self._label()
+    @override
+    def check_left(self, pieces: Sequence[Piece]) -> None:
+        if updater := next((piece for piece in pieces if isinstance(piece, Updater)), None):
+            name = label_of(self)
             raise PipeError(
-                f"{name} follows {updater._label()}, so it would cover the backward pass and the update too. "
-                f"Put it before: step | {name}(...) | {updater._label()}(...), in each branch if there are several."
+                f"{name} follows {label_of(updater)}, so it would cover the backward pass and the update too. "
+                f"Put it before: step | {name}(...) | {label_of(updater)}(...), in each branch if there are several."
             )
 
 
+@role(takes_idle_turns=True)
 class Autocast(AroundStep):
     """Runs the step on its left under ``torch.autocast``.
 
@@ -55,14 +59,13 @@ class Autocast(AroundStep):
         with torch.autocast(self.context.device.type, self.dtype):
             return self.body(*args, **kwargs)
 
-    def _wire_between(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
+    def wire_around(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
         start = len(wiring.places)
-        wire = super()._wire_between(wiring, scope, left, right)
+        wire = wiring.wire_driver(self, scope, left, right)
         if self.dtype is torch.float16:
-            owned = [place.piece for place in wiring.places[start:] if isinstance(place.piece, Optimize)]
-            around = [piece for piece in scope.drivers if isinstance(piece, Optimize)]
-            for optimize in owned + around:
-                optimize._scale_with(self.scaler_options)
+            for piece in [*(place.piece for place in wiring.places[start:]), *scope.around]:
+                if isinstance(piece, Updater):
+                    declared(piece, "use_scaler")(self.scaler_options)
         return wire
 
     def extra_repr(self) -> str:

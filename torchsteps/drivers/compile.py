@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from ..core.piece.slot import role
 from .autocast import AroundStep
 
 # The compiler would take each value of these counts for a constant, and compile again for the next.
-_COUNTS = r".*context\._(state|loop)\..*"
+_COUNTS = r".*context\._run\.(state|loop)\..*"
 
 
+@role(takes_idle_turns=True)
 class Compile(AroundStep):
     """Compiles the step on its left, loss included, with ``torch.compile``.
 

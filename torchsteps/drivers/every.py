@@ -5,13 +5,16 @@ from typing import Any
 
 from ..base.errors import PipeError, check_choice, check_count
 from ..core.context.context import running
-from ..core.engine.wiring import Level, Scope, Wire, Wiring
-from ..core.piece.copying import Composite, placed
-from ..core.piece.piece import Kind, Piece, Pipeable
+from ..core.context.place import Level, Scope
+from ..core.engine.chains import Wire
+from ..core.engine.wiring import Wiring
+from ..core.piece.copying import copy_for_pipe
+from ..core.piece.piece import Piece, Pipeable
+from ..core.piece.slot import Kind, kind_of, slot_of
 from ..core.piece.updater import Updater
-from ..core.results.values import NOTHING, Record, as_named, join
-from ..pipes.adapters import to_piece
-from ..pipes.text import layout
+from ..core.results.values import NOTHING, Named, Record, as_named, join, unread
+from ..pipes.branches import to_piece
+from ..pipes.composite import Composite
 
 
 class Every(Composite):
@@ -33,42 +36,38 @@ class Every(Composite):
 
     def __init__(self, n: int, piece: Pipeable, *, unit: str = "batch", first: bool = False) -> None:
         super().__init__()
-        self._given = ()
         if unit == "epoch":
             raise PipeError("Every needs no unit for epochs: it counts them among the stages, and after Epoch.")
         check_choice("unit", unit, ("batch", "step"))
         self.n, self.unit, self.first = check_count("Every's n", n), unit, bool(first)
-        self.piece: Piece = placed(to_piece(piece))
-        kind = self.piece._kind
+        self.piece: Piece = copy_for_pipe(to_piece(piece))
+        kind = kind_of(self.piece)
         if kind in (Kind.DRIVER, Kind.RUN):
             raise PipeError(
                 f"Every cannot run {kind.value}. Give it an op, an iteration, or a step with its drivers, as in "
                 "ts.Every(5, step | ts.Optimize(optimizer))."
             )
-        self._kind = Kind.ASIDE if kind is Kind.STAGE else kind
+        slot_of(self).kind = Kind.NESTED_STAGE if kind is Kind.STAGE else kind
 
-    def __repr__(self) -> str:
-        return layout(self)
-
-    def _arguments(self) -> list[Any]:
+    def printed_arguments(self) -> list[Any]:
         return [str(self.n), self.piece, *["unit='step'"] * (self.unit == "step"), *["first=True"] * self.first]
 
-    def _wire(self, wiring: Wiring, scope: Scope) -> Wire:
-        is_stage = self.piece._kind is Kind.STAGE
-        if self._kind is Kind.ASIDE and scope.level in (Level.STEP, Level.STAGE_OPS, Level.BY_HAND):
+    def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
+        is_stage = kind_of(self.piece) is Kind.STAGE
+        if kind_of(self) is Kind.NESTED_STAGE and scope.level in (Level.STEP, Level.STAGE_OPS, Level.BY_HAND):
             raise PipeError(
                 "An iteration under Every cannot stand here. Put it in the dict of stages, in a dict after an "
                 "Iteration, or after Epoch."
             )
         follows_update = any(isinstance(p.piece, Updater) and p.scope.loop is scope.loop for p in wiring.places)
         wiring.place(self, scope)
-        within = scope.but(around=(*scope.around, self))
-        body = wiring.stretch([self.piece], within.but(level=Level.STAGE, loop=None) if is_stage else within)
-        if wiring.context:
-            wiring.context._silent[self] = join(*scope.path)
+        within = scope.inside(self)
+        body = wiring.wire_row([self.piece], within.but(level=Level.STAGE, loop=None) if is_stage else within)
+        if wiring.run:
+            wiring.run.records.not_yet_run[self] = join(*scope.path)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            running.context._silent.pop(self, None)
+            running.run.records.not_yet_run.pop(self, None)
             return as_named(body.call()) if is_stage else body.call(*args, **kwargs)
 
         if scope.level in (Level.STEP, Level.STREAM, Level.BY_HAND):
@@ -82,8 +81,8 @@ class Every(Composite):
 
         def due(early: int) -> bool:
             nonlocal calls
-            context = running.context
-            loop, turn = context._loop, context._loop.turn
+            context, loop = running.context, running.run.loop
+            turn = loop.batches_begun
             if context.root is None:
                 turn = calls = calls + 1
             elif context.dry:
@@ -97,30 +96,30 @@ class Every(Composite):
         def call(*args: Any, **kwargs: Any) -> Any:
             return run(*args, **kwargs) if not is_stage and due(1) else NOTHING
 
-        def aside() -> Any:
+        def nested() -> Any:
             if is_stage:
                 return run() if due(0) else NOTHING
-            return body.aside() if body.aside and (due(0) or running.context._loop.turn == 0) else NOTHING
+            return body.nested() if body.nested and (due(0) or running.run.loop.batches_begun == 0) else NOTHING
 
-        wire = Wire(self, call, body.finish, aside if is_stage or body.aside else None)
+        wire = Wire(self, call, body.finish, nested if is_stage or body.nested else None)
         wire.accumulates, wire.detached = body.accumulates, body.detached
         return wire
 
     def _in_epochs(self, run: Callable[..., Any], body: Wire, level: Level) -> Wire:
         def call(*args: Any) -> Any:
             context, n = running.context, self.n
-            if level in (Level.RECORD, Level.RECORD_BRANCH) and not context._ends_epoch:
+            if level in (Level.RECORD, Level.RECORD_BRANCH) and not running.run.records.ends_epoch:
                 return NOTHING
             if self.unit == "step":
-                due = context.step // n > context._state.step_at_epoch // n
+                due = context.step // n > running.run.state.step_at_epoch // n
             else:
                 due = (context.epoch + 1) % n == 0
             return run(*args) if due or context.dry else NOTHING
 
         def before_first() -> Any:
             if not self.first:
-                return body.aside() if body.aside else NOTHING
+                return body.nested() if body.nested else NOTHING
             value = run() if level is Level.STAGE else run(Record({}, ends_epoch=False))
-            return value._named() if isinstance(value, Record) else value
+            return Named(unread(value)) if isinstance(value, Record) else value
 
-        return Wire(self, call, aside=before_first if self.first or body.aside else None)
+        return Wire(self, call, nested=before_first if self.first or body.nested else None)

@@ -1,5 +1,6 @@
 """Averaging gradients over the ranks, with DDP."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -27,13 +28,16 @@ class Outcome(NamedTuple):
 class _Shell(nn.Module):
     def __init__(self, parameters: list[Tensor]) -> None:
         super().__init__()
-        self._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})  # type: ignore[misc]
+        self.tensors = parameters  # Bare tensors cannot be registered.
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return ((str(index), tensor) for index, tensor in enumerate(self.tensors))
 
     def forward(self) -> None:
         return None
 
 
-class Exchange:
+class GradientSync:
     """DDP around the parameters of one ``Optimize``, and not around a module's ``forward``.
 
     DDP hooks the parameters, so it sees their gradients by whichever method or attribute a step reached them, and
@@ -66,9 +70,9 @@ class Exchange:
         """Call this after that backward pass, or in place of it."""
         unreached = [parameter for parameter in self._parameters if id(parameter) not in self._reached]
         used = [parameter.grad is not None for parameter in self._parameters]
-        context = running.context
+        stops = running.run.stops
         on_cpu = self._note.is_cpu
-        numbers = [float(loss) if on_cpu else 0.0, surplus, counted, skipped, *context._ballot(), *used]
+        numbers = [float(loss) if on_cpu else 0.0, surplus, counted, skipped, *stops.vote(), *used]
         note = on_host = torch.tensor(numbers, dtype=self._note.dtype, device="cpu")
         if not on_cpu:
             note = on_host.to(self._note.device, non_blocking=True)
@@ -79,8 +83,8 @@ class Exchange:
         if not on_cpu:
             # Reading the note from the device would wait for the whole backward pass.
             self._ranks.start_sum(on_host.div_(self._ranks.size)).wait()
-        loss, surplus, any_counted, any_skipped, wishes, elapsed, *any_used = (mean if on_cpu else on_host).tolist()
-        context._count_ballots(wishes, elapsed * self._ranks.size)
+        loss, surplus, any_counted, any_skipped, requests, elapsed, *any_used = (mean if on_cpu else on_host).tolist()
+        stops.count_votes(requests, elapsed * self._ranks.size)
         if unreached:
             for parameter, was_used in zip(self._parameters, any_used, strict=True):
                 if not was_used:  # As in one process, the optimizer passes over it.
@@ -131,6 +135,6 @@ def average_before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         return
     gradients = [p.grad if p.grad is not None and context.weight else torch.zeros_like(p) for p in used]
     flat = torch.cat([gradient.reshape(-1) for gradient in gradients]) * (context.weight / total)
-    dist.all_reduce(flat, group=context._ranks.group)
+    dist.all_reduce(flat, group=running.run.ranks.group)
     for parameter, part in zip(used, flat.split([p.numel() for p in used]), strict=True):  # type: ignore[no-untyped-call]
         parameter.grad = part.view(parameter.shape).to(parameter.dtype)

@@ -1,41 +1,40 @@
 """A dry run: ``run.check()``."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..base.errors import CheckpointError, warn
-from ..base.modules import parameters_of
-from ..core.engine.runner import Run
-from ..core.piece.copying import placed
+from ..base.modules import parameters_of, takes_hooks
+from ..core.context.context import running
+from ..core.engine.runner import Runner
+from ..core.piece.copying import copy_for_pipe
 from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Op
+from ..core.piece.piece import Op, Piece
+from ..core.piece.updater import Updater, trained_by
 from ..core.results.report import Report
 from ..core.results.values import Record
 from ..storage import plain
 from .undo import undone
 
-if TYPE_CHECKING:
-    from ..pipes.pipeline import Pipeline
-
 _MOST_NAMES = 5
 
 
-def dry_run(pipeline: "Pipeline", verbose: bool, alone: bool) -> Report:
+def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
     """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
-    trial, inspector = placed(pipeline), Inspector()
-    with undone(trial):
-        run = Run(trial, display=inspector, alone=alone, dry=True)
-        run.execute()
-        report = run.context.report()
+    trial, inspector = copy_for_pipe(pipeline), Inspector()
+    with undone(trial, "check()"):
+        runner = Runner(trial, observer=inspector, alone=alone, dry=True)
+        runner.execute()
+        report = runner.context.report()
     if inspector.through:
         report.stop_reason = None
     else:
         inspector.findings.append(f"The check did not get to the end of the epoch: {report.stop_reason}.")
-    for finding in inspector.findings if run.context.rank == 0 else ():
+    for finding in inspector.findings if runner.context.rank == 0 else ():
         warn(finding)
-    if verbose and run.context.rank == 0:
+    if verbose and runner.context.rank == 0:
         print(_summary(report, inspector))
     return report
 
@@ -65,12 +64,12 @@ class Inspector(Op):
         return Inventory(self.context.root)
 
     def _optimizers(self) -> list[Optimizer]:
-        return [item for item in self._inventory().objects.values() if hasattr(item, "param_groups")]
+        return list(self._inventory().optimizers.values())
 
     def setup(self) -> None:
         # The hooks go when the optimizers are put back. With a closure, gradients come only during the step.
         for optimizer in self._optimizers():
-            if hasattr(optimizer, "_optimizer_step_pre_hooks") and getattr(optimizer, "uses_gradients", True):
+            if takes_hooks(optimizer) and getattr(optimizer, "uses_gradients", True):
                 optimizer.register_step_pre_hook(self._note_gradients)
                 optimizer.register_step_post_hook(self._note_gradients)
 
@@ -97,8 +96,8 @@ class Inspector(Op):
     def _look_at_parameters(self) -> None:
         trainable = {name: tensor for name, tensor in self._inventory().tensors().items() if tensor.requires_grad}
         updated: list[Tensor] = parameters_of(self._optimizers())
-        for place in self.context._places:
-            updated += getattr(place.piece, "_trained", list)()
+        for place in running.run.places:
+            updated += trained_by(place.piece) if isinstance(place.piece, Updater) else []
         held = set(map(id, updated))
         reached = self.context.gather({name for name, tensor in trainable.items() if id(tensor) in self._reached})
         if held:

@@ -1,7 +1,10 @@
 """Putting objects back, in place, as they were."""
 
+import collections
 import functools
+import math
 import types
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
@@ -11,9 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ..base import randomness
+from ..base import randomness, search, torch_private
+from ..base.errors import warn
 from ..base.tensors import is_sharded, local
-from . import references
 
 Undo: TypeAlias = Callable[[], Any]
 
@@ -21,33 +24,42 @@ _SPARE_BYTES = 2**28  # for copies of the tensors and arrays that no module or o
 
 
 @contextmanager
-def undone(root: Any) -> Iterator[None]:
-    """Whatever happens inside to the random generators, and to all that ``root`` leads to, is undone afterwards."""
-    things = list(references.reachable([root]))
+def undone(root: Any, who: str) -> Iterator[None]:
+    """Whatever happens inside to the random generators, and to all that ``root`` leads to, is undone afterwards.
+
+    What is too large to copy is only watched, and if it has changed, a warning names ``who`` as the cause.
+    """
+    found = list(search.reachable(root))
+    copied, watched = _sort_arrays(found)
     with ExitStack() as stack:
         stack.enter_context(randomness.preserved())
-        for undo in [*_values(things), *(undo for thing in things for undo in _structure(thing))]:
+        for item in watched:
+            stack.callback(_watch(item, who))
+        for array in copied:
+            stack.callback(_tensor_values(array) if isinstance(array, Tensor) else _array_values(array))
+        for undo in [undo for item in found for undo in _structure(item)]:
             stack.callback(undo)
-        for thing in things:
-            if isinstance(thing, DataLoader):
-                vars(thing)["_iterator"] = None  # Persistent workers have a random state of their own.
+        for item in found:
+            if isinstance(item.thing, DataLoader):
+                vars(item.thing).update(dict.fromkeys(search.running_workers(item.thing)))  # They have a random state.
         yield
 
 
-def _structure(thing: Any) -> Iterator[Undo]:
+def _structure(found: search.Found) -> Iterator[Undo]:
+    thing = found.thing
     if randomness.is_generator(thing):
         yield functools.partial(randomness.set_state, thing, randomness.get_state(thing))
     elif isinstance(thing, Tensor):
         if type(thing) is not Tensor or thing.requires_grad:
             yield _tensor(thing)
     elif isinstance(thing, types.FunctionType):
-        yield functools.partial(thing.__globals__.update, references.globals_of(thing))
+        yield functools.partial(thing.__globals__.update, search.globals_of(thing))
     elif isinstance(thing, types.CellType):
         if thing != types.CellType():
             yield functools.partial(setattr, thing, "cell_contents", thing.cell_contents)
-    elif isinstance(thing, references.CONTAINERS):
+    elif isinstance(thing, (dict, list, set, collections.deque)):
         yield _container(thing)
-    elif references.is_open(thing):
+    elif found.entered and not isinstance(thing, (type, *search.WRAPPERS)):
         yield _attributes(thing)
 
 
@@ -70,7 +82,8 @@ def _container(container: Any) -> Undo:
 
 
 def _attributes(thing: Any) -> Undo:
-    kind, slots, undo_vars = type(thing), references.slots_of(thing), _container(getattr(thing, "__dict__", {}))
+    kind, own = type(thing), getattr(thing, "__dict__", {})
+    slots, undo_vars = {k: v for k, v in search.attributes(thing).items() if k not in own}, _container(own)
 
     def undo() -> None:
         if type(thing) is not kind:  # A lazy module has become a real one.
@@ -108,20 +121,47 @@ def _make_lazy(tensor: Tensor, kind: type, data: Tensor) -> None:
     tensor.data, tensor.__class__ = data, kind
 
 
-def _values(things: list[Any]) -> Iterator[Undo]:
-    """Copies, on the host, of all weights and optimizer state, and of as many other arrays as there is room for."""
+def _sort_arrays(found: list[search.Found]) -> tuple[list[Any], list[search.Found]]:
+    """What to copy: all weights and optimizer state, and as many other arrays as there is room for. And the rest."""
     needed: set[int] = set()
-    for thing in things:
+    for thing in (item.thing for item in found):
         if isinstance(thing, nn.Module):
-            needed.update(map(id, (*vars(thing).values(), *thing._parameters.values(), *thing._buffers.values())))
+            needed.update(map(id, (*vars(thing).values(), *thing.parameters(False), *thing.buffers(False))))
         elif isinstance(thing, Optimizer):
-            needed.update(map(id, references.reachable([thing.state, thing.param_groups])))
-    room = _SPARE_BYTES
-    for array in sorted(filter(_has_values, things), key=lambda array: array.nbytes):
-        if id(array) not in needed:
-            room -= array.nbytes
-        if room >= 0 or id(array) in needed:
-            yield _tensor_values(array) if isinstance(array, Tensor) else _array_values(array)
+            needed.update(id(item.thing) for item in search.reachable([thing.state, thing.param_groups], long=math.inf))
+    room, copied, watched = _SPARE_BYTES, [], [item for item in found if item.is_plain_data]
+    for item in sorted((item for item in found if _has_values(item.thing)), key=lambda item: item.thing.nbytes):
+        if id(item.thing) not in needed:
+            room -= item.thing.nbytes
+        if room >= 0 or id(item.thing) in needed:
+            copied.append(item.thing)
+        else:
+            watched.append(item)
+    return copied, watched
+
+
+def _watch(found: search.Found, who: str) -> Undo:
+    def marks() -> tuple[list[int], Any]:
+        levels = search.plain_data(found.thing) or () if found.is_plain_data else [[found.thing]]
+        items = [item for level in levels for item in level]
+        return [_mark(item) for item in items], items  # The items are kept, so that no address comes twice.
+
+    def compare() -> None:
+        if marks()[0] != before[0]:
+            warn(
+                f"{who} has changed something in {found.where()}, which is too large to put back. Build it again "
+                "before the real run, or have your code change a copy."
+            )
+
+    before = marks()
+    return compare
+
+
+def _mark(item: Any) -> int:
+    if isinstance(item, Tensor):
+        return hash((id(item), torch_private.version(item)))
+    is_array = type(item).__name__ == "ndarray" and item.flags.writeable
+    return zlib.crc32(item.ravel("K").view("uint8")) if is_array and not item.dtype.hasobject else id(item)
 
 
 def _has_values(thing: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..base.errors import PipeError
 from ..base.tensors import map_leaves, named_items, rebuild
+from ..core.context.context import running
 from ..core.piece.piece import Accumulator
 from ..core.results.values import NOTHING, Args, by_key
 
@@ -18,7 +19,7 @@ class Collect(Accumulator):
     Tuples and dicts are joined item by item. Scalars are stacked, and lists of other things are chained.
 
     Args:
-        device: Where to keep the tensors, such as ``"cpu"`` to spare the accelerator. The default is where they are.
+        device: Where to keep the tensors, such as ``"cpu"`` to save GPU memory. The default is where they are.
 
     >>> logits, labels = (valid | ts.Select(1, 2) | ts.Collect())()
     >>> logits.shape, labels.shape
@@ -39,7 +40,7 @@ class Collect(Accumulator):
         if value is None:
             raise PipeError("Collect got None: the step returned nothing. End its forward with a return.")
         # A copy, as a view would keep its whole base alive and could change with it.
-        self._parts.append((self.context._loop.done, self._moved(value, self.device, copy=True)))
+        self._parts.append((running.run.loop.batches_done, self._moved(value, self.device, copy=True)))
 
     def _moved(self, value: Any, device: torch.device | None, copy: bool = False) -> Any:
         def move(leaf: Any) -> Any:
@@ -50,7 +51,7 @@ class Collect(Accumulator):
         return map_leaves(move, value)
 
     def finish(self) -> Any:
-        """Return the joined outputs, and start anew."""
+        """Return the joined outputs, and start again."""
         context = self.context
         shares = context.gather(list(self._parts))
         self._parts.clear()
@@ -63,11 +64,9 @@ class Collect(Accumulator):
         return joined
 
     def get_extra_state(self) -> Any:
-        """What has been collected so far."""
         return [(turn, _plain(value)) for turn, value in self._parts]
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
         self._parts = [(turn, self._moved(value, self.device or self.context.device)) for turn, value in state]
 
 

@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from ..base import keys
 from ..base.errors import check_choice, check_count, check_positive, warn
-from ..base.modules import evaluation_weights
 from ..base.tensors import local
+from ..core.context.context import running
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
 from . import watch
 
 
 class EarlyStop(Op):
-    """Ends the run for good once ``patience`` values of ``monitor`` in a row have brought no improvement.
+    """Ends the run permanently once ``patience`` values of ``monitor`` in a row have brought no improvement.
 
     Args:
         monitor: The name to watch. Only records that hold it count.
@@ -32,7 +34,8 @@ class EarlyStop(Op):
     3
     """
 
-    _per_place = _needs_records = True
+    placement = "copied"
+    needs_records = True
 
     def __init__(
         self, monitor: str, patience: int, mode: str = "min", min_delta: float = 0, restore: bool = False
@@ -45,7 +48,7 @@ class EarlyStop(Op):
         self.best: float | None = None
         self._waited = 0
         self._best_weights: dict[str, Tensor] = {}
-        self._last_weights: dict[str, Tensor] = {}  # so that more epochs go on from where training stood
+        self._last_weights: dict[str, Tensor] = {}  # so that more epochs continue from the last weights
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Count the record, if it holds the name."""
@@ -55,7 +58,7 @@ class EarlyStop(Op):
         if watch.improves(value, self.best, self.mode, self.min_delta):
             self.best, self._waited = value, 0
             if self.restore:
-                with evaluation_weights(self.context._modes.training):
+                with running.run.evaluation_weights():
                     self._best_weights = self._copy_weights()
             return
         self._waited += 1
@@ -73,9 +76,11 @@ class EarlyStop(Op):
             self._last_weights = self._copy_weights()
             self._put(self._best_weights)
 
-    def _wake(self) -> None:
+    @override
+    def before_batches(self) -> None:
         if self._last_weights:
-            self._put(self._last_weights)
+            with running.run.evaluation_weights():  # Those are what it kept.
+                self._put(self._last_weights)
             self._last_weights = {}
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -95,14 +100,10 @@ class EarlyStop(Op):
                 tensor.copy_(weights[name])
 
     def get_extra_state(self) -> Any:
-        """The best value, the wait since, and the weights that are kept."""
-        weights = {"best_weights": self._best_weights, "last_weights": self._last_weights}
-        return {"best": self.best, "waited": self._waited, **weights}
+        return keys.EARLY_STOP.pack(self.best, self._waited, self._best_weights, self._last_weights)
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
-        self.best, self._waited = state["best"], state["waited"]
-        self._best_weights, self._last_weights = state["best_weights"], state["last_weights"]
+        self.best, self._waited, self._best_weights, self._last_weights = keys.EARLY_STOP.unpack(state)
 
     def extra_repr(self) -> str:
         options = (", mode='max'" if self.mode == "max" else "") + (", restore=True" if self.restore else "")

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from ..base import keys
 from ..base.errors import PipeError, check_count, check_positive
-from ..base.modules import members, parameters_of, unwrap
+from ..base.modules import members, parameters_of, takes_hooks, unwrap
 from ..base.tensors import describe, is_sharded
-from ..core.engine.wiring import Scope, Wire, Wiring
-from ..core.piece.piece import Kind, Op
+from ..core.context.context import running
+from ..core.piece.piece import Op
+from ..core.piece.slot import Kind, kind_of
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.iteration.participants import optimizers_of
@@ -50,7 +52,8 @@ class EMA(Op):
     8
     """
 
-    _shared = True
+    placement = "shared"
+    watches_only = True
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, every: int = 1, buffers: bool = False) -> None:
         super().__init__()
@@ -101,7 +104,12 @@ class EMA(Op):
 
     def setup(self) -> None:
         """Follow the model to its device, and listen to the optimizers that train it."""
-        places, source = self.context._places, self._source
+        places, source = running.run.places, self._source
+        for around in (place.scope.around for place in places if place.piece is self and place.owner is None):
+            if around and isinstance(around[-1], Every) and kind_of(around[-1].piece) is Kind.OP:
+                raise PipeError(
+                    "EMA goes by its optimizer's steps, which Every does not change. Write EMA(..., every=n)."
+                )
         own = set(map(id, source.model.parameters()))
         optimizers = []
         for place in places:
@@ -109,7 +117,7 @@ class EMA(Op):
             held = optimizers_of(place.piece).values()
             optimizers += [item for item in held if not own.isdisjoint(map(id, parameters_of([item])))][-1:]
         in_pipe = any(place.piece is self and place.owner is None for place in places)
-        if (in_pipe and not optimizers) or not all(hasattr(item, "_optimizer_step_post_hooks") for item in optimizers):
+        if (in_pipe and not optimizers) or not all(map(takes_hooks, optimizers)):
             raise PipeError(
                 f"EMA follows a {type(source.model).__name__} that no torch optimizer of this pipe trains, so it would "
                 "never be updated. Give it the module that is trained; or leave it out, and call its update() yourself."
@@ -123,7 +131,6 @@ class EMA(Op):
             ]
 
     def teardown(self) -> None:
-        """Stop listening."""
         while self._source.hooks:
             self._source.hooks.pop().remove()
 
@@ -140,30 +147,18 @@ class EMA(Op):
         if len(devices) != 1 or devices == {parameter.device for parameter in self.module.parameters()}:
             return
         self.module.to(devices.pop())
-        for piece in dict.fromkeys(place.piece for place in self.context._places):
+        for piece in dict.fromkeys(place.piece for place in running.run.places):
             # It chose its device by where the average was. If its step names a device, the average goes back there.
-            if isinstance(piece, Iteration) and any(item in (self, self.module) for _, item in _modules(piece)):
+            if isinstance(piece, Iteration) and any(x is self or x is self.module for _, x in members(piece.module)):
                 piece.teardown()
                 piece.setup()
 
-    def _wire(self, wiring: Wiring, scope: Scope) -> Wire:
-        if scope.around and isinstance(every := scope.around[-1], Every) and every.piece._kind is Kind.OP:
-            raise PipeError("EMA goes by its optimizer's steps, which Every does not change. Write EMA(..., every=n).")
-        wiring.place(self, scope)
-        return Wire(self, lambda value: None, whole=True)
-
     def get_extra_state(self) -> Any:
-        """The steps that it has seen."""
-        return {"steps": self._source.steps}
+        return keys.EMA.pack(self._source.steps)
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
-        self._source.steps = state["steps"]
+        (self._source.steps,) = keys.EMA.unpack(state)
 
     def extra_repr(self) -> str:
         every = f", every={self.every}" if self.every > 1 else ""
         return f"{type(self.module).__name__}, decay={self.decay}{every}"
-
-
-def _modules(iteration: Iteration) -> list[tuple[str, nn.Module]]:
-    return [(name, item) for name, item in members(iteration.module) if isinstance(item, nn.Module)]

@@ -26,7 +26,8 @@ class Schedule(Op):
     [0.025]
     """
 
-    _per_place = _needs_records = True
+    placement = "copied"
+    needs_records = True
 
     def __init__(self, scheduler: Any, monitor: str | None = None) -> None:
         super().__init__()

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.errors import PipeError, offer
+from ..base.errors import PipeError, did_you_mean
 from ..base.tensors import describe, is_scalar, named_items
+from ..core.context.context import running
 from ..core.piece.piece import Op
 from ..core.results.values import NOTHING, Args, Named, Record, by_key, loss_of
 
@@ -62,7 +63,9 @@ class Select(Op):
         if value is None:
             raise PipeError(f"{self!r} got None: the step returned nothing. End its forward with a return.")
         names = named_items(value) or getattr(value, "_fields", None) or getattr(value, "__dict__", None)
-        cure = offer(key, names) if names else "Return a tuple or a dict from the step, and select what it holds."
+        cure = (
+            did_you_mean(key, names) if names else "Return a tuple or a dict from the step, and select what it holds."
+        )
         raise PipeError(f"{self!r} got {describe(value)}, which has no {key!r}. {cure}")
 
     def _absent(self, value: Mapping[Any, Any], key: Any) -> Any:
@@ -74,14 +77,14 @@ class Select(Op):
                 nested.declared = tuple(name[len(prefix) :] for name in declared if name.startswith(prefix))
                 return nested
             if isinstance(value, Record):
-                if not value.ends_epoch or self.context._awaits(key, value):
+                if not value.ends_epoch or running.run.records.expects(key, value):
                     return NOTHING
             elif any(prefix.startswith(f"{name}/") and not _spoke(value, name) for name in declared):
                 return NOTHING
-            raise PipeError(f"{self!r} finds no {key!r}. {offer(key, dict.fromkeys([*value, *declared]))}")
+            raise PipeError(f"{self!r} finds no {key!r}. {did_you_mean(key, dict.fromkeys([*value, *declared]))}")
         if type(key) is int and hasattr(value, "to_tuple"):  # A Hugging Face output is a mapping and a tuple.
             return self._pick(value.to_tuple(), key)
-        raise PipeError(f"{self!r} finds no {key!r} in its input. {offer(key, value)}")
+        raise PipeError(f"{self!r} finds no {key!r} in its input. {did_you_mean(key, value)}")
 
     def extra_repr(self) -> str:
         return ", ".join([*map(repr, self.keys), *(f"{name}={key!r}" for name, key in self.named.items())])

@@ -9,21 +9,22 @@ from torch import Tensor
 
 from ..base.errors import PipeError, check_positive
 from ..base.tensors import is_scalar
+from ..core.context.context import running
 from ..core.piece.piece import Op
-from ..core.results.values import NOTHING, Named, Outputs, Record, loss_of
+from ..core.results.values import NOTHING, Named, Outputs, Record, loss_of, unread
 
 
 class TimeLimit(Op):
-    """Stops at the first batch boundary after this much time in one ``run()``. The next ``run()`` goes on.
+    """Stops at the first batch boundary after this much time in one ``run()``. The next ``run()`` resumes.
 
-    It can stand anywhere in the pipe. The arguments add up; ``seconds`` may be a ``timedelta``.
+    It can be placed anywhere in the pipe. The arguments add up; ``seconds`` may be a ``timedelta``.
 
     >>> run = train | ts.Epoch(None) | ts.TimeLimit(seconds=0.01)
     >>> run.run(verbose=False).stop_reason
     'TimeLimit: 0.01 seconds are up'
     """
 
-    _per_place = True
+    placement = "copied"
 
     def __init__(self, seconds: float | datetime.timedelta = 0, *, minutes: float = 0, hours: float = 0) -> None:
         super().__init__()
@@ -36,11 +37,9 @@ class TimeLimit(Op):
         self._begun = False
 
     def setup(self) -> None:
-        """Start anew."""
         self._begun = False
 
     def between_batches(self) -> None:
-        """Look at the clock."""
         if not self._begun:  # However short the limit, every run() makes some progress.
             self._begun = True
         elif self.context.elapsed >= self.seconds and not self.context.dry:
@@ -53,7 +52,7 @@ class TimeLimit(Op):
 class StopOnNaN(Op):
     """Stops the run once a batch's loss, or a value in a record, is NaN or infinite.
 
-    It can stand anywhere. Between a step and its ``Optimize`` it also keeps the batch from the weights, but must
+    It can be placed anywhere. Between a step and its ``Optimize`` it also keeps the batch from the weights, but must
     wait for the device to do so. Elsewhere it never waits, so on a GPU it may stop a few batches late.
 
     >>> broken = Learn(lambda logits, labels: logits.sum() * float("nan"))
@@ -62,8 +61,8 @@ class StopOnNaN(Op):
     "StopOnNaN: the loss of stage 'train' is nan at step 0"
     """
 
-    _per_place = True
-    _transient = ("_pending",)
+    placement = "copied"
+    run_only = ("_pending",)
     _pending: tuple[str, Tensor, Any] | None = None
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +74,7 @@ class StopOnNaN(Op):
                     self._check(f"the loss of {name!r}", loss.detach() if isinstance(loss, Tensor) else loss)
             return None
         if isinstance(value, (Record, Named)):
-            for name, item in (value._values if isinstance(value, Record) else value).items():
+            for name, item in (unread(value) if isinstance(value, Record) else value).items():
                 if is_scalar(item):
                     self._check(repr(name), item)
             return None
@@ -96,14 +95,14 @@ class StopOnNaN(Op):
         return f"the loss of stage {self.context.stage!r}"
 
     def _check(self, what: str, value: Any) -> None:
-        if isinstance(value, Tensor) and value.is_cuda and not self.context._ends_epoch:
+        if isinstance(value, Tensor) and value.is_cuda and not running.run.records.ends_epoch:
             # One copy is on its way at a time, and is read once it has arrived.
             pending = self._pending
             if pending is not None and not pending[2].query():
                 return
             copy, event = value.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call]
             event.record(torch.cuda.current_stream(value.device))
-            vars(self)["_pending"] = what, copy, event
+            self._pending = what, copy, event
             if pending is None:
                 return
             what, value = pending[:2]

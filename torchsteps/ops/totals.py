@@ -4,18 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from ..base import keys
 from ..base.errors import PipeError, check_count
-from ..base.sums import Tally
+from ..base.sums import WeightedSum
 from ..base.tensors import describe, is_scalar, to_python
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
+from ..core.piece.slot import label_of
 from ..core.results.values import NOTHING, Named
 
 
-class _Tallies:
+class _Sums:
     def __init__(self) -> None:
-        self.by_name: dict[str, Tally] = {}
+        self.by_name: dict[str, WeightedSum] = {}
         self.turns = 0
 
 
@@ -24,10 +27,11 @@ class _Total(Accumulator):
 
     def __init__(self) -> None:
         super().__init__()
-        self._renew()
+        self._sums = _Sums()
 
-    def _renew(self) -> None:
-        self._tallies = _Tallies()
+    @override
+    def after_copy(self) -> None:
+        self._sums = _Sums()
 
     def _reduce(self, value: Tensor) -> Tensor:
         raise NotImplementedError
@@ -49,16 +53,16 @@ class _Total(Accumulator):
             value = self._reduce(torch.from_numpy(value.copy()))
         else:
             cure = "the step returned nothing" if value is None else "put a Select before it, such as ts.Select(0)"
-            raise PipeError(f"{self._label()} takes a number or a tensor, but got {describe(value)}: {cure}.")
-        tallies = self._tallies.by_name
-        (tallies.get(name) or tallies.setdefault(name, Tally())).add(value, weight)
+            raise PipeError(f"{label_of(self)} takes a number or a tensor, but got {describe(value)}: {cure}.")
+        sums = self._sums.by_name
+        (sums.get(name) or sums.setdefault(name, WeightedSum())).add(value, weight)
 
     def finish(self) -> Any:
-        """Return the result, over all ranks, and start anew."""
-        own = {name: (tally.total(), tally.weight) for name, tally in self._tallies.by_name.items() if tally.weight}
-        for tally in self._tallies.by_name.values():
-            tally.clear()
-        self._tallies.turns = 0
+        """Return the result, over all ranks, and start again."""
+        own = {name: (total.total(), total.weight) for name, total in self._sums.by_name.items() if total.weight}
+        for total in self._sums.by_name.values():
+            total.clear()
+        self._sums.turns = 0
         shares, results = self.context.gather(own), Named()
         for name in dict.fromkeys(name for share in shares for name in share):
             totals, weights = zip(*(share[name] for share in shares if name in share), strict=True)
@@ -66,16 +70,14 @@ class _Total(Accumulator):
         return results.get("", results) if results else NOTHING
 
     def get_extra_state(self) -> Any:
-        """What has been added up so far."""
-        tallies = {name: tally.state_dict() for name, tally in self._tallies.by_name.items()}
-        return {"tallies": tallies, "turns": self._tallies.turns}
+        sums = {name: total.state_dict() for name, total in self._sums.by_name.items()}
+        return keys.TOTAL.pack(sums, self._sums.turns)
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
-        self._renew()
-        self._tallies.turns = state["turns"]
-        for name, saved in state["tallies"].items():
-            self._tallies.by_name.setdefault(name, Tally()).load_state_dict(saved, self.context.device)
+        self._sums = _Sums()
+        sums, self._sums.turns = keys.TOTAL.unpack(state)
+        for name, saved in sums.items():
+            self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, self.context.device)
 
 
 class Mean(_Total):
@@ -96,13 +98,13 @@ class Mean(_Total):
 
     def forward(self, value: Any, *more: Any) -> Any:
         """Take in one batch's value."""
-        weight = running.context._loop.weight
+        weight = running.run.loop.weight
         if value is not NOTHING and weight:
             self._add((value, *more) if more else value, weight)
         if self.every is None:
             return None
-        self._tallies.turns += 1
-        return self.finish() if self._tallies.turns >= self.every else None
+        self._sums.turns += 1
+        return self.finish() if self._sums.turns >= self.every else None
 
     def _reduce(self, value: Tensor) -> Tensor:
         return value.mean() if value.is_floating_point() else value.float().mean()

@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import PipeError, offer
+from ..base.errors import PipeError, did_you_mean
 from ..base.tensors import describe, is_scalar
+from ..core.context.context import running
 from ..core.piece.piece import Piece
+from ..core.piece.slot import label_of
 
 
 def check_name(argument: str, name: Any) -> str:
@@ -17,28 +19,32 @@ def check_name(argument: str, name: Any) -> str:
 
 def read(piece: Piece, name: str, record: Mapping[str, Any]) -> float | None:
     """The watched value if this record holds it. Raises once it is clear that it never comes."""
-    context = piece.context
     if name not in record:
-        if getattr(record, "ends_epoch", True) and not context._awaits(name, record):
+        if getattr(record, "ends_epoch", True) and not running.run.records.expects(name, record):
             raise _never(piece, name, record)
         return None
     value = record[name]
     if not is_scalar(value):
-        raise PipeError(f"{piece._label()} watches {name!r}, which must be one number but is {describe(value)}.")
+        raise PipeError(f"{label_of(piece)} watches {name!r}, which must be one number but is {describe(value)}.")
     # Ranks must come to the same decision, also on a value that each has logged for itself.
-    return context._ranks.first(float(value))
+    return running.run.ranks.first(float(value))
 
 
 def require_seen(piece: Piece, name: str) -> None:
     """At the end of a run, raise if the name was awaited in vain."""
     context = piece.context
-    if context.error is None and context._complete and not context.dry and name not in context._state.history:
+    if (
+        context.error is None
+        and running.run.stops.complete
+        and not context.dry
+        and name not in running.run.state.history
+    ):
         raise _never(piece, name, {})
 
 
 def _never(piece: Piece, name: str, record: Mapping[str, Any]) -> PipeError:
-    names = dict.fromkeys([*piece.context._state.history.names(), *record])
-    return PipeError(f"{piece._label()} watches {name!r}, which no record has held. {offer(name, names)}")
+    names = dict.fromkeys([*running.run.state.history.names(), *record])
+    return PipeError(f"{label_of(piece)} watches {name!r}, which no record has held. {did_you_mean(name, names)}")
 
 
 def improves(value: float, best: float | None, mode: str, by: float = 0) -> bool:

@@ -1,17 +1,24 @@
-"""A dict in a pipe."""
+"""A dict in a pipe, and the pieces that any operand of ``|`` stands for."""
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..base.errors import PipeError, offer
+from torch import nn
+
+from ..base import keys
+from ..base.errors import PipeError, did_you_mean
 from ..core.context.context import running
-from ..core.engine.wiring import Level, Scope, Wire, Wiring
-from ..core.piece.copying import Composite, placed
-from ..core.piece.piece import Kind, Piece
+from ..core.context.place import Level, Scope
+from ..core.engine.chains import Wire
+from ..core.engine.wiring import Wiring
+from ..core.piece import tree
+from ..core.piece.copying import copy_for_pipe
+from ..core.piece.piece import Piece
+from ..core.piece.slot import Kind, kind_of, slot_of
 from ..core.results.values import NOTHING, Named, Outputs, Record, as_named
-from .adapters import to_piece
-from .text import layout
+from .adapters import adapt, is_mistaken_composition
+from .composite import Composite
 
 
 class Branches(Composite):
@@ -24,59 +31,67 @@ class Branches(Composite):
 
     def __init__(self, branches: Mapping[str, Any]) -> None:
         super().__init__()
-        self._given = ()
         if not isinstance(branches, Mapping) or not branches:
             raise PipeError(f"Branches need a dict with at least one name and piece, not {branches!r}.")
-        self._names = tuple(branches)
+        slot_of(self).branches = tuple(branches)
         for name, part in branches.items():
             if not isinstance(name, str):
                 raise PipeError(f"The name of a branch must be a string, not {name!r}. Write {str(name)!r}.")
-            self._modules[_key(name)] = placed(to_piece(part))
-        self._kind = _common_kind(self._items())
-
-    def _items(self) -> dict[str, Piece]:
-        return dict(zip(self._names, self._modules.values(), strict=True))  # type: ignore[arg-type]
+            self.add_module(_key(name), copy_for_pipe(to_piece(part)))
+        slot_of(self).kind = _common_kind(tree.branches(self))
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(f"There is no branch {name!r}. {offer(name, self._names)}")
-        return self._modules[_key(name)]
+        branches = tree.branches(self)
+        if name not in branches:
+            raise KeyError(f"There is no branch {name!r}. {did_you_mean(name, branches)}")
+        return branches[name]
 
-    def __repr__(self) -> str:
-        return layout(self)
-
-    def _wire(self, wiring: Wiring, scope: Scope) -> Wire:
+    def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
         wiring.place(self, scope)
         level = Level.RECORD_BRANCH if scope.level is Level.RECORD else scope.level
         wires = {
-            name: wiring.stretch([piece], scope.but(level=level, path=(*scope.path, name)))
-            for name, piece in self._items().items()
+            name: wiring.wire_row([piece], scope.but(level=level, path=(*scope.path, name)))
+            for name, piece in tree.branches(self).items()
         }
-        if self._kind is Kind.STEP:
+        if kind_of(self) is Kind.STEP:
             call = _each_turn(wires, Outputs)
-        elif self._kind is not Kind.OP and scope.calls_stages:
+        elif kind_of(self) is not Kind.OP and scope.level is Level.STAGE:
             call = _in_order(wires, "call", resumable=True)
         else:
             call = _each_turn(wires, Named)
-        inner = Wire(self, call, _in_order(wires, "finish"), _in_order(wires, "aside", resumable=True))
+        inner = Wire(self, call, _in_order(wires, "finish"), _in_order(wires, "nested", resumable=True))
         inner.accumulates = any(wire.accumulates for wire in wires.values())
         inner.detached = all(wire.detached for wire in wires.values())
         return wiring.composite(self, scope, inner, call)
 
 
+def to_pieces(part: Any) -> list[Piece]:
+    """The pieces that an operand of ``|`` stands for."""
+    if isinstance(part, Composite):
+        return part.as_operand()
+    if is_mistaken_composition(part):
+        return to_pieces(part.metric_a) + to_pieces(part.metric_b)
+    return [Branches(part) if isinstance(part, Mapping) and not isinstance(part, nn.Module) else adapt(part)]
+
+
+def to_piece(part: Any) -> Piece:
+    """The one piece that a branch, or the argument of ``Every``, stands for."""
+    return part if isinstance(part, Composite) else functools.reduce(Piece.__or__, to_pieces(part))
+
+
 def _key(name: str) -> str:
     # nn.Module takes neither a dot nor the name of one of its attributes, such as "train".
-    return f"[{name.replace('%', '%25').replace('.', '%2E')}]"
+    return keys.BRANCH.format(name.replace("%", "%25").replace(".", "%2E"))
 
 
 def _common_kind(branches: dict[str, Piece]) -> Kind:
-    examples = {piece._kind: name for name, piece in reversed(branches.items())}
+    examples = {kind_of(piece): name for name, piece in reversed(branches.items())}
     for kind in (Kind.DRIVER, Kind.RUN):
         if kind in examples:
             cure = "Start it with a step." if kind is Kind.DRIVER else "Put one Epoch after the dict, not inside it."
             raise PipeError(f"The branch {examples[kind]!r} is {kind.value}. {cure}")
-    if Kind.ASIDE in examples and (Kind.OP in examples or Kind.STAGE in examples):
-        del examples[Kind.ASIDE]
+    if Kind.NESTED_STAGE in examples and (Kind.OP in examples or Kind.STAGE in examples):
+        del examples[Kind.NESTED_STAGE]
     if len(examples) > 1:
         found = " and ".join(f"{name!r} is {kind.value}" for kind, name in reversed(examples.items()))
         raise PipeError(
@@ -116,7 +131,8 @@ def _in_order(wires: dict[str, Wire], which: str, resumable: bool = False) -> An
         result = Named()
         result.declared = tuple(wires)
         for name, wire in chosen.items():
-            result.include(name, running.context._once(name, functools.partial(one, wire)) if resumable else one(wire))
+            own = functools.partial(one, wire)
+            result.include(name, running.run.finished_stages.run_or_recall(name, own) if resumable else own())
         return result or NOTHING
 
     return call if chosen else None

@@ -7,7 +7,10 @@ all else is a translucent tint, so one picture suits light and dark themes.
 from html import escape
 from typing import Any
 
-from ..core.piece.piece import Accumulator, Driver, Kind, Piece
+from ..core.piece import tree
+from ..core.piece.piece import Piece
+from ..core.piece.slot import Kind, kind_of, label_of, slot_of
+from .text import is_row
 
 _STEP, _DRIVER, _OP, _ACCUMULATOR, _GREY = "59,130,246", "234,138,20", "34,170,110", "160,100,235", "128,128,128"
 _TINTS = {Kind.STEP: _STEP, Kind.DRIVER: _DRIVER}
@@ -24,22 +27,22 @@ def _box(style: str, *content: str) -> str:
 
 
 def _draw(piece: Any) -> str:
-    if hasattr(piece, "_items"):
-        return _branches(piece._items())
-    if hasattr(piece, "_pieces"):
-        return _pipeline(piece._pieces())
-    if hasattr(piece, "_arguments"):
-        options = ", ".join(item for item in piece._arguments() if isinstance(item, str))
-        inner = [_draw(item) for item in piece._arguments() if not isinstance(item, str)]
-        return _frame(piece._label(), options, inner, f"dashed rgba({_GREY},.8)")
+    if branches := tree.branches(piece):
+        return _branches(branches)
+    if is_row(piece):
+        return _pipeline(tree.parts(piece))
+    if slot_of(piece).arranges:
+        options = ", ".join(item for item in piece.printed_arguments() if isinstance(item, str))
+        inner = [_draw(item) for item in piece.printed_arguments() if not isinstance(item, str)]
+        return _frame(label_of(piece), options, inner, f"dashed rgba({_GREY},.8)")
     return _chip(piece)
 
 
 def _pipeline(pieces: list[Piece]) -> str:
     row: list[str] = []
     for piece in pieces:
-        if row and isinstance(piece, Driver) and piece._makes is not None:  # A loop encloses what it repeats.
-            row = [_frame(f"↻ {piece._label()}", piece.extra_repr(), row, f"solid rgba({_DRIVER},.7)")]
+        if row and slot_of(piece).makes is not None:  # A loop encloses what it repeats.
+            row = [_frame(f"↻ {label_of(piece)}", piece.extra_repr(), row, f"solid rgba({_DRIVER},.7)")]
         else:
             row.append(_draw(piece))
     return _row(row)
@@ -65,9 +68,9 @@ def _frame(name: str, detail: str, row: list[str], border: str) -> str:
 
 
 def _chip(piece: Piece) -> str:
-    name, text = piece._label(), repr(piece)
+    name, text = label_of(piece), repr(piece)
     detail = text[len(name) + 1 : -1] if text.startswith(f"{name}(") else ""
-    tint = _ACCUMULATOR if isinstance(piece, Accumulator) else _TINTS.get(piece._kind, _OP)
+    tint = _ACCUMULATOR if slot_of(piece).accumulates else _TINTS.get(kind_of(piece), _OP)
     style = f"border:1px solid rgba({tint},.7);background:rgba({tint},.15);border-radius:6px;padding:3px 8px"
     small = _box("font-size:11px;opacity:.8;max-width:220px;overflow-wrap:break-word", escape(detail)) if detail else ""
     return _box(style, f"<b>{escape(name)}</b>", small)

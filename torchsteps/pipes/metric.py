@@ -8,18 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from ..base import keys
 from ..base.errors import PipeError
 from ..base.modules import is_metric
 from ..base.tensors import describe
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
+from ..core.piece.slot import label_of, role, slot_of
 from ..core.results.values import NOTHING, Named
 
 _BUFFER_BYTES = 2**18
 _BUFFER_BATCHES = 128
 
 
+@role(saved_as=keys.Piece.METRIC)
 class Metric(Accumulator):
     """Updates the metric with each batch and computes it when the pass ends.
 
@@ -28,12 +32,13 @@ class Metric(Accumulator):
 
     def __init__(self, metric: Any) -> None:
         super().__init__()
-        self.metric = metric
+        self.metric, slot_of(self).label = metric, type(metric).__name__
         self._needs = max((_required_arguments(member) for member in self._members()), default=0)
         self._joinable = all(map(_counts_samples, self._members()))
         self._held = _Held()
 
-    def _renew(self) -> None:
+    @override
+    def after_copy(self) -> None:
         self._held = _Held()
         for member in self.metric.modules():
             if is_metric(member, ("Metric",)):
@@ -43,11 +48,8 @@ class Metric(Accumulator):
     def _members(self) -> list[Any]:
         return list(self.metric.children()) if is_metric(self.metric, ("MetricCollection",)) else [self.metric]
 
-    def _label(self) -> str:
-        return type(self.metric).__name__
-
     def __repr__(self) -> str:
-        return f"{self._label()}()"
+        return f"{label_of(self)}()"
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
         held = self._held
@@ -58,7 +60,7 @@ class Metric(Accumulator):
             held.size += preds.nbytes + target.nbytes
             if held.size <= _BUFFER_BYTES and len(held.batches) < _BUFFER_BATCHES:
                 # Copies, as the batch's own tensors may change, and must not outlive it.
-                held.batches.append((preds.clone(), target.clone(), running.context._loop.done))
+                held.batches.append((preds.clone(), target.clone(), running.run.loop.batches_done))
                 return
         self._flush()
         if not held.placed:
@@ -73,7 +75,7 @@ class Metric(Accumulator):
         if isinstance(value, (tuple, list)) and len(value) == self._needs:
             return tuple(value), {}
         raise PipeError(
-            f"{self._label()} takes {self._needs} arguments, but got {describe(value)}. Put a Select before it "
+            f"{label_of(self)} takes {self._needs} arguments, but got {describe(value)}. Put a Select before it "
             "that picks them from the step's output, such as ts.Select(1, 2) for (loss, logits, labels)."
         )
 
@@ -94,7 +96,7 @@ class Metric(Accumulator):
             try:
                 self.metric.update(preds, target)
             except Exception as error:
-                error.add_note(f"{self._label()} failed on batch {index}, which it had held back to join with others.")
+                error.add_note(f"{label_of(self)} failed on batch {index}, which it had held back to join with others.")
                 raise
 
     def finish(self) -> Any:
@@ -111,13 +113,14 @@ class Metric(Accumulator):
         return Named(result) if isinstance(result, Mapping) else result
 
     def get_extra_state(self) -> Any:
-        return {"held": list(self._held.batches)}
+        return keys.METRIC.pack(list(self._held.batches))
 
     def set_extra_state(self, state: Any) -> None:
         device = self.context.device if self.context.root else self._members()[0].device
         self.metric.to(device)
         self._held = _Held()
-        self._held.batches = [(preds.to(device), target.to(device), index) for preds, target, index in state["held"]]
+        (batches,) = keys.METRIC.unpack(state)
+        self._held.batches = [(preds.to(device), target.to(device), index) for preds, target, index in batches]
 
 
 class _Held:

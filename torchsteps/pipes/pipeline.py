@@ -1,22 +1,27 @@
 """A row of pieces."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar, overload
+from collections.abc import Iterator
+from typing import Any, TypeVar, overload
 
-from ..base.errors import PipeError, offer
+from ..base.errors import PipeError, did_you_mean
 from ..base.tensors import to_python
-from ..core.engine.runner import Run
-from ..core.engine.wiring import Scope, Wire, Wiring
-from ..core.piece.copying import Composite, all_pieces, placed
-from ..core.piece.piece import Driver, Kind, Piece, Pipeable
+from ..core.context.place import Scope
+from ..core.engine.chains import Wire
+from ..core.engine.runner import Runner
+from ..core.engine.wiring import Wiring
+from ..core.piece import tree
+from ..core.piece.copying import copy_for_pipe
+from ..core.piece.piece import Driver, Piece, Pipeable
+from ..core.piece.slot import Kind, declared, kind_of, slot_of
+from ..core.piece.tree import all_pieces
 from ..core.results.report import Report
 from ..core.results.state import RunState
 from ..core.results.values import NOTHING, Named
+from ..display.bar import Display
 from ..dry_run.check import dry_run
-from .adapters import to_pieces
-from .branches import Branches
-from .grammar import kind_of, require_runnable
-from .text import layout
+from .branches import to_pieces
+from .composite import Composite
+from .grammar import kind_of_row, require_runnable
 
 P = TypeVar("P", bound=Piece)
 
@@ -34,33 +39,26 @@ class Pipeline(Composite):
     2
     """
 
-    # Set by the package, as the core does not import the pieces that draw.
-    _display: ClassVar[Callable[[], Piece]]
-    _transient = ("_call", "_run")
-    _run: Run | None = None
-
     def __init__(self, *parts: Pipeable) -> None:
         super().__init__()
-        self._given = ()
-        self._state: RunState | None = None
         pieces = [piece for part in parts for piece in to_pieces(part)]
         if not pieces:
             raise PipeError("A pipe needs at least one piece: ts.pipe(a, b, ...).")
-        self._kind = kind_of(pieces)
+        slot_of(self).kind = kind_of_row(pieces)
         after_epoch = False
         for piece in pieces:
-            key = name = type(piece).__name__
+            key = name = slot_of(piece).saved_as
             count = 1
-            while key in self._modules:
+            while hasattr(self, key):
                 count += 1
                 key = f"{name}_{count}"
-            self._modules[key] = placed(piece, everything=after_epoch)
-            after_epoch = after_epoch or (isinstance(piece, Driver) and piece._makes is Kind.RUN)
+            self.add_module(key.replace(".", "_"), copy_for_pipe(piece, after_epoch))
+            after_epoch = after_epoch or slot_of(piece).makes is Kind.RUN
 
     def run(
         self, epochs: int | None = None, verbose: bool = True, *, profile: bool = False, alone: bool = False
     ) -> Report:
-        """Run the pipe, or go on where it stopped.
+        """Run the pipe, or resume it where it stopped.
 
         Args:
             epochs: The number of epochs in all, in place of ``Epoch``'s. A larger one extends a finished run.
@@ -68,10 +66,10 @@ class Pipeline(Composite):
             profile: Whether to time each piece, for ``report.profile``.
             alone: Under a launcher, run in this process only, without the other ranks.
         """
-        require_runnable(self._kind, self._pieces())
-        run = Run(self, epochs=epochs, display=Pipeline._display() if verbose else None, profile=profile, alone=alone)
-        run.execute()
-        return run.context.report()
+        require_runnable(kind_of(self), self._pieces())
+        runner = Runner(self, epochs=epochs, observer=Display() if verbose else None, profile=profile, alone=alone)
+        runner.execute()
+        return runner.context.report()
 
     def check(self, verbose: bool = True, *, alone: bool = False) -> Report:
         """Find in seconds what would fail after the first epoch, and return the report of that dry run.
@@ -96,35 +94,40 @@ class Pipeline(Composite):
         Traceback (most recent call last):
         torchsteps.PipeError: EarlyStop watches 'val/loss', which no record has held. Did you mean 'valid/loss'? ...
         """
-        require_runnable(self._kind, self._pieces())
-        if self._run is not None:
+        require_runnable(kind_of(self), self._pieces())
+        if slot_of(self).runner is not None:
             raise PipeError("This pipeline is running. Check it before run(), or after.")
         return dry_run(self, verbose, alone)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the pieces. An iteration makes one pass and returns what it emits; a whole run, its report."""
-        if self._call is not None or self._kind in (Kind.STEP, Kind.OP):
+        if slot_of(self).call is not None or kind_of(self) in (Kind.STEP, Kind.OP):
             return super().forward(*args, **kwargs)
-        require_runnable(self._kind, self._pieces())
-        run = Run(self, by_hand=True)
-        value = run.execute()
-        if self._kind is Kind.RUN:
-            return run.context.report()
+        require_runnable(kind_of(self), self._pieces())
+        runner = Runner(self, by_hand=True)
+        value = runner.execute()
+        if kind_of(self) is Kind.RUN:
+            return runner.context.report()
         return {name: to_python(item) for name, item in value.items()} if isinstance(value, Named) else value
 
     def __iter__(self) -> Iterator[Any]:
         """Make one pass, and yield what leaves the pipe batch by batch."""
-        require_runnable(self._kind, self._pieces())
+        require_runnable(kind_of(self), self._pieces())
         last = next((piece for piece in reversed(self._pieces()) if isinstance(piece, Driver)), None)
-        if not hasattr(last, "_stream"):
+        if last is None or slot_of(last).makes is not Kind.STAGE:
             raise PipeError(
                 "Only a pipe whose last driver is an Iteration can be iterated over. Call run(), or iterate over "
                 'one stage, as in `for output in run["valid"]`.'
             )
-        return (value for value in Run(self, by_hand=True).stream(last) if value is not NOTHING)
+        return (
+            value for value in Runner(self, by_hand=True).stream(declared(last, "stream_pass")) if value is not NOTHING
+        )
 
     def _pieces(self) -> list[Piece]:
-        return list(self._modules.values())  # type: ignore[arg-type]
+        return tree.parts(self)
+
+    def as_operand(self) -> list[Piece]:
+        return self._pieces() if type(self) is Pipeline else [self]
 
     @overload
     def __getitem__(self, key: type[P]) -> P: ...
@@ -140,7 +143,7 @@ class Pipeline(Composite):
             raise KeyError(f"This pipe has no {key.__name__}.")
         branches = dict(_branches(self))
         if key not in branches:
-            raise KeyError(f"This pipe has no branch {key!r}. {offer(key, reversed(branches))}")
+            raise KeyError(f"This pipe has no branch {key!r}. {did_you_mean(key, reversed(branches))}")
         return branches[key]
 
     def __contains__(self, key: object) -> bool:
@@ -150,41 +153,35 @@ class Pipeline(Composite):
             return False
         return True
 
-    def __repr__(self) -> str:
-        return layout(self)
-
-    def _renew(self) -> None:
-        self._state = None
-
     def get_extra_state(self) -> Any:
         """The clock, the history and the random generators of this pipeline's run."""
-        if self._run is not None:
-            self._run.note_random()
-        return self._state.state_dict() if self._state else None
+        slot = slot_of(self)
+        if slot.runner is not None:
+            slot.runner.note_random()
+        return slot.run_state.state_dict() if slot.run_state else None
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
+        slot = slot_of(self)
         if state is None:
-            self._state = self._state and RunState()
+            slot.run_state = slot.run_state and RunState()
         else:
-            self._state = self._state or RunState()
-            self._state.load_state_dict(state)
+            slot.run_state = slot.run_state or RunState()
+            slot.run_state.load_state_dict(state)
 
-    def _wire(self, wiring: Wiring, scope: Scope) -> Wire:
+    def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
         wiring.place(self, scope)
-        inner = wiring.stretch(self._pieces(), scope)
-        return wiring.composite(self, scope, inner, inner.call if self._kind is Kind.OP else None)
+        inner = wiring.wire_row(self._pieces(), scope)
+        return wiring.composite(self, scope, inner, inner.call if kind_of(self) is Kind.OP else None)
 
 
 def _branches(piece: Piece, prefix: str = "") -> Iterator[tuple[str, Piece]]:
     """All branches by their full names. Of two with one name, the one further left comes last."""
-    if isinstance(piece, Branches):
-        for name, branch in piece._items().items():
-            yield from _branches(branch, f"{prefix}{name}/")
-            yield prefix + name, branch
-    elif isinstance(piece, Composite):
-        for child in reversed(list(piece.children())):
-            yield from _branches(child, prefix)  # type: ignore[arg-type]
+    for name, branch in tree.branches(piece).items():
+        yield from _branches(branch, f"{prefix}{name}/")
+        yield prefix + name, branch
+    if slot_of(piece).arranges and not slot_of(piece).branches:
+        for child in reversed(tree.parts(piece)):
+            yield from _branches(child, prefix)
 
 
 def pipe(*parts: Pipeable) -> Pipeline:

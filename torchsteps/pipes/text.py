@@ -3,21 +3,26 @@
 import textwrap
 from typing import Any
 
+from ..core.piece import tree
+from ..core.piece.slot import declared, label_of, slot_of
+
 _WIDTH = 100
 
 
 def layout(piece: Any, room: int = _WIDTH) -> str:
     """The piece on one line if it fits into ``room`` characters, else on several."""
-    if hasattr(piece, "_items"):
-        branches = {f"{name!r}: ": branch for name, branch in piece._items().items()}
+    if branches := {f"{name!r}: ": branch for name, branch in tree.branches(piece).items()}:
         entries = [head + _enclosed(branch, room - 4, len(head)) for head, branch in branches.items()]
         return _fitted("{" + ", ".join(entries) + "}", room) or _block("{", ",\n".join(entries) + ",", "}")
-    if hasattr(piece, "_pieces"):
-        parts = [layout(part, room - 2) for part in piece._pieces()]
+    if is_row(piece):
+        parts = [layout(part, room - 2) for part in tree.parts(piece)]
         return _fitted(" | ".join(parts), room) or "\n| ".join(parts)
-    if hasattr(piece, "_arguments"):
-        return _call(piece._label(), piece._arguments(), room)
-    return repr(piece)
+    return _call(label_of(piece), piece.printed_arguments(), room) if slot_of(piece).arranges else repr(piece)
+
+
+def is_row(piece: Any) -> bool:
+    """Whether it is a pipeline. The others that arrange pieces are dicts, or print as a call with arguments."""
+    return slot_of(piece).arranges and not slot_of(piece).branches and not declared(piece, "printed_arguments")
 
 
 def _call(name: str, arguments: list[Any], room: int) -> str:
@@ -28,7 +33,7 @@ def _call(name: str, arguments: list[Any], room: int) -> str:
 
 def _enclosed(piece: Any, room: int, used: int) -> str:
     text = layout(piece, room - used)
-    return _block("(", layout(piece, room - 4), ")") if "\n" in text and hasattr(piece, "_pieces") else text
+    return _block("(", layout(piece, room - 4), ")") if "\n" in text and is_row(piece) else text
 
 
 def _fitted(line: str, room: int) -> str | None:

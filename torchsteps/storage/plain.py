@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..base.errors import CheckpointError
+from ..base.keys import Tag
 
-_TAG = "__type__"
 _AS_IS = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str, tuple, bool)}
 
@@ -24,7 +24,7 @@ def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = T
     """``value`` as plain data that shares no container with it. Each tensor goes through ``tensor``."""
     kind = type(value)
     if kind is int and value.bit_length() > 63:
-        return tagged("int", hex(value))
+        return tagged(Tag.INT, hex(value))
     if kind in _AS_IS:
         return value
     if isinstance(value, Tensor):
@@ -38,13 +38,13 @@ def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = T
         return _encode_mapping(value, items, where)
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         if kind is tuple and len(value) > 64 and all(type(item) is int and 0 <= item < 2**63 for item in value):
-            return tagged("ints", torch.tensor(value, device="cpu"))  # Python's RNG state, which is slow to unpickle
+            return tagged(Tag.INTS, torch.tensor(value, device="cpu"))  # Python's RNG state, which is slow to unpickle
         members = [encode(item, f"{where}[{index}]", tensor) for index, item in enumerate(value)]
         if isinstance(value, (list, tuple)):
             return members if isinstance(value, list) else tuple(members)
         if isinstance(value, collections.deque):
-            return tagged("deque", (members, value.maxlen))
-        return tagged("set" if isinstance(value, set) else "frozenset", members)
+            return tagged(Tag.DEQUE, (members, value.maxlen))
+        return tagged(Tag.SET if isinstance(value, set) else Tag.FROZENSET, members)
     return _encode_leaf(value, where)
 
 
@@ -53,36 +53,36 @@ def _is_plain_key(key: Any) -> bool:
 
 
 def _encode_mapping(value: Mapping[Any, Any], items: dict[Any, Any], where: str) -> Any:
-    inner = tagged("dict", list(items.items())) if _TAG in items else items
+    inner = tagged(Tag.DICT, list(items.items())) if Tag.TYPE in items else items
     if isinstance(value, collections.Counter):
-        return tagged("Counter", inner)
+        return tagged(Tag.COUNTER, inner)
     if isinstance(value, collections.defaultdict) and value.default_factory is not None:
         if value.default_factory not in _FACTORIES.values():
             raise CheckpointError(_refusal(f"The default factory of {where}", value.default_factory))
-        return tagged("defaultdict", (value.default_factory.__name__, inner))
+        return tagged(Tag.DEFAULTDICT, (value.default_factory.__name__, inner))
     if type(value) is collections.OrderedDict:
-        return tagged("OrderedDict", inner)
+        return tagged(Tag.ORDERED_DICT, inner)
     return inner
 
 
 def _encode_leaf(value: Any, where: str) -> Any:
     if isinstance(value, bytes):
-        return tagged("bytes", value.hex())
+        return tagged(Tag.BYTES, value.hex())
     if isinstance(value, range):
-        return tagged("range", (value.start, value.stop, value.step))
+        return tagged(Tag.RANGE, (value.start, value.stop, value.step))
     if isinstance(value, pathlib.PurePath):
-        return tagged("Path", str(value))
+        return tagged(Tag.PATH, str(value))
     if isinstance(value, datetime.datetime):
-        return tagged("datetime", value.isoformat())
+        return tagged(Tag.DATETIME, value.isoformat())
     if type(value).__module__ == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufcSUmM":
         raw = bytearray(value.tobytes())
         data = torch.frombuffer(raw, dtype=torch.uint8) if raw else torch.empty(0, dtype=torch.uint8)
-        return tagged("numpy", (value.dtype.str, value.shape, type(value).__name__ == "ndarray", data))
+        return tagged(Tag.NUMPY, (value.dtype.str, value.shape, type(value).__name__ == "ndarray", data))
     raise CheckpointError(_refusal(where, value))
 
 
 def tagged(name: str, value: Any) -> dict[str, Any]:
-    return {_TAG: name, "value": value}
+    return {Tag.TYPE: name, Tag.VALUE: value}
 
 
 def _refusal(where: str, value: Any) -> str:
@@ -103,20 +103,20 @@ def _numpy(value: Any) -> Any:
 
 # Each takes a value whose own members are already decoded.
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    "Counter": collections.Counter,
-    "OrderedDict": collections.OrderedDict,
-    "Path": pathlib.Path,
-    "bytes": bytes.fromhex,
-    "datetime": datetime.datetime.fromisoformat,
-    "defaultdict": lambda value: collections.defaultdict(_FACTORIES[value[0]], value[1]),
-    "deque": lambda value: collections.deque(*value),
-    "dict": dict,
-    "frozenset": frozenset,
-    "int": lambda value: int(value, 16),
-    "ints": lambda value: tuple(value.tolist()),
-    "numpy": _numpy,
-    "range": lambda value: range(*value),
-    "set": set,
+    Tag.COUNTER: collections.Counter,
+    Tag.ORDERED_DICT: collections.OrderedDict,
+    Tag.PATH: pathlib.Path,
+    Tag.BYTES: bytes.fromhex,
+    Tag.DATETIME: datetime.datetime.fromisoformat,
+    Tag.DEFAULTDICT: lambda value: collections.defaultdict(_FACTORIES[value[0]], value[1]),
+    Tag.DEQUE: lambda value: collections.deque(*value),
+    Tag.DICT: dict,
+    Tag.FROZENSET: frozenset,
+    Tag.INT: lambda value: int(value, 16),
+    Tag.INTS: lambda value: tuple(value.tolist()),
+    Tag.NUMPY: _numpy,
+    Tag.RANGE: lambda value: range(*value),
+    Tag.SET: set,
 }
 
 
@@ -126,8 +126,8 @@ def decode(value: Any, more: Mapping[str, Callable[[Any], Any]] | None = None) -
     ``more`` decodes the tags that the caller's ``tensor`` function made.
     """
     if type(value) is dict:
-        if _TAG in value:
-            return {**_DECODERS, **(more or {})}[value[_TAG]](decode(value["value"], more))
+        if Tag.TYPE in value:
+            return {**_DECODERS, **(more or {})}[value[Tag.TYPE]](decode(value[Tag.VALUE], more))
         return {key: decode(item, more) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(decode(item, more) for item in value)

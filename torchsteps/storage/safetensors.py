@@ -4,7 +4,6 @@ The ``safetensors`` package opens these files. Writing them here takes no second
 tied weights stand under each of their names, which that package refuses.
 """
 
-import ctypes
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..base.tensors import raw_bytes
 
 _CODES = {
     torch.float64: "F64",
@@ -35,10 +36,6 @@ def can_hold(value: Any) -> bool:
     return type(value) is Tensor and value.dtype in _CODES and value.layout is torch.strided
 
 
-def _memory(tensor: Tensor) -> Any:
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-
-
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write tensors that are on the CPU."""
     # The widest first, so that each tensor is aligned.
@@ -56,7 +53,7 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
         for _, tensor in ordered:
             if tensor.numel():
                 contiguous = tensor.contiguous()
-                file.write(_memory(contiguous))
+                file.write(raw_bytes(contiguous))
 
 
 def read(path: Path) -> dict[str, Tensor]:
@@ -68,6 +65,6 @@ def read(path: Path) -> dict[str, Tensor]:
         for name, entry in header.items():
             tensor = tensors[name] = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")
             file.seek(start + entry["data_offsets"][0])
-            if tensor.numel() and file.readinto(_memory(tensor)) != tensor.nbytes:
+            if tensor.numel() and file.readinto(raw_bytes(tensor)) != tensor.nbytes:
                 raise OSError(f"{path} ends inside the tensor {name!r}")
     return tensors

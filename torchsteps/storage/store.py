@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
+from ..base import keys
 from ..base.errors import CheckpointError, warn
+from ..base.keys import File, Manifest, Tag
 from ..base.ranks import Ranks
 from . import plain, safetensors
 
 FORMAT = 1
-MANIFEST = "manifest.json"
-STATE = "state.pt"
-_NAME = re.compile(r"checkpoint-(\d+)-step-\d+")
+_NAME = re.compile(File.CHECKPOINT_PATTERN)
 
 PathLike = str | os.PathLike[str]
 
@@ -31,7 +31,7 @@ class Damaged(Exception):
 
 
 def checkpoint_name(serial: int, step: int) -> str:
-    return f"checkpoint-{serial:06d}-step-{step}"
+    return File.CHECKPOINT.format(serial, step)
 
 
 def serial_of(path: Path) -> int:
@@ -47,12 +47,12 @@ def checkpoints(folder: Path) -> list[Path]:
 
 def file_entry(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        return keys.FILE_ENTRY.pack(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def seal(manifest: dict[str, Any]) -> str:
     """The checksum of a manifest's own content."""
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    content = {key: value for key, value in manifest.items() if key != Manifest.SHA256}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -66,22 +66,22 @@ class Saved:
     @classmethod
     def open(cls, path: Path) -> "Saved":
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            version = int(manifest["format"])
+            manifest = json.loads((path / File.MANIFEST).read_bytes())
+            version = int(manifest[Manifest.FORMAT])
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"its {MANIFEST} cannot be read") from error
+            raise Damaged(f"its {File.MANIFEST} cannot be read") from error
         if version > FORMAT:
             raise CheckpointError(
                 f"{path} is in checkpoint format {version}, and this torchsteps reads formats up to {FORMAT}. "
                 "Upgrade torchsteps to open it."
             )
-        if manifest.get("sha256") != seal(manifest):
-            raise Damaged(f"its {MANIFEST} does not match its checksum")
+        if manifest.get(Manifest.SHA256) != seal(manifest):
+            raise Damaged(f"its {File.MANIFEST} does not match its checksum")
         return cls(path, manifest)
 
     def verify(self, ranks: Ranks) -> None:
         """Check every file. The ranks share the work."""
-        files, faults = sorted(self.manifest["files"].items()), []
+        files, faults = sorted(self.manifest[Manifest.FILES].items()), []
         for name, entry in files[ranks.rank :: ranks.size]:
             if not (self.path / name).is_file():
                 faults.append(f"{name} is missing")
@@ -90,36 +90,38 @@ class Saved:
         if faults := [fault for share in ranks.gather(faults) for fault in share]:
             raise Damaged(", ".join(faults))
 
-    def read(self, name: str = STATE, **decoders: Callable[[Any], Any]) -> Any:
-        return plain.decode(torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False), decoders)
+    def read(self, name: str = File.STATE, shard: Callable[[Any], Any] = lambda value: None) -> Any:
+        """A file of plain data. ``shard`` makes what takes the place of each sharded tensor."""
+        content = torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False)
+        return plain.decode(content, {Tag.SHARD: shard})
 
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
         """A saved run's state, with the full blocks of its history, which have files of their own."""
         blocks = {}
-        for name in self.manifest["files"]:
-            if name.startswith("history/"):
+        for name in self.manifest[Manifest.FILES]:
+            if name.startswith(f"{File.HISTORY}/"):
                 blocks.update(safetensors.read(self.path / name))
-        return {**run, "history": {**run["history"], "blocks": blocks}}
+        return {**run, keys.RUN_HISTORY: {**run[keys.RUN_HISTORY], keys.BLOCKS: blocks}}
 
 
 def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None, list[Path]]:
-    """The checkpoint to go on from, and the damaged ones that are newer than it.
+    """The checkpoint to resume from, and the damaged ones that are newer than it.
 
     That is the newest sound one whose weights are finite, or if there is none, the newest sound one.
     """
-    paths = [folder] if (folder / MANIFEST).exists() else ranks.first(checkpoints(folder))
+    paths = [folder] if (folder / File.MANIFEST).exists() else ranks.first(checkpoints(folder))
     damaged: dict[Path, str] = {}
     chosen = not_finite = None
     for path in paths:
         try:
             saved = Saved.open(path)
-            if best and not saved.manifest["is_best"]:
+            if best and not saved.manifest[Manifest.IS_BEST]:
                 continue
             saved.verify(ranks)
         except Damaged as fault:
             damaged[path] = str(fault)
             continue
-        if saved.manifest["finite"]:
+        if saved.manifest[Manifest.FINITE]:
             chosen = saved
             break
         not_finite = not_finite or saved
@@ -143,20 +145,9 @@ def require(folder: PathLike, best: bool = False) -> Saved:
     saved, _ = choose(path, Ranks(), best)
     if saved is not None:
         return saved
-    if best and (checkpoints(path) or (path / MANIFEST).exists()):
+    if best and (checkpoints(path) or (path / File.MANIFEST).exists()):
         raise CheckpointError(
             f'{path} holds no best checkpoint. Train with Checkpoint(..., best="valid/loss"), or leave best=False.'
         )
     cause = "holds no checkpoint" if path.is_dir() else "is no folder"
     raise CheckpointError(f"{path} {cause}. Give the folder that a run's Checkpoint wrote to.")
-
-
-def read_run(folder: PathLike) -> dict[str, Any]:
-    """What a report is made from."""
-    saved = require(folder)
-    state = saved.read(shard=lambda value: None)
-    return {
-        "run": saved.run_state(state["run"]),
-        "progress": state["progress"],
-        "stop_reason": saved.manifest["stop_reason"],
-    }

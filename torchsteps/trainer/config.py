@@ -26,10 +26,10 @@ class TrainConfig:
     """The settings of a run. It checks them, and touches nothing. ``dataclasses.replace`` makes a changed copy.
 
     Attributes:
-        epochs: How many. With None the run goes on until something stops it.
+        epochs: How many. With None the run continues until something stops it.
         seed: Seeds Python, NumPy and torch when the run starts. With None one is drawn from torch's generator.
         folder: Where checkpoints, logs and a copy of this config go. With None nothing is written.
-        resume: Whether a run that the folder holds is taken up, as in ``ts.Checkpoint``.
+        resume: Whether a run that the folder holds is resumed, as in ``ts.Checkpoint``.
         accumulate: The batches in one update.
         clip_norm: The largest norm of all gradients together.
         clip_value: The largest size of any one gradient entry.

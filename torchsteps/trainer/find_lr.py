@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.errors import PipeError, check_count, check_positive, require
-from ..core.piece.copying import all_pieces
+from ..core.context.context import running
+from ..core.piece import tree
 from ..core.piece.piece import Op
+from ..core.piece.tree import all_pieces
 from ..data import inspection
 from ..drivers.epoch import Epoch
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.optimize.optimize import Optimize
 from ..dry_run.undo import undone
 from ..pipes.pipeline import Pipeline, pipe
-from .monitor import losses_since
 
 _DIVERGED = 4  # times the size of the first loss above the lowest
 
@@ -78,7 +79,7 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
     check_count("steps", steps, least=2)
     lrs = [start * (end / start) ** (step / (steps - 1)) for step in range(steps)]
     trial = pipe(*_training_pieces(stage), Epoch(None), _Raise(lrs))
-    with undone(trial):
+    with undone(trial, "find_lr"):
         trial[Optimize].schedulers = []
         losses = list(trial.run(verbose=False).state_loss_map.values())[:steps]
     smoothed = _smooth(losses)
@@ -97,7 +98,7 @@ class _Raise(Op):
         self.losses: list[float] = []
 
     def setup(self) -> None:
-        optimize = next(place.piece for place in self.context._places if isinstance(place.piece, Optimize))
+        optimize = next(place.piece for place in running.run.places if isinstance(place.piece, Optimize))
         groups = [group for optimizer in optimize.optimizers for group in optimizer.param_groups]
         rates = [float(group.get("initial_lr", group["lr"])) for group in groups]  # A warm-up starts at 0.
         self.groups = [
@@ -107,7 +108,7 @@ class _Raise(Op):
 
     def between_batches(self) -> None:
         context, losses = self.context, self.losses
-        losses += losses_since(context, len(losses))
+        losses += running.run.state.history.losses_since(len(losses))
         over = len(losses) >= len(self.lrs) or context.progress.total_batches_processed >= self.most_batches
         if over or (losses and not losses[-1] <= min(losses) + _DIVERGED * (abs(losses[0]) or 1)):
             context.stop("the sweep is over", final=True)
@@ -124,7 +125,7 @@ def _smooth(losses: list[float]) -> list[float]:
 
 
 def _training_pieces(stage: Any) -> list[Any]:
-    pieces = stage._pieces() if isinstance(stage, Pipeline) else []
+    pieces = tree.parts(stage) if isinstance(stage, Pipeline) else []
     end = next((index for index, piece in enumerate(pieces) if isinstance(piece, Iteration)), -1)
     pieces = pieces[: end + 1]
     found = [inner for piece in pieces for inner in all_pieces(piece) if isinstance(inner, Optimize)]

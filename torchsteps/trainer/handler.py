@@ -8,23 +8,23 @@ import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import override
 
 from .. import writers as trackers
-from ..base import randomness
+from ..base import keys, randomness
 from ..base.errors import CheckpointError, PipeError, warn
+from ..base.keys import File
 from ..checkpoint.checkpoint import Checkpoint
+from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
 from ..ops.early_stop import EarlyStop
 from ..storage import store
 from .config import TrainConfig
 from .logger import Callback, Logger
-
-CONFIG_FILE = "config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,13 @@ class _Run:
     asked: Path
     config: "weakref.ref[TrainConfig]"
     model: "weakref.ref[Any]"
+
+
+class _Held:
+    """Keeps a model out of sight of ``nn.Module`` and of checkpoints."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.model = model
 
 
 _finished: dict[Path, _Run] = {}  # the runs that this process has finished, by their folders
@@ -57,14 +64,15 @@ class ConfigHandler(Op):
     7
     """
 
-    _per_place = _needs_records = True
+    placement = "copied"
+    needs_records = True
 
     def __init__(self, config: TrainConfig, model: nn.Module | None = None, facts: Mapping[str, Any] | None = None):
         super().__init__()
         if not isinstance(config, TrainConfig):
             raise PipeError(f"config must be a ts.TrainConfig, not {config!r}.")
         self.config, self.facts = config, dict(facts or {})
-        self._held = SimpleNamespace(model=model)  # out of sight of nn.Module and of checkpoints
+        self._held = _Held(model)
         self.folder = None if config.folder is None else self._choose_folder(Path(config.folder).expanduser(), model)
 
     def settings(self) -> dict[str, Any]:
@@ -100,40 +108,41 @@ class ConfigHandler(Op):
         """Seed a run that has not begun. A checkpoint then replaces both the seed and the generators' states."""
         context, seed = self.context, self.config.seed
         if self.folder is not None and seed is not None and self.config.resume is True and not context.dry:
-            if (saved := context._ranks.first(_saved_seed(self.folder))) not in (None, seed):
+            if (saved := running.run.ranks.first(_saved_seed(self.folder))) not in (None, seed):
                 raise CheckpointError(
                     f"{self.folder} holds another experiment: its seed was {saved}, and is now {seed}. Use another "
                     "folder, or start anew with resume=False."
                 )
-        if not context._state.opened and not context._state.interrupted and not context.dry:
+        if not running.run.state.has_begun and not running.run.state.interrupted and not context.dry:
             if seed is None:
-                seed = context._ranks.first(int(torch.randint(2**31, (), device="cpu")))
+                seed = running.run.ranks.first(int(torch.randint(2**31, (), device="cpu")))
             randomness.seed(seed)
-            context._state.seed = int(seed)
+            running.run.state.seed = int(seed)
 
-    def _wake(self) -> None:
+    @override
+    def before_batches(self) -> None:
         context = self.context
         self._tell_seed()
         if self.folder is not None and context.rank == 0 and not context.dry:
             self.folder.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({**self.settings(), "seed": context._state.seed}, indent=2)
-            draft = self.folder / f"{CONFIG_FILE}.partial"
+            text = json.dumps({**self.settings(), keys.CONFIG_SEED: running.run.state.seed}, indent=2)
+            draft = self.folder / f"{File.CONFIG}.partial"
             draft.write_text(f"{text}\n", encoding="utf-8")
-            draft.replace(self.folder / CONFIG_FILE)
+            draft.replace(self.folder / File.CONFIG)
 
     def teardown(self) -> None:
         """Remember that the folder holds this model's finished run."""
         context, model = self.context, self._held.model
-        self._tell_seed()  # A run that resumes as finished is not woken, but may still complete its logs.
+        self._tell_seed()  # A run that resumes as finished has no before_batches, but may still complete its logs.
         if self.folder and self.config.folder and model is not None and context.finished and not context.dry:
             _finished[_absolute(self.folder)] = _Run(
                 _absolute(self.config.folder), weakref.ref(self.config), weakref.ref(model)
             )
 
     def _tell_seed(self) -> None:
-        for place in self.context._places:
+        for place in running.run.places:
             if isinstance(place.piece, trackers.Writer) and place.piece.hyperparameters.get("seed", 0) is None:
-                place.piece.hyperparameters["seed"] = self.context._state.seed
+                place.piece.hyperparameters["seed"] = running.run.state.seed
 
     def _choose_folder(self, asked: Path, model: nn.Module | None) -> Path:
         first = _absolute(asked)
@@ -154,9 +163,9 @@ class ConfigHandler(Op):
         settings = {key: value for key, value in self.settings().items() if key not in left_out and value is not None}
         settings.setdefault("seed", None)  # The run fills it in.
         builders = {
-            "csv": lambda: trackers.CSV(folder / "metrics.csv", hyperparameters=settings),
-            "jsonl": lambda: trackers.JSONL(folder / "metrics.jsonl", hyperparameters=settings),
-            "tensorboard": lambda: trackers.TensorBoard(folder / "tensorboard", hyperparameters=settings),
+            "csv": lambda: trackers.CSV(folder / File.CSV, hyperparameters=settings),
+            "jsonl": lambda: trackers.JSONL(folder / File.JSONL, hyperparameters=settings),
+            "tensorboard": lambda: trackers.TensorBoard(folder / File.TENSORBOARD, hyperparameters=settings),
             "mlflow": lambda: trackers.MLflow(name=folder.name or None, hyperparameters=settings),
             "wandb": lambda: trackers.WandB(name=folder.name or None, folder=self.folder, hyperparameters=settings),
         }
@@ -173,8 +182,8 @@ def _absolute(folder: str | os.PathLike[str]) -> Path:
 def _saved_seed(folder: Path) -> int | None:
     """The seed of the run that would be resumed from this folder."""
     try:
-        settings = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
-        return int(settings["seed"]) if store.checkpoints(folder) else None
+        settings = json.loads((folder / File.CONFIG).read_text(encoding="utf-8"))
+        return int(settings[keys.CONFIG_SEED]) if store.checkpoints(folder) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

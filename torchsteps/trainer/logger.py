@@ -11,10 +11,12 @@ from torch import nn
 
 from ..base.errors import PipeError, check_choice, check_count
 from ..base.tensors import describe
+from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
+from ..core.piece.slot import slot_of
 from ..core.results.state import Loop
 from ..core.results.values import Named, Record, as_named, join
-from ..drivers.iteration.iteration import Iteration
+from ..drivers.iteration.iteration import Iteration, position_of
 
 POINTS = tuple(f"{what}_{when}" for what in ("run", "epoch", "batch", "validation") for when in ("start", "end"))
 
@@ -51,10 +53,10 @@ class Callback:
 
 
 class Logger(Op):
-    """Owns writers and callbacks. It stands after ``Epoch``.
+    """Owns writers and callbacks. It goes after ``Epoch``.
 
-    Writers get every record, and are closed when the run ends. Callbacks run on every rank, and their cadences go
-    on after a resume. ``"run_start"`` and ``"run_end"`` come once in each ``run()``, the latter unless it fails.
+    Writers get every record, and are closed when the run ends. Callbacks run on every rank, and their cadences continue
+    after a resume. ``"run_start"`` and ``"run_end"`` come once in each ``run()``, the latter unless it fails.
 
     Args:
         writers: Any of ``ts.writers``.
@@ -68,8 +70,9 @@ class Logger(Op):
     3 ['valid/loss']
     """
 
-    _per_place = _needs_records = True
-    _transient = ("_live",)
+    placement = "copied"
+    needs_records = True
+    run_only = ("_live",)
     _live: "_Live"
 
     def __init__(self, writers: Iterable[Piece] = (), callbacks: Iterable[Callback | Callable[..., Any]] = ()) -> None:
@@ -83,19 +86,19 @@ class Logger(Op):
 
     def setup(self) -> None:
         """Listen to the iterations, but only for the points that have a callback."""
-        vars(self)["_live"] = live = _Live()
-        places = self.context._places
+        self._live = live = _Live()
+        places = running.run.places
         for callback in () if self.context.dry else self.callbacks:
             live.calls.setdefault(callback.on, []).append((callback, _arguments(callback.function)))
         for iteration in dict.fromkeys(place.piece for place in places if isinstance(place.piece, Iteration)):
-            loop, hooks = iteration._position.loop, live.hooks
+            loop, hooks = position_of(iteration).loop, live.hooks
             if "epoch_start" in live.calls or "validation_start" in live.calls:
                 hooks.enter_context(iteration.register_forward_pre_hook(self._before_pass))
             if "validation_end" in live.calls and not loop.trains:
                 hooks.enter_context(iteration.register_forward_hook(self._after_validation))
             if "batch_start" in live.calls and loop.trains:
                 # The outermost piece on the iteration's left is the first to be called in each batch.
-                body = iteration._pass.body.piece
+                body = slot_of(iteration).body.piece
                 hooks.enter_context(body.register_forward_pre_hook(partial(self._before_batch, loop)))
 
     def between_batches(self) -> None:
@@ -103,13 +106,15 @@ class Logger(Op):
         live = self._live
         if not live.started:
             live.started = True
-            live.ended = {loop: loop.turn for loop in self.context._loops}
+            live.ended = {loop: loop.batches_begun for loop in running.run.loops}
             self._call("run_start")
         elif "batch_end" in live.calls:
-            loop = self.context._loop
-            if loop.trains and live.ended[loop] != loop.turn:
-                live.ended[loop] = loop.turn
-                self._call("batch_end", loop.turn, {} if loop.loss is None else {join(loop.prefix, "loss"): loop.loss})
+            loop = running.run.loop
+            if loop.trains and live.ended[loop] != loop.batches_begun:
+                live.ended[loop] = loop.batches_begun
+                self._call(
+                    "batch_end", loop.batches_begun, {} if loop.loss is None else {join(loop.prefix, "loss"): loop.loss}
+                )
 
     def forward(self, record: Record) -> None:
         """Hand the record to the writers, and call back if it ends an epoch."""
@@ -125,24 +130,24 @@ class Logger(Op):
             self._call("run_end", 1, self.context.report().last)
 
     def _before_pass(self, iteration: Any, args: Any) -> None:
-        loop, state = iteration._position.loop, self.context._state
-        if iteration._position.in_pass:  # It was begun before a stop.
+        loop, state = position_of(iteration).loop, running.run.state
+        if position_of(iteration).in_pass:  # It was begun before a stop.
             return
-        if state.opened and not state.done and not loop.nested:
+        if state.has_begun and not state.finished_stages and not loop.is_nested:
             self._call("epoch_start", state.epoch + 1)
         if not loop.trains:
             self._call("validation_start", loop.progress.epochs.total.completed + 1)
 
     def _after_validation(self, iteration: Any, args: Any, result: Any) -> None:
         values = Named()
-        values.include(iteration._position.loop.prefix, as_named(result))
+        values.include(position_of(iteration).loop.prefix, as_named(result))
         self._call("validation_end", iteration.progress.epochs.total.completed, values)
 
     def _before_batch(self, loop: Loop, piece: Piece, args: Any) -> None:
         # A step may serve other loops too, and be called several times for one batch.
-        if self.context._loop is loop and self._live.begun != (loop, loop.turn):
-            self._live.begun = loop, loop.turn
-            self._call("batch_start", loop.turn)
+        if running.run.loop is loop and self._live.begun != (loop, loop.batches_begun):
+            self._live.begun = loop, loop.batches_begun
+            self._call("batch_start", loop.batches_begun)
 
     def _call(self, point: str, count: int = 1, values: Mapping[str, Any] | None = None) -> None:
         context = self.context

@@ -1,7 +1,10 @@
 """Watching a run live."""
 
-from ..core.context.context import Context
+from typing import Any, ClassVar
+
+from ..core.context.context import running
 from ..core.piece.piece import Op
+from ..core.piece.slot import ClassOnly
 from ..core.results.report import Report
 from ..core.results.values import Record
 
@@ -20,8 +23,10 @@ class Monitor(Op):
     epoch 1 is over at step 8
     """
 
-    _shared = _needs_records = True
-    _seen: int | None = None  # the latest step that it has been told of
+    placement: ClassVar[Any] = ClassOnly("shared")
+    needs_records = True
+    run_only = ("__seen",)
+    __seen: int | None = None  # the latest step that it has been told of
 
     def on_start(self) -> None:
         """Called before the first batch of each ``run()``. After a resume, ``self.context.report()`` has the past."""
@@ -35,37 +40,25 @@ class Monitor(Op):
     def on_end(self, report: Report) -> None:
         """Called when ``run()`` ends or is stopped, but not when it fails."""
 
-    def setup(self) -> None:
-        """Start anew."""
-        self._seen = None
-
     def between_batches(self) -> None:
         """Pass on the start of the run, and the steps."""
         context = self.context
-        if self._seen is None:
+        if self.__seen is None:
             if context.rank == 0 and not context.dry:
-                self._seen = context.step
+                self.__seen = context.step
                 self.on_start()
-        elif self._seen != context.step and type(self).on_step is not Monitor.on_step:
-            for step, loss in enumerate(losses_since(context, self._seen), self._seen + 1):
+        elif self.__seen != context.step and type(self).on_step is not Monitor.on_step:
+            for step, loss in enumerate(running.run.state.history.losses_since(self.__seen), self.__seen + 1):
                 self.on_step(step, loss)
-            vars(self)["_seen"] = context.step
+            self.__seen = context.step
 
     def forward(self, record: Record) -> None:
         """Pass the record on."""
-        if self._seen is not None:
+        if self.__seen is not None:
             self.between_batches()
             self.on_record(record)
 
     def teardown(self) -> None:
         """Pass on the end of the run."""
-        if self._seen is not None and self.context.error is None and type(self).on_end is not Monitor.on_end:
+        if self.__seen is not None and self.context.error is None and type(self).on_end is not Monitor.on_end:
             self.on_end(self.context.report())
-
-
-def losses_since(context: Context, step: int) -> list[float]:
-    """The losses of the steps after this one, without a copy of all before them."""
-    column = context._state.history.losses
-    if column.count - step <= 1:
-        return [column.last()] if column.count > step else []
-    return column.tensor()[step:].tolist()

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..base import ranks
-from ..base.errors import PipeError, check_count, offer
+from ..base import keys, ranks
+from ..base.errors import PipeError, check_count, did_you_mean
 from ..base.modules import is_metric
-from ..base.tensors import describe
+from ..base.tensors import available, describe
 from ..core.piece.piece import Piece
+from ..core.piece.slot import role
 from ..core.results.values import join
 from ..data import inspection
 from ..data.batches import Batches, is_plain_tensor_dataset
-from ..drivers.iteration.participants import _with_index
 from ..ops.select import Select
 from ..ops.totals import Mean
 from ..pipes.pipeline import pipe
@@ -38,14 +38,17 @@ class TrainerStep(Step):
         return self.compute(module, self.criterion, batch)
 
 
+@role(saved_as=keys.Piece.TRAIN_STEP)
 class TrainStep(TrainerStep):
     """With gradients."""
 
 
+@role(saved_as=keys.Piece.EVAL_STEP)
 class EvalStep(TrainerStep):
     """Without gradients."""
 
 
+@role(saved_as=keys.Piece.SEARCH_STEP)
 class SearchStep(TrainerStep):
     """The step of gradient-free training. It puts the model in train mode as any training step does."""
 
@@ -64,13 +67,13 @@ class PredictStep(TrainerStep):
 def choose_device(asked: torch.device | str | int | None) -> torch.device:
     if asked is None:
         best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        return _with_index(ranks.local_device() or best or torch.device("cpu"))
+        return available(ranks.local_device() or best or torch.device("cpu"))
     try:
         device = torch.device(asked)
     except (RuntimeError, TypeError) as error:
         raise PipeError(f"torch_device must be a device such as 'cpu' or 'cuda:0', not {asked!r}: {error}") from error
     own = ranks.local_device()
-    return _with_index(own if own and device == torch.device(own.type) else device)
+    return available(own if own and device == torch.device(own.type) else device)
 
 
 def check_model(model: Any, *loss_fn: Any) -> None:
@@ -96,7 +99,7 @@ def batches_of(data: Any, batch_size: int | None, shuffle: bool) -> Any:
         return Batches(*data, batch_size=size, shuffle=shuffle)
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)
-    if inspection._is_map_style(data) or (isinstance(data, list) and batch_size is not None):
+    if inspection.is_map_style(data) or (isinstance(data, list) and batch_size is not None):
         if not len(data):
             raise PipeError(f"The dataset ({type(data).__name__}) is empty. Check how it was made.")
         return DataLoader(data, size, shuffle=shuffle)
@@ -131,4 +134,4 @@ def check_watched(name: str, stages: Mapping[str, Any]) -> None:
     """Refuse a name that no stage can report. ``stages`` holds the names of each one's branches."""
     names = [join(stage, branch) for stage, branches in stages.items() for branch in branches or ["loss"]]
     if not any(f"{name}/".startswith(f"{known}/") for known in names):
-        raise PipeError(f"The config watches {name!r}, which this run does not report. {offer(name, names)}")
+        raise PipeError(f"The config watches {name!r}, which this run does not report. {did_you_mean(name, names)}")

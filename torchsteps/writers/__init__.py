@@ -1,4 +1,4 @@
-"""Ops after ``Epoch`` that write a run's records to a file or a tracker. A resumed run goes on in the same log."""
+"""Ops after ``Epoch`` that write a run's records to a file or a tracker. A resumed run continues the same log."""
 
 from .entry import Entry
 from .files import CSV, JSONL

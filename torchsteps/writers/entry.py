@@ -78,6 +78,11 @@ class Entry:
         return results
 
 
+def refused(entry: Entry) -> dict[str, str]:
+    """The values that it could not convert, and why."""
+    return entry._refused
+
+
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of nested mappings, their names joined with a slash."""
     for key, value in values.items():

@@ -11,15 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..base import keys
 from ..base.errors import PipeError, warn
 from .entry import Entry
-from .writer import Writer, check_path, unreserved
+from .writer import Writer, check_path, draws_nothing, unreserved
 
 
 class _File(Writer):
     """Each row goes to the system at once, so a killed run's file is never behind its checkpoint."""
 
-    _transient = (*Writer._transient, "_file")
+    run_only = ("_file",)
     _file: BinaryIO
 
     def __init__(self, path: str | os.PathLike[str], *, hyperparameters: Mapping[str, Any] | None = None) -> None:
@@ -58,13 +59,14 @@ class _File(Writer):
         self._file.flush()
 
     def _rows(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """The rows that are whole."""
+        """The rows that are complete."""
         return (line for line in lines if line.endswith(b"\n"))
 
     def _index(self, row: bytes) -> int:
         raise NotImplementedError
 
 
+@draws_nothing
 class JSONL(_File):
     """Writes each record's numbers, text and histograms as one line of JSON.
 
@@ -81,8 +83,6 @@ class JSONL(_File):
     [4, 8]
     """
 
-    _write_draws = False
-
     def write(self, entry: Entry) -> None:
         """Add a line."""
         values: dict[str, Any] = {
@@ -98,9 +98,10 @@ class JSONL(_File):
             self._append(f"{json.dumps(row, allow_nan=False)}\n".encode())
 
     def _index(self, row: bytes) -> int:
-        return int(json.loads(row)["record"])
+        return int(json.loads(row)[keys.LOG_RECORD])
 
 
+@draws_nothing
 class CSV(_File):
     """Writes each record's numbers and text as one row of a table. A name that comes late gets its column then.
 
@@ -115,11 +116,10 @@ class CSV(_File):
     'record,epoch,step,train/loss,valid/loss\\n'
     """
 
-    _transient = (*_File._transient, "_columns")
-    _write_draws = False
+    run_only = ("_columns",)
 
     def open(self) -> int:
-        """Take up the file and its columns."""
+        """Reopen the file and its columns."""
         held = super().open()
         self._file.seek(0)
         header = next(self._rows(self._file), b"").decode("utf-8-sig")
@@ -136,7 +136,7 @@ class CSV(_File):
             self._append(_line(row.get(name, "") for name in self._columns))
 
     def _widen(self, names: list[str]) -> None:
-        """Write the table anew beside the old one, so that a kill leaves one or the other."""
+        """Write the table again beside the old one, so that a kill leaves one or the other."""
         path = Path(self._file.name)
         if (aside := _aside(path, self.context.run_id)).exists():  # A run that began later has taken the path.
             path = aside
@@ -163,7 +163,7 @@ class CSV(_File):
 
 
 def _when(entry: Entry) -> dict[str, Any]:
-    return {"record": entry.index, "epoch": entry.epoch, "step": entry.step}
+    return keys.LOG_ROW.pack(entry.index, entry.epoch, entry.step)
 
 
 def _line(cells: Iterable[Any]) -> bytes:
@@ -197,7 +197,7 @@ def _aside(path: Path, run_id: str) -> Path:
 
 def _owner(path: Path) -> str | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        run_id = str(json.loads(_label(path).read_bytes())["run_id"])
+        run_id = str(json.loads(_label(path).read_bytes())[keys.LOG_RUN_ID])
         return run_id if run_id.isalnum() else None
     return None
 
@@ -214,7 +214,7 @@ def _claim(path: Path, run_id: str, hyperparameters: Mapping[str, Any]) -> None:
         with suppress(FileNotFoundError):
             _label(path).replace(_label(aside))
         warn(f"{path} was not written by this run, so it is now {aside.name}.")
-    label = json.dumps({"run_id": run_id, "hyperparameters": hyperparameters}, indent=2)
+    label = json.dumps(keys.LOG_LABEL.pack(run_id, hyperparameters), indent=2)
     _draft(_label(path), [f"{label}\n".encode()]).replace(_label(path))
     if _owner(own := _aside(path, run_id)) == run_id and own.exists():
         own.replace(path)

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..base import keys
 from ..base.errors import PipeError
 from .entry import Entry
 from .writer import Writer, check_text, need
 
-RUN_TAG, SENT_TAG = "torchsteps.run_id", "torchsteps.sent"
 _METRICS, _PARAMS, _NAME, _VALUE = 1000, 100, 250, 6000  # MLflow's limits for one request
 
 
@@ -46,7 +46,7 @@ class MLflow(Writer):
     MLflow('digits')
     """
 
-    _transient = (*Writer._transient, "_link")
+    run_only = ("_link",)
     _link: _Link
 
     def __init__(
@@ -75,11 +75,11 @@ class MLflow(Writer):
 
         client, run_id = MlflowClient(self.tracking_uri), self.context.run_id
         experiment = _experiment(client, self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "torchsteps")
-        if found := client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{run_id}'", max_results=1):
+        if found := client.search_runs([experiment], f"tags.`{keys.MLFLOW_RUN_TAG}` = '{run_id}'", max_results=1):
             run = found[0]
             client.update_run(run.info.run_id, status="RUNNING")
         else:
-            run = client.create_run(experiment, tags={**self.tags, RUN_TAG: run_id}, run_name=self.name)
+            run = client.create_run(experiment, tags={**self.tags, keys.MLFLOW_RUN_TAG: run_id}, run_name=self.name)
         self._link = _Link(client, run.info.run_id, _sent(client, run))
         self._write_hyperparameters(run.data.params)
         return self._link.sent
@@ -113,14 +113,14 @@ class MLflow(Writer):
         # The metrics and a tag cannot be stored as one. So the tag goes first, and names a metric by which a
         # resumed run can tell whether the rest arrived.
         last = link.buffer[-1]
-        note = {"before": link.sent, "after": link.written, "proof": [last.key, last.step, last.timestamp]}
-        link.client.set_tag(link.run, SENT_TAG, json.dumps(note), synchronous=True)
+        note = keys.MLFLOW_SENT.pack(link.sent, link.written, [last.key, last.step, last.timestamp])
+        link.client.set_tag(link.run, keys.MLFLOW_SENT_TAG, json.dumps(note), synchronous=True)
         for start in range(0, len(link.buffer), _METRICS):
             link.client.log_batch(link.run, metrics=link.buffer[start : start + _METRICS], synchronous=True)
         link.buffer, link.sent = [], link.written
 
     def close(self) -> None:
-        """Mark the run as finished, failed, or killed if it was stopped and can go on."""
+        """Mark the run as finished, failed, or killed if it was stopped and can be resumed."""
         if link := vars(self).pop("_link", None):
             context = self.context
             link.client.set_terminated(
@@ -154,12 +154,11 @@ def _experiment(client: Any, name: str) -> str:
 
 
 def _sent(client: Any, run: Any) -> int:
-    if SENT_TAG not in run.data.tags:
+    if keys.MLFLOW_SENT_TAG not in run.data.tags:
         return 0
-    note = json.loads(run.data.tags[SENT_TAG])
-    key, *mark = note["proof"]
+    before, after, (key, *mark) = keys.MLFLOW_SENT.unpack(json.loads(run.data.tags[keys.MLFLOW_SENT_TAG]))
     arrived = any([metric.step, metric.timestamp] == mark for metric in client.get_metric_history(run.info.run_id, key))
-    return int(note["after" if arrived else "before"])
+    return int(after if arrived else before)
 
 
 def _legal(name: str) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .entry import Entry, png
-from .writer import Writer, check_path, need
+from .writer import Writer, check_path, draws_nothing, need
 
 _HEAD, _TAIL = 12, 4  # bytes around an event: its length and a checksum, and another checksum
 
 
+@draws_nothing
 class TensorBoard(Writer):
     """Writes numbers, text, images, histograms and hyperparameters for ``tensorboard --logdir``.
 
@@ -27,8 +28,7 @@ class TensorBoard(Writer):
     """
 
     # torch's SummaryWriter is not used: it writes from a thread, so a kill loses events that a checkpoint has passed.
-    _transient = (*Writer._transient, "_file")
-    _write_draws = False
+    run_only = ("_file",)
     _file: Any
 
     def __init__(self, folder: str | os.PathLike[str], *, hyperparameters: Mapping[str, Any] | None = None) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import PipeError, check_choice, offer
+from ..base import keys
+from ..base.errors import PipeError, check_choice, did_you_mean
 from .entry import Entry
 from .wandb_files import Journal, steps
 from .writer import Writer, check_path, check_text, need, unreserved
@@ -35,7 +36,7 @@ class WandB(Writer):
     WandB('digits')
     """
 
-    _transient = (*Writer._transient, "_tracker", "_journal")
+    run_only = ("_tracker", "_journal")
     _tracker: Any
     _journal: Journal | None = None
 
@@ -81,7 +82,7 @@ class WandB(Writer):
             held = max((step + 1 for path in paths for step in steps(path)), default=0)
         else:
             held = run.step
-        self._journal = Journal(home / f"torchsteps-{run_id}.jsonl", range(held, self.context.records))
+        self._journal = Journal(home / keys.WANDB_JOURNAL.format(run_id), range(held, self.context.records))
         return held
 
     def write(self, entry: Entry) -> None:
@@ -136,4 +137,4 @@ def _check_options(options: Mapping[str, Any]) -> None:
                 "hyperparameters= gives the config, and folder= the dir."
             )
         if name not in known:
-            raise PipeError(f"wandb.init has no argument {name!r}. {offer(name, known)}")
+            raise PipeError(f"wandb.init has no argument {name!r}. {did_you_mean(name, known)}")

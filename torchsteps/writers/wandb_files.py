@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..base import keys
 from .entry import Entry, Histogram, png
 
 _BLOCK, _HEADER = 32768, 7  # An offline run is a LevelDB log, behind a header of its own.
@@ -22,17 +23,18 @@ class Journal:
 
     def __init__(self, path: Path, lacking: range) -> None:
         self._path = path
-        self._lost: dict[int, dict[str, Any]] = {}
+        self._lost: dict[int, list[Any]] = {}
         with suppress(FileNotFoundError), path.open("rb") as lines:
             for line in lines:
                 with suppress(ValueError):  # a torn line
-                    if (row := json.loads(line))["index"] in lacking:
-                        self._lost[row["index"]] = row
+                    index, *row = keys.WANDB_ROW.unpack(json.loads(line))
+                    if index in lacking:
+                        self._lost[index] = row
 
     def keep(self, entry: Entry) -> None:
         if entry.texts or entry.images or entry.histograms:
-            row = {name: getattr(entry, name) for name in ("index", "epoch", "step", "texts", "histograms")}
-            row["images"] = {name: base64.b64encode(png(image)).decode() for name, image in entry.images.items()}
+            images = {name: base64.b64encode(png(image)).decode() for name, image in entry.images.items()}
+            row = keys.WANDB_ROW.pack(entry.index, entry.epoch, entry.step, entry.texts, entry.histograms, images)
             with self._path.open("a", encoding="ascii") as file:
                 file.write(f"\n{json.dumps(row)}")  # The break comes first, in case the line before is torn.
 
@@ -41,10 +43,10 @@ class Journal:
         from PIL import Image
 
         for index in sorted(index for index in self._lost if index <= until):
-            row = self._lost[index]
-            entry = Entry(row["texts"], row["epoch"], row["step"], index)
-            entry.images = {name: Image.open(io.BytesIO(base64.b64decode(x))) for name, x in row["images"].items()}
-            entry.histograms = {name: Histogram(*fields) for name, fields in row["histograms"].items()}
+            epoch, step, texts, histograms, images = self._lost[index]
+            entry = Entry(texts, epoch, step, index)
+            entry.images = {name: Image.open(io.BytesIO(base64.b64decode(x))) for name, x in images.items()}
+            entry.histograms = {name: Histogram(*fields) for name, fields in histograms.items()}
             yield entry
             del self._lost[index]
 

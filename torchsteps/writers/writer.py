@@ -8,23 +8,28 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from ..base import randomness
 from ..base.errors import PipeError, require, warn
 from ..base.tensors import describe, to_python
+from ..core.context.context import running
 from ..core.piece.piece import Op
+from ..core.piece.slot import ClassOnly, label_of
 from ..core.results.history import History
 from ..core.results.values import Record
-from .entry import Entry, flatten
+from .entry import Entry, flatten, refused
 
+W = TypeVar("W", bound=type)
 FLUSH_SECONDS = 2.0
 RETRY_SECONDS = 30.0
+# Classes whose write is known to draw no random number. Keeping the generators' states costs more than writing a row.
+_draws_nothing: set[type] = set()
 
 
 @dataclass
-class _Session:
-    """How a writer stands with its log during one ``run()``."""
+class _LogState:
+    """The state of a writer's log during one ``run()``."""
 
     is_open: bool = False
     held: int = 0  # the records below this number are in the log
@@ -37,7 +42,7 @@ class Writer(Op):
     """The base class of the ops that write records to a file or a tracker. Override ``write``.
 
     The methods are called on rank 0 only, and never under ``run.check()``. Random numbers that they draw leave the
-    run's own as they were. If one of them raises, the writer warns, the training goes on, and the log is opened again
+    run's own as they were. If one of them raises, the writer warns, the training continues, and the log is opened again
     later.
 
     Args:
@@ -52,14 +57,10 @@ class Writer(Op):
     8 ['train/loss']
     """
 
-    _per_place = _needs_records = True
-    _transient: ClassVar[tuple[str, ...]] = ("_session",)
-    _session: _Session | None = None
-    _write_draws: ClassVar[bool] = True  # Keeping the generators' states costs more than writing a row.
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls._write_draws = vars(cls).get("_write_draws", True)  # No class can vouch for its subclasses.
+    placement: ClassVar[Any] = ClassOnly("copied")
+    needs_records = True
+    run_only: ClassVar[tuple[str, ...]] = ("__log",)
+    __log: _LogState | None = None
 
     def __init__(self, *, hyperparameters: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -93,81 +94,81 @@ class Writer(Op):
 
     def setup(self) -> None:
         """Leave the log alone for now: which run this is, is only known once a checkpoint is loaded."""
-        self._session = _Session() if self.context.rank == 0 and not self.context.dry else None
+        self.__log = _LogState() if self.context.rank == 0 and not self.context.dry else None
 
     def between_batches(self) -> None:
         """Open or flush the log, if that is due."""
-        session = self._session
-        if session is not None and time.monotonic() >= session.due:
-            self._attempt(session, self._flush if session.is_open else self._open)
+        log = self.__log
+        if log is not None and time.monotonic() >= log.due:
+            self.__attempt(log, self.__flush if log.is_open else self.__open)
 
     def forward(self, record: Record) -> None:
         """Write the record, unless the log has it from before a kill."""
         if not isinstance(record, Record):
             raise PipeError(
-                f"{self._label()} takes whole records, but got {describe(record)}. Pipe it straight after Epoch: "
-                f"stages | ts.Epoch(n) | {self._label()}(...)."
+                f"{label_of(self)} takes whole records, but got {describe(record)}. Pipe it straight after Epoch: "
+                f"stages | ts.Epoch(n) | {label_of(self)}(...)."
             )
-        session = self._session
-        if session is None:
+        log = self.__log
+        if log is None:
             return
-        if not session.is_open:
+        if not log.is_open:
             self.between_batches()
-        if session.is_open and record and record.index >= session.held:
+        if log.is_open and record and record.index >= log.held:
             entry = Entry(record, record.epoch, record.step, record.index)
-            self._attempt(session, lambda session: self._write(session, entry), self._write_draws)
-            for name in sorted(entry._refused.keys() - session.refused):
-                session.refused.add(name)
+            self.__attempt(log, lambda log: self.__write(log, entry), type(self) not in _draws_nothing)
+            for name in sorted(refused(entry).keys() - log.refused):
+                log.refused.add(name)
                 warn(
-                    f"{self._label()} leaves out {name!r}, which is {entry._refused[name]}. Writers take numbers, "
+                    f"{label_of(self)} leaves out {name!r}, which is {refused(entry)[name]}. Writers take numbers, "
                     "text, real arrays, images and figures."
                 )
 
     def teardown(self) -> None:
         """Complete the log and close it."""
-        session, self._session = self._session, None
-        if session is None:
+        log, self.__log = self.__log, None
+        if log is None:
             return
         # A run that resumes as finished has no batch boundary, yet a kill may have cost its log the last records.
-        if not session.is_open and (session.failures or (self.context.error is None and self.context.records)):
-            self._attempt(session, self._open)
-        if session.is_open:
-            self._attempt(session, self._close)
+        if not log.is_open and (log.failures or (self.context.error is None and self.context.records)):
+            self.__attempt(log, self.__open)
+        if log.is_open:
+            self.__attempt(log, self.__close)
 
-    def _open(self, session: _Session) -> None:
+    def __open(self, log: _LogState) -> None:
         held = self.open()
-        session.is_open, session.held, session.due = True, held or 0, math.inf
+        log.is_open, log.held, log.due = True, held or 0, math.inf
         context = self.context
         # Under Every, the records that the log lacks were left out on purpose.
-        thinned = any(place.piece is self and place.scope.around for place in context._places)
+        thinned = any(place.piece is self and place.scope.around for place in running.run.places)
         if held is not None and held < context.records and not thinned:
-            for entry in _entries(context._state.history, held):
-                self._write(session, entry)
+            for entry in _entries(running.run.state.history, held):
+                self.__write(log, entry)
 
-    def _write(self, session: _Session, entry: Entry) -> None:
+    def __write(self, log: _LogState, entry: Entry) -> None:
         self.write(entry)
-        session.due = min(session.due, time.monotonic() + FLUSH_SECONDS)
+        log.due = min(log.due, time.monotonic() + FLUSH_SECONDS)
 
-    def _flush(self, session: _Session) -> None:
+    def __flush(self, log: _LogState) -> None:
         self.flush()
-        session.due = math.inf
+        log.due = math.inf
 
-    def _close(self, session: _Session) -> None:
+    def __close(self, log: _LogState) -> None:
         self.flush()
         self.close()
 
-    def _attempt(self, session: _Session, action: Callable[[_Session], None], draws: bool = True) -> None:
+    def __attempt(self, log: _LogState, action: Callable[[_LogState], None], draws: bool = True) -> None:
         with randomness.preserved() if draws else nullcontext():
             try:
-                action(session)
+                action(log)
             except Exception as error:
                 with suppress(Exception):
                     self.close()
                 # Each try at a dead server may block for long, so they get rarer.
-                session.is_open, session.due = False, time.monotonic() + RETRY_SECONDS * 2 ** min(session.failures, 7)
-                session.failures += 1
-                if session.failures == 1 or self._session is None:
-                    then = "The training goes on, and it will try again." if self._session else "Its log is incomplete."
+                log.is_open, log.due = False, time.monotonic() + RETRY_SECONDS * 2 ** min(log.failures, 7)
+                log.failures += 1
+                if log.failures == 1 or self.__log is None:
+                    then = "The training goes on, and it will try again." if self.__log else "Its log is incomplete."
                     warn(f"{self!r} failed ({type(error).__name__}: {error}). {then}")
 
 
@@ -187,6 +188,12 @@ def _plain(value: Any) -> Any:
     value = to_python(value)
     is_plain = type(value) in (bool, int, type(None)) or (type(value) is float and math.isfinite(value))
     return value if is_plain else str(value)
+
+
+def draws_nothing(cls: W) -> W:
+    """Vouch for a class, and not for its subclasses."""
+    _draws_nothing.add(cls)
+    return cls
 
 
 def need(extra: str, *modules: str) -> None:

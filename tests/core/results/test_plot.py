@@ -3,10 +3,10 @@ import math
 import pytest
 from matplotlib import pyplot
 from PIL import Image
-from tests.core.results.test_report import by_hand
 
 import torchsteps as ts
 from tests import common
+from tests.core.results.test_report import by_hand
 from tests.writers.logs import stages
 
 

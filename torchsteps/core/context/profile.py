@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...base.torch_private import profiler_enabled
 from ..results.values import join
 
 _DATA = "data"
@@ -57,7 +58,7 @@ class Profiler:
                 return call(*args, **kwargs)
             outer, self._inner, start = self._inner, 0.0, self._now()
             try:
-                if not torch._C._autograd._profiler_enabled():
+                if profiler_enabled and not profiler_enabled():
                     return call(*args, **kwargs)
                 with torch.profiler.record_function(name):
                     return call(*args, **kwargs)

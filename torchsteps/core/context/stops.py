@@ -1,67 +1,97 @@
-"""Turning a signal into a stop at the next batch boundary."""
+"""Where it is decided that a run ends."""
 
-import signal
-import sys
-import threading
-from types import FrameType
-from typing import Any
+import time
+from dataclasses import dataclass
 
-from ..results.state import Stop
-from .context import Context
+from ...base.ranks import Ranks
+from ..results.state import RunState
 
 
-class _Interrupt(KeyboardInterrupt, SystemExit):
-    """Ctrl-C in a script: ``except KeyboardInterrupt`` catches it, and if none does the status is 130."""
+@dataclass(frozen=True)
+class Stop:
+    """A request to end the run."""
+
+    reason: str
+    final: bool = False
+    signal: int | None = None
 
 
-def ipython() -> Any:
-    """The IPython shell that runs this code, if one does."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+class Stopped(BaseException):
+    """Unwinds a run from a batch boundary. No ``except Exception`` of a user's driver catches it."""
 
 
-def _interactive() -> bool:
-    return ipython() is not None or hasattr(sys, "ps1") or bool(sys.flags.inspect)
+class Stops:
+    """A run ends after its epochs, or at the first batch boundary at which all ranks know of a request to stop.
 
+    Ranks learn that there is one from votes, which travel with other messages, and then exchange it in :meth:`sync`.
+    The votes also carry rank 0's clock, so that all ranks decide alike by it.
+    """
 
-class Deferred:
-    """Holds back the given signals until :meth:`deliver`. A second Ctrl-C raises at once."""
+    def __init__(self, state: RunState, ranks: Ranks) -> None:
+        self._state, self._ranks = state, ranks
+        self.epochs: int | None = None
+        self.request: Stop | None = None  # this rank's
+        self.agreed: Stop | None = None  # the request, once all ranks know it
+        self.requested_somewhere = False
+        self._started, self._agreed_elapsed = time.monotonic(), 0.0
 
-    def __init__(self, context: Context, *numbers: int) -> None:
-        self._context = context
-        self._interrupted = False
-        self._previous: dict[int, Any] = {}
-        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-            for number in numbers:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._handle)
+    @property
+    def complete(self) -> bool:
+        """Whether the run has made all its epochs."""
+        return self.epochs is not None and self._state.epoch >= self.epochs
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT:
-            if self._interrupted:
-                raise KeyboardInterrupt
-            self._interrupted = True
-        # The signal may have gone to a loader's workers too, and torch raises wherever we are when one dies.
-        child = getattr(signal, "SIGCHLD", None)
-        if child and child not in self._previous and callable(signal.getsignal(child)):
-            self._previous[child] = signal.signal(child, lambda *_: None)
-        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        self._context._ask_to_stop(Stop(name, signal=number))
+    @property
+    def finished(self) -> bool:
+        return self._state.ended is not None or self.complete
 
-    def restore(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-        self._previous = {}
+    @property
+    def reason(self) -> str | None:
+        if self.complete:
+            return None
+        return self._state.ended[0] if self._state.ended else self.agreed.reason if self.agreed else None
 
+    @property
+    def elapsed(self) -> float:
+        return self._agreed_elapsed if self._ranks.size > 1 else time.monotonic() - self._started
 
-def deliver(number: int) -> None:
-    """Call the user's own handler of a signal that was held back, and end as that signal would."""
-    handler = signal.getsignal(number)
-    if callable(handler) and handler is not signal.default_int_handler:
-        handler(number, sys._getframe())
-    if number != signal.SIGINT:
-        raise SystemExit(128 + number)
-    if _interactive():
-        raise KeyboardInterrupt("stopped between two batches; run() goes on from here")
-    interrupt = _Interrupt()
-    interrupt.code = 128 + number
-    raise interrupt
+    @property
+    def signal(self) -> int | None:
+        """The signal that has asked for the stop, if one has."""
+        return next((stop.signal for stop in (self.agreed, self.request) if stop and stop.signal), None)
+
+    def ask(self, stop: Stop) -> None:
+        if old := self.request:
+            # A final stop must be remembered, and a signal must still end the process.
+            reason = stop.reason if stop.final and not old.final else old.reason
+            stop = Stop(reason, old.final or stop.final, old.signal or stop.signal)
+        self.request = stop
+        if self._ranks.size == 1:
+            self.agreed = stop
+
+    def vote(self) -> tuple[float, float]:
+        """Two numbers, to be summed over the ranks and handed to :meth:`count_votes`."""
+        return self.request is not None, time.monotonic() - self._started if self._ranks.rank == 0 else 0.0
+
+    def count_votes(self, requests: float, elapsed: float) -> None:
+        self.requested_somewhere, self._agreed_elapsed = requests > 0, elapsed
+
+    def sync(self) -> None:
+        """Let all ranks learn of each other's requests. This blocks."""
+        if self._ranks.size > 1:
+            votes = self._ranks.gather((self.request, time.monotonic() - self._started))
+            self._agreed_elapsed = votes[0][1]
+            if requests := [request for request, _ in votes if request]:
+                self.request = None
+                for request in requests:
+                    self.ask(request)
+                self.agreed = self.request
+
+    def remember_if_final(self) -> None:
+        if self.agreed and self.agreed.final:
+            self._state.ended = self.agreed.reason, self.epochs
+
+    def reopen_if_extended(self) -> None:
+        """More epochs than it had then lift a final stop."""
+        now, before = self.epochs, self._state.ended[1] if self._state.ended else None
+        if now != before and (now is None or before is None or now > before):
+            self._state.ended = None

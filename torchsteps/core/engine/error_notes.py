@@ -1,21 +1,21 @@
 """Telling where in a run an error happened."""
 
 import traceback
+from typing import Any
 
-from ..context.context import Context
-from ..piece.copying import Composite
-from ..piece.piece import Piece
-from .wiring import Wire
+from ..context.active_run import ActiveRun
+from ..piece.slot import is_piece, label_of, slot_of
+from .chains import Wire
 
 _MARK = "torchsteps: raised in "
 
 
-def add_note(error: BaseException, context: Context, batch: int | None = None, otherwise: str = "the pipe") -> None:
+def add_note(error: BaseException, run: ActiveRun, batch: int | None = None, otherwise: str = "the pipe") -> None:
     """Note the stage, epoch, batch and piece on the error, unless an inner loop has. ``otherwise`` is for no piece."""
     if not isinstance(error, Exception) or any(note.startswith(_MARK) for note in getattr(error, "__notes__", ())):
         return
-    where = [f"stage {context.stage!r}"] if context.stage else []
-    where.append(f"epoch {context.epoch + 1}")
+    where = [f"stage {run.loop.stage!r}"] if run.loop.stage else []
+    where.append(f"epoch {run.state.epoch + 1}")
     if batch is not None:
         where.append(f"batch {batch}")
     error.add_note(f"{_MARK}{_culprit(error, otherwise)}, at {', '.join(where)} (counted from 1).")
@@ -26,9 +26,9 @@ def _culprit(error: BaseException, name: str) -> str:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         ours = frame.f_globals.get("__name__", "").startswith("torchsteps.")
         wire = frame.f_locals.get("wire") if ours else None
-        piece = wire.piece if isinstance(wire, Wire) else frame.f_locals.get("self")
+        piece: Any = wire.piece if isinstance(wire, Wire) else frame.f_locals.get("self")
         if ours and frame.f_globals["__name__"].startswith("torchsteps.data."):
             return "the data"
-        if isinstance(piece, Piece) and not isinstance(piece, Composite):
-            name = piece._label()
+        if is_piece(piece) and not slot_of(piece).arranges:
+            name = label_of(piece)
     return name

@@ -1,37 +1,63 @@
 """What a piece holds beyond what ``nn.Module`` saves: optimizers, metric states, buffers that start as None."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ...base import keys, search, torch_private
 from ...base.modules import is_metric
+from .slot import SLOT, is_piece, slot_of
 
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_given", "_template", "_state"}
-_METRICS = "_metric_states"
-_LONGEST = 1000  # a longer container is data, and is not searched
-
-
-def _stateful(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (list, tuple, dict)):
-        if depth and len(value) <= _LONGEST:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from _stateful(f"{name}/{key}", item, depth - 1)
-    elif not isinstance(value, type) and all(hasattr(value, method) for method in ("state_dict", "load_state_dict")):
-        yield name, value
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {SLOT}
 
 
-def held(piece: nn.Module) -> dict[str, Any]:
-    """Everything with a ``state_dict`` that the piece holds: child modules, attributes, and those in containers."""
-    found = {name: module for name, module in piece._modules.items() if module is not None}
-    for attribute, value in vars(piece).items():
-        if attribute not in _MODULE_ATTRIBUTES and attribute not in getattr(piece, "_transient", ()):
-            for name, item in _stateful(attribute, value):
-                if not any(item is other for other in found.values()):
-                    found[name] = item
-    return found
+class Held(NamedTuple):
+    name: str
+    item: Any
+    is_near: bool  # see search.Found
+
+
+def own_attributes(piece: nn.Module) -> dict[str, Any]:
+    """Those in which something may be held: not nn.Module's, nor those of one run, nor numbers and strings."""
+    attributes, passing = vars(piece), slot_of(piece).run_only
+    own = {name: value for name, value in attributes.items() if name not in _MODULE_ATTRIBUTES and name not in passing}
+    return {name: value for name, value in own.items() if type(value) not in search.ATOMS}
+
+
+def stateful_attributes(piece: nn.Module) -> list[Held]:
+    """Everything with a ``state_dict`` that the piece holds: as a child, or in containers and helper objects."""
+    passing, distant = slot_of(piece).run_only, slot_of(piece).distant
+    children = {name: child for name, child in torch_private.children(piece).items() if child is not None}
+    held = [Held(name, child, name not in distant) for name, child in children.items() if name not in passing]
+    seen, attributes = {id(item) for _, item, _ in held}, own_attributes(piece)
+    for found in search.search(attributes, _is_holder) if attributes else ():
+        if not found.entered and id(found.thing) not in seen and _is_stateful(found):
+            seen.add(id(found.thing))
+            held.append(Held(found.name(), found.thing, found.is_near))
+    return held
+
+
+def _is_holder(found: search.Found) -> bool:
+    return search.is_helper(found) and not _is_stateful(found)
+
+
+def _is_stateful(found: search.Found) -> bool:
+    thing = found.thing
+    if isinstance(thing, (*search.CONTAINERS, type)):
+        return False
+    if found.is_in_helper:
+        # A helper may refer to the pipe itself, and asking data for its state may start to read it.
+        if search.is_ours(thing) or (isinstance(thing, Iterable) and not isinstance(thing, nn.Module)):
+            return False
+        thing = type(thing)
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def held_by(piece: nn.Module) -> list[Any]:
+    return [held.item for held in stateful_attributes(piece)]
 
 
 def _metrics(module: nn.Module) -> dict[str, Any]:
@@ -41,7 +67,7 @@ def _metrics(module: nn.Module) -> dict[str, Any]:
 def metric_states(module: nn.Module) -> dict[str, Any]:
     """The running states of all torchmetrics in a module, which its ``state_dict`` leaves out."""
     return {
-        name: {"updates": metric.update_count, "state": {k: copy.copy(v) for k, v in metric.metric_state.items()}}
+        name: keys.TORCHMETRIC.pack(metric.update_count, {k: copy.copy(v) for k, v in metric.metric_state.items()})
         for name, metric in _metrics(module).items()
     }
 
@@ -50,8 +76,8 @@ def load_metric_states(module: nn.Module, states: Mapping[str, Any]) -> None:
     for name, metric in _metrics(module).items():
         if name in states:
             metric.reset()
-            metric._update_count = states[name]["updates"]
-            for key, value in copy.deepcopy(states[name]["state"]).items():
+            metric._update_count, state = keys.TORCHMETRIC.unpack(states[name])
+            for key, value in copy.deepcopy(state).items():
                 moved = [item.to(metric.device) if isinstance(item, Tensor) else item for item in _listed(value)]
                 setattr(metric, key, moved if isinstance(value, list) else moved[0])
 
@@ -61,58 +87,76 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _plain_children(piece: nn.Module) -> nn.Module:
-    return nn.ModuleList(child for child in piece.children() if not hasattr(child, "between_batches"))
+    return nn.ModuleList(child for child in piece.children() if not is_piece(child))
 
 
 def _unregistered(piece: nn.Module) -> dict[str, Any]:
-    return {name: item for name, item in held(piece).items() if name not in piece._modules}
+    children = torch_private.children(piece)
+    return {name: item for name, item, _ in stateful_attributes(piece) if name not in children}
 
 
 def unregistered_state(piece: nn.Module) -> dict[str, Any]:
     """The entries that a piece adds to its ``state_dict``."""
     state = {name: item.state_dict() for name, item in _unregistered(piece).items()}
     if metrics := metric_states(_plain_children(piece)):
-        state[_METRICS] = metrics
+        state[keys.METRIC_STATES] = metrics
     return state
 
 
-def load_unregistered_state(piece: nn.Module, state: dict[str, Any], prefix: str, missing: list[str]) -> None:
-    """Load those entries and take them out of ``state``."""
+def load_unregistered_state(piece: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
+    """Load those entries and take them out of ``state``. Returns the keys that it lacks."""
+    missing = []
     for name, item in _unregistered(piece).items():
         if prefix + name in state:
             # An optimizer would keep the very tensors that it is given.
             item.load_state_dict(copy.deepcopy(state.pop(prefix + name)))
         else:
             missing.append(prefix + name)
-    load_metric_states(_plain_children(piece), state.pop(prefix + _METRICS, {}))
-    fit_buffers(piece, {name: state.get(prefix + name) for name in piece._buffers})
+    load_metric_states(_plain_children(piece), state.pop(prefix + keys.METRIC_STATES, {}))
+    fit_buffers(piece, {name: state.get(prefix + name) for name in torch_private.buffers(piece)})
+    return missing
 
 
-def fit_buffers(piece: nn.Module, saved: Mapping[str, Any], device: torch.device | None = None) -> None:
-    """Give the piece's buffers the saved shapes, for they may start as None, grow, or be None again."""
-    for name, buffer in piece._buffers.items():
+def fit_buffers(module: nn.Module, saved: Mapping[str, Any], device: torch.device | None = None) -> None:
+    """Give the module's buffers the saved shapes, for they may start as None, grow, or be None again."""
+    began_as_none = slot_of(module).began_as_none if is_piece(module) else ()
+    for name, buffer in list(torch_private.buffers(module).items()):
         value = saved.get(name)
-        if name in piece._non_persistent_buffers_set:
+        if name in torch_private.unsaved_buffers(module):
             continue
         if value is None:
-            if name in getattr(piece, "_began_as_none", ()):
-                piece._buffers[name] = None
-        elif buffer is None or (name in getattr(piece, "_began_as_none", ()) and buffer.dtype != value.dtype):
-            piece._buffers[name] = torch.empty_like(value, device=device)
+            if name in began_as_none:
+                setattr(module, name, None)
+        elif buffer is None or (name in began_as_none and buffer.dtype != value.dtype):
+            setattr(module, name, torch.empty_like(value, device=device))
         elif buffer.shape != value.shape:
-            piece._buffers[name] = buffer.new_empty(value.shape)
+            setattr(module, name, buffer.new_empty(value.shape))
+
+
+def _own_tensors(piece: nn.Module) -> dict[str, Tensor]:
+    left_out = {*torch_private.unsaved_buffers(piece), *slot_of(piece).run_only}
+    found = (*piece.named_parameters("", False, False), *piece.named_buffers("", False, False))
+    return {name: tensor.detach() for name, tensor in found if name not in left_out}
+
+
+def has_extra_state(piece: nn.Module) -> bool:
+    return type(piece).get_extra_state is not nn.Module.get_extra_state
 
 
 def own_state(piece: nn.Module) -> dict[str, Any]:
     """The piece's parameters, buffers and extra state, without those of its children."""
-    state: dict[str, Any] = {}
-    nn.Module._save_to_state_dict(piece, state, "", False)  # type: ignore[no-untyped-call]
-    return state
+    return _own_tensors(piece) | ({keys.EXTRA_STATE: piece.get_extra_state()} if has_extra_state(piece) else {})
 
 
 def load_own_state(piece: nn.Module, state: dict[str, Any], device: torch.device | None = None) -> list[str]:
     """Load what :func:`own_state` gave. Returns what did not fit."""
     fit_buffers(piece, state, device)
-    errors: list[str] = []
-    nn.Module._load_from_state_dict(piece, dict(state), "", {}, False, [], [], errors)
+    errors = []
+    for name, tensor in _own_tensors(piece).items():
+        if name in state and state[name].shape != tensor.shape:
+            errors.append(f"size mismatch for {name}: it was {tuple(state[name].shape)}, and is {tuple(tensor.shape)}.")
+        elif name in state:
+            tensor.copy_(state[name])
+    if keys.EXTRA_STATE in state and type(piece).set_extra_state is not nn.Module.set_extra_state:
+        piece.set_extra_state(state[keys.EXTRA_STATE])
     return errors

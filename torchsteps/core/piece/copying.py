@@ -1,21 +1,24 @@
-"""Copying a piece into a new place: what it was handed stays shared, what it made for itself is fresh."""
+"""Copying a piece into a pipe: what it was handed stays shared, and what it made for itself is fresh."""
 
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar
+import math
+import types
+from difflib import get_close_matches
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from ...base import randomness
+from ...base import randomness, search
+from ...base.errors import PipeError, check_choice
 from ...base.modules import is_metric
-from ...pipes.diagram import diagram
-from ...progress import LoopProgress
-from . import attached_state
-from .piece import Driver, Kind, Piece
+from .attached_state import own_attributes
+from .slot import SLOT, declared, is_piece, label_of, slot_of
 
-P = TypeVar("P", bound=Piece)
+P = TypeVar("P", bound=nn.Module)
+_PLACEMENTS = ("shared", "copied")
 _HOOKS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
 
 
@@ -26,140 +29,150 @@ class _Hooks(collections.ChainMap[int, Any]):
         self.maps[0].move_to_end(key, last)  # type: ignore[attr-defined]
 
 
-def placed(piece: P, everything: bool = False) -> P:
-    """The piece as it stands in a new pipeline. With ``everything``, plain ops are copied too."""
-    if piece._shared or not (piece._per_place or everything):
-        return piece
-    return _copy_of(piece, everything)
+def placement_of(piece: nn.Module) -> str | None:
+    for base in type(piece).__mro__:
+        value = getattr(base, "placement", None) if "placement" in vars(base) else ""
+        # Anything unlike our two words is an attribute that the user means otherwise.
+        if value is None or (isinstance(value, str) and value and _is_meant(value)):
+            check_choice(f"{label_of(piece)}.placement", value, (*_PLACEMENTS, None))
+            return value
+    return None
 
 
-def keep_template(piece: Piece) -> None:
+def _is_meant(word: str) -> bool:
+    return word in _PLACEMENTS or bool(get_close_matches(word.lower(), _PLACEMENTS))
+
+
+def copy_for_pipe(piece: P, after_epoch: bool = False) -> P:
+    """The piece that runs in a new pipeline."""
+    placement = placement_of(piece)
+    return _copy_of(piece, after_epoch) if placement == "copied" or (after_epoch and not placement) else piece
+
+
+def keep_template(piece: nn.Module) -> None:
     """Call this before a piece gains state. Later copies are then made from the piece as it is now."""
-    if "_placed_with" in vars(piece) and "_template" not in vars(piece):
-        vars(piece)["_template"] = _copy_of(piece, vars(piece)["_placed_with"])
+    slot = slot_of(piece)
+    if slot.after_epoch is not None and slot.template is None:
+        slot.template = _copy_of(piece, slot.after_epoch)
 
 
-def _copy_of(piece: P, everything: bool) -> P:
-    source: P = vars(piece).get("_template", piece)
+def note_what_is_own(piece: nn.Module) -> None:
+    """Call this when ``__init__`` ends: only then can what a piece has made be told from what is set on it later."""
+    slot, attributes = slot_of(piece), own_attributes(piece)
+    slot.initial = tuple((name, vars(piece)[name]) for name in sorted(slot_of(piece).run_only) if name in vars(piece))
+    for name, value in slot.initial:
+        if not isinstance(value, int | float | str | None):
+            raise PipeError(
+                f"{slot.label} lists {name!r} in run_only, so it is dropped after each run and no copy has it. "
+                "Make it in setup(), not in __init__."
+            )
+    if not attributes or placement_of(piece) == "shared":
+        return
+    handed = set(map(id, slot.given))
+    held = list(search.search(attributes, lambda x: id(x.thing) not in handed and search.is_helper(x), long=math.inf))
+    if helpers := [found.thing for found in held if found.entered and _can_be_copied(found.thing)]:
+        # What an argument, a global or a closure leads to has another holder, who must see the same object.
+        functions = [x.thing for x in held if callable(x.thing) and not (x.entered or _is_method(x.thing))]
+        outside = search.reachable([slot.given, type(piece), [f for f in functions if not isinstance(f, nn.Module)]])
+        shared = {id(found.thing) for found in outside}
+        slot.made = tuple(helper for helper in helpers if id(helper) not in shared)
+
+
+def _is_method(thing: Any) -> bool:
+    return isinstance(thing, types.MethodType)
+
+
+def _can_be_copied(thing: Any) -> bool:
+    # A class with a __new__ of its own may be a singleton, or keep state where we cannot see it.
+    kind: Any = type(thing)
+    is_plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__) and not hasattr(kind, "__del__")
+    is_container = (isinstance(thing, list) and kind is not list) or (
+        isinstance(thing, tuple) and hasattr(kind, "_fields")
+    )
+    return (is_plain or is_container) and not isinstance(thing, LRScheduler) and not search.holds_anything_live(thing)
+
+
+def _copy_of(piece: P, after_epoch: bool) -> P:
+    source: P = piece if slot_of(piece).template is None else slot_of(piece).template
     new = object.__new__(type(piece))
-    copier = _Copier(source, new, everything)
-    for name, value in source.__getstate__().items():
+    copier, state = _Copier(source, new, after_epoch), source.__getstate__()  # type: ignore[no-untyped-call]
+    slot = vars(new)[SLOT] = state.pop(SLOT)
+    for name, value in state.items():
         if name in _HOOKS:
             inherited = vars(piece)[name]
             vars(new)[name] = _Hooks(collections.OrderedDict(), *getattr(inherited, "maps", [inherited]))
-        elif name == "_buffers":
-            vars(new)[name] = {key: copier.tensor(buffer) for key, buffer in value.items()}
         else:
-            vars(new)[name] = value if name == "_given" else copier.copy(value)
-    if not isinstance(piece, Composite):
-        vars(new)["_placed_with"] = everything
-    new._renew()
+            vars(new)[name] = copier.copy(value)
+    for name, buffer in list(new.named_buffers(recurse=False, remove_duplicate=False)):
+        if id(buffer) in copier.given:
+            setattr(new, name, _fresh(buffer))
+    slot.made, slot.run_state = tuple(map(copier.copy, slot.made)), None
+    slot.after_epoch = None if slot.arranges else after_epoch
+    declared(new, "after_copy")()
     return new
 
 
-class Composite(Piece):
-    """A piece that only arranges other pieces. In a run its ``forward`` calls what was worked out at the start."""
-
-    _per_place = True
-    _transient: ClassVar[tuple[str, ...]] = ("_call",)
-    _call: Any = None
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        from ..engine.wiring import Wiring
-
-        if self._call is None:
-            Wiring.for_calls_by_hand(self)
-        return self._call(*args, **kwargs)
-
-    @property
-    def progress(self) -> LoopProgress:
-        """The counts of the iteration here; of the first, if there are several."""
-        for piece in arranged(self):
-            if isinstance(piece, Driver) and piece._makes is Kind.STAGE:
-                return piece.progress  # type: ignore[return-value]
-        raise AttributeError("progress")
-
-    def _repr_html_(self) -> str:
-        return diagram(self)
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad or isinstance(tensor, nn.Parameter) else tensor.clone()
 
 
 class _Copier:
-    def __init__(self, source: Piece, new: Piece, everything: bool) -> None:
-        self.source, self.new, self.everything = source, new, everything
-        self.given = {id(value) for value in source._given}
-        self.memo: dict[int, Any] = {id(source): new}
-
-    def tensor(self, value: Any) -> Any:
-        return value if value is None or value.requires_grad or isinstance(value, nn.Parameter) else value.clone()
+    def __init__(self, source: nn.Module, new: nn.Module, after_epoch: bool) -> None:
+        self.source, self.after_epoch = source, after_epoch
+        self.given, self.made = set(map(id, slot_of(source).given)), set(map(id, slot_of(source).made))
+        self.memo: dict[int, tuple[Any, Any]] = {id(source): (source, new)}
 
     def copy(self, value: Any) -> Any:
+        if type(value) in search.ATOMS:
+            return value
         if id(value) not in self.memo:
-            self.memo[id(value)] = self._copy(value)
-        return self.memo[id(value)]
+            self.memo[id(value)] = value, self._copy(value)
+        return self.memo[id(value)][1]
 
     def _copy(self, value: Any) -> Any:
-        if isinstance(value, Piece):
-            return placed(value, self.everything)
+        if is_piece(value):
+            return copy_for_pipe(value, self.after_epoch)
         if is_metric(value):
-            # Shared networks, and shortcuts for what deepcopy is slow at.
-            known: dict[int, Any] = {id(parameter): parameter for parameter in value.parameters()}
-            for item in (*vars(value).values(), *getattr(value, "_defaults", {}).values()):
-                if type(item) is Tensor or (isinstance(item, (dict, set)) and not item):
-                    known[id(item)] = item.detach().clone() if isinstance(item, Tensor) else item.copy()
-            metric = copy.deepcopy(value, known)
-            metric.reset()
-            return metric
+            return _fresh_metric(value)
         if id(value) in self.given:
             return value
         if isinstance(value, Tensor):
-            return self.tensor(value)
-        if isinstance(value, dict):
-            result = copy.copy(value)
-            for key, item in value.items():
-                result[key] = self.copy(item)
-            return result
+            return _fresh(value)
         if type(value) in (list, tuple):
             return type(value)(map(self.copy, value))
-        if type(value) in (nn.ModuleList, nn.ModuleDict):
-            holder = copy.copy(value)
-            holder._modules = self.copy(value._modules)
-            return holder
-        if getattr(value, "__self__", None) is self.source:
-            return value.__func__.__get__(self.new)
-        if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, (type, nn.Module)):
-            fields = copy.copy(value)
-            vars(fields).update(self.copy(vars(value)))
-            return fields
-        if isinstance(value, (set, collections.deque, bytearray)) or type(value).__name__ == "ndarray":
+        if type(value) is dict:
+            return {key: self.copy(item) for key, item in value.items()}
+        if _is_method(value):
+            is_own = id(value.__self__) in self.made or value.__self__ is self.source
+            return types.MethodType(value.__func__, self.copy(value.__self__)) if is_own else value
+        is_record = dataclasses.is_dataclass(value) and type(value).__new__ is object.__new__
+        is_holder = isinstance(value, (dict, collections.deque)) or type(value) in (nn.ModuleList, nn.ModuleDict)
+        if id(value) in self.made or is_holder or (is_record and not isinstance(value, nn.Module)):
+            return self._with_copied_parts(value)
+        if isinstance(value, (set, bytearray)) or type(value).__name__ == "ndarray":
             return copy.copy(value)
         return copy.deepcopy(value) if randomness.is_generator(value) else value
 
-
-def inside(piece: Piece) -> Iterator[tuple[str, Piece]]:
-    """The pieces that this one holds, by name."""
-
-    def search(name: str, value: Any) -> Iterator[tuple[str, Piece]]:
-        if isinstance(value, Piece):
-            yield name, value
-        elif isinstance(value, (nn.ModuleList, nn.ModuleDict)):
-            for key, child in value.named_children():
-                yield from search(f"{name}/{key}", child)
-
-    for name, value in attached_state.held(piece).items():
-        yield from search(name, value)
-
-
-def all_pieces(piece: Piece) -> Iterator[Piece]:
-    """This piece and all inside it."""
-    yield piece
-    for _, child in inside(piece):
-        yield from all_pieces(child)
+    def _with_copied_parts(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple.__new__(type(value), map(self.copy, value))
+        kind: Any = type(value)
+        new: Any = copy.copy(value) if isinstance(value, search.CONTAINERS) else kind.__new__(kind)
+        self.memo[id(value)] = value, new  # Its parts may lead back to it.
+        items = enumerate(value) if isinstance(value, (list, collections.deque)) else ()
+        for key, item in value.items() if isinstance(value, dict) else items:
+            new[key] = self.copy(item)
+        for name, item in search.attributes(value).items():
+            object.__setattr__(new, name, self.copy(item))
+        return new
 
 
-def arranged(piece: Piece) -> Iterator[Piece]:
-    """The pieces that stand in the pipe here, without those that a step or an op holds for itself."""
-    if isinstance(piece, Composite):
-        for child in piece._modules.values():
-            yield from arranged(child)  # type: ignore[arg-type]
-    else:
-        yield piece
+def _fresh_metric(metric: Any) -> Any:
+    # Shared networks, and shortcuts for what deepcopy is slow at.
+    known: dict[int, Any] = {id(parameter): parameter for parameter in metric.parameters()}
+    for item in (*vars(metric).values(), *getattr(metric, "_defaults", {}).values()):
+        if type(item) is Tensor or (isinstance(item, (dict, set)) and not item):
+            known[id(item)] = item.detach().clone() if isinstance(item, Tensor) else item.copy()
+    new = copy.deepcopy(metric, known)
+    new.reset()
+    return new

@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ...base.modules import is_metric, plain_namer, unwrap
+from ...base import torch_private
+from ...base.modules import is_metric, is_optimizer, plain_namer, unwrap
 from ..results.values import join
-from . import attached_state
-from .copying import Composite, inside
+from . import attached_state, tree
+from .attached_state import Held
 from .piece import Piece
+from .slot import slot_of
 
 
 class Inventory:
@@ -21,6 +23,8 @@ class Inventory:
         modules: The models, criteria and other plain modules, without compile or data-parallel wrappers.
         metrics: The torchmetrics, and the modules that hold some.
         objects: All else with a ``state_dict``: optimizers, schedulers, and whatever users' pieces hold.
+        comparable: The pieces that have settings for a resume to compare.
+        distant: The names of what was found deep in containers, or in helper objects.
     """
 
     def __init__(self, root: Piece) -> None:
@@ -28,51 +32,57 @@ class Inventory:
         self.modules: dict[str, nn.Module] = {}
         self.metrics: dict[str, nn.Module] = {}
         self.objects: dict[str, Any] = {}
+        self.comparable: dict[str, Piece] = {}
+        self.distant: set[str] = set()
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
-        found = list(_walk(root, ""))
         # An iteration names its own module, even if a step holds that module too.
-        for path, piece in sorted(found, key=lambda item: not item[1]._goes_first):
-            self._add(path, piece)
+        found = sorted(_walk(root, ""), key=lambda entry: not slot_of(entry[1]).goes_first)
+        for near in (True, False):  # What is near keeps its name, whichever helper object also leads to it.
+            for path, piece, held in found:
+                self._add(path, piece, [entry for entry in held if entry.is_near is near])
+
+    @property
+    def optimizers(self) -> dict[str, Any]:
+        return {name: item for name, item in self.objects.items() if is_optimizer(item)}
 
     def name_of(self, thing: Any) -> str | None:
         return self._names.get(id(unwrap(thing) if isinstance(thing, nn.Module) else thing))
 
-    def weights(self, keep_vars: bool = False) -> Iterator[tuple[str, str, Any]]:
-        """The owner, name and value of every entry of the modules' state, and of the pieces' own parameters."""
+    def tensors(self) -> dict[str, Tensor]:
+        """Each tensor of the modules' state and of the pieces' own parameters once, as ``owner:name``."""
+        named: list[tuple[str, Any]] = []
         for owner, module in self.modules.items():
             rename = plain_namer(module)
-            for name, value in module.state_dict(keep_vars=keep_vars).items():
-                yield owner, rename(name), value
+            named += [(f"{owner}:{rename(key)}", value) for key, value in module.state_dict(keep_vars=True).items()]
         for owner, piece in self.pieces.items():
-            for name, parameter in piece.named_parameters(recurse=False):
-                yield owner, name, parameter if keep_vars else parameter.detach()
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Each tensor among the weights once."""
-        unique = {id(value): (f"{owner}:{name}", value) for owner, name, value in self.weights(keep_vars=True)}
+            named += [(f"{owner}:{key}", value) for key, value in piece.named_parameters(recurse=False)]
+        unique = {id(value): (name, value) for name, value in named}
         return {name: value for name, value in unique.values() if isinstance(value, Tensor) and not is_lazy(value)}
 
-    def _add(self, path: str, piece: Piece) -> None:
-        if id(piece) in self._names:
+    def _add(self, path: str, piece: Piece, held: list[Held]) -> None:
+        slot = slot_of(piece)
+        held = [
+            entry._replace(item=unwrap(entry.item)) if isinstance(entry.item, nn.Module) else entry for entry in held
+        ]
+        held = [entry for entry in held if id(entry.item) not in self._names and _has_state(entry.item)]
+        has_tensors = any(True for _ in piece.parameters(recurse=False)) or torch_private.buffers(piece)
+        has_own = has_tensors or attached_state.has_extra_state(piece)
+        has_settings = type(piece).resume_settings is not Piece.resume_settings
+        if slot.arranges or not (held or has_own or has_settings):
             return
-        pieces = [child for _, child in inside(piece)]
-        held = {
-            name: unwrap(item) if isinstance(item, nn.Module) else item
-            for name, item in attached_state.held(piece).items()
-            if not isinstance(item, Piece) and not (isinstance(item, nn.Module) and _holds_any(item, pieces))
-        }
-        held = {name: item for name, item in held.items() if id(item) not in self._names and _has_state(item)}
-        has_own = bool(piece._parameters or piece._buffers) or type(piece).get_extra_state is not Piece.get_extra_state
-        if isinstance(piece, Composite) or not (held or has_own):
-            return
-        key = self._claim(join(path, piece._label() if piece._per_place else type(piece).__name__), piece)
+        own_name = slot.label if slot.accumulates else slot.saved_as  # A torchmetric goes by its own class.
+        key = self._names.get(id(piece)) or self._claim(join(path, own_name), piece)
         if has_own:
             self.pieces[key] = piece
-        for name, item in held.items():
+        if has_settings:
+            self.comparable[key] = piece
+        for name, item, is_near in held:
             if id(item) in self._names:
                 continue
-            name = self._claim(join(path, name) if piece._goes_first else join(key, name), item)
+            name = self._claim(join(path if slot.goes_first else key, name), item)
+            if not is_near:
+                self.distant.add(name)
             if not isinstance(item, nn.Module):
                 self.objects[name] = item
                 continue
@@ -91,24 +101,19 @@ class Inventory:
         return key
 
 
-def _walk(piece: Piece, path: str) -> Iterator[tuple[str, Piece]]:
-    yield path, piece
-    if hasattr(piece, "_items"):
-        children = [(join(path, name), child) for name, child in piece._items().items()]  # type: ignore[operator]
-    else:
-        children = [
-            (path if isinstance(piece, Composite) else join(path, name), child) for name, child in inside(piece)
-        ]
-    for name, child in children:
-        yield from _walk(child, name)
+def _walk(piece: Piece, path: str) -> Iterator[tuple[str, Piece, list[Held]]]:
+    """Each piece with the branches and attributes above it, and what it holds besides pieces."""
+    held = attached_state.stateful_attributes(piece)
+    yield path, piece, [entry for entry in held if not _is_only_pieces(entry.item)]
+    inner = [pair for name, item, _ in held for pair in tree.pieces_in(name, item)]
+    unnamed = slot_of(piece).arranges and not slot_of(piece).branches
+    for name, child in tree.branches(piece).items() or inner:
+        yield from _walk(child, path if unnamed else join(path, name))
 
 
-def _holds_any(module: nn.Module, pieces: list[Piece]) -> bool:
-    return (
-        bool(pieces)
-        and all(any(child is piece for piece in pieces) for child in module.children())
-        and (isinstance(module, (nn.ModuleList, nn.ModuleDict)))
-    )
+def _is_only_pieces(item: Any) -> bool:
+    is_holder = isinstance(item, (nn.ModuleList, nn.ModuleDict))
+    return all(isinstance(child, Piece) for child in item.children()) if is_holder else isinstance(item, Piece)
 
 
 def _has_state(item: Any) -> bool:

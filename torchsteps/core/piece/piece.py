@@ -1,6 +1,7 @@
 """The base of all pieces, and the three classes that users extend."""
 
-import enum
+import copy
+import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,30 +9,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
+from ...base import search, torch_private
 from ...base.errors import PipeError
 from ..context.context import Context, running
-from . import attached_state
+from . import attached_state, copying
+from .slot import SLOT, ClassOnly, Kind, Slot, label_of, new_slot, role, slot_of
 
 if TYPE_CHECKING:
     from ...pipes.pipeline import Pipeline
-    from ..engine.wiring import Scope, Wire, Wiring
 
 Pipeable: TypeAlias = "nn.Module | Callable[..., Any] | Mapping[str, Any]"
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 60
-
-
-class Kind(enum.Enum):
-    """What a piece, or a stretch of pieces, can be called with."""
-
-    STEP = "a step"  # a module and a batch
-    OP = "an op"  # a value
-    STAGE = "an iteration"  # nothing: it makes a pass
-    ASIDE = "an iteration under Every"  # a stage, which may also stand among ops
-    RUN = "a whole run"
-    DRIVER = "a driver with nothing on its left"
 
 
 def _brief(value: Any) -> str:
@@ -40,12 +32,31 @@ def _brief(value: Any) -> str:
     return value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else type(value).__name__
 
 
+def _noting_what_is_own(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def __init__(self: "Piece", /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self).__init__ is __init__:  # and not that of a base class
+            copying.note_what_is_own(self)
+
+    vars(__init__)[SLOT] = __init__
+    return __init__
+
+
+@role()
 class Piece(nn.Module):
-    """What steps, drivers and ops have in common: ``|``, ``context``, and three methods to override.
+    """What steps, drivers and ops have in common: ``|``, ``context``, and methods to override.
+
+    Set these attributes on the class. An attribute of the same name on an instance is yours.
 
     Attributes:
-        goes_last: Set it on a class whose ``setup``, ``between_batches`` and ``teardown`` must follow those of
-            all other pieces.
+        goes_last: Whether its ``setup``, ``before_batches``, ``between_batches`` and ``teardown`` follow those of all
+            other pieces.
+        placement: ``"shared"`` if every pipeline runs this very object, or ``"copied"`` if each runs a fresh copy.
+            With None it is copied only after ``Epoch``.
+        run_only: The names of attributes that last for one ``run()``, such as an open file. They are dropped after
+            ``teardown``, and never copied or saved. Those of base classes count too.
+        needs_records: Whether it is an error to place the piece before ``Epoch``.
 
     >>> class Announce(ts.Op):
     ...     def setup(self):
@@ -58,32 +69,31 @@ class Piece(nn.Module):
     """
 
     goes_last: ClassVar[bool] = False
+    placement: ClassVar[Any] = ClassOnly(None)
+    run_only: ClassVar[tuple[str, ...]] = ()
+    needs_records: ClassVar[bool] = False
 
-    _kind: Kind = Kind.OP
-    _shared: ClassVar[bool] = False  # the same object in every place, even after Epoch
-    _per_place: ClassVar[bool] = False  # fresh state in every place
-    _goes_first: ClassVar[bool] = False
-    _needs_records: ClassVar[bool] = False
-    _transient: ClassVar[tuple[str, ...]] = ()  # attributes that live for one run() and are never copied
-    _began_as_none: tuple[str, ...] = ()
-    _given: tuple[Any, ...]
-    _written: tuple[str, ...] = ()
+    _torchsteps: Slot
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        if getattr(cls.__init__, SLOT, None) is not cls.__init__:  # Only now has a dataclass got its __init__.
+            cls.__init__ = _noting_what_is_own(cls.__init__)  # type: ignore[method-assign]
+            search.note_piece_class(cls)
         piece = super().__new__(cls)
-        # What a piece is handed stays shared when the piece is copied into a place.
-        vars(piece)["_given"] = (*args, *kwargs.values())
-        vars(piece)["_written"] = (*map(_brief, args), *(f"{name}={_brief(item)}" for name, item in kwargs.items()))
+        slot = vars(piece)[SLOT] = new_slot(cls)
+        slot.given = (*args, *kwargs.values())
+        slot.written = (*map(_brief, args), *(f"{name}={_brief(item)}" for name, item in kwargs.items()))
         return piece
 
     def __init__(self) -> None:
         super().__init__()
 
+    @override
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """As in ``nn.Module``. A buffer may start as None, change its shape, and be None again."""
         super().register_buffer(name, tensor, persistent)
-        if tensor is None and name not in self._began_as_none:
-            self._began_as_none += (name,)
+        if tensor is None and name not in self._torchsteps.began_as_none:
+            self._torchsteps.began_as_none += (name,)
 
     @property
     def context(self) -> Context:
@@ -91,13 +101,23 @@ class Piece(nn.Module):
         return running.context
 
     def setup(self) -> None:
-        """Called at the start of every ``run()``, before the first batch."""
+        """Called at the start of every ``run()``, before a checkpoint is loaded."""
+
+    def before_batches(self) -> None:
+        """Called once every ``setup`` has returned and any checkpoint is loaded, unless the run is finished."""
 
     def between_batches(self) -> None:
-        """Called whenever the run's state is whole: at the start, after each batch of any stage, after each epoch."""
+        """Called at each batch boundary, where it is safe to save: at the start, after each batch, after each epoch."""
 
     def teardown(self) -> None:
         """Called at the end of every ``run()`` in which ``setup`` returned, whatever has happened since."""
+
+    def after_copy(self) -> None:
+        """Called on the copy that a new pipeline gets, to give it state that it must not share with the original."""
+
+    def resume_settings(self) -> Mapping[str, Any]:
+        """Names and JSON values. A ``Checkpoint`` refuses to resume if they differ from those of the saved run."""
+        return {}
 
     def __or__(self, other: Pipeable) -> "Pipeline":
         from ...pipes.pipeline import Pipeline
@@ -114,37 +134,45 @@ class Piece(nn.Module):
 
     def extra_repr(self) -> str:
         """What ``print`` shows between the brackets: by default the arguments in brief, and the pieces held."""
-        made = {name: child for name, child in self.named_children() if not any(child is item for item in self._given)}
+        slot = self._torchsteps
+        made = {name: child for name, child in self.named_children() if not any(child is item for item in slot.given)}
         held = [f"{name}={child}" for name, child in made.items() if isinstance(child, Piece)]
-        return ", ".join([*self._written, *held])
+        return ", ".join([*slot.written, *held])
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in self._transient}
+        state, passing = super().__getstate__(), slot_of(self).run_only  # type: ignore[no-untyped-call]
+        slot = copy.copy(self._torchsteps)
+        slot.body = slot.call = slot.runner = None
+        return {
+            **{name: value for name, value in state.items() if name not in passing},
+            **dict(slot.initial),
+            SLOT: slot,
+        }
 
-    def _label(self) -> str:
-        return type(self).__name__
+    @override
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """As in ``nn.Module``, and also the state of the optimizers, metrics and the like that the piece holds.
 
-    def _renew(self) -> None:
-        """Give a new copy the state of a piece that has never run."""
+        :meta private:
+        """
+        state, prefix = super().state_dict(*args, **kwargs), args[1] if len(args) > 1 else kwargs.get("prefix", "")
+        state.update({prefix + name: item for name, item in attached_state.unregistered_state(self).items()})
+        return state
 
-    def _wake(self) -> None:
-        """Undo what ``teardown`` did to the weights, now that all state is loaded and the run does go on."""
 
-    def _wire(self, wiring: "Wiring", scope: "Scope") -> "Wire":
-        wiring.place(self, scope)
-        return wiring.direct(self, scope)
+def _before_loading(piece: Piece, state: dict[str, Any], prefix: str) -> list[str]:
+    copying.keep_template(piece)
+    return attached_state.load_unregistered_state(piece, state, prefix)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
-        destination.update({prefix + name: state for name, state in attached_state.unregistered_state(self).items()})
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        from .copying import keep_template
+def _before_moving(piece: Piece, convert: Callable[[Tensor], Tensor]) -> None:
+    slot = piece._torchsteps
+    if slot.device is not None and slot.device.type != "meta":  # Or the next run would undo `run.to(device)`.
+        slot.device = convert(torch.empty(0, device=slot.device)).device
 
-        keep_template(self)
-        attached_state.load_unregistered_state(self, state_dict, prefix, missing=args[2])
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+torch_private.before_loading(Piece, _before_loading)
+torch_private.before_moving(Piece, _before_moving)
 
 
 class Op(Piece):
@@ -154,7 +182,8 @@ class Op(Piece):
 
     Attributes:
         every_turn: Set it on a class whose ``forward`` must also be called in turns with no input. It then gets
-            ``ts.NOTHING``, and gets ``ts.Args`` whole.
+            ``ts.NOTHING``, and gets ``ts.Args`` as one value.
+        watches_only: Set it on a class whose ``forward`` the pipe must not call, as it serves another purpose.
 
     >>> class Scale(ts.Op):
     ...     def __init__(self, factor):
@@ -167,18 +196,20 @@ class Op(Piece):
     """
 
     every_turn: bool = False
+    watches_only: ClassVar[bool] = False
 
-    def _pass_on(self, *args: Any, **kwargs: Any) -> None:
+    def __pass_on(self, *args: Any, **kwargs: Any) -> None:
         """Let the input pass, for an op that only has ``setup``, ``between_batches`` or ``teardown``."""
 
-    forward: Callable[..., Any] = _pass_on
+    forward: Callable[..., Any] = __pass_on
 
 
+@role(accumulates=True)
 class Accumulator(Op):
     """Takes in the stream of an iteration and emits one value when the pass ends.
 
     ``forward`` takes each value. It emits nothing unless it returns something. ``finish`` returns the result and
-    starts anew. Keep what you gather in buffers or extra state, and a checkpoint holds it.
+    starts again. Keep what you gather in buffers or extra state, and a checkpoint holds it.
 
     >>> class Largest(ts.Accumulator):
     ...     def __init__(self):
@@ -194,32 +225,25 @@ class Accumulator(Op):
     ['worst']
     """
 
-    _per_place = True
+    placement: ClassVar[Any] = ClassOnly("copied")
 
     def finish(self) -> Any:
         """Return the result of the pass, and forget it."""
         raise NotImplementedError
 
-    def _wire(self, wiring: "Wiring", scope: "Scope") -> "Wire":
-        for method, inherited in (("forward", Op.forward), ("finish", Accumulator.finish)):
-            if getattr(type(self), method) is inherited:
-                raise PipeError(
-                    f"{self._label()} is an accumulator with no {method} method. Write forward(self, value) to take "
-                    "in each batch, and finish(self) to return the result of the pass."
-                )
-        scope.require_stream(self)
-        wire = super()._wire(wiring, scope)
-        wire.absorbs = wire.accumulates = True
-        wire.finish = wiring.timed(self.finish, self._label(), scope)
-        return wire
 
-
+@role(kind=Kind.DRIVER)
 class Driver(Piece):
     """Decides when and how often everything on its left is called.
 
     ``forward`` calls ``self.body``. After a step both take ``(module, batch)``; after an iteration, nothing.
 
+    Attributes:
+        repeats: How often one call of ``forward`` calls ``body``, or None if that varies. It decides the length of a
+            schedule on the driver's left. Set it on the class, or make it a property.
+
     >>> class Twice(ts.Driver):
+    ...     repeats = 2
     ...     def forward(self, module, batch):
     ...         self.body(module, batch)
     ...         return self.body(module, batch)
@@ -228,38 +252,22 @@ class Driver(Piece):
     8
     """
 
-    _kind = Kind.DRIVER
-    _per_place = True
-    _transient: ClassVar[tuple[str, ...]] = ("_body",)
-    _takes: ClassVar[Kind | None] = None  # None: a step or a stage
-    _makes: ClassVar[Kind | None] = None  # None: what it takes
-    _detaches: ClassVar[bool] = False
-    _body: "Wire | None" = None
+    placement: ClassVar[Any] = ClassOnly("copied")
+    repeats: ClassVar[Any] = ClassOnly(1)
 
     @property
     def body(self) -> Callable[..., Any]:
         """Everything on this driver's left, as one function."""
-        if self._body is None:
+        body = self._torchsteps.body
+        if body is None:
             raise PipeError(
-                f"{self._label()} is a driver, and has nothing on its left to call. Pipe a step into it, and call "
+                f"{label_of(self)} is a driver, and has nothing on its left to call. Pipe a step into it, and call "
                 "or run the pipeline."
             )
-        return self._body.call
+        return body.call  # type: ignore[no-any-return]
 
     def finish(self) -> None:
         """Called on a driver inside an iteration when the data or the run ends, for work that it has put off."""
 
-    def _accept(self, left: Sequence[Piece]) -> None:
-        """Refuse what cannot stand on the left. ``left`` also holds the pieces inside branches."""
-
-    def _wire_between(self, wiring: "Wiring", scope: "Scope", left: list[Piece], right: list[Piece]) -> "Wire":
-        if type(self).forward is nn.Module.forward:
-            raise PipeError(f"{self._label()} is a driver with no forward method. Write one that calls self.body.")
-        body = wiring.stretch(left, scope.but(drivers=(*scope.drivers, self)))
-        wiring.place(self, scope)
-        wire = wiring.direct(self, scope)
-        wire.aside, wire.detached = body.aside, self._detaches
-        if scope.calls_stages:
-            wire, body = wiring.resumable(wire, body)
-        wiring.attach(self, "_body", body)
-        return wiring.then(wire, right, scope)
+    def check_left(self, pieces: Sequence[Piece]) -> None:
+        """Called by ``|`` with all pieces on the left, those in branches too. Raise ``PipeError`` to refuse them."""

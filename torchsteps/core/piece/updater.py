@@ -1,45 +1,77 @@
-"""What the drivers that change weights have in common."""
+"""The base of the drivers that change weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import override
 
 from ...base.errors import PipeError
-from ...progress import OptimizerProgress
-from ..engine.wiring import Place
+from ...progress import LoopProgress, OptimizerProgress
+from ..context.context import running
+from ..context.place import Scope
 from ..results.values import join
-from .piece import Driver, Kind, Piece
+from .piece import Driver, Piece
+from .slot import Kind, label_of, role
 
 
+@role(takes=Kind.STEP)
 class Updater(Driver):
-    """A driver that follows a step and changes weights."""
+    """A driver that follows a step and changes weights, as ``Optimize`` and ``Search`` do. Its stage is a training.
 
-    _takes = Kind.STEP
-    _detaches = True
-    _name = ""  # among the updaters of its loop
+    Write ``forward`` and ``trained_parameters``, and call ``self.context.count_step(loss)`` after each update.
 
-    def _trained(self) -> list[Tensor]:
-        raise NotImplementedError
+    >>> class Shrink(ts.Updater):
+    ...     def trained_parameters(self):
+    ...         return [model.weight]
+    ...     def forward(self, module, batch):
+    ...         output = self.body(module, batch)
+    ...         model.weight.data *= 0.9
+    ...         self.context.count_step(output[0])
+    ...         return output
+    >>> report = (Check(criterion) | Shrink() | ts.Iteration(model, loader)).run(verbose=False)
+    >>> list(report.progress), len(report.state_loss_map)
+    (['train'], 4)
+    """
 
-    def _accept(self, left: Sequence[Piece]) -> None:
-        for piece in left:
+    def trained_parameters(self) -> list[Tensor]:
+        """The tensors that it changes."""
+        raise PipeError(
+            f"{label_of(self)} is an Updater with no trained_parameters method. Write one that returns a list of the "
+            "tensors that it changes."
+        )
+
+    def skip_batch(self) -> None:
+        """Called on an updater that a step holds, if this rank's step skips a batch while other ranks may update."""
+
+    def use_scaler(self, options: Mapping[str, Any]) -> None:
+        """Called with the arguments for a ``torch.amp.GradScaler`` if the step runs under float16."""
+
+    @override
+    def check_left(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
             if isinstance(piece, Updater):
                 raise PipeError(
-                    f"{self._label()} follows {piece._label()}, whose output has no gradient any more. For one loss, "
+                    f"{label_of(self)} follows {label_of(piece)}, whose output has no gradient any more. For one loss, "
                     "write Optimize([first, second]). For two losses, use a dict of steps, each with its own Optimize."
                 )
 
-    def _place(self) -> Place:
-        return next(place for place in self.context._places if place.piece is self)
 
-    def _take_name(self) -> None:
-        """Be named after the branches or the attribute between this piece and its loop."""
-        scope = self._place().scope
-        self._name = join(*scope.path)[len(scope.loop.prefix) if scope.loop else 0 :].lstrip("/")
+def trained_by(updater: Updater) -> list[Tensor]:
+    return list(type(updater).trained_parameters(updater))
 
-    def _counts(self, number: int = 0, of: int = 1) -> OptimizerProgress:
-        name = (self._name or "optimizer") + (f"/{number}" if of > 1 else "")
-        optimizers = self.context.progress.optimizers
-        if name not in optimizers:
-            optimizers[name] = OptimizerProgress()
-        return optimizers[name]
+
+def scope_of(updater: Updater) -> Scope:
+    return next(place.scope for place in running.run.places if place.piece is updater)
+
+
+def name_in_loop(scope: Scope) -> str:
+    """The branches or the attribute between an updater and its loop."""
+    return join(*scope.path)[len(scope.loop.prefix) if scope.loop else 0 :].lstrip("/")
+
+
+def counts_of(progress: LoopProgress, name: str, number: int = 0, of: int = 1) -> OptimizerProgress:
+    key = (name or "optimizer") + (f"/{number}" if of > 1 else "")
+    if key not in progress.optimizers:
+        progress.optimizers[key] = OptimizerProgress()
+    return progress.optimizers[key]

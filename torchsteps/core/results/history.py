@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.sums import Tray
+from ...base import keys
+from ...base.sums import ScalarBuffer
 from ...base.tensors import detach, is_scalar, to_python
-from .values import Record
+from .values import Record, unread
 
 BLOCK = 65536
-_TYPES = {"bool": bool, "int": int, "float": float}
+_BOOL, _INT, _FLOAT = keys.COLUMN_TYPES
+_TYPES = {_BOOL: bool, _INT: int, _FLOAT: float}
 
 
 class Column:
@@ -23,23 +25,23 @@ class Column:
         self._blocks: list[Tensor] = []
         self._tail = array("d")
         self._unread: list[Tensor] = []
-        self._tray = Tray()
+        self._pending = ScalarBuffer()
 
     def append(self, value: Any) -> None:
         if isinstance(value, Tensor):
-            if not self._tray.put(value):
-                self._unread.append(self._tray.take())
+            if not self._pending.put(value):
+                self._unread.append(self._pending.take())
                 if self._unread[-1].is_cpu:  # Reading costs no wait there.
                     self._read()
-                self._tray.put(value)
+                self._pending.put(value)
         else:
-            if self._tray.count or len(self._tail) >= BLOCK:
+            if self._pending.count or len(self._tail) >= BLOCK:
                 self._read()
             self._tail.append(value)
         self.count += 1
 
     def _read(self) -> None:
-        for values in (*self._unread, self._tray.take()):
+        for values in (*self._unread, self._pending.take()):
             self._tail.extend(values.tolist())
         self._unread = []
         while len(self._tail) >= BLOCK:
@@ -77,9 +79,9 @@ def _to_tensor(values: "array[float]") -> Tensor:
 
 def _type_of(value: Any) -> str:
     if isinstance(value, Tensor):
-        return "float" if value.is_floating_point() else "bool" if value.dtype is torch.bool else "int"
+        return _FLOAT if value.is_floating_point() else _BOOL if value.dtype is torch.bool else _INT
     value = to_python(value)
-    return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
+    return _BOOL if isinstance(value, bool) else _INT if isinstance(value, int) else _FLOAT
 
 
 class History:
@@ -100,12 +102,18 @@ class History:
     def count(self, name: str) -> int:
         return self.columns[name][0].count if name in self.columns else 0
 
+    def losses_since(self, step: int) -> list[float]:
+        """The losses of the steps after this one, without a copy of all before them."""
+        if self.losses.count - step <= 1:
+            return [self.losses.last()] if self.losses.count > step else []
+        return self.losses.tensor()[step:].tolist()
+
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.columns, *self.others]))
 
     def add(self, record: Record) -> None:
         self.records += 1
-        for name, value in record._values.items():
+        for name, value in unread(record).items():
             if not is_scalar(value):
                 self.others[name] = detach(value)
                 continue
@@ -114,7 +122,7 @@ class History:
                 self.columns[name] = tuple(Column() for _ in self.FIELDS)
             kind = _type_of(value)
             if self.types.setdefault(name, kind) != kind:
-                self.types[name] = "float"
+                self.types[name] = _FLOAT
             numbers = value, record.step, record.epoch, record.index
             for column, number in zip(self.columns[name], numbers, strict=True):
                 column.append(number)
@@ -134,20 +142,20 @@ class History:
     def state_dict(self) -> dict[str, Any]:
         tails: dict[str, Tensor] = {}
         blocks: dict[str, Tensor] = {}
-        self.losses.save("losses", tails, blocks)
+        self.losses.save(keys.LOSS_COLUMN, tails, blocks)
         for number, columns in enumerate(self.columns.values()):
-            for field, column in zip(self.FIELDS, columns, strict=True):
+            for field, column in zip(keys.COLUMNS, columns, strict=True):
                 column.save(f"{field}{number}", tails, blocks)
         # Of what is no scalar only the names are kept, and text.
         others = {name: value if isinstance(value, str) else None for name, value in self.others.items()}
-        return {"records": self.records, "types": dict(self.types), "others": others, "tails": tails, "blocks": blocks}
+        return keys.HISTORY.pack(self.records, dict(self.types), others, tails, blocks)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        parts = state["tails"], state["blocks"]
-        self.records, self.types, self.others = state["records"], dict(state["types"]), dict(state["others"])
-        self.losses = Column.load("losses", *parts)
+        self.records, types, others, *parts = keys.HISTORY.unpack(state)
+        self.types, self.others = dict(types), dict(others)
+        self.losses = Column.load(keys.LOSS_COLUMN, *parts)
         self.columns = {
-            name: tuple(Column.load(f"{field}{number}", *parts) for field in self.FIELDS)
+            name: tuple(Column.load(f"{field}{number}", *parts) for field in keys.COLUMNS)
             for number, name in enumerate(self.types)
         }
 

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 from matplotlib import pyplot
@@ -14,10 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ...base.errors import PipeError, check_choice, offer
-
-if TYPE_CHECKING:
-    from .report import Report
+from ...base.errors import PipeError, check_choice, did_you_mean
+from .table import Results
 
 _PANEL = (4.4, 3.2)  # inches
 _MARKED = 30  # a curve of up to so many values shows each as a dot
@@ -38,7 +36,7 @@ class Curves(Figure):
 
 
 def plot(
-    report: "Report", names: Sequence[str], x: str | None, log: bool, path: str | os.PathLike[str] | None
+    report: Results, names: Sequence[str], x: str | None, log: bool, path: str | os.PathLike[str] | None
 ) -> Figure:
     check_choice("x", x, ("step", "epoch", None))
     x = x or ("step" if any(map(any, report.steps.values())) or report.state_loss_map else "epoch")
@@ -77,7 +75,7 @@ def plot(
     return figure
 
 
-def _panels(report: "Report", wanted: Sequence[str]) -> dict[str, dict[str, str]]:
+def _panels(report: Results, wanted: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each metric, the whole name that each stage has for it."""
     split = {name: _split(name, list(report.progress)) for name in report.history}
     chosen = [] if wanted else list(split)
@@ -85,7 +83,7 @@ def _panels(report: "Report", wanted: Sequence[str]) -> dict[str, dict[str, str]
         matches = [name for name, (_, metric) in split.items() if word in (name, metric)]
         if not matches and not (word == "loss" and report.state_loss_map):
             hint = " To save the picture, pass path=." if str(word).endswith((".png", ".pdf", ".svg")) else ""
-            raise PipeError(f"This report has no numbers named {word!r}. {offer(word, split)}{hint}")
+            raise PipeError(f"This report has no numbers named {word!r}. {did_you_mean(word, split)}{hint}")
         chosen += matches
     if not wanted:  # The loss leads, then what several stages measure.
         shared = Counter(metric for _, metric in split.values())
@@ -103,7 +101,7 @@ def _split(name: str, stages: list[str]) -> tuple[str, str]:
     return stage, name[len(stage) + 1 :] if stage else name
 
 
-def _positions(report: "Report", name: str, x: str) -> Sequence[float]:
+def _positions(report: Results, name: str, x: str) -> Sequence[float]:
     """A value stands where its epoch ends, several share the epoch evenly, and one from before training is at 0."""
     steps = report.steps[name]
     if x == "step":

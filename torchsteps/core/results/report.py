@@ -2,12 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from ...base.errors import require
+from ...base.keys import Manifest, State
 from ...progress import LoopProgress
+from ...storage import store
 from . import table
 from .history import LossMap
 from .state import RunState
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-@dataclass(repr=False)
-class Report:
+class Report(table.Results):
     """What ``run()`` returns. Scalars are Python numbers. It prints as a table, also in Jupyter.
 
     Attributes:
@@ -31,24 +30,13 @@ class Report:
         progress: The counts of each stage. A lone iteration is called ``"train"`` or ``"eval"``.
         seed: What ``ts.seed`` was given before the run began, or None.
         stop_reason: Why the run stopped, or None if it ran to its end.
-        resumed_from: The checkpoint that the run went on from, or None.
+        resumed_from: The checkpoint that the run resumed from, or None.
         profile: With ``run(profile=True)``, the seconds that each part took. It prints as a table.
 
     >>> report = ({"train": train, "valid": valid} | ts.Epoch(3)).run(verbose=False)
     >>> len(report.history["valid/loss"]), report.steps["valid/loss"], report.stop_reason
     (3, [4, 8, 12], None)
     """
-
-    history: dict[str, list[Any]] = field(default_factory=dict)
-    steps: dict[str, list[int]] = field(default_factory=dict)
-    epochs: dict[str, list[int]] = field(default_factory=dict)
-    last: dict[str, Any] = field(default_factory=dict)
-    state_loss_map: Mapping[int, float] = field(default_factory=dict)
-    progress: dict[str, LoopProgress] = field(default_factory=dict)
-    seed: int | None = None
-    stop_reason: str | None = None
-    resumed_from: str | None = None
-    profile: Mapping[str, float] | None = None
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Report":
@@ -58,14 +46,13 @@ class Report:
         >>> ts.Report.load("runs/saved").history == report.history
         True
         """
-        from ...storage.store import read_run
-
-        saved, state = read_run(folder), RunState()
-        state.load_state_dict(saved["run"])
-        progress = {stage: LoopProgress() for stage in saved["progress"]}
+        saved, state = store.require(folder), RunState()
+        content = saved.read()
+        state.load_state_dict(saved.run_state(content[State.RUN]))
+        progress = {stage: LoopProgress() for stage in content[State.PROGRESS]}
         for stage, counts in progress.items():
-            counts.load_state_dict(saved["progress"][stage])
-        return cls._of(state, progress=progress, stop_reason=saved["stop_reason"])
+            counts.load_state_dict(content[State.PROGRESS][stage])
+        return cls._of(state, progress=progress, stop_reason=saved.manifest[Manifest.STOP_REASON])
 
     def plot(
         self,
@@ -112,8 +99,8 @@ class Report:
             for epoch, step, value in zip(self.epochs[name], self.steps[name], values, strict=True):
                 seen[epoch, step] += 1
                 rows.setdefault((epoch, step, seen[epoch, step]), {"epoch": epoch, "step": step})[column] = value
-        table: DataFrame = pandas.DataFrame([rows[key] for key in sorted(rows)], columns=columns)
-        return table
+        frame: DataFrame = pandas.DataFrame([rows[key] for key in sorted(rows)], columns=columns)
+        return frame
 
     def __repr__(self) -> str:
         return table.text(self)

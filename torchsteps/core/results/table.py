@@ -1,18 +1,34 @@
 """A report as a table, in plain text and in HTML."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...base.text import format_value
-
-if TYPE_CHECKING:
-    from .report import Report
+from ...progress import LoopProgress
 
 _HEAD = ("name", "last", "min", "max", "values")
 _WIDEST = 40
 
 
-def text(report: "Report") -> str:
+@dataclass(repr=False)
+class Results:
+    """The fields of a ``Report``, which describes them."""
+
+    history: dict[str, list[Any]] = field(default_factory=dict)
+    steps: dict[str, list[int]] = field(default_factory=dict)
+    epochs: dict[str, list[int]] = field(default_factory=dict)
+    last: dict[str, Any] = field(default_factory=dict)
+    state_loss_map: Mapping[int, float] = field(default_factory=dict)
+    progress: dict[str, LoopProgress] = field(default_factory=dict)
+    seed: int | None = None
+    stop_reason: str | None = None
+    resumed_from: str | None = None
+    profile: Mapping[str, float] | None = None
+
+
+def text(report: Results) -> str:
     lines = [_title(report)]
     if rows := _rows(report):
         table = [_HEAD, *rows]
@@ -23,7 +39,7 @@ def text(report: "Report") -> str:
     return "\n".join(lines)
 
 
-def markup(report: "Report") -> str:
+def markup(report: Results) -> str:
     parts = [f"<p>{escape(_title(report))}</p>"]
     if rows := _rows(report):
         body = "".join(_tags("td", row) for row in rows)
@@ -39,7 +55,7 @@ def _tags(tag: str, row: tuple[str, ...]) -> str:
     return f"<tr>{''.join(cells)}</tr>"
 
 
-def _title(report: "Report") -> str:
+def _title(report: Results) -> str:
     epochs = max((numbers[-1] + 1 for numbers in report.epochs.values() if numbers), default=0)
     counts = (epochs, "epoch"), (len(report.state_loss_map), "step")
     facts = [f"{count} {unit}{'s' * (count != 1)}" for count, unit in counts if count]
@@ -48,7 +64,7 @@ def _title(report: "Report") -> str:
     return _printable(f"Report: {', '.join(facts) or 'empty'}")
 
 
-def _rows(report: "Report") -> list[tuple[str, ...]]:
+def _rows(report: Results) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for name, last in report.last.items():
         values = report.history.get(name, [])

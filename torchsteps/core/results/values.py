@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from ...base.errors import offer
+from ...base.errors import did_you_mean
 from ...base.tensors import is_scalar, to_python
 
 
@@ -101,7 +101,7 @@ class Record(Mapping[str, Any]):
         if name not in self._values:
             when = "" if self.ends_epoch else " It comes from mid-pass; record.ends_epoch tells the two kinds apart."
             error = KeyError(name)
-            error.add_note(f"This record does not hold {name!r}. {offer(name, self._values)}{when}")
+            error.add_note(f"This record does not hold {name!r}. {did_you_mean(name, self._values)}{when}")
             raise error
         value = self._values[name] = to_python(self._values[name])
         return value
@@ -122,12 +122,15 @@ class Record(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"Record({dict(self)}, epoch={self.epoch}, step={self.step}, ends_epoch={self.ends_epoch})"
 
-    def _named(self) -> Named:
-        return Named(self._values)
 
-    def _with(self, values: Mapping[str, Any]) -> "Record":
-        added = values._values if isinstance(values, Record) else values
-        return Record({**self._values, **added}, self.epoch, self.step, self.ends_epoch, self.index)
+def unread(record: Record) -> dict[str, Any]:
+    """A record's values without waiting for their device: a scalar may still be a tensor."""
+    return record._values
+
+
+def with_values(record: Record, values: Mapping[str, Any]) -> Record:
+    added = values._values if isinstance(values, Record) else values
+    return Record({**record._values, **added}, record.epoch, record.step, record.ends_epoch, record.index)
 
 
 def loss_of(output: Any) -> Any:

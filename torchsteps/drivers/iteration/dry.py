@@ -1,19 +1,16 @@
 """What a pass does differently under ``run.check()``."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 
+from ...base import search
 from ...base.errors import warn
 from ...base.tensors import map_leaves
-from ...core.context.context import Context
-from ...core.piece.copying import Composite
-from ...dry_run.references import iterator_in
-from .participants import Crew
-
-if TYPE_CHECKING:
-    from .iteration import Iteration
+from ...core.context.active_run import ActiveRun
+from ...core.piece.slot import is_piece, slot_of
 
 BATCHES = 2
 
@@ -27,20 +24,28 @@ def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
     return lambda batch: map_leaves(copy, batch if move is None else move(batch))
 
 
-def must_leave_out(iteration: "Iteration", crew: Crew, context: Context) -> bool:
-    """Whether the pass would read from an iterator, which nothing can put back. If so, say it."""
+def _iterator_in(roots: list[Any]) -> Any:
+    """An iterator that the roots lead to, or None. Nothing can put back what is read from one."""
+    found = search.reachable(roots, but=lambda thing: is_piece(thing) and slot_of(thing).arranges)
+    iterators = (item.thing for item in found if isinstance(item.thing, Iterator))
+    # A file that is merely held is mostly written to, or read by position.
+    return next((item for item in iterators if not isinstance(item, io.IOBase) or item is roots[0]), None)
+
+
+def must_leave_out(iteration: Any, steps: list[Any], run: ActiveRun) -> bool:
+    """Whether the pass would read from an iterator. If so, say it."""
     data = iteration.data
-    found = iterator_in([data], but=Composite)
+    found = _iterator_in([data])
     source = "its data is" if found is data else "its data draws on"
     if found is None:
-        found, source = iterator_in(crew.steps, but=Composite), "its step draws on"
-    if not any(context.gather(found is not None)):
+        found, source = _iterator_in(steps), "its step draws on"
+    if not any(run.ranks.gather(found is not None)):
         return False
-    context._silent[iteration] = context._loop.prefix  # Whoever watches its names must not miss them.
+    run.records.not_yet_run[run.loop] = run.loop.prefix  # Whoever watches its names must not miss them.
     if found is not None:
-        runs_dry = found is data and iteration.batches is None and context.epochs != 1
+        runs_dry = found is data and iteration.batches is None and run.stops.epochs != 1
         warn(
-            f"The check leaves out stage {context.stage!r}: {source} a {type(found).__name__}, which can be read only "
+            f"The check leaves out stage {run.loop.stage!r}: {source} a {type(found).__name__}, which can be read only "
             f"once{', and so will be empty in the second epoch' * runs_dry}. To have it checked, hand Iteration a "
             "DataLoader, a list, or a function that makes the data anew."
         )

@@ -1,27 +1,36 @@
 """The driver that makes passes over data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-from ...base.errors import PipeError, check_choice, check_count
-from ...base.modules import members, unwrap
-from ...core.engine.runner import end_epoch
-from ...core.engine.wiring import Level, Scope, Wire, Wiring
-from ...core.piece.piece import Driver, Kind, Piece
+from ...base import keys
+from ...base.errors import PipeError, check_choice, check_count, warn
+from ...base.keys import Setting
+from ...base.modules import find_members, members, unwrap
+from ...core.context.context import running
+from ...core.context.place import Level, Scope
+from ...core.engine.chains import Wire
+from ...core.engine.epochs import end_epoch
+from ...core.engine.wiring import Wiring
+from ...core.piece.piece import Driver, Piece
+from ...core.piece.slot import Kind, role, slot_of
 from ...core.results.state import Loop
 from ...core.results.values import NOTHING, join
 from ...data import inspection
-from ...data.cursor import Feed
+from ...data.cursor import DataCursor
 from ...progress import LoopProgress
 from .one_pass import END, Pass
-from .participants import Crew
+from .participants import Participants
 from .position import Position
 
 
+# It goes first as it moves modules to their device, which others rely on in their setup.
+@role(takes=Kind.STEP, makes=Kind.STAGE, goes_first=True)
 class Iteration(Driver):
     """Calls the step on its left once for each batch of ``data``, and emits the stream of outputs.
 
@@ -30,7 +39,7 @@ class Iteration(Driver):
     Args:
         module: What the step gets as its first argument: a module, a tuple, list or dict of them, or any object.
         data: An iterable of batches, a function that returns one, or None together with ``batches``.
-        batches: End a pass after this many. The next goes on from there, and starts the data again at its end.
+        batches: End a pass after this many. The next continues from there, and starts the data again at its end.
         weight: A function from a batch to how much it counts. The default is its number of samples.
         mode: ``"train"`` or ``"eval"``, to put all modules in that mode for the pass whatever the step is.
         progress: A ``LoopProgress`` to count in, or a subclass of it.
@@ -44,9 +53,7 @@ class Iteration(Driver):
     (8, 3)
     """
 
-    _takes, _makes = Kind.STEP, Kind.STAGE
-    _goes_first = True  # It moves modules to their device, which others rely on in their setup.
-    _transient = ("_body", "_pass", "_cleanup")
+    run_only = ("_pass", "_cleanup")
     _pass: Pass
     _cleanup: ExitStack
 
@@ -66,23 +73,25 @@ class Iteration(Driver):
         _check_arguments(module, data, batches, weight, progress)
         check_choice("mode", mode, (None, "train", "eval"))
         self.module: Any = module
-        for name, member in members(module):
+        for found, member in find_members(module):
             if isinstance(member, nn.Module) and member is not module:
-                self._modules[join("module", name).replace(".", "_")] = member
+                self.add_module(name := join("module", found.name()).replace(".", "_"), member)
+                slot_of(self).distant += () if found.is_near else (name,)
         self.batches = None if batches is None else check_count("batches", batches)
         self.weight, self.mode = weight, mode
-        self._position = Position(Feed(data, seed_batches, sharded), Loop(), progress or LoopProgress)
-        self._renew()
+        self._position = Position(DataCursor(data, seed_batches, sharded), Loop(), progress or LoopProgress)
+        Iteration.after_copy(self)
 
-    def _renew(self) -> None:
-        feed, given = self._position.feed, self._position.counting
+    @override
+    def after_copy(self) -> None:
+        cursor, given = self._position.cursor, self._position.counting
         loop = Loop(given() if isinstance(given, type) else given)
-        self._position = Position(Feed(feed.data, feed.seeded, feed.sharded), loop, given)
+        self._position = Position(DataCursor(cursor.data, cursor.seeded, cursor.sharded), loop, given)
 
     @property
     def data(self) -> Any:
         """The data that was given."""
-        return self._position.feed.data
+        return self._position.cursor.data
 
     @property
     def progress(self) -> LoopProgress:
@@ -100,7 +109,7 @@ class Iteration(Driver):
                 pass
             return current.finish()
 
-    def _stream(self) -> Iterator[Any]:
+    def stream_pass(self) -> Generator[Any, None, None]:
         with self._pass as current:
             try:
                 while (value := current.turn()) is not END:
@@ -110,8 +119,8 @@ class Iteration(Driver):
                 current.abandon()
                 raise
             value = current.finish()
-        end_epoch(self.context, value)
-        if current.after and current.after.finish:
+        end_epoch(running.run, value)
+        if current.ops and current.ops.finish:
             yield value
 
     def extra_repr(self) -> str:
@@ -125,47 +134,67 @@ class Iteration(Driver):
         """Move the modules to the device, and get ready for passes."""
         with ExitStack() as cleanup:
             self._pass.prepare(cleanup)
-            vars(self)["_cleanup"] = cleanup.pop_all()
+            self._cleanup = cleanup.pop_all()
 
     def teardown(self) -> None:
         """Undo what ``setup`` did to modules and optimizers."""
-        vars(self).pop("_cleanup").close()
+        self._cleanup.close()
 
     def get_extra_state(self) -> Any:
         """The counts, and the place in the data."""
-        return {**self._position.save(), "tensors": {name: t.detach() for name, t in self._tensors().items()}}
+        return {
+            **self._position.save(),
+            keys.BARE_TENSORS: {name: t.detach() for name, t in bare_tensors(self.module).items()},
+        }
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
         self._position.load(state)
         with torch.no_grad():
-            for name, tensor in self._tensors().items():
-                tensor.copy_(state["tensors"][name])
+            for name, tensor in bare_tensors(self.module).items():
+                if name in state[keys.BARE_TENSORS]:
+                    tensor.copy_(state[keys.BARE_TENSORS][name])
+                else:
+                    warn(f"The saved state has no value for the tensor {name!r} of Iteration's module.")
 
-    def _tensors(self) -> dict[str, Tensor]:
-        """Bare tensors that are trained in place of a module."""
-        found = members(self.module)
-        return {name: item for name, item in found if isinstance(item, Tensor) and item.requires_grad and item.is_leaf}
+    @override
+    def resume_settings(self) -> Mapping[str, Any]:
+        return {**self._position.cursor.settings(), Setting.BATCHES: self.batches}
 
-    def _wire_between(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
-        context, loop = wiring.context, self._position.loop
-        assert context is not None
+    def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
+        ranks = running.run.ranks
+        self.set_extra_state(state if ranks_before == ranks.size else {**state, keys.LOSSES: {}})
+        if changed - {Setting.BATCHES}:
+            self._position.cursor.close()  # A place in other data means nothing.
+        elif ranks_before != ranks.size:
+            self._position.cursor.change_ranks(ranks_before, ranks)
+
+    def wire_around(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
+        run, loop = wiring.run, self._position.loop
+        assert run is not None
         loop.prefix = join(*scope.path)
-        context._loops.append(loop)
-        within = Scope(Level.STEP, scope.path, loop, (*scope.around, self))
-        start = len(wiring.places)
-        body = wiring.stretch(left, within)
-        crew = Crew(self.module, wiring.places[start:])
-        loop.trains = crew.has_gradients or crew.updates
-        loop.stage = _unique(loop.prefix or ("train" if loop.trains else "eval"), context._loops[:-1])
+        loop.is_nested = any(slot_of(piece).makes is Kind.STAGE for piece in scope.around)
+        run.loops.append(loop)
+        within, start = scope.inside(self).but(level=Level.STEP, loop=loop), len(wiring.places)
+        step = wiring.wire_row(left, within)
+        participants = Participants(self.module, wiring.places[start:])
+        loop.trains = participants.has_gradients or participants.updates
+        loop.stage = _unique(loop.prefix or ("train" if loop.trains else "eval"), run.loops[:-1])
         wiring.place(self, within)
-        after = wiring.ops(right, within.but(level=Level.STREAM)) if right else None
-        if after and after.aside:
-            _require_names(loop, context._loops)
-        wiring.attach(self, "_body", body)
-        loop.nested = any(isinstance(piece, Iteration) for piece in scope.around)
-        wiring.attach(self, "_pass", Pass(self, context, crew, body, after))
+        ops = wiring.wire_ops(right, within.but(level=Level.STREAM)) if right else None
+        if ops and ops.nested:
+            _require_names(loop, run.loops)
+        wiring.set_body(self, step)
+        self._pass = Pass(self, self._position, run, participants, step, ops)
         return wiring.direct(self, scope)
+
+
+def position_of(iteration: Iteration) -> Position:
+    return iteration._position
+
+
+def bare_tensors(module: Any) -> dict[str, Tensor]:
+    """The tensors that are trained in place of a module."""
+    return {name: x for name, x in members(module) if isinstance(x, Tensor) and x.requires_grad and x.is_leaf}
 
 
 def _name(value: Any) -> str:

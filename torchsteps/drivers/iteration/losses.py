@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.sums import Tally
+from ...base.ranks import Ranks
+from ...base.sums import WeightedSum
 from ...base.tensors import to_python
-from ...core.context.context import Context
 from ...core.results.state import Loop
 from ...core.results.values import NOTHING, Named, Outputs, join, loss_of
 
@@ -16,7 +16,7 @@ class Losses:
     """The mean loss of a pass, for each branch of steps."""
 
     def __init__(self) -> None:
-        self._tallies: dict[str, Tally] = {}
+        self._sums: dict[str, WeightedSum] = {}
 
     def note(self, output: Any, loop: Loop, add: bool, name: str = "") -> None:
         """Show the output's loss on the loop, if it has one, and with ``add`` count it."""
@@ -38,23 +38,23 @@ class Losses:
             return
         loop.loss = loss
         if add:
-            if name not in self._tallies:
-                self._tallies[name] = Tally()
-            self._tallies[name].add(loss, loop.weight)
+            if name not in self._sums:
+                self._sums[name] = WeightedSum()
+            self._sums[name].add(loss, loop.weight)
 
-    def means(self, context: Context) -> Named:
+    def means(self, ranks: Ranks) -> Named:
         """The means over all ranks."""
-        own = {name: (to_python(tally.total()), tally.weight) for name, tally in self._tallies.items()}
-        shares, means = context.gather(own), Named()
+        own = {name: (to_python(total.total()), total.weight) for name, total in self._sums.items()}
+        shares, means = ranks.gather(own), Named()
         for name in sorted({name for share in shares for name in share}):
             totals, weights = zip(*(share[name] for share in shares if name in share), strict=True)
             means[join(name, "loss")] = sum(totals) / sum(weights)
         return means
 
     def save(self) -> dict[str, Any]:
-        return {name: tally.state_dict() for name, tally in self._tallies.items()}
+        return {name: total.state_dict() for name, total in self._sums.items()}
 
     def load(self, state: dict[str, Any], device: torch.device) -> None:
-        self._tallies = {name: Tally() for name in state}
-        for name, tally in self._tallies.items():
-            tally.load_state_dict(state[name], device)
+        self._sums = {name: WeightedSum() for name in state}
+        for name, total in self._sums.items():
+            total.load_state_dict(state[name], device)

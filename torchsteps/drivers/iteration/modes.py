@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
+from ...base import torch_private
 from ...base.errors import warn
 from ...base.modules import has_modes
-from ...core.context.context import Context, Modes
-from ...core.piece.updater import Updater
-from .participants import Crew
+from ...core.context.active_run import ActiveRun
+from ...core.piece.updater import Updater, trained_by
+from .participants import Participants
 
 
 def networks(modules: Sequence[nn.Module]) -> list[nn.Module]:
@@ -27,38 +26,38 @@ def _is_trained(module: nn.Module, trained: set[int]) -> bool:
     return any(id(parameter) in trained and parameter.requires_grad for parameter in module.parameters())
 
 
-def _depends_on_mode(module: nn.Module) -> bool:
-    if isinstance(module, _BatchNorm):
-        return module.track_running_stats
-    return isinstance(module, _DropoutNd) and module.p > 0
+def _depends_on_mode(module: Any) -> bool:
+    if isinstance(module, torch_private.BATCH_NORMS):
+        return bool(module.track_running_stats)
+    return isinstance(module, torch_private.DROPOUTS) and module.p > 0
 
 
 @contextmanager
-def of_pass(crew: Crew, mode: str | None, modes: Modes) -> Iterator[None]:
+def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Iterator[None]:
     """Set the modes of a pass, and give every submodule its own mode back afterwards.
 
     Args:
-        crew: What works in the pass. Its optimizers with modes go to training mode, and all others to eval mode.
+        participants: Their optimizers with modes go to training mode, and all others to eval mode.
         mode: ``"train"``, ``"eval"``, or None to go by the steps.
-        modes: The run's record of what is switched.
+        run: It records what is switched.
     """
-    modules, trained = crew.modules(), crew.trained()
-    if mode is None and not crew.has_gradients:
+    modules, trained = participants.modules(), participants.trained()
+    if mode is None and not participants.has_gradients:
         mode = "eval"
     before = {part: part.training for module in modules for part in module.modules()}
-    first_here = [part for part in before if part not in modes.resting]
-    nested, optimizers_before = bool(modes.resting), modes.training
-    modes.resting.update({part: before[part] for part in first_here})
+    first_here = [part for part in before if part not in run.modes_at_rest]
+    nested, optimizers_before = bool(run.modes_at_rest), run.training_optimizers
+    run.modes_at_rest.update({part: before[part] for part in first_here})
     try:
         for network in networks(modules):
             if mode is not None:
                 network.train(mode == "train")
             elif not any(part.training for part in network.modules()) and _is_trained(network, trained):
                 network.train()
-        _switch_optimizers(modes, list(filter(has_modes, crew.optimizers)))
+        _switch_optimizers(run, list(filter(has_modes, participants.optimizers)))
         yield
         if nested:
-            _switch_optimizers(modes, optimizers_before)
+            _switch_optimizers(run, optimizers_before)
     finally:
         # Parents first, through train(), as some modules do more in it than set a flag.
         for part, training in before.items():
@@ -66,26 +65,26 @@ def of_pass(crew: Crew, mode: str | None, modes: Modes) -> Iterator[None]:
                 part.train(training)
                 part.training = training
         for part in first_here:
-            del modes.resting[part]
+            del run.modes_at_rest[part]
 
 
-def _switch_optimizers(modes: Modes, training: list[Any]) -> None:
+def _switch_optimizers(run: ActiveRun, training: list[Any]) -> None:
     # Each switch rounds the weights, so there are no more of them than the plain loop makes.
-    for optimizer in modes.training:
+    for optimizer in run.training_optimizers:
         if optimizer not in training:
             optimizer.eval()
     for optimizer in training:
-        if optimizer not in modes.training:
+        if optimizer not in run.training_optimizers:
             optimizer.train()
-    modes.training = training
+    run.training_optimizers = training
 
 
-def warn_of_surprise(crew: Crew, context: Context) -> None:
-    if crew.has_gradients and context.rank == 0:
-        updaters = [place.piece for place in context._places if isinstance(place.piece, Updater)]
-        elsewhere = {id(parameter) for updater in updaters for parameter in updater._trained()}
-        if words := _surprise(crew.modules(), crew.trained(), elsewhere):
-            warn(f"In stage {context.stage!r}, {words}")
+def warn_of_surprise(participants: Participants, run: ActiveRun) -> None:
+    if participants.has_gradients and run.ranks.rank == 0:
+        updaters = [place.piece for place in run.places if isinstance(place.piece, Updater)]
+        elsewhere = {id(parameter) for updater in updaters for parameter in trained_by(updater)}
+        if words := _surprise(participants.modules(), participants.trained(), elsewhere):
+            warn(f"In stage {run.loop.stage!r}, {words}")
 
 
 def _surprise(modules: Sequence[nn.Module], trained: set[int], trained_elsewhere: set[int]) -> str | None:

@@ -4,48 +4,58 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import Any, Final, Self
 
 import torch
 
 from ...base.errors import PipeError
+from ...base.keys import Stage
 from ...base.tensors import count_samples, detach, mover, to_python
-from ...core.context.context import Context
+from ...core.context.active_run import ActiveRun
+from ...core.context.context import running
+from ...core.context.stops import Stopped
 from ...core.engine import error_notes
-from ...core.engine.wiring import Wire
-from ...core.results.state import Stopped
+from ...core.engine.chains import Wire
 from ...core.results.values import NOTHING, Named, Outputs, as_named
 from . import dry, modes
 from .lockstep import Lockstep
-from .participants import Crew
-
-if TYPE_CHECKING:
-    from .iteration import Iteration
+from .participants import Participants
+from .position import Position
 
 END: Final = object()
 
 
 class Pass:
-    """Makes an iteration's passes during one ``run()``. Entering it begins a pass, or takes one up again."""
+    """Makes an iteration's passes during one ``run()``. Entering it begins a pass, or resumes one.
 
-    def __init__(self, iteration: "Iteration", context: Context, crew: Crew, body: Wire, after: Wire | None) -> None:
-        self.iteration, self.context, self.crew, self.body, self.after = iteration, context, crew, body, after
-        self.position = iteration._position
-        self.loop, self.feed, self.module = self.position.loop, self.position.feed, iteration.module
-        self.weigh = count_samples if iteration.weight is None else _checked(iteration.weight)
+    Args:
+        settings: The ``Iteration``, for its ``module``, ``batches``, ``weight`` and ``mode``.
+        step: The wire of all on its left.
+        ops: The wire of all on its right.
+    """
+
+    def __init__(
+        self,
+        settings: Any,
+        position: Position,
+        run: ActiveRun,
+        participants: Participants,
+        step: Wire,
+        ops: Wire | None,
+    ) -> None:
+        self.settings, self.position, self.run, self.participants = settings, position, run, participants
+        self.step, self.ops, self.nested = step, ops, ops.nested if ops else None
+        self.loop, self.cursor, self.records, self.module = position.loop, position.cursor, run.records, settings.module
+        self.weigh = None if settings.weight is None else _checked(settings.weight)
         self.move: Callable[[Any], Any] | None = None
-        self.aside = after.aside if after else None
         # Only a caller who streams the outputs of a step with no optimizer has a use for their graph.
-        self.detaches = not body.detached and (crew.updates or context._ends_run)
-        self.reports_loss = not (after and after.accumulates)
-        # An Optimize at the end of the body has already shown its loss on the loop.
-        self.notes_loss = self.reports_loss or not (body.detached and hasattr(body.piece, "_gatherer"))
-        self.lockstep = Lockstep(context, crew) if context.world_size > 1 else None
-        self.next: Callable[..., Any] = next
-        self.open: Callable[..., None] = self.feed.open
-        if profiler := context._profiler:
-            self.next, self.open = (profiler.wrap(call, self.loop.prefix, "data") for call in (self.next, self.open))
-        self.ending = False  # the pass is through with its batches
+        self.detaches = not step.detached and (participants.updates or not run.streaming)
+        self.accumulates = ops is not None and ops.accumulates  # If not, the pass reports its mean loss.
+        self.notes_loss = not (self.accumulates and step.shows_loss)
+        self.lockstep = Lockstep(run, participants) if run.ranks.size > 1 else None
+        self.has_more_to_do = bool(self.nested or self.lockstep)  # after each batch
+        self.next, self.open = (run.timed(call, self.loop.prefix, "data") for call in (next, self.cursor.open))
+        self.ending = False  # the pass has had all its batches
         self.left_out = False  # of a dry run
         self.limit: float = math.inf  # batches in this pass
         self.last: int | None = None  # the batch of this pass with which the data or the run ends
@@ -53,183 +63,205 @@ class Pass:
     def turn(self) -> Any:
         """Take one batch through the pipe. Returns what comes out at its end, or ``END`` if the pass is over."""
         loop = self.loop
-        batch = self._fetch() if loop.done < self.limit else END
+
+        # 1. Load it.
+        batch = self._next_batch() if loop.batches_done < self.limit else END
         if batch is END:
             return END
         counts = loop.progress.batches
         counts.increment_ready()
-        loop.turn += 1
+        loop.batches_begun += 1
         loop.stepped = False
+
+        # 2. Call the step and its drivers.
         try:
-            loop.weight = 0 if loop.idle else self.weigh(batch)
+            loop.weight = count_samples(batch) if self.weigh is None else self.weigh(batch)
             moved = batch if self.move is None else self.move(batch)
             counts.increment_started()
-            output = self.body.call(self.module, moved)
+            output = self.step.call(self.module, moved)
         except BaseException as error:
-            error_notes.add_note(error, self.context, loop.done + 1, "Iteration")
-            loop.turn -= 1
-            self.feed.give_back(batch)
+            self._take_back(batch, error)
             raise
         del batch, moved
-        loop.done += 1
+        loop.batches_done += 1
         if output is not None:
             if self.detaches:
                 output = detach(output)
             if self.notes_loss and loop.weight:
-                self.position.losses.note(output, loop, self.reports_loss)
-        if self.crew.stepped_by_hand:
-            self.crew.stepped_by_hand = False
-            self.context.count_step(loop.loss)
-        if loop.left == 0:
-            self._finish_drivers()
+                self.position.losses.note(output, loop, not self.accumulates)
+        if self.participants.stepped_by_hand:
+            self._count_users_step()
+        if loop.batches_left == 0:
+            self._finish_drivers()  # The last update, if accumulation has left one.
         counts.increment_processed()
-        if self.after is not None:
-            output = self.after.call(output)
+
+        # 3. Call the ops after Iteration.
+        if self.ops is not None:
+            output = self.ops.call(output)
         counts.increment_completed()
-        if type(output) is Named or (not self.reports_loss and output is not NOTHING and type(output) is not Outputs):
-            self.context._publish(output)
-        elif self.context._logged:
-            self.context._publish()
-        if self.aside is not None:
-            output = NOTHING if self.context._ends_run else output  # Free it for the nested pass.
-            self._nested_passes()
-        if self.lockstep is not None:
-            self.lockstep.end_turn()
-        self.context._boundary()
+
+        # 4. Send what they report, and what was logged, to the ops after Epoch.
+        if type(output) is Named or (self.accumulates and output is not NOTHING and type(output) is not Outputs):
+            self.records.publish(loop.prefix, output)
+        elif self.records.logged:
+            self.records.publish(loop.prefix)
+
+        # 5. The batch boundary: between_batches is called, and a stop takes effect.
+        if self.has_more_to_do:
+            output = output if self.run.streaming else None  # Free it before a nested pass.
+            self._nested_passes_and_votes()
+        self.run.batch_boundary()
         return output
 
-    def _fetch(self) -> Any:
+    def _take_back(self, batch: Any, error: BaseException) -> None:
+        """The next ``run()`` tries this batch again."""
+        error_notes.add_note(error, self.run, self.loop.batches_done + 1, "Iteration")
+        self.loop.batches_begun -= 1
+        self.cursor.give_back(batch)
+
+    def _count_users_step(self) -> None:
+        self.participants.stepped_by_hand = False
+        running.context.count_step(self.loop.loss)
+
+    def _nested_passes_and_votes(self) -> None:
+        self._nested_passes()
+        if self.lockstep is not None:
+            self.lockstep.end_turn()
+
+    def _next_batch(self) -> Any:
         """The next batch. With ``batches=`` the data starts again when it runs out."""
-        feed, loop = self.feed, self.loop
+        cursor, loop = self.cursor, self.loop
         while True:
-            iterator = self._open() if feed.iterator is None else feed.iterator
+            iterator = self._open() if cursor.iterator is None else cursor.iterator
             try:
                 batch = self.next(iterator, END)
             except BaseException as error:
-                error_notes.add_note(error, self.context, loop.done + 1, "the data")
-                feed.lose_iterator()
-                if self.context._stop and self.context._stop.signal and self.feed.has_workers:
+                error_notes.add_note(error, self.run, loop.batches_done + 1, "the data")
+                cursor.lose_iterator()
+                if self.run.stops.agreed and self.run.stops.agreed.signal and self.cursor.has_workers:
                     raise Stopped from None  # The signal has ended the workers too.
                 raise
             if self.lockstep is not None:
-                batch = self.lockstep.begin_turn(batch, END, known=feed.length is not None and feed.taken < feed.length)
+                known = cursor.length is not None and cursor.taken < cursor.length
+                batch = self.lockstep.begin_turn(batch, END, known)
             if batch is not END:
-                feed.taken += 1
+                cursor.taken += 1
                 if self.last is not None:
                     # Data may yield more batches than its length says.
-                    loop.left = self.last - loop.done - 1 if loop.done < self.last else None
-                if loop.done + 1 == loop.total:
+                    loop.batches_left = self.last - loop.batches_done - 1 if loop.batches_done < self.last else None
+                if loop.batches_done + 1 == loop.batches_in_pass:
                     loop.progress.batches.is_last_batch = True
                 return batch
             if self._data_ended():
                 return END
 
     def _open(self) -> Any:
-        self.open(self.context._ranks, self.loop, watched=self.context._saved)
+        self.open(self.run.ranks, self.loop, watched=self.run.is_saved)
         self._plan()
-        return self.feed.iterator
+        return self.cursor.iterator
 
     def _plan(self) -> None:
         """Work out how long the pass is, and after which of its batches the data or the run ends."""
-        context, loop, feed, batches = self.context, self.loop, self.feed, self.iteration.batches
-        data_end = None if feed.length is None else loop.done + feed.length - feed.taken
-        loop.total = batches or data_end
-        most = min(batches or dry.BATCHES, dry.BATCHES) if context.dry else batches
+        run, loop, cursor, batches = self.run, self.loop, self.cursor, self.settings.batches
+        data_end = None if cursor.length is None else loop.batches_done + cursor.length - cursor.taken
+        loop.batches_in_pass = batches or data_end
+        most = min(batches or dry.BATCHES, dry.BATCHES) if run.dry else batches
         self.limit = 0 if self.position.data_over else most or math.inf
-        last_epoch = context._ends_run and not loop.nested and context.epochs == context.epoch + 1
-        run_end = most if context.dry or last_epoch else None
+        last_epoch = not run.streaming and not loop.is_nested and run.stops.epochs == run.state.epoch + 1
+        run_end = most if run.dry or last_epoch else None
         self.last = min((end for end in (data_end, run_end) if end is not None), default=None)
-        loop.left, loop.began = None, (time.monotonic(), loop.done)
+        loop.batches_left, loop.began = None, (time.monotonic(), loop.batches_done)
 
     def _data_ended(self) -> bool:
         """Close a cycle. Returns whether that ends the pass."""
-        context, loop, feed = self.context, self.loop, self.feed
-        if feed.yielded_nothing:
-            feed.lose_iterator()
-            raise PipeError(f"The data of stage {loop.stage!r} yields no batch: {feed.why_empty()}")
-        feed.close()
-        over = self.position.data_over = self.iteration.batches is None
+        run, loop, cursor = self.run, self.loop, self.cursor
+        if cursor.yielded_nothing:
+            cursor.lose_iterator()
+            raise PipeError(f"The data of stage {loop.stage!r} yields no batch: {cursor.why_empty()}")
+        cursor.close()
+        over = self.position.data_over = self.settings.batches is None
         # Where the length was unknown, only now is it clear that a window must end.
         loop.stepped = loop.in_turn = False
         self._finish_drivers()
         if loop.stepped:
-            context._publish()
+            self.records.publish(self.loop.prefix)
             self._nested_passes()
-            context._boundary()
+            run.batch_boundary()
         loop.in_turn = True
         return over
 
     def _finish_drivers(self) -> None:
-        for driver in self.crew.drivers:
+        for driver in self.participants.drivers:
             driver.finish()
 
     def _nested_passes(self) -> None:
-        if self.aside is not None:
-            self.position.aside_due = True
-            value = self.context._once("aside", self.aside)
-            self.position.aside_due = False
-            self.context._forget()
+        if self.nested is not None:
+            self.position.nested_due = True
+            value = self.run.finished_stages.run_or_recall(Stage.NESTED, self.nested)
+            self.position.nested_due = False
+            self.run.finished_stages.forget_inner()
             if value is not NOTHING:
-                self.context._publish(value)
-                self.context._agree()
+                self.records.publish(self.loop.prefix, value)
+                self.run.stops.sync()
 
     def finish(self) -> Any:
         """End the pass, and return what the accumulators emit."""
-        context, position, epochs = self.context, self.position, self.loop.progress.epochs
+        position, epochs = self.position, self.loop.progress.epochs
         self.ending = True
         if self.lockstep is not None:
             self.lockstep.align()
         epochs.increment_processed()
-        value = as_named(self.after.finish()) if self.after and self.after.finish else NOTHING
-        if self.reports_loss:
-            value = position.losses.means(context)
-        context._publish()
+        value = as_named(self.ops.finish()) if self.ops and self.ops.finish else NOTHING
+        if not self.accumulates:
+            value = position.losses.means(self.run.ranks)
+        self.records.publish(self.loop.prefix)
         position.end_pass()
         epochs.increment_completed()
         return NOTHING if isinstance(value, Named) and not value else value
 
     def abandon(self) -> None:
         """Forget a pass that the caller broke out of. As with a DataLoader, the next one starts at the beginning."""
-        if self.iteration.batches is None:
-            self.feed.close()
-        if self.after and self.after.finish and self.lockstep is None:
-            self.after.finish()
+        if self.settings.batches is None:
+            self.cursor.close()
+        if self.ops and self.ops.finish and self.lockstep is None:
+            self.ops.finish()
         self.position.end_pass()
 
     def prepare(self, cleanup: ExitStack) -> None:
         """Once for each ``run()``."""
-        device = self.loop.device = self.crew.settle(self.context._ranks.device)
+        device = self.loop.device = self.participants.move_to_device(self.run.ranks.device)
         if device.type != "cpu" or torch.accelerator.is_available():
             self.move = mover(device)
-        if self.context.dry:
+        if self.run.dry:
             self.move = dry.copying(self.move)
-            self.left_out = dry.must_leave_out(self.iteration, self.crew, self.context)
-        if self.context._outside.progress is self.loop.progress:
-            self.context._outside.device = device
-        self.crew.count_steps_by_hand(self.loop, cleanup)
+            self.left_out = dry.must_leave_out(self.settings, self.participants.steps, self.run)
+        if self.run.between_stages.progress is self.loop.progress:
+            self.run.between_stages.device = device
+        self.participants.count_steps_by_hand(self.loop, cleanup)
         if self.lockstep is not None:
-            self.body = self.lockstep.prepare(self.body, cleanup)
+            self.step, weigh = self.lockstep.prepare(self.step, cleanup), self.weigh or count_samples
+            self.weigh = lambda batch: 0 if self.loop.idle else weigh(batch)
 
     def __enter__(self) -> Self:
-        context, loop, position = self.context, self.loop, self.position
+        run, loop, position = self.run, self.loop, self.position
         with ExitStack() as stack:
-            stack.callback(setattr, context, "_loop", context._loop)
-            context._loop, self.ending = loop, False
-            stack.push(self._blame)
+            stack.callback(setattr, run, "loop", run.loop)
+            run.loop, self.ending = loop, False
+            stack.push(self._note_error)
             if self.lockstep is not None:
                 self.lockstep.align()
-            stack.enter_context(modes.of_pass(self.crew, self.iteration.mode, context._modes))
-            if not position.warned and self.iteration.mode is None:
+            stack.enter_context(modes.of_pass(self.participants, self.settings.mode, run))
+            if not position.warned and self.settings.mode is None:
                 position.warned = True
-                modes.warn_of_surprise(self.crew, context)
+                modes.warn_of_surprise(self.participants, run)
             if position.in_pass:
-                position.take_up_pass()
+                position.resume_pass()
             else:
                 position.begin_pass()
             self._plan()
-            if position.aside_due and self.aside is not None:
+            if position.nested_due and self.nested is not None:
                 self._nested_passes()
-                context._boundary()
+                run.batch_boundary()
             loop.in_turn = True
             self._exit = stack.pop_all()
         return self
@@ -237,9 +269,9 @@ class Pass:
     def __exit__(self, *error: Any) -> None:
         self._exit.__exit__(*error)
 
-    def _blame(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def _note_error(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
-            error_notes.add_note(error, self.context, self.loop.done if self.loop.done and not self.ending else None)
+            error_notes.add_note(error, self.run, None if self.ending else self.loop.batches_done or None)
 
 
 def _checked(weight: Callable[[Any], Any]) -> Callable[[Any], float]:

@@ -9,22 +9,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...base.errors import PipeError
-from ...base.modules import is_metric, members, parameters_of
+from ...base.modules import is_metric, is_optimizer, members, parameters_of, takes_hooks
+from ...base.tensors import available
 from ...core.context.context import running
-from ...core.engine.wiring import Place
-from ...core.piece import attached_state
+from ...core.context.place import Place
+from ...core.piece.attached_state import held_by, stateful_attributes
 from ...core.piece.piece import Driver, Piece
-from ...core.piece.updater import Updater
+from ...core.piece.slot import slot_of
+from ...core.piece.updater import Updater, trained_by
 from ...core.results.state import Loop
 from ...progress import OptimizerProgress
 from ...steps import Step
 
 
 def optimizers_of(piece: Piece) -> dict[str, Optimizer]:
-    return {name: item for name, item in attached_state.held(piece).items() if hasattr(item, "param_groups")}
+    return {name: item for name, item, _ in stateful_attributes(piece) if is_optimizer(item)}
 
 
-class Crew:
+class Participants:
     """Everything on the left of an iteration, sorted by its job."""
 
     def __init__(self, module: Any, places: list[Place]) -> None:
@@ -34,50 +36,51 @@ class Crew:
         self.drivers = [piece for piece in pieces if isinstance(piece, Driver)]
         self.updaters = [piece for piece in pieces if isinstance(piece, Updater)]
         self.has_gradients = any(step.gradient for step in self.steps)
-        ours = [optimizer for piece in self.updaters for optimizer in optimizers_of(piece).values()]
+        held = {piece: optimizers_of(piece) for piece in pieces}
+        ours = [optimizer for piece in self.updaters for optimizer in held[piece].values()]
         # Optimizers that a user's step or driver calls by itself.
-        self.foreign = {
+        self.user_optimizers = {
             name: optimizer
             for piece in pieces
-            for name, optimizer in optimizers_of(piece).items()
+            for name, optimizer in held[piece].items()
             if self.has_gradients and optimizer not in ours
         }
-        self.optimizers = list(dict.fromkeys([*ours, *self.foreign.values()]))
-        self.updates = bool(self.updaters or self.foreign)
+        self.optimizers = list(dict.fromkeys([*ours, *self.user_optimizers.values()]))
+        self.updates = bool(self.updaters or self.user_optimizers)
         self.stepped_by_hand = False
 
     def count_steps_by_hand(self, loop: Loop, cleanup: ExitStack) -> None:
         """Until ``cleanup``, count the steps that the user's own pieces make in this loop."""
 
         def count(name: str, *args: Any) -> None:
-            if running.context._loop is loop:
+            if running.run.loop is loop:
                 self.stepped_by_hand = True
                 steps = loop.progress.optimizers.setdefault(name, OptimizerProgress()).step
                 steps.increment_ready()
                 steps.increment_completed()
 
-        for name, optimizer in self.foreign.items():
-            if hasattr(optimizer, "_optimizer_step_post_hooks"):
+        for name, optimizer in self.user_optimizers.items():
+            if takes_hooks(optimizer):
                 cleanup.enter_context(optimizer.register_step_post_hook(functools.partial(count, name)))
 
     def modules(self) -> list[nn.Module]:
         """The iteration's modules, and those that its steps hold."""
         found = [member for _, member in members(self.module)]
-        found += [item for step in self.steps for item in attached_state.held(step).values()]
+        found += [item for step in self.steps for item in held_by(step)]
         plain = [item for item in found if isinstance(item, nn.Module) and not isinstance(item, Piece)]
         return list(dict.fromkeys(module for module in plain if not is_metric(module)))
 
     def tensors(self) -> list[Tensor]:
         """The parameters that are updated here."""
-        ours = [parameter for updater in self.updaters for parameter in updater._trained()]
-        return ours + parameters_of(self.foreign.values())
+        ours = [parameter for updater in self.updaters for parameter in trained_by(updater)]
+        return ours + parameters_of(self.user_optimizers.values())
 
     def trained(self) -> set[int]:
         return set(map(id, self.tensors()))
 
-    def settle(self, default: torch.device | None) -> torch.device:
+    def move_to_device(self, default: torch.device | None) -> torch.device:
         """Choose the device, and move the modules and steps there."""
-        asked = {_with_index(step._device) for step in self.steps if step._device is not None}
+        asked = {available(device) for step in self.steps if (device := slot_of(step).device) is not None}
         if len(asked) > 1:
             raise PipeError(
                 f"The steps of one iteration ask for different devices: {', '.join(sorted(map(str, asked)))}. "
@@ -101,13 +104,3 @@ class Crew:
 
 def _tensors(member: nn.Module | Tensor) -> list[Tensor]:
     return [member] if isinstance(member, Tensor) else [*member.parameters(), *member.buffers()]
-
-
-def _with_index(device: torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, RuntimeError, ImportError) as error:
-        raise PipeError(
-            f"The device {str(device)!r} is not available here ({str(error).splitlines()[0]}). "
-            "Give another, or none to stay where the module is."
-        ) from error

@@ -1,34 +1,32 @@
-"""Where an iteration stands."""
+"""How far an iteration has come."""
 
 import copy
 from typing import Any
 
+from ...base import keys
 from ...core.results.state import Loop
-from ...data.cursor import Feed
+from ...data.cursor import DataCursor
 from .losses import Losses
-
-_FLAGS = ("in_pass", "data_over", "aside_due")
-_COUNTS = ("turn", "done", "stepped", "in_turn")
 
 
 class Position:
-    """All that an iteration must remember to go on from any batch boundary."""
+    """All that an iteration must remember to resume from any batch boundary."""
 
-    def __init__(self, feed: Feed, loop: Loop, counting: Any) -> None:
-        self.feed, self.loop, self.counting = feed, loop, counting
+    def __init__(self, cursor: DataCursor, loop: Loop, counting: Any) -> None:
+        self.cursor, self.loop, self.counting = cursor, loop, counting
         self.in_pass = False
         self.data_over = False  # the pass has had its last batch
-        self.aside_due = False  # the iterations nested in this one are not through with the latest turn
+        self.nested_due = False  # the iterations nested in this one have not yet had the latest turn
         self.losses = Losses()
         self.warned = False
 
     def begin_pass(self) -> None:
         loop = self.loop
-        self.in_pass, self.data_over, self.aside_due = True, False, loop.turn == 0
-        loop.done, loop.stepped, loop.loss = 0, False, None
+        self.in_pass, self.data_over, self.nested_due = True, False, loop.batches_begun == 0
+        loop.batches_done, loop.stepped, loop.loss = 0, False, None
         loop.progress.begin_pass()
 
-    def take_up_pass(self) -> None:
+    def resume_pass(self) -> None:
         counts = self.loop.progress.batches.current
         counts.ready = counts.started = counts.processed  # A batch that failed is not in this pass yet.
 
@@ -36,17 +34,16 @@ class Position:
         self.in_pass, self.losses = False, Losses()
 
     def save(self) -> dict[str, Any]:
-        return {
-            **{name: getattr(self, name) for name in _FLAGS},
-            **{name: getattr(self.loop, name) for name in _COUNTS},
-            "progress": self.loop.progress.state_dict(),
-            "feed": self.feed.state_dict(),
-            "losses": self.losses.save(),
-        }
+        loop, flags = self.loop, (self.in_pass, self.data_over, self.nested_due)
+        counts = loop.batches_begun, loop.batches_done, loop.stepped, loop.in_turn
+        return keys.POSITION.pack(
+            *flags, *counts, loop.progress.state_dict(), self.cursor.state_dict(), self.losses.save()
+        )
 
     def load(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in _FLAGS})
-        vars(self.loop).update({name: state[name] for name in _COUNTS})
-        self.loop.progress.load_state_dict(copy.deepcopy(state["progress"]))
-        self.feed.load_state_dict(state["feed"])
-        self.losses.load(state["losses"], self.loop.device)
+        loop = self.loop
+        self.in_pass, self.data_over, self.nested_due, *counts, progress, cursor, losses = keys.POSITION.unpack(state)
+        loop.batches_begun, loop.batches_done, loop.stepped, loop.in_turn = counts
+        loop.progress.load_state_dict(copy.deepcopy(progress))
+        self.cursor.load_state_dict(cursor)
+        self.losses.load(losses, loop.device)

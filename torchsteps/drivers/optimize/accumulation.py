@@ -8,14 +8,14 @@ from torch import Tensor
 from ...base.errors import PipeError
 from ...base.tensors import is_sharded
 from ...core.context.context import running
-from ..gradient_sync import Exchange
+from ..gradient_sync import GradientSync
 from .scaling import Scaling, gradients_of
 from .window import Window
 
 Backward: TypeAlias = Callable[[Tensor], None]
 
 
-class Gatherer:
+class GradientAccumulator:
     """Weights each batch's loss, runs backward, and leaves the mean gradient on the parameters when a window is full.
 
     Its methods return the update's mean loss, or None if there is no update to make, and whether the batch counts.
@@ -27,21 +27,21 @@ class Gatherer:
     def __init__(self, unreached: str) -> None:
         self.window = Window()
         self.scaling = Scaling()
-        self.exchange: Exchange | None = None
+        self.sync: GradientSync | None = None
         self.last_turn = -1
         self._unreached: str | None = unreached
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "exchange": None}
+        return {**vars(self), "sync": None}
 
     def add(self, loss: Tensor | None, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
         """Give a batch its turn in a window of ``size``, which the end of the data cuts short."""
-        loop, window = running.context._loop, self.window
+        loop, window = running.run.loop, self.window
         if window.turns == 0:
-            window.size = size if loop.left is None else min(size, loop.left + 1)
+            window.size = size if loop.batches_left is None else min(size, loop.batches_left + 1)
         window.turns += 1
-        self.last_turn = loop.turn
-        full = window.turns >= size or loop.left == 0
+        self.last_turn = loop.batches_begun
+        full = window.turns >= size or loop.batches_left == 0
         return self._take(loss, parameters, backward, size, full, skips=loss is None and not loop.idle)
 
     def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
@@ -51,12 +51,12 @@ class Gatherer:
     def _take(
         self, loss: Tensor | None, parameters: list[Tensor], backward: Backward, size: int, full: bool, skips: bool
     ) -> tuple[Any, bool]:
-        window, exchange, loop = self.window, self.exchange, running.context._loop
+        window, sync, loop = self.window, self.sync, running.run.loop
         weight = 0 if loss is None else loop.weight
         window.lend(parameters)
         try:
             awaited = False  # the other ranks wait for this rank's backward pass
-            if exchange is None:
+            if sync is None:
                 if not window.losses.weight:
                     window.unit = weight
             else:
@@ -65,16 +65,16 @@ class Gatherer:
                 if awaited and any(running.context.gather(skips)):
                     loss, weight, skips = None, 0, True
                 if full:
-                    exchange.arm(parameters)
+                    sync.arm(parameters)
             if loss is not None and (weight or awaited):
                 self._backward(loss, weight, parameters, backward)
                 if weight:
                     loop.loss = value = loss.detach()
-                    if full and window.turns == 1 and exchange is None:
+                    if full and window.turns == 1 and sync is None:
                         window.turns = 0
                         return value, True
-                    # One batch on the CPU needs no tray: its loss is about to be read for the other ranks.
-                    window.losses.add(value.item() if exchange and size == 1 and value.is_cpu else value, weight)
+                    # One batch on the CPU needs no buffer: its loss is about to be read for the other ranks.
+                    window.losses.add(value.item() if sync and size == 1 and value.is_cpu else value, weight)
             if not full:
                 window.keep(parameters)
                 return None, not skips
@@ -103,8 +103,8 @@ class Gatherer:
     def _close(self, parameters: list[Tensor], skips: bool, alone: bool) -> tuple[Any, bool]:
         """Bring the gradients to the window's true weight. Returns its mean loss, and whether the batch is skipped."""
         expected, weight, total = self.window.expected, self.window.losses.weight, self.window.losses.total()
-        if self.exchange is not None:
-            outcome = self.exchange.complete(weight - expected, weight > 0, skips and alone, total)
+        if self.sync is not None:
+            outcome = self.sync.complete(weight - expected, weight > 0, skips and alone, total)
             weight = expected + outcome.surplus if outcome.counted and not outcome.skipped else 0
             total, skips = outcome.loss, skips or outcome.skipped
         if not weight:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,13 @@ from torch.optim import Optimizer
 from ...base.errors import PipeError
 from ...base.modules import parameters_of
 from ...base.tensors import describe
-from ...core.piece import attached_state
+from ...core.context.context import running
+from ...core.piece.attached_state import held_by
 from ...core.piece.piece import Piece
+from ...core.piece.slot import label_of
 from ...core.results.values import loss_of
 from ...steps import Step
-from ..iteration.iteration import Iteration
-
-if TYPE_CHECKING:
-    from .optimize import Optimize
+from ..iteration.iteration import Iteration, bare_tensors
 
 
 def as_optimizers(given: Any) -> list[Optimizer]:
@@ -56,18 +55,18 @@ def allow_closure(optimizers: list[Optimizer], accumulate: int) -> None:
         raise PipeError(f"{name} needs a closure, so it cannot share a backward pass. Give it an Optimize of its own.")
 
 
-def no_closure_in_update(optimize: "Optimize") -> str:
+def no_closure_in_update(optimizer: Optimizer) -> str:
     return (
-        f"{type(optimize.optimizer).__name__} must evaluate the step again through a closure, which update(loss) "
+        f"{type(optimizer).__name__} must evaluate the step again through a closure, which update(loss) "
         "cannot give it. Pipe a step into this Optimize."
     )
 
 
-def require_training_step(left: Sequence[Piece], optimize: "Optimize") -> None:
+def require_training_step(left: Sequence[Piece], optimize: Piece) -> None:
     steps = [piece for piece in left if isinstance(piece, Step)]
     if steps and not any(step.gradient for step in steps):
         raise PipeError(
-            f"{optimize._label()} follows {steps[0]._label()}, an Eval step, which computes no gradients.\n"
+            f"{label_of(optimize)} follows {label_of(steps[0])}, an Eval step, which computes no gradients.\n"
             "Subclass steps.Train for this stage, or use Search for gradient-free training."
         )
 
@@ -111,22 +110,24 @@ def unreached(optimizer: Optimizer) -> str:
     )
 
 
-def check_in_pipe(optimize: "Optimize") -> list[int]:
+def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
     """Check what can be seen before the first batch. Returns which parameters no piece of the pipe holds."""
-    pieces = [other.piece for other in optimize.context._places]
-    modules = [item for piece in pieces for item in attached_state.held(piece).values() if _is_plain_module(item)]
+    pieces = [other.piece for other in running.run.places]
+    modules = [item for piece in pieces for item in held_by(piece) if _is_plain_module(item)]
     tensors: list[Tensor] = [parameter for module in modules for parameter in module.parameters()]
     tensors += [parameter for piece in pieces for parameter in piece.parameters(recurse=False)]
-    tensors += [tensor for piece in pieces if isinstance(piece, Iteration) for tensor in piece._tensors().values()]
+    tensors += [
+        tensor for piece in pieces if isinstance(piece, Iteration) for tensor in bare_tensors(piece.module).values()
+    ]
     known = set(map(id, tensors))
-    for optimizer in optimize.optimizers:
+    for optimizer in optimizers:
         strange = not any(id(parameter) in known for parameter in parameters_of([optimizer]))
         if strange and any(parameter.requires_grad for parameter in tensors):
             raise PipeError(
                 f"The optimizer ({type(optimizer).__name__}) holds none of the parameters of the modules in this pipe, "
                 f"so they would not be trained. {_WRONG_PARAMETERS}"
             )
-    return [index for index, parameter in enumerate(optimize._trained()) if id(parameter) not in known]
+    return [index for index, parameter in enumerate(parameters_of(optimizers)) if id(parameter) not in known]
 
 
 def _is_plain_module(item: Any) -> bool:

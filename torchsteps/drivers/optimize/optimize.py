@@ -1,6 +1,7 @@
 """The driver that trains with gradients."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,33 +9,31 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
+from typing_extensions import override
 
-from ...base import torch_private
+from ...base import keys, torch_private
 from ...base.errors import PipeError, check_choice, check_count, check_positive
 from ...base.modules import TrainingWeights, parameters_of
 from ...base.tensors import detach
 from ...core.context.context import running
-from ...core.piece.piece import Piece
-from ...core.piece.updater import Updater
+from ...core.piece.piece import Driver, Piece
+from ...core.piece.slot import role, slot_of
+from ...core.piece.updater import Updater, counts_of, name_in_loop, scope_of
 from ...core.results.values import NOTHING, join
 from ...progress import OptimizerProgress
-from ..gradient_sync import Exchange
+from ..gradient_sync import GradientSync
+from ..run_length import counting_repeats, total_steps
 from . import checks
-from .accumulation import Gatherer
+from .accumulation import GradientAccumulator
 from .closures import closure_for
 from .scaling import gradient_norm
-from .schedulers import PlannedScheduler, as_schedulers, scheduler_name, total_steps
+from .schedulers import PlannedScheduler, as_schedulers, scheduler_name
 
 # The phases, and what the profiler calls them.
-_PHASES = {
-    "backward": "backward",
-    "clip": "clip",
-    "step": "optimizer",
-    "schedule": "scheduler",
-    "zero_grad": "zero_grad",
-}
+_PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": "optimizer", "schedule": "scheduler"}
 
 
+@role(detaches=True, shows_loss=True, takes_idle_turns=True)
 class Optimize(Updater):
     """Calls the step, updates the weights from its loss, and emits the output detached.
 
@@ -59,9 +58,10 @@ class Optimize(Updater):
     10
     """
 
-    _transient = ("_body", "_phases", "_counting")
-    _counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
-    _phases: Any = None
+    run_only = ("__name", "__phases", "__counting", "__cleanup")
+    __name = ""  # among the updaters of its loop
+    __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
+    __phases: Any = None
 
     def __init__(
         self,
@@ -86,12 +86,13 @@ class Optimize(Updater):
         if self.closure:
             checks.allow_closure(self.optimizers, self.accumulate)
         self.schedulers = as_schedulers(scheduler, self.optimizers)
-        self._renew()
+        Optimize.after_copy(self)
 
-    def _renew(self) -> None:
-        self._gatherer = Gatherer(checks.unreached(self.optimizer))
-        self._resting: TrainingWeights | None = None
-        self._orphans: list[int] = []  # parameters that no module of the pipe holds
+    @override
+    def after_copy(self) -> None:
+        self.__accumulator = GradientAccumulator(checks.unreached(self.optimizer))
+        self.__resting: TrainingWeights | None = None
+        self.__orphans: list[int] = []  # parameters that no module of the pipe holds
         self.schedulers = [
             PlannedScheduler(item.factory, item.optimizer) if isinstance(item, PlannedScheduler) else item
             for item in self.schedulers
@@ -105,17 +106,17 @@ class Optimize(Updater):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the step and learn from its loss."""
         if self.closure:
-            return self._with_closure(lambda: self.body(*args, **kwargs))
-        output = self.body(*args, **kwargs)
-        return detach(output) if self._learn(None if output is NOTHING else checks.loss_in(output)) else NOTHING
+            return self.__with_closure(lambda: self.body(*args, **kwargs))
+        output = self.body(*args, **kwargs) if kwargs else self.body(*args)
+        return detach(output) if self.__learn(None if output is NOTHING else checks.loss_in(output)) else NOTHING
 
     def update(self, loss: Tensor) -> None:
         """Learn from a loss that a step has computed itself. The step holds this ``Optimize`` as an attribute."""
         if self.closure:
-            raise PipeError(checks.no_closure_in_update(self))
+            raise PipeError(checks.no_closure_in_update(self.optimizer))
         device = loss.device.type if isinstance(loss, Tensor) else "cpu"
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):  # type: ignore[attr-defined]
-            self._learn(checks.loss_in(loss))
+            self.__learn(checks.loss_in(loss))
             return
         with torch.autocast(device, enabled=False):
             self.update(loss)
@@ -128,9 +129,9 @@ class Optimize(Updater):
     def clip(self) -> None:
         """Clip the gradients of the whole update, which are no longer scaled."""
         if self.clip_norm is not None:
-            clip_grad_norm_(self._trained(), self.clip_norm)
+            clip_grad_norm_(parameters_of(self.optimizers), self.clip_norm)
         if self.clip_value is not None:
-            clip_grad_value_(self._trained(), self.clip_value)
+            clip_grad_value_(parameters_of(self.optimizers), self.clip_value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Step the optimizers."""
@@ -152,28 +153,30 @@ class Optimize(Updater):
 
     def finish(self) -> None:
         """Apply a window that is not yet full."""
-        if self._gatherer.window.turns:
-            mean, _ = self._gatherer.flush(self._trained(), self.accumulate, (self._phases or self).backward)
+        if self.__accumulator.window.turns:
+            backward = (self.__phases or self).backward
+            mean, _ = self.__accumulator.flush(parameters_of(self.optimizers), self.accumulate, backward)
             if mean is not None:
-                self._apply_update(mean)
+                self.__apply_update(mean)
 
-    def _gather(self, loss: Tensor | None) -> tuple[Any, bool]:
-        return self._gatherer.add(loss, self._trained(), self.accumulate, (self._phases or self).backward)
+    def __gather(self, loss: Tensor | None) -> tuple[Any, bool]:
+        backward = (self.__phases or self).backward
+        return self.__accumulator.add(loss, parameters_of(self.optimizers), self.accumulate, backward)
 
-    def _learn(self, loss: Tensor | None) -> bool:
+    def __learn(self, loss: Tensor | None) -> bool:
         """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
-        mean, taken = self._gather(loss)
+        mean, taken = self.__gather(loss)
         if mean is not None:
-            self._apply_update(mean)
+            self.__apply_update(mean)
         return taken
 
-    def _apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> None:
-        scaling, phases, counts = self._gatherer.scaling, self._phases or self, self._all_counts()
+    def __apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> None:
+        scaling, phases, counts = self.__accumulator.scaling, self.__phases or self, self.__all_counts()
         for count in counts:
             count.step.increment_ready()
         if scaling.options is None or scaling.unscale(self.optimizers):
             if self.log and self.context.root is not None:
-                self._log()
+                self.__log()
             phases.clip()
             if closure is None:
                 phases.step()
@@ -196,122 +199,138 @@ class Optimize(Updater):
         for count in counts:
             count.zero_grad.increment_completed()
 
-    def _with_closure(self, call: Callable[[], Any]) -> Any:
+    def __with_closure(self, call: Callable[[], Any]) -> Any:
         """Evaluate once, and let the optimizer evaluate again as often as it likes."""
 
         def evaluate() -> tuple[Any, Any]:
             output = call()
             with torch.enable_grad():  # An optimizer may call its closure under no_grad.
-                loss, taken = self._gather(None if output is NOTHING else checks.loss_in(output))
+                loss, taken = self.__gather(None if output is NOTHING else checks.loss_in(output))
             return loss, detach(output) if taken else NOTHING
 
         first, output = evaluate()
         if first is not None:
-            closure = closure_for(self.optimizer, self._trained(), first, lambda: evaluate()[0], self.clip)
-            self._apply_update(first, closure)
+            closure = closure_for(
+                self.optimizer, parameters_of(self.optimizers), first, lambda: evaluate()[0], self.clip
+            )
+            self.__apply_update(first, closure)
         return output
 
-    def _skip_turn(self) -> None:
-        if self._gatherer.last_turn != self.context._loop.turn:
-            self._learn(None)
+    @override
+    def skip_batch(self) -> None:
+        if self.__accumulator.last_turn != running.run.loop.batches_begun:
+            self.__learn(None)
 
-    def _scale_with(self, options: dict[str, Any]) -> None:
-        """Use a gradient scaler, as the step runs in float16."""
+    @override
+    def use_scaler(self, options: Mapping[str, Any]) -> None:
         if self.closure:
             raise PipeError(
                 f"{type(self.optimizer).__name__} needs a closure, which a gradient scaler cannot serve. "
                 "Use Autocast(torch.bfloat16), which needs no scaler."
             )
-        scaling = self._gatherer.scaling
+        scaling = self.__accumulator.scaling
         scaling.options = scaling.options or dict(options)
 
-    def _log(self) -> None:
-        logged = self.context._logged  # Not context.log: an idle rank takes part in the update too.
+    def __log(self) -> None:
+        logged = running.run.records.logged  # Not context.log: an idle rank takes part in the update too.
         if "lr" in self.log:
             rates = [group["lr"] for optimizer in self.optimizers for group in optimizer.param_groups]
             for number, rate in enumerate(rates):
-                name = join(self._name, f"lr/{number}" if number else "lr")
+                name = join(self.__name, f"lr/{number}" if number else "lr")
                 logged[name] = rate.clone() if isinstance(rate, Tensor) else float(rate)
         if "grad_norm" in self.log:
-            logged[join(self._name, "grad_norm")] = gradient_norm(self._trained())
+            logged[join(self.__name, "grad_norm")] = gradient_norm(parameters_of(self.optimizers))
 
-    def _trained(self) -> list[Tensor]:
+    @override
+    def trained_parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizers)
 
-    def _all_counts(self) -> list[OptimizerProgress]:
-        progress, counts = self._counting
-        if progress is not running.context._loop.progress:
+    @property
+    def syncs_every_turn(self) -> bool:
+        return self.accumulate == 1
+
+    def __all_counts(self) -> list[OptimizerProgress]:
+        progress, counts = self.__counting
+        if progress is not running.run.loop.progress:
             several = len(self.optimizers)
-            counts = [self._counts(number, several) for number in range(several)]
-            vars(self)["_counting"] = self.context.progress, counts
+            counts = [counts_of(self.context.progress, self.__name, number, several) for number in range(several)]
+            self.__counting = self.context.progress, counts
         return counts
 
-    def _accept(self, left: Sequence[Piece]) -> None:
-        super()._accept(left)
-        checks.require_training_step(left, self)
+    @override
+    def check_left(self, pieces: Sequence[Piece]) -> None:
+        super().check_left(pieces)
+        checks.require_training_step(pieces, self)
 
     def setup(self) -> None:
         """Check the optimizer against the pipe, and build the schedulers that need the length of the run."""
-        context, place = self.context, self._place()
-        self._take_name()
-        self._counting = None, []
-        self._orphans = checks.check_in_pipe(self)
-        if place.scope.loop and place.scope.loop.trains:
-            self._all_counts()
+        run, scope = running.run, scope_of(self)
+        self.__name, self.__counting, self.__cleanup = name_in_loop(scope), (None, []), ExitStack()
+        self.__orphans = checks.check_in_pipe(self.optimizers)
+        if scope.loop and scope.loop.trains:
+            self.__all_counts()
         for optimizer in self.optimizers:
             checks.follow_parameters(optimizer)
-        for scheduler in self.schedulers:
-            if isinstance(scheduler, PlannedScheduler):
-                scheduler.plan(total_steps(context, place.scope.around, self.accumulate))
-        self._gatherer.exchange = Exchange(context._ranks) if context.world_size > 1 else None
-        if profiler := context._profiler:
-            path = join(*place.scope.path)
-            timed = {name: profiler.wrap(getattr(self, name), path, label) for name, label in _PHASES.items()}
-            self._phases = SimpleNamespace(**timed)
+        planned = [scheduler for scheduler in self.schedulers if isinstance(scheduler, PlannedScheduler)]
+        for scheduler in planned:
+            scheduler.plan(total_steps(scope.around, self.accumulate))
+        for piece in scope.around if planned else ():
+            if isinstance(piece, Driver) and not slot_of(piece).makes:
+                self.__cleanup.enter_context(counting_repeats(piece))
+        self.__accumulator.sync = GradientSync(run.ranks) if run.ranks.size > 1 else None
+        if run.profiler:
+            timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
+            self.__phases = SimpleNamespace(**timed)
 
-    def _wake(self) -> None:
-        if self._resting is not None:
-            modes = self.context._modes
-            self._resting.put_back()
-            modes.training, self._resting = [*modes.training, *self._resting.optimizers], None
+    @override
+    def before_batches(self) -> None:
+        if self.__resting is not None:
+            self.__resting.put_back()
+            running.run.training_optimizers = [*running.run.training_optimizers, *self.__resting.optimizers]
+            self.__resting = None
 
     def teardown(self) -> None:
         """Leave no stray gradients, and the weights of a schedule-free optimizer ready to evaluate."""
-        if self._gatherer.exchange is not None:
-            self._gatherer.exchange.close()
-        self._gatherer.exchange = self._phases = None
-        for parameter in self._trained():
+        if self.__accumulator.sync is not None:
+            self.__accumulator.sync.close()
+        self.__accumulator.sync = None
+        for parameter in parameters_of(self.optimizers):
             parameter.grad = None
-        modes = self.context._modes
-        if training := [optimizer for optimizer in self.optimizers if optimizer in modes.training]:
-            modes.training = [optimizer for optimizer in modes.training if optimizer not in training]
-            self._resting = TrainingWeights(training)
+        run = running.run
+        if training := [optimizer for optimizer in self.optimizers if optimizer in run.training_optimizers]:
+            run.training_optimizers = [optimizer for optimizer in run.training_optimizers if optimizer not in training]
+            self.__resting = TrainingWeights(training)
+        self.__cleanup.close()
 
     def get_extra_state(self) -> Any:
         """The unfinished window and the gradient scaler."""
-        parameters = self._trained()
-        if self._resting is not None:
-            training, values = self._resting.optimizers, self._resting.values
+        parameters = parameters_of(self.optimizers)
+        if self.__resting is not None:
+            training, values = self.__resting.optimizers, self.__resting.values
         else:
-            training = [optimizer for optimizer in self.optimizers if optimizer in self.context._modes.training]
+            training = [optimizer for optimizer in self.optimizers if optimizer in running.run.training_optimizers]
             values = [parameter.detach() for parameter in parameters_of(training)]
-        return {
-            "window": self._gatherer.window.state_dict(parameters),
-            "scaler": self._gatherer.scaling.save(),
-            "orphans": {index: parameters[index].detach() for index in self._orphans},
-            "training": ([self.optimizers.index(optimizer) for optimizer in training], values),
-        }
+        accumulator, orphans = self.__accumulator, {index: parameters[index].detach() for index in self.__orphans}
+        modes = [self.optimizers.index(optimizer) for optimizer in training], values
+        return keys.OPTIMIZE.pack(accumulator.window.state_dict(parameters), accumulator.scaling.save(), orphans, modes)
 
     def set_extra_state(self, state: Any) -> None:
-        """Take up what :meth:`get_extra_state` returned."""
-        parameters = self._trained()
-        self._gatherer.window.load_state_dict(state["window"], parameters)
-        self._gatherer.scaling.load(state["scaler"])
+        parameters = parameters_of(self.optimizers)
+        window, scaler, orphans, (training, values) = keys.OPTIMIZE.unpack(state)
+        self.__accumulator.window.load_state_dict(window, parameters)
+        self.__accumulator.scaling.load(scaler)
         with torch.no_grad():
-            for index, value in state["orphans"].items():
+            for index, value in orphans.items():
                 parameters[index].copy_(value)
-        training, values = state["training"]
-        self._resting = TrainingWeights([self.optimizers[number] for number in training], values) if training else None
+        self.__resting = TrainingWeights([self.optimizers[number] for number in training], values) if training else None
+
+    @override
+    def resume_settings(self) -> Mapping[str, Any]:
+        return keys.OPTIMIZE_SETTINGS.pack(self.accumulate, self.clip_norm, self.clip_value)
+
+    def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
+        window = self.__accumulator.window.state_dict(parameters_of(self.optimizers))  # The saved one may not fit.
+        self.set_extra_state({**state, keys.OPTIMIZE_WINDOW: window})
 
     def extra_repr(self) -> str:
         options = {

@@ -2,51 +2,16 @@
 
 import copy
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
-from ...base.errors import PipeError
-from ...core.context.context import Context
-from ...core.piece.piece import Piece
-from ..every import Every
-from ..iteration.iteration import Iteration
-
-
-def total_steps(context: Context, around: Sequence[Piece], accumulate: int) -> int:
-    """How many updates an optimizer inside these loops and cadences will make in the whole run."""
-    if context.epochs is None:
-        raise _unknown("Epoch(None) has no end", "Give Epoch a number")
-    turns, period, first = context.epochs, 1, False
-    cycle: int | None = None
-    for piece in around:
-        if isinstance(piece, Every):
-            if piece.unit == "step":
-                raise _unknown("it runs under Every(unit='step')", "Count batches there")
-            period, first = math.lcm(period, piece.n), piece.first
-        elif isinstance(piece, Iteration):
-            feed = piece._position.feed
-            cycle = feed.whole_cycle(context._ranks)
-            length = piece.batches or cycle
-            if length is None:
-                raise _unknown("its data has no length", "Give Iteration batches=n")
-            turns, period, first = (turns // period + first) * length, 1, False
-    # A window ends with each cycle of the data.
-    starts = range(0, turns, cycle or turns or 1)
-    calls = [min(start + starts.step, turns) // period - start // period for start in starts]
-    if first and period > 1 and calls:
-        calls[0] += 1
-    return max(1, sum(math.ceil(count / accumulate) for count in calls))
-
-
-def _unknown(cause: str, cure: str) -> PipeError:
-    return PipeError(
-        f"The scheduler is a function of the total number of steps, which cannot be known: {cause}. "
-        f"{cure}, or pass a scheduler that is already built."
-    )
+from ...base import keys
+from ...base.errors import PipeError, warn
+from ...core.context.context import running
+from ..run_length import unknown_length
 
 
 class PlannedScheduler:
@@ -67,10 +32,15 @@ class PlannedScheduler:
 
     def step(self) -> None:
         if self._total is None:
-            raise _unknown("this Optimize was called outside a run", "Pipe it into an Iteration and call run()")
+            raise unknown_length("this Optimize was called outside a run", "Pipe it into an Iteration and call run()")
         # A window that the earlier end of an extended run cut short makes one more update than was planned.
         if self._steps < self._total:
             self.scheduler.step()
+        elif self._steps == self._total + 1 + self._total // 20 and running.context.rank == 0:
+            warn(
+                f"The schedule was planned for {self._total} updates, and the run makes more, all at its last rate. "
+                "Pass a scheduler that is already built, with the true number of updates."
+            )
         self._steps += 1
 
     def _settings(self) -> list[dict[str, Any]]:
@@ -90,8 +60,8 @@ class PlannedScheduler:
         self._set(self._original)
         self.scheduler = self.factory(self.optimizer, self._total)  # type: ignore[arg-type]
         check_scheduler(self.scheduler, [self.optimizer])
-        if loaded and loaded["total"] == self._total:
-            self.scheduler.load_state_dict(loaded["scheduler"])
+        if loaded and loaded[keys.SCHEDULE_TOTAL] == self._total:
+            self.scheduler.load_state_dict(keys.PLANNED_SCHEDULER.unpack(loaded)[-1])
             self._set(current)
             return
         with warnings.catch_warnings():
@@ -103,11 +73,11 @@ class PlannedScheduler:
         if self._loaded:
             return self._loaded
         state = self.scheduler and self.scheduler.state_dict()
-        return {"total": self._total, "steps": self._steps, "original": self._original, "scheduler": state}
+        return keys.PLANNED_SCHEDULER.pack(self._total, self._steps, self._original, state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps, self._original = state["steps"], state["original"] or self._original
-        self._loaded = state if state["scheduler"] is not None else None
+        _, self._steps, original, scheduler = keys.PLANNED_SCHEDULER.unpack(state)
+        self._original, self._loaded = original or self._original, None if scheduler is None else state
         if self._total is not None:
             self._build()
 

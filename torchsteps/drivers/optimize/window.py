@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...base.sums import Tally
+from ...base import keys
+from ...base.sums import WeightedSum
 from ...base.tensors import is_sharded, local
 
 
@@ -19,7 +20,7 @@ class Window:
         self.turns = 0
         self.size = 1  # the batches that it is expected to hold
         self.unit: float = 0  # the weight that a batch is expected to have
-        self.losses = Tally()
+        self.losses = WeightedSum()
         self.gradients: dict[Tensor, Tensor] = {}
 
     def clear(self) -> None:
@@ -48,13 +49,13 @@ class Window:
 
     def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
         gradients = {i: local(self.gradients[p]) for i, p in enumerate(parameters) if p in self.gradients}
-        state = {"turns": self.turns, "size": self.size, "unit": self.unit}
-        return {**state, "losses": self.losses.state_dict(), "gradients": gradients}
+        return keys.WINDOW.pack(self.turns, self.size, self.unit, self.losses.state_dict(), gradients)
 
     def load_state_dict(self, state: dict[str, Any], parameters: list[Tensor]) -> None:
-        self.turns, self.size, self.unit, self.gradients = state["turns"], state["size"], state["unit"], {}
-        self.losses.load_state_dict(state["losses"], parameters[0].device)
-        for index, saved in state["gradients"].items():
+        self.turns, self.size, self.unit, losses, gradients = keys.WINDOW.unpack(state)
+        self.losses.load_state_dict(losses, parameters[0].device)
+        self.gradients = {}
+        for index, saved in gradients.items():
             parameter = parameters[index]
             if is_sharded(parameter):
                 gradient = parameter.detach().clone()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base import randomness
+from ...base import keys, randomness
 from ...base.errors import PipeError, check_count, check_positive, require, warn
 from ...base.modules import parameters_of
 from .base import Closure, Searcher, as_real
@@ -30,7 +30,7 @@ class AskTell(Searcher):
     and tells it the same losses, so nothing is pickled, and it must be the same for the same seed.
 
     Args:
-        params: The parameters. Those with ``requires_grad`` move; if that set changes, the search starts anew.
+        params: The parameters. Those with ``requires_grad`` move; if that set changes, the search starts again.
         make: A function ``(start, seed)`` that builds the optimizer, where ``start`` is the weights as a float64
             NumPy array. Its ``ask`` returns such an array, or something that has one as its ``value``.
         candidates: How many to try on each batch. The default, 4 + 3 ln(weights), is one generation of CMA-ES.
@@ -145,13 +145,13 @@ class AskTell(Searcher):
 
     def _memory(self) -> dict[str, Any]:
         told = torch.frombuffer(self._told, dtype=torch.float64).clone() if self._told else self._start[:0].clone()
-        facts = {"task": list(self._task), "level": self._level, "mark": self._mark, "budget": self._budget}
-        return {"start": self._start, "told": told, **facts}
+        return keys.ASK_TELL.pack(self._start, told, list(self._task), self._level, self._mark, self._budget)
 
     def _recall(self, memory: dict[str, Any]) -> None:
-        self._forget(list(memory["task"]), memory["start"].cpu().clone())
-        self._told.extend(memory["told"].tolist())
-        self._level, self._mark, self._budget = memory["level"], memory["mark"], memory["budget"]
+        start, told, task, *rest = keys.ASK_TELL.unpack(memory)
+        self._forget(list(task), start.cpu().clone())
+        self._told.extend(told.tolist())
+        self._level, self._mark, self._budget = rest
 
 
 class Nevergrad(AskTell):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...base import randomness
+from ...base import keys, randomness
 from ...base.errors import PipeError, check_count
 from ...base.modules import parameters_of
 from ...base.tensors import is_sharded
@@ -69,15 +69,18 @@ class Searcher(Optimizer):
     def _recall(self, memory: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def rebuild(self) -> None:
+        self._recall(self._memory())
+
     def state_dict(self) -> dict[str, Any]:
         """The settings and the state of the search, as plain data."""
-        return {**super().state_dict(), "state": {"seed": self.seed, "search": self._memory()}}
+        return {**super().state_dict(), "state": keys.SEARCHER.pack(self.seed, self._memory())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take up what :meth:`state_dict` returned."""
+        """Load what :meth:`state_dict` returned."""
         super().load_state_dict({**state_dict, "state": {}})
-        self.seed = state_dict["state"]["seed"]
-        self._recall(state_dict["state"]["search"])
+        self.seed, memory = keys.SEARCHER.unpack(state_dict["state"])
+        self._recall(memory)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "step"}

@@ -6,21 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-from ...base import randomness
+from ...base import randomness, torch_private
 from ...base.errors import PipeError
 from ...base.modules import members, parameters_of
 from ...base.tensors import describe, detach, is_scalar, map_leaves
-from ...core.piece.updater import Updater
+from ...core.context.context import running
+from ...core.piece.slot import role
+from ...core.piece.updater import Updater, counts_of, name_in_loop, scope_of
 from ...core.results.values import NOTHING, loss_of
 from ...steps import Step
 from ..iteration.iteration import Iteration
-from ..optimize.schedulers import total_steps
+from ..run_length import total_steps
 from .base import Searcher
 
 
+@role(detaches=True, takes_idle_turns=True)
 class Search(Updater):
-    """Stands where ``Optimize`` would, and improves the weights by comparing losses alone.
+    """Goes where ``Optimize`` would, and improves the weights by comparing losses alone.
 
     For each batch it calls the step once with the weights as they are, and emits that output. Then the optimizer
     tries its candidates on the same batch, with the same random numbers and buffers. They leave no trace but the
@@ -38,8 +42,10 @@ class Search(Updater):
     True
     """
 
-    _transient = ("_body", "_steps")
-    _steps: tuple[Step, ...] = ()
+    run_only = ("__name", "__steps", "__modules_of")
+    __name = ""  # among the updaters of its loop
+    __steps: tuple[Step, ...] = ()
+    __modules_of: tuple[Any, list[nn.Module]] = None, []  # what the step gets first, and the modules in that
 
     def __init__(self, optimizer: Searcher) -> None:
         super().__init__()
@@ -49,9 +55,10 @@ class Search(Updater):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the step, and search on its batch."""
-        context = self.context
-        modules = [item for _, item in members(args[0] if args else None) if isinstance(item, nn.Module)]
-        modules += self._steps
+        context, records, holder = self.context, running.run.records, args[0] if args else None
+        if holder is not self.__modules_of[0] or context.root is None or not running.run.loop.batches_done:
+            self.__modules_of = holder, [item for _, item in members(holder) if isinstance(item, nn.Module)]
+        modules = [*self.__modules_of[1], *self.__steps]
 
         def call() -> Any:
             # A step may change its batch in place.
@@ -59,24 +66,24 @@ class Search(Updater):
 
         before = _Surroundings(modules)
         output = call()
-        loss, skipped = self._loss(output)
+        loss, skipped = self.__loss(output)
         if loss is None:
             return NOTHING if skipped else output
-        after, logged = _Surroundings(modules), context._logged
+        after, logged = _Surroundings(modules), records.logged
 
         def probe() -> float:
             before.restore()
-            context._logged = {}
-            value, _ = self._loss(call())
+            records.logged = {}
+            value, _ = self.__loss(call())
             return math.nan if value is None else value
 
-        counts = self._counts().step
+        counts = counts_of(context.progress, self.__name).step
         counts.increment_ready()
         try:
             self.step(probe, loss)
         finally:
             after.restore()
-            context._logged = logged
+            records.logged = logged
         context.count_step(loss)
         counts.increment_completed()
         return output
@@ -85,9 +92,9 @@ class Search(Updater):
         """Step the optimizer. ``loss`` is what ``closure`` gives for the weights as they are."""
         self.optimizer.step(closure, loss)
 
-    def _loss(self, output: Any) -> tuple[float | None, bool]:
+    def __loss(self, output: Any) -> tuple[float | None, bool]:
         """The loss over all ranks, or None if the batch does not count; and whether a rank has skipped it."""
-        loop = self.context._loop
+        loop = running.run.loop
         skips = output is NOTHING and not loop.idle
         weight = 0 if output is NOTHING else loop.weight
         shares = self.context.gather((_number(output) if weight else 0.0, weight, skips))
@@ -98,37 +105,35 @@ class Search(Updater):
 
     def setup(self) -> None:
         """Check the optimizer against the pipe, and tell it how long the run is."""
-        context, scope = self.context, self._place().scope
-        self._take_name()
-        self._counts()
-        here = [place.piece for place in context._places if place.scope.loop is scope.loop]
-        vars(self)["_steps"] = tuple(dict.fromkeys(piece for piece in here if isinstance(piece, Step)))
+        context, scope = self.context, scope_of(self)
+        self.__name = name_in_loop(scope)
+        counts_of(context.progress, self.__name)
+        here = [place.piece for place in running.run.places if place.scope.loop is scope.loop]
+        self.__steps = tuple(dict.fromkeys(piece for piece in here if isinstance(piece, Step)))
         holders = [item for piece in here if isinstance(piece, Iteration) for _, item in members(piece.module)]
-        known = {id(p) for item in (*holders, *self._steps) for p in _parameters(item)}
-        if not any(id(parameter) in known for parameter in self._trained()):
+        known = {id(p) for item in (*holders, *self.__steps) for p in _parameters(item)}
+        if not any(id(parameter) in known for parameter in self.trained_parameters()):
             raise PipeError(
                 "The optimizer of Search holds none of the parameters of this iteration's module or step, so they "
                 "would not be trained. Build it from that module, and hand bare tensors to Iteration."
             )
         self.optimizer.require_trainable()
         if context.dry:  # Work on a copy: the inside of another library's optimizer cannot be put back.
-            self.optimizer._recall(self.optimizer._memory())
+            self.optimizer.rebuild()
         try:
-            self.optimizer.planned_steps = total_steps(context, scope.around, 1)
+            self.optimizer.planned_steps = total_steps(scope.around, 1)
         except PipeError:
             self.optimizer.planned_steps = None
 
-    def _wake(self) -> None:
+    @override
+    def before_batches(self) -> None:
         # By now a trainer has seeded the run, and the ranks have not yet got random numbers of their own.
         if self.optimizer.seed is None:
-            seed = randomness.derive(torch.get_rng_state().tolist(), self._name)
-            self.optimizer.seed = self.context._ranks.first(seed)
+            seed = randomness.derive(torch.get_rng_state().tolist(), self.__name)
+            self.optimizer.seed = running.run.ranks.first(seed)
 
-    def teardown(self) -> None:
-        """Let go of the steps."""
-        vars(self).pop("_steps", None)
-
-    def _trained(self) -> list[Tensor]:
+    @override
+    def trained_parameters(self) -> list[Tensor]:
         return parameters_of([self.optimizer])
 
     def extra_repr(self) -> str:
@@ -143,7 +148,7 @@ class _Surroundings:
         self.buffers = [
             (part, name, buffer, None if buffer is None else buffer.detach().clone())
             for part in dict.fromkeys(part for module in modules for part in module.modules())
-            for name, buffer in part._buffers.items()
+            for name, buffer in torch_private.buffers(part).items()
             if buffer is None or not nn.parameter.is_lazy(buffer)
         ]
 
@@ -152,7 +157,8 @@ class _Surroundings:
         for part, name, buffer, value in self.buffers:
             if buffer is not None and value is not None:
                 buffer.detach().copy_(value)
-            part._buffers[name] = buffer
+            if getattr(part, name) is not buffer:
+                setattr(part, name, buffer)
 
 
 def _clone(leaf: Any) -> Any:

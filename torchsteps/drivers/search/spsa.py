@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...base import randomness
+from ...base import keys, randomness
 from ...base.errors import check_count, check_positive
 from .base import Closure, Searcher, as_real
 
@@ -42,7 +42,7 @@ class SPSA(Searcher):
             "directions": check_count("directions", directions),
         }
         super().__init__(params, settings, seed)
-        self._recall({"drawn": 0, "last": []})
+        self._recall(keys.SPSA.pack(0, []))
 
     def _search(self, closure: Closure, loss: float) -> None:
         count = self.param_groups[0]["directions"]
@@ -84,11 +84,11 @@ class SPSA(Searcher):
                 weights.add_(bits.sub_(0.5), alpha=2 * size)
 
     def _memory(self) -> dict[str, Any]:
-        return {"drawn": self._drawn, "last": list(self._last)}
+        return keys.SPSA.pack(self._drawn, list(self._last))
 
     def _recall(self, memory: dict[str, Any]) -> None:
-        self._drawn = memory["drawn"]
-        self._last = list(memory["last"])
+        self._drawn, last = keys.SPSA.unpack(memory)
+        self._last = list(last)
 
 
 def _step_size(here: float, ahead: float, behind: float) -> Callable[[dict[str, Any]], float]:

@@ -1,0 +1,78 @@
+"""What the engine and the built-in pieces share during one call of ``run()``."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import nn
+
+from ...base.modules import evaluation_weights
+from ...base.ranks import Ranks
+from ...base.torch_private import hook_counter
+from ..results.state import Loop, RunState
+from .finished_stages import FinishedStages
+from .place import Place
+from .profile import Profiler
+from .records import Records
+from .stops import Stopped, Stops
+
+
+class ActiveRun:
+    """Built-in pieces reach it as ``running.run``. Users' pieces see it through ``Context``."""
+
+    def __init__(self, root: Any, state: RunState, ranks: Ranks) -> None:
+        self.root, self.state, self.ranks = root, state, ranks  # Outside a run, root is None.
+        self.stops = Stops(state, ranks)
+        self.records = Records(state, self.stops)
+        self.finished_stages = FinishedStages(state)
+        self.profiler: Profiler | None = None
+        self.error: BaseException | None = None
+
+        self.places: list[Place] = []
+        self.loops: list[Loop] = []
+        self.loop = self.between_stages = Loop()  # the one that is running
+        self.modes_at_rest: dict[nn.Module, bool] = {}  # what modules go back to after the passes under way
+        self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
+
+        self.dry = False
+        self.streaming = False  # one pass that is called or iterated over by hand, so more may follow
+        self.is_saved = False  # some piece saves the run, so keeping track of the data's randomness pays
+
+        self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
+        self.rehook: Callable[[], None] = lambda: None
+        self._hooks_seen = hook_counter.next_id
+
+    def batch_boundary(self) -> None:
+        """The moment between two batches: it is safe to save, and a stop takes effect."""
+        if hook_counter.next_id != self._hooks_seen:
+            self._hooks_seen = hook_counter.next_id
+            self.rehook()
+        # While a record is under way, a checkpoint could not say which ops have seen it.
+        if (self.watchers or self.stops.agreed) and not self.records.in_record:
+            for watcher in self.watchers:
+                watcher()
+            if self.stops.agreed is not None:
+                raise Stopped
+
+    def place_of(self, piece: nn.Module) -> Place | None:
+        return next((place for place in self.places if place.piece is piece), None)
+
+    @contextmanager
+    def at(self, place: Place | None) -> Iterator[None]:
+        """Inside, the context is that of a piece in this place."""
+        outer, self.loop = self.loop, (place and place.scope.loop) or self.between_stages
+        try:
+            yield
+        finally:
+            self.loop = outer
+
+    def timed(self, call: Callable[..., Any], path: str, label: str) -> Callable[..., Any]:
+        return self.profiler.wrap(call, path, label) if self.profiler else call
+
+    def evaluation_weights(self) -> AbstractContextManager[None]:
+        return evaluation_weights(self.training_optimizers)
+
+    def release(self) -> None:
+        """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
+        self.root = self.records.ops = self.records.first_values = None
+        self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

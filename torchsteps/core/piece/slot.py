@@ -1,0 +1,118 @@
+"""What the engine knows of a piece. All of it is in one attribute, so that none of it can clash with a user's."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+C = TypeVar("C", bound=type)
+SLOT, _ROLE = "_torchsteps", "__torchsteps__"
+
+
+class Kind(enum.Enum):
+    """What a piece, or a row of pieces, can be called with."""
+
+    STEP = "a step"  # a module and a batch
+    OP = "an op"  # a value
+    STAGE = "an iteration"  # nothing: it makes a pass
+    NESTED_STAGE = "an iteration under Every"  # a stage that may also be placed among ops
+    RUN = "a whole run"
+    DRIVER = "a driver with nothing on its left"
+
+
+@dataclass(eq=False)
+class Slot:
+    label: str  # in messages and pictures
+    saved_as: str  # in the names of its state
+    run_only: frozenset[str]  # as its class and all bases list them
+
+    # What its class does; see role().
+    kind: Kind = Kind.OP
+    takes: Kind | None = None  # for a driver: a step or a stage, or with None either
+    makes: Kind | None = None  # for a driver: a stage or a run, or with None what it takes
+    arranges: bool = False  # it only arranges other pieces
+    accumulates: bool = False
+    goes_first: bool = False  # it is set up first, and names what it holds first
+    detaches: bool = False  # its output has no autograd graph
+    shows_loss: bool = False  # it puts each batch's loss on the loop
+    takes_idle_turns: bool = False  # a rank with no batch may call it with NOTHING
+
+    # How it was made.
+    given: tuple[Any, ...] = ()  # its arguments, which copies share
+    written: tuple[str, ...] = ()  # those, as it prints
+    made: tuple[Any, ...] = ()  # the helper objects that are its own, which copies do not share
+    initial: tuple[tuple[str, Any], ...] = ()  # what its run_only attributes are outside a run
+    began_as_none: tuple[str, ...] = ()  # buffers
+    distant: tuple[str, ...] = ()  # children that were found far inside an argument; see Found.is_near
+    branches: tuple[str, ...] | None = None  # the names of its children, if it is a dict
+    device: torch.device | None = None  # what a step was asked to run on
+    after_epoch: bool | None = None  # of a copy: whether it was made for a place after Epoch
+    template: Any = None  # of a copy that has run: what further copies are made from
+    run_state: Any = None  # of a pipeline that has run
+
+    # For one run.
+    body: Any = None  # the wire of what is on a driver's left
+    call: Callable[..., Any] | None = None  # what a piece that arranges others comes to
+    runner: Any = None
+
+
+def role(**facts: Any) -> Callable[[C], C]:
+    """Declare fields of the slot for a class. Subclasses inherit all but ``saved_as`` and ``takes_idle_turns``."""
+
+    def declare(cls: C) -> C:
+        setattr(cls, _ROLE, facts)
+        return cls
+
+    return declare
+
+
+def new_slot(cls: type) -> Slot:
+    facts = {name: fact for base in reversed(cls.__mro__) for name, fact in vars(base).get(_ROLE, {}).items()}
+    own = {"saved_as": cls.__name__, "takes_idle_turns": False, **vars(cls).get(_ROLE, {})}
+    return Slot(cls.__name__, run_only=_run_only(cls), **{**facts, **own})
+
+
+def is_piece(thing: Any) -> bool:
+    return hasattr(type(thing), _ROLE)
+
+
+def slot_of(piece: nn.Module) -> Slot:
+    return piece.__dict__[SLOT]  # type: ignore[no-any-return]
+
+
+def kind_of(piece: nn.Module) -> Kind:
+    return slot_of(piece).kind
+
+
+def label_of(piece: nn.Module) -> str:
+    return slot_of(piece).label
+
+
+def declared(piece: nn.Module, name: str, default: Any = None) -> Any:
+    """What the piece's class has under a name of the protocol. A user's attribute of that name is not meant."""
+    found = getattr(type(piece), name, default)
+    return found.__get__(piece, type(piece)) if hasattr(found, "__get__") else found
+
+
+class ClassOnly:
+    """A class attribute that instances do not see, as it would hide a submodule or buffer of the same name."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __get__(self, piece: Any, cls: type) -> Any:
+        if piece is not None:
+            raise AttributeError  # nn.Module then looks among what it has registered.
+        return self.value
+
+
+def _run_only(cls: type) -> frozenset[str]:
+    names = set()
+    for base in cls.__mro__:
+        listed = vars(base).get("run_only", ())
+        for name in [listed] if isinstance(listed, str) else listed if isinstance(listed, (tuple, list, set)) else ():
+            names.add(f"_{base.__name__.lstrip('_')}{name}" if name.startswith("__") else name)
+    return frozenset(names)
