@@ -120,6 +120,58 @@ def test_a_helper_that_holds_everything_renames_nothing_and_starts_no_loader(tmp
     assert_same(helped_weights, plain_weights)
 
 
+def test_what_a_helper_holds_and_the_run_leaves_alone_is_the_scripts(tmp_path):
+    def run(epochs, width):
+        kit, step = Kit(), Learn(nn.CrossEntropyLoss())
+        target, teacher = linear(), nn.Dropout().eval()
+        other = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width))
+        step.experiment = Box([other, teacher, torch.optim.SGD(other.parameters()), kit.model, target])
+        step.register_forward_hook(lambda *_: modes.append((teacher.training, target.bias.data.add_(1))[0]))
+        before, start = weights(other), target.bias.clone()
+        stage = step | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data, mode="train")
+        stage.check(verbose=False)
+        quiet(stage | ts.Epoch(epochs) | ts.Checkpoint(tmp_path))
+        assert_same(weights(other), before)
+        return (target.bias - start).round().tolist()
+
+    modes = []
+    assert (run(1, width=5), run(2, width=7)) == ([6] * 3, [12] * 3) and not any(modes)
+
+
+class NeedsPickle:
+    def state_dict(self):
+        return {"items": [Box(1)]}
+
+    load_state_dict = print
+
+
+def test_state_in_a_helper_that_cannot_be_saved_or_has_no_place_is_named(tmp_path):
+    def run(epochs):
+        kit, step = Kit(), Learn(nn.CrossEntropyLoss())
+        step.helper = Box({"replay": NeedsPickle()})
+        stage = step | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data) | ts.Epoch(epochs)
+        with pytest.warns(UserWarning) as said:
+            quiet(stage | (lambda record: step.helper.item.update(late=linear())) | ts.Checkpoint(tmp_path))
+        return [str(warning.message) for warning in said]
+
+    (first,), (second, _) = run(2), run(3)
+    assert first.startswith("Learn/helper/item/replay has a state_dict that cannot be saved")
+    assert "holds state for Learn/helper/item/late, which this pipe lacks" in second
+
+
+def test_a_very_long_container_is_read_once_in_a_run_and_then_only_its_newest_items():
+    def modules():
+        return sum(isinstance(found.thing, nn.Module) for found in search.search(buffer, search.is_helper))
+
+    buffer = collections.deque((n, "text") for n in range(2000))
+    with search.remembering():
+        assert modules() == 0
+        buffer.append((0, linear()))
+        assert modules() == 1
+    buffer.rotate(500)
+    assert modules() == 1
+
+
 class Noisy(Dataset):
     def __init__(self, seed):
         self.rows, (self.held, self.find) = dataset(), (Box(Box(numpy.random.default_rng(seed))), lambda x: x.item.item)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-_THEIRS = re.compile(r"""(?<=[."])_(?!_)\w+|(?<=")next_id|profile_hook_step""")
+_THEIRS = re.compile(r"""(?<=[."])_(?!_|getframe)\w+|(?<=")next_id|profile_hook_step""")
 _get_code = importlib.machinery.SourceFileLoader.get_code
 
 

@@ -42,6 +42,7 @@ def test_a_value_named_step_does_not_replace_the_step(kind, folder):
 
 
 @both
+@pytest.mark.filterwarnings("ignore:.*cut short")
 @pytest.mark.parametrize("cut", [1, 3, 5, 30, 200, 10**6])
 def test_a_torn_end_is_mended(kind, folder, cut):
     def run(epochs):

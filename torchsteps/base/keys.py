@@ -25,6 +25,8 @@ class File:
     CHECKPOINT, CHECKPOINT_PATTERN = "checkpoint-{:06d}-step-{}", r"checkpoint-(\d+)-step-\d+"
     MANIFEST, STATE, RANK, HISTORY, SHARDS = "manifest.json", "state.pt", "rank-{}.pt", "history", "shards"
     CSV, JSONL, TENSORBOARD = "metrics.csv", "metrics.jsonl", "tensorboard"
+    JOURNAL = "history/journal.f64"
+    IF_TAKEN = "torchsteps-{}"  # the name of RUN or CONFIG, if the user has a file of that name
 
 
 class Manifest:
@@ -77,6 +79,7 @@ class Piece:
 ATTRIBUTES = ("module", "criterion", "optimizer", "optimizers", "scheduler", "schedulers", "metric", "function")
 EXTRA_STATE, METRIC_STATES, BRANCH = "_extra_state", "_metric_states", "[{}]"
 
+UNSAVED = "unsaved"  # in File.RUN, until the run has its first checkpoint
 BEST = Fields("name", "mode", "value")
 MODULE_ENTRY = Fields("file", "same_as", "in_state")
 FILE_ENTRY = Fields("bytes", "sha256")

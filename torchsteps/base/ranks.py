@@ -1,12 +1,12 @@
 """The processes of a run, and the few ways in which they talk."""
 
-import atexit
 import datetime
 import io
-import os
 import pickle
 import re
-from collections.abc import Iterable, Iterator
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -20,7 +20,8 @@ from .tensors import is_sharded
 
 T = TypeVar("T")
 _NEVER_SENT = 0x7570
-_SMALL = 1024
+_TOPIC, _SMALL = 32, 1024
+_LOST = re.compile(r"gloo/transport|Connection (closed|reset)|Broken pipe|pair closure|NCCL")
 
 
 class _Pickler(pickle.Pickler):
@@ -59,26 +60,42 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """The ``value`` of every rank, in the order of the ranks, with its tensors on the CPU."""
-        if self.size == 1:
-            return [value]
-        if self.control is None:
-            raise RuntimeError("The ranks have parted after an error, so they cannot exchange values in this run.")
-        # Unlike all_gather_object, this takes one round trip for a small value, and not two.
-        message = _pickled(value)
-        heads = self._gather_bytes(len(message).to_bytes(8, "little") + message[:_SMALL], 8 + _SMALL)
-        lengths = [int.from_bytes(head[:8], "little") for head in heads]
-        bodies = [head[8:] for head in heads] if max(lengths) <= _SMALL else self._gather_bytes(message, max(lengths))
-        return [pickle.loads(body) for body in bodies]  # Pickle ignores the padding.
-
-    def _gather_bytes(self, message: bytes, size: int) -> list[bytearray]:
-        parts = [bytearray(size) for _ in range(self.size)]
-        own = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
-        dist.all_gather([torch.frombuffer(part, dtype=torch.uint8) for part in parts], own, group=self.control)
-        return parts
+        return [value] if self.size == 1 else self.start_gather(value, sys._getframe(1).f_code.co_name)()
 
     def first(self, value: T) -> T:
         """The ``value`` of rank 0."""
-        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        if self.size == 1:
+            return value
+        return self.start_gather(None if self.rank else value, sys._getframe(1).f_code.co_name)()[0]  # type: ignore[return-value]
+
+    def start_gather(self, value: T, topic: str) -> Callable[[], list[T]]:
+        """Begin to gather. The result waits for the values, and raises if another rank has given another topic."""
+        if self.control is None:
+            raise RuntimeError("The ranks have parted after an error, so they cannot exchange values in this run.")
+        # All first messages have one size, so that any two match. Unlike all_gather_object's, most need no second.
+        message = _pickled(value)
+        head = len(message).to_bytes(8, "little") + topic.encode()[:_TOPIC].ljust(_TOPIC) + message[:_SMALL]
+        heads, work = self._start_bytes(head, 8 + _TOPIC + _SMALL)
+
+        def finish() -> list[T]:
+            work.wait()
+            topics = [head[8 : 8 + _TOPIC].decode().strip(" _") for head in heads]
+            if len(set(topics)) > 1:
+                raise _out_of_step(topics)
+            longest = max(int.from_bytes(head[:8], "little") for head in heads)
+            bodies = [head[8 + _TOPIC :] for head in heads]
+            if longest > _SMALL:
+                bodies, rest = self._start_bytes(message, longest)
+                rest.wait()
+            return [pickle.loads(body) for body in bodies]  # Pickle ignores the padding.
+
+        return finish
+
+    def _start_bytes(self, message: bytes, size: int) -> tuple[list[bytearray], Any]:
+        parts = [bytearray(size) for _ in range(self.size)]
+        own = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
+        views = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]
+        return parts, self.control.allgather([views], [own])
 
     def in_background(self) -> "Ranks":
         """The same ranks, for a thread that must not cross the main thread's messages."""
@@ -115,99 +132,60 @@ class Ranks:
             self.shared_random = randomness.capture(devices=False)
 
     def abandon(self, error: BaseException) -> str | None:
-        """Close our connections, so that no rank waits for this one. Returns what failed first on another rank."""
-        global _joined
-        if self.control is None:
+        """Close our connections, so that no rank waits for this one. Returns what went wrong first on another rank.
+
+        Only the training thread may call this. ``saving`` stays open for a checkpoint that is being written.
+        """
+        control, group, self.control, self.group = self.control, self.group, None, None
+        if control is None:
             return None
-        _joined = None
-        first, mine = None, f"rank {self.rank} failed with {type(error).__name__}: {error}"
+        store, key, lost = None, f"torchsteps/failure/{control.group_name}", _is_lost_connection(error)
+        first, mine = "", f"rank {self.rank} failed with {type(error).__name__}: {error}"
         with suppress(RuntimeError):  # The store is gone if the process that held it is.
-            store = torch_private.shared_store(self.control)
-            first = store.compare_set(f"torchsteps/failure/{self.control.group_name}", "", mine).decode()
-        for group in (self.control, self.group, self.saving):
-            # gloo has no call that closes its connections, but does so when a receive times out.
-            with suppress(RuntimeError, ValueError):
-                nothing = group.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, _NEVER_SENT)
-                nothing.wait(datetime.timedelta(milliseconds=1))
-            with suppress(RuntimeError, ValueError):
-                group.abort()
-                dist.destroy_process_group(group)
-        self.control = self.group = self.saving = None
-        return None if first == mine else first
+            store = torch_private.shared_store(control)
+            store.set(f"{key}/{self.rank}", "alive")
+            first = store.compare_set(key, "", "" if lost else mine).decode()
+        for connections in (control, group):
+            _close(connections, (self.rank + 1) % self.size)
+        if lost and not first:
+            return f"{self._missing(store, key)} has died or was killed"
+        return None if first in ("", mine) else first
+
+    def _missing(self, store: Any, key: str) -> str:
+        """Who has not reported by now. Those that live notice the closed connections, and do."""
+        missing, deadline = [rank for rank in range(self.size) if rank != self.rank], time.monotonic() + 1
+        with suppress(RuntimeError):
+            while len(missing) > 1 and store is not None and time.monotonic() < deadline:
+                time.sleep(0.02)
+                missing = [rank for rank in missing if not store.check([f"{key}/{rank}"])]
+        return f"rank {' or '.join(map(str, missing))}" if missing else "another rank"
+
+    def abandon_saving(self) -> None:
+        saving, self.saving = self.saving, None
+        _close(saving, (self.rank + 1) % self.size)
 
 
-_joined: tuple[Any, Ranks] | None = None
+def _close(group: Any, peer: int) -> None:
+    if group is None:
+        return
+    # gloo has no call that closes its connections, but does so when a receive times out.
+    with suppress(RuntimeError, ValueError):
+        group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(datetime.timedelta(milliseconds=1))
+    with suppress(RuntimeError, ValueError):
+        group.abort()
+        dist.destroy_process_group(group)
 
 
-def launched() -> tuple[int, int]:
-    """This process's rank and the number of ranks, without connecting to the others."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
-        return int(env["RANK"]), int(env["WORLD_SIZE"])
-    # Only srun sets this. A batch script has SLURM_NTASKS too, but is one process.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
-        return int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-    return 0, 1
+def _is_lost_connection(error: BaseException | None) -> bool:
+    while error is not None and not (isinstance(error, RuntimeError) and _LOST.search(str(error))):
+        error = error.__cause__
+    return error is not None
 
 
-def first_host(nodes: str) -> str:
-    """The first name in a SLURM node list such as ``gpu[03-05,9],cpu1``."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
-
-
-def local_device() -> torch.device | None:
-    """The GPU of this process under a launcher."""
-    if launched()[1] == 1 or not torch.cuda.is_available():
-        return None
-    index = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
-    return torch.device(
-        "cuda", torch.cuda.current_device() if index is None else int(index) % torch.cuda.device_count()
+def _out_of_step(topics: list[str]) -> PipeError:
+    places = "; ".join(f"rank {topics.index(topic)} is in {topic}" for topic in dict.fromkeys(topics))
+    return PipeError(
+        f"The ranks are out of step: {places}. Every rank must call run(), context.gather and the step of your own "
+        "optimizers at the same points, so none of those may depend on the rank or on its batch. To run a pipe on one "
+        "rank only, pass alone=True."
     )
-
-
-def _start_group(rank: int, size: int, device: torch.device | None) -> None:
-    env = os.environ
-    if "SLURM_STEP_NODELIST" in env:
-        env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-        env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", "0")) % 15000))
-    if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
-        raise PipeError(
-            f"The environment says that this is rank {rank} of {size}, but MASTER_ADDR and MASTER_PORT are not set. "
-            "Start the script with torchrun or srun, set them yourself, or unset RANK and WORLD_SIZE."
-        )
-    store, _, _ = next(dist.rendezvous("env://", rank, size))  # type: ignore[attr-defined]
-    # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-    store = dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)  # type: ignore[attr-defined]
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device else "gloo", store=store, rank=rank, world_size=size)
-    atexit.register(_end_group)
-
-
-def _end_group() -> None:
-    global _joined
-    if _joined:
-        _joined[1].control = _joined[1].group = _joined[1].saving = None
-    _joined = None
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def join() -> Ranks:
-    """The ranks of this job. Under a launcher this joins the process group, or starts it."""
-    global _joined
-    rank, size = launched()
-    if size == 1:
-        return Ranks()
-    if _joined is None or _joined[0] is not dist.group.WORLD:
-        ranks = Ranks(rank, size)
-        ranks.device = local_device()
-        if ranks.device:
-            torch.cuda.set_device(ranks.device)
-        if not dist.is_initialized():
-            _start_group(rank, size, ranks.device)
-        # Groups of our own can be closed after an error without harm to the user's.
-        ranks.control, ranks.group = dist.new_group(backend="gloo"), dist.new_group()
-        ranks.saving = dist.new_group(backend="gloo")
-        _joined = dist.group.WORLD, ranks
-    return _joined[1]

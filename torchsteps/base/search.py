@@ -1,5 +1,6 @@
 """The one search for what an object holds: in its items, in its attributes, and on request through its code.
 
+It finds what to save, which modules get a mode, what a copy of a piece has for itself, and what a dry run puts back.
 It has no limit of depth or count. Each caller says which things to look into, mostly with :func:`is_helper`.
 """
 
@@ -9,10 +10,12 @@ import dis
 import enum
 import functools
 import gc
+import itertools
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +38,9 @@ WRAPPERS = (
 # What these modules of Python make is tied to the world outside, and can be neither copied nor put back.
 _LIVE = {"io", "socket", "ssl", "thread", "threading", "queue", "weakref", "multiprocessing", "subprocess", "sqlite3"}
 _PYTHON = sys.stdlib_module_names
+_VERY_LONG = 1000
 _packages_with_pieces: set[str] = set()
+_known_data: set[tuple[int, type]] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -97,7 +102,7 @@ def search(root: Any, enters: Callable[[Found], bool], *, code: bool = False, lo
         thing = found.thing
         found.entered = id(thing) not in seen and enters(found)
         is_container = found.entered and isinstance(thing, CONTAINERS)
-        found.is_plain_data = is_container and len(thing) > long and plain_data(thing) is not None
+        found.is_plain_data = is_container and len(thing) > long and _is_plain_data(thing)
         yield found
         if found.entered:
             seen[id(thing)] = thing
@@ -166,6 +171,29 @@ def globals_of(function: types.FunctionType) -> dict[str, Any]:
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
         names |= {item.argval for item in dis.get_instructions(code) if item.opname.endswith("_GLOBAL")}
     return {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Inside, a very long container of plain data, such as a replay buffer, is read in full only once."""
+    global _known_data
+    before, _known_data = _known_data, set()
+    try:
+        yield
+    finally:
+        _known_data = None if before is None else set()
+
+
+def _is_plain_data(container: Any) -> bool:
+    known, key = _known_data if len(container) > _VERY_LONG else None, (id(container), type(container))
+    if known is not None and key in known and not isinstance(container, (set, frozenset)):
+        newest = reversed(container.values() if isinstance(container, dict) else container)
+        if plain_data(list(itertools.islice(newest, 20))) is not None:
+            return True
+    is_plain = plain_data(container) is not None
+    if known is not None and is_plain:
+        known.add(key)
+    return is_plain
 
 
 def plain_data(container: Any) -> list[list[Any]] | None:

@@ -161,8 +161,9 @@ def raw_bytes(tensor: Tensor) -> Any:
 
 
 def checksum(tensor: Tensor) -> int:
-    dense = local(tensor.detach()).to_dense().cpu().contiguous()
-    return zlib.crc32(raw_bytes(dense))
+    dense = local(tensor.detach())
+    dense = (dense.dequantize() if dense.is_quantized else dense.to_dense()).cpu().contiguous()
+    return zlib.crc32(raw_bytes(dense)) if dense.numel() else 0
 
 
 def available(device: torch.device) -> torch.device:

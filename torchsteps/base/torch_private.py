@@ -1,7 +1,9 @@
 """The one home of torch's private names. If a release of torch lacks one, a public call takes its place."""
 
+import inspect
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -144,6 +146,35 @@ def has_plain_iterator(loader: DataLoader[Any]) -> bool:
 def shared_store(group: Any) -> Any:
     """A key-value store that all ranks of the process group reach."""
     return _either(lambda: torch.distributed.distributed_c10d._get_default_store(), None) or group.get_group_store()
+
+
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "recv", "reduce", "scatter", "send")
+
+
+@contextmanager
+def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Iterator[None]:
+    """Inside, ``watch`` gets the name and the arguments of each collective call of ``torch.distributed``."""
+    functions, check = torch.distributed.distributed_c10d, "_rank_not_in_group"  # They all begin with that check.
+
+    def replacing(name: str, original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if name != check:
+                watch(name, inspect.signature(original).bind(*args, **kwargs).arguments)
+            elif (caller := sys._getframe(1)).f_code.co_name.startswith(_COLLECTIVES):
+                watch(caller.f_code.co_name, caller.f_locals)
+            return original(*args, **kwargs)
+
+        return call
+
+    # The public names serve too, but not for code that has imported the functions from there before.
+    public = [name for name, item in vars(torch.distributed).items() if type(item) is type(replacing)]
+    private = hasattr(functions, check)
+    with ExitStack() as stack:
+        for name in [check] if private else [name for name in public if name.startswith(_COLLECTIVES)]:
+            owner = functions if private else torch.distributed
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacing(name, getattr(owner, name)))
+        yield
 
 
 # On a small model, the Python around backward, step and zero_grad costs more than all of this library. The functions

@@ -1,9 +1,8 @@
 """The op that saves a run and resumes it."""
 
-import os
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,18 +12,21 @@ from ..base import keys, torch_private
 from ..base.errors import CheckpointError, PipeError, check_choice, check_count, check_positive, warn
 from ..base.keys import Manifest
 from ..core.context.context import running
-from ..core.context.signals import Deferred
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
+from ..core.piece.slot import role
 from ..data import inspection
 from ..drivers.iteration.iteration import Iteration, position_of
 from ..drivers.iteration.position import Position
 from ..ops import watch
 from ..storage import store
-from . import experiment, folder, restoring, snapshot
+from . import experiment, folder, incidental, restoring, snapshot
+from .lock import Lock
+from .pruning import Pruner
 from .writing import Writer
 
 T = TypeVar("T")
+_JOINING_SECONDS = 60  # After an error, how long the other ranks may take to begin a save that this one has begun.
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -36,14 +38,15 @@ class _Memory:
         self.serial = 0
         self.experiment: experiment.Traits = {}
         self.switches: dict[str, bool] = {}
+        self.changes = incidental.Changes()
         self.best: float | None = None
         self.is_best = False
-        self.values_seen = 0  # of the name in `best`
         self.epoch = self.step = 0  # at the latest save
         self.seconds = 0.0
         self.mark: Any = None
 
 
+@role(same_on_ranks=("folder", "every", "minutes", "best", "mode", "resume"))
 class Checkpoint(Op):
     """Saves the run, so that starting the same script again gives the numbers of a run that never stopped.
 
@@ -69,10 +72,10 @@ class Checkpoint(Op):
     goes_last = True
     placement = "copied"
     needs_records = True
-    run_only = ("_writer", "_stager", "_cleanup")
+    run_only = ("_writer", "_stager", "_lock")
     _writer: Writer | None = None
     _stager: snapshot.Stager
-    _cleanup: ExitStack
+    _lock: Lock | None = None
 
     def __init__(
         self,
@@ -86,11 +89,9 @@ class Checkpoint(Op):
         resume: bool | Literal["force"] = True,
     ) -> None:
         super().__init__()
-        if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
-            raise PipeError(f'Checkpoint needs the path of a folder, such as "runs/a", not {folder!r}.')
         check_choice("mode", mode, ("min", "max"))
         check_choice("resume", resume, (True, False, "force"))
-        self.folder = Path(folder).expanduser()
+        self.folder = store.check_folder("Checkpoint", folder)
         self.every = None if every is None else check_count("every", every)
         self.minutes = None if minutes is None else check_positive("minutes", minutes)
         self.keep = check_count("keep", keep)
@@ -111,15 +112,24 @@ class Checkpoint(Op):
 
     def between_batches(self) -> None:
         """Save if it is time, and raise if a write has failed."""
-        writer, memory, context = self._writer, self._memory, self.context
-        if writer is not None and self._is_due():
-            self._save(writer)
-        elif writer is not None and writer.error is not None:
+        writer, history = self._writer, running.run.state.history
+        self.save_if_due()
+        if writer is not None and (writer.error is not None or writer.warnings):
             writer.wait()
-        if self.best is not None and context.epoch and not memory.values_seen:
-            watch.read(self, self.best, running.run.state.history.others)  # Raises if the name is not going to come.
+        if self.best is not None and self.best not in history.columns and self.context.epoch:
+            watch.require_possible(self, self.best, history.others)
+
+    def save_if_due(self) -> None:
+        """:meta private:"""
+        if self._writer is not None and self._is_due():
+            self._save(self._writer)
+
+    def wait_for_other_ranks(self, seconds: float) -> bool:
+        """:meta private:"""
+        return self._writer is None or self._writer.joined.wait(seconds)
 
     def _is_due(self) -> bool:
+        """All ranks know all that this goes by, so they decide alike without asking each other."""
         memory, context = self._memory, self.context
         if self.best is not None:
             self._look_for_best(self.best)
@@ -142,38 +152,72 @@ class Checkpoint(Op):
             position.cursor.warn_if_inexact(position.loop.stage or name)
         if memory.latest is None:
             memory.experiment, memory.switches = experiment.describe(inventory), snapshot.switches(inventory)
-        with ExitStack() as cleanup:
-            if not context.dry:
-                cleanup.enter_context(Deferred(running.run.stops, *_SIGNALS))
-                path = self.folder.absolute()
-                self._on_first_rank(lambda: self._take_folder(path, cleanup))
-                saved = self._resume(path, inventory)
-                self._on_first_rank(lambda: folder.write_run_id(path, context.run_id))
-                self._writer, self._stager = Writer(path, self.keep, running.run.ranks, saved), snapshot.Stager()
-                memory.epoch, memory.step, memory.seconds, running.run.is_saved = context.epoch, context.step, 0.0, True
-                memory.values_seen = running.run.state.history.count(self.best or "")
-                if saved or not running.run.state.has_begun:
-                    memory.mark = self._mark()
-            self._cleanup = cleanup.pop_all()
+        if self.best is not None:
+            watch.begin(self.best)
+        if not context.dry:
+            running.run.signals.hold(*_SIGNALS)
+            try:
+                self._begin(self.folder.absolute(), inventory)
+            except BaseException:
+                if self._lock is not None:
+                    self._lock.release()
+                raise
+
+    def _begin(self, path: Path, inventory: Inventory) -> None:
+        run, context, memory = running.run, self.context, self._memory
+        self._on_first_rank(lambda: self._take_folder(path))
+        memory.changes.begin(inventory)
+        saved = self._resume(path, inventory)
+        self._on_first_rank(lambda: folder.name_run(path, context.run_id, is_saved=bool(memory.latest)))
+        self._writer = Writer(path, self._lock, Pruner(path, self.keep, context.run_id), run.ranks, saved)
+        self._stager, run.saver = snapshot.Stager(), self
+        memory.epoch, memory.step, memory.seconds = context.epoch, context.step, 0.0
+        progress, weights = self._mark()
+        # What the user has done to the weights between two runs is nothing to save.
+        memory.mark = memory.mark and (memory.mark[0], weights)
+        if saved or not run.state.has_begun:
+            memory.mark = progress, weights
 
     def teardown(self) -> None:
         """Save what is not yet saved, unless an error left it half made, and give the folder back."""
-        writer = self._writer
-        with self._cleanup:
-            try:
-                if writer is not None:
-                    if self.context.error is None and any(self.context.gather(self._mark() != self._memory.mark)):
-                        self._save(writer)
-                    writer.wait()
-            except CheckpointError:
-                self._memory.mark = None
-                raise
+        run, writer = running.run, self._writer
+        try:
+            if writer is not None and run.at_rest and not isinstance(run.error, KeyboardInterrupt):
+                self._save_the_end(writer)
+            if run.error is not None and not self.wait_for_other_ranks(_JOINING_SECONDS):
+                run.ranks.abandon_saving()
+            if writer is not None:
+                writer.wait()
+        except CheckpointError:
+            self._memory.mark = None
+            raise
+        finally:
+            if self._lock is not None:
+                self._lock.release(after=writer.done if writer else None)
         if self.best is not None:
             watch.require_seen(self, self.best)
 
-    def _take_folder(self, path: Path, cleanup: ExitStack) -> None:
+    def _save_the_end(self, writer: Writer) -> None:
+        """This asks over the connections for saving, which an error in another piece's teardown leaves open."""
+        writer.done.wait()
+        failure = writer.error
+        if self.best is not None:
+            self._look_for_best(self.best)
+        if any(running.run.ranks.in_background().gather(failure is not None or self._mark() != self._memory.mark)):
+            if failure is not None:
+                writer.error = None
+                writer.warnings.append(f"A checkpoint could not be written to {self.folder} ({failure}). Trying again.")
+            self._save(writer)
+
+    def _take_folder(self, path: Path) -> None:
+        if store.is_checkpoint(path):
+            raise CheckpointError(
+                f"{self.folder} is one checkpoint, and Checkpoint needs the folder of a run. To resume from the newest "
+                f"checkpoint, give it {self.folder.parent}. To resume from this one, copy it into a new folder under a "
+                f"name like {store.checkpoint_name(1, 0)}, and give it that folder."
+            )
         path.mkdir(parents=True, exist_ok=True)
-        cleanup.callback(folder.Lock(path).release)
+        self._lock = Lock(path)
         folder.clear_partials(path)
 
     def _on_first_rank(self, action: Callable[[], T]) -> T:
@@ -196,36 +240,50 @@ class Checkpoint(Op):
     def _resume(self, path: Path, inventory: Inventory) -> store.Saved | None:
         """Load the newest checkpoint, unless the pipeline is already there or further on."""
         context, memory, state = self.context, self._memory, running.run.state
-        paths = running.run.ranks.first(store.checkpoints(path))
+        # After an error, the ranks may not all have begun the same save.
+        known = store.checkpoints(path), memory.latest, memory.serial
+        paths, memory.latest, memory.serial = running.run.ranks.first(known)
         if paths and not self.resume and memory.latest is None:
             self._on_first_rank(lambda: folder.set_aside(path, paths, "earlier-run"))
             paths = []
         memory.serial = max(memory.serial, *map(store.serial_of, paths), 0)
         if not paths:
             if self.resume and not state.has_begun:
-                state.run_id = running.run.ranks.first(folder.read_run_id(path)) or state.run_id
+                state.run_id = running.run.ranks.first(folder.unsaved_run(path)) or state.run_id
             return None
         once = any(inspection.reads_once(position.cursor.data) for position in _positions(inventory).values())
         if (
             memory.latest
-            and store.serial_of(Path(memory.latest)) >= store.serial_of(paths[0])
+            and store.serial_of(memory.latest) >= store.serial_of(paths[0])
             and (once or not state.failed_mid_batch)
         ):
             return None
         saved, damaged = store.choose(path, running.run.ranks)
         assert saved is not None
         now = memory.experiment, context.world_size, inventory.distant
-        changes = {} if memory.latest else experiment.differences(saved.manifest, *now)
+        # The manifest describes rank 0, and another rank's own data may well have another length.
+        changes = running.run.ranks.first({} if memory.latest else experiment.differences(saved.manifest, *now))
         self._allow(saved, changes)
-        restoring.restore(inventory, saved, changes, force=self.resume == "force")
+        memory.changes.note_loaded(restoring.restore(inventory, saved, changes, force=self.resume == "force"))
         if damaged:
             self._on_first_rank(lambda: folder.set_aside(path, damaged, "damaged"))
         if not changes and saved.manifest[Manifest.RANKS] == context.world_size:
-            memory.experiment = saved.manifest[Manifest.EXPERIMENT]
-        *watched, value = keys.BEST.unpack(best) if (best := saved.manifest[Manifest.BEST]) else [None]
-        memory.best = float(value) if value and watched == [self.best, self.mode] else None
+            distant = {name: traits for name, traits in memory.experiment.items() if name in inventory.distant}
+            memory.experiment = distant | saved.manifest[Manifest.EXPERIMENT]
+        memory.best = self._best_so_far(saved)
         memory.latest, memory.is_best = paths[0].name, False
         return saved
+
+    def _best_so_far(self, saved: store.Saved) -> float | None:
+        """Starts of the run in between may have watched another value, or none."""
+        paths = store.checkpoints(saved.path.parent) if self.best is not None else []
+        for path in (path for path in paths if store.serial_of(path) <= store.serial_of(saved.path)):
+            with suppress(store.Damaged, CheckpointError):
+                other = store.Saved.open(path)
+                is_this_run = other.manifest[Manifest.RUN_ID] == self.context.run_id
+                if is_this_run and store.best_of(other) == (self.best, self.mode):
+                    return float(keys.BEST.unpack(other.manifest[Manifest.BEST])[-1])
+        return None
 
     def _allow(self, saved: store.Saved, changes: dict[tuple[str, str], str]) -> None:
         context, ranks = self.context, saved.manifest[Manifest.RANKS]
@@ -249,33 +307,34 @@ class Checkpoint(Op):
             )
 
     def _look_for_best(self, name: str) -> None:
-        """Read the history, and not the record on its way past: an op further on may have added the name."""
-        memory = self._memory
-        history = running.run.state.history
-        if history.count(name) > memory.values_seen:
-            memory.values_seen, value = history.count(name), running.run.ranks.first(history.columns[name][0].last())
-            if watch.improves(value, memory.best, self.mode):
-                memory.best, memory.is_best = value, True
+        """Not from the record on its way past: an op further on may have added the name."""
+        memory, value = self._memory, running.run.records.news.pop(name, None)
+        if value is not None and watch.improves(value, memory.best, self.mode):
+            memory.best, memory.is_best = value, True
 
-    def _mark(self) -> Any:
-        """Something that differs whenever there is something new to save."""
+    def _mark(self) -> tuple[Any, int]:
+        """Of the progress and of the weights, something that differs whenever there is something new to save."""
         context = self.context
         assert context.root is not None
         # A finished run may still get other weights: the best ones, from EarlyStop.
         tensors = Inventory(context.root).tensors().values() if context.finished else ()
         versions = sum(map(torch_private.version, tensors))
-        loops = [(loop.batches_begun, *vars(loop.progress.epochs.total).values()) for loop in running.run.loops]
-        return context.epoch, context.step, context.records, running.run.state.ended, loops, versions
+        # A pass that has only begun is worth a first checkpoint, and no other.
+        passes = [(loop, loop.progress.epochs.total) for loop in running.run.loops]
+        loops = [(loop.batches_begun, counts.completed) for loop, counts in passes], any(x.started for _, x in passes)
+        return (context.epoch, context.step, context.records, running.run.state.ended, loops), versions
 
     def _save(self, writer: Writer) -> None:
         context, memory = self.context, self._memory
         writer.wait()  # Its copy is used again, so there is never more than one.
-        taken = snapshot.take(self._stager, memory.switches)
+        inventory = Inventory(running.run.root)
+        left_out = memory.changes.to_leave_out(inventory)
+        taken = snapshot.take(inventory, left_out, self._stager, memory.switches, writer.journal)
         best = None if memory.best is None else keys.BEST.pack(self.best, self.mode, repr(memory.best))
         taken.manifest |= {
             Manifest.BEST: best,
             Manifest.IS_BEST: memory.is_best,
-            Manifest.EXPERIMENT: memory.experiment,
+            Manifest.EXPERIMENT: {name: traits for name, traits in memory.experiment.items() if name not in left_out},
         }
         memory.serial += 1
         memory.latest, memory.is_best = store.checkpoint_name(memory.serial, context.step), False

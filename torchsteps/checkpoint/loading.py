@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..base import keys
-from ..base.errors import CheckpointError, did_you_mean
+from ..base.errors import CheckpointError, did_you_mean, warn
 from ..base.keys import Manifest, State
-from ..base.modules import members, unwrap
+from ..base.modules import find_members, members, unwrap
 from ..base.tensors import describe
 from ..storage import store
 from . import weights
@@ -35,6 +35,10 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
         raise CheckpointError(f"load needs a module, or a tuple or dict of modules, not {describe(module)}.")
     saved = store.require(folder, best)
     stages: dict[str, dict[str, str]] = saved.manifest[Manifest.STAGES]
+    for path in [found.name() for found, _ in find_members(module) if not found.is_near]:
+        if path in targets and targets[path].state_dict() and not any(path in layout for layout in stages.values()):
+            del targets[path]  # An early release did not look that far.
+            warn(f"{saved.path} holds no weights for {path}, which stays as it is.")
     if stage is not None and stage not in stages:
         raise CheckpointError(f"{saved.path} has no stage {stage!r}. {did_you_mean(stage, stages)}")
     shards = weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))

@@ -21,7 +21,8 @@ from .snapshot import parameter_names
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
 
 
-def restore(inventory: Inventory, saved: store.Saved, changes: Changes, force: bool) -> None:
+def restore(inventory: Inventory, saved: store.Saved, changes: Changes, force: bool) -> set[str]:
+    """Returns the names of the modules and objects that the checkpoint holds."""
     run, tensors = running.run, inventory.tensors()
     shards = weights.Shards(saved, tensors.values(), run.ranks.control)
     state = saved.read(shard=shards)
@@ -56,13 +57,20 @@ def restore(inventory: Inventory, saved: store.Saved, changes: Changes, force: b
         elif run.ranks.rank == 0 and name not in changed:
             warn(f"{saved.path} holds no state for {name}, which starts anew.")
     held = {*saved.manifest[Manifest.MODULES], *state[State.OBJECTS], *state[State.METRICS]}
-    for name in sorted(inventory.distant - held) if run.ranks.rank == 0 else ():
+    for name in sorted(inventory.distant - inventory.incidental - held) if run.ranks.rank == 0 else ():
         warn(f"{saved.path} holds no state for {name}. It starts anew, but for parameters that an Optimize has saved.")
+    unknown = sorted(held - changed - {*inventory.modules, *inventory.objects, *state[State.METRICS]})
+    if unknown and run.ranks.rank == 0:
+        warn(
+            f"{saved.path} holds state for {', '.join(unknown)}, which this pipe lacks. If the run has made that as it "
+            "went, make it before run(), or the resume is not exact."
+        )
     for name, module in inventory.metrics.items():
         if same_ranks:
             attached_state.load_metric_states(module, state[State.METRICS].get(name, {}))
     run.state.load_state_dict(saved.run_state(state[State.RUN]))
     run.state.resumed_from = str(saved.path)
+    return held
 
 
 def _rates(changes: Changes) -> list[str]:

@@ -19,7 +19,10 @@ from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
 from ..core.piece.slot import Kind, slot_of
 from ..storage import plain, safetensors
+from ..storage.journal import Journal
 from . import experiment
+
+_MOST_VALUES = 4096  # A longer history goes to the journal, as saving all of it each time would slow the run down.
 
 
 @dataclass
@@ -30,6 +33,7 @@ class Snapshot:
     state: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by file
     blocks: dict[str, Tensor] = field(default_factory=dict)  # of the history; they never change
+    journal: tuple[list[int], list[Tensor]] | None = None  # the values that are new to it
     shards: dict[str, Tensor] = field(default_factory=dict)  # not copied: torch.distributed.checkpoint does that
     finite: list[Tensor] = field(default_factory=list)  # these must be finite
     not_nan: list[Tensor] = field(default_factory=list)  # buffers, which may hold infinite masks and bounds
@@ -86,16 +90,20 @@ def parameter_names(optimizer: Any, names: dict[int, str]) -> list[list[str]]:
 
 def require_saveable(inventory: Inventory) -> None:
     """Raise if some state could not be written, without copying any."""
+    things = inventory.modules | inventory.objects
     states = {name: attached_state.own_state(piece) for name, piece in inventory.pieces.items()}
-    states.update({name: item.state_dict() for name, item in (inventory.modules | inventory.objects).items()})
+    states.update({name: item.state_dict() for name, item in things.items() if name not in inventory.incidental})
     for name, state in states.items():
         plain.encode(state, f"The state of {name}", lambda tensor: None)
 
 
-def take(stager: Stager, first_switches: dict[str, bool]) -> Snapshot:
+def take(
+    inventory: Inventory, left_out: set[str], stager: Stager, first_switches: dict[str, bool], journal: Journal
+) -> Snapshot:
     root = running.run.root
-    inventory, snapshot, first = Inventory(root), Snapshot(), running.run.ranks.rank == 0
+    snapshot, first = Snapshot(), running.run.ranks.rank == 0
     tensors = inventory.tensors()
+    inventory.leave_out(left_out)
     sharded = any(map(is_sharded, tensors.values()))
 
     def stage(tensor: Tensor) -> Any:
@@ -107,7 +115,12 @@ def take(stager: Stager, first_switches: dict[str, bool]) -> Snapshot:
 
     # The ops after Epoch see the same records on every rank.
     alike = {id(place.piece) for place in running.run.places if place.scope.level is Level.RECORD and not sharded}
-    run = root.get_extra_state()
+    state = running.run.state
+    is_long = sum(state.history.counts()) > _MOST_VALUES
+    slot_of(root).runner.note_random()
+    run = state.state_dict(with_values=first and not is_long)
+    if first and is_long:
+        snapshot.journal, journal.counts = state.history.since(journal.counts), state.history.counts()
     snapshot.blocks = run[keys.RUN_HISTORY].pop(keys.BLOCKS)
     own = {
         State.RUN: run if first else {name: run[name] for name in (keys.RUN_RANDOM, keys.RUN_STAGES)},

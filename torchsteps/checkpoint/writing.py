@@ -1,83 +1,132 @@
 """Writing a snapshot in the background: write, sync, rename, and only then prune."""
 
+import concurrent.futures
 import json
 import os
 import shutil
 import threading
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..base.errors import CheckpointError
+from ..base.errors import CheckpointError, warn
 from ..base.keys import File, Manifest
 from ..base.ranks import Ranks
 from ..storage import safetensors, store
+from ..storage.journal import Journal
 from . import folder
+from .lock import Lock
+from .pruning import Pruner
 from .snapshot import Snapshot
+
+T = TypeVar("T")
 
 
 class Writer:
     """Writes one checkpoint at a time. With several ranks each writes its own files, and rank 0 completes it."""
 
-    def __init__(self, path: Path, keep: int, ranks: Ranks, latest: store.Saved | None) -> None:
-        self._folder, self._keep, self._ranks, self._latest = path, keep, ranks, latest
-        self._thread: threading.Thread | None = None
+    def __init__(self, path: Path, lock: Lock | None, pruner: Pruner, ranks: Ranks, latest: store.Saved | None) -> None:
+        self._folder, self._lock, self._pruner, self._ranks, self._latest = path, lock, pruner, ranks, latest
+        self._journal, self._is_named = Journal(), False
         self.error: BaseException | None = None
+        self.warnings: list[str] = []
+        self.joined, self.done = threading.Event(), threading.Event()  # by all ranks; on this rank
+        self.joined.set()
+        self.done.set()
+
+    @property
+    def journal(self) -> Journal:
+        """For the next snapshot, while nothing is being written."""
+        if not self._journal.is_intact():
+            self._journal = Journal()
+        return self._journal
 
     def start(self, name: str, snapshot: Snapshot) -> None:
         path = self._folder / name
         shards = _start_shards(snapshot.shards, folder.partial(path) / File.SHARDS, self._ranks)
         snapshot.shards = {}
-        self._thread = threading.Thread(target=self._write, args=(path, snapshot, shards), name="torchsteps-checkpoint")
-        self._thread.start()
+        self.joined.clear()
+        self.done.clear()
+        try:
+            threading.Thread(target=self._write, args=(path, snapshot, shards), name="torchsteps-checkpoint").start()
+        except RuntimeError:
+            self.done.set()
+            raise
 
     def wait(self) -> None:
-        """Wait for the write that is under way, and raise if it failed."""
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        """Wait for the write that is under way. Give its warnings, and raise if it failed."""
+        self.done.wait()
+        while self.warnings:
+            warn(self.warnings.pop(0))
         error, self.error = self.error, None
         if error is not None:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            safe = f"{self._latest.path.name} is still whole" if self._latest else "there is no earlier one"
             raise CheckpointError(
-                f"A checkpoint could not be written to {self._folder}: {cause}. Nothing was removed, and {safe}. "
-                "Mend the cause, such as a full disk, and run again."
+                f"A checkpoint could not be written to {self._folder}: {cause}. {self._what_is_left()} "
+                "Fix the cause, such as a full disk, and run again."
             ) from error
 
+    def _what_is_left(self) -> str:
+        for path in store.checkpoints(self._folder):
+            with suppress(store.Damaged, CheckpointError, OSError):
+                store.Saved.open(path).verify(Ranks())
+                return f"{path.name} is still whole."
+        return "The folder holds no earlier one that can be read."
+
     def _write(self, path: Path, snapshot: Snapshot, shards: Any) -> None:
+        """Every rank makes the same exchanges, whatever fails on it."""
         draft, ranks = folder.partial(path), self._ranks.in_background()
-        try:
+
+        def together(action: Callable[[], T]) -> list[T]:
             try:
-                draft.mkdir(exist_ok=True)
-                own: Any = self._write_files(draft, snapshot, shards), _is_finite(snapshot)
+                own: Any = action(), None
             except Exception as error:
-                self.error, own = error, f"rank {ranks.rank}: {error}"
-            shares = ranks.gather(own)
-            if failures := [share for share in shares if isinstance(share, str)]:
-                raise self.error or OSError(failures[0])
-            if ranks.rank == 0:
-                files = {name: entry for entries, _ in shares for name, entry in entries.items()}
-                finite = all(ok for _, ok in shares)
-                self._complete(path, {**snapshot.manifest, Manifest.FINITE: finite, Manifest.FILES: files})
-            ranks.gather(None)  # So that no rank leaves run() before the checkpoint can be read.
+                self.error, own = error, (None, f"rank {ranks.rank}: {error}")
+            results, failures = zip(*ranks.gather(own), strict=True)
+            if any(failures):
+                raise self.error or OSError(next(filter(None, failures)))
+            return list(results)
+
+        try:
+            if shards is not None:  # Those are written over the same connections.
+                self.joined.set()
+                concurrent.futures.wait([shards])
+            together(self._keep_folder)
+            self.joined.set()
+            shares = together(lambda: (self._write_files(path, snapshot, shards), _is_finite(snapshot)))
+            files = {name: entry for entries, _ in shares for name, entry in entries.items()}
+            content = {**snapshot.manifest, Manifest.FINITE: all(ok for _, ok in shares), Manifest.FILES: files}
+            # No rank may leave run() before the checkpoint can be read.
+            together(lambda: self._complete(path, content) if ranks.rank == 0 else None)
         except BaseException as error:
             self.error = error
             if ranks.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
-            if ranks.size > 1:
-                self._ranks.abandon(error)
+        finally:
+            self.joined.set()
+            self.done.set()
 
-    def _write_files(self, draft: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
-        rank, files = self._ranks.rank, {}
+    def _keep_folder(self) -> None:
+        if self._lock is not None:
+            if not self._folder.exists():
+                self._folder.mkdir(parents=True)
+                self._is_named = False
+                self.warnings.append(f"{self._folder} was removed or renamed during the run, and is made again.")
+            self._lock.renew()
+
+    def _write_files(self, path: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
+        rank, draft, files = self._ranks.rank, folder.partial(path), {}
+        draft.mkdir(exist_ok=True)
         written = [File.STATE if rank == 0 else File.RANK.format(rank), *snapshot.weights]
         if shards is not None:
             shards.result()
             ours = [*(draft / File.SHARDS).glob(f"__{rank}_*"), *[draft / File.SHARDS / ".metadata"] * (rank == 0)]
-            written += [path.relative_to(draft).as_posix() for path in ours]
+            written += [file.relative_to(draft).as_posix() for file in ours]
         with (draft / written[0]).open("wb") as file:
             torch.save(snapshot.state, file)
         for name, tensors in snapshot.weights.items():
@@ -90,6 +139,10 @@ class Writer:
             else:
                 safetensors.write(draft / name, {key: block})
                 written.append(name)
+        if snapshot.journal is not None:
+            (draft / File.HISTORY).mkdir(exist_ok=True)
+            files[File.JOURNAL] = self._journal.write(draft, path, *snapshot.journal)
+            folder.sync(draft / File.JOURNAL)
         for name in written:
             folder.sync(draft / name)
             files[name] = store.file_entry(draft / name)
@@ -106,7 +159,8 @@ class Writer:
         return self._latest.manifest[Manifest.FILES][name]
 
     def _complete(self, path: Path, content: dict[str, Any]) -> None:
-        draft, manifest = folder.partial(path), json.loads(json.dumps({Manifest.FORMAT: store.FORMAT, **content}))
+        version = 2 if File.JOURNAL in content[Manifest.FILES] else 1
+        draft, manifest = folder.partial(path), json.loads(json.dumps({Manifest.FORMAT: version, **content}))
         manifest[Manifest.SHA256] = store.seal(manifest)
         (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
         for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
@@ -114,7 +168,10 @@ class Writer:
         draft.rename(path)
         folder.sync(self._folder)
         self._latest = store.Saved(path, manifest)
-        folder.prune(self._folder, self._keep, manifest[Manifest.RUN_ID])
+        if not self._is_named:
+            folder.name_run(self._folder, manifest[Manifest.RUN_ID], is_saved=True)
+            self._is_named = True
+        self.warnings += self._pruner.prune(self._latest)
 
 
 def _start_shards(shards: dict[str, Tensor], path: Path, ranks: Ranks) -> Any:

@@ -2,8 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,16 @@ from .draws import Draws
 from .reading import Reader, Request, can_skip
 
 
+class GaveUp(Exception):
+    """A signal has come while the cursor was looking for its place."""
+
+
+class Mark(NamedTuple):
+    generators: dict[str, Any]
+    position: dict[str, Any]
+    touched: bool
+
+
 class DataCursor:
     """Reads the data cycle after cycle, and can get back to any batch from its saved state.
 
@@ -29,6 +39,7 @@ class DataCursor:
         self.data, self.seeded, self.sharded = data, seeded, sharded
         self.iterator: Iterator[Any] | None = None
         self.length: int | None = None  # turns in this cycle, counted like `taken`
+        self.even_turns = 0  # those in which every rank is known to get a full batch
         self.cycle = 0
         self.taken = 0  # turns made in this cycle
         self._before = 0  # batches of this cycle that were read with another number of ranks
@@ -59,43 +70,84 @@ class DataCursor:
         done = parts.is_shared_out(self._source) if self.sharded is None else self.sharded
         return Ranks() if done or self.data is None else ranks
 
-    def whole_cycle(self, ranks: Ranks, without: int = 0) -> int | None:
+    def whole_cycle(self, ranks: Ranks) -> int | None:
         """The turns in a cycle, if that can be known. With several ranks, all must ask."""
+        lengths = self._lengths(ranks, 0)
+        return max(lengths) if lengths else None
+
+    def _lengths(self, ranks: Ranks, without: int) -> list[int]:
         batches, size = inspection.length_of(self._source), self.sharing(ranks).size
         if batches is not None:
             drops = getattr(getattr(self._source, "batch_sampler", None) or self._source, "drop_last", False)
             batches = max(0, batches - without + (0 if drops else size - 1)) // size
-        lengths = ranks.gather(batches)
-        return None if None in lengths else max(lengths)  # type: ignore[type-var]
+        lengths: list[Any] = ranks.gather(batches)
+        return [] if None in lengths else lengths
 
-    def open(self, ranks: Ranks, loop: Loop, watched: bool) -> None:
-        """Begin a cycle, or get back into the one that was under way."""
+    def open(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> Exception | None:
+        """Begin a cycle, or get back into the one that was under way.
+
+        Args:
+            watched: Whether the run is saved, so that keeping track of the data's random numbers pays.
+            gives_up: Asked before each batch that is read again.
+
+        Returns:
+            What reading has raised. That is not raised here, as the other ranks wait to hear of the length.
+        """
         if self._seed is None:
             self._seed = ranks.first(randomness.derive(torch.initial_seed(), loop.stage))
-        self._start_persistent_workers(ranks)
-        if self._opening is None or not (self.taken or self._before):
-            self._opening, self._draws = self._generators(ranks), Draws()
+        resumes = self._opening is not None and not self.yielded_nothing
+        if resumes and self._touched and inspection.reads_once(self.data):
+            raise CheckpointError(
+                f"Stage {loop.stage!r} cannot go back in its data: a {type(self.data).__name__} can be read only "
+                "once. Hand Iteration the function that makes it, or build the pipe anew."
+            )
+        failure, now = None, self._generators(ranks)
+        try:
+            self._start_persistent_workers(ranks)
+        except Exception as error:
+            failure = error
+        if not resumes:
+            self._opening, self._draws = now, Draws()
+        try:
+            self._put_back((self._opening or {}) if resumes else {}, ranks)
             self._make_source(ranks)
-            self._load_between_cycles()
-            self._read(ranks, loop, watched)
-        else:
-            if self._touched and inspection.reads_once(self.data):
-                raise CheckpointError(
-                    f"Stage {loop.stage!r} cannot go back in its data: a {type(self.data).__name__} can be read only "
-                    "once. Hand Iteration the function that makes it, or build the pipe anew."
-                )
-            now = self._generators(ranks)
+            if not resumes:
+                self._load_between_cycles()
             try:
-                self._put_back(self._opening, ranks)
-                self._make_source(ranks)
-                self._read(ranks, loop, watched)
-            finally:
-                self._put_back(now, ranks)
+                if failure is None:
+                    self._read(ranks, loop, watched, gives_up)
+            except Exception as error:
+                failure = error
+        finally:
+            self._put_back(now if resumes else {}, ranks)
         if watched and not self._touched and inspection.is_factory(self.data):
             self.warn_if_inexact(loop.stage)
-        self._to_load = {}
-        self._touched = True
-        self.length = self.whole_cycle(ranks, without=self._before)
+        self._to_load, self._touched = {}, True
+        lengths = self._lengths(ranks, self._before)
+        self.length, self.even_turns = (max(lengths), min(lengths) - 1) if lengths else (None, 0)
+        return failure
+
+    def mark(self, ranks: Ranks, with_position: bool) -> Mark:
+        """What :meth:`rewind` needs to undo the reading that comes next."""
+        position = self._source_state(with_data=False) if with_position else dict(self._to_load)
+        return Mark(self._generators(ranks), position, self._touched)
+
+    def rewind(self, ranks: Ranks, mark: Mark | None) -> None:
+        """Be as before the latest batch was asked for. With no mark, that has left no trace but in the iterator."""
+        self.drop_workers()
+        self.iterator = None
+        if mark is not None:
+            self._put_back(mark.generators, ranks)
+            self._to_load, self._touched = mark.position, mark.touched or inspection.reads_once(self.data)
+
+    def drop_workers(self) -> None:
+        """Let go of workers that may be dead. The next batch then finds its place again, as after a resume."""
+        if not inspection.reads_once(self.data):
+            self._to_load, self.iterator = self._source_state(), None
+            self._anchor.clear()
+            self._reader.forget_workers()
+            if isinstance(self._source, torch.utils.data.DataLoader):
+                vars(self._source).update(dict.fromkeys(search.running_workers(self._source)))
 
     def warn_if_inexact(self, stage: str) -> None:
         if cause := inspection.why_inexact(self._source, self.seeded):
@@ -120,6 +172,10 @@ class DataCursor:
     @property
     def has_workers(self) -> bool:
         return bool(inspection.workers_of(self._source))
+
+    @property
+    def may_have_workers(self) -> bool:
+        return inspection.may_have_workers(self._source)
 
     def why_empty(self) -> str:
         return inspection.why_empty(self.data, self._source, self.cycle)
@@ -147,7 +203,7 @@ class DataCursor:
                 self._opening[keys.DATA] = parts.own_state(self._source)
         parts.tell_epoch(self._source, self.cycle, everywhere=ranks.size > 1)
 
-    def _read(self, ranks: Ranks, loop: Loop, watched: bool) -> None:
+    def _read(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> None:
         source, sharing = self._source, self.sharing(ranks)
         self._stride = sharing.size
         start, replay = self._before, self.taken
@@ -162,6 +218,8 @@ class DataCursor:
         iterator = self._reader.read(source, Request(start, sharing, seed, self.cycle == 0))
         try:
             for number in range(replay):
+                if gives_up():
+                    raise GaveUp
                 loop.replayed = number, replay
                 self._draws.before_replaying(number)
                 if next(iterator, self) is self and ranks.size == 1:
@@ -207,8 +265,8 @@ class DataCursor:
             ranks.shared_random = {name: item for name, item in shuffle.items() if name != keys.Random.DEVICES}
             parts.load_own_state(self._source, data)
 
-    def _source_state(self) -> dict[str, Any]:
-        state = {keys.DATA: parts.own_state(self._source)}
+    def _source_state(self, with_data: bool = True) -> dict[str, Any]:
+        state = {keys.DATA: parts.own_state(self._source)} if with_data else {}
         if keys.DATA_POSITION in self._to_load:
             return {**self._to_load, **state}
         keeper = inspection.position_keeper(self._source)

@@ -24,7 +24,7 @@ class Draws:
         randomness.restore(self.marks.get(number, {}))
 
     def watch(self, iterator: Iterator[Any], number: int, stage: str) -> Iterator[Any]:
-        """``iterator``, watched from its batch ``number`` on. The generators must stand as a replay leaves them."""
+        """``iterator``, watched from its batch ``number`` on. The generators must be as a replay leaves them."""
         return self._watched(iterator, number, stage, randomness.capture(devices=False))
 
     def _watched(self, iterator: Iterator[Any], number: int, stage: str, replayed: dict[str, Any]) -> Iterator[Any]:
@@ -34,6 +34,9 @@ class Draws:
                 batch = [next(iterator)]
             except StopIteration:
                 return
+            except BaseException:
+                randomness.restore(before)  # The batch will be asked for again.
+                raise
             after = randomness.capture(devices=False)
             drawn = [name for name in before if not randomness.same(before[name], after[name])]
             if mark := {name: before[name] for name in drawn if not randomness.same(before[name], replayed[name])}:

@@ -106,6 +106,12 @@ def workers_of(source: Any) -> int:
     return source.num_workers if isinstance(source, DataLoader) else 0
 
 
+def may_have_workers(source: Any) -> bool:
+    """Data that we know nothing of may wrap a loader."""
+    is_known = source is None or is_sequence(source) or isinstance(source, (Batches, DataLoader))
+    return bool(workers_of(source)) or not is_known
+
+
 def has_persistent_workers(source: Any) -> bool:
     return bool(workers_of(source) and source.persistent_workers)
 

@@ -40,6 +40,9 @@ class Reader:
     def __init__(self) -> None:
         self._copy: tuple[Any, Any] | None = None
 
+    def forget_workers(self) -> None:
+        self._copy = None
+
     def read(self, source: Any, request: Request) -> Iterator[Any]:
         ranks, start = request.ranks, request.start
         if source is None:

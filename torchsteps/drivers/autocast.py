@@ -29,7 +29,7 @@ class AroundStep(Driver):
             )
 
 
-@role(takes_idle_turns=True)
+@role(takes_idle_turns=True, same_on_ranks=("dtype",))
 class Autocast(AroundStep):
     """Runs the step on its left under ``torch.autocast``.
 

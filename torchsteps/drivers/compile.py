@@ -13,7 +13,7 @@ from .autocast import AroundStep
 _COUNTS = r".*context\._run\.(state|loop)\..*"
 
 
-@role(takes_idle_turns=True)
+@role(takes_idle_turns=True, same_on_ranks=None)
 class Compile(AroundStep):
     """Compiles the step on its left, loss included, with ``torch.compile``.
 

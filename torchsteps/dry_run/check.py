@@ -94,15 +94,17 @@ class Inspector(Op):
             self.context.stop("checked")
 
     def _look_at_parameters(self) -> None:
-        trainable = {name: tensor for name, tensor in self._inventory().tensors().items() if tensor.requires_grad}
+        inventory = self._inventory()
+        trainable = {name: tensor for name, tensor in inventory.tensors().items() if tensor.requires_grad}
+        own = [name for name in trainable if name.partition(":")[0] not in inventory.distant]
         updated: list[Tensor] = parameters_of(self._optimizers())
         for place in running.run.places:
             updated += trained_by(place.piece) if isinstance(place.piece, Updater) else []
         held = set(map(id, updated))
         reached = self.context.gather({name for name, tensor in trainable.items() if id(tensor) in self._reached})
-        if held:
+        if held and (self._stepped or inventory.optimizers.keys() - inventory.distant or not inventory.optimizers):
             self._find(
-                [name for name, tensor in trainable.items() if id(tensor) not in held],
+                [name for name in own if id(trainable[name]) not in held],
                 "are trainable but in no optimizer, so they will never change",
                 "Hand them to an optimizer, or freeze them with requires_grad_(False), which also saves time.",
             )

@@ -13,9 +13,11 @@ from ..base.tensors import local
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
+from ..core.piece.slot import role
 from . import watch
 
 
+@role(same_on_ranks=("monitor", "patience", "mode", "min_delta"))
 class EarlyStop(Op):
     """Ends the run permanently once ``patience`` values of ``monitor`` in a row have brought no improvement.
 
@@ -49,6 +51,9 @@ class EarlyStop(Op):
         self._waited = 0
         self._best_weights: dict[str, Tensor] = {}
         self._last_weights: dict[str, Tensor] = {}  # so that more epochs continue from the last weights
+
+    def setup(self) -> None:
+        watch.begin(self.monitor)
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Count the record, if it holds the name."""
@@ -91,7 +96,8 @@ class EarlyStop(Op):
         return {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
 
     def _put(self, weights: dict[str, Tensor]) -> None:
-        tensors = self._tensors()
+        distant = Inventory(running.run.root).distant  # An early release did not look that far.
+        tensors = {k: v for k, v in self._tensors().items() if k in weights or k.partition(":")[0] not in distant}
         if any(name not in weights or weights[name].shape != tensor.shape for name, tensor in tensors.items()):
             warn("EarlyStop cannot put back the weights that it kept: the modules have changed since.")
             return

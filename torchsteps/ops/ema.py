@@ -114,7 +114,7 @@ class EMA(Op):
         optimizers = []
         for place in places:
             # Several optimizers in one piece make one update together.
-            held = optimizers_of(place.piece).values()
+            held = [*optimizers_of(place.piece, near=False).values(), *optimizers_of(place.piece).values()]
             optimizers += [item for item in held if not own.isdisjoint(map(id, parameters_of([item])))][-1:]
         in_pipe = any(place.piece is self and place.owner is None for place in places)
         if (in_pipe and not optimizers) or not all(map(takes_hooks, optimizers)):

@@ -8,9 +8,11 @@ from torch.optim import Optimizer
 
 from ..base.errors import PipeError
 from ..core.piece.piece import Op
+from ..core.piece.slot import role
 from . import watch
 
 
+@role(same_on_ranks=("monitor",))
 class Schedule(Op):
     """Steps a scheduler once an epoch, or once for each new value of ``monitor``.
 
@@ -42,6 +44,10 @@ class Schedule(Op):
             raise PipeError(f'{name} needs a value to go by. Name it: Schedule(scheduler, "valid/loss").')
         self.scheduler, self._takes_value = scheduler, takes_value
         self.monitor = None if monitor is None else watch.check_name("monitor", monitor)
+
+    def setup(self) -> None:
+        if self.monitor is not None:
+            watch.begin(self.monitor)
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Step the scheduler if this record calls for it."""

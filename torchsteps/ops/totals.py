@@ -12,7 +12,7 @@ from ..base.sums import WeightedSum
 from ..base.tensors import describe, is_scalar, to_python
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
-from ..core.piece.slot import label_of
+from ..core.piece.slot import label_of, role
 from ..core.results.values import NOTHING, Named
 
 
@@ -80,6 +80,7 @@ class _Total(Accumulator):
             self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, self.context.device)
 
 
+@role(same_on_ranks=("every",))
 class Mean(_Total):
     """The mean over a pass, in which each batch counts by its weight. A tensor counts as the mean of its entries.
 

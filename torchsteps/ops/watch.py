@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.errors import PipeError, did_you_mean
-from ..base.tensors import describe, is_scalar
+from ..base.tensors import describe
 from ..core.context.context import running
 from ..core.piece.piece import Piece
 from ..core.piece.slot import label_of
@@ -17,17 +17,27 @@ def check_name(argument: str, name: Any) -> str:
     return name
 
 
+def begin(name: str) -> None:
+    """Call this in ``setup``, so that all ranks get every record with that name."""
+    running.run.records.watched.add(name)
+
+
 def read(piece: Piece, name: str, record: Mapping[str, Any]) -> float | None:
-    """The watched value if this record holds it. Raises once it is clear that it never comes."""
-    if name not in record:
-        if getattr(record, "ends_epoch", True) and not running.run.records.expects(name, record):
-            raise _never(piece, name, record)
-        return None
-    value = record[name]
-    if not is_scalar(value):
-        raise PipeError(f"{label_of(piece)} watches {name!r}, which must be one number but is {describe(value)}.")
-    # Ranks must come to the same decision, also on a value that each has logged for itself.
-    return running.run.ranks.first(float(value))
+    """The watched value if this record holds it on any rank. Raises once it is clear that it never comes."""
+    value = running.run.records.agree_on([name], record).get(name)
+    if value is None:
+        require_possible(piece, name, record)
+    return value
+
+
+def require_possible(piece: Piece, name: str, record: Mapping[str, Any]) -> None:
+    """For a record that has no number under this name: raise if that shows a mistake."""
+    if name in record:
+        raise PipeError(
+            f"{label_of(piece)} watches {name!r}, which must be one number but is {describe(record[name])}."
+        )
+    if getattr(record, "ends_epoch", True) and not running.run.records.expects(name, record):
+        raise _never(piece, name, record)
 
 
 def require_seen(piece: Piece, name: str) -> None:

@@ -5,9 +5,11 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,12 @@ from typing import Any
 import torch
 
 from ..base import keys
-from ..base.errors import CheckpointError, warn
+from ..base.errors import CheckpointError, PipeError, warn
 from ..base.keys import File, Manifest, Tag
 from ..base.ranks import Ranks
-from . import plain, safetensors
+from . import journal, plain, safetensors
 
-FORMAT = 1
+FORMAT = 2  # Only a checkpoint with a journal needs it, and all others are written as format 1.
 _NAME = re.compile(File.CHECKPOINT_PATTERN)
 
 PathLike = str | os.PathLike[str]
@@ -34,8 +36,8 @@ def checkpoint_name(serial: int, step: int) -> str:
     return File.CHECKPOINT.format(serial, step)
 
 
-def serial_of(path: Path) -> int:
-    match = _NAME.fullmatch(path.name)
+def serial_of(path: PathLike) -> int:
+    match = _NAME.fullmatch(os.path.basename(path))
     return int(match[1]) if match else 0
 
 
@@ -45,9 +47,45 @@ def checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=serial_of, reverse=True)
 
 
-def file_entry(path: Path) -> dict[str, Any]:
+def file_entry(path: Path, most: float = math.inf) -> dict[str, Any]:
+    """The size and checksum of a file, or of its first bytes."""
+    size, checksum = 0, hashlib.sha256()
     with path.open("rb") as file:
-        return keys.FILE_ENTRY.pack(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        while part := file.read(int(min(2**20, most - size))):
+            size += len(part)
+            checksum.update(part)
+    return keys.FILE_ENTRY.pack(size, checksum.hexdigest())
+
+
+def check_folder(name: str, folder: Any) -> Path:
+    """A run's folder, as an argument."""
+    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
+        raise PipeError(f'{name} needs the path of a folder, such as "runs/a", not {folder!r}.')
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(folder)):  # A Path keeps one slash of the two.
+        raise PipeError(
+            f"{name} needs a folder on a local or mounted disk, and {os.fspath(folder)!r} is a URL. Mount the storage, "
+            "or use a local folder and copy that."
+        )
+    return Path(folder).expanduser()
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether this is one checkpoint, whatever its name. A run's folder may hold a manifest of the user's."""
+    with suppress(OSError, ValueError, TypeError):
+        found = set(json.loads((path / File.MANIFEST).read_bytes()))
+        if {Manifest.FORMAT, Manifest.FILES, Manifest.SHA256, Manifest.RUN_ID, Manifest.EXPERIMENT} <= found:
+            return True
+    return bool(serial_of(path)) and ((path / File.STATE).exists() or (path / File.MANIFEST).exists())
+
+
+def best_of(saved: "Saved") -> tuple[str, str] | None:
+    """The name and mode by which the run was looking for its best checkpoint."""
+    best = saved.manifest[Manifest.BEST]
+    return best and tuple(keys.BEST.unpack(best)[:2])  # type: ignore[no-any-return]
+
+
+def _size(entry: dict[str, Any]) -> int:
+    return int(keys.FILE_ENTRY.unpack(entry)[0])
 
 
 def seal(manifest: dict[str, Any]) -> str:
@@ -68,7 +106,7 @@ class Saved:
         try:
             manifest = json.loads((path / File.MANIFEST).read_bytes())
             version = int(manifest[Manifest.FORMAT])
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"its {File.MANIFEST} cannot be read") from error
         if version > FORMAT:
             raise CheckpointError(
@@ -85,7 +123,7 @@ class Saved:
         for name, entry in files[ranks.rank :: ranks.size]:
             if not (self.path / name).is_file():
                 faults.append(f"{name} is missing")
-            elif file_entry(self.path / name) != entry:
+            elif file_entry(self.path / name, _size(entry) if name == File.JOURNAL else math.inf) != entry:
                 faults.append(f"{name} does not match its checksum")
         if faults := [fault for share in ranks.gather(faults) for fault in share]:
             raise Damaged(", ".join(faults))
@@ -96,12 +134,14 @@ class Saved:
         return plain.decode(content, {Tag.SHARD: shard})
 
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
-        """A saved run's state, with the full blocks of its history, which have files of their own."""
-        blocks = {}
-        for name in self.manifest[Manifest.FILES]:
-            if name.startswith(f"{File.HISTORY}/"):
+        """A saved run's state, with the parts of its history that have files of their own."""
+        records, types, others, tails, blocks = keys.HISTORY.unpack({**run[keys.RUN_HISTORY], keys.BLOCKS: {}})
+        for name, entry in self.manifest[Manifest.FILES].items():
+            if name == File.JOURNAL:
+                tails = {**tails, **journal.read(self.path / name, _size(entry), len(types))}
+            elif name.startswith(f"{File.HISTORY}/"):
                 blocks.update(safetensors.read(self.path / name))
-        return {**run, keys.RUN_HISTORY: {**run[keys.RUN_HISTORY], keys.BLOCKS: blocks}}
+        return {**run, keys.RUN_HISTORY: keys.HISTORY.pack(records, types, others, tails, blocks)}
 
 
 def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None, list[Path]]:
@@ -109,13 +149,14 @@ def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None
 
     That is the newest sound one whose weights are finite, or if there is none, the newest sound one.
     """
-    paths = [folder] if (folder / File.MANIFEST).exists() else ranks.first(checkpoints(folder))
+    paths = ranks.first([folder] if is_checkpoint(folder) else checkpoints(folder))
     damaged: dict[Path, str] = {}
-    chosen = not_finite = None
+    chosen = not_finite = watched = None
     for path in paths:
         try:
             saved = Saved.open(path)
-            if best and not saved.manifest[Manifest.IS_BEST]:
+            watched = watched or best_of(saved)  # Earlier starts of the run may have watched other values.
+            if best and not (saved.manifest[Manifest.IS_BEST] and best_of(saved) == watched):
                 continue
             saved.verify(ranks)
         except Damaged as fault:
@@ -141,11 +182,14 @@ def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None
 
 def require(folder: PathLike, best: bool = False) -> Saved:
     """The newest sound checkpoint, or the best one, for one process to read."""
-    path = Path(folder).expanduser()
+    try:
+        path = check_folder("This", folder)
+    except PipeError as error:
+        raise CheckpointError(str(error)) from None
     saved, _ = choose(path, Ranks(), best)
     if saved is not None:
         return saved
-    if best and (checkpoints(path) or (path / File.MANIFEST).exists()):
+    if best and (checkpoints(path) or is_checkpoint(path)):
         raise CheckpointError(
             f'{path} holds no best checkpoint. Train with Checkpoint(..., best="valid/loss"), or leave best=False.'
         )

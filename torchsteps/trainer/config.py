@@ -11,6 +11,7 @@ import torch
 from ..base.errors import PipeError, check_choice, check_count, check_positive
 from ..core.piece.piece import Op
 from ..ops.watch import check_name
+from ..storage import store
 from .logger import as_callbacks
 
 TRACKERS = ("csv", "jsonl", "tensorboard", "mlflow", "wandb")
@@ -104,6 +105,8 @@ class TrainConfig:
             check_name("watch", self.watch)
         if self.folder is not None and not (isinstance(self.folder, (str, os.PathLike)) and os.fspath(self.folder)):
             raise PipeError(f"folder must be a path, such as {str(Path('runs', 'digits'))!r}, not {self.folder!r}.")
+        if self.folder is not None:
+            store.check_folder("TrainConfig", self.folder)
         if self.scheduler is not None and (isinstance(self.scheduler, type) or not callable(self.scheduler)):
             raise PipeError(
                 "scheduler must be a function such as `lambda optimizer, total_steps: CosineAnnealingLR(optimizer, "

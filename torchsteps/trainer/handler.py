@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import numbers
 import os
 import weakref
@@ -18,13 +17,17 @@ from .. import writers as trackers
 from ..base import keys, randomness
 from ..base.errors import CheckpointError, PipeError, warn
 from ..base.keys import File
+from ..checkpoint import folder as folders
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
+from ..core.piece.slot import role
 from ..ops.early_stop import EarlyStop
 from ..storage import store
 from .config import TrainConfig
 from .logger import Callback, Logger
+
+_SURELY_OURS = {keys.CONFIG_SEED, "validate_every", "checkpoint_minutes", "restore_best", "trackers"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class _Held:
 _finished: dict[Path, _Run] = {}  # the runs that this process has finished, by their folders
 
 
+@role(same_on_ranks=())
 class ConfigHandler(Op):
     """Turns a config into the ops that follow ``Epoch``, and is the first of them.
 
@@ -125,10 +129,8 @@ class ConfigHandler(Op):
         self._tell_seed()
         if self.folder is not None and context.rank == 0 and not context.dry:
             self.folder.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({**self.settings(), keys.CONFIG_SEED: running.run.state.seed}, indent=2)
-            draft = self.folder / f"{File.CONFIG}.partial"
-            draft.write_text(f"{text}\n", encoding="utf-8")
-            draft.replace(self.folder / File.CONFIG)
+            content = {**self.settings(), keys.CONFIG_SEED: running.run.state.seed}
+            folders.write_json(_config_file(self.folder)[0], content, indent=2)
 
     def teardown(self) -> None:
         """Remember that the folder holds this model's finished run."""
@@ -179,13 +181,15 @@ def _absolute(folder: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(Path(folder).expanduser()))
 
 
+def _config_file(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """A model's ``save_pretrained`` writes a ``config.json`` too."""
+    return folders.own_file(folder, File.CONFIG, lambda found: found.keys() >= _SURELY_OURS)
+
+
 def _saved_seed(folder: Path) -> int | None:
     """The seed of the run that would be resumed from this folder."""
-    try:
-        settings = json.loads((folder / File.CONFIG).read_text(encoding="utf-8"))
-        return int(settings[keys.CONFIG_SEED]) if store.checkpoints(folder) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    seed = _config_file(folder)[1].get(keys.CONFIG_SEED) if store.checkpoints(folder) else None
+    return seed if isinstance(seed, int) else None
 
 
 def _plain(value: Any) -> Any:

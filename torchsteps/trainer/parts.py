@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..base import keys, ranks
+from ..base import keys, launch
 from ..base.errors import PipeError, check_count, did_you_mean
 from ..base.modules import is_metric
 from ..base.tensors import available, describe
@@ -67,12 +67,12 @@ class PredictStep(TrainerStep):
 def choose_device(asked: torch.device | str | int | None) -> torch.device:
     if asked is None:
         best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        return available(ranks.local_device() or best or torch.device("cpu"))
+        return available(launch.local_device() or best or torch.device("cpu"))
     try:
         device = torch.device(asked)
     except (RuntimeError, TypeError) as error:
         raise PipeError(f"torch_device must be a device such as 'cpu' or 'cuda:0', not {asked!r}: {error}") from error
-    own = ranks.local_device()
+    own = launch.local_device()
     return available(own if own and device == torch.device(own.type) else device)
 
 

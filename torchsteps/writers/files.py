@@ -6,13 +6,15 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from ..base import keys
 from ..base.errors import PipeError, warn
+from ..core.context.context import running
 from .entry import Entry
 from .writer import Writer, check_path, draws_nothing, unreserved
 
@@ -20,7 +22,7 @@ from .writer import Writer, check_path, draws_nothing, unreserved
 class _File(Writer):
     """Each row goes to the system at once, so a killed run's file is never behind its checkpoint."""
 
-    run_only = ("_file",)
+    run_only: ClassVar[tuple[str, ...]] = ("_file", "_size")
     _file: BinaryIO
 
     def __init__(self, path: str | os.PathLike[str], *, hyperparameters: Mapping[str, Any] | None = None) -> None:
@@ -37,17 +39,47 @@ class _File(Writer):
         """Make the file this run's, and cut off what was written after the checkpoint."""
         path = self.path.resolve()
         _claim(path, self.context.run_id, self.hyperparameters)
-        self._file = path.open("a+b")
-        self._file.seek(0)
-        held = size = 0
-        for row in self._rows(self._file):
-            with suppress(ValueError, KeyError, TypeError):  # a header, or a line that the user put in
-                if (index := self._index(row)) >= self.context.records:
-                    break
-                held = index + 1
-            size += len(row)
-        self._file.truncate(size)
+        try:
+            with path.open("a+b") as file:
+                file.seek(0)
+                held, size = self._scan(file)
+                file.truncate(size)
+        except (ValueError, csv.Error) as fault:
+            path.rename(aside := _free_aside(path, "edited"))
+            held = 0
+            warn(
+                f"{path} has been saved by another program or cut short ({fault}), so it is now {aside.name}. The log "
+                "is written again from the run's history, which has its numbers but no text."
+            )
+        self._use(path)
         return held
+
+    def _use(self, path: Path) -> None:
+        self._file = path.open("a+b")
+        self._size = os.fstat(self._file.fileno()).st_size
+
+    def _scan(self, file: BinaryIO) -> tuple[int, int]:
+        """How many records the file holds from before the checkpoint, and in how many bytes.
+
+        Raises ValueError if rows could not be added to it as they are written here.
+        """
+        held = size = read = blank = 0
+        last, records = -1, self.context.records
+        for number, row in enumerate(self._rows(file)):
+            read += len(row)
+            if not row.strip():
+                blank += 1
+                continue
+            index = self._index(row.decode("utf-8-sig"), number)
+            if blank or (index is not None and index <= last):
+                raise ValueError("it has empty lines" if blank else "its rows are not in order")
+            last = last if index is None else index
+            if last < records:
+                held, size = last + 1, read
+        file.seek(read)
+        if (rest := file.read()).strip() and not self._is_torn(rest, read == 0, last + 1 < records):
+            raise ValueError("its last row is not complete")
+        return held, size
 
     def close(self) -> None:
         """Close the file."""
@@ -55,6 +87,10 @@ class _File(Writer):
             file.close()
 
     def _append(self, row: bytes) -> None:
+        found = os.fstat(self._file.fileno())
+        if not found.st_nlink or found.st_size != self._size:  # The log is opened again later, and completed.
+            raise OSError("another program has changed or removed the file")
+        self._size += len(row)
         self._file.write(row)
         self._file.flush()
 
@@ -62,8 +98,16 @@ class _File(Writer):
         """The rows that are complete."""
         return (line for line in lines if line.endswith(b"\n"))
 
-    def _index(self, row: bytes) -> int:
+    def _index(self, row: str, number: int) -> int | None:
+        """The record in a row, or None in a header."""
         raise NotImplementedError
+
+    def _is_torn(self, rest: bytes, is_first: bool, is_saved: bool) -> bool:
+        """Whether this is the start of a row of ours, and writing it again loses nothing."""
+        raise NotImplementedError
+
+    def _has_text(self) -> bool:
+        return bool(running.run.state.history.others)
 
 
 @draws_nothing
@@ -97,8 +141,14 @@ class JSONL(_File):
             row = _when(entry) | {unreserved(name): value for name, value in values.items()}
             self._append(f"{json.dumps(row, allow_nan=False)}\n".encode())
 
-    def _index(self, row: bytes) -> int:
-        return int(json.loads(row)[keys.LOG_RECORD])
+    def _index(self, row: str, number: int) -> int:
+        found = json.loads(row)
+        if not isinstance(found, dict) or not isinstance(found.get(keys.LOG_RECORD), int | float):
+            raise ValueError(f"line {number + 1} has no record")
+        return int(found[keys.LOG_RECORD])
+
+    def _is_torn(self, rest: bytes, is_first: bool, is_saved: bool) -> bool:
+        return rest.startswith(b"{") and b"\r" not in rest and not (is_saved and self._has_text())
 
 
 @draws_nothing
@@ -120,10 +170,11 @@ class CSV(_File):
 
     def open(self) -> int:
         """Reopen the file and its columns."""
+        self._columns: dict[str, None] = {}
         held = super().open()
         self._file.seek(0)
         header = next(self._rows(self._file), b"").decode("utf-8-sig")
-        self._columns: dict[str, None] = dict.fromkeys(next(csv.reader([header]), []))
+        self._columns = dict.fromkeys(next(csv.reader([header]), []))
         return held
 
     def write(self, entry: Entry) -> None:
@@ -137,6 +188,7 @@ class CSV(_File):
 
     def _widen(self, names: list[str]) -> None:
         """Write the table again beside the old one, so that a kill leaves one or the other."""
+        self._append(b"")  # Raises if the file is no longer as we left it.
         path = Path(self._file.name)
         if (aside := _aside(path, self.context.run_id)).exists():  # A run that began later has taken the path.
             path = aside
@@ -147,7 +199,7 @@ class CSV(_File):
         draft = _draft(path, itertools.chain([_line(self._columns)], padded))
         self.close()  # Windows replaces no file that is open.
         draft.replace(path)
-        self._file = path.open("a+b")
+        self._use(path)
 
     def _rows(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         parts, quotes = [], 0
@@ -158,8 +210,26 @@ class CSV(_File):
                 yield b"".join(parts)
                 parts = []
 
-    def _index(self, row: bytes) -> int:
-        return int(row.partition(b",")[0])
+    def _index(self, row: str, number: int) -> int | None:
+        is_quoted = '"' in row or number == 0
+        cells = next(csv.reader([row], strict=True)) if is_quoted else row.rstrip("\r\n").split(",")
+        if number == 0:
+            self._columns = dict.fromkeys(cells)
+            if tuple(cells[:3]) != keys.LOG_ROW.names or len(self._columns) != len(cells):
+                raise ValueError(f"its first line does not begin with {','.join(keys.LOG_ROW.names)}")
+            return None
+        numbers = running.run.state.history.columns
+        named = zip(self._columns, cells, strict=False) if is_quoted else ()
+        has_comma = any("," in cell and name in numbers for name, cell in named)
+        if len(cells) != len(self._columns) or not all(map(str.isdecimal, cells[:3])) or has_comma:
+            raise ValueError(f"row {number + 1} has another form")
+        return int(cells[0])
+
+    def _is_torn(self, rest: bytes, is_first: bool, is_saved: bool) -> bool:
+        start = ",".join(keys.LOG_ROW.names).encode()
+        if is_first:
+            return start.startswith(rest[: len(start)]) and b"\r" not in rest.rstrip()
+        return bool(re.match(rb"\d+(,|$)", rest)) and not (is_saved and self._has_text())
 
 
 def _when(entry: Entry) -> dict[str, Any]:
@@ -195,6 +265,11 @@ def _aside(path: Path, run_id: str) -> Path:
     return path.with_stem(f"{path.stem}.{run_id[:8]}")
 
 
+def _free_aside(path: Path, word: str) -> Path:
+    names = (path.with_stem(f"{path.stem}.{word[:8]}{f'-{number}' * (number > 1)}") for number in itertools.count(1))
+    return next(aside for aside in names if not (os.path.lexists(aside) or os.path.lexists(_label(aside))))
+
+
 def _owner(path: Path) -> str | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         run_id = str(json.loads(_label(path).read_bytes())[keys.LOG_RUN_ID])
@@ -208,12 +283,13 @@ def _claim(path: Path, run_id: str, hyperparameters: Mapping[str, Any]) -> None:
         raise OSError(f"{path} is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
     if (owner := _owner(path)) != run_id and path.exists() and path.stat().st_size:
-        names = itertools.chain([owner or "old"], (f"old{number}" for number in itertools.count(2)))
-        aside = next(aside for name in names if not (aside := _aside(path, name)).exists())
-        path.rename(aside)
+        path.rename(aside := _free_aside(path, owner or "old"))
         with suppress(FileNotFoundError):
             _label(path).replace(_label(aside))
         warn(f"{path} was not written by this run, so it is now {aside.name}.")
+    if owner is None and _label(path).exists():
+        _label(path).rename(aside := _free_aside(_label(path), "old"))
+        warn(f"{_label(path)} was not written by torchsteps, so it is now {aside.name}.")
     label = json.dumps(keys.LOG_LABEL.pack(run_id, hyperparameters), indent=2)
     _draft(_label(path), [f"{label}\n".encode()]).replace(_label(path))
     if _owner(own := _aside(path, run_id)) == run_id and own.exists():

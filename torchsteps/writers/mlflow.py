@@ -69,6 +69,13 @@ class MLflow(Writer):
     def extra_repr(self) -> str:
         return repr(self.experiment) if self.experiment else ""
 
+    def has_server(self) -> bool:
+        """:meta private:"""
+        import mlflow
+
+        uri = self.tracking_uri or mlflow.get_tracking_uri()
+        return uri.startswith("databricks") or ("://" in uri and not uri.startswith(("file:", "sqlite:")))
+
     def open(self) -> int:
         """Find this run in the store, or make it."""
         from mlflow import MlflowClient

@@ -61,6 +61,10 @@ class WandB(Writer):
     def extra_repr(self) -> str:
         return repr(self.project) if self.project else ""
 
+    def has_server(self) -> bool:
+        """:meta private:"""
+        return (self.mode or os.environ.get("WANDB_MODE")) not in ("offline", "dryrun", "disabled")
+
     def open(self) -> int | None:
         """Start or resume the W&B run."""
         import wandb

@@ -1,41 +1,28 @@
-"""The base of all writers: when a log opens, which records it gets, and what happens if it fails."""
+"""The base of all writers: what a subclass writes, and the checks of its arguments."""
 
 import math
 import os
 import re
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ..base import randomness
-from ..base.errors import PipeError, require, warn
+from ..base.errors import PipeError, require
 from ..base.tensors import describe, to_python
 from ..core.context.context import running
 from ..core.piece.piece import Op
-from ..core.piece.slot import ClassOnly, label_of
-from ..core.results.history import History
+from ..core.piece.slot import ClassOnly, declared, label_of
 from ..core.results.values import Record
-from .entry import Entry, flatten, refused
+from .entry import Entry, flatten
+from .log import Log
+from .remote import RemoteLog
 
 W = TypeVar("W", bound=type)
 FLUSH_SECONDS = 2.0
 RETRY_SECONDS = 30.0
 # Classes whose write is known to draw no random number. Keeping the generators' states costs more than writing a row.
 _draws_nothing: set[type] = set()
-
-
-@dataclass
-class _LogState:
-    """The state of a writer's log during one ``run()``."""
-
-    is_open: bool = False
-    held: int = 0  # the records below this number are in the log
-    due: float = -math.inf  # when to open the log, or to flush it
-    failures: int = 0
-    refused: set[str] = field(default_factory=set)
 
 
 class Writer(Op):
@@ -60,7 +47,7 @@ class Writer(Op):
     placement: ClassVar[Any] = ClassOnly("copied")
     needs_records = True
     run_only: ClassVar[tuple[str, ...]] = ("__log",)
-    __log: _LogState | None = None
+    __log: Log | None = None
 
     def __init__(self, *, hyperparameters: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -94,13 +81,19 @@ class Writer(Op):
 
     def setup(self) -> None:
         """Leave the log alone for now: which run this is, is only known once a checkpoint is loaded."""
-        self.__log = _LogState() if self.context.rank == 0 and not self.context.dry else None
+        if self.context.rank == 0 and not self.context.dry:
+            # Under Every, the records that the log lacks were left out on purpose.
+            is_thinned = any(place.piece is self and place.scope.around for place in running.run.places)
+            options = is_thinned, type(self) not in _draws_nothing, FLUSH_SECONDS, RETRY_SECONDS
+            # A subclass's own write may look at the model or draw random numbers, so it stays in this thread.
+            author = next(base for base in type(self).__mro__ if "write" in vars(base))
+            has_server = "has_server" in vars(author) and declared(self, "has_server")()
+            self.__log = (RemoteLog if has_server else Log)(self, *options)
 
     def between_batches(self) -> None:
         """Open or flush the log, if that is due."""
-        log = self.__log
-        if log is not None and time.monotonic() >= log.due:
-            self.__attempt(log, self.__flush if log.is_open else self.__open)
+        if self.__log is not None:
+            self.__log.tick()
 
     def forward(self, record: Record) -> None:
         """Write the record, unless the log has it from before a kill."""
@@ -109,79 +102,13 @@ class Writer(Op):
                 f"{label_of(self)} takes whole records, but got {describe(record)}. Pipe it straight after Epoch: "
                 f"stages | ts.Epoch(n) | {label_of(self)}(...)."
             )
-        log = self.__log
-        if log is None:
-            return
-        if not log.is_open:
-            self.between_batches()
-        if log.is_open and record and record.index >= log.held:
-            entry = Entry(record, record.epoch, record.step, record.index)
-            self.__attempt(log, lambda log: self.__write(log, entry), type(self) not in _draws_nothing)
-            for name in sorted(refused(entry).keys() - log.refused):
-                log.refused.add(name)
-                warn(
-                    f"{label_of(self)} leaves out {name!r}, which is {refused(entry)[name]}. Writers take numbers, "
-                    "text, real arrays, images and figures."
-                )
+        if self.__log is not None:
+            self.__log.take(record)
 
     def teardown(self) -> None:
         """Complete the log and close it."""
-        log, self.__log = self.__log, None
-        if log is None:
-            return
-        # A run that resumes as finished has no batch boundary, yet a kill may have cost its log the last records.
-        if not log.is_open and (log.failures or (self.context.error is None and self.context.records)):
-            self.__attempt(log, self.__open)
-        if log.is_open:
-            self.__attempt(log, self.__close)
-
-    def __open(self, log: _LogState) -> None:
-        held = self.open()
-        log.is_open, log.held, log.due = True, held or 0, math.inf
-        context = self.context
-        # Under Every, the records that the log lacks were left out on purpose.
-        thinned = any(place.piece is self and place.scope.around for place in running.run.places)
-        if held is not None and held < context.records and not thinned:
-            for entry in _entries(running.run.state.history, held):
-                self.__write(log, entry)
-
-    def __write(self, log: _LogState, entry: Entry) -> None:
-        self.write(entry)
-        log.due = min(log.due, time.monotonic() + FLUSH_SECONDS)
-
-    def __flush(self, log: _LogState) -> None:
-        self.flush()
-        log.due = math.inf
-
-    def __close(self, log: _LogState) -> None:
-        self.flush()
-        self.close()
-
-    def __attempt(self, log: _LogState, action: Callable[[_LogState], None], draws: bool = True) -> None:
-        with randomness.preserved() if draws else nullcontext():
-            try:
-                action(log)
-            except Exception as error:
-                with suppress(Exception):
-                    self.close()
-                # Each try at a dead server may block for long, so they get rarer.
-                log.is_open, log.due = False, time.monotonic() + RETRY_SECONDS * 2 ** min(log.failures, 7)
-                log.failures += 1
-                if log.failures == 1 or self.__log is None:
-                    then = "The training goes on, and it will try again." if self.__log else "Its log is incomplete."
-                    warn(f"{self!r} failed ({type(error).__name__}: {error}). {then}")
-
-
-def _entries(history: History, start: int) -> Iterator[Entry]:
-    """The records from ``start`` on, as far as the history has them, which is their scalars."""
-    columns = [history.read(column) for column in ("values", "epochs", "steps", "records")]
-    records: dict[tuple[int, int, int], dict[str, Any]] = {}
-    for name in columns[0]:
-        for value, epoch, step, index in zip(*(column[name] for column in columns), strict=True):
-            if index >= start:
-                records.setdefault((index, epoch, step), {})[name] = value
-    for index, epoch, step in sorted(records):
-        yield Entry(records[index, epoch, step], epoch, step, index)
+        if self.__log is not None:
+            self.__log.end()
 
 
 def _plain(value: Any) -> Any:

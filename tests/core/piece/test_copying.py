@@ -145,6 +145,26 @@ def test_what_is_set_on_a_piece_later_is_shared():
     assert copy_of(piece).sink is meter and copy_of(piece).held[0] is meter
 
 
+def test_a_helper_that_is_a_hook_of_a_module_is_shared():
+    def make(self):
+        self.net = linear()
+        self.net.register_forward_hook((meter := Meter()).add)
+        return meter
+
+    own, later, model = holder(make)(), holder(lambda self: Meter())(), linear()
+    model.register_forward_hook(later.held.add)
+    assert copy_of(own).held is own.held and copy_of(later).held is later.held
+
+
+def test_helpers_that_are_keys_are_the_fresh_ones():
+    def make(self):
+        meter = Meter()
+        return meter, {meter: 1}, collections.Counter({meter: 2}), {meter}
+
+    meter, counts, counter, members = copy_of(holder(make)()).held
+    assert (counts, counter, members) == ({meter: 1}, {meter: 2}, {meter})
+
+
 def test_a_helper_that_a_closure_uses_is_shared():
     def make(self):
         self.add = lambda value: self.held.add(value)

@@ -1,8 +1,8 @@
 """What the engine and the built-in pieces share during one call of ``run()``."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NoReturn, Protocol
 
 from torch import nn
 
@@ -14,7 +14,17 @@ from .finished_stages import FinishedStages
 from .place import Place
 from .profile import Profiler
 from .records import Records
+from .signals import Signals
 from .stops import Stopped, Stops
+
+
+class Saver(Protocol):
+    """What the run asks of the piece that saves it, when something has failed."""
+
+    def save_if_due(self) -> None: ...
+
+    def wait_for_other_ranks(self, seconds: float) -> bool:
+        """Whether all ranks have begun to write the latest checkpoint, so that it no longer needs their training."""
 
 
 class ActiveRun:
@@ -23,7 +33,8 @@ class ActiveRun:
     def __init__(self, root: Any, state: RunState, ranks: Ranks) -> None:
         self.root, self.state, self.ranks = root, state, ranks  # Outside a run, root is None.
         self.stops = Stops(state, ranks)
-        self.records = Records(state, self.stops)
+        self.signals = Signals(self.stops)
+        self.records = Records(state, self.stops, ranks)
         self.finished_stages = FinishedStages(state)
         self.profiler: Profiler | None = None
         self.error: BaseException | None = None
@@ -36,8 +47,13 @@ class ActiveRun:
 
         self.dry = False
         self.streaming = False  # one pass that is called or iterated over by hand, so more may follow
-        self.is_saved = False  # some piece saves the run, so keeping track of the data's randomness pays
 
+        self.is_inner = False  # a piece of another run has started it
+        self.at_rest = False  # it has ended between two batches, so it is safe to save whatever fails now
+        self.passes_begun = 0
+
+        self.before_gather: Callable[[str, dict[str, Any]], None] | None = None  # may refuse context.gather
+        self.saver: Saver | None = None
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
         self.rehook: Callable[[], None] = lambda: None
         self._hooks_seen = hook_counter.next_id
@@ -49,10 +65,21 @@ class ActiveRun:
             self.rehook()
         # While a record is under way, a checkpoint could not say which ops have seen it.
         if (self.watchers or self.stops.agreed) and not self.records.in_record:
-            for watcher in self.watchers:
-                watcher()
+            try:
+                for watcher in self.watchers:
+                    watcher()
+            except Exception:
+                self.at_rest = self.stops.agreed is not None
+                if self.saver is not None:
+                    with suppress(Exception):  # The error may be its own.
+                        self.saver.save_if_due()
+                raise
             if self.stops.agreed is not None:
-                raise Stopped
+                self.stop_here()
+
+    def stop_here(self) -> NoReturn:
+        self.at_rest = True
+        raise Stopped
 
     def place_of(self, piece: nn.Module) -> Place | None:
         return next((place for place in self.places if place.piece is piece), None)
@@ -74,5 +101,5 @@ class ActiveRun:
 
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
-        self.root = self.records.ops = self.records.first_values = None
+        self.root = self.saver = self.records.ops = self.records.first_values = None
         self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

@@ -159,6 +159,8 @@ class Context:
 
     def gather(self, value: T) -> list[T]:
         """The ``value`` of every rank. All ranks must call this at the same point, as in ``finish``."""
+        if self._run.before_gather is not None:
+            self._run.before_gather("context.gather", {"group": self._run.ranks.control})
         return self._run.ranks.gather(value)
 
 

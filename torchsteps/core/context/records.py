@@ -1,41 +1,87 @@
 """How reported values become records, pass the ops after ``Epoch``, and reach the history."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ...base.errors import PipeError
+from ...base.ranks import Ranks
+from ...base.tensors import is_scalar, to_python
 from ..results.state import RunState
-from ..results.values import NOTHING, Named, Record, join
+from ..results.values import NOTHING, Named, Record, join, with_values
 from .stops import Stops
 
 
 class Records:
-    def __init__(self, state: RunState, stops: Stops) -> None:
-        self._state, self._stops = state, stops
+    """With several ranks, each has records of its own. But they must decide alike by the values that pieces watch.
+
+    So a record that may hold such a value is shared: if any rank has it, all do.
+    """
+
+    def __init__(self, state: RunState, stops: Stops, ranks: Ranks) -> None:
+        self._state, self._stops, self._ranks = state, stops, ranks
         self.logged: dict[str, Any] = {}  # since the latest record
         self.ops: Callable[[Record], Record] | None = None
         self.first_values: Callable[[], Any] | None = None  # what those ops report before the first epoch
         self.in_record = False  # some of the ops have seen a record, and others have not
         self.ends_epoch = False  # that record does
         self.not_yet_run: dict[Any, str] = {}  # pieces that have not had a turn, and the prefixes of their names
+        self.watched: set[str] = set()
+        self.news: dict[str, float] = {}  # the latest watched values, the same on all ranks, until they are taken
+        self._shared = True  # whether the record that is under way is
 
-    def publish(self, prefix: str, value: Any = NOTHING, *, ends_epoch: bool = False) -> None:
-        """Make a record of what leaves a loop, and of what was logged."""
+    def may_be_watched(self, prefix: str, prefixes: Iterable[str]) -> bool:
+        """Whether the ranks must share the records of each batch, in the loop with this of the loops' prefixes."""
+        stages = tuple(f"{other}/" for other in prefixes)
+        mine = (not prefix or name.startswith(f"{prefix}/") or not name.startswith(stages) for name in self.watched)
+        return self._ranks.size > 1 and any(mine)
+
+    def publish(self, prefix: str, value: Any = NOTHING, *, ends_epoch: bool = False, shared: bool = True) -> None:
+        """Make a record of what leaves a loop, and of what was logged. If ``shared``, all ranks are calling this."""
         state, values = self._state, Named()
         values.include(prefix, value)
         if self.logged:
             values.update({join(prefix, name): item for name, item in self.logged.items()})
             self.logged = {}
-        if not (values or ends_epoch):
+        exists = bool(values or ends_epoch)
+        if shared and self.watched and self._ranks.size > 1 and not ends_epoch:
+            exists = self._share(values)
+        if not exists:
             return
         record = Record(values, state.epoch, state.step, ends_epoch, state.history.records)
-        if self.ops is not None:
-            before, self.in_record, self.ends_epoch = (self.in_record, self.ends_epoch), True, ends_epoch
-            try:
+        before = self.in_record, self.ends_epoch, self._shared
+        self.in_record, self.ends_epoch, self._shared = True, ends_epoch, shared
+        try:
+            if self.ops is not None:
                 record = self.ops(record)
-            finally:
-                self.in_record, self.ends_epoch = before
+            if self.watched and (news := self.agree_on(self.watched, record)):
+                self.news.update(news)
+                record = with_values(record, {name: item for name, item in news.items() if name not in record})
+        finally:
+            self.in_record, self.ends_epoch, self._shared = before
         state.history.add(record)
         self._stops.remember_if_final()
+
+    def _share(self, values: Named) -> bool:
+        """Whether any rank has values. One that has none takes the numbers of the first that has."""
+        own = {name: to_python(item) for name, item in values.items() if is_scalar(item)} if values else None
+        shares = [share for share in self._ranks.gather(own) if share is not None]
+        values.update(shares[0] if shares and not values else {})
+        return bool(shares)
+
+    def agree_on(self, names: Iterable[str], record: Mapping[str, Any]) -> dict[str, float]:
+        """Those of the names that the record holds as a number on any rank, with the value on the first such rank."""
+        own = {name: float(record[name]) for name in names if name in record and is_scalar(record[name])}
+        if own and not self._shared and self._ranks.size > 1:
+            raise PipeError(
+                f"{next(iter(own))!r} is watched, but comes in a record that another stage has made during its pass, "
+                "which other ranks may lack. Give the value a name that does not begin with that of a stage."
+            )
+        if not self._shared or self._ranks.size == 1:
+            return own
+        # With a vote, so that a stop which follows from a watched value comes as soon as in one process.
+        shares, requests, clocks = zip(*self._ranks.gather((own, *self._stops.vote())), strict=True)
+        self._stops.count_votes(sum(requests), sum(clocks))
+        return {name: value for share in reversed(shares) for name, value in share.items()}
 
     def before_first_epoch(self) -> Any:
         self.in_record = True

@@ -1,13 +1,22 @@
 """Turning a signal into a stop at the next batch boundary."""
 
+import inspect
+import os
 import signal
 import sys
 import threading
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from .stops import Stop, Stops
+
+_CHILD = getattr(signal, "SIGCHLD", None)
+_BLOCKED_SECONDS = 0.1
+_LIBRARIES = {"torch", *sys.stdlib_module_names}
+_holders: list["Signals"] = []  # of the runs that are under way in the main thread, from the outermost
+_forking = threading.local()
 
 
 class _Interrupt(KeyboardInterrupt, SystemExit):
@@ -19,49 +28,156 @@ def ipython() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
-def _interactive() -> bool:
-    return ipython() is not None or hasattr(sys, "ps1") or bool(sys.flags.inspect)
+class Signals:
+    """Holds signals back for the length of a run, and leaves a request with its ``Stops`` in their place."""
 
-
-class Deferred(AbstractContextManager[Any]):
-    """Inside, the given signals are held back for :func:`deliver`. A second Ctrl-C raises at once."""
-
-    def __init__(self, stops: Stops, *numbers: int) -> None:
+    def __init__(self, stops: Stops) -> None:
         self._stops = stops
-        self._interrupted = False
         self._previous: dict[int, Any] = {}
-        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-            for number in numbers:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._handle)
+        self._interrupted = self._leaving = False
+        self._spot: Any = None  # where the latest Ctrl-C found our code
+        self._timer: threading.Timer | None = None
+        self._worker_error: RuntimeError | None = None
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT:
-            if self._interrupted:
-                raise KeyboardInterrupt
-            self._interrupted = True
-        # The signal may have gone to a loader's workers too, and torch raises wherever we are when one dies.
-        child = getattr(signal, "SIGCHLD", None)
-        if child and child not in self._previous and callable(signal.getsignal(child)):
-            self._previous[child] = signal.signal(child, lambda *_: None)
-        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        self._stops.ask(Stop(name, signal=number))
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            _holders.append(self)
+
+    def hold(self, *numbers: int) -> None:
+        for number in numbers if self in _holders else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._previous[number] = signal.signal(number, self._handle)
 
     def __exit__(self, *error: Any) -> None:
-        for number, handler in self._previous.items():
+        self._leaving = True
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer.join()
+        if self in _holders:
+            if self.ends_the_process:  # More workers may yet die, which must not change the exit status.
+                self._previous.pop(_CHILD or 0, None)
+            self._restore()
+            _holders.remove(self)
+
+    def _restore(self) -> None:
+        for number, handler in reversed(self._previous.items()):
             signal.signal(number, handler)
-        self._previous = {}
+
+    @property
+    def ends_the_process(self) -> bool:
+        return self._stops.signal not in (None, signal.SIGINT)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._interrupted:
+            self._interrupt(frame)
+            return
+        self._interrupted |= number == signal.SIGINT
+        self.watch_workers()
+        self._stops.ask(Stop("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name, signal=number))
+
+    def _interrupt(self, frame: FrameType | None) -> None:
+        """A second Ctrl-C raises at once, but not in the middle of our own bookkeeping, unless that is blocked."""
+        frame = next((caller for caller in _stack(frame) if _package(caller) not in _LIBRARIES), None)
+        spot = frame and (id(frame), frame.f_lasti)
+        if self._leaving:
+            return
+        if frame is None or _package(frame) != "torchsteps" or spot == self._spot:
+            self._spot = None
+            raise KeyboardInterrupt
+        if self._timer is not None:
+            self._timer.cancel()
+        self._spot, self._timer = spot, threading.Timer(_BLOCKED_SECONDS, _ctrl_c)
+        self._timer.start()
+
+    def watch_workers(self) -> None:
+        """torch raises wherever we are when a loader's worker dies. Keep that error for the next load of a batch.
+
+        A scheduler's signal kills the workers too, and the batch that is under way must still get to its end.
+        """
+        holder = _holders[0] if self in _holders else None
+        if holder and _CHILD and _CHILD not in holder._previous and callable(signal.getsignal(_CHILD)):
+            holder._previous[_CHILD] = theirs = signal.getsignal(_CHILD)
+            signal.signal(_CHILD, lambda number, frame: holder._on_child(theirs, number, frame))
+
+    def _on_child(self, theirs: Any, number: int, frame: FrameType | None) -> None:
+        try:
+            theirs(number, frame)
+        except RuntimeError as error:
+            if any(caller.f_code.co_name == "__next__" and _starts_workers(caller) for caller in _stack(frame)):
+                raise  # It could wait for ever, for the rest of a batch.
+            self._worker_error = error
+
+    def raise_if_workers_died(self) -> None:
+        if _holders and (error := _holders[0]._worker_error) and self in _holders:
+            _holders[0]._worker_error = None
+            raise error
+
+    def has_come(self, within: float = 0) -> bool:
+        """Whether this run or one around it has got a signal. Workers may get theirs a moment before we do."""
+        deadline = time.monotonic() + within
+        while not (found := any(holder._stops.signal for holder in (self, *_holders))) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return found
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _starts_workers(frame: FrameType) -> bool:
+    """Whether this is a method of the iterator of a DataLoader with workers."""
+    is_loader = str(frame.f_globals.get("__name__")).endswith("dataloader")  # torch's, or torchdata's
+    return is_loader and "MultiProcessing" in type(frame.f_locals.get("self")).__name__
+
+
+def _ctrl_c() -> None:
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        signal.raise_signal(signal.SIGINT)
+
+
+def _before_fork() -> None:
+    # Or a signal that reaches the child at once would be lost.
+    held = [number for holder in _holders for number in holder._previous]
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, held) if held else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A child gets the handlers that it would have had without us. Only a loader's workers sit out what they can."""
+    is_worker = bool(_holders) and any(map(_starts_workers, _stack(inspect.currentframe())))
+    while _holders:
+        holder = _holders.pop()
+        holder._restore()
+        for number in holder._previous.keys() - {signal.SIGTERM, _CHILD} if is_worker else ():
+            signal.signal(number, lambda *_: None)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 def deliver(number: int) -> None:
     """Call the user's own handler of a signal that was held back, and end as that signal would."""
     handler = signal.getsignal(number)
     if callable(handler) and handler is not signal.default_int_handler:
-        handler(number, sys._getframe())
+        handler(number, inspect.currentframe())
     if number != signal.SIGINT:
         raise SystemExit(128 + number)
-    if _interactive():
-        raise KeyboardInterrupt("stopped between two batches; run() goes on from here")
+    if ipython() is not None or hasattr(sys, "ps1") or sys.flags.inspect:
+        raise KeyboardInterrupt("stopped between two batches; run() resumes from here")
     interrupt = _Interrupt()
     interrupt.code = 128 + number
     raise interrupt

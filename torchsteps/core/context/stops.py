@@ -73,7 +73,9 @@ class Stops:
         return self.request is not None, time.monotonic() - self._started if self._ranks.rank == 0 else 0.0
 
     def count_votes(self, requests: float, elapsed: float) -> None:
-        self.requested_somewhere, self._agreed_elapsed = requests > 0, elapsed
+        """A turn may have two votes, which the ranks read in either order."""
+        self.requested_somewhere |= requests > 0
+        self._agreed_elapsed = max(self._agreed_elapsed, elapsed)
 
     def sync(self) -> None:
         """Let all ranks learn of each other's requests. This blocks."""

@@ -1,6 +1,7 @@
 """Telling where in a run an error happened."""
 
 import traceback
+from types import FrameType
 from typing import Any
 
 from ..context.active_run import ActiveRun
@@ -24,11 +25,15 @@ def add_note(error: BaseException, run: ActiveRun, batch: int | None = None, oth
 def _culprit(error: BaseException, name: str) -> str:
     """The innermost piece in the traceback. Looking now saves keeping track in every batch."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        ours = frame.f_globals.get("__name__", "").startswith("torchsteps.")
-        wire = frame.f_locals.get("wire") if ours else None
-        piece: Any = wire.piece if isinstance(wire, Wire) else frame.f_locals.get("self")
-        if ours and frame.f_globals["__name__"].startswith("torchsteps.data."):
+        if frame.f_globals.get("__name__", "").startswith("torchsteps.data."):
             return "the data"
-        if is_piece(piece) and not slot_of(piece).arranges:
+        if (piece := piece_in(frame)) is not None:
             name = label_of(piece)
     return name
+
+
+def piece_in(frame: FrameType) -> Any:
+    """The piece that this frame belongs to or is calling, unless it only arranges others."""
+    wire = frame.f_locals.get("wire") if frame.f_globals.get("__name__", "").startswith("torchsteps.") else None
+    piece: Any = wire.piece if isinstance(wire, Wire) else frame.f_locals.get("self")
+    return piece if is_piece(piece) and not slot_of(piece).arranges else None

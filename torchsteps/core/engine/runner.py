@@ -1,5 +1,6 @@
 """One call of ``run()``: everything that happens before the first batch and after the last."""
 
+import os
 import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...base import keys, randomness, ranks
+from ...base import keys, launch, randomness, ranks, search
 from ...base.errors import PipeError, check_count, warn
 from ...base.torch_private import profiler_enabled
 from ..context import signals
@@ -22,6 +23,7 @@ from ..results.values import NOTHING, Record
 from . import error_notes
 from .chains import Wire
 from .epochs import run_epochs
+from .same_pipes import compare_pipes, compare_places
 from .wiring import Wiring
 
 
@@ -54,33 +56,36 @@ class Runner:
                 raise PipeError("This pipe has no Epoch, so run() makes one pass. For more, add | ts.Epoch(n).")
             check_count("epochs", epochs)
         self._epochs, self._observer, self._by_hand, self._fresh = epochs, observer, by_hand, slot.run_state is None
-        self.context = Context(root, slot.run_state, ranks.Ranks() if alone else ranks.join())
+        self.context = Context(root, slot.run_state, ranks.Ranks() if alone else launch.join())
         self._run = run = self.context._run
         run.dry, run.streaming = dry, by_hand and slot.kind is not Kind.RUN
         if profile or (profiler_enabled and profiler_enabled()):
             run.profiler = Profiler(timing=profile)
         self._wiring, self._outer = Wiring(run), running.context
+        run.is_inner, self._process = self._outer.root is not None, os.getpid()
         self._set_up: list[Place] = []
         self._owns_random = False  # the generators' states are the run's own
 
     def execute(self) -> Any:
         """Run to the end, or to a stop."""
         run, value = self._run, NOTHING
-        # A run inside another leaves Ctrl-C to the outer one, which can stop at a boundary of its own.
-        with signals.Deferred(run.stops, *([] if self._outer.root else [signal.SIGINT])), self._until_the_end():
+        with run.signals, search.remembering(), self._until_the_end():
+            if not run.is_inner:  # The outer run can stop at a boundary of its own.
+                run.signals.hold(signal.SIGINT)
             wire = self._begin()
             if run.stops.finished:
                 self._warn_finished()
             else:
                 run.batch_boundary()
                 value = wire.call() if self._slot.kind is Kind.RUN else run_epochs(run, wire)
+            run.at_rest = True
         if run.stops.signal:
             signals.deliver(run.stops.signal)
         return value
 
     def stream(self, one_pass: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
         """Make one pass, and hand the caller's context back around each value."""
-        with self._until_the_end(), suppress(GeneratorExit):
+        with search.remembering(), self._until_the_end(), suppress(GeneratorExit):
             self._begin()
             self._run.state.has_begun = True
             with closing(one_pass()) as values:
@@ -116,12 +121,14 @@ class Runner:
             for place in order
             if type(place.piece).between_batches is not Piece.between_batches
         ]
-        if self._fresh:
-            state.run_id, state.seed = run.ranks.first((state.run_id, state.seed))
+        if run.ranks.size > 1:
+            compare_pipes(run)
         for place in order:
             with run.at(place):
                 place.piece.setup()  # A Checkpoint goes last, and resumes here.
             self._set_up.append(place)
+        if state.failed_mid_batch and run.ranks.size > 1:
+            compare_places(run)
         run.stops.reopen_if_extended()
         for place in [] if run.stops.finished else order:
             with run.at(place):
@@ -197,12 +204,19 @@ class Runner:
 
     def _fail(self, error: BaseException) -> None:
         run = self._run
-        run.error = error
         if self._owns_random:
-            run.state.failed_mid_batch = True
+            run.state.failed_mid_batch |= not run.at_rest
             error_notes.add_note(error, run)
-        if cause := run.ranks.abandon(error):
-            error.add_note(f"torchsteps: this followed from an error elsewhere: {cause}")
+        self._leave_the_ranks(error)
+
+    def _leave_the_ranks(self, error: BaseException) -> None:
+        run = self._run
+        run.error = error
+        if run.ranks.size > 1 and os.getpid() == self._process:
+            if run.saver is not None:
+                run.saver.wait_for_other_ranks(2)  # They may still be in the exchange that came before it.
+            if cause := run.ranks.abandon(error):
+                error.add_note(f"torchsteps: this followed from an error elsewhere: {cause}")
 
     def _end(self) -> None:
         run = self._run
@@ -213,7 +227,8 @@ class Runner:
             # After a stop, the next run() continues with the generators where this one left them.
             run.state.interrupted = not run.stops.finished and not (self._by_hand and run.stops.agreed is None)
         first = run.error
-        self._tear_down()
+        if os.getpid() == self._process:  # A child that a piece has forked leaves the files and the ranks alone.
+            self._tear_down()
         if had_begun and run.ranks.size > 1:
             randomness.restore(run.ranks.shared_random)
         for place in run.places:
@@ -236,10 +251,16 @@ class Runner:
                     place.piece.teardown()
             except BaseException as error:
                 if run.error is None:
-                    run.error = error
-                    run.ranks.abandon(error)
+                    self._leave_the_ranks(error)
                 else:
                     run.error.add_note(f"torchsteps: then {label_of(place.piece)}.teardown raised {error!r}")
+        if run.error is None and not run.streaming:
+            try:
+                run.stops.sync()  # All ranks end alike, or they could not run again together.
+            except Exception as error:
+                self._leave_the_ranks(error)
+        if run.error is not None:
+            run.ranks.abandon_saving()
 
 
 def _in_order(places: list[Place]) -> list[Place]:

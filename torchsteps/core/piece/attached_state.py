@@ -1,7 +1,7 @@
 """What a piece holds beyond what ``nn.Module`` saves: optimizers, metric states, buffers that start as None."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -50,14 +50,14 @@ def _is_stateful(found: search.Found) -> bool:
         return False
     if found.is_in_helper:
         # A helper may refer to the pipe itself, and asking data for its state may start to read it.
-        if search.is_ours(thing) or (isinstance(thing, Iterable) and not isinstance(thing, nn.Module)):
+        if search.is_ours(thing) or _is_data(thing):
             return False
         thing = type(thing)
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
-def held_by(piece: nn.Module) -> list[Any]:
-    return [held.item for held in stateful_attributes(piece)]
+def _is_data(thing: Any) -> bool:
+    return isinstance(thing, search.DATA) or (isinstance(thing, Iterable) and not isinstance(thing, (Sized, nn.Module)))
 
 
 def _metrics(module: nn.Module) -> dict[str, Any]:
@@ -90,14 +90,13 @@ def _plain_children(piece: nn.Module) -> nn.Module:
     return nn.ModuleList(child for child in piece.children() if not is_piece(child))
 
 
-def _unregistered(piece: nn.Module) -> dict[str, Any]:
-    children = torch_private.children(piece)
-    return {name: item for name, item, _ in stateful_attributes(piece) if name not in children}
+def _unregistered(piece: nn.Module) -> list[Held]:
+    return [held for held in stateful_attributes(piece) if held.name not in torch_private.children(piece)]
 
 
 def unregistered_state(piece: nn.Module) -> dict[str, Any]:
     """The entries that a piece adds to its ``state_dict``."""
-    state = {name: item.state_dict() for name, item in _unregistered(piece).items()}
+    state = {name: item.state_dict() for name, item, _ in _unregistered(piece)}
     if metrics := metric_states(_plain_children(piece)):
         state[keys.METRIC_STATES] = metrics
     return state
@@ -106,11 +105,14 @@ def unregistered_state(piece: nn.Module) -> dict[str, Any]:
 def load_unregistered_state(piece: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
     """Load those entries and take them out of ``state``. Returns the keys that it lacks."""
     missing = []
-    for name, item in _unregistered(piece).items():
+    for name in slot_of(piece).distant:  # State from an early release lacks what is distant.
+        for key, value in getattr(piece, name).state_dict(prefix=f"{prefix}{name}.").items():
+            state.setdefault(key, value)
+    for name, item, is_near in _unregistered(piece):
         if prefix + name in state:
             # An optimizer would keep the very tensors that it is given.
             item.load_state_dict(copy.deepcopy(state.pop(prefix + name)))
-        else:
+        elif is_near:
             missing.append(prefix + name)
     load_metric_states(_plain_children(piece), state.pop(prefix + keys.METRIC_STATES, {}))
     fit_buffers(piece, {name: state.get(prefix + name) for name in torch_private.buffers(piece)})

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import math
 import types
 from difflib import get_close_matches
@@ -71,11 +72,29 @@ def note_what_is_own(piece: nn.Module) -> None:
     handed = set(map(id, slot.given))
     held = list(search.search(attributes, lambda x: id(x.thing) not in handed and search.is_helper(x), long=math.inf))
     if helpers := [found.thing for found in held if found.entered and _can_be_copied(found.thing)]:
-        # What an argument, a global or a closure leads to has another holder, who must see the same object.
+        # What an argument, a global, a closure or a module's hook leads to has another holder, who must keep it.
         functions = [x.thing for x in held if callable(x.thing) and not (x.entered or _is_method(x.thing))]
-        outside = search.reachable([slot.given, type(piece), [f for f in functions if not isinstance(f, nn.Module)]])
+        others = [thing for thing in (*functions, *piece.children()) if not is_piece(thing)]
+        outside = search.reachable([slot.given, type(piece), others])
         shared = {id(found.thing) for found in outside}
         slot.made = tuple(helper for helper in helpers if id(helper) not in shared)
+
+
+def _handed_out(piece: nn.Module) -> set[int]:
+    """The piece's helpers that some other object has been given since ``__init__``, as a model is given a hook."""
+    slot = slot_of(piece)
+    inside = [found.thing for found in search.search(own_attributes(piece), search.is_helper, long=math.inf)]
+    own = {id(inside), id(slot.made), id(piece), id(vars(piece)), *map(id, inside)}
+    own |= {id(vars(thing)) for thing in slot.made if hasattr(thing, "__dict__")}
+    holders = [
+        holder
+        for holder in gc.get_referrers(*slot.made)
+        # A variable of the script is only a name for it.
+        if id(holder) not in own and not isinstance(holder, (search.Found, types.FrameType, types.CellType))
+        if not (isinstance(holder, dict) and "__builtins__" in holder)
+    ]
+    taken = [thing for thing in gc.get_referents(*holders) if any(thing is helper for helper in slot.made)]
+    return {id(found.thing) for found in search.search(taken, search.is_helper, long=math.inf)}
 
 
 def _is_method(thing: Any) -> bool:
@@ -94,6 +113,9 @@ def _can_be_copied(thing: Any) -> bool:
 
 def _copy_of(piece: P, after_epoch: bool) -> P:
     source: P = piece if slot_of(piece).template is None else slot_of(piece).template
+    if slot_of(piece).made and slot_of(piece).after_epoch is None:
+        shared = _handed_out(piece)
+        slot_of(piece).made = tuple(helper for helper in slot_of(piece).made if id(helper) not in shared)
     new = object.__new__(type(piece))
     copier, state = _Copier(source, new, after_epoch), source.__getstate__()  # type: ignore[no-untyped-call]
     slot = vars(new)[SLOT] = state.pop(SLOT)
@@ -141,7 +163,9 @@ class _Copier:
         if type(value) in (list, tuple):
             return type(value)(map(self.copy, value))
         if type(value) is dict:
-            return {key: self.copy(item) for key, item in value.items()}
+            return {self._key(key): self.copy(item) for key, item in value.items()}
+        if type(value) is set:
+            return set(map(self._key, value))
         if _is_method(value):
             is_own = id(value.__self__) in self.made or value.__self__ is self.source
             return types.MethodType(value.__func__, self.copy(value.__self__)) if is_own else value
@@ -153,6 +177,9 @@ class _Copier:
             return copy.copy(value)
         return copy.deepcopy(value) if randomness.is_generator(value) else value
 
+    def _key(self, key: Any) -> Any:
+        return self.copy(key) if id(key) in self.made else key
+
     def _with_copied_parts(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple.__new__(type(value), map(self.copy, value))
@@ -160,8 +187,10 @@ class _Copier:
         new: Any = copy.copy(value) if isinstance(value, search.CONTAINERS) else kind.__new__(kind)
         self.memo[id(value)] = value, new  # Its parts may lead back to it.
         items = enumerate(value) if isinstance(value, (list, collections.deque)) else ()
+        if isinstance(value, dict) and any(id(key) in self.made for key in value):
+            new.clear()
         for key, item in value.items() if isinstance(value, dict) else items:
-            new[key] = self.copy(item)
+            new[self._key(key)] = self.copy(item)
         for name, item in search.attributes(value).items():
             object.__setattr__(new, name, self.copy(item))
         return new

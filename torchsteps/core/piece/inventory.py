@@ -1,6 +1,6 @@
 """Everything in a pipeline that has state, each thing once, under names that outlast small changes to the pipe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ class Inventory:
         objects: All else with a ``state_dict``: optimizers, schedulers, and whatever users' pieces hold.
         comparable: The pieces that have settings for a resume to compare.
         distant: The names of what was found deep in containers, or in helper objects.
+        incidental: Those of them that may have nothing to do with the run, which is all but an iteration's modules.
     """
 
     def __init__(self, root: Piece) -> None:
@@ -34,6 +35,7 @@ class Inventory:
         self.objects: dict[str, Any] = {}
         self.comparable: dict[str, Piece] = {}
         self.distant: set[str] = set()
+        self.incidental: set[str] = set()
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
         # An iteration names its own module, even if a step holds that module too.
@@ -45,6 +47,11 @@ class Inventory:
     @property
     def optimizers(self) -> dict[str, Any]:
         return {name: item for name, item in self.objects.items() if is_optimizer(item)}
+
+    def leave_out(self, names: Iterable[str]) -> None:
+        for name in names:
+            for things in (self.modules, self.metrics, self.objects):
+                things.pop(name, None)
 
     def name_of(self, thing: Any) -> str | None:
         return self._names.get(id(unwrap(thing) if isinstance(thing, nn.Module) else thing))
@@ -83,6 +90,7 @@ class Inventory:
             name = self._claim(join(path if slot.goes_first else key, name), item)
             if not is_near:
                 self.distant.add(name)
+                self.incidental |= set() if slot.goes_first and isinstance(item, nn.Module) else {name}
             if not isinstance(item, nn.Module):
                 self.objects[name] = item
                 continue

@@ -204,7 +204,7 @@ class Op(Piece):
     forward: Callable[..., Any] = __pass_on
 
 
-@role(accumulates=True)
+@role(accumulates=True, same_on_ranks=())
 class Accumulator(Op):
     """Takes in the stream of an iteration and emits one value when the pass ends.
 
@@ -232,7 +232,7 @@ class Accumulator(Op):
         raise NotImplementedError
 
 
-@role(kind=Kind.DRIVER)
+@role(kind=Kind.DRIVER, same_on_ranks=())
 class Driver(Piece):
     """Decides when and how often everything on its left is called.
 

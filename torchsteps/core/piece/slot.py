@@ -38,6 +38,7 @@ class Slot:
     goes_first: bool = False  # it is set up first, and names what it holds first
     detaches: bool = False  # its output has no autograd graph
     shows_loss: bool = False  # it puts each batch's loss on the loop
+    same_on_ranks: tuple[str, ...] | None = None  # all ranks must have the piece, with these attributes equal
     takes_idle_turns: bool = False  # a rank with no batch may call it with NOTHING
 
     # How it was made.

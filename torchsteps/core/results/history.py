@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...base import keys
 from ...base.sums import ScalarBuffer
-from ...base.tensors import detach, is_scalar, to_python
+from ...base.tensors import detach, is_scalar, raw_bytes, to_python
 from .values import Record, unread
 
 BLOCK = 65536
@@ -41,16 +41,23 @@ class Column:
         self.count += 1
 
     def _read(self) -> None:
-        for values in (*self._unread, self._pending.take()):
+        for values in (*self._unread, self._pending.take()) if self._pending.count else self._unread:
             self._tail.extend(values.tolist())
         self._unread = []
-        while len(self._tail) >= BLOCK:
-            self._blocks.append(_to_tensor(self._tail[:BLOCK]))
-            del self._tail[:BLOCK]
+        if full := len(self._tail) // BLOCK * BLOCK:
+            self._blocks += [_to_tensor(self._tail[start : start + BLOCK]) for start in range(0, full, BLOCK)]
+            del self._tail[:full]
 
     def tensor(self) -> Tensor:
         self._read()
         return torch.cat([*self._blocks, _to_tensor(self._tail)])
+
+    def add_to(self, values: "array[float]", start: int) -> None:
+        """Append the numbers from ``start`` on."""
+        self._read()
+        for index in range(start // BLOCK, len(self._blocks)):
+            values.frombytes(bytes(raw_bytes(self._blocks[index][max(0, start - index * BLOCK) :])))
+        values.extend(self._tail[max(0, start - len(self._blocks) * BLOCK) :])
 
     def last(self) -> float:
         self._read()
@@ -104,9 +111,8 @@ class History:
 
     def losses_since(self, step: int) -> list[float]:
         """The losses of the steps after this one, without a copy of all before them."""
-        if self.losses.count - step <= 1:
-            return [self.losses.last()] if self.losses.count > step else []
-        return self.losses.tensor()[step:].tolist()
+        self.losses.add_to(losses := array("d"), step)
+        return losses.tolist()
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.columns, *self.others]))
@@ -139,11 +145,23 @@ class History:
             result[name] = list(map(kind, columns[index].tensor().tolist()))
         return result
 
-    def state_dict(self) -> dict[str, Any]:
+    def counts(self) -> list[int]:
+        return [columns[0].count for columns in self.columns.values()]
+
+    def since(self, counts: list[int]) -> tuple[list[int], list[Tensor]]:
+        """For each name, how many values it has got since it had so many. And those, joined for each of ``FIELDS``."""
+        starts = [*counts, *[0] * (len(self.columns) - len(counts))]
+        joined = [array("d") for _ in self.FIELDS]
+        for columns, start in zip(self.columns.values(), starts, strict=True):
+            for column, values in zip(columns, joined, strict=True):
+                column.add_to(values, start)
+        return [now - start for now, start in zip(self.counts(), starts, strict=True)], list(map(_to_tensor, joined))
+
+    def state_dict(self, with_values: bool = True) -> dict[str, Any]:
         tails: dict[str, Tensor] = {}
         blocks: dict[str, Tensor] = {}
         self.losses.save(keys.LOSS_COLUMN, tails, blocks)
-        for number, columns in enumerate(self.columns.values()):
+        for number, columns in enumerate(self.columns.values() if with_values else ()):
             for field, column in zip(keys.COLUMNS, columns, strict=True):
                 column.save(f"{field}{number}", tails, blocks)
         # Of what is no scalar only the names are kept, and text.

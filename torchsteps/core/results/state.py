@@ -55,10 +55,10 @@ class RunState:
         self.failed_mid_batch = False  # an error came between two boundaries
         self.resumed_from: str | None = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_values: bool = True) -> dict[str, Any]:
         clock = self.run_id, self.seed, self.epoch, self.step, self.step_at_epoch, self.has_begun, self.ended
         stages = {key: _pack(value) for key, value in self.finished_stages.items()}
-        return keys.RUN.pack(*clock, self.history.state_dict(), stages, plain.encode(self.random))
+        return keys.RUN.pack(*clock, self.history.state_dict(with_values), stages, plain.encode(self.random))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         *clock, history, stages, random = keys.RUN.unpack(state)

@@ -24,13 +24,14 @@ from ...core.results.values import NOTHING, join
 from ...data import inspection
 from ...data.cursor import DataCursor
 from ...progress import LoopProgress
-from .one_pass import END, Pass
+from .loading import END
+from .one_pass import Pass
 from .participants import Participants
 from .position import Position
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.
-@role(takes=Kind.STEP, makes=Kind.STAGE, goes_first=True)
+@role(takes=Kind.STEP, makes=Kind.STAGE, goes_first=True, same_on_ranks=("batches", "mode"))
 class Iteration(Driver):
     """Calls the step on its left once for each batch of ``data``, and emits the stream of outputs.
 

@@ -1,9 +1,9 @@
 """Keeping the ranks of an iteration in step, whatever data each has."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,10 +11,13 @@ from ...base import randomness, torch_private
 from ...base.tensors import is_sharded
 from ...core.context.active_run import ActiveRun
 from ...core.engine.chains import Wire
+from ...core.engine.same_pipes import require_same
 from ...core.piece.slot import declared, slot_of
 from ...core.piece.updater import Updater
 from ...core.results.values import NOTHING
 from ..gradient_sync import average_before_step
+from .collectives import CollectiveGuard
+from .loading import END, INTERRUPTED
 from .participants import Participants
 
 
@@ -22,29 +25,39 @@ class Lockstep:
     """All ranks make every turn; one that has no batch makes it idle.
 
     In each turn the ranks vote on whether any has a batch or wants to stop. The vote is sent before the step and
-    read after it, so only a rank with nothing to do waits for it. Where the data is known to go on and every turn
-    exchanges gradients, the vote travels with those.
+    read after it, so only a rank with nothing to do waits for it. Where all are known to have a batch and every turn
+    exchanges gradients, the vote travels with those. Where a signal may have kept a rank from loading its batch, all
+    wait for the vote, as none may then use its own.
     """
 
     def __init__(self, run: ActiveRun, participants: Participants) -> None:
         self.run, self.participants = run, participants
-        self._votes = torch.zeros(3, dtype=torch.float64, device="cpu")
-        self._pending: Any = None
+        self._pending: Callable[[], list[Any]] | None = None
+        self._have_batches: list[bool] = []  # by rank; empty if this turn has no vote of its own
+        self._is_even = self._is_interrupted = False
+        self._guard = CollectiveGuard(run, self._idle_ranks)
         self._needs_stand_in = False
         self._stand_in: list[Any] = []
         self._votes_ride = False
         self._with_buffers: list[nn.Module] = []
         self._sharded: list[Any] = []
 
-    def prepare(self, body: Wire, cleanup: ExitStack) -> Wire:
-        """Give all ranks the same weights. Returns the wire to call in place of ``body``."""
+    def prepare(self, body: Wire, ops: Wire | None, cleanup: ExitStack) -> tuple[Wire, Wire | None]:
+        """Give all ranks the same weights. Returns the wires to call in place of the given ones."""
         run, participants = self.run, self.participants
-        modules = [*participants.modules(), *participants.steps]
+        modules = [*participants.modules()[0], *participants.steps]
         parts = list(dict.fromkeys(part for module in modules for part in module.modules()))
         self._sharded = [part for part in parts if hasattr(part, "reshard") and hasattr(part, "unshard")]
         self._reshard()
         tensors = [t for part in parts for t in (*part.parameters(recurse=False), *part.buffers(recurse=False))]
-        run.ranks.broadcast({id(t): t for t in (*tensors, *participants.tensors())}.values())
+        shared = {id(t): t for t in (*tensors, *participants.tensors())}.values()
+        shapes = [
+            "a lazy tensor" if nn.parameter.is_lazy(t) else f"a tensor {tuple(t.shape)} {t.dtype}" for t in shared
+        ]
+        shapes = [f"{shape} in stage {run.loop.stage!r}" for shape in shapes]
+        require_same("have different modules", run.ranks.gather(shapes), "Build the same ones on every rank.")
+        run.ranks.broadcast(shared)
+        cleanup.enter_context(torch_private.before_collectives(self._guard.look))
         self._with_buffers = [part for part in parts if any(True for _ in part.buffers(recurse=False))]
         for part in parts:
             if isinstance(part, DistributedDataParallel):
@@ -77,7 +90,8 @@ class Lockstep:
                 self._make_up_for_updates()
             return output
 
-        return Wire(body.piece, call, detached=body.detached)
+        step = self._guard.around(Wire(body.piece, call, detached=body.detached), self._needs_stand_in)
+        return step, ops and self._guard.around(ops, False)
 
     def _make_up_for_updates(self) -> None:
         """A step that skips its batch has not called the optimizers that it owns, for which other ranks wait."""
@@ -85,23 +99,30 @@ class Lockstep:
             if place.owner and isinstance(place.piece, Updater):
                 declared(place.piece, "skip_batch")()
 
-    def begin_turn(self, batch: Any, end: Any, known: bool) -> Any:
-        """Returns the batch to work on, which is ``end`` only once all ranks have run out."""
-        run, has_batch = self.run, batch is not end
-        if self._needs_stand_in and not self._stand_in:
-            self._choose_stand_in(batch, has_batch)
-        run.loop.idle = False
-        if not (known and self._votes_ride):
-            self._votes = torch.tensor([has_batch, *run.stops.vote()], dtype=torch.float64, device="cpu")
-            self._pending = run.ranks.start_sum(self._votes)
-        if has_batch:
-            return batch
-        if self._pending is not None:
+    def begin_turn(self, batch: Any, is_even: bool, may_be_interrupted: bool) -> Any:
+        """Returns the batch to work on. That is ``END`` once all ranks have run out, and ``INTERRUPTED`` if any is."""
+        run, has_batch = self.run, batch is not END and batch is not INTERRUPTED
+        chooses = self._needs_stand_in and not self._stand_in
+        run.loop.idle, self._have_batches, self._is_even, self._is_interrupted = False, [], is_even, False
+        if may_be_interrupted or chooses or self._guard.has_seen_one or not (is_even and self._votes_ride):
+            self._pending = run.ranks.start_gather((has_batch, batch is INTERRUPTED, *run.stops.vote()), "a new batch")
+        if may_be_interrupted or chooses or not has_batch:
             self._count_votes()
-            if not self._votes[0]:
-                return end
+        if self._is_interrupted:
+            return INTERRUPTED
+        if chooses and any(self._have_batches):
+            lender = self._have_batches.index(True)
+            own = batch if run.ranks.rank == lender else None
+            self._stand_in = [batch if all(self._have_batches) else run.ranks.gather(own)[lender]]
+        if has_batch or (self._have_batches and not any(self._have_batches)):
+            return batch
         run.loop.idle = True
         return self._stand_in[0] if self._stand_in else NOTHING
+
+    def _idle_ranks(self) -> list[int] | None:
+        self._count_votes()
+        idle = [rank for rank, has_batch in enumerate(self._have_batches) if not has_batch]
+        return None if self._is_even and not idle else idle
 
     def end_turn(self) -> None:
         self._count_votes()
@@ -132,14 +153,7 @@ class Lockstep:
 
     def _count_votes(self) -> None:
         if self._pending is not None:
-            self._pending.wait()
-            self._pending = None
-            self.run.stops.count_votes(*self._votes.tolist()[1:])
-
-    def _choose_stand_in(self, batch: Any, has_batch: bool) -> None:
-        having = self.run.ranks.gather(has_batch)
-        if all(having):
-            self._stand_in = [batch]
-        elif any(having):
-            lender = having.index(True)
-            self._stand_in = [self.run.ranks.gather(batch if self.run.ranks.rank == lender else None)[lender]]
+            pending, self._pending = self._pending, None
+            have_batches, interrupted, requests, clocks = zip(*pending(), strict=True)
+            self._have_batches, self._is_interrupted = list(have_batches), any(interrupted)
+            self.run.stops.count_votes(sum(requests), sum(clocks))

@@ -41,9 +41,10 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
         mode: ``"train"``, ``"eval"``, or None to go by the steps.
         run: It records what is switched.
     """
-    modules, trained = participants.modules(), participants.trained()
+    (modules, bystanders), trained = participants.modules(), participants.trained()
     if mode is None and not participants.has_gradients:
         mode = "eval"
+    modules += bystanders if mode == "eval" else []
     before = {part: part.training for module in modules for part in module.modules()}
     first_here = [part for part in before if part not in run.modes_at_rest]
     nested, optimizers_before = bool(run.modes_at_rest), run.training_optimizers
@@ -83,7 +84,7 @@ def warn_of_surprise(participants: Participants, run: ActiveRun) -> None:
     if participants.has_gradients and run.ranks.rank == 0:
         updaters = [place.piece for place in run.places if isinstance(place.piece, Updater)]
         elsewhere = {id(parameter) for updater in updaters for parameter in trained_by(updater)}
-        if words := _surprise(participants.modules(), participants.trained(), elsewhere):
+        if words := _surprise(participants.modules()[0], participants.trained(), elsewhere):
             warn(f"In stage {run.loop.stage!r}, {words}")
 
 

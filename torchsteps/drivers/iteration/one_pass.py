@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Final, Self
+from typing import Any, Self
 
 import torch
 
@@ -13,16 +13,14 @@ from ...base.keys import Stage
 from ...base.tensors import count_samples, detach, mover, to_python
 from ...core.context.active_run import ActiveRun
 from ...core.context.context import running
-from ...core.context.stops import Stopped
 from ...core.engine import error_notes
 from ...core.engine.chains import Wire
 from ...core.results.values import NOTHING, Named, Outputs, as_named
 from . import dry, modes
+from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
 from .participants import Participants
 from .position import Position
-
-END: Final = object()
 
 
 class Pass:
@@ -54,7 +52,8 @@ class Pass:
         self.notes_loss = not (self.accumulates and step.shows_loss)
         self.lockstep = Lockstep(run, participants) if run.ranks.size > 1 else None
         self.has_more_to_do = bool(self.nested or self.lockstep)  # after each batch
-        self.next, self.open = (run.timed(call, self.loop.prefix, "data") for call in (next, self.cursor.open))
+        self.loading = Loading(run, self.loop, self.cursor)
+        self.shares_records = False  # All ranks make a record if one does.
         self.ending = False  # the pass has had all its batches
         self.left_out = False  # of a dry run
         self.limit: float = math.inf  # batches in this pass
@@ -102,9 +101,9 @@ class Pass:
 
         # 4. Send what they report, and what was logged, to the ops after Epoch.
         if type(output) is Named or (self.accumulates and output is not NOTHING and type(output) is not Outputs):
-            self.records.publish(loop.prefix, output)
-        elif self.records.logged:
-            self.records.publish(loop.prefix)
+            self.records.publish(loop.prefix, output, shared=self.shares_records)
+        elif self.records.logged or self.shares_records:
+            self.records.publish(loop.prefix, shared=self.shares_records)
 
         # 5. The batch boundary: between_batches is called, and a stop takes effect.
         if self.has_more_to_do:
@@ -134,17 +133,20 @@ class Pass:
         while True:
             iterator = self._open() if cursor.iterator is None else cursor.iterator
             try:
-                batch = self.next(iterator, END)
+                batch = self.loading.next(iterator, END)
             except BaseException as error:
-                error_notes.add_note(error, self.run, loop.batches_done + 1, "the data")
-                cursor.lose_iterator()
-                if self.run.stops.agreed and self.run.stops.agreed.signal and self.cursor.has_workers:
-                    raise Stopped from None  # The signal has ended the workers too.
-                raise
+                if not self.loading.is_interruption(error):
+                    error_notes.add_note(error, self.run, loop.batches_done + 1, "the data")
+                    cursor.lose_iterator()
+                    raise
+                batch = INTERRUPTED
             if self.lockstep is not None:
-                known = cursor.length is not None and cursor.taken < cursor.length
-                batch = self.lockstep.begin_turn(batch, END, known)
-            if batch is not END:
+                batch = self.lockstep.begin_turn(
+                    batch, cursor.taken < cursor.even_turns, self.loading.may_be_interrupted
+                )
+            if batch is INTERRUPTED:
+                self.loading.undo()
+            elif batch is not END:
                 cursor.taken += 1
                 if self.last is not None:
                     # Data may yield more batches than its length says.
@@ -152,13 +154,13 @@ class Pass:
                 if loop.batches_done + 1 == loop.batches_in_pass:
                     loop.progress.batches.is_last_batch = True
                 return batch
-            if self._data_ended():
+            elif self._data_ended():
                 return END
 
     def _open(self) -> Any:
-        self.open(self.run.ranks, self.loop, watched=self.run.is_saved)
+        iterator = self.loading.open()
         self._plan()
-        return self.cursor.iterator
+        return iterator
 
     def _plan(self) -> None:
         """Work out how long the pass is, and after which of its batches the data or the run ends."""
@@ -194,14 +196,16 @@ class Pass:
         for driver in self.participants.drivers:
             driver.finish()
 
-    def _nested_passes(self) -> None:
+    def _nested_passes(self, is_resumed: bool = False) -> None:
         if self.nested is not None:
-            self.position.nested_due = True
+            self.position.nested_due, passes = True, self.run.passes_begun
             value = self.run.finished_stages.run_or_recall(Stage.NESTED, self.nested)
             self.position.nested_due = False
             self.run.finished_stages.forget_inner()
-            if value is not NOTHING:
-                self.records.publish(self.loop.prefix, value)
+            has_run = self.run.passes_begun != passes  # Unlike the value, that is the same on all ranks.
+            if has_run or is_resumed or value is not NOTHING:
+                self.records.publish(self.loop.prefix, value, shared=has_run or is_resumed)
+            if has_run:
                 self.run.stops.sync()
 
     def finish(self) -> Any:
@@ -237,9 +241,11 @@ class Pass:
             self.left_out = dry.must_leave_out(self.settings, self.participants.steps, self.run)
         if self.run.between_stages.progress is self.loop.progress:
             self.run.between_stages.device = device
+        self.loading.prepare(cleanup)
         self.participants.count_steps_by_hand(self.loop, cleanup)
         if self.lockstep is not None:
-            self.step, weigh = self.lockstep.prepare(self.step, cleanup), self.weigh or count_samples
+            self.step, self.ops = self.lockstep.prepare(self.step, self.ops, cleanup)
+            weigh = self.weigh or count_samples
             self.weigh = lambda batch: 0 if self.loop.idle else weigh(batch)
 
     def __enter__(self) -> Self:
@@ -248,6 +254,9 @@ class Pass:
             stack.callback(setattr, run, "loop", run.loop)
             run.loop, self.ending = loop, False
             stack.push(self._note_error)
+            run.passes_begun += 1
+            self.shares_records = self.records.may_be_watched(loop.prefix, (other.prefix for other in run.loops))
+            self.loading.begin_pass()
             if self.lockstep is not None:
                 self.lockstep.align()
             stack.enter_context(modes.of_pass(self.participants, self.settings.mode, run))
@@ -260,7 +269,7 @@ class Pass:
                 position.begin_pass()
             self._plan()
             if position.nested_due and self.nested is not None:
-                self._nested_passes()
+                self._nested_passes(is_resumed=True)
                 run.batch_boundary()
             loop.in_turn = True
             self._exit = stack.pop_all()

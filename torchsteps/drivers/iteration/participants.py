@@ -9,21 +9,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...base.errors import PipeError
-from ...base.modules import is_metric, is_optimizer, members, parameters_of, takes_hooks
+from ...base.modules import find_members, is_metric, is_optimizer, members, parameters_of, takes_hooks
 from ...base.tensors import available
 from ...core.context.context import running
 from ...core.context.place import Place
-from ...core.piece.attached_state import held_by, stateful_attributes
+from ...core.piece.attached_state import stateful_attributes
 from ...core.piece.piece import Driver, Piece
-from ...core.piece.slot import slot_of
+from ...core.piece.slot import is_piece, slot_of
 from ...core.piece.updater import Updater, trained_by
 from ...core.results.state import Loop
 from ...progress import OptimizerProgress
 from ...steps import Step
 
 
-def optimizers_of(piece: Piece) -> dict[str, Optimizer]:
-    return {name: item for name, item, _ in stateful_attributes(piece) if is_optimizer(item)}
+def optimizers_of(piece: Piece, near: bool = True) -> dict[str, Optimizer]:
+    """Those that the piece holds itself, or else those in its helper objects."""
+    return {name: item for name, item, is_near in stateful_attributes(piece) if is_optimizer(item) and is_near is near}
 
 
 class Participants:
@@ -59,16 +60,23 @@ class Participants:
                 steps.increment_ready()
                 steps.increment_completed()
 
-        for name, optimizer in self.user_optimizers.items():
+        distant = {name: item for step in self.steps for name, item in optimizers_of(step, near=False).items()}
+        others = {name: item for name, item in distant.items() if self.has_gradients and item not in self.optimizers}
+        for name, optimizer in {**others, **self.user_optimizers}.items():
             if takes_hooks(optimizer):
                 cleanup.enter_context(optimizer.register_step_post_hook(functools.partial(count, name)))
 
-    def modules(self) -> list[nn.Module]:
-        """The iteration's modules, and those that its steps hold."""
-        found = [member for _, member in members(self.module)]
-        found += [item for step in self.steps for item in held_by(step)]
-        plain = [item for item in found if isinstance(item, nn.Module) and not isinstance(item, Piece)]
-        return list(dict.fromkeys(module for module in plain if not is_metric(module)))
+    def modules(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """The iteration's modules and those that its steps hold; and apart from them, the bystanders.
+
+        Those are in helper objects and not trained here, so they may have nothing to do with this stage.
+        """
+        held: list[tuple[Any, bool]] = [(member, found.is_near) for found, member in find_members(self.module)]
+        held += [(item, is_near) for step in self.steps for _, item, is_near in stateful_attributes(step)]
+        held = [(x, near) for x, near in held if isinstance(x, nn.Module) and not (is_piece(x) or is_metric(x))]
+        trained = self.trained() if not all(is_near for _, is_near in held) else set()
+        own: Any = dict.fromkeys(x for x, near in held if near or not trained.isdisjoint(map(id, x.parameters())))
+        return list(own), list(dict.fromkeys(module for module, _ in held if module not in own))
 
     def tensors(self) -> list[Tensor]:
         """The parameters that are updated here."""

@@ -12,7 +12,7 @@ from ...base.errors import PipeError
 from ...base.modules import parameters_of
 from ...base.tensors import describe
 from ...core.context.context import running
-from ...core.piece.attached_state import held_by
+from ...core.piece.attached_state import stateful_attributes
 from ...core.piece.piece import Piece
 from ...core.piece.slot import label_of
 from ...core.results.values import loss_of
@@ -113,13 +113,13 @@ def unreached(optimizer: Optimizer) -> str:
 def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
     """Check what can be seen before the first batch. Returns which parameters no piece of the pipe holds."""
     pieces = [other.piece for other in running.run.places]
-    modules = [item for piece in pieces for item in held_by(piece) if _is_plain_module(item)]
-    tensors: list[Tensor] = [parameter for module in modules for parameter in module.parameters()]
+    modules = [held for piece in pieces for held in stateful_attributes(piece) if _is_plain_module(held.item)]
+    tensors: list[Tensor] = [parameter for held in modules if held.is_near for parameter in held.item.parameters()]
     tensors += [parameter for piece in pieces for parameter in piece.parameters(recurse=False)]
     tensors += [
         tensor for piece in pieces if isinstance(piece, Iteration) for tensor in bare_tensors(piece.module).values()
     ]
-    known = set(map(id, tensors))
+    known = {*map(id, tensors), *(id(parameter) for held in modules for parameter in held.item.parameters())}
     for optimizer in optimizers:
         strange = not any(id(parameter) in known for parameter in parameters_of([optimizer]))
         if strange and any(parameter.requires_grad for parameter in tensors):

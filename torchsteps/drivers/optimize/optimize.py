@@ -33,7 +33,7 @@ from .schedulers import PlannedScheduler, as_schedulers, scheduler_name
 _PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": "optimizer", "schedule": "scheduler"}
 
 
-@role(detaches=True, shows_loss=True, takes_idle_turns=True)
+@role(detaches=True, shows_loss=True, takes_idle_turns=True, same_on_ranks=("accumulate", "clip_norm", "clip_value"))
 class Optimize(Updater):
     """Calls the step, updates the weights from its loss, and emits the output detached.
 

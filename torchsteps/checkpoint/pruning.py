@@ -1,0 +1,130 @@
+"""Removing the checkpoints that are no longer needed, and nothing else."""
+
+import itertools
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..base.errors import CheckpointError
+from ..base.keys import File, Manifest
+from ..storage import store
+from . import folder
+
+_SCAN_SHARE = 50  # A folder with n checkpoints is read again at every (n / 50)th prune, so a save does not slow down.
+
+
+class _Kept(NamedTuple):
+    name: str
+    is_best_by: tuple[str, str] | None
+    is_finite: bool
+
+
+class Pruner:
+    """Keeps the newest ``keep`` checkpoints, the newest finite one, the best by each value, and any that has a link."""
+
+    def __init__(self, path: Path, keep: int, run_id: str) -> None:
+        self._folder, self._keep, self._run_id = path, keep, run_id
+        self._ours: list[_Kept] = []  # the oldest first
+        self._best: dict[Any, _Kept] = {}  # the newest for each name and mode
+        self._linked: set[str] = set()
+        self._until_scan, self._has_scanned = 0, False
+        self._failed: set[str] = set()
+        self._litter: list[Path] = []  # removed in part
+
+    def prune(self, newest: store.Saved) -> list[str]:
+        """Returns a warning for each new failure. What has failed is tried again the next time."""
+        self._ours.append(entry := _entry(newest))
+        self._best[entry.is_best_by] = entry
+        failures: list[tuple[Path, OSError]] = []
+        try:
+            if not self._has_scanned or (len(self._ours) > self._keep and self._until_scan <= 0):
+                self._scan()
+            self._until_scan -= 1
+            surplus = self._surplus()
+        except OSError as error:
+            failures, surplus = [(self._folder, error)], []
+        for kept in surplus:
+            try:
+                self._litter.append(_retire(self._folder / kept.name))
+                self._ours.remove(kept)
+            except OSError as error:
+                failures.append((self._folder / kept.name, error))
+        for path in list(self._litter):
+            try:
+                _remove(path)
+                self._litter.remove(path)
+            except OSError as error:
+                failures.append((path, error))
+        new = [(path, error) for path, error in failures if path.name not in self._failed]
+        self._failed.update(path.name for path, _ in new)
+        return [f"Checkpoint could not prune {path} ({error}). It tries again at the next save." for path, error in new]
+
+    def _scan(self) -> None:
+        known, self._ours, self._linked = {kept.name: kept for kept in self._ours}, [], set()
+        for item in sorted(os.scandir(self._folder), key=lambda item: store.serial_of(item.name)):
+            if item.is_symlink():  # The user has made it, so it stays, and so does what it points into.
+                with suppress(ValueError, IndexError, RuntimeError):
+                    self._linked.add(Path(item).resolve().relative_to(self._folder.resolve()).parts[0])
+            elif item.name in known:
+                self._ours.append(known[item.name])
+            elif store.serial_of(item.name):
+                with suppress(store.Damaged, CheckpointError, OSError):
+                    saved = store.Saved.open(Path(item))
+                    self._ours += [_entry(saved)] if saved.manifest[Manifest.RUN_ID] == self._run_id else []
+        self._best = {kept.is_best_by: kept for kept in self._ours}
+        self._until_scan, self._has_scanned = len(self._ours) // _SCAN_SHARE, True
+
+    def _surplus(self) -> list[_Kept]:
+        older = self._ours[: -self._keep]
+        return [kept for kept in older if kept.name not in self._linked and not self._is_needed(kept)]
+
+    def _is_needed(self, kept: _Kept) -> bool:
+        """Whether it is the newest finite one, or the best by some value, of those that are still there."""
+        finite = next((other for other in reversed(self._ours) if other.is_finite), kept)
+        heirs = [finite] * kept.is_finite + ([self._best[kept.is_best_by]] if kept.is_best_by else [])
+        return any(heir is kept or not (self._folder / heir.name).is_dir() for heir in heirs)
+
+
+def _entry(saved: store.Saved) -> _Kept:
+    is_best_by = store.best_of(saved) if saved.manifest[Manifest.IS_BEST] else None
+    return _Kept(saved.path.name, is_best_by, saved.manifest[Manifest.FINITE])
+
+
+def _written_by_us(path: Path) -> tuple[list[Path], bool]:
+    """What we wrote in a checkpoint, each folder after its files, and whether that is all. A link is never ours."""
+    files = {File.MANIFEST, *store.Saved.open(path).manifest[Manifest.FILES]}
+    ours, is_all = [], True
+    for folder_name, folders, names in os.walk(path, topdown=False):
+        for item in (Path(folder_name, name) for name in (*names, *folders)):
+            name = item.relative_to(path).as_posix()
+            is_ours = not item.is_symlink() and (name in files or name in (File.HISTORY, File.SHARDS))
+            ours += [item] if is_ours else []
+            is_all &= is_ours
+    return sorted(ours, key=lambda item: item == path / File.MANIFEST), is_all
+
+
+def _retire(path: Path) -> Path:
+    """Rename it first, so that half a checkpoint is never taken for a damaged one."""
+    if path.is_symlink() or not path.exists():
+        return folder.partial(path)
+    try:
+        if _written_by_us(path)[1]:
+            return path.rename(folder.partial(path))
+    except store.Damaged as fault:
+        raise OSError(str(fault)) from None
+    names = (f"left-in-{path.name}{f'-{number}' if number else ''}" for number in itertools.count())
+    return path.rename(next(aside for name in names if not os.path.lexists(aside := path.with_name(name))))
+
+
+def _remove(path: Path) -> None:
+    if not path.name.startswith(File.PARTIAL):
+        with suppress(store.Damaged):
+            for item in _written_by_us(path)[0]:
+                if not item.is_dir():
+                    item.unlink()
+                elif not any(item.iterdir()):
+                    item.rmdir()
+    elif path.exists():
+        shutil.rmtree(path)

@@ -1,0 +1,72 @@
+"""Noticing that a step or an op talks to the other ranks in a turn in which they cannot answer."""
+
+import dataclasses
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ...base.errors import PipeError
+from ...core.context.active_run import ActiveRun
+from ...core.engine.chains import Wire
+from ...core.engine.error_notes import piece_in
+from ...core.piece.piece import Driver
+from ...core.piece.slot import label_of
+
+_CURE = (
+    "Give every rank the same number of batches, all of one size: use drop_last=True, or a DistributedSampler if it "
+    "may repeat samples. If each rank has its own data, cut all to the same length."
+)
+
+
+class CollectiveGuard:
+    """Looks at each call of ``torch.distributed`` and ``context.gather`` in a batch, before it can hang.
+
+    Attributes:
+        has_seen_one: Whether the user's code has made a call in which all ranks take part.
+    """
+
+    def __init__(self, run: ActiveRun, idle_ranks: Callable[[], list[int] | None]) -> None:
+        """``idle_ranks`` gives those that have no batch in this turn, or None if all are known to have a full one."""
+        self._run, self._idle_ranks = run, idle_ranks
+        self._thread: int | None = None  # the one that is in a guarded call
+        self._is_called_when_idle = self.has_seen_one = False
+
+    def around(self, inner: Wire, is_called_when_idle: bool) -> Wire:
+        def call(*args: Any) -> Any:
+            self._thread, self._is_called_when_idle = threading.get_ident(), is_called_when_idle
+            self._run.before_gather = self.look
+            try:
+                return inner.call(*args)
+            finally:
+                self._thread = self._run.before_gather = None
+
+        return dataclasses.replace(inner, call=call)
+
+    def look(self, name: str, arguments: Mapping[str, Any]) -> None:
+        if self._thread != threading.get_ident():
+            return
+        group = arguments.get("group")
+        takes_all = (group is None or group is dist.group.WORLD) and "send" not in name and "recv" not in name
+        self.has_seen_one |= takes_all
+        idle, piece = self._idle_ranks(), _innermost_piece()
+        if idle is None or piece is None:
+            return
+        if idle and not (self._is_called_when_idle or isinstance(piece, Driver) or getattr(piece, "every_turn", False)):
+            raise PipeError(f"{label_of(piece)} calls {name}, but rank {idle[0]} has no batch in this turn. {_CURE}")
+        tensor = arguments.get("tensor", arguments.get("input_tensor"))
+        if takes_all and name.startswith("all_gather") and isinstance(tensor, Tensor):
+            shapes = self._run.ranks.gather(tuple(tensor.shape))
+            expected = [tuple(part.shape) for part in arguments.get("tensor_list") or ()]
+            if len(set(shapes)) > 1 and shapes != expected:
+                raise PipeError(f"{label_of(piece)} calls {name} on tensors of different shapes: {shapes}. {_CURE}")
+
+
+def _innermost_piece() -> Any:
+    frame = inspect.currentframe()
+    while frame is not None and (piece := piece_in(frame)) is None:
+        frame = frame.f_back
+    return piece if frame else None

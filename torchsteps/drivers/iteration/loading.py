@@ -1,0 +1,109 @@
+"""Getting the next batch, also when a signal has killed the loader's workers."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Final
+
+from ...core.context.active_run import ActiveRun
+from ...core.results.state import Loop
+from ...data.cursor import DataCursor, GaveUp
+
+END: Final = object()  # in place of a batch: the data has no more
+INTERRUPTED: Final = object()  # a signal has kept this rank, or another, from loading one
+_GRACE_SECONDS = 1.0
+
+
+class Loading:
+    """Reads from a cursor. A load that a signal interrupts is undone, so that the run can be saved as it was before.
+
+    Attributes:
+        next: Takes the cursor's iterator and ``END``. For data without workers it is Python's own.
+        may_be_interrupted: Whether the latest load could have been, on any rank. They must then wait for each other
+            before they use their batches.
+    """
+
+    def __init__(self, run: ActiveRun, loop: Loop, cursor: DataCursor) -> None:
+        self.run, self.loop, self.cursor = run, loop, cursor
+        self.next = self._plain_next = run.timed(next, loop.prefix, "data")
+        self.may_be_interrupted = False
+        self._open = run.timed(cursor.open, loop.prefix, "data")
+        self._mark: Any = None
+        self._failure: Exception | None = None
+        self._guarded = self._marks = self._retried = self._is_prepared = False
+
+    def prepare(self, cleanup: ExitStack) -> None:
+        cleanup.callback(self._drop_dead_workers)
+
+    def begin_pass(self) -> None:
+        """An iterator may be left from an earlier ``run()``. If one rank has lost its own, all must open again."""
+        if not self._is_prepared:
+            self._is_prepared = True
+            if not any(self.run.ranks.gather(self.cursor.iterator is None)):
+                self._choose(opened=False)
+            elif self.cursor.iterator is not None:
+                self.cursor.drop_workers()
+
+    def open(self) -> Any:
+        """Begin a cycle, or find the place in one. Returns the iterator."""
+        run = self.run
+        self._mark = self.cursor.mark(run.ranks, with_position=run.saver is not None)
+        self._failure = self._open(run.ranks, self.loop, run.saver is not None, self._gives_up)
+        self._choose(opened=True)
+        return self.cursor.iterator
+
+    def _choose(self, opened: bool) -> None:
+        self._guarded = self.cursor.may_have_workers
+        ranks, is_saved = self.run.ranks, self.run.saver is not None
+        self._marks = is_saved and ranks.size > 1 and any(ranks.gather(self._guarded))
+        self.may_be_interrupted = opened or self._marks
+        self.next = self._first_next if opened else self._next_chosen()
+
+    def _next_chosen(self) -> Callable[..., Any]:
+        return self._guarded_next if self._guarded or self._marks else self._plain_next
+
+    def _first_next(self, iterator: Any, end: Any) -> Any:
+        failure, self._failure, self.next = self._failure, None, self._second_next
+        if failure is not None:
+            raise failure
+        try:
+            return self._plain_next(iterator, end)
+        finally:
+            if self._guarded:
+                self.run.signals.watch_workers()  # Only now has a generator surely started them.
+
+    def _second_next(self, iterator: Any, end: Any) -> Any:
+        self._mark, self.may_be_interrupted, self.next = None, self._marks, self._next_chosen()
+        return self.next(iterator, end)
+
+    def _guarded_next(self, iterator: Any, end: Any) -> Any:
+        if self._marks:
+            self._mark = self.cursor.mark(self.run.ranks, with_position=True)
+        self.run.signals.raise_if_workers_died()
+        return self._plain_next(iterator, end)
+
+    def _can_stop(self) -> bool:
+        return not (self.run.records.in_record or self.run.is_inner)
+
+    def _gives_up(self) -> bool:
+        return self._can_stop() and self.run.stops.signal is not None
+
+    def is_interruption(self, error: BaseException) -> bool:
+        """Whether a signal is the cause of an error in loading, and the load can be undone."""
+        run = self.run
+        can_undo = self.may_be_interrupted or (self._guarded and run.ranks.size == 1)
+        if not (isinstance(error, Exception) and can_undo) or self._retried:
+            return False
+        has_died = "DataLoader worker (pid" in str(error) or isinstance(error, (ConnectionError, EOFError))
+        return isinstance(error, GaveUp) or (self._guarded and run.signals.has_come(_GRACE_SECONDS * has_died))
+
+    def undo(self) -> None:
+        """All ranks call this after an interruption. It stops the run, or where none can stop, has the load redone."""
+        self.cursor.rewind(self.run.ranks, self._mark)
+        self._retried = True  # With new workers, another error is the data's own.
+        if self._can_stop():
+            self.run.stops.sync()
+            self.run.stop_here()
+
+    def _drop_dead_workers(self) -> None:
+        if self._guarded and self.run.signals.ends_the_process:
+            self.cursor.drop_workers()

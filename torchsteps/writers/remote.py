@@ -1,0 +1,148 @@
+"""Talking to a tracker's server from a thread, so that training never waits for it."""
+
+import copy
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from typing_extensions import override
+
+from ..base.errors import warn
+from ..core.context.context import running
+from ..core.results.history import History
+from ..core.results.values import Record
+from .entry import Entry
+from .log import Log
+
+_MOST_WAITING = 1000  # records; more are left out, and their numbers made up from the history
+_SILENT_SECONDS = 30.0  # until a warning
+_LAST_SECONDS, _SIGNAL_SECONDS = 10.0, 2.0  # how long the end of a run waits for one answer; longer if a log is open
+_CONTEXT = ("run_id", "records", "epoch", "epochs", "step", "finished", "error", "dry", "rank", "world_size")
+
+
+class RemoteLog(Log):
+    """The thread works on a copy of the writer, and sees the run as it was when each job was given."""
+
+    def __init__(self, writer: Any, *options: Any) -> None:
+        super().__init__(copy.copy(writer), *options)
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._given = self._done = 0
+        self._since = 0.0  # when the job under way began
+        self._warnings: list[str] = []
+        self._has_gap = self._is_late = self._is_abandoned = False
+        self._thread = threading.Thread(target=self._work, name="torchsteps-tracker", daemon=True)
+        self._thread.start()
+
+    @override
+    def tick(self) -> None:
+        while self._warnings:
+            warn(self._warnings.pop(0))
+        if self._given == self._done:
+            (self._fill_a_gap if self._has_gap else super().tick)()
+        elif not self._is_late and time.monotonic() - self._since > _SILENT_SECONDS:
+            self._is_late = True
+            warn(f"The server of {self.writer!r} has not answered for {_SILENT_SECONDS:g} s. The training continues.")
+
+    def _fill_a_gap(self) -> None:
+        """Opening the log again makes up what was left out."""
+
+        def reopen() -> None:
+            if self.is_open:
+                self.writer.flush()
+                self.writer.close()
+                self.is_open = False
+                self.open()
+
+        self._has_gap = False
+        self.do(reopen, needs_history=True)
+
+    @override
+    def wants(self, index: int) -> bool:
+        self._has_gap |= self._given - self._done >= _MOST_WAITING
+        return not self._has_gap and (self._given > self._done or super().wants(index))
+
+    @override
+    def entry_of(self, record: Record) -> Entry:
+        entry = super().entry_of(record)
+        _ = entry.images, entry.histograms  # Made now, as the tensors and figures will change.
+        return entry
+
+    @override
+    def do(self, action: Callable[[], None], draws: bool = True, needs_history: bool = False) -> None:
+        history = None
+        if needs_history:
+            history = History()
+            history.load_state_dict(running.run.state.history.state_dict())
+        if self._given == self._done:
+            self._since = time.monotonic()
+        self._given += 1
+        self._jobs.put(
+            (action, SimpleNamespace(**{name: getattr(running.context, name) for name in _CONTEXT}), history)
+        )
+
+    @override
+    def end(self) -> None:
+        if self._has_gap:
+            self._fill_a_gap()
+        super().end()
+        self._jobs.put(None)
+        patience = _SIGNAL_SECONDS if running.run.stops.signal else _LAST_SECONDS * (6 if self.is_open else 1)
+        try:
+            while self._done < self._given and time.monotonic() - self._since < patience:
+                time.sleep(0.01)
+        finally:
+            self._is_abandoned = self._done < self._given
+        if self._is_abandoned:
+            self._warnings.append(
+                f"The server of {self.writer!r} does not answer, so its log may be incomplete. Once it does, call "
+                "run() again or restart the script with its Checkpoint, and the missing numbers are added."
+            )
+        while self._warnings:
+            warn(self._warnings.pop(0))
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None and not self._is_abandoned:
+            action, running.context, history = job
+            self.history = history or self.history
+            with _own_random_numbers():
+                warning = self.attempt(action)
+            self._warnings += [warning] if warning else []
+            self._since = time.monotonic()
+            self._done += 1
+
+
+_own = threading.local()
+_users = 0
+_lock = threading.Lock()
+_SHARED = {
+    name: item for name, item in vars(random).items() if isinstance(getattr(item, "__self__", None), random.Random)
+}
+
+
+def _by_thread(name: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own = getattr(_own, "random", None)
+        return (_SHARED[name] if own is None else getattr(own, name))(*args, **kwargs)
+
+    return call
+
+
+@contextmanager
+def _own_random_numbers() -> Iterator[None]:
+    """Clients draw from Python's global generator, as for the pause before a retry, which the run must not notice."""
+    global _users
+    _own.random = getattr(_own, "random", None) or random.Random()
+    with _lock:
+        _users += 1
+        vars(random).update({name: _by_thread(name) for name in _SHARED})
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            vars(random).update({} if _users else _SHARED)
