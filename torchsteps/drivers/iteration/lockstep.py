@@ -129,7 +129,8 @@ class Lockstep:
         if self.run.stops.requested_somewhere:
             self.run.stops.sync()
         self.run.loop.idle = False
-        if self._with_buffers and self.run.loop.stepped:
+        stop = self.run.stops.agreed
+        if self._with_buffers and (self.run.loop.stepped or (stop is not None and stop.final)):
             self._share_buffers()
 
     def align(self) -> None:
