@@ -21,8 +21,8 @@ class Learn(ts.steps.Train):
 class Timed(ts.Checkpoint):
     """Notes how long each save stalls training, and how long until it is on disk."""
 
-    def __init__(self, folder, times):
-        super().__init__(folder)
+    def __init__(self, folder, times, **options):
+        super().__init__(folder, **options)
         self.times = times
 
     def _save(self, writer):
@@ -74,18 +74,25 @@ def stall(folder, rounds):
 class Counts(ts.Driver):
     """Counts a step with no work, to reach a million quickly."""
 
+    def __init__(self, names):
+        super().__init__()
+        self.names = [f"value {number}" for number in range(names)]
+
     def forward(self, module, batch):
         self.context.count_step(0.5)
+        for name in self.names:
+            self.context.log(name, 0.5)
 
 
-def growth(folder, steps):
+def growth(folder, title, steps, saves, names=0, keep=2):
     times = []
-    run = Learn() | Counts() | ts.Iteration(nn.Linear(100, 100), None, batches=steps // 100) | ts.Epoch(100)
-    (run | Timed(folder / "long", times)).run(verbose=False)
-    print(f"A small model, saved every {steps // 100:,} steps")
-    for label, part in (("first", times[:20]), ("last", times[-20:])):
-        stalls, totals = zip(*part, strict=True)
-        print(f"  {label:5} fifth of {steps:,} steps: stall {spread(stalls)}, on disk {spread(totals)}")
+    run = Learn() | Counts(names) | ts.Iteration(nn.Linear(100, 100), None, batches=steps // saves) | ts.Epoch(saves)
+    (run | Timed(tempfile.mkdtemp(dir=folder), times, keep=keep)).run(verbose=False)
+    print(f"A small model, {title}: {steps:,} steps and {saves:,} saves")
+    first, last = (list(zip(*part, strict=True)) for part in (times[: saves // 10], times[-saves // 10 :]))
+    for label, before, after in zip(("stall", "on disk"), first, last, strict=True):
+        ratio = statistics.median(after) / statistics.median(before)
+        print(f"  {label:8} first tenth {spread(before)}, last tenth {spread(after)}, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":
@@ -97,4 +104,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as temporary:
         stall(Path(temporary), arguments.rounds)
-        growth(Path(temporary), arguments.steps)
+        growth(temporary, "a long run", arguments.steps, 200)
+        growth(temporary, "100 logged names", arguments.steps // 10, 200, names=100)
+        growth(temporary, "all checkpoints kept", arguments.steps // 200, arguments.steps // 200, keep=10**6)
