@@ -71,6 +71,18 @@ def test_the_store_of_a_process_group():
         torch.distributed.destroy_process_group()
 
 
+def test_collective_calls_are_seen():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    seen, value = [], torch.ones(1)
+    try:
+        with torch_private.before_collectives(lambda name, arguments: seen.append((name, arguments["tensor"]))):
+            torch.distributed.all_reduce(value)
+        torch.distributed.all_reduce(value)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert seen == [("all_reduce", value)]
+
+
 def test_state_that_is_missing_is_refused():
     import torchsteps as ts
 
