@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import warnings
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
 import torchsteps as ts
+from torchsteps.core.piece.slot import role
 
 
 class Learn(ts.steps.Train):
@@ -23,6 +25,7 @@ class Check(ts.steps.Eval):
     forward = Learn.forward
 
 
+@role(only_observes=True)  # It stands for a signal, so a resume must not bring its count back.
 class StopAt(ts.Op):
     """Stops at the nth batch boundary of this run(), and counts them all in ``seen``."""
 
@@ -104,7 +107,9 @@ def with_stops(build, folder, stops, **options):
         run, module = build()
         if number:
             ts.seed(1000 + number)  # A resume must not lean on the script's own seed.
-        report = (run | StopAt(stop) | ts.Checkpoint(folder, **options)).run(verbose=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*began with the seed")
+            report = (run | StopAt(stop) | ts.Checkpoint(folder, **options)).run(verbose=False)
         if report.stop_reason != "test":
             break
     return outcome(report, module)

@@ -22,6 +22,11 @@ FOREIGN = re.compile(
     r"|[/.](schedulers/\d+|scheduler)'\]\['(?!total|steps|original|scheduler'\] =|class)"
     r"|\['(experiment|settings)'\]\['[^']*/(optimizers|by_hand)/\d+'\]\['(?!class|tensors)"
 )
+# What was added since. The first release passes over these keys.
+ADDED = re.compile(
+    r"manifest\.json\['(seed|schedules|data_samples)'\]|\.pt\['(attributes|forms|gradients)'\]|\['prints'\]"
+    r"|\['opening'\]\['attributes'\]|config\.json\['(checkpoint_also|checkpoint_ignore|reread|set_epoch)'\]"
+)
 
 
 def differences(found, known, tolerance, path="outcome"):
@@ -43,7 +48,8 @@ def assert_same_names(name, fresh, stored):
     now, then = names_in(fresh), names_in(stored)
     if make.versions() != running.expected(name)["versions"]:
         now, then = ({line for line in lines if not FOREIGN.search(line)} for lines in (now, then))
-    assert {"lost": sorted(then - now), "new": sorted(now - then)} == {"lost": [], "new": []}
+    new = sorted(line for line in now - then if not ADDED.search(line))
+    assert {"lost": sorted(then - now), "new": new} == {"lost": [], "new": []}
 
 
 @pytest.fixture

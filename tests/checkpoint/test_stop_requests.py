@@ -262,3 +262,31 @@ def test_a_second_ctrl_c_does_not_wait_for_a_write_and_the_next_run_does(tmp_pat
     waited, found = alone(second_ctrl_c_during_a_slow_write, tmp_path)
     assert waited < 3 and found == unbroken(simple)[0]
     assert [path.name[-7:] for path in sorted(tmp_path.glob("*checkpoint*"))] == ["-step-6", "step-12"]
+
+
+class KillsAtTheStart(Noisy):
+    """Signals the group while the loader starts its workers. One of them is slow to die."""
+
+    def __getitem__(self, index):
+        time.sleep(60)
+
+    @staticmethod
+    def start(worker):
+        if worker == 0:
+            signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), os._exit(1)))
+            os.killpg(0, signal.SIGTERM)
+
+
+class SlowEnd(ts.Op):
+    def teardown(self):
+        time.sleep(1)
+
+
+def killed_at_the_start(folder):
+    data = DataLoader(KillsAtTheStart(22), 4, num_workers=3, worker_init_fn=KillsAtTheStart.start)
+    return quiet(simple(lambda: data)[0] | SlowEnd() | ts.Checkpoint(folder))
+
+
+@pytest.mark.slow
+def test_workers_that_die_one_by_one_as_they_start(tmp_path):
+    assert alone(killed_at_the_start, tmp_path).code == 143

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -45,6 +46,11 @@ def valid():
     return {"valid": Check() | ts.Iteration(nn.Linear(4, 3), loader())}
 
 
+def with_rate(rate):
+    model = nn.Linear(4, 3)
+    return Learn() | ts.Optimize(torch.optim.SGD(model.parameters(), rate)) | ts.Iteration(model, loader())
+
+
 PIPES = {
     "rank 0 has valid: Iteration": lambda: {"train": stage(), **({} if rank() else valid())} | ts.Epoch(1),
     "rank 1 has Epoch(epochs=2)": lambda: stage() | ts.Epoch(1 + rank()),
@@ -52,6 +58,7 @@ PIPES = {
     "under Every(3)": lambda: stage() | {"check": ts.Every(2 + rank(), valid()["valid"])},
     "rank 1 has EarlyStop(monitor=loss": lambda: ts.pipe(stage(), ts.Epoch(1), *[ts.EarlyStop("loss", 1)] * rank()),
     "rank 1 has a tensor (4, 4) torch.float32 in stage 'train'": lambda: stage(width=3 + rank()),
+    "rank 1 has lr=0.2 in its SGD": lambda: with_rate(0.1 + rank() / 10),
     "allowed": lambda: ts.pipe(stage(), ts.Epoch(1), *[ts.Log(), ts.Every(2, print), ts.Monitor()] * rank()),
 }
 
@@ -65,6 +72,20 @@ def test_pipes_that_differ_are_shown_before_the_first_batch():
         assert list(found.pop("allowed")) == ["loss"]
         for words, raised in found.items():
             assert raised.kind == "PipeError" and words in raised.text and "raised in" not in raised.text
+
+
+def warnings_on_data(sharded):
+    model = nn.Linear(4, 3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        quiet(Check() | ts.Iteration(model, loader(20 + 8 * rank()), sharded=sharded) | ts.Epoch(2))
+    return [str(warning.message) for warning in caught]
+
+
+def test_data_that_differs_is_not_shared_out_in_silence():
+    first, second = on_ranks(2, each, warnings_on_data, [None, True])
+    assert len(first[None]) == 1 and "[5, 7] batches" in first[None][0] and "sharded=True" in first[None][0]
+    assert first[True] == second[True] == second[None] == []
 
 
 class Contrastive(Learn):
@@ -96,6 +117,7 @@ def skips_its_own_optimizer():
 
 TALKING = {
     "no batch": lambda: stage(loader(20), Contrastive()),
+    "no batch, before another stage": lambda: ts.pipe({"train": stage(loader(20), Contrastive()), **valid()}),
     "no batch in the first turn": lambda: stage(loader(4), Contrastive()),
     "no batch, no length": lambda: stage(lambda: (batch for batch in loader(20)), train_step(reduces), accumulate=2),
     "no batch in an op": lambda: stage() | (lambda output: dist.barrier()),

@@ -33,6 +33,7 @@ class Manifest:
     FORMAT, RUN_ID, RANKS, EPOCH, STEP, METRICS = "format", "run_id", "ranks", "epoch", "step", "metrics"
     STOP_REASON, FINITE, BEST, IS_BEST, STAGES = "stop_reason", "finite", "best", "is_best", "stages"
     MODULES, EXPERIMENT, SETTINGS, FILES, SHA256 = "modules", "experiment", "settings", "files", "sha256"
+    SCHEDULES, SEED, DATA_SAMPLES, NEW_DATA, BEST_SINCE = "schedules", "seed", "data_samples", "new_data", "best_since"
 
 
 class State:
@@ -40,6 +41,7 @@ class State:
 
     RUN, PIECES, OBJECTS, PARAMETERS, METRICS = "run", "pieces", "objects", "parameters", "metrics"
     MODULES, SWITCHES, PROGRESS = "modules", "switches", "progress"
+    ATTRIBUTES, FORMS, GRADIENTS, DEVICES = "attributes", "forms", "gradients", "devices"
 
 
 class Tag:
@@ -51,11 +53,22 @@ class Tag:
     DEQUE, SET, FROZENSET, SHARD = "deque", "set", "frozenset", "shard"
 
 
+class Packed:
+    """How the values of plain attributes are marked."""
+
+    ENTRY, KNOWN, METHOD, PLAIN, TUPLE, FROZENSET, ENUM = "@", "known", "method", "plain", "tuple", "frozenset", "enum"
+    TENSOR, SMALL_TENSOR, ARRAY, OBJECT_ARRAY, SCALAR = "tensor", "small", "array", "objects", "scalar"
+    GENERATOR, BYTEARRAY, NAMED_TUPLE, OBJECT = "generator", "bytearray", "namedtuple", "object"
+    TORCH, PYTHON, LEGACY_NUMPY = "torch", "python", "RandomState"  # generators; NumPy's others go by their class
+    SET, BUFFER, OPTIONAL, DELETE, FILL = "set", "buffer", "optional", "delete", "fill"  # what the run did
+
+
 class Setting:
     """What a resume compares, besides the arguments of optimizers and schedulers."""
 
     CLASS, TENSORS, LAZY, BATCHES, BATCH_SIZE = "class", "tensors", "lazy", "batches", "batch size"
     ACCUMULATE, LENGTH_IN_BATCHES, LENGTH_IN_SAMPLES = "accumulate", "data length in batches", "data length in samples"
+    RATES = "rates"
 
 
 class Random:
@@ -79,6 +92,12 @@ class Piece:
 ATTRIBUTES = ("module", "criterion", "optimizer", "optimizers", "scheduler", "schedulers", "metric", "function")
 EXTRA_STATE, METRIC_STATES, BRANCH = "_extra_state", "_metric_states", "[{}]"
 
+OUTSIDE = "outside"  # begins the names of what code reaches by a variable, and of what Checkpoint(also=) names
+PACK = Fields("tree", "bytes", "tensors", "others")
+ATTRIBUTE_STATE = Fields("pack", "pieces")
+DEVICES = Fields("home", "places")
+SCHEDULE = Fields("total", "position", "steps", "sums", "settings")
+
 UNSAVED = "unsaved"  # in File.RUN, until the run has its first checkpoint
 BEST = Fields("name", "mode", "value")
 MODULE_ENTRY = Fields("file", "same_as", "in_state")
@@ -96,6 +115,7 @@ POSITION = Fields(
 LOSSES, BARE_TENSORS = POSITION.names[-1], "tensors"
 CURSOR = Fields("cycle", "taken", "before", "stride", "batch_size", "seed", "opening", "marks", "source")
 DATA, DATA_POSITION = "data", "position"
+DATA_ATTRIBUTES, BATCH_PRINTS = "attributes", "prints"
 CYCLE_START = Fields("own", "shared", DATA)
 
 OPTIMIZE_WINDOW, SCHEDULE_TOTAL, SCHEDULE_ORIGINAL = "window", "total", "original"

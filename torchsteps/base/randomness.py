@@ -15,6 +15,7 @@ from .keys import Random
 RandomState = dict[str, Any]
 
 _last_seed: int | None = None
+_own_seed: int | None = None
 
 
 def seed(n: int) -> None:
@@ -26,10 +27,10 @@ def seed(n: int) -> None:
     >>> torch.equal(torch.rand(1), first)
     True
     """
-    global _last_seed
+    global _last_seed, _own_seed
     if check_count("The seed", n, least=0) >= 2**64:
         raise PipeError(f"The seed must be below 2**64, not {n}.")
-    _last_seed = int(n)
+    _last_seed, _own_seed = int(n), None
     seed_host(_last_seed)
     torch.manual_seed(_last_seed)
 
@@ -37,6 +38,19 @@ def seed(n: int) -> None:
 def last_seed() -> int | None:
     """The argument of the latest :func:`seed`, unless torch was seeded otherwise since."""
     return _last_seed if _last_seed == torch.initial_seed() else None
+
+
+def seed_for_user(n: int) -> None:
+    """Seed with a number that :func:`chosen_seed` does not give."""
+    global _own_seed
+    seed(n)
+    _own_seed = n
+
+
+def chosen_seed() -> int | None:
+    """The seed that the script has given torch, in whichever way. One that torch draws itself is far above 2**32."""
+    current = torch.initial_seed()
+    return current if (current == _last_seed or current < 2**32) and current != _own_seed else None
 
 
 def seed_host(n: int) -> None:

@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from . import randomness
+from .tensors import is_array
 
 DATA = (DataLoader, Dataset, Sampler)
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -151,26 +152,36 @@ def _unnamed(thing: Any) -> Iterator[tuple[str, Any]]:
         yield from (("<closure>", item) for item in (*(thing.__closure__ or ()), thing.__defaults__))
         for name, item in globals_of(thing).items():
             if isinstance(item, types.ModuleType):
-                own = vars(item) if _is_users(item.__name__) else {}
+                own = vars(item) if is_users(item.__name__) else {}
                 yield from ((f"{name}.{key}", own[key]) for key in thing.__code__.co_names if key in own)
-            elif _is_users(thing.__module__) or not callable(item):
+            elif is_users(thing.__module__) or not callable(item):
                 yield name, item
     elif isinstance(thing, WRAPPERS):
         yield from (("<bound>", item) for item in gc.get_referents(thing))
     else:
         kinds = thing.__mro__ if isinstance(thing, type) else type(thing).__mro__
-        yield from ((kind.__name__, kind) for kind in kinds if _is_users(kind.__module__))
+        yield from ((kind.__name__, kind) for kind in kinds if is_users(kind.__module__))
 
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
     """The global variables that a function names, unless it is Python's, torch's or ours."""
-    if _is_given(function.__module__):
+    if is_given(function.__module__):
         return {}
-    names, codes = set(), [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-        names |= {item.argval for item in dis.get_instructions(code) if item.opname.endswith("_GLOBAL")}
-    return {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
+    names = _global_names(function.__code__)
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> list[str]:
+    return sorted({item.argval for item in instructions(code) if item.opname.endswith("_GLOBAL")})
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of the code, and of all functions and comprehensions in it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from instructions(constant)
 
 
 @contextmanager
@@ -239,10 +250,14 @@ def is_open(found: Found) -> bool:
         return False
     if issubclass(kind, (*_NAMESPACES, *DATA)) or hasattr(kind, "load_state_dict") or is_ours(found.thing):
         return True
-    if _is_users(kind.__module__) or any(map(randomness.is_generator, attributes(found.thing).values())):
+    if is_users(kind.__module__) or any(map(_is_state, attributes(found.thing).values())):
         return True
     found.vetted = found.vetted or not holds_anything_live(found.thing)
     return found.vetted
+
+
+def _is_state(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_array(value) or randomness.is_generator(value)
 
 
 def is_helper(found: Found) -> bool:
@@ -260,7 +275,11 @@ def holds_anything_live(root: Any) -> bool:
         kind = type(found.thing)
         return issubclass(kind, CONTAINERS) or (_can_hold(kind) and not issubclass(kind, _KNOWN))
 
-    return any(_package(type(found.thing).__module__).lstrip("_") in _LIVE for found in search(root, enters))
+    return any(is_live(found.thing) for found in search(root, enters))
+
+
+def is_live(thing: Any) -> bool:
+    return _package(type(thing).__module__).lstrip("_") in _LIVE
 
 
 def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False, long: float = 10_000) -> Iterator[Found]:
@@ -273,7 +292,7 @@ def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False, long: flo
 
     def enters(found: Found) -> bool:
         if isinstance(found.thing, type):
-            return _is_users(found.thing.__module__)
+            return is_users(found.thing.__module__)
         return not left_out(found) and (isinstance(found.thing, (types.FunctionType, *WRAPPERS)) or is_open(found))
 
     seen: dict[int, Found] = {}
@@ -302,13 +321,15 @@ def _package(module: str | None) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_given(module: str | None) -> bool:
+def is_given(module: str | None) -> bool:
+    """Whether a module of this name is Python's, torch's or ours."""
     return _package(module) in _PYTHON or _package(module) in ("torch", "torchsteps")
 
 
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
+    """Whether a module of this name is the user's own code."""
     package = _package(module)
-    if _is_given(module):
+    if is_given(module):
         return False
     files = (getattr(sys.modules.get(name), "__file__", None) for name in (str(module), package))
     # A script is the user's even where a launcher or a kernel stands in for it.

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import numbers
+import sys
 import zlib
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -161,9 +162,47 @@ def raw_bytes(tensor: Tensor) -> Any:
 
 
 def checksum(tensor: Tensor) -> int:
+    """A number that tells a tensor's values from others, within one process. A large one is summed where it is."""
     dense = local(tensor.detach())
-    dense = (dense.dequantize() if dense.is_quantized else dense.to_dense()).cpu().contiguous()
-    return zlib.crc32(raw_bytes(dense)) if dense.numel() else 0
+    dense = (dense.dequantize() if dense.is_quantized else dense.to_dense()).resolve_conj().resolve_neg().contiguous()
+    if dense.nbytes < 2**18:
+        dense = dense.cpu()
+        return zlib.crc32(raw_bytes(dense)) if dense.numel() else 0
+    data = (dense.clone() if dense.storage_offset() else dense).view(-1).view(torch.uint8)
+    whole = len(data) // 8168 * 8168
+    words = data[:whole].view(torch.int64).view(-1, 1021)  # Rows and columns together also tell the order.
+    return hash((checksum(words.sum(0)), checksum(words.sum(1)), checksum(data[whole:])))
+
+
+def spread(tensor: Tensor, count: int) -> Tensor:
+    """A copy of up to ``count`` elements from all over a tensor, on its device."""
+    tensor, size = local(tensor.detach()), local(tensor).numel()
+    if size <= count:
+        return tensor.flatten().clone()
+    places = torch.arange(count, device=tensor.device) * (size - 1) // (count - 1)
+    if tensor.is_contiguous():
+        return tensor.view(-1)[places]
+    return tensor[torch.unravel_index(places, tensor.shape)]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it has values, laid out in memory by strides."""
+    has_values = not (nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
+    return has_values and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a NumPy array. Whoever has one has imported NumPy."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """``tensor`` with the strides of ``other``, if they have one shape."""
+    comparable = type(tensor) is Tensor and is_dense(tensor) and is_dense(other) and not is_sharded(other)
+    if not comparable or tensor.shape != other.shape or tensor.stride() == other.stride():
+        return tensor
+    return torch.empty_like(other.detach(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def available(device: torch.device) -> torch.device:

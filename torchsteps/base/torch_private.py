@@ -1,5 +1,6 @@
 """The one home of torch's private names. If a release of torch lacks one, a public call takes its place."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -136,11 +137,25 @@ def version(tensor: Tensor) -> int:
         return checksum(tensor)
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """The functions that run around the module's forward and backward."""
+    tables = (table for name, table in vars(module).items() if name.endswith("ward_hooks") or "ward_pre_h" in name)
+    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+
+
+STEPPED = "_opt_called"  # A scheduler warns if it does not find this attribute on its optimizer.
+
+
 def has_plain_iterator(loader: DataLoader[Any]) -> bool:
     """Whether the loader reads its data as torch's own class does."""
     kind = type(loader)
     plain = _either(lambda: kind._get_iterator is DataLoader._get_iterator, kind is DataLoader)
     return bool(plain) and kind.__iter__ is DataLoader.__iter__
+
+
+def report_dead_workers() -> None:
+    """Set the handler of SIGCHLD that a loader sets once it has started its workers."""
+    _either(lambda: torch.utils.data._utils.signal_handling._set_SIGCHLD_handler(), None)
 
 
 def shared_store(group: Any) -> Any:
@@ -157,10 +172,14 @@ def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Itera
     functions, check = torch.distributed.distributed_c10d, "_rank_not_in_group"  # They all begin with that check.
 
     def replacing(name: str, original: Any) -> Any:
+        @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
+            caller: Any = sys._getframe(1)
+            while caller.f_code is call.__code__:  # type: ignore[attr-defined]  # Each stage has a watch of its own.
+                caller = caller.f_back
             if name != check:
                 watch(name, inspect.signature(original).bind(*args, **kwargs).arguments)
-            elif (caller := sys._getframe(1)).f_code.co_name.startswith(_COLLECTIVES):
+            elif caller.f_code.co_name.startswith(_COLLECTIVES):
                 watch(caller.f_code.co_name, caller.f_locals)
             return original(*args, **kwargs)
 

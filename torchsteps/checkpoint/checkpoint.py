@@ -1,16 +1,18 @@
 """The op that saves a run and resumes it."""
 
 import signal
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from typing_extensions import override
 
-from ..base import keys, torch_private
+from ..base import torch_private
 from ..base.errors import CheckpointError, PipeError, check_choice, check_count, check_positive, warn
-from ..base.keys import Manifest
+from ..base.keys import Manifest, State
+from ..changes.keeper import Keeper, check_also, check_ignore
+from ..changes.tracker import Loss
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
@@ -20,7 +22,8 @@ from ..drivers.iteration.iteration import Iteration, position_of
 from ..drivers.iteration.position import Position
 from ..ops import watch
 from ..storage import store
-from . import experiment, folder, incidental, restoring, snapshot
+from . import experiment, folder, forms, restoring, schedules, snapshot
+from .best import Best
 from .lock import Lock
 from .pruning import Pruner
 from .writing import Writer
@@ -33,20 +36,21 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(
 class _Memory:
     """What a ``Checkpoint`` knows of its folder from one ``run()`` to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper, self.best = keeper, Best()
         self.latest: str | None = None  # the checkpoint that the pipeline's state comes from, or went to
         self.serial = 0
         self.experiment: experiment.Traits = {}
         self.switches: dict[str, bool] = {}
-        self.changes = incidental.Changes()
-        self.best: float | None = None
-        self.is_best = False
+        self.forms: forms.Forms = {}
+        self.schedules: dict[str, Any] = {}
+        self.seed: int | None = None
         self.epoch = self.step = 0  # at the latest save
         self.seconds = 0.0
         self.mark: Any = None
 
 
-@role(same_on_ranks=("folder", "every", "minutes", "best", "mode", "resume"))
+@role(same_on_ranks=("folder", "every", "minutes", "best", "mode", "resume"), only_observes=True)
 class Checkpoint(Op):
     """Saves the run, so that starting the same script again gives the numbers of a run that never stopped.
 
@@ -62,6 +66,8 @@ class Checkpoint(Op):
         mode: ``"min"`` or ``"max"``: which way is better.
         resume: True resumes from the newest checkpoint, and refuses one from another experiment. ``"force"`` resumes
             all the same, with whatever fits. False starts a new run, and moves old checkpoints into a subfolder.
+        also: More to save, by name: any object, container, tensor, array or random generator, of any size.
+        ignore: Names, as a warning gives them, of state that does not matter. It is neither saved nor warned of.
 
     >>> first = (train | ts.Epoch(2) | ts.Checkpoint("runs/a")).run(verbose=False)
     >>> longer = (train | ts.Epoch(5) | ts.Checkpoint("runs/a")).run(verbose=False)
@@ -72,10 +78,12 @@ class Checkpoint(Op):
     goes_last = True
     placement = "copied"
     needs_records = True
-    run_only = ("_writer", "_stager", "_lock")
+    run_only = ("_writer", "_stager", "_lock", "_cleanup", "_failure")
     _writer: Writer | None = None
     _stager: snapshot.Stager
     _lock: Lock | None = None
+    _cleanup: ExitStack | None = None
+    _failure: Exception | None = None
 
     def __init__(
         self,
@@ -87,6 +95,8 @@ class Checkpoint(Op):
         best: str | None = None,
         mode: str = "min",
         resume: bool | Literal["force"] = True,
+        also: Mapping[str, Any] | None = None,
+        ignore: Iterable[str] = (),
     ) -> None:
         super().__init__()
         check_choice("mode", mode, ("min", "max"))
@@ -97,11 +107,11 @@ class Checkpoint(Op):
         self.keep = check_count("keep", keep)
         self.best = None if best is None else watch.check_name("best", best)
         self.mode, self.resume = mode, resume
-        self._memory = _Memory()
+        self._memory = _Memory(Keeper(check_also("also", also), check_ignore("ignore", ignore)))
 
     @override
     def after_copy(self) -> None:
-        self._memory = _Memory()
+        self._memory = _Memory(self._memory.keeper.fresh())
 
     def extra_repr(self) -> str:
         options = {"every": self.every, "minutes": self.minutes, "best": self.best}
@@ -113,9 +123,9 @@ class Checkpoint(Op):
     def between_batches(self) -> None:
         """Save if it is time, and raise if a write has failed."""
         writer, history = self._writer, running.run.state.history
+        if writer is not None and (writer.error is not None or writer.warnings or writer.losses):
+            self._wait(writer)
         self.save_if_due()
-        if writer is not None and (writer.error is not None or writer.warnings):
-            writer.wait()
         if self.best is not None and self.best not in history.columns and self.context.epoch:
             watch.require_possible(self, self.best, history.others)
 
@@ -128,13 +138,30 @@ class Checkpoint(Op):
         """:meta private:"""
         return self._writer is None or self._writer.joined.wait(seconds)
 
+    def before_teardowns(self) -> None:
+        """:meta private:"""
+        if self._writer is not None and running.run.at_rest and self._mark()[0] != (self._memory.mark or [None])[0]:
+            try:
+                self._memory.keeper.take_early()
+            except Exception as error:  # All pieces must still be torn down.
+                self._failure = error
+
+    def _wait(self, writer: Writer) -> None:
+        writer.wait()
+        self._warn_of(writer.losses)
+        writer.losses = []
+
+    def _warn_of(self, losses: list[Loss]) -> None:
+        if self.context.rank == 0 and (words := self._memory.keeper.words_on(losses)):
+            warn(words)
+
     def _is_due(self) -> bool:
         """All ranks know all that this goes by, so they decide alike without asking each other."""
         memory, context = self._memory, self.context
         if self.best is not None:
-            self._look_for_best(self.best)
+            memory.best.look(self.best, self.mode)
         return (
-            memory.is_best
+            memory.best.is_new
             or context.epoch != memory.epoch
             or (self.every is not None and context.step // self.every != memory.step // self.every)
             or (self.minutes is not None and context.elapsed - memory.seconds >= 60 * self.minutes)
@@ -150,14 +177,16 @@ class Checkpoint(Op):
         snapshot.require_saveable(inventory)
         for name, position in _positions(inventory).items() if context.rank == 0 and memory.latest is None else ():
             position.cursor.warn_if_inexact(position.loop.stage or name)
-        if memory.latest is None:
-            memory.experiment, memory.switches = experiment.describe(inventory), snapshot.switches(inventory)
         if self.best is not None:
             watch.begin(self.best)
-        if not context.dry:
+        if context.dry:
+            experiment.describe(inventory)  # It checks the pieces' resume_settings.
+        else:
             running.run.signals.hold(*_SIGNALS)
             try:
-                self._begin(self.folder.absolute(), inventory)
+                with ExitStack() as cleanup:
+                    self._begin(self.folder.absolute(), memory.keeper.begin(cleanup))
+                    self._cleanup = cleanup.pop_all()
             except BaseException:
                 if self._lock is not None:
                     self._lock.release()
@@ -165,8 +194,12 @@ class Checkpoint(Op):
 
     def _begin(self, path: Path, inventory: Inventory) -> None:
         run, context, memory = running.run, self.context, self._memory
+        if memory.latest is None:
+            memory.experiment, memory.switches = experiment.describe(inventory), snapshot.switches(inventory)
+            memory.forms, memory.seed = forms.describe(inventory), run.state.chosen_seed
+            memory.schedules = {name: schedules.describe(held) for name, held in schedules.find(inventory).items()}
+            memory.best.begin(_positions(inventory))
         self._on_first_rank(lambda: self._take_folder(path))
-        memory.changes.begin(inventory)
         saved = self._resume(path, inventory)
         self._on_first_rank(lambda: folder.name_run(path, context.run_id, is_saved=bool(memory.latest)))
         self._writer = Writer(path, self._lock, Pruner(path, self.keep, context.run_id), run.ranks, saved)
@@ -187,11 +220,15 @@ class Checkpoint(Op):
             if run.error is not None and not self.wait_for_other_ranks(_JOINING_SECONDS):
                 run.ranks.abandon_saving()
             if writer is not None:
-                writer.wait()
+                self._wait(writer)
+            if self._failure is not None:
+                raise self._failure
         except CheckpointError:
             self._memory.mark = None
             raise
         finally:
+            if self._cleanup is not None:
+                self._cleanup.close()
             if self._lock is not None:
                 self._lock.release(after=writer.done if writer else None)
         if self.best is not None:
@@ -202,7 +239,7 @@ class Checkpoint(Op):
         writer.done.wait()
         failure = writer.error
         if self.best is not None:
-            self._look_for_best(self.best)
+            self._memory.best.look(self.best, self.mode)
         if any(running.run.ranks.in_background().gather(failure is not None or self._mark() != self._memory.mark)):
             if failure is not None:
                 writer.error = None
@@ -211,10 +248,11 @@ class Checkpoint(Op):
 
     def _take_folder(self, path: Path) -> None:
         if store.is_checkpoint(path):
+            in_run = store.serial_of(path) > 0
+            newest = f"To resume from the newest checkpoint, give it {self.folder.parent}. " * in_run
             raise CheckpointError(
-                f"{self.folder} is one checkpoint, and Checkpoint needs the folder of a run. To resume from the newest "
-                f"checkpoint, give it {self.folder.parent}. To resume from this one, copy it into a new folder under a "
-                f"name like {store.checkpoint_name(1, 0)}, and give it that folder."
+                f"{self.folder} is one checkpoint, and Checkpoint needs the folder of a run. {newest}To resume from "
+                f"this one, copy it into a new folder under a name like {store.checkpoint_name(1, 0)}, and use that."
             )
         path.mkdir(parents=True, exist_ok=True)
         self._lock = Lock(path)
@@ -239,7 +277,7 @@ class Checkpoint(Op):
 
     def _resume(self, path: Path, inventory: Inventory) -> store.Saved | None:
         """Load the newest checkpoint, unless the pipeline is already there or further on."""
-        context, memory, state = self.context, self._memory, running.run.state
+        memory, state = self._memory, running.run.state
         # After an error, the ranks may not all have begun the same save.
         known = store.checkpoints(path), memory.latest, memory.serial
         paths, memory.latest, memory.serial = running.run.ranks.first(known)
@@ -260,57 +298,72 @@ class Checkpoint(Op):
             return None
         saved, damaged = store.choose(path, running.run.ranks)
         assert saved is not None
-        now = memory.experiment, context.world_size, inventory.distant
-        # The manifest describes rank 0, and another rank's own data may well have another length.
-        changes = running.run.ranks.first({} if memory.latest else experiment.differences(saved.manifest, *now))
-        self._allow(saved, changes)
-        memory.changes.note_loaded(restoring.restore(inventory, saved, changes, force=self.resume == "force"))
+        self._load(saved, inventory)
         if damaged:
             self._on_first_rank(lambda: folder.set_aside(path, damaged, "damaged"))
-        if not changes and saved.manifest[Manifest.RANKS] == context.world_size:
-            distant = {name: traits for name, traits in memory.experiment.items() if name in inventory.distant}
-            memory.experiment = distant | saved.manifest[Manifest.EXPERIMENT]
-        memory.best = self._best_so_far(saved)
-        memory.latest, memory.is_best = paths[0].name, False
+        memory.latest = paths[0].name
         return saved
 
-    def _best_so_far(self, saved: store.Saved) -> float | None:
-        """Starts of the run in between may have watched another value, or none."""
-        paths = store.checkpoints(saved.path.parent) if self.best is not None else []
-        for path in (path for path in paths if store.serial_of(path) <= store.serial_of(saved.path)):
-            with suppress(store.Damaged, CheckpointError):
-                other = store.Saved.open(path)
-                is_this_run = other.manifest[Manifest.RUN_ID] == self.context.run_id
-                if is_this_run and store.best_of(other) == (self.best, self.mode):
-                    return float(keys.BEST.unpack(other.manifest[Manifest.BEST])[-1])
-        return None
+    def _load(self, saved: store.Saved, inventory: Inventory) -> None:
+        memory, ranks, manifest = self._memory, running.run.ranks, saved.manifest
+        resume, held = restoring.Resume(inventory, saved, memory.keeper), schedules.find(inventory)
+        changes: dict[tuple[str, str], str] = {}
+        # The manifest describes rank 0, and another rank's own data may well have another length.
+        if not memory.latest and ranks.rank == 0:
+            now = memory.experiment, ranks.size, inventory.distant, resume.fitting_weights()
+            began = manifest.get(Manifest.SCHEDULES, {})
+            changes = schedules.differences(began, memory.schedules, held, resume.state[State.OBJECTS])
+            changes |= experiment.differences(manifest, *now)
+        changes = ranks.first(changes)
+        self._allow(saved, changes, [line for share in ranks.gather(resume.misfits(changes)) for line in share])
+        resume.apply(changes, held)
+        forms.note_loaded(memory.forms, resume.forms)
+        if not memory.latest:
+            self._compare_seeds(saved)
+            memory.best.note_data(saved, _positions(inventory), changes, memory.serial + 1)
+        if not changes and manifest[Manifest.RANKS] == ranks.size:
+            distant = {name: traits for name, traits in memory.experiment.items() if name in inventory.distant}
+            memory.experiment = distant | manifest[Manifest.EXPERIMENT]
+            memory.schedules |= manifest.get(Manifest.SCHEDULES, {})
+        memory.best.resume(saved, self.best, self.mode)
 
-    def _allow(self, saved: store.Saved, changes: dict[tuple[str, str], str]) -> None:
+    def _compare_seeds(self, saved: store.Saved) -> None:
+        memory, state = self._memory, running.run.state
+        now, memory.seed = memory.seed, saved.manifest.get(Manifest.SEED, state.seed)
+        if None not in (now, memory.seed) and now not in (memory.seed, state.seed) and self.context.rank == 0:
+            warn(
+                f"The run in {self.folder} began with the seed {memory.seed}, and this script has {now}. The resume "
+                "goes on with the saved run's weights and random numbers. For a new run, use another folder."
+            )
+
+    def _allow(self, saved: store.Saved, changes: dict[tuple[str, str], str], misfits: list[str]) -> None:
         context, ranks = self.context, saved.manifest[Manifest.RANKS]
         if running.run.state.has_begun and context.run_id != saved.manifest[Manifest.RUN_ID]:
             raise CheckpointError(
                 f"This pipeline has already trained, and {self.folder} holds another run. Give it another folder, or "
                 "build the pipe anew to go on from that run."
             )
+        differences = experiment.in_words([*changes.values(), *misfits])
+        if misfits and not changes and self.resume != "force":
+            raise CheckpointError(
+                f"The saved state in {saved.path} does not fit the live objects, so nothing was loaded:{differences}\n"
+                "If the run has pruned, parametrized, grown or made these, have the script build the same structure "
+                "before run(); ts.Report.load(folder) tells how far the run has come. Or go on with whatever fits, "
+                'with Checkpoint(..., resume="force"); or start anew, with resume=False.'
+            )
         if changes and self.resume != "force":
             raise CheckpointError(
-                f"{self.folder} holds another experiment:{experiment.in_words(changes)}\nUse another folder. Or go on "
+                f"{self.folder} holds another experiment:{differences}\nUse another folder. Or go on "
                 'from it with the new settings, with Checkpoint(..., resume="force"); or start anew, with resume=False.'
             )
-        if changes and context.rank == 0:
-            warn(f"Going on from {saved.path} with whatever fits, although:{experiment.in_words(changes)}")
+        if differences and context.rank == 0:
+            warn(f"Going on from {saved.path} with whatever fits, although:{differences}")
         if ranks != context.world_size and context.rank == 0:
             warn(
                 f"{saved.path} was written by {ranks} rank{'s' * (ranks > 1)}, and there are now {context.world_size}. "
                 "Weights, optimizers and the place in the data are kept, but the run is no longer exact: an unfinished "
                 "accumulation window is dropped, and the metrics of this pass cover only the rest of it."
             )
-
-    def _look_for_best(self, name: str) -> None:
-        """Not from the record on its way past: an op further on may have added the name."""
-        memory, value = self._memory, running.run.records.news.pop(name, None)
-        if value is not None and watch.improves(value, memory.best, self.mode):
-            memory.best, memory.is_best = value, True
 
     def _mark(self) -> tuple[Any, int]:
         """Of the progress and of the weights, something that differs whenever there is something new to save."""
@@ -326,21 +379,22 @@ class Checkpoint(Op):
 
     def _save(self, writer: Writer) -> None:
         context, memory = self.context, self._memory
-        writer.wait()  # Its copy is used again, so there is never more than one.
-        inventory = Inventory(running.run.root)
-        left_out = memory.changes.to_leave_out(inventory)
-        taken = snapshot.take(inventory, left_out, self._stager, memory.switches, writer.journal)
-        best = None if memory.best is None else keys.BEST.pack(self.best, self.mode, repr(memory.best))
+        self._wait(writer)  # Its copy is used again, so there is never more than one.
+        taken = snapshot.take(memory.keeper, self._stager, memory.switches, memory.forms, writer.journal)
         taken.manifest |= {
-            Manifest.BEST: best,
-            Manifest.IS_BEST: memory.is_best,
-            Manifest.EXPERIMENT: {name: traits for name, traits in memory.experiment.items() if name not in left_out},
+            **memory.best.manifest(self.best, self.mode),
+            **({Manifest.SCHEDULES: memory.schedules} if memory.schedules else {}),
+            Manifest.SEED: memory.seed,
+            Manifest.EXPERIMENT: {
+                name: traits for name, traits in memory.experiment.items() if name not in taken.left_out
+            },
         }
         memory.serial += 1
-        memory.latest, memory.is_best = store.checkpoint_name(memory.serial, context.step), False
+        memory.latest, memory.best.is_new = store.checkpoint_name(memory.serial, context.step), False
         memory.epoch, memory.step, memory.seconds = context.epoch, context.step, context.elapsed
         memory.mark = self._mark()
         writer.start(memory.latest, taken)
+        self._warn_of(taken.losses)
 
 
 def _positions(inventory: Inventory) -> dict[str, Position]:

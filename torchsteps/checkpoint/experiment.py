@@ -1,13 +1,14 @@
 """What makes a run this experiment and not another, and how two of them differ."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..base import keys
 from ..base.errors import PipeError
 from ..base.keys import Manifest, Setting
 from ..base.modules import is_optimizer, plain_namer
@@ -27,15 +28,17 @@ def setting_name(key: str, group: int) -> str:
     return f"{key} of group {group}" if group else key
 
 
+def trait_of(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)} {tensor.dtype}"
+
+
 def describe(inventory: Inventory) -> Traits:
     """For each module, optimizer, scheduler and loop, its traits as JSON values."""
     traits: Traits = {}
     for name, module in inventory.modules.items():
         rename = plain_namer(module)
         parameters = module.named_parameters(remove_duplicate=False)
-        traits[name] = {
-            rename(key): Setting.LAZY if is_lazy(p) else f"{tuple(p.shape)} {p.dtype}" for key, p in parameters
-        }
+        traits[name] = {rename(key): Setting.LAZY if is_lazy(p) else trait_of(p) for key, p in parameters}
     for name, piece in inventory.comparable.items():
         own = declared(piece, "resume_settings")()
         try:
@@ -79,19 +82,29 @@ def _simple(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def differences(
-    manifest: dict[str, Any], now: Traits, ranks: int, distant: Collection[str]
+    manifest: dict[str, Any], now: Traits, ranks: int, distant: Collection[str], saved_weights: Traits
 ) -> dict[tuple[str, str], str]:
     """For each thing and trait that differs from a saved run's, a line that says how.
 
-    A checkpoint may lack what is ``distant``, as the search for state did not always reach that far.
+    A checkpoint may lack what is ``distant``, as the search for state did not always reach that far. A script may build
+    a module or an optimizer as the saved run began with it, or as the run had made it by the time of the save.
+
+    Args:
+        saved_weights: The traits of the saved tensors, for each module that these fit.
     """
     began, found = manifest[Manifest.EXPERIMENT], {}
     for name in dict.fromkeys([*began, *(name for name in now if name not in distant)]):
+        if name not in now and name.startswith(f"{keys.OUTSIDE}/"):
+            continue
+        if name not in began and (name in manifest[Manifest.MODULES] or name in manifest[Manifest.SETTINGS]):
+            continue
         if name not in now or name not in began:
             found[name, ""] = f"{name} is {'only in the checkpoint' if name in began else 'not in the checkpoint'}"
             continue
         # A script may also bring its optimizer as the saved run left it, as a notebook does.
         old, latest, new = began[name], manifest[Manifest.SETTINGS].get(name, {}), now[name]
+        if name in saved_weights:
+            latest = dict.fromkeys(old, "absent") | saved_weights[name]
         for key in [Setting.CLASS] if old.get(Setting.CLASS) != new.get(Setting.CLASS) else dict.fromkeys([*old, *new]):
             was, value = old.get(key, "absent"), new.get(key, "absent")
             # Another release of torch may give an optimizer other options.
@@ -104,7 +117,7 @@ def differences(
     return found
 
 
-def in_words(found: dict[tuple[str, str], str]) -> str:
-    lines = list(found.values())
+def in_words(differences: Iterable[str]) -> str:
+    lines = list(dict.fromkeys(filter(None, differences)))
     more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
     return "".join(f"\n  - {line}" for line in lines[:_SHOWN] + more)

@@ -87,11 +87,18 @@ def set_aside(folder: Path, paths: list[Path], label: str) -> Path:
     while os.path.lexists(aside := folder / f"{label}-{number}"):
         number += 1
     aside.mkdir()
+    links = {
+        link: link.resolve() for link in folder.iterdir() if link.is_symlink() and link not in paths and link.exists()
+    }
     for path in sorted(paths, key=store.serial_of):  # If this is cut short, the newest is still in place.
         if path.is_symlink():  # A relative one would point elsewhere from there.
             (aside / path.name).symlink_to(path.resolve(), target_is_directory=True)
             path.unlink()
         else:
             path.rename(aside / path.name)
+    for link, target in links.items():  # The user's links follow what they point to.
+        if not link.exists() and target.is_relative_to(folder.resolve()):
+            link.unlink()
+            link.symlink_to(aside.name / target.relative_to(folder.resolve()))
     sync(folder)
     return aside

@@ -17,7 +17,7 @@ _SCAN_SHARE = 50  # A folder with n checkpoints is read again at every (n / 50)t
 
 class _Kept(NamedTuple):
     name: str
-    is_best_by: tuple[str, str] | None
+    is_best_by: tuple[str, str, int] | None
     is_finite: bool
 
 

@@ -1,76 +1,167 @@
-"""Putting a checkpoint's state back into a pipeline."""
+"""Putting a checkpoint's state back into a pipeline, once it is known to fit."""
 
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..base import keys
-from ..base.errors import CheckpointError, warn
+from ..base import keys, torch_private
+from ..base.errors import warn
 from ..base.keys import File, Manifest, Setting, State
 from ..base.modules import is_optimizer, parameters_of, plain_namer
+from ..base.tensors import laid_out_like, local
+from ..changes.keeper import Keeper
 from ..core.context.context import running
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Piece
 from ..core.piece.slot import declared, slot_of
 from ..storage import store
-from . import experiment, weights
+from ..storage.devices import Devices
+from . import experiment, forms, schedules, weights
 from .snapshot import parameter_names
 
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
 
 
-def restore(inventory: Inventory, saved: store.Saved, changes: Changes, force: bool) -> set[str]:
-    """Returns the names of the modules and objects that the checkpoint holds."""
-    run, tensors = running.run, inventory.tensors()
-    shards = weights.Shards(saved, tensors.values(), run.ranks.control)
-    state = saved.read(shard=shards)
-    shards.fill()
-    same_ranks = saved.manifest[Manifest.RANKS] == run.ranks.size
-    if same_ranks and run.ranks.rank:
-        for part, own in saved.read(File.RANK.format(run.ranks.rank)).items():
-            state[part].update(own)
-    changed = {name for name, _ in changes}
+class Resume:
+    """A checkpoint, read and held against the live objects. Nothing changes before :meth:`apply`."""
 
-    for name, module in inventory.modules.items():
-        if name in saved.manifest[Manifest.MODULES]:
-            weights.put(module, weights.read(saved, name, state[State.MODULES]), resize=name not in changed)
-    _set_switches(inventory, state[State.SWITCHES])
-    tensors = inventory.tensors()  # Lazy modules have theirs only now.
-    # Optimizers first: a scheduler that is rebuilt for a longer run reads them.
-    for name, item in sorted(inventory.objects.items(), key=lambda pair: not is_optimizer(pair[1])):
-        keep = {key for thing, key in changes if thing == name}
-        if name in state[State.OBJECTS] and not keep & {Setting.CLASS, ""}:
-            if is_optimizer(item):
-                _load_optimizer(item, name, state, tensors, changes)
-            else:
-                _load_object(item, state[State.OBJECTS][name], keep, rates_changed=bool(_rates(changes)))
-    for name, piece in inventory.pieces.items():
-        if name in state[State.PIECES]:
-            errors = _load_piece(name, piece, state[State.PIECES][name], saved.manifest[Manifest.RANKS], changes)
-            if errors and not force:
-                raise CheckpointError(
-                    f"The saved state of {name} does not fit it: {' '.join(errors)} "
-                    'Use another folder, or go on without that state with Checkpoint(..., resume="force").'
-                )
-        elif run.ranks.rank == 0 and name not in changed:
-            warn(f"{saved.path} holds no state for {name}, which starts anew.")
-    held = {*saved.manifest[Manifest.MODULES], *state[State.OBJECTS], *state[State.METRICS]}
-    for name in sorted(inventory.distant - inventory.incidental - held) if run.ranks.rank == 0 else ():
-        warn(f"{saved.path} holds no state for {name}. It starts anew, but for parameters that an Optimize has saved.")
-    unknown = sorted(held - changed - {*inventory.modules, *inventory.objects, *state[State.METRICS]})
-    if unknown and run.ranks.rank == 0:
-        warn(
-            f"{saved.path} holds state for {', '.join(unknown)}, which this pipe lacks. If the run has made that as it "
-            "went, make it before run(), or the resume is not exact."
-        )
-    for name, module in inventory.metrics.items():
-        if same_ranks:
+    def __init__(self, inventory: Inventory, saved: store.Saved, keeper: Keeper) -> None:
+        run, self._inventory, self._saved, self._keeper = running.run, inventory, saved, keeper
+        shards, home = weights.Shards(saved, inventory.tensors().values(), run.ranks.control), run.between_stages.device
+        self.state = state = saved.read(shard=shards, home=home)
+        shards.fill()
+        self._devices = Devices(keys.DEVICES.unpack(state[State.DEVICES])[0] if State.DEVICES in state else None, home)
+        self._same_ranks = saved.manifest[Manifest.RANKS] == run.ranks.size
+        if self._same_ranks and run.ranks.rank:
+            own = saved.read(File.RANK.format(run.ranks.rank), home=home)
+            state |= {part: own.pop(part, None) for part in (State.ATTRIBUTES, State.GRADIENTS)}
+            for part in own.keys() - {State.DEVICES}:
+                state[part].update(own[part])
+        self.forms: forms.Forms = state.get(State.FORMS, {})
+        self._weights, self._misfits = dict[str, Any](), dict[str, list[str]]()
+        for name, module in inventory.modules.items():
+            if name in saved.manifest[Manifest.MODULES]:
+                self._weights[name], own = weights.read(saved, name, state[State.MODULES]), self.forms.get(name, {})
+                self._misfits[name] = weights.misfits(module, self._weights[name], forms.buffers_in(module, own))
+                self._misfits[name] += forms.misfits(module, own)
+        self._plan = keeper.plan(state.get(State.ATTRIBUTES), inventory, self._devices, self._same_ranks)
+        self._held = {*saved.manifest[Manifest.MODULES], *state[State.OBJECTS], *state[State.METRICS]}
+
+    def fitting_weights(self) -> experiment.Traits:
+        return {
+            name: {key: experiment.trait_of(value) for key, value in saved.items() if isinstance(value, Tensor)}
+            for name, saved in self._weights.items()
+            if not self._misfits[name]
+        }
+
+    def _unknown(self) -> list[str]:
+        known = {*self._inventory.modules, *self._inventory.objects, *self.state[State.METRICS]}
+        return sorted(name for name in self._held - known if not self._keeper.tracker.is_ignored(name))
+
+    def _made_by_the_run(self) -> list[str]:
+        manifest = self._saved.manifest
+        described = {*manifest[Manifest.MODULES], *manifest[Manifest.SETTINGS]} - manifest[Manifest.EXPERIMENT].keys()
+        return [name for name in self._unknown() if name in described]
+
+    def misfits(self, changes: Changes) -> list[str]:
+        """Where the saved state and the live objects do not fit, apart from the things that have ``changes``."""
+        inventory, state, found = self._inventory, self.state, dict(self._misfits)
+        found |= {name: ["it is only in the checkpoint"] for name in self._made_by_the_run()}
+        for name, piece in inventory.pieces.items():
+            found[name] = (
+                attached_state.own_misfits(piece, state[State.PIECES][name]) if name in state[State.PIECES] else []
+            )
+        names = {id(tensor): name for name, tensor in inventory.tensors().items()}
+        for name, optimizer in inventory.optimizers.items() if not changes and not any(found.values()) else ():
+            found[name] = _optimizer_misfits(optimizer, state[State.PARAMETERS].get(name, []), names)
+        changed = {name for name, _ in changes}
+        return [
+            f"{name}: {line}" for name, lines in found.items() if name not in changed for line in lines
+        ] + self._plan.misfits
+
+    def apply(self, changes: Changes, held: dict[str, schedules.Held]) -> None:
+        run, inventory, state = running.run, self._inventory, self.state
+        changed = {name for name, _ in changes}
+        replay = schedules.Replay(held, {name for name, key in changes if key == Setting.RATES})
+        while self._weights:
+            name, saved = self._weights.popitem()
+            if name not in changed and not self._misfits[name]:
+                forms.put(inventory.modules[name], self.forms.get(name, {}), self._devices)
+            weights.put(inventory.modules[name], saved, resize=name not in changed)
+        _set_switches(inventory, state[State.SWITCHES])
+        self._load_objects(changes, but=replay.held)
+        self._keeper.put(self._plan, self._held, str(self._saved.path))
+        for name, piece in inventory.pieces.items():
+            if name in state[State.PIECES]:
+                _load_piece(name, piece, state[State.PIECES][name], self._saved.manifest[Manifest.RANKS], changes)
+        for name, module in inventory.metrics.items() if self._same_ranks else ():
             attached_state.load_metric_states(module, state[State.METRICS].get(name, {}))
-    run.state.load_state_dict(saved.run_state(state[State.RUN]))
-    run.state.resumed_from = str(saved.path)
-    return held
+        if run.ranks.rank == 0:
+            self._warn_of_gaps(changed)
+        run.state.load_state_dict(self._saved.run_state(state[State.RUN]))
+        run.state.resumed_from = str(self._saved.path)
+        replay.finish(state[State.OBJECTS])
+
+    def _load_objects(self, changes: Changes, but: Collection[str]) -> None:
+        inventory, state = self._inventory, self.state
+        tensors = inventory.tensors()  # Lazy modules have theirs only now.
+        knows_devices = State.DEVICES in state and self._devices.are_alike
+        # Optimizers first: a scheduler that is rebuilt for a longer run reads them.
+        for name, item in sorted(inventory.objects.items(), key=lambda pair: not is_optimizer(pair[1])):
+            keep = {key for thing, key in changes if thing == name}
+            if name not in state[State.OBJECTS] or keep & {Setting.CLASS, ""} or name in but:
+                continue
+            if is_optimizer(item):
+                _load_optimizer(item, name, state, tensors, changes, knows_devices)
+                if not changes:
+                    _put_gradients(item, (state.get(State.GRADIENTS) or {}).get(name, {}))
+            else:
+                _load_object(item, state[State.OBJECTS][name], keep, bool(_rates(changes)) or Setting.RATES in keep)
+
+    def _warn_of_gaps(self, changed: set[str]) -> None:
+        inventory, path = self._inventory, self._saved.path
+        for name in inventory.pieces:
+            if name not in self.state[State.PIECES] and name not in changed:
+                warn(f"{path} holds no state for {name}, which starts anew.")
+        for name in sorted(inventory.distant - inventory.incidental - self._held):
+            warn(f"{path} holds no state for {name}. It starts anew, but for parameters that an Optimize has saved.")
+        if unknown := [name for name in self._unknown() if name not in changed and name not in self._made_by_the_run()]:
+            warn(
+                f"{path} holds state for {', '.join(unknown)}, which this pipe lacks. If the run has made that as it "
+                "went, make it before run(), or the resume is not exact."
+            )
+
+
+def _optimizer_misfits(optimizer: Any, saved: list[list[str]], names: dict[int, str]) -> list[str]:
+    """A group that the run has added is added again. Parameters that no module holds have no name to go by."""
+    live, known = parameter_names(optimizer, names), set(names.values())
+    if any(name.startswith("#") for group in (*live, *saved) for name in group):
+        return []
+    found = [
+        f"{name} is in its group {n} only in the checkpoint"
+        for n, group in enumerate(saved)
+        for name in group
+        if (name not in live[n] if n < len(live) else name not in known or any(name in x for x in live))
+    ]
+    return found + [
+        f"{name} is in its group {n} only here"
+        for n, group in enumerate(live)
+        for name in group
+        if saved and (n >= len(saved) or name not in saved[n])
+    ]
+
+
+def _put_gradients(optimizer: Any, gradients: dict[int, Tensor]) -> None:
+    for number, parameter in enumerate(parameters_of([optimizer])) if gradients else ():
+        parameter.grad = None
+        if number in gradients and gradients[number].layout is not torch.strided:
+            parameter.grad = gradients[number].to(parameter.device)
+        elif number in gradients and gradients[number].shape == local(parameter).shape:
+            parameter.grad = torch.empty_like(parameter.detach())
+            local(parameter.grad).copy_(gradients[number])
 
 
 def _rates(changes: Changes) -> list[str]:
@@ -87,7 +178,12 @@ def _set_switches(inventory: Inventory, switches: dict[str, bool]) -> None:
 
 
 def _load_optimizer(
-    optimizer: Any, name: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor], changes: Changes
+    optimizer: Any,
+    name: str,
+    checkpoint: dict[str, Any],
+    tensors: dict[str, Tensor],
+    changes: Changes,
+    knows_devices: bool,
 ) -> None:
     """Match the saved state to the parameters by name, and keep the settings that the user has changed."""
     state, saved_names = checkpoint[State.OBJECTS][name], checkpoint[State.PARAMETERS][name]
@@ -97,6 +193,11 @@ def _load_optimizer(
     for group in saved_names[len(optimizer.param_groups) :]:  # The run added these as it went.
         if all(name in tensors and name not in held for name in group) and not keep:
             optimizer.add_param_group({"params": [tensors[name] for name in group]})
+    for group, live, old in zip(optimizer.param_groups, parameter_names(optimizer, names), saved_names, strict=False):
+        if live != old and sorted(live) == sorted(old):  # Pruning reorders them, and a norm sums in that order.
+            group["params"][:] = [group["params"][live.index(name)] for name in old]
+    if checkpoint[State.RUN][Manifest.STEP]:
+        setattr(optimizer, torch_private.STEPPED, True)
     if state.keys() != {"state", "param_groups"}:
         optimizer.load_state_dict(state)
         return
@@ -121,6 +222,12 @@ def _load_optimizer(
                 group["lr"] = old["lr"] * group["initial_lr"] / old["initial_lr"]
         group.update({key: value for key, value in old.items() if key not in ours})
     optimizer.load_state_dict(new)
+    for number, parameter in enumerate(parameters_of([optimizer])):
+        loaded = optimizer.state[parameter] if number in new["state"] and parameter in optimizer.state else {}
+        for key, value in new["state"][number].items() if loaded else ():
+            if key != "step" and type(value) is Tensor and type(loaded.get(key)) is Tensor:
+                # torch has cast it to its parameter. Fused kernels pair the two by their order in memory.
+                loaded[key] = laid_out_like(value if knows_devices else value.to(loaded[key].device), parameter)
 
 
 def _load_object(item: Any, state: Any, keep: set[str], rates_changed: bool) -> None:
@@ -133,11 +240,11 @@ def _load_object(item: Any, state: Any, keep: set[str], rates_changed: bool) -> 
     item.load_state_dict(state)
 
 
-def _load_piece(name: str, piece: Piece, state: dict[str, Any], ranks: int, changes: Changes) -> list[str]:
+def _load_piece(name: str, piece: Piece, state: dict[str, Any], ranks: int, changes: Changes) -> None:
     run = running.run
     if slot_of(piece).accumulates and ranks != run.ranks.size:
-        return []  # It holds what one rank of the old number had seen.
+        return  # It holds what one rank of the old number had seen.
     with run.at(run.place_of(piece)):
         if (changes or ranks != run.ranks.size) and (adapt := declared(piece, "set_changed_state")):
             adapt(state.pop(keys.EXTRA_STATE), {key for thing, key in changes if thing == name}, ranks)
-        return attached_state.load_own_state(piece, state, run.loop.device)
+        attached_state.load_own_state(piece, state, run.loop.device)

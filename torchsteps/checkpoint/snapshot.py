@@ -11,16 +11,19 @@ from torch.nn.parameter import is_lazy
 
 from ..base import keys
 from ..base.keys import Manifest, State, Tag
-from ..base.modules import members, plain_namer
+from ..base.modules import is_optimizer, members, parameters_of, plain_namer
 from ..base.tensors import is_sharded, local
+from ..changes.keeper import Keeper
+from ..changes.tracker import Loss
 from ..core.context.context import running
 from ..core.context.place import Level
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
 from ..core.piece.slot import Kind, slot_of
-from ..storage import plain, safetensors
+from ..core.piece.updater import Updater, trained_by
+from ..storage import devices, plain, safetensors
 from ..storage.journal import Journal
-from . import experiment
+from . import experiment, forms
 
 _MOST_VALUES = 4096  # A longer history goes to the journal, as saving all of it each time would slow the run down.
 
@@ -34,6 +37,9 @@ class Snapshot:
     weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by file
     blocks: dict[str, Tensor] = field(default_factory=dict)  # of the history; they never change
     journal: tuple[list[int], list[Tensor]] | None = None  # the values that are new to it
+    losses: list[Loss] = field(default_factory=list)  # what this rank cannot save
+    left_out: set[str] = field(default_factory=set)  # the things that the run has left alone
+    needs_format_2: bool = False
     shards: dict[str, Tensor] = field(default_factory=dict)  # not copied: torch.distributed.checkpoint does that
     finite: list[Tensor] = field(default_factory=list)  # these must be finite
     not_nan: list[Tensor] = field(default_factory=list)  # buffers, which may hold infinite masks and bounds
@@ -46,15 +52,24 @@ class Stager:
         self._spare: dict[Any, list[Tensor]] = {}
         self._used: list[Tensor] = []
         self._seen: dict[Any, tuple[Tensor, Tensor]] = {}
+        self.origins: dict[int, str] = {}  # the devices of the latest snapshot's tensors, by the id of the copy
 
     def copy(self, tensor: Tensor) -> Tensor:
-        tensor = local(tensor.detach())
+        copy = self._copy(tensor := local(tensor.detach()))
+        if not tensor.is_cpu:
+            self.origins[id(copy)] = str(tensor.device)
+        return copy
+
+    def _copy(self, tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided or tensor.is_quantized or type(tensor) is not Tensor:
             return tensor.to("cpu", copy=True)
         same = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if same not in self._seen or tensor.is_conj() or tensor.is_neg():
-            spare = self._spare.get((tensor.shape, tensor.dtype))
-            self._used.append(spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+            strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+            spare = self._spare.get((tensor.shape, strides, tensor.dtype))
+            self._used.append(
+                spare.pop() if spare else torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
+            )
             # The source is held, or its address could come again for another tensor.
             self._seen[same] = self._used[-1].copy_(tensor), tensor
         return self._seen[same][0]
@@ -67,7 +82,7 @@ class Stager:
         """End a snapshot. Its buffers are not used again before the next begins."""
         self._spare = {}
         for buffer in self._used:
-            self._spare.setdefault((buffer.shape, buffer.dtype), []).append(buffer)
+            self._spare.setdefault((buffer.shape, buffer.stride(), buffer.dtype), []).append(buffer)
         self._used, self._seen = [], {}
 
 
@@ -97,12 +112,28 @@ def require_saveable(inventory: Inventory) -> None:
         plain.encode(state, f"The state of {name}", lambda tensor: None)
 
 
+def hand_stepped(inventory: Inventory) -> dict[str, Any]:
+    """The optimizers that no ``Optimize`` has. Between batches, gradients may wait on their parameters."""
+    pieces = (place.piece for place in running.run.places)
+    ours = {id(tensor) for piece in pieces if isinstance(piece, Updater) for tensor in trained_by(piece)}
+    return {name: x for name, x in inventory.optimizers.items() if ours.isdisjoint(map(id, parameters_of([x])))}
+
+
+def _gradients(inventory: Inventory) -> dict[str, dict[int, Tensor]]:
+    found = {
+        name: {number: local(p.grad) for number, p in enumerate(parameters_of([optimizer])) if p.grad is not None}
+        for name, optimizer in hand_stepped(inventory).items()
+    }
+    return {name: gradients for name, gradients in found.items() if gradients}
+
+
 def take(
-    inventory: Inventory, left_out: set[str], stager: Stager, first_switches: dict[str, bool], journal: Journal
+    keeper: Keeper, stager: Stager, first_switches: dict[str, bool], first_forms: forms.Forms, journal: Journal
 ) -> Snapshot:
-    root = running.run.root
+    root, inventory = running.run.root, keeper.tracker.inventory()
     snapshot, first = Snapshot(), running.run.ranks.rank == 0
-    tensors = inventory.tensors()
+    attributes, left_out, snapshot.losses = keeper.take(inventory)
+    tensors, stager.origins, snapshot.left_out = inventory.tensors(), {}, left_out
     inventory.leave_out(left_out)
     sharded = any(map(is_sharded, tensors.values()))
 
@@ -131,6 +162,11 @@ def take(
         },
         State.METRICS: {name: attached_state.metric_states(module) for name, module in inventory.metrics.items()},
     }
+    if gradients := _gradients(inventory):
+        own[State.GRADIENTS] = gradients
+    if not first and not sharded:  # A buffer or an environment is each rank's own.
+        objects = {name: x for name, x in inventory.objects.items() if not (is_optimizer(x) or hasattr(x, "optimizer"))}
+        own |= {State.OBJECTS: {name: item.state_dict() for name, item in objects.items()}} if objects else {}
     try:
         snapshot.state = plain.encode(own, "The state", stager.copy)
         if running.run.training_optimizers:
@@ -152,6 +188,14 @@ def take(
         snapshot.manifest.update(_summary(inventory))
     else:
         snapshot.blocks = {}
+    added = {State.ATTRIBUTES: attributes, State.FORMS: first and forms.changed(first_forms, forms.describe(inventory))}
+    snapshot.state |= {part: content for part, content in added.items() if content}
+    if (home := running.run.between_stages.device).type != "cpu" or stager.origins:
+        parts = (part for part in (State.PIECES, State.OBJECTS) if part in snapshot.state)
+        places = {part: devices.places(snapshot.state[part], stager.origins) for part in parts}
+        snapshot.state[State.DEVICES] = keys.DEVICES.pack(str(home), places)
+    has_outside = any(inventory.name_of(x) not in (None, *left_out) for x in keeper.tracker.baseline.outside.values())
+    snapshot.needs_format_2 = bool(has_outside or gradients or any(added.values()) or snapshot.journal)
     return snapshot
 
 

@@ -1,7 +1,7 @@
 """Reading saved weights, and putting them into modules."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -61,10 +61,11 @@ def like(value: Any, target: Any) -> Any:
     return distribute_tensor(value.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
 
 
-def misfits(module: nn.Module, weights: dict[str, Any]) -> list[str]:
-    """Why the weights do not fit the module, one line for each."""
+def misfits(module: nn.Module, weights: dict[str, Any], but: Container[str] = ()) -> list[str]:
+    """Why the weights, apart from those in ``but``, do not fit the module, one line for each."""
     rename = plain_namer(module)
     state = {rename(key): value for key, value in module.state_dict(keep_vars=True).items()}
+    state, weights = ({key: value for key, value in x.items() if key not in but} for x in (state, weights))
     parts = module.named_modules()
     buffers = {rename(f"{path}.{key}".lstrip(".")) for path, part in parts for key in torch_private.buffers(part)}
     found = [f"{key} is not in the checkpoint" for key, v in state.items() if key not in weights and not is_lazy(v)]

@@ -35,6 +35,7 @@ class Writer:
         self._journal, self._is_named = Journal(), False
         self.error: BaseException | None = None
         self.warnings: list[str] = []
+        self.losses: list[Any] = []  # what the other ranks cannot save
         self.joined, self.done = threading.Event(), threading.Event()  # by all ranks; on this rank
         self.joined.set()
         self.done.set()
@@ -66,9 +67,9 @@ class Writer:
         error, self.error = self.error, None
         if error is not None:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            cure = "Fix the cause, such as a full disk, and run again." if isinstance(cause, OSError) else "Run again."
             raise CheckpointError(
-                f"A checkpoint could not be written to {self._folder}: {cause}. {self._what_is_left()} "
-                "Fix the cause, such as a full disk, and run again."
+                f"A checkpoint could not be written to {self._folder}: {cause}. {self._what_is_left()} {cure}"
             ) from error
 
     def _what_is_left(self) -> str:
@@ -98,9 +99,13 @@ class Writer:
                 concurrent.futures.wait([shards])
             together(self._keep_folder)
             self.joined.set()
-            shares = together(lambda: (self._write_files(path, snapshot, shards), _is_finite(snapshot)))
-            files = {name: entry for entries, _ in shares for name, entry in entries.items()}
-            content = {**snapshot.manifest, Manifest.FINITE: all(ok for _, ok in shares), Manifest.FILES: files}
+            facts = snapshot.losses, snapshot.needs_format_2
+            shares = together(lambda: (self._write_files(path, snapshot, shards), _is_finite(snapshot), *facts))
+            entries, finite, losses, needs_2 = zip(*shares, strict=True)
+            self.losses += [loss for share in losses[1:] for loss in share] if ranks.rank == 0 else []
+            files = {name: entry for share in entries for name, entry in share.items()}
+            content = {**snapshot.manifest, Manifest.FINITE: all(finite), Manifest.FILES: files}
+            content = {Manifest.FORMAT: 2 if any(needs_2) else 1, **content}
             # No rank may leave run() before the checkpoint can be read.
             together(lambda: self._complete(path, content) if ranks.rank == 0 else None)
         except BaseException as error:
@@ -159,8 +164,7 @@ class Writer:
         return self._latest.manifest[Manifest.FILES][name]
 
     def _complete(self, path: Path, content: dict[str, Any]) -> None:
-        version = 2 if File.JOURNAL in content[Manifest.FILES] else 1
-        draft, manifest = folder.partial(path), json.loads(json.dumps({Manifest.FORMAT: version, **content}))
+        draft, manifest = folder.partial(path), json.loads(json.dumps(content))
         manifest[Manifest.SHA256] = store.seal(manifest)
         (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
         for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):

@@ -101,6 +101,10 @@ def sample_count(batches: Batches) -> int:
     return batches._samples
 
 
+def tensors_of(batches: Batches) -> list[Tensor]:
+    return batches._tensors
+
+
 def share_of(batches: Batches, start: int, ranks: Ranks, deal: Callable[..., Iterator[Tensor]]) -> Iterator[Any]:
     """The batches from number ``start`` on that ``deal`` gives this rank. No other is cut from the tensors."""
     with ranks.in_unison():

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,11 +15,29 @@ from ..core.results.state import Loop
 from ..storage import plain
 from . import inspection, parts
 from .draws import Draws
+from .prints import Prints
 from .reading import Reader, Request, can_skip
 
 
 class GaveUp(Exception):
     """A signal has come while the cursor was looking for its place."""
+
+
+class Options(NamedTuple):
+    """The arguments of ``Iteration`` that say how the data is read."""
+
+    seeded: bool
+    sharded: bool | None
+    reread: bool | None
+    set_epoch: bool
+
+
+class Attributes(Protocol):
+    """What a saved run has changed in the plain attributes of the data."""
+
+    def capture(self) -> Any: ...
+
+    def restore(self, pack: Any) -> None: ...
 
 
 class Mark(NamedTuple):
@@ -35,8 +53,9 @@ class DataCursor:
     batches that are done, and to put the generators where they were when the state was saved.
     """
 
-    def __init__(self, data: Any, seeded: bool, sharded: bool | None) -> None:
-        self.data, self.seeded, self.sharded = data, seeded, sharded
+    def __init__(self, data: Any, options: Options) -> None:
+        self.data, self.options, self.seeded, self.sharded = data, options, options.seeded, options.sharded
+        self.attributes: Attributes | None = None
         self.iterator: Iterator[Any] | None = None
         self.length: int | None = None  # turns in this cycle, counted like `taken`
         self.even_turns = 0  # those in which every rank is known to get a full batch
@@ -46,7 +65,8 @@ class DataCursor:
         self._stride = 1  # batches that the ranks together take in a turn
         self._opening: dict[str, Any] | None = None  # the generators as this cycle began
         self._seed: int | None = None
-        self._draws = Draws()
+        self._draws, self._prints = Draws(), Prints()
+        self._loaded_stream: Any = None  # one of Hugging Face's, that has been given a place
         self._source: Any = None if inspection.is_factory(data) else data
         self._to_load: dict[str, Any] = {}  # state of the source, for when it has been made
         self._reader = Reader()
@@ -59,6 +79,7 @@ class DataCursor:
         return {
             **vars(self),
             "iterator": None,
+            "attributes": None,
             "_reader": Reader(),
             "_anchor": [],
             "_source": source,
@@ -75,13 +96,20 @@ class DataCursor:
         lengths = self._lengths(ranks, 0)
         return max(lengths) if lengths else None
 
-    def _lengths(self, ranks: Ranks, without: int) -> list[int]:
-        batches, size = inspection.length_of(self._source), self.sharing(ranks).size
+    def _lengths(self, ranks: Ranks, without: int, stage: str | None = None) -> list[int]:
+        """The turns of each rank. With the name of the stage, it warns of data that cannot be the same on all."""
+        whole = batches = inspection.length_of(self._source)
+        size = self.sharing(ranks).size
         if batches is not None:
             drops = getattr(getattr(self._source, "batch_sampler", None) or self._source, "drop_last", False)
             batches = max(0, batches - without + (0 if drops else size - 1)) // size
-        lengths: list[Any] = ranks.gather(batches)
-        return [] if None in lengths else lengths
+        lengths, wholes = zip(*ranks.gather((batches, whole)), strict=True)
+        if stage and size > 1 and len(set(wholes)) > 1 and ranks.rank == 0:
+            warn(
+                f"The ranks share out the data of stage {stage!r}, but it has {list(wholes)} batches on them, so some "
+                "are never seen. If each rank has its own data, pass sharded=True to Iteration."
+            )
+        return [] if None in lengths else list(lengths)
 
     def open(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> Exception | None:
         """Begin a cycle, or get back into the one that was under way.
@@ -107,7 +135,7 @@ class DataCursor:
         except Exception as error:
             failure = error
         if not resumes:
-            self._opening, self._draws = now, Draws()
+            self._opening, self._draws, self._prints = now, Draws(), Prints()
         try:
             self._put_back((self._opening or {}) if resumes else {}, ranks)
             self._make_source(ranks)
@@ -122,15 +150,15 @@ class DataCursor:
             self._put_back(now if resumes else {}, ranks)
         if watched and not self._touched and inspection.is_factory(self.data):
             self.warn_if_inexact(loop.stage)
+        lengths = self._lengths(ranks, self._before, None if self._touched else loop.stage)
         self._to_load, self._touched = {}, True
-        lengths = self._lengths(ranks, self._before)
         self.length, self.even_turns = (max(lengths), min(lengths) - 1) if lengths else (None, 0)
         return failure
 
-    def mark(self, ranks: Ranks, with_position: bool) -> Mark:
+    def mark(self, ranks: Ranks, with_position: bool, opens: bool = False) -> Mark:
         """What :meth:`rewind` needs to undo the reading that comes next."""
         position = self._source_state(with_data=False) if with_position else dict(self._to_load)
-        return Mark(self._generators(ranks), position, self._touched)
+        return Mark(self._generators(ranks, with_attributes=opens), position, self._touched)
 
     def rewind(self, ranks: Ranks, mark: Mark | None) -> None:
         """Be as before the latest batch was asked for. With no mark, that has left no trace but in the iterator."""
@@ -150,7 +178,7 @@ class DataCursor:
                 vars(self._source).update(dict.fromkeys(search.running_workers(self._source)))
 
     def warn_if_inexact(self, stage: str) -> None:
-        if cause := inspection.why_inexact(self._source, self.seeded):
+        if cause := inspection.why_inexact(self._source, self.seeded, self.options.reread):
             warn(f"A resume of stage {stage!r} may not be exact: {cause}")
 
     def settings(self) -> dict[str, Any]:
@@ -164,6 +192,13 @@ class DataCursor:
         """End the cycle."""
         self.iterator = self._opening = self.length = None
         self.cycle, self.taken, self._before, self._draws = self.cycle + 1, 0, 0, Draws()
+        self._prints = Prints()
+        if self._loaded_stream is not None:  # It would begin each later cycle at that place.
+            self._loaded_stream.load_state_dict({})
+            self._loaded_stream = None
+
+    def _keeper(self, source: Any) -> Any:
+        return inspection.position_keeper(source, self.options.reread)
 
     @property
     def yielded_nothing(self) -> bool:
@@ -201,14 +236,16 @@ class DataCursor:
             parts.load_own_state(self._source, ranks.first(parts.own_state(self._source, helpers=False)))
             if self._opening:
                 self._opening[keys.DATA] = parts.own_state(self._source)
-        parts.tell_epoch(self._source, self.cycle, everywhere=ranks.size > 1)
+        if self.options.set_epoch:
+            parts.tell_epoch(self._source, self.cycle)
 
     def _read(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> None:
         source, sharing = self._source, self.sharing(ranks)
         self._stride = sharing.size
         start, replay = self._before, self.taken
-        keeper = inspection.position_keeper(source)
+        keeper = self._keeper(source)
         if keeper is not None and (start or replay) and keys.DATA_POSITION in self._to_load:
+            self._loaded_stream = inspection.hugging_face_stream(source)
             keeper.load_state_dict(self._to_load.pop(keys.DATA_POSITION))
             start = replay = 0
         elif can_skip(source, self.seeded):
@@ -222,7 +259,9 @@ class DataCursor:
                     raise GaveUp
                 loop.replayed = number, replay
                 self._draws.before_replaying(number)
-                if next(iterator, self) is self and ranks.size == 1:
+                if (batch := next(iterator, self)) is not self and not self._draws.overflowed:
+                    self._prints.compare(number, batch, loop.stage)
+                elif batch is self and ranks.size == 1:
                     raise CheckpointError(
                         f"The data of stage {loop.stage!r} ended after {number} batches, but the saved run had read "
                         f"{replay}. Resume with the same data, or start anew in another folder."
@@ -234,6 +273,11 @@ class DataCursor:
         )
         if watched and keeper is None and sharing.size == 1 and not skips:
             iterator = self._draws.watch(iterator, self.taken, loop.stage)
+        # On ranks, a loader without workers draws between the step's own draws, which are not kept.
+        repeats = sharing.size == 1 or self.has_workers or not inspection.is_indexed_loader(source)
+        repeats &= self.has_workers or not skips
+        if watched and keeper is None and repeats and not can_skip(source, self.seeded):
+            iterator = self._prints.watch(iterator, self.taken)
         self.iterator = iterator
         if self.has_workers:
             # The cycle collector would close the workers' pipes before the iterator that must shut them down.
@@ -250,11 +294,14 @@ class DataCursor:
                 iter(source)
                 self._put_back(now, ranks)
 
-    def _generators(self, ranks: Ranks) -> dict[str, Any]:
+    def _generators(self, ranks: Ranks, with_attributes: bool = True) -> dict[str, Any]:
         if inspection.is_sequence(self.data) or self.data is None:
             return {}
         shared = ranks.shared_random if ranks.size > 1 else None
-        return keys.CYCLE_START.pack(randomness.capture(), shared, parts.own_state(self._source))
+        state = keys.CYCLE_START.pack(randomness.capture(), shared, parts.own_state(self._source))
+        if with_attributes and self.attributes is not None:
+            state[keys.DATA_ATTRIBUTES] = self.attributes.capture()
+        return state
 
     def _put_back(self, state: dict[str, Any], ranks: Ranks) -> None:
         if len(state) > 1:  # A list needs no generators, but on ranks early checkpoints hold an empty entry for it.
@@ -263,34 +310,39 @@ class DataCursor:
             shuffle = shared or own
             randomness.restore(own if ranks.size > 1 else shuffle)
             ranks.shared_random = {name: item for name, item in shuffle.items() if name != keys.Random.DEVICES}
+            if keys.DATA_ATTRIBUTES in state and self.attributes is not None:
+                self.attributes.restore(state[keys.DATA_ATTRIBUTES])
             parts.load_own_state(self._source, data)
 
     def _source_state(self, with_data: bool = True) -> dict[str, Any]:
         state = {keys.DATA: parts.own_state(self._source)} if with_data else {}
         if keys.DATA_POSITION in self._to_load:
             return {**self._to_load, **state}
-        keeper = inspection.position_keeper(self._source)
+        keeper = self._keeper(self._source)
         if keeper is not None and self._touched:  # Asking a loader that has not begun would start it.
             state[keys.DATA_POSITION] = keeper.state_dict()
         return state
 
     def _load_between_cycles(self) -> None:
         """Data with a state of its own may count its cycles. A DataLoader would only learn that it is at its end."""
-        keeper = inspection.position_keeper(self.data)
+        keeper = self._keeper(self.data)
         if (
             keeper is not None
             and keys.DATA_POSITION in self._to_load
             and not isinstance(keeper, torch.utils.data.DataLoader)
+            and inspection.hugging_face_stream(keeper) is None
         ):
             keeper.load_state_dict(self._to_load[keys.DATA_POSITION])
 
     def state_dict(self) -> dict[str, Any]:
         counts = self.cycle, self.taken, self._before, self._stride, getattr(self._source, "batch_size", None)
         state = keys.CURSOR.pack(*counts, self._seed, self._opening, self._draws.marks, self._source_state())
+        if not self._draws.overflowed and (prints := self._prints.state_dict()):
+            state[keys.BATCH_PRINTS] = prints
         return plain.encode(state, "The state of the data")  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._draws, self.iterator = Draws(), None
+        self._draws, self._prints, self.iterator = Draws(), Prints(state.get(keys.BATCH_PRINTS)), None
         *counts, self._seed, self._opening, self._draws.marks, self._to_load = keys.CURSOR.unpack(plain.decode(state))
         self.cycle, self.taken, self._before, self._stride, self._saved_batch_size = counts
         parts.load_own_state(self._source, self._to_load[keys.DATA])
@@ -304,4 +356,4 @@ class DataCursor:
         batches = self._before + self.taken * self._stride
         if (ranks.size > 1 and self.sharing(ranks).size == 1) or (before > 1 and self._stride == 1):
             batches = batches * before // ranks.size  # The user shares the data out.
-        self._before, self.taken = int(batches * scale), 0
+        self._before, self.taken, self._prints = int(batches * scale), 0, Prints()

@@ -1,5 +1,6 @@
 """What can be told about a user's data by looking at it."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,9 +8,10 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..base import torch_private
+from ..base import search, torch_private
 from ..base.errors import PipeError
-from .batches import Batches, is_plain_tensor_dataset, sample_count
+from ..base.tensors import is_dense, map_leaves, spread
+from .batches import Batches, is_plain_tensor_dataset, sample_count, tensors_of
 
 # These draw from the global generator at most once, before the first batch.
 _STEADY_SAMPLERS = (
@@ -116,13 +118,48 @@ def has_persistent_workers(source: Any) -> bool:
     return bool(workers_of(source) and source.persistent_workers)
 
 
-def position_keeper(source: Any) -> Any:
-    """The loader, or its iterable dataset, if it saves its own position."""
+def position_keeper(source: Any, reread: bool | None = False) -> Any:
+    """The loader, or its iterable dataset, if it saves its own position and we are to use that."""
+    if reread or (reread is None and hugging_face_stream(source) is not None):
+        return None
     inner = source.dataset if isinstance(source, DataLoader) and not source.num_workers else None
     for candidate in (source, inner if isinstance(inner, IterableDataset) else None):
         if hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict"):
             return candidate
     return None
+
+
+def hugging_face_stream(source: Any) -> Any:
+    """The source's dataset, if it is one of those. Their ``state_dict`` leaves out the shuffle buffer."""
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    return dataset if isinstance(kind, type) and isinstance(dataset, kind) else None
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    def enters(found: search.Found) -> bool:
+        return isinstance(found.thing, (list, tuple)) or type(found.thing).__module__ == type(stream).__module__
+
+    return any("BufferShuffled" in type(found.thing).__name__ for found in search.search(stream, enters))
+
+
+def sample_of(source: Any) -> list[float] | None:
+    """A few of the numbers in data that is held as tensors, to tell it from other data of the same length."""
+    while isinstance(source, DataLoader) or type(source) is torch_data.Subset:
+        if type(source) is torch_data.Subset and is_plain_tensor_dataset(source.dataset) and len(source):
+            source = [source[0], source[len(source) - 1]]
+        else:
+            source = source.dataset
+    if isinstance(source, Batches) or is_plain_tensor_dataset(source):
+        source = tensors_of(source) if isinstance(source, Batches) else source.tensors
+    elif is_sequence(source):
+        source = [*source[:1], *source[-1:]]
+    else:
+        return None
+    found: list[Any] = []
+    map_leaves(found.append, list(source))
+    tensors = [item for item in found if isinstance(item, Tensor) and is_dense(item) and not item.is_complex()]
+    return [float(spread(tensor, 4096).cpu().double().nan_to_num(0, 0, 0).sum()) for tensor in tensors[:8]] or None
 
 
 def why_empty(data: Any, source: Any, cycle: int) -> str:
@@ -141,15 +178,20 @@ def why_empty(data: Any, source: Any, cycle: int) -> str:
     return f"the {type(source).__name__} is empty or already used up. Check its length, and how it was made."
 
 
-def why_inexact(source: Any, seeded: bool) -> str | None:
+def why_inexact(source: Any, seeded: bool, reread: bool | None) -> str | None:
     """Why a resume in this data may not give the unbroken run's batches, and the cure."""
+    stream = hugging_face_stream(source)
+    if stream is not None and position_keeper(source, reread) is not None and has_shuffle_buffer(stream):
+        return (
+            "the state_dict of a Hugging Face stream loses the samples in its shuffle buffer. Leave out reread=False."
+        )
     if not workers_of(source):
         return None
     if not getattr(source, "in_order", True):
         return "its DataLoader has in_order=False, so the order of batches is down to chance. Use in_order=True."
     if (seeded and is_indexed_loader(source)) or loads_without_chance(source):
         return None
-    if position_keeper(source) is not None:
+    if position_keeper(source, reread) is not None:
         return (
             "its loader restores its position but not the random state of its workers. If the dataset draws random "
             "numbers, use a plain DataLoader, or num_workers=0."

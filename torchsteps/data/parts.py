@@ -42,9 +42,9 @@ def is_shared_out(source: Any) -> bool:
     return any(isinstance(part, DistributedSampler) for _, part in parts_of(source))
 
 
-def tell_epoch(source: Any, epoch: int, everywhere: bool) -> None:
-    for _, part in parts_of(source):
-        if hasattr(part, "set_epoch") and (everywhere or isinstance(part, DistributedSampler)):
+def tell_epoch(source: Any, epoch: int) -> None:
+    for part in {id(part): part for _, part in parts_of(source)}.values():
+        if callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch)
 
 

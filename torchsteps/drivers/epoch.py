@@ -10,7 +10,7 @@ from ..core.piece.piece import Driver, Piece
 from ..core.piece.slot import Kind, role, slot_of
 
 
-@role(takes=Kind.STAGE, makes=Kind.RUN, same_on_ranks=("epochs",))
+@role(only_observes=True, takes=Kind.STAGE, makes=Kind.RUN, same_on_ranks=("epochs",))
 class Epoch(Driver):
     """Runs its stages in order, ``epochs`` times, and emits a record after each epoch.
 

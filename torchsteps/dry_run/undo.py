@@ -4,7 +4,6 @@ import collections
 import functools
 import math
 import types
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
@@ -14,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ..base import randomness, search, torch_private
+from ..base import randomness, search
 from ..base.errors import warn
-from ..base.tensors import is_sharded, local
+from ..base.marks import mark
+from ..base.tensors import is_array, is_dense, is_sharded, local
 
 Undo: TypeAlias = Callable[[], Any]
 
@@ -24,13 +24,14 @@ _SPARE_BYTES = 2**28  # for copies of the tensors and arrays that no module or o
 
 
 @contextmanager
-def undone(root: Any, who: str) -> Iterator[None]:
+def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
     """Whatever happens inside to the random generators, and to all that ``root`` leads to, is undone afterwards.
 
-    What is too large to copy is only watched, and if it has changed, a warning names ``who`` as the cause.
+    What is too large to copy is only watched, and if it has changed, a warning names ``who`` as the cause. Without
+    ``values``, the contents of tensors and arrays are neither copied nor watched.
     """
     found = list(search.reachable(root))
-    copied, watched = _sort_arrays(found)
+    copied, watched = _sort_arrays(found) if values else ([], [])
     with ExitStack() as stack:
         stack.enter_context(randomness.preserved())
         for item in watched:
@@ -141,40 +142,29 @@ def _sort_arrays(found: list[search.Found]) -> tuple[list[Any], list[search.Foun
 
 
 def _watch(found: search.Found, who: str) -> Undo:
-    def marks() -> tuple[list[int], Any]:
-        levels = search.plain_data(found.thing) or () if found.is_plain_data else [[found.thing]]
-        items = [item for level in levels for item in level]
-        return [_mark(item) for item in items], items  # The items are kept, so that no address comes twice.
-
     def compare() -> None:
-        if marks()[0] != before[0]:
+        if mark(found.thing) != before:
             warn(
                 f"{who} has changed something in {found.where()}, which is too large to put back. Build it again "
                 "before the real run, or have your code change a copy."
             )
 
-    before = marks()
+    before = mark(found.thing)
     return compare
 
 
-def _mark(item: Any) -> int:
-    if isinstance(item, Tensor):
-        return hash((id(item), torch_private.version(item)))
-    is_array = type(item).__name__ == "ndarray" and item.flags.writeable
-    return zlib.crc32(item.ravel("K").view("uint8")) if is_array and not item.dtype.hasobject else id(item)
-
-
 def _has_values(thing: Any) -> bool:
-    if isinstance(thing, Tensor):
-        return not (nn.parameter.is_lazy(thing) or thing.is_meta or thing.is_nested) and thing.layout is torch.strided
-    return type(thing).__name__ == "ndarray" and thing.flags.writeable
+    return is_dense(thing) if isinstance(thing, Tensor) else is_array(thing) and thing.flags.writeable
 
 
 def _tensor_values(tensor: Tensor) -> Undo:
     data = local(tensor.data)
     kept = data.to("cpu", copy=True)
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
     def undo() -> None:
+        if not is_sharded(tensor) and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) != layout:
+            tensor.data = data  # It was resized in place, or given other data.
         expanded = any(size > 1 and not stride for size, stride in zip(data.shape, data.stride(), strict=True))
         if not expanded and not torch.equal(data.cpu(), kept):
             with torch.inference_mode(data.is_inference()):

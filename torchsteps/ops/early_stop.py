@@ -88,6 +88,9 @@ class EarlyStop(Op):
                 self._put(self._last_weights)
             self._last_weights = {}
 
+    def forget_best(self) -> None:
+        self.best, self._waited, self._best_weights = None, 0, {}
+
     def _tensors(self) -> dict[str, Tensor]:
         root = self.context.root
         return {name: local(tensor.detach()) for name, tensor in Inventory(root).tensors().items()} if root else {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..base.errors import PipeError
 from ..core.piece.piece import Op
@@ -40,7 +41,7 @@ class Schedule(Op):
         parameters = list(inspect.signature(scheduler.step).parameters.values())
         takes_value = bool(parameters) and parameters[0].default is parameters[0].empty
         name = type(scheduler).__name__
-        if takes_value and monitor is None and parameters[0].kind is not parameters[0].VAR_POSITIONAL:
+        if needs_value(scheduler) and monitor is None:
             raise PipeError(f'{name} needs a value to go by. Name it: Schedule(scheduler, "valid/loss").')
         self.scheduler, self._takes_value = scheduler, takes_value
         self.monitor = None if monitor is None else watch.check_name("monitor", monitor)
@@ -57,6 +58,10 @@ class Schedule(Op):
         elif (value := watch.read(self, self.monitor, record)) is not None:
             self.scheduler.step(*([value] if self._takes_value else []))
 
+    def forget_best(self) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.best, self.scheduler.num_bad_epochs = self.scheduler.mode_worse, 0
+
     def teardown(self) -> None:
         """Raise if ``monitor`` never came."""
         if self.monitor is not None:
@@ -64,3 +69,13 @@ class Schedule(Op):
 
     def extra_repr(self) -> str:
         return type(self.scheduler).__name__ + (f", {self.monitor!r}" if self.monitor else "")
+
+
+def needs_value(scheduler: Any) -> bool:
+    """Whether its ``step`` has an argument with no default."""
+    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
+    return (
+        first is not None
+        and first.default is first.empty
+        and first.kind not in (first.VAR_POSITIONAL, first.VAR_KEYWORD)
+    )

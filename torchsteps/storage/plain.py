@@ -32,9 +32,10 @@ def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = T
     if isinstance(value, Mapping):
         items = {}
         for key, item in value.items():
-            if not _is_plain_key(key):
+            is_numpy_scalar = type(key).__module__ == "numpy" and hasattr(key, "item")  # equal to the Python one
+            if not _is_plain_key(plain_key := key.item() if is_numpy_scalar else key):
                 raise CheckpointError(_refusal(f"A key of {where}", key))
-            items[key] = encode(item, f"{where}[{key!r}]", tensor)
+            items[plain_key] = encode(item, f"{where}[{key!r}]", tensor)
         return _encode_mapping(value, items, where)
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         if kind is tuple and len(value) > 64 and all(type(item) is int and 0 <= item < 2**63 for item in value):

@@ -18,11 +18,11 @@ import torch
 
 from ..base import keys
 from ..base.errors import CheckpointError, PipeError, warn
-from ..base.keys import File, Manifest, Tag
+from ..base.keys import File, Manifest, State, Tag
 from ..base.ranks import Ranks
-from . import journal, plain, safetensors
+from . import devices, journal, plain, safetensors
 
-FORMAT = 2  # Only a checkpoint with a journal needs it, and all others are written as format 1.
+FORMAT = 2  # A checkpoint that holds nothing which format 1 lacks is written as format 1.
 _NAME = re.compile(File.CHECKPOINT_PATTERN)
 
 PathLike = str | os.PathLike[str]
@@ -61,7 +61,7 @@ def check_folder(name: str, folder: Any) -> Path:
     """A run's folder, as an argument."""
     if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
         raise PipeError(f'{name} needs the path of a folder, such as "runs/a", not {folder!r}.')
-    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(folder)):  # A Path keeps one slash of the two.
+    if re.match(r"([\w+.-]+::)*[A-Za-z][\w+.-]+:/", os.fspath(folder)):  # A Path keeps one slash of the two.
         raise PipeError(
             f"{name} needs a folder on a local or mounted disk, and {os.fspath(folder)!r} is a URL. Mount the storage, "
             "or use a local folder and copy that."
@@ -78,10 +78,10 @@ def is_checkpoint(path: Path) -> bool:
     return bool(serial_of(path)) and ((path / File.STATE).exists() or (path / File.MANIFEST).exists())
 
 
-def best_of(saved: "Saved") -> tuple[str, str] | None:
-    """The name and mode by which the run was looking for its best checkpoint."""
+def best_of(saved: "Saved") -> tuple[str, str, int] | None:
+    """The name and mode by which the run was looking for its best checkpoint, and since which serial number."""
     best = saved.manifest[Manifest.BEST]
-    return best and tuple(keys.BEST.unpack(best)[:2])  # type: ignore[no-any-return]
+    return best and (*keys.BEST.unpack(best)[:2], saved.manifest.get(Manifest.BEST_SINCE, 0))  # type: ignore[no-any-return]
 
 
 def _size(entry: dict[str, Any]) -> int:
@@ -128,9 +128,22 @@ class Saved:
         if faults := [fault for share in ranks.gather(faults) for fault in share]:
             raise Damaged(", ".join(faults))
 
-    def read(self, name: str = File.STATE, shard: Callable[[Any], Any] = lambda value: None) -> Any:
-        """A file of plain data. ``shard`` makes what takes the place of each sharded tensor."""
+    def read(
+        self, name: str = File.STATE, shard: Callable[[Any], Any] = lambda value: None, home: torch.device | None = None
+    ) -> Any:
+        """A file of plain data.
+
+        Args:
+            name: Which file.
+            shard: Makes what takes the place of each sharded tensor.
+            home: The device of the run. With it, the state of pieces and objects goes back to its devices.
+        """
         content = torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False)
+        if home is not None and State.DEVICES in content:
+            then, places = keys.DEVICES.unpack(content[State.DEVICES])
+            content |= {
+                part: devices.moved(content[part], places[part], devices.Devices(then, home)) for part in places
+            }
         return plain.decode(content, {Tag.SHARD: shard})
 
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
@@ -191,7 +204,8 @@ def require(folder: PathLike, best: bool = False) -> Saved:
         return saved
     if best and (checkpoints(path) or is_checkpoint(path)):
         raise CheckpointError(
-            f'{path} holds no best checkpoint. Train with Checkpoint(..., best="valid/loss"), or leave best=False.'
+            f"{path} holds no best checkpoint. If you have renamed or moved that one, give its own path. If not, "
+            'train with Checkpoint(..., best="valid/loss"), or leave best=False.'
         )
     cause = "holds no checkpoint" if path.is_dir() else "is no folder"
     raise CheckpointError(f"{path} {cause}. Give the folder that a run's Checkpoint wrote to.")

@@ -1,14 +1,15 @@
 """The settings of a ``Trainer``."""
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from ..base.errors import PipeError, check_choice, check_count, check_positive
+from ..changes.keeper import check_also, check_ignore
 from ..core.piece.piece import Op
 from ..ops.watch import check_name
 from ..storage import store
@@ -40,6 +41,10 @@ class TrainConfig:
         log_every: Also report the mean loss of every n batches, as ``"train/running_loss"``.
         checkpoint_every: Save every n optimizer steps, as in ``ts.Checkpoint``.
         checkpoint_minutes: Save this often, as in ``ts.Checkpoint``.
+        checkpoint_also: More to save, by name, as ``also`` in ``ts.Checkpoint``.
+        checkpoint_ignore: What does not matter for a resume, as ``ignore`` in ``ts.Checkpoint``.
+        reread: How a resume finds its place in the data, as in ``ts.Iteration``.
+        set_epoch: Whether data that has a ``set_epoch`` is told the epoch, as in ``ts.Iteration``.
         keep: How many of the latest checkpoints to keep. The default is that of ``ts.Checkpoint``.
         watch: The value that tells the best checkpoint and when to stop early. The default is ``"valid/loss"``,
             or ``"train/loss"`` with no validation.
@@ -69,6 +74,10 @@ class TrainConfig:
     log_every: int | None = None
     checkpoint_every: int | None = None
     checkpoint_minutes: float | None = None
+    checkpoint_also: Mapping[str, Any] | None = field(default=None, hash=False)
+    checkpoint_ignore: Iterable[str] = ()
+    reread: bool | None = None
+    set_epoch: bool = True
     keep: int | None = None
     watch: str | None = None
     mode: str = "min"
@@ -84,6 +93,8 @@ class TrainConfig:
         several = isinstance(self.trackers, Iterable) and not isinstance(self.trackers, str)
         object.__setattr__(self, "trackers", tuple(self.trackers) if several else (self.trackers,))
         object.__setattr__(self, "callbacks", as_callbacks(self.callbacks))
+        object.__setattr__(self, "checkpoint_also", check_also("checkpoint_also", self.checkpoint_also) or None)
+        object.__setattr__(self, "checkpoint_ignore", check_ignore("checkpoint_ignore", self.checkpoint_ignore))
         if self.precision in tuple(PRECISIONS.values()):
             object.__setattr__(self, "precision", str(self.precision).removeprefix("torch."))
         self._check_values()
@@ -100,6 +111,8 @@ class TrainConfig:
         check_choice("mode", self.mode, ("min", "max"))
         check_choice("resume", self.resume, (True, False, "force"))
         check_choice("restore_best", self.restore_best, (True, False))
+        check_choice("reread", self.reread, (None, True, False))
+        check_choice("set_epoch", self.set_epoch, (True, False))
         check_choice("verbose", self.verbose, (True, False))
         if self.watch is not None:
             check_name("watch", self.watch)
@@ -117,7 +130,11 @@ class TrainConfig:
                 check_choice("A tracker that is not one of ts.writers", tracker, TRACKERS)
 
     def _check_together(self) -> None:
-        writes = [name for name in ("checkpoint_every", "checkpoint_minutes", "keep") if getattr(self, name)]
+        writes = [
+            name
+            for name in ("checkpoint_every", "checkpoint_minutes", "checkpoint_also", "keep")
+            if getattr(self, name)
+        ]
         writes += [f"The tracker {name!r}" for name in TRACKERS[:3] if name in self.trackers]
         if writes and self.folder is None:
             raise PipeError(f'{writes[0]} needs a place to write to. Add folder="runs/name".')

@@ -47,7 +47,7 @@ class _Held:
 _finished: dict[Path, _Run] = {}  # the runs that this process has finished, by their folders
 
 
-@role(same_on_ranks=())
+@role(same_on_ranks=(), only_observes=True)
 class ConfigHandler(Op):
     """Turns a config into the ops that follow ``Epoch``, and is the first of them.
 
@@ -82,6 +82,7 @@ class ConfigHandler(Op):
     def settings(self) -> dict[str, Any]:
         """The config and the facts, as JSON holds them."""
         own = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
+        own["checkpoint_also"] = list(self.config.checkpoint_also or ())
         return {name: _plain(value) for name, value in {**own, **self.facts}.items()}
 
     def writers(self) -> list[Piece]:
@@ -105,6 +106,7 @@ class ConfigHandler(Op):
         if self.folder is not None:
             options = {"every": config.checkpoint_every, "minutes": config.checkpoint_minutes, "keep": config.keep}
             given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+            given |= {"also": config.checkpoint_also, "ignore": config.checkpoint_ignore}
             ops.append(Checkpoint(self.folder, best=watch, mode=config.mode, resume=config.resume, **given))
         return ops
 
@@ -120,7 +122,7 @@ class ConfigHandler(Op):
         if not running.run.state.has_begun and not running.run.state.interrupted and not context.dry:
             if seed is None:
                 seed = running.run.ranks.first(int(torch.randint(2**31, (), device="cpu")))
-            randomness.seed(seed)
+            randomness.seed_for_user(int(seed))
             running.run.state.seed = int(seed)
 
     @override
@@ -161,7 +163,8 @@ class ConfigHandler(Op):
 
     def _writer(self, name: str) -> Piece:
         folder = self.folder or Path()
-        left_out = ("folder", "resume", "trackers", "callbacks", "verbose")
+        left_out = {"folder", "resume", "trackers", "callbacks", "verbose"}
+        left_out |= {"checkpoint_also", "checkpoint_ignore", "reread", "set_epoch"}
         settings = {key: value for key, value in self.settings().items() if key not in left_out and value is not None}
         settings.setdefault("seed", None)  # The run fills it in.
         builders = {

@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 
 from ..core.context.context import running
 from ..core.piece.piece import Op
-from ..core.piece.slot import ClassOnly
+from ..core.piece.slot import ClassOnly, role
 from ..core.results.report import Report
 from ..core.results.values import Record
 
 
+@role(only_observes=True)
 class Monitor(Op):
     """The base class for watching a run as it goes. Override any of the four ``on_`` methods.
 

@@ -124,7 +124,7 @@ class Trainer:
         """The model's outputs for all the data, joined in its order, on the CPU."""
         parts.check_model(model)
         step = parts.PredictStep(self.predict_step, None, False, self.torch_device)
-        stage = self._cast(step) | Iteration(model, parts.batches_of(data, batch_size, shuffle=False)) | Collect("cpu")
+        stage = self._cast(step) | self._iteration(model, data, batch_size, shuffle=False) | Collect("cpu")
         self.progress["predict"] = stage[Iteration].progress
         return stage()
 
@@ -157,7 +157,7 @@ class Trainer:
 
     def _training(self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None) -> Pipeline:
         parts.check_model(model, loss_fn)
-        iteration = Iteration(model, parts.batches_of(data, batch_size, shuffle=True))
+        iteration = self._iteration(model, data, batch_size, shuffle=True)
         updater = self._updater(self.descent.get_optimizer(model.to(self.torch_device).parameters()))
         kind = parts.SearchStep if isinstance(updater, Search) else parts.TrainStep
         stage = self._cast(kind(self.step, loss_fn, True, self.torch_device)) | updater | iteration
@@ -169,8 +169,12 @@ class Trainer:
     def _evaluation(self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None) -> Pipeline:
         parts.check_model(model, loss_fn)
         step = parts.EvalStep(self.step, loss_fn, False, self.torch_device)
-        stage = self._cast(step) | Iteration(model, parts.batches_of(data, batch_size, shuffle=False))
+        stage = self._cast(step) | self._iteration(model, data, batch_size, shuffle=False)
         return stage if metrics is None else stage | parts.metric_branches(metrics)
+
+    def _iteration(self, model: nn.Module, data: Any, batch_size: int | None, shuffle: bool) -> Iteration:
+        batches = parts.batches_of(data, batch_size, shuffle)
+        return Iteration(model, batches, reread=self.config.reread, set_epoch=self.config.set_epoch)
 
     def _running(self) -> dict[str, Piece]:
         return {"running_loss": Select(0) | Mean(self.config.log_every)} if self.config.log_every else {}

@@ -88,8 +88,10 @@ class _File(Writer):
 
     def _append(self, row: bytes) -> None:
         found = os.fstat(self._file.fileno())
-        if not found.st_nlink or found.st_size != self._size:  # The log is opened again later, and completed.
-            raise OSError("another program has changed or removed the file")
+        path = Path(self._file.name)
+        is_there = found.st_nlink and (path.exists() or _aside(path, self.context.run_id).exists())
+        if not is_there or found.st_size != self._size:  # The log is opened again later, and completed.
+            raise OSError("another program has changed, moved or removed the file")
         self._size += len(row)
         self._file.write(row)
         self._file.flush()
@@ -272,8 +274,8 @@ def _free_aside(path: Path, word: str) -> Path:
 
 def _owner(path: Path) -> str | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        run_id = str(json.loads(_label(path).read_bytes())[keys.LOG_RUN_ID])
-        return run_id if run_id.isalnum() else None
+        run_id, _ = keys.LOG_LABEL.unpack(json.loads(_label(path).read_bytes()))
+        return str(run_id) if str(run_id).isalnum() else None
     return None
 
 

@@ -12,7 +12,7 @@ from ..base.errors import PipeError, require
 from ..base.tensors import describe, to_python
 from ..core.context.context import running
 from ..core.piece.piece import Op
-from ..core.piece.slot import ClassOnly, declared, label_of
+from ..core.piece.slot import ClassOnly, declared, label_of, role
 from ..core.results.values import Record
 from .entry import Entry, flatten
 from .log import Log
@@ -25,6 +25,7 @@ RETRY_SECONDS = 30.0
 _draws_nothing: set[type] = set()
 
 
+@role(only_observes=True)
 class Writer(Op):
     """The base class of the ops that write records to a file or a tracker. Override ``write``.
 

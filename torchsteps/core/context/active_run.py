@@ -19,7 +19,9 @@ from .stops import Stopped, Stops
 
 
 class Saver(Protocol):
-    """What the run asks of the piece that saves it, when something has failed."""
+    """What the run asks of the piece that saves it, when the run ends or something has failed."""
+
+    def before_teardowns(self) -> None: ...
 
     def save_if_due(self) -> None: ...
 

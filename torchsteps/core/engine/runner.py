@@ -245,6 +245,8 @@ class Runner:
 
     def _tear_down(self) -> None:
         run = self._run
+        if run.saver is not None:
+            run.saver.before_teardowns()
         for place in self._set_up:
             try:
                 with run.at(place):

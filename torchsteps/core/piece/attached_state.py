@@ -132,7 +132,7 @@ def fit_buffers(module: nn.Module, saved: Mapping[str, Any], device: torch.devic
         elif buffer is None or (name in began_as_none and buffer.dtype != value.dtype):
             setattr(module, name, torch.empty_like(value, device=device))
         elif buffer.shape != value.shape:
-            setattr(module, name, buffer.new_empty(value.shape))
+            setattr(module, name, torch.empty_like(value, dtype=buffer.dtype, device=buffer.device))
 
 
 def _own_tensors(piece: nn.Module) -> dict[str, Tensor]:
@@ -150,15 +150,22 @@ def own_state(piece: nn.Module) -> dict[str, Any]:
     return _own_tensors(piece) | ({keys.EXTRA_STATE: piece.get_extra_state()} if has_extra_state(piece) else {})
 
 
-def load_own_state(piece: nn.Module, state: dict[str, Any], device: torch.device | None = None) -> list[str]:
-    """Load what :func:`own_state` gave. Returns what did not fit."""
-    fit_buffers(piece, state, device)
-    errors = []
-    for name, tensor in _own_tensors(piece).items():
+def own_misfits(piece: nn.Module, state: dict[str, Any]) -> list[str]:
+    """Why what :func:`own_state` gave does not fit. Buffers take any shape."""
+    own, found = dict(piece.named_parameters("", False, False)), []
+    for name, tensor in own.items():
         if name in state and state[name].shape != tensor.shape:
-            errors.append(f"size mismatch for {name}: it was {tuple(state[name].shape)}, and is {tuple(tensor.shape)}.")
-        elif name in state:
+            found.append(f"size mismatch for {name}: it was {tuple(state[name].shape)}, and is {tuple(tensor.shape)}")
+    found += [f"{name} is not in the checkpoint" for name in own.keys() - state.keys() - slot_of(piece).run_only]
+    known = {*own, *torch_private.buffers(piece), keys.EXTRA_STATE}
+    return found + [f"{name} is only in the checkpoint" for name in state if name not in known]
+
+
+def load_own_state(piece: nn.Module, state: dict[str, Any], device: torch.device | None = None) -> None:
+    """Load whatever fits of what :func:`own_state` gave."""
+    fit_buffers(piece, state, device)
+    for name, tensor in _own_tensors(piece).items():
+        if name in state and state[name].shape == tensor.shape:
             tensor.copy_(state[name])
     if keys.EXTRA_STATE in state and type(piece).set_extra_state is not nn.Module.set_extra_state:
         piece.set_extra_state(state[keys.EXTRA_STATE])
-    return errors

@@ -1,6 +1,6 @@
 """Everything in a pipeline that has state, each thing once, under names that outlast small changes to the pipe."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,9 +26,13 @@ class Inventory:
         comparable: The pieces that have settings for a resume to compare.
         distant: The names of what was found deep in containers, or in helper objects.
         incidental: Those of them that may have nothing to do with the run, which is all but an iteration's modules.
+
+    Args:
+        root: The pipeline.
+        outside: More things with a ``state_dict``, by name. They are incidental.
     """
 
-    def __init__(self, root: Piece) -> None:
+    def __init__(self, root: Piece, outside: Mapping[str, Any] | None = None) -> None:
         self.pieces: dict[str, Piece] = {}
         self.modules: dict[str, nn.Module] = {}
         self.metrics: dict[str, nn.Module] = {}
@@ -39,10 +43,36 @@ class Inventory:
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
         # An iteration names its own module, even if a step holds that module too.
-        found = sorted(_walk(root, ""), key=lambda entry: not slot_of(entry[1]).goes_first)
+        self._found = found = sorted(_walk(root, ""), key=lambda entry: not slot_of(entry[1]).goes_first)
         for near in (True, False):  # What is near keeps its name, whichever helper object also leads to it.
             for path, piece, held in found:
                 self._add(path, piece, [entry for entry in held if entry.is_near is near])
+        self._outside = outside or {}
+        for name, item in self._outside.items():
+            if id(item := _plain(item)) not in self._names and _has_state(item):
+                self.incidental.add(name := self._add_thing(name, item))
+                self.distant.add(name)
+
+    def owners(self) -> dict[str, Any]:
+        """Every piece, and all with a ``state_dict``, whether it has state or not. A function goes by its own name."""
+        owners = {**self.modules, **self.metrics, **self.objects}
+        named = set(map(id, owners.values()))
+
+        def add(name: str, thing: Any) -> str:
+            if id(thing) not in named:
+                named.add(id(thing))
+                owners[name := free_name(name, owners)] = thing
+            return name
+
+        for path, piece, held in self._found:
+            slot = slot_of(piece)
+            if not slot.arranges:
+                name = add(join(path, slot.label), piece)
+                for key, item, _ in held:
+                    add(join(path if slot.goes_first else name, key), _plain(item))
+        for name, item in self._outside.items():
+            add(name, _plain(item))
+        return owners
 
     @property
     def optimizers(self) -> dict[str, Any]:
@@ -54,7 +84,7 @@ class Inventory:
                 things.pop(name, None)
 
     def name_of(self, thing: Any) -> str | None:
-        return self._names.get(id(unwrap(thing) if isinstance(thing, nn.Module) else thing))
+        return self._names.get(id(_plain(thing)))
 
     def tensors(self) -> dict[str, Tensor]:
         """Each tensor of the modules' state and of the pieces' own parameters once, as ``owner:name``."""
@@ -69,9 +99,7 @@ class Inventory:
 
     def _add(self, path: str, piece: Piece, held: list[Held]) -> None:
         slot = slot_of(piece)
-        held = [
-            entry._replace(item=unwrap(entry.item)) if isinstance(entry.item, nn.Module) else entry for entry in held
-        ]
+        held = [entry._replace(item=_plain(entry.item)) for entry in held]
         held = [entry for entry in held if id(entry.item) not in self._names and _has_state(entry.item)]
         has_tensors = any(True for _ in piece.parameters(recurse=False)) or torch_private.buffers(piece)
         has_own = has_tensors or attached_state.has_extra_state(piece)
@@ -87,26 +115,38 @@ class Inventory:
         for name, item, is_near in held:
             if id(item) in self._names:
                 continue
-            name = self._claim(join(path if slot.goes_first else key, name), item)
+            name = self._add_thing(join(path if slot.goes_first else key, name), item)
             if not is_near:
                 self.distant.add(name)
                 self.incidental |= set() if slot.goes_first and isinstance(item, nn.Module) else {name}
-            if not isinstance(item, nn.Module):
-                self.objects[name] = item
-                continue
-            if attached_state.metric_states(item):
-                self.metrics[name] = item
-            if not is_metric(item):
-                self.modules[name] = item
+
+    def _add_thing(self, name: str, item: Any) -> str:
+        name = self._claim(name, item)
+        if not isinstance(item, nn.Module):
+            self.objects[name] = item
+            return name
+        if attached_state.metric_states(item):
+            self.metrics[name] = item
+        if not is_metric(item):
+            self.modules[name] = item
+        return name
 
     def _claim(self, name: str, thing: Any) -> str:
-        key, count = name, 1
-        while key in self._taken:
-            count += 1
-            key = f"{name}#{count}"
+        key = self._names[id(thing)] = free_name(name, self._taken)
         self._taken.add(key)
-        self._names[id(thing)] = key
         return key
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    key, count = name, 1
+    while key in taken:
+        count += 1
+        key = f"{name}#{count}"
+    return key
+
+
+def _plain(item: Any) -> Any:
+    return unwrap(item) if isinstance(item, nn.Module) else item
 
 
 def _walk(piece: Piece, path: str) -> Iterator[tuple[str, Piece, list[Held]]]:

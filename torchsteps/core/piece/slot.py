@@ -40,6 +40,7 @@ class Slot:
     shows_loss: bool = False  # it puts each batch's loss on the loop
     same_on_ranks: tuple[str, ...] | None = None  # all ranks must have the piece, with these attributes equal
     takes_idle_turns: bool = False  # a rank with no batch may call it with NOTHING
+    only_observes: bool = False  # no attribute of it, or of a subclass, is state of the training
 
     # How it was made.
     given: tuple[Any, ...] = ()  # its arguments, which copies share

@@ -43,6 +43,7 @@ class RunState:
     def __init__(self) -> None:
         self.run_id = uuid.uuid4().hex
         self.seed = randomness.last_seed()
+        self.chosen_seed = randomness.chosen_seed()  # this script's, whatever run it resumes
         self.epoch = 0
         self.step = 0
         self.step_at_epoch = 0

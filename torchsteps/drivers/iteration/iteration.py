@@ -22,7 +22,7 @@ from ...core.piece.slot import Kind, role, slot_of
 from ...core.results.state import Loop
 from ...core.results.values import NOTHING, join
 from ...data import inspection
-from ...data.cursor import DataCursor
+from ...data.cursor import DataCursor, Options
 from ...progress import LoopProgress
 from .loading import END
 from .one_pass import Pass
@@ -47,6 +47,9 @@ class Iteration(Driver):
         seed_batches: Load each batch under a seed of its own. A resume then skips ahead exactly, even with
             persistent workers, but random augmentation gives other numbers than in the plain loop.
         sharded: Whether each rank's data is already its own. The default is to look for a ``DistributedSampler``.
+        reread: How a resume finds its place in data that has a ``state_dict``: with True it reads the batches again,
+            and with False it loads that state. The default is False, but for Hugging Face streams.
+        set_epoch: Whether samplers, datasets and transforms that have a ``set_epoch`` are told each cycle's number.
 
     >>> for loss, logits, labels in Check(criterion) | ts.Iteration(model, loader, batches=2):
     ...     print(tuple(logits.shape))
@@ -69,10 +72,14 @@ class Iteration(Driver):
         progress: LoopProgress | type[LoopProgress] | None = None,
         seed_batches: bool = False,
         sharded: bool | None = None,
+        reread: bool | None = None,
+        set_epoch: bool = True,
     ) -> None:
         super().__init__()
         _check_arguments(module, data, batches, weight, progress)
         check_choice("mode", mode, (None, "train", "eval"))
+        check_choice("reread", reread, (None, True, False))
+        check_choice("set_epoch", set_epoch, (True, False))
         self.module: Any = module
         for found, member in find_members(module):
             if isinstance(member, nn.Module) and member is not module:
@@ -80,14 +87,15 @@ class Iteration(Driver):
                 slot_of(self).distant += () if found.is_near else (name,)
         self.batches = None if batches is None else check_count("batches", batches)
         self.weight, self.mode = weight, mode
-        self._position = Position(DataCursor(data, seed_batches, sharded), Loop(), progress or LoopProgress)
+        cursor = DataCursor(data, Options(seed_batches, sharded, reread, set_epoch))
+        self._position = Position(cursor, Loop(), progress or LoopProgress)
         Iteration.after_copy(self)
 
     @override
     def after_copy(self) -> None:
         cursor, given = self._position.cursor, self._position.counting
         loop = Loop(given() if isinstance(given, type) else given)
-        self._position = Position(DataCursor(cursor.data, cursor.seeded, cursor.sharded), loop, given)
+        self._position = Position(DataCursor(cursor.data, cursor.options), loop, given)
 
     @property
     def data(self) -> Any:
@@ -191,6 +199,14 @@ class Iteration(Driver):
 
 def position_of(iteration: Iteration) -> Position:
     return iteration._position
+
+
+def end_pass_early(iteration: Iteration) -> None:
+    """Call this between batches. The pass then ends as if its data had."""
+    position = iteration._position
+    position.data_over, iteration._pass.limit = True, 0
+    if iteration.batches is None:
+        position.cursor.close()
 
 
 def bare_tensors(module: Any) -> dict[str, Tensor]:

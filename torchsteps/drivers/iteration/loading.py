@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Final
 
+from ...base import torch_private
 from ...core.context.active_run import ActiveRun
 from ...core.results.state import Loop
 from ...data.cursor import DataCursor, GaveUp
@@ -46,7 +47,10 @@ class Loading:
     def open(self) -> Any:
         """Begin a cycle, or find the place in one. Returns the iterator."""
         run = self.run
-        self._mark = self.cursor.mark(run.ranks, with_position=run.saver is not None)
+        self._mark = self.cursor.mark(run.ranks, with_position=run.saver is not None, opens=True)
+        if run.saver is not None and self.cursor.may_have_workers:
+            torch_private.report_dead_workers()  # Before they start, or one could die before we have its error in hand.
+            run.signals.watch_workers()
         self._failure = self._open(run.ranks, self.loop, run.saver is not None, self._gives_up)
         self._choose(opened=True)
         return self.cursor.iterator
@@ -63,9 +67,10 @@ class Loading:
 
     def _first_next(self, iterator: Any, end: Any) -> Any:
         failure, self._failure, self.next = self._failure, None, self._second_next
-        if failure is not None:
-            raise failure
         try:
+            if failure is not None:
+                raise failure
+            self.run.signals.raise_if_workers_died()
             return self._plain_next(iterator, end)
         finally:
             if self._guarded:

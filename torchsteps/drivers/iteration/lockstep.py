@@ -56,6 +56,15 @@ class Lockstep:
         ]
         shapes = [f"{shape} in stage {run.loop.stage!r}" for shape in shapes]
         require_same("have different modules", run.ranks.gather(shapes), "Build the same ones on every rank.")
+        settings = [
+            f"{key}={value!r} in its {type(optimizer).__name__}"
+            for optimizer in participants.optimizers
+            for group in optimizer.param_groups
+            for key, value in group.items()
+            if isinstance(value, (int, float, tuple))
+        ]
+        cure = "They share their gradients, so give every rank the same settings."
+        require_same("have different optimizers", run.ranks.gather(settings), cure)
         run.ranks.broadcast(shared)
         cleanup.enter_context(torch_private.before_collectives(self._guard.look))
         self._with_buffers = [part for part in parts if any(True for _ in part.buffers(recurse=False))]

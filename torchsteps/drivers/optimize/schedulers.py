@@ -30,6 +30,14 @@ class PlannedScheduler:
             self._total = total
             self._build()
 
+    @property
+    def total(self) -> int | None:
+        return self._total
+
+    @property
+    def original(self) -> list[dict[str, Any]]:
+        return self._original or self._settings()
+
     def step(self) -> None:
         if self._total is None:
             raise unknown_length("this Optimize was called outside a run", "Pipe it into an Iteration and call run()")
@@ -60,7 +68,7 @@ class PlannedScheduler:
         self._set(self._original)
         self.scheduler = self.factory(self.optimizer, self._total)  # type: ignore[arg-type]
         check_scheduler(self.scheduler, [self.optimizer])
-        if loaded and loaded[keys.SCHEDULE_TOTAL] == self._total:
+        if loaded and loaded[keys.SCHEDULE_TOTAL] == self._total and hasattr(self.scheduler, "load_state_dict"):
             self.scheduler.load_state_dict(keys.PLANNED_SCHEDULER.unpack(loaded)[-1])
             self._set(current)
             return
@@ -72,7 +80,7 @@ class PlannedScheduler:
     def state_dict(self) -> dict[str, Any]:
         if self._loaded:
             return self._loaded
-        state = self.scheduler and self.scheduler.state_dict()
+        state = self.scheduler.state_dict() if hasattr(self.scheduler, "state_dict") else None
         return keys.PLANNED_SCHEDULER.pack(self._total, self._steps, self._original, state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

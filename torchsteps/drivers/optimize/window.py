@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...base import keys
 from ...base.sums import WeightedSum
-from ...base.tensors import is_sharded, local
+from ...base.tensors import is_sharded, laid_out_like, local
 
 
 class Window:
@@ -61,5 +61,5 @@ class Window:
                 gradient = parameter.detach().clone()
                 local(gradient).copy_(saved)
             else:
-                gradient = saved.to(parameter.device, parameter.dtype, copy=True)
+                gradient = laid_out_like(saved.to(parameter.device, parameter.dtype, copy=True), parameter)
             self.gradients[parameter] = gradient

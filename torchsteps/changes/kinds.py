@@ -1,0 +1,171 @@
+"""What kind of thing a value is, as far as saving it goes, and which of its attributes are looked at."""
+
+import collections
+import enum
+import functools
+import itertools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from ..base import randomness, search, torch_private
+from ..base.modules import is_metric, is_optimizer
+from ..base.tensors import is_array
+from ..core.piece.slot import SLOT, is_piece, slot_of
+from ..data.batches import Batches
+
+MUTABLE = (dict, list, set, collections.deque)
+CODE = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial, type)
+
+# What these packages make shows, logs or runs things, or never changes. It is no state of the training.
+_MACHINERY = tuple(
+    f"{name}."
+    for name in (
+        *("torch", "torchdata", "numpy", "pandas", "pyarrow", "PIL", "tokenizers", "tiktoken", "sentencepiece"),
+        *("matplotlib", "plotly", "tqdm", "rich", "loguru", "IPython", "ipywidgets", "_pytest"),
+        *("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "optuna", "ray"),
+        *("accelerate", "deepspeed", "h5py", "fsspec", "omegaconf"),
+    )
+)
+_NOT_MACHINERY = ("torch.utils.data.", "torch.distributions.", "torchdata.stateful_dataloader.")
+# The private attributes of these packages' classes are saved in another way, or not at all on purpose.
+_MANAGED = ("torchsteps.", "torch.", "torchdata.", "torchmetrics.metric.", "torchmetrics.collections.")
+_GROWERS = {"append", "appendleft", "extend", "add", "update", "setdefault"}
+
+
+def has_state_dict(thing: Any) -> bool:
+    kind = type(thing)
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+
+
+def is_owner(thing: Any) -> bool:
+    """Whether the thing has a name of its own in a checkpoint."""
+    return has_state_dict(thing) and not isinstance(thing, (*search.DATA, *search.CONTAINERS))
+
+
+def has_plain_attributes(owner: Any) -> bool:
+    """Whether an owner's ``state_dict`` is known to leave some out. Any other object's is taken at its word."""
+    if is_piece(owner):
+        return not (slot_of(owner).only_observes or slot_of(owner).arranges)
+    is_scheduler = hasattr(owner, "optimizer") and hasattr(owner, "step") and not search.is_ours(owner)
+    return isinstance(owner, nn.Module) or is_optimizer(owner) or is_scheduler
+
+
+def is_dataset(thing: Any) -> bool:
+    return isinstance(thing, (Dataset, DataLoader, Batches))
+
+
+def has_contents(thing: Any) -> bool:
+    """Whether it can change in place, in no attribute and no item that we look at."""
+    return isinstance(thing, (Tensor, bytearray)) or is_array(thing) or randomness.is_generator(thing)
+
+
+def is_environment(thing: Any) -> bool:
+    return all(callable(getattr(type(thing), name, None)) for name in ("step", "reset"))
+
+
+def is_machinery(thing: Any) -> bool:
+    """Whether it is tied to the world outside, as a file is, or is a part of some tool."""
+    module = f"{type(thing).__module__}."
+    is_tool = module.startswith(_MACHINERY) and not module.startswith(_NOT_MACHINERY)
+    is_tokenizer = any(base.__name__ == "PreTrainedTokenizerBase" for base in type(thing).__mro__)
+    return (
+        is_tool or is_tokenizer or search.is_live(thing) or module.startswith(("logging.", "concurrent.", "asyncio."))
+    )
+
+
+def is_opaque(thing: Any) -> bool:
+    """Whether it may hold state where Python cannot see it, as an object of an extension in C does."""
+    kind = type(thing)
+    if isinstance(thing, (*CODE, enum.Enum, types.ModuleType)) or is_machinery(thing):
+        return False
+    is_extension = not kind.__dictoffset__ and not hasattr(kind, "__slots__")
+    return is_extension and (kind.__name__ == "SwigPyObject" or not search.is_given(kind.__module__))
+
+
+def entries_of(thing: Any, left_out: frozenset[str]) -> dict[str, Any]:
+    """The plain attributes of an object."""
+    if not isinstance(thing, nn.Module):
+        return {name: value for name, value in search.attributes(thing).items() if name not in left_out}
+    entries = {name: value for name, value in vars(thing).items() if name not in left_out}
+    if passing := torch_private.unsaved_buffers(thing):
+        entries.update({name: item for name, item in torch_private.buffers(thing).items() if name in passing})
+    if is_piece(thing):
+        entries.update(torch_private.children(thing))
+        return {name: value for name, value in entries.items() if name not in left_out}
+    return entries
+
+
+def left_out_of(thing: Any) -> frozenset[str]:
+    """The names of the attributes that something else looks after."""
+    kind: Any = type(thing)
+    names = _left_out_of_class(kind)
+    if is_piece(thing):
+        return names | slot_of(thing).run_only
+    if is_metric(thing, ("Metric",)):
+        return names | {*thing.metric_state}
+    if is_dataset(thing) and not search.is_users(type(thing).__module__):
+        return names | {name for name in search.attributes(thing) if name.startswith("_")}
+    if has_state_dict(thing) and not (isinstance(thing, (nn.Module, *search.DATA)) or is_optimizer(thing)):
+        return (
+            names | {*state, *(f"_{key}" for key in state)} if isinstance(state := thing.state_dict(), dict) else names
+        )
+    return names
+
+
+@functools.lru_cache(maxsize=1024)
+def _left_out_of_class(kind: type) -> frozenset[str]:
+    names = {*vars(nn.Module()), SLOT} if issubclass(kind, nn.Module) else set()
+    if issubclass(kind, Optimizer):
+        names |= {"state", "param_groups", "defaults", "step", "zero_grad", torch_private.STEPPED}
+    for base in kind.__mro__:
+        module, methods = f"{base.__module__}.", dict(functions_of(base))
+        extra = [methods[name] for name in ("get_extra_state", "set_extra_state") if name in methods]
+        if module.startswith(_MANAGED):
+            is_inner = module.startswith("torchsteps.") and not (issubclass(base, nn.Module) or base is Batches)
+            names |= {name for name in _written_by(methods.values()) if is_inner or name.startswith("_")}
+            names |= _written_by(extra)
+        else:
+            names |= {name for method in extra for name in method.__code__.co_names}
+            if issubclass(base, Dataset):  # Its caches, and its counts of what it has loaded.
+                names |= _written_by(methods[name] for name in ("__getitem__", "__getitems__") if name in methods)
+    return frozenset(names)
+
+
+def _written_by(functions: Iterable[types.FunctionType]) -> set[str]:
+    """The attributes that these functions set or add to."""
+    names = set()
+    for function in functions:
+        for first, second in itertools.pairwise(search.instructions(function.__code__)):
+            if first.opname == "STORE_ATTR" or (first.opname == "LOAD_ATTR" and str(second.argval) in _GROWERS):
+                names.add(first.argval)
+    return names
+
+
+def functions_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    """The methods that a class defines itself."""
+    for name, member in vars(kind).items():
+        inner = (member.fget, member.fset) if isinstance(member, property) else [member]
+        for function in inner:
+            function = function.__func__ if isinstance(function, (staticmethod, classmethod)) else function
+            if isinstance(function, types.FunctionType):
+                yield name, function
+
+
+def is_users_function(function: types.FunctionType) -> bool:
+    """A decorator copies ``__module__`` onto its own function."""
+    return search.is_users(function.__globals__.get("__name__"))
+
+
+class Unreadable(Iterator[Any]):
+    """Stands for an environment that cannot be looked into. Like an iterator, it is taken to have moved on."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __next__(self) -> Any:
+        raise StopIteration

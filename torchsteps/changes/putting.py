@@ -1,0 +1,130 @@
+"""Putting saved changes into what the script has made."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..base import torch_private
+from ..base.keys import Packed
+from ..base.tensors import is_array
+from ..core.piece.slot import is_piece
+from ..storage.devices import Devices
+from . import kinds, packing
+from .items import WHOLE, Change, Contents, Entries, Item, Items
+from .packing import Misfit, Unpacker
+from .tracker import Names, Tracker, shown
+
+
+class Plan:
+    """Saved changes, matched to the live objects. Making it changes nothing.
+
+    Attributes:
+        misfits: A line for each that contradicts what the script has made.
+        homeless: The names of those that the script has nothing for, by their owners.
+        names: Those of all that it holds.
+    """
+
+    def __init__(
+        self,
+        pack: Mapping[str, Any] | None,
+        tracker: Tracker,
+        names: Names,
+        device: Devices,
+        same_ranks: bool = True,
+    ) -> None:
+        self.misfits: list[str] = []
+        self.homeless: dict[str, list[str]] = {}
+        self.names: set[str] = set()
+        self._changes: list[Change] = []
+        if pack is None:
+            return
+        unpacker = Unpacker(pack, names.thing, tracker.baseline.classes, device)
+        for owner, path, kind, is_per_rank, what, key, was, packed in unpacker.top:
+            item = names.items.get(owner + path)
+            key = WHOLE if what == Packed.FILL else key
+            own_path = item.path_of(key) if item else path if key is WHOLE else f"{path}.{key}"
+            if tracker.is_ignored(name := owner + own_path) or (is_per_rank and not same_ranks):
+                continue
+            try:
+                if item is None or (was is True and what != Packed.DELETE and key not in item.before):
+                    self.homeless.setdefault(owner, []).extend([] if what == Packed.OPTIONAL else [name])
+                    continue
+                _require_fit(item, kind, what, was)
+                value, old = unpacker.unpack(packed), item.before.get(key)
+                if not device.are_alike and type(value) is torch.Tensor and isinstance(old, torch.Tensor):
+                    value = value.to(old.device)
+                self._changes.append(Change(item, what, key, value))
+                self.names.add(f"{name}[...]" if key is WHOLE else name)
+            except Misfit as misfit:
+                self.misfits.append(f"{shown(name)}: {misfit}")
+
+    def apply(self) -> None:
+        for change in self._changes:
+            _put(change)
+            change.item.note(change.key)
+
+
+def _require_fit(item: Item, kind: str, what: str, shape: Any) -> None:
+    thing = item.thing
+    is_holder = isinstance(thing, kinds.MUTABLE)
+    fits = isinstance(item, (Contents, Items) if what == Packed.FILL else Entries) or is_holder
+    if not fits or (kind != type(thing).__name__ and (is_holder or kinds.has_contents(thing))):
+        raise Misfit(f"it was a {kind}, and is a {type(thing).__name__} here")
+    if what == Packed.FILL and shape is not None and (isinstance(thing, torch.Tensor) or is_array(thing)):
+        if tuple(shape) != tuple(item.shape):
+            raise Misfit(f"it began with the shape {tuple(shape)}, and has {tuple(item.shape)} here")
+
+
+def _put(change: Change) -> None:
+    item, what, key, value = change
+    thing = item.thing
+    if what == Packed.FILL:
+        packing.fill(thing, value)
+    elif isinstance(item, (Items, Contents)):
+        if what == Packed.DELETE:
+            thing.pop(key, None)
+        else:
+            thing[key] = value
+    elif what == Packed.DELETE:
+        if key in vars(thing) if hasattr(thing, "__dict__") else hasattr(thing, key):
+            object.__delattr__(thing, key)
+    elif isinstance(thing, nn.Module):
+        is_registered = key in torch_private.buffers(thing) or key in torch_private.children(thing)
+        if what == Packed.BUFFER and not is_registered:
+            vars(thing).pop(key, None)
+            thing.register_buffer(key, value, persistent=False)
+        elif is_registered or (isinstance(value, nn.Module) and is_piece(thing)):
+            nn.Module.__setattr__(thing, key, value)
+        else:
+            packing.set_attribute(thing, key, value)
+    else:
+        packing.set_attribute(thing, key, value)
+
+
+class DataMemory:
+    """The attributes of one stage's samplers and other data, which go back to the start of a cycle to read it again."""
+
+    def __init__(self, tracker: Tracker, names: Names, stage: str, device: Devices) -> None:
+        self._tracker, self._names, self._stage, self._device = tracker, names, stage, device
+
+    def capture(self) -> Any:
+        return self._tracker.find(self._names, self._stage).pack
+
+    def restore(self, pack: Any) -> None:
+        plan = Plan(pack, self._tracker, self._names, self._device)
+        for change in self._tracker.find(self._names, self._stage).changes:
+            _undo(change)
+        plan.apply()
+
+
+def _undo(change: Change) -> None:
+    item, what, key, _ = change
+    if isinstance(item, Contents):
+        if item.put_back is not None:
+            item.put_back()
+    elif what == Packed.FILL:
+        packing.fill(item.thing, item.before if isinstance(item.thing, dict) else list(item.before.values()))
+    else:
+        _put(Change(item, Packed.SET if key in item.before else Packed.DELETE, key, item.before.get(key)))

@@ -1,0 +1,268 @@
+"""The rule for plain attributes: what the run has changed is saved, and what it has left alone is the script's."""
+
+import functools
+import re
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..base import keys, search, torch_private
+from ..base.keys import Packed
+from ..core.piece.inventory import Inventory
+from ..core.piece.piece import Piece
+from ..core.piece.slot import is_piece, slot_of
+from . import kinds
+from .baseline import Baseline, owners_of
+from .items import WHOLE, Change, Entries, Item, Unit
+from .logs import Logs
+from .packing import Packer, TooLarge, Unsaveable
+
+
+class Loss(NamedTuple):
+    """Something that has changed and is not saved."""
+
+    name: str
+    cause: str
+    cure: str
+
+
+class Found(NamedTuple):
+    pack: dict[str, Any] | None  # None if nothing has changed
+    changes: list[Change]  # those in the pack
+    names: set[str]  # of those
+    losses: list[Loss]
+
+
+def shown(name: str) -> str:
+    return name.removeprefix(f"{keys.OUTSIDE}/")
+
+
+def matcher(ignored: Collection[str]) -> Callable[[str], bool]:
+    """A name also stands for all that is in the thing, and needs no branches in front."""
+    if not ignored:
+        return lambda name: False
+    pattern = re.compile(rf"(^|/)({'|'.join(map(re.escape, ignored))})($|[.\[/])")
+    return lambda name: pattern.search(name) is not None
+
+
+class Names:
+    """The names that things have at one moment. A module's parts go by where they are then."""
+
+    def __init__(self, baseline: Baseline, inventory: Inventory) -> None:
+        self.baseline, self.inventory, self.owners = baseline, inventory, owners_of(inventory)
+        self._of_owners = {id(thing): name for name, thing in self.owners.items()}
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.inventory.tensors()
+
+    @functools.cached_property
+    def _of_tensors(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in self._tensors.items()}
+
+    @functools.cached_property
+    def items(self) -> dict[str, Item]:
+        items = (item for item in reversed(self.baseline.items) if not item.is_variable)
+        return {name: item for item in items if (name := self.of(item.owner, item.path))}
+
+    def of(self, owner: Any, path: str = "") -> str | None:
+        """None if the owner has left the pipe."""
+        name = owner if isinstance(owner, str) else self._of_owners.get(id(owner))
+        return name and name + path
+
+    def of_thing(self, thing: Any) -> str | None:
+        if (item := self.baseline.by_id.get(id(thing))) is not None:
+            return self.of(item.owner, item.path)
+        return self._of_tensors.get(id(thing)) if isinstance(thing, Tensor) else self._of_owners.get(id(thing))
+
+    def thing(self, name: str) -> Any:
+        if name in self.owners:
+            return self.owners[name]
+        return self.items[name].thing if name in self.items else self._tensors.get(name)
+
+
+class Tracker:
+    """Follows one run. See :class:`Baseline` for the arguments."""
+
+    def __init__(
+        self,
+        root: Piece,
+        data: Mapping[str, Any],
+        also: Mapping[str, Any],
+        ignored: Collection[str],
+        changed: Collection[str] = (),
+    ) -> None:
+        self.root, self.is_ignored, self._logs = root, matcher(ignored), Logs()
+        self.baseline = Baseline(root, data, also, self.is_ignored, changed)
+        self.changed: set[str] = set(changed)  # the names of all that was found changed
+
+    def inventory(self) -> Inventory:
+        return Inventory(self.root, self.baseline.outside)
+
+    def names(self, inventory: Inventory | None = None) -> Names:
+        return Names(self.baseline, inventory or self.inventory())
+
+    def find(self, names: Names, stage: str | None = None) -> Found:
+        """A copy of all that has changed, or with ``stage`` of what has in that data."""
+        packer, saved, losses = Packer(names.of_thing), list[Any](), list[Loss]()
+        units = self.changes(names, stage)
+        if stage is None:
+            units.update(self._in_new_modules(names))
+            losses += self._new_hooks(names, units)
+        lacking: set[Item] = set()
+        for unit, changes in units.items():
+            name = str(names.of(unit.owner, unit.path))
+            kept = [change for change in changes if not _is_made_again(change)]
+            try:
+                if loss := self._why_lost(name, unit, kept, names):
+                    losses.append(loss)
+                else:
+                    with packer.all_or_nothing(unit.is_limited):
+                        saved += [(change, _pack(change, packer, names)) for change in kept]
+            except Unsaveable as error:
+                losses.append(loss := Loss(name, str(error), _cure(name, unit, isinstance(error, TooLarge))))
+            if loss or len(kept) < len(changes):
+                lacking.update(change.item for change in changes if change.what == Packed.SET)
+        # A flag may say that something has been made. Without the thing, the flag must not come back either.
+        for change, _ in saved if lacking and stage is None else ():
+            if change.item in lacking and change.value is True:
+                name = str(names.of(change.item.owner, change.item.path_of(change.key)))
+                losses.append(Loss(name, "may stand for something beside it that is not saved", _MAKE_IN_SETUP))
+        withheld = {loss.name for loss in losses}
+        top, packed_changes, packed_names = [], [], set()
+        for change, packed in saved:
+            name = str(names.of(change.item.owner, change.item.path_of(change.key)))
+            if name not in withheld:
+                top.append(packed)
+                packed_changes.append(change)
+                packed_names.add(f"{name}[...]" if change.key is WHOLE else name)
+                change.item.note(change.key)
+        self.changed |= packed_names
+        return Found(packer.result(top) if top else None, packed_changes, packed_names, losses)
+
+    def changes(self, names: Names, stage: str | None = None) -> dict[Unit, list[Change]]:
+        units: dict[Unit, list[Change]] = {}
+        for item in self.baseline.items if stage is None else self.baseline.in_data.get(stage, ()):
+            for change in item.changes():
+                name = names.of(item.owner, item.path_of(change.key))
+                if name is None or self.is_ignored(name) or _has_moved(change):
+                    continue
+                unit = item.unit_of(change.key)
+                if not (unit.is_outside and self._logs.is_logging(change)):
+                    units.setdefault(unit, []).append(change)
+        return units
+
+    def _why_lost(self, name: str, unit: Unit, changes: list[Change], names: Names) -> Loss | None:
+        if not changes:
+            return None
+        if changes[0].item.is_variable:
+            return Loss(name, "is a variable of the script", "Keep it in an attribute of a step or an op")
+        if isinstance(thing := changes[0].item.thing, kinds.Unreadable):
+            return Loss(name, f"is an environment ({type(thing.thing).__name__}) that cannot be looked into", _WRAP)
+        for path, kind in unit.hidden:
+            if not self.is_ignored(hidden := str(names.of(unit.owner, path))):
+                return Loss(name, f"holds a {kind} at {shown(hidden)}, whose state cannot be read", _WRAP)
+        for change in changes:
+            if change.what == Packed.FILL and not (
+                kinds.has_contents(thing := change.value) or isinstance(thing, kinds.MUTABLE)
+            ):
+                return Loss(name, f"is an iterator ({type(thing).__name__}), whose place cannot be read", _ITERATOR)
+            is_child = is_piece(change.item.thing) and isinstance(change.item.before.get(change.key), nn.Module)
+            if is_child and id(change.value) in self.baseline.owners:
+                return Loss(name, "now refers to another module", "Keep a number or a key that says which is in use")
+        if unit.is_outside:
+            return Loss(name, "is outside the pipe", _cure(name, unit, True))
+        return None
+
+    def _in_new_modules(self, names: Names) -> dict[Unit, list[Change]]:
+        """Nothing is known of what a module that the run has made began with, so all its numbers are saved."""
+        units = {}
+        for name, owner in names.owners.items():
+            if id(owner) not in self.baseline.owners and isinstance(owner, nn.Module) and not self.is_ignored(name):
+                item, entries = Entries(owner, owner, ""), kinds.entries_of(owner, kinds.left_out_of(owner))
+                plain = {
+                    k: v for k, v in entries.items() if type(v) in (int, float, bool, str) or kinds.has_contents(v)
+                }
+                units[Unit(owner, "")] = [Change(item, Packed.OPTIONAL, key, value) for key, value in plain.items()]
+        return units
+
+    def _new_hooks(self, names: Names, units: dict[Unit, list[Change]]) -> Iterable[Loss]:
+        """Code that adds a hook when it first runs must do so again after a resume, so its flag is left out."""
+        added = {
+            name: hooks
+            for name, owner in names.owners.items()
+            if (before := self.baseline.hooks.get(id(owner))) is not None
+            and (hooks := [hook for hook in torch_private.hooks_of(owner) if hook not in before])
+        }
+        users = [name for name, hooks in added.items() if any(map(_is_users_hook, hooks)) and not self.is_ignored(name)]
+        for changes in units.values() if added else ():
+            changes[:] = [change for change in changes if not (change.value is True and (users or _is_private(change)))]
+        return [
+            Loss(name, "has got a hook, which is code", "Register the hook before run(), or in setup()")
+            for name in users
+        ]
+
+
+_MAKE_IN_SETUP = "Make that in __init__ or setup(), or list it in run_only"
+_WRAP = "Keep it in an object whose state_dict and load_state_dict save it in some way"
+_ITERATOR = "Give it to Iteration as the data, or keep an index in its place"
+
+
+def _cure(name: str, unit: Unit, can_be_named: bool) -> str:
+    if not can_be_named:
+        return _WRAP
+    variable = re.split(r"[./]", shown(name))[0 if unit.is_outside else -1].partition("[")[0].partition("#")[0]
+    return f'Name it: Checkpoint(..., also={{"{variable}": {variable if unit.is_outside else "the_object"}}})'
+
+
+def _is_users_hook(hook: Any) -> bool:
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    return search.is_users(
+        hook.__module__ if isinstance(hook, types.FunctionType | types.MethodType) else type(hook).__module__
+    )
+
+
+def _is_private(change: Change) -> bool:
+    thing = change.item.thing
+    return (
+        isinstance(thing, nn.Module) and str(change.key).startswith("_") and not search.is_users(type(thing).__module__)
+    )
+
+
+def _has_moved(change: Change) -> bool:
+    """Whether a plain attribute of a module has become a parameter, a buffer or a child, which are saved as such."""
+    thing = change.item.thing
+    return change.what == Packed.DELETE and isinstance(thing, nn.Module) and change.key in _registered(thing)
+
+
+def _registered(module: nn.Module) -> set[str]:
+    parameters = (name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False))
+    return {*parameters, *torch_private.buffers(module), *torch_private.children(module)}
+
+
+def _is_made_again(change: Change) -> bool:
+    """Whether the run has opened a file, a bar or the like, which is no state; or made a module that has none."""
+    value = change.value
+    if change.what != Packed.SET or type(value) in search.ATOMS or isinstance(value, search.CONTAINERS):
+        return False
+    if isinstance(value, nn.Module):
+        return change.item.before.get(change.key) is None and not value.state_dict()
+    is_value = kinds.has_contents(value) or kinds.is_owner(value) or hasattr(value, "dtype")
+    return kinds.is_machinery(value) and not (is_value or isinstance(value, (torch.dtype, torch.device)))
+
+
+def _pack(change: Change, packer: Packer, names: Names) -> list[Any]:
+    item, what, key, value = change
+    was = item.shape if what == Packed.FILL else key in item.before
+    if what == Packed.SET and isinstance(item.thing, nn.Module) and key in torch_private.buffers(item.thing):
+        what = Packed.BUFFER
+    packed = packer.contents(value) if what == Packed.FILL else packer.pack(value)
+    place = names.of(item.owner), item.path, type(item.thing).__name__, _is_per_rank(item.owner)
+    return [*place, what, None if key is WHOLE else key, was, packed]
+
+
+def _is_per_rank(owner: Any) -> bool:
+    return is_piece(owner) and slot_of(owner).accumulates
