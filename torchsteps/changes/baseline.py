@@ -16,7 +16,7 @@ from ..core.piece.inventory import Inventory, free_name
 from ..core.piece.piece import Piece
 from ..core.piece.slot import declared, is_piece
 from ..data import inspection, parts
-from . import kinds, packing
+from . import kinds, packing, unpacking
 from .items import WHOLE, Contents, Entries, Item, Items, Unit, subscript
 
 _LONG = 100
@@ -235,7 +235,7 @@ class Baseline:
             put_back = functools.partial(randomness.set_state, thing, randomness.get_state(thing))
         elif self._stage is not None and not in_dataset and not unit.is_outside:
             kept = thing.detach().clone() if isinstance(thing, Tensor) else copy.copy(thing)
-            put_back = functools.partial(packing.fill, thing, kept)
+            put_back = functools.partial(unpacking.fill, thing, kept)
         self._add(Contents(thing, owner, path, unit, briefly=in_dataset, put_back=put_back))
 
     def _visit_container(

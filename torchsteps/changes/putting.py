@@ -11,10 +11,10 @@ from ..base.keys import Packed
 from ..base.tensors import is_array
 from ..core.piece.slot import is_piece
 from ..storage.devices import Devices
-from . import kinds, packing
+from . import kinds, unpacking
 from .items import WHOLE, Change, Contents, Entries, Item, Items
-from .packing import Misfit, Unpacker
 from .tracker import Names, Tracker, shown
+from .unpacking import Misfit, Unpacker
 
 
 class Plan:
@@ -81,7 +81,7 @@ def _put(change: Change) -> None:
     item, what, key, value = change
     thing = item.thing
     if what == Packed.FILL:
-        packing.fill(thing, value)
+        unpacking.fill(thing, value)
     elif isinstance(item, (Items, Contents)):
         if what == Packed.DELETE:
             thing.pop(key, None)
@@ -98,9 +98,9 @@ def _put(change: Change) -> None:
         elif is_registered or (isinstance(value, nn.Module) and is_piece(thing)):
             nn.Module.__setattr__(thing, key, value)
         else:
-            packing.set_attribute(thing, key, value)
+            unpacking.set_attribute(thing, key, value)
     else:
-        packing.set_attribute(thing, key, value)
+        unpacking.set_attribute(thing, key, value)
 
 
 class DataMemory:
@@ -125,6 +125,6 @@ def _undo(change: Change) -> None:
         if item.put_back is not None:
             item.put_back()
     elif what == Packed.FILL:
-        packing.fill(item.thing, item.before if isinstance(item.thing, dict) else list(item.before.values()))
+        unpacking.fill(item.thing, item.before if isinstance(item.thing, dict) else list(item.before.values()))
     else:
         _put(Change(item, Packed.SET if key in item.before else Packed.DELETE, key, item.before.get(key)))
