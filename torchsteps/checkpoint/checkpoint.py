@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from typing_extensions import override
 
-from ..base import torch_private
+from ..base import rehearsal, torch_private
 from ..base.errors import CheckpointError, PipeError, check_choice, check_count, check_positive, warn
 from ..base.keys import Manifest, State
 from ..changes.keeper import Keeper, check_also, check_ignore
@@ -36,8 +36,8 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(
 class _Memory:
     """What a ``Checkpoint`` knows of its folder from one ``run()`` to the next."""
 
-    def __init__(self, keeper: Keeper) -> None:
-        self.keeper, self.best = keeper, Best()
+    def __init__(self, also: dict[str, Any], ignore: tuple[str, ...]) -> None:
+        self.named, self.keeper, self.best = (also, ignore), Keeper(also, ignore), Best()
         self.latest: str | None = None  # the checkpoint that the pipeline's state comes from, or went to
         self.serial = 0
         self.experiment: experiment.Traits = {}
@@ -107,11 +107,11 @@ class Checkpoint(Op):
         self.keep = check_count("keep", keep)
         self.best = None if best is None else watch.check_name("best", best)
         self.mode, self.resume = mode, resume
-        self._memory = _Memory(Keeper(check_also("also", also), check_ignore("ignore", ignore)))
+        self._memory = _Memory(check_also("also", also), check_ignore("ignore", ignore))
 
     @override
     def after_copy(self) -> None:
-        self._memory = _Memory(self._memory.keeper.fresh())
+        self._memory = _Memory(*self._memory.named)
 
     def extra_repr(self) -> str:
         options = {"every": self.every, "minutes": self.minutes, "best": self.best}
@@ -179,13 +179,13 @@ class Checkpoint(Op):
             position.cursor.warn_if_inexact(position.loop.stage or name)
         if self.best is not None:
             watch.begin(self.best)
-        if context.dry:
+        if running.run.dry:
             experiment.describe(inventory)  # It checks the pieces' resume_settings.
         else:
             running.run.signals.hold(*_SIGNALS)
             try:
                 with ExitStack() as cleanup:
-                    self._begin(self.folder.absolute(), memory.keeper.begin(cleanup))
+                    self._begin(rehearsal.director.to_write(self.folder.absolute()), memory.keeper.begin(cleanup))
                     self._cleanup = cleanup.pop_all()
             except BaseException:
                 if self._lock is not None:
@@ -395,6 +395,10 @@ class Checkpoint(Op):
         memory.mark = self._mark()
         writer.start(memory.latest, taken)
         self._warn_of(taken.losses)
+
+
+def also_and_ignore(checkpoint: Checkpoint) -> tuple[dict[str, Any], tuple[str, ...]]:
+    return checkpoint._memory.named
 
 
 def _positions(inventory: Inventory) -> dict[str, Position]:

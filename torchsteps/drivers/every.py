@@ -85,7 +85,7 @@ class Every(Composite):
             turn = loop.batches_begun
             if context.root is None:
                 turn = calls = calls + 1
-            elif context.dry:
+            elif running.run.dry:
                 return turn > 0
             elif self.unit == "step" and turn > early:
                 return (context.step + 1) % n == 0 if counts_next else loop.stepped and context.step % n == 0
@@ -114,7 +114,7 @@ class Every(Composite):
                 due = context.step // n > running.run.state.step_at_epoch // n
             else:
                 due = (context.epoch + 1) % n == 0
-            return run(*args) if due or context.dry else NOTHING
+            return run(*args) if due or running.run.dry else NOTHING
 
         def before_first() -> Any:
             if not self.first:

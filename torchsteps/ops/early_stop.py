@@ -58,7 +58,7 @@ class EarlyStop(Op):
     def forward(self, record: Mapping[str, Any]) -> None:
         """Count the record, if it holds the name."""
         value = watch.read(self, self.monitor, record)
-        if value is None or self.context.dry:
+        if value is None or running.run.dry:
             return
         if watch.improves(value, self.best, self.mode, self.min_delta):
             self.best, self._waited = value, 0

@@ -42,7 +42,7 @@ class TimeLimit(Op):
     def between_batches(self) -> None:
         if not self._begun:  # However short the limit, every run() makes some progress.
             self._begun = True
-        elif self.context.elapsed >= self.seconds and not self.context.dry:
+        elif self.context.elapsed >= self.seconds and not running.run.dry:
             self.context.stop(f"TimeLimit: {self.seconds:g} seconds are up")
 
     def extra_repr(self) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..base import keys
+from ..base import keys, rehearsal
 from ..base.errors import CheckpointError, PipeError, warn
 from ..base.keys import File, Manifest, State, Tag
 from ..base.ranks import Ranks
@@ -196,7 +196,7 @@ def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None
 def require(folder: PathLike, best: bool = False) -> Saved:
     """The newest sound checkpoint, or the best one, for one process to read."""
     try:
-        path = check_folder("This", folder)
+        path = rehearsal.director.to_read(check_folder("This", folder))
     except PipeError as error:
         raise CheckpointError(str(error)) from None
     saved, _ = choose(path, Ranks(), best)

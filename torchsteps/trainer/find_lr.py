@@ -6,6 +6,7 @@ from typing import Any
 
 from ..base.errors import PipeError, check_count, check_positive, require
 from ..core.context.context import running
+from ..core.engine.runner import Runner
 from ..core.piece import tree
 from ..core.piece.piece import Op
 from ..core.piece.tree import all_pieces
@@ -81,7 +82,9 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
     trial = pipe(*_training_pieces(stage), Epoch(None), _Raise(lrs))
     with undone(trial, "find_lr"):
         trial[Optimize].schedulers = []
-        losses = list(trial.run(verbose=False).state_loss_map.values())[:steps]
+        runner = Runner(trial, is_trial=True)
+        runner.execute()
+        losses = list(runner.context.report().state_loss_map.values())[:steps]
     smoothed = _smooth(losses)
     finite = [index for index, loss in enumerate(smoothed) if math.isfinite(loss)]
     lowest = min(finite, key=smoothed.__getitem__, default=0)

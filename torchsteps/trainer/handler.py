@@ -119,7 +119,7 @@ class ConfigHandler(Op):
                     f"{self.folder} holds another experiment: its seed was {saved}, and is now {seed}. Use another "
                     "folder, or start anew with resume=False."
                 )
-        if not running.run.state.has_begun and not running.run.state.interrupted and not context.dry:
+        if not running.run.state.has_begun and not running.run.state.interrupted and not running.run.dry:
             if seed is None:
                 seed = running.run.ranks.first(int(torch.randint(2**31, (), device="cpu")))
             randomness.seed_for_user(int(seed))

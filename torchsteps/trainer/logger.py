@@ -88,7 +88,7 @@ class Logger(Op):
         """Listen to the iterations, but only for the points that have a callback."""
         self._live = live = _Live()
         places = running.run.places
-        for callback in () if self.context.dry else self.callbacks:
+        for callback in () if running.run.dry else self.callbacks:
             live.calls.setdefault(callback.on, []).append((callback, _arguments(callback.function)))
         for iteration in dict.fromkeys(place.piece for place in places if isinstance(place.piece, Iteration)):
             loop, hooks = position_of(iteration).loop, live.hooks

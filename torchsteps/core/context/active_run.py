@@ -47,7 +47,9 @@ class ActiveRun:
         self.modes_at_rest: dict[nn.Module, bool] = {}  # what modules go back to after the passes under way
         self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
 
-        self.dry = False
+        self.dry = False  # it is check()
+        self.is_trial = False  # all that it does is undone afterwards
+        self.is_silent = False  # no piece is to write anything
         self.streaming = False  # one pass that is called or iterated over by hand, so more may follow
 
         self.is_inner = False  # a piece of another run has started it

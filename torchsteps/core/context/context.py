@@ -34,7 +34,7 @@ class Context:
         root: The pipeline that is running, or None.
         epochs: How many epochs the run is to make, or None if it has no end.
         error: In ``teardown``, the exception that is ending the run, or None.
-        dry: True under ``run.check()``. A piece that writes anything should then not.
+        dry: True under ``run.check()`` and ``torchsteps verify``. A piece that writes anything should then not.
 
     >>> class Anneal(ts.steps.Train):
     ...     def forward(self, module, batch):
@@ -49,7 +49,7 @@ class Context:
     root: "Pipeline | None" = _on_run(lambda run: run, "root")
     epochs: int | None = _on_run(lambda run: run.stops, "epochs")
     error: BaseException | None = _on_run(lambda run: run, "error")
-    dry: bool = _on_run(lambda run: run, "dry")
+    dry: bool = _on_run(lambda run: run, "is_silent")
 
     def __init__(self, root: "Pipeline | None" = None, state: RunState | None = None, ranks: Ranks | None = None):
         self._run = ActiveRun(root, state or RunState(), ranks or Ranks())

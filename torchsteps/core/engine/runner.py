@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...base import keys, launch, randomness, ranks, search
+from ...base import keys, launch, randomness, ranks, rehearsal, search
 from ...base.errors import PipeError, check_count, warn
 from ...base.torch_private import profiler_enabled
 from ..context import signals
@@ -35,6 +35,8 @@ class Runner:
         epochs: In place of those of its ``Epoch``.
         observer: An op that sees each record after all others, such as the display.
         by_hand: Whether the pipeline is being called or iterated over, in place of ``run()``.
+        dry: Whether this is ``check()``.
+        is_trial: Whether all that the run does is undone afterwards.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Runner:
         alone: bool = False,
         by_hand: bool = False,
         dry: bool = False,
+        is_trial: bool = False,
     ) -> None:
         slot = self._slot = slot_of(root)
         if slot.runner is not None:
@@ -59,6 +62,7 @@ class Runner:
         self.context = Context(root, slot.run_state, ranks.Ranks() if alone else launch.join())
         self._run = run = self.context._run
         run.dry, run.streaming = dry, by_hand and slot.kind is not Kind.RUN
+        run.is_trial, run.is_silent = dry or is_trial, dry or rehearsal.director.is_rehearsal
         if profile or (profiler_enabled and profiler_enabled()):
             run.profiler = Profiler(timing=profile)
         self._wiring, self._outer = Wiring(run), running.context
@@ -147,8 +151,8 @@ class Runner:
         wire = wiring.wire_piece(root, Scope(Level.STAGE))
         if self._by_hand and self._slot.call:  # The call has already gone through the hooks.
             wire = Wire(root, self._slot.call, nested=wire.nested)
-        if self._observer is not None:
-            wiring.place(self._observer, Scope(Level.RECORD))
+        for guest in (*rehearsal.director.join(run), *([] if self._observer is None else [self._observer])):
+            wiring.place(guest, Scope(Level.RECORD))
         if wiring.record_ops or self._observer is not None:
             run.records.ops = self._pass_record
             run.records.first_values = wiring.record_ops.nested if wiring.record_ops else None
@@ -240,6 +244,7 @@ class Runner:
         if self._fresh and not had_begun:
             self._slot.run_state = None
         last, run.error = run.error, None
+        rehearsal.director.leave(run, last)
         if last is not first and last is not None:
             raise last
 

@@ -201,12 +201,23 @@ def position_of(iteration: Iteration) -> Position:
     return iteration._position
 
 
-def end_pass_early(iteration: Iteration) -> None:
-    """Call this between batches. The pass then ends as if its data had."""
+def end_pass_early(iteration: Iteration, ends_cycle: bool) -> None:
+    """Call this between batches. The next pass begins the data anew, or goes on in it."""
     position = iteration._position
     position.data_over, iteration._pass.limit = True, 0
-    if iteration.batches is None:
+    if ends_cycle:
         position.cursor.close()
+
+
+def watch_batches(iteration: Iteration, see: Callable[[Any], None]) -> None:
+    """For the rest of this run, show each batch to a function before the step gets it."""
+    move = iteration._pass.move
+
+    def see_and_move(batch: Any) -> Any:
+        see(batch)
+        return batch if move is None else move(batch)
+
+    iteration._pass.move = see_and_move
 
 
 def bare_tensors(module: Any) -> dict[str, Tensor]:

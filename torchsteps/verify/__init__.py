@@ -1,0 +1,1 @@
+"""``torchsteps verify``: proving a resume for the user's own script."""

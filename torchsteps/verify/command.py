@@ -1,0 +1,180 @@
+"""Starting the script again and again, and saying what came of it."""
+
+import dataclasses
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ..base import launch, rehearsal
+from .comparing import Comparison, listed
+from .trace import Moment, Order, Trace
+
+EXACT, DIFFERS, UNKNOWN = 0, 1, 2
+LEAST_STEPS = 4
+_LEAST_STOPS, _OUTPUT_LINES = 4, 25
+
+
+class Verdict(Exception):
+    def __init__(self, status: int, headline: str, lines: Iterable[str] = (), output: str = "") -> None:
+        self.status, self.headline, self.lines, self.output = status, headline, list(lines), output
+
+
+def verify(script: str, arguments: list[str], steps: int) -> int:
+    """Print the findings, and return the exit status."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
+    with tempfile.TemporaryDirectory(prefix="torchsteps-verify-", ignore_cleanup_errors=True) as scratch:
+        trial = _Trial(Order(script, arguments, steps, Path(scratch), time.time()))
+        try:
+            verdict = trial.judge()
+        except Verdict as early:
+            verdict = early
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+    print(f"\n{verdict.headline}", *map(_indented, verdict.lines), sep="\n")
+    if verdict.output:
+        print(textwrap.indent(verdict.output, "  | ", lambda line: True))
+    for title, lines in (("Warnings from the runs", trial.warnings), ("Notes", trial.notes)):
+        if lines:
+            print(f"\n{title}:", *map(_indented, dict.fromkeys(lines)), sep="\n")
+    return verdict.status
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def choose_stops(moments: list[Moment]) -> list[Moment]:
+    """Early in the first pass, in a pass that does not train, around the first epoch's end, and in a later epoch."""
+    # A finished run has one moment more than boundaries, and nothing is left to do after its last boundary.
+    inner = moments[1 : -2 if moments and len(moments[-1].key) > len(moments[0].key) else -1]
+    training = [moment for moment in inner if moment.stage and moment.trains]
+    first, later = ([moment for moment in training if bool(moment.epoch) is flag] for flag in (False, True))
+    wanted = [
+        [moment for moment in first if not moment.stepped and moment.step] or first[2:],
+        [moment for moment in inner if moment.stage and not moment.trains and moment.step] or first[-1:],
+        [moment for moment in inner if not moment.stage and moment.epoch],
+        later[len(later) // 3 :],
+    ]
+    chosen = {found[0].key for found in wanted if found}
+    for part in (2, 3, 1, 4, 0):
+        if inner and len(chosen) < _LEAST_STOPS:
+            chosen.add(inner[len(inner) * part // 5].key)
+    return [moment for moment in inner if moment.key in chosen]
+
+
+class _Trial:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._new_files: list[str] = []
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+        if any(word.partition("=")[0] == "--steps" for word in order.arguments):
+            self.notes.append("--steps after the script's name is the script's own. That of verify goes before it.")
+
+    def judge(self) -> Verdict:
+        if not os.path.isfile(self._order.script):
+            return Verdict(UNKNOWN, f"COULD NOT TELL: there is no file {self._order.script}.")
+        if launch.launched()[1] > 1:
+            return Verdict(UNKNOWN, "COULD NOT TELL: verify runs in one process. Start it without a launcher.")
+        try:
+            return self._compare()
+        finally:
+            if files := [path for path in dict.fromkeys(self._new_files) if os.path.exists(path)]:
+                shown = ", ".join(map(os.path.relpath, files[:5])) + f" and {len(files) - 5} more" * (len(files) > 5)
+                self.notes.append(f"The script's own code has made these files, which are still there: {shown}.")
+
+    def _compare(self) -> Verdict:
+        first = self._unbroken("Unbroken run")
+        self._order.folder = first.folder
+        if first.has_read_folder:
+            first = self._unbroken("Unbroken run, without the real run's checkpoints")
+        stops, end = choose_stops(first.moments), first.moments[-1] if first.moments else None
+        if end is None or not end.step or not stops:
+            raise Verdict(UNKNOWN, f"COULD NOT TELL: the run at {first.line} is too short to be stopped after a step.")
+        comparison, second = Comparison(first), self._unbroken("Second unbroken run")
+        if second.folder != first.folder:
+            self.notes.append("The script chooses another folder each time, so by itself it never resumes.")
+        if lines := comparison.repeat(second):
+            return Verdict(DIFFERS, "DIFFERENT: the script does not repeat. Two unbroken runs are not the same.", lines)
+        if left_out := comparison.left_out():
+            self.notes.append(f"These differ between unbroken runs too, and were left out: {listed(left_out)}.")
+        leg, headline = Trace(), "DIFFERENT: the script repeats, but a resume loses something."
+        for before, stop in zip([None, *stops], [*stops, None], strict=True):
+            order = dataclasses.replace(self._order, stop=stop.key if stop else None, steps_in_pass=leg.steps_in_pass)
+            leg, output = self._start(f"{'Resumed' if before else 'New'} run, up to {stop or end}", order)
+            if leg.failed and before:
+                return Verdict(DIFFERS, f"DIFFERENT: the script repeats, but its resume at {before} fails.", (), output)
+            if leg.failed:
+                return Verdict(UNKNOWN, "COULD NOT TELL: the script has failed.", (), output)
+            if lines := comparison.resumed(leg):
+                if before is None:
+                    headline, lines = "DIFFERENT: the script does not repeat. A third run is not the same.", lines[1:2]
+                return Verdict(DIFFERS, headline, lines)
+        if lines := comparison.at_the_end(leg):
+            return Verdict(DIFFERS, headline, lines)
+        self._note_gaps(first)
+        return Verdict(
+            EXACT,
+            f"EXACT: after {len(stops)} stops, the run at {first.line} has the weights, state and history of an "
+            f"unbroken one, through step {end.step}.",
+        )
+
+    def _note_gaps(self, trace: Trace) -> None:
+        if trace.cut:
+            self.notes.append(
+                f"Passes were cut short in: {', '.join(sorted(trace.cut))}. More --steps go further into them."
+            )
+        if idle := [stage for stage in trace.stages if all(moment.stage != stage for moment in trace.moments)]:
+            self.notes.append(f"These stages had no turn, and were not tested: {', '.join(idle)}. Try more --steps.")
+
+    def _unbroken(self, title: str) -> Trace:
+        trace, output = self._start(title, self._order)
+        shutil.rmtree(self._order.run_folder, ignore_errors=True)
+        if trace.failed and not (trace.has_read_folder and self._order.folder is None):
+            cut = ["Its passes were cut short. If it cannot do with that, give more --steps."] * bool(trace.cut)
+            raise Verdict(UNKNOWN, "COULD NOT TELL: the script has failed.", cut, output)
+        return trace
+
+    def _start(self, title: str, order: Order) -> tuple[Trace, str]:
+        """What one process has seen, and the end of its output."""
+        print(title, flush=True)
+        (order_file := order.scratch / "order").write_bytes(pickle.dumps(order))
+        order.trace_file.unlink(missing_ok=True)
+        environment = {"WANDB_MODE": "disabled", **os.environ, rehearsal.VARIABLE: str(order_file)}
+        with (order.scratch / "output").open("w+", errors="replace") as file:
+            process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.child"],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=environment,
+                start_new_session=True,
+            )
+            try:
+                process.wait()
+            finally:
+                with suppress(ProcessLookupError, PermissionError):  # The loader's workers go too.
+                    os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+                process.wait()
+            file.seek(0)
+            output = "\n".join(file.read().splitlines()[-_OUTPUT_LINES:])
+        if not order.trace_file.exists():
+            raise Verdict(
+                UNKNOWN, f"COULD NOT TELL: the script has ended with status {process.returncode}.", (), output
+            )
+        trace: Trace = pickle.loads(order.trace_file.read_bytes())
+        self.notes += trace.notes
+        self.warnings += trace.warnings
+        self._new_files += trace.new_files
+        if trace.obstacle:
+            raise Verdict(UNKNOWN, "COULD NOT TELL.", [trace.obstacle], output)
+        return trace, output
