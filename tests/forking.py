@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "torchsteps", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "torchsteps", "pytest"])
 
 
 def _main(function, args, environment, result, seconds):
@@ -53,7 +53,7 @@ def on_ranks(size, function, *args, seconds=120):
         results = [Path(folder, str(rank)) for rank in range(size)]
         environments = [{**job, "RANK": str(rank)} if size > 1 else {} for rank in range(size)]
         processes = [
-            _CONTEXT.Process(target=_main, args=(function, args, environment, result, seconds))
+            CONTEXT.Process(target=_main, args=(function, args, environment, result, seconds))
             for environment, result in zip(environments, results, strict=True)
         ]
         try:

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -26,6 +27,7 @@ def main(words: Sequence[str] | None = None) -> int:
     command.add_argument("script", help="a Python file that calls run(), or trains with a Trainer")
     command.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows the script is its own")
     given = parser.parse_args(words)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
     return verify(given.script, given.arguments, given.steps)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..base import rehearsal, search
+from ..base.errors import CheckpointError
 from ..checkpoint.checkpoint import Checkpoint, also_and_ignore
 from ..core.context.active_run import ActiveRun
 from ..core.context.context import running
@@ -94,7 +95,10 @@ class Verifier(rehearsal.Director):
         if isinstance(error, SystemExit):
             print(error.code if isinstance(error.code, str) else f"It exited with {error.code}.", file=sys.stderr)
         else:
-            traceback.print_exception(error)
+            frames = None if isinstance(error, CheckpointError) else error.__traceback__
+            while frames and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
+                frames = frames.tb_next
+            traceback.print_exception(error.with_traceback(frames))
         self._trace.failed = True
         self._end()
 
@@ -126,6 +130,10 @@ def _is_script(variables: dict[str, Any]) -> bool:
     return variables is not globals() and search.is_users(variables.get("__name__"))
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     rehearsal.director = verifier = Verifier(pickle.loads(Path(os.environ[rehearsal.VARIABLE]).read_bytes()))
     verifier.run_script()
+
+
+if __name__ == "__main__":
+    main()

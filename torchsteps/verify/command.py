@@ -30,7 +30,6 @@ class Verdict(Exception):
 
 def verify(script: str, arguments: list[str], steps: int) -> int:
     """Print the findings, and return the exit status."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
     with tempfile.TemporaryDirectory(prefix="torchsteps-verify-", ignore_cleanup_errors=True) as scratch:
         trial = _Trial(Order(script, arguments, steps, Path(scratch), time.time()))
         try:
@@ -71,6 +70,20 @@ def choose_stops(moments: list[Moment]) -> list[Moment]:
     return [moment for moment in inner if moment.key in chosen]
 
 
+def run_child(environment: dict[str, str], output: Path) -> int:
+    with output.open("w") as file:
+        command = [sys.executable, "-m", f"{__package__}.child"]
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment, start_new_session=True
+        )
+    try:
+        return process.wait()
+    finally:
+        with suppress(ProcessLookupError, PermissionError):  # The loader's workers go too.
+            os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+        process.wait()
+
+
 class _Trial:
     def __init__(self, order: Order) -> None:
         self._order = order
@@ -98,8 +111,10 @@ class _Trial:
         if first.has_read_folder:
             first = self._unbroken("Unbroken run, without the real run's checkpoints")
         stops, end = choose_stops(first.moments), first.moments[-1] if first.moments else None
-        if end is None or not end.step or not stops:
-            raise Verdict(UNKNOWN, f"COULD NOT TELL: the run at {first.line} is too short to be stopped after a step.")
+        if end is None or not any(0 < stop.step < end.step for stop in stops):
+            raise Verdict(
+                UNKNOWN, f"COULD NOT TELL: the run at {first.line} is too short to be stopped between two steps."
+            )
         comparison, second = Comparison(first), self._unbroken("Second unbroken run")
         if second.folder != first.folder:
             self.notes.append("The script chooses another folder each time, so by itself it never resumes.")
@@ -124,8 +139,8 @@ class _Trial:
         self._note_gaps(first)
         return Verdict(
             EXACT,
-            f"EXACT: after {len(stops)} stops, the run at {first.line} has the weights, state and history of an "
-            f"unbroken one, through step {end.step}.",
+            f"EXACT: after {len(stops)} stop{'s' * (len(stops) > 1)}, the run at {first.line} has the weights, state "
+            f"and history of an unbroken one, through step {end.step}.",
         )
 
     def _note_gaps(self, trace: Trace) -> None:
@@ -150,27 +165,10 @@ class _Trial:
         (order_file := order.scratch / "order").write_bytes(pickle.dumps(order))
         order.trace_file.unlink(missing_ok=True)
         environment = {"WANDB_MODE": "disabled", **os.environ, rehearsal.VARIABLE: str(order_file)}
-        with (order.scratch / "output").open("w+", errors="replace") as file:
-            process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.child"],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=environment,
-                start_new_session=True,
-            )
-            try:
-                process.wait()
-            finally:
-                with suppress(ProcessLookupError, PermissionError):  # The loader's workers go too.
-                    os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
-                process.wait()
-            file.seek(0)
-            output = "\n".join(file.read().splitlines()[-_OUTPUT_LINES:])
+        status = run_child(environment, output_file := order.scratch / "output")
+        output = "\n".join(output_file.read_text(errors="replace").splitlines()[-_OUTPUT_LINES:])
         if not order.trace_file.exists():
-            raise Verdict(
-                UNKNOWN, f"COULD NOT TELL: the script has ended with status {process.returncode}.", (), output
-            )
+            raise Verdict(UNKNOWN, f"COULD NOT TELL: the script has ended with status {status}.", (), output)
         trace: Trace = pickle.loads(order.trace_file.read_bytes())
         self.notes += trace.notes
         self.warnings += trace.warnings

@@ -15,13 +15,7 @@ from typing import Any
 
 import torch
 
-_CHANGES = {
-    "os.remove": (0, 1),
-    "os.rmdir": (0, 1),
-    "os.rename": (0, 2),
-    "os.truncate": (0, 1),
-    "shutil.rmtree": (0, 1),
-}
+_PATHS = {"os.remove": 1, "os.rename": 2, "os.truncate": 1, "shutil.rmtree": 1}  # how many each audit event begins with
 
 
 class Guard:
@@ -92,15 +86,15 @@ class Guard:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             files = args[:1] if args[2] & (os.O_TRUNC | os.O_APPEND) else ()
-        elif event in _CHANGES:
-            files = args[slice(*_CHANGES[event])]
+        elif event in _PATHS and not (event == "os.remove" and args[1] != -1):  # With dir_fd, as inside rmtree.
+            files = args[: _PATHS[event]]
         else:
             return
         for path in map(self._users, files):
-            if path and path not in self.new and self._is_old(path, event):
+            if path and path not in self.new and self._is_old(path):
                 self._refuse(path)
 
-    def _is_old(self, path: str, event: str) -> bool:
+    def _is_old(self, path: str) -> bool:
         inside = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
-        paths = inside if os.path.isdir(path) and event != "os.rmdir" else [path]
-        return any(os.path.isfile(file) and os.path.getmtime(file) < self._began for file in paths)
+        paths = inside if os.path.isdir(path) else [path]
+        return any(os.path.isfile(file) and os.path.getctime(file) < self._began for file in paths)
