@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 import sys
 import zlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -203,6 +203,20 @@ def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
     if not comparable or tensor.shape != other.shape or tensor.stride() == other.stride():
         return tensor
     return torch.empty_like(other.detach(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def copy_into(target: Tensor, values: Tensor) -> Tensor:
+    """Like ``copy_``, which refuses an expanded target."""
+    own = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[own].copy_(values[own])
+    return target
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The same values, laid out in that way."""
+    if tensor.stride() == tuple(strides):
+        return tensor
+    return copy_into(tensor.new_empty_strided(tensor.shape, strides), tensor)
 
 
 def available(device: torch.device) -> torch.device:

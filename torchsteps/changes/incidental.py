@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.errors import CheckpointError
+from ..base.modules import is_optimizer, parameters_of
 from ..base.tensors import checksum, map_leaves
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
@@ -58,11 +59,12 @@ def fingerprint(inventory: Inventory, name: str, values: bool = True) -> bytes |
     """None if the state cannot be saved."""
     thing = (inventory.modules | inventory.metrics | inventory.objects)[name]
     state = thing.state_dict(), attached_state.metric_states(thing) if name in inventory.metrics else None
+    gradients = [tensor.grad for tensor in parameters_of([thing])] if is_optimizer(thing) else None  # of its next step
 
     def mark(tensor: Tensor) -> Any:
         return values and not (tensor.is_meta or nn.parameter.is_lazy(tensor)) and checksum(tensor)
 
     try:
-        return hashlib.sha256(_as_bytes(plain.encode(state, tensor=mark))).digest()
+        return hashlib.sha256(_as_bytes(plain.encode((state, gradients), tensor=mark))).digest()
     except CheckpointError:
         return None

@@ -29,12 +29,18 @@ def check_also(argument: str, also: Any) -> dict[str, Any]:
             f'{argument} must be a dict from names to objects, such as {{"env": env}}, not {describe(also)}.'
         )
     for name, thing in (also or {}).items():
-        if thing is None or isinstance(thing, (numbers.Number, str, bytes, type)):
+        if _cannot_change(thing):
             raise PipeError(
                 f"{argument}[{name!r}] is {thing!r}, which a resume cannot change in place. Keep it in a dict, a list "
                 "or an attribute of some object, and name that."
             )
     return dict(also or {})
+
+
+def _cannot_change(thing: Any) -> bool:
+    if isinstance(thing, (tuple, frozenset)):
+        return all(map(_cannot_change, thing))
+    return thing is None or isinstance(thing, (numbers.Number, str, bytes, type))
 
 
 def check_ignore(argument: str, ignore: Any) -> tuple[str, ...]:

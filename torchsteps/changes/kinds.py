@@ -132,7 +132,8 @@ def _left_out_of_class(kind: type) -> frozenset[str]:
         else:
             names |= {name for method in extra for name in method.__code__.co_names}
             if issubclass(base, Dataset):  # Its caches, and its counts of what it has loaded.
-                names |= _written_by(methods[name] for name in ("__getitem__", "__getitems__") if name in methods)
+                loading = [methods[name] for name in ("__getitem__", "__getitems__") if name in methods]
+                names |= set() if _goes_by_counters(loading) else _written_by(loading)
     return frozenset(names)
 
 
@@ -144,6 +145,15 @@ def _written_by(functions: Iterable[types.FunctionType]) -> set[str]:
             if first.opname == "STORE_ATTR" or (first.opname == "LOAD_ATTR" and str(second.argval) in _GROWERS):
                 names.add(first.argval)
     return names
+
+
+def _goes_by_counters(functions: list[types.FunctionType]) -> bool:
+    """Whether all that they write is like ``self.calls += 1``, and they read that elsewhere too."""
+    code = [item for function in functions for item in search.instructions(function.__code__)]
+    triples = zip(code, code[1:], code[2:], strict=False)
+    counted = [c.argval for a, _, c in triples if c.opname == "STORE_ATTR" and a.argrepr in ("+=", "-=")]
+    reads = sum(item.opname == "LOAD_ATTR" and item.argval in counted for item in code)
+    return _written_by(functions) == set(counted) and reads > len(counted)
 
 
 def functions_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:

@@ -51,6 +51,10 @@ class TooLarge(Unsaveable):
     """More than is saved unasked."""
 
 
+class HoldsIterator(Unsaveable):
+    """It has a cure of its own."""
+
+
 def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
@@ -81,6 +85,7 @@ class Packer:
         self._places: dict[int, tuple[int, Any]] = {}
         self._bytes, self._tensors, self._others = bytearray(), list[Tensor](), list[Any]()
         self._bytes_left, self._values_left, self._depth = float("inf"), float("inf"), 0
+        self._gaps_left = MOST_BYTES
 
     @contextmanager
     def all_or_nothing(self, is_limited: bool) -> Iterator[None]:
@@ -203,13 +208,25 @@ class Packer:
             raise _refusal(tensor)
         trained = 2 if isinstance(tensor, nn.Parameter) else 0
         trained += tensor.requires_grad and tensor.is_leaf
-        is_small = tensor.is_cpu and is_dense(tensor) and 0 < tensor.nbytes < _SMALL_BYTES and tensor.is_contiguous()
-        if is_small and not (tensor.is_conj() or tensor.is_neg()):
-            place = self._keep(memoryview(raw_bytes(tensor)), tensor.nbytes)
-            return [Packed.SMALL_TENSOR, trained, str(tensor.dtype)[6:], tensor.shape, tensor.stride(), *place]
+        strides, device = self._strides(tensor) if is_dense(tensor) else None, str(tensor.device)
+        if strides is not None and 0 < tensor.nbytes < _SMALL_BYTES:
+            flat = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+            place = self._keep(memoryview(raw_bytes(flat)), flat.nbytes)
+            return [Packed.SMALL_TENSOR, trained, device, strides, str(tensor.dtype)[6:], tensor.shape, *place]
         self._count(tensor.numel() * tensor.element_size() if tensor.layout is torch.strided else 0)
         self._tensors.append(tensor.detach().to("cpu", copy=True))
-        return [Packed.TENSOR, trained, len(self._tensors) - 1, str(tensor.device)]
+        return [Packed.TENSOR, trained, device, strides, len(self._tensors) - 1]
+
+    def _strides(self, tensor: Tensor) -> tuple[int, ...]:
+        """A slice comes back with its gaps, as kernels may round by the layout. But many could fill the memory."""
+        if tensor.is_contiguous():
+            return tensor.stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        gaps = max(0, span - tensor.numel()) * tensor.element_size()
+        if gaps > self._gaps_left:
+            return torch.empty_like(tensor, device="meta").stride()
+        self._gaps_left -= gaps
+        return tensor.stride()
 
     def _array(self, array: Any) -> Any:
         is_subclass = is_array(array) and type(array).__name__ not in ("ndarray", "memmap")
@@ -231,7 +248,7 @@ def kind_name(thing: Any) -> str | None:
 
 def _refusal(value: Any) -> Unsaveable:
     if isinstance(value, Iterator):
-        return Unsaveable(f"holds an iterator ({type(value).__name__}), whose place cannot be read")
+        return HoldsIterator(f"holds an iterator ({type(value).__name__}), whose place cannot be read")
     if isinstance(value, kinds.CODE):
         return Unsaveable(f"holds the function {getattr(value, '__name__', type(value).__name__)}, which is code")
     return Unsaveable(f"holds an object of the class {type(value).__name__}, which only pickle could make again")

@@ -13,6 +13,7 @@ from ..core.piece.slot import is_piece
 from ..storage.devices import Devices
 from . import kinds, unpacking
 from .items import WHOLE, Change, Contents, Entries, Item, Items
+from .packing import CONTAINERS
 from .tracker import Names, Tracker, shown
 from .unpacking import Misfit, Unpacker
 
@@ -44,7 +45,7 @@ class Plan:
         for owner, path, kind, is_per_rank, what, key, was, packed in unpacker.top:
             item = names.items.get(owner + path)
             key = WHOLE if what == Packed.FILL else key
-            own_path = item.path_of(key) if item else path if key is WHOLE else f"{path}.{key}"
+            own_path = item.path_of(key) if item else _path_of(path, kind, key)
             if tracker.is_ignored(name := owner + own_path) or (is_per_rank and not same_ranks):
                 continue
             try:
@@ -64,6 +65,11 @@ class Plan:
         for change in self._changes:
             _put(change)
             change.item.note(change.key)
+
+
+def _path_of(path: str, kind: str, key: Any) -> str:
+    """For a thing that the script lacks."""
+    return path if key is WHOLE else f"{path}[{key!r}]" if kind in CONTAINERS else f"{path}.{key}"
 
 
 def _require_fit(item: Item, kind: str, what: str, shape: Any) -> None:

@@ -18,7 +18,7 @@ from . import kinds
 from .baseline import Baseline, owners_of
 from .items import WHOLE, Change, Entries, Item, Unit
 from .logs import Logs
-from .packing import Packer, TooLarge, Unsaveable
+from .packing import HoldsIterator, Packer, TooLarge, Unsaveable
 
 
 class Loss(NamedTuple):
@@ -123,7 +123,7 @@ class Tracker:
                     with packer.all_or_nothing(unit.is_limited):
                         saved += [(change, _pack(change, packer, names)) for change in kept]
             except Unsaveable as error:
-                losses.append(loss := Loss(name, str(error), _cure(name, unit, isinstance(error, TooLarge))))
+                losses.append(loss := Loss(name, str(error), _cure(name, unit, error)))
             if loss or len(kept) < len(changes):
                 lacking.update(change.item for change in changes if change.what == Packed.SET)
         # A flag may say that something has been made. Without the thing, the flag must not come back either.
@@ -170,11 +170,11 @@ class Tracker:
                 kinds.has_contents(thing := change.value) or isinstance(thing, kinds.MUTABLE)
             ):
                 return Loss(name, f"is an iterator ({type(thing).__name__}), whose place cannot be read", _ITERATOR)
-            is_child = is_piece(change.item.thing) and isinstance(change.item.before.get(change.key), nn.Module)
-            if is_child and id(change.value) in self.baseline.owners:
+            is_child = is_piece(change.item.thing) and isinstance(old := change.item.before.get(change.key), nn.Module)
+            if is_child and change.value is not old and id(change.value) in self.baseline.owners:
                 return Loss(name, "now refers to another module", "Keep a number or a key that says which is in use")
         if unit.is_outside:
-            return Loss(name, "is outside the pipe", _cure(name, unit, True))
+            return Loss(name, "is outside the pipe", _naming(name, unit))
         return None
 
     def _in_new_modules(self, names: Names) -> dict[Unit, list[Change]]:
@@ -211,9 +211,13 @@ _WRAP = "Keep it in an object whose state_dict and load_state_dict save it in so
 _ITERATOR = "Give it to Iteration as the data, or keep an index in its place"
 
 
-def _cure(name: str, unit: Unit, can_be_named: bool) -> str:
-    if not can_be_named:
-        return _WRAP
+def _cure(name: str, unit: Unit, error: Unsaveable) -> str:
+    if isinstance(error, TooLarge):
+        return _naming(name, unit)
+    return _ITERATOR if isinstance(error, HoldsIterator) else _WRAP
+
+
+def _naming(name: str, unit: Unit) -> str:
     variable = re.split(r"[./]", shown(name))[0 if unit.is_outside else -1].partition("[")[0].partition("#")[0]
     return f'Name it: Checkpoint(..., also={{"{variable}": {variable if unit.is_outside else "the_object"}}})'
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..base import keys, randomness, search
 from ..base.errors import CheckpointError
 from ..base.keys import Packed
-from ..base.tensors import is_array, is_dense, raw_bytes
+from ..base.tensors import copy_into, is_array, is_dense, raw_bytes, with_strides
 from ..storage import plain
 from . import kinds
 from .packing import CONTAINERS, FACTORIES, can_be_built, kind_name, users_method
@@ -66,8 +66,7 @@ class Unpacker:
         if tag in (Packed.TUPLE, Packed.FROZENSET):
             return (tuple if tag == Packed.TUPLE else frozenset)(map(self.unpack, rest[0]))
         if tag in (Packed.TENSOR, Packed.SMALL_TENSOR):
-            tensor = self._small(*rest[1:]) if tag == Packed.SMALL_TENSOR else self._large(*rest[1:])
-            return nn.Parameter(tensor, rest[0] == 3) if rest[0] > 1 else tensor.requires_grad_(rest[0] == 1)
+            return self._tensor(tag == Packed.SMALL_TENSOR, *rest)
         if tag in (Packed.ARRAY, Packed.SCALAR):
             return self._array(*rest) if tag == Packed.ARRAY else self._array(*rest)[()]
         return self._rare(tag, *rest)
@@ -142,14 +141,17 @@ class Unpacker:
             raise Misfit(f"it holds a {kind.__name__}, which is no longer a class of plain values")
         return kind
 
-    def _small(self, dtype: str, shape: list[int], strides: list[int], start: int, size: int) -> Tensor:
+    def _tensor(self, is_small: bool, trained: int, device: str, strides: list[int] | None, *place: Any) -> Tensor:
+        tensor = self._small(*place) if is_small else self._tensors[place[0]]
+        tensor = tensor.to(self._device(device), copy=not is_small)
+        tensor = tensor if strides is None else with_strides(tensor, strides)
+        return nn.Parameter(tensor, trained == 3) if trained > 1 else tensor.requires_grad_(trained == 1)
+
+    def _small(self, dtype: str, shape: list[int], start: int, size: int) -> Tensor:
         if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):
             raise Misfit(f"this torch has no dtype {dtype}")
         data: Tensor = self._data
-        return data[start : start + size].clone().view(kind).as_strided(shape, strides)
-
-    def _large(self, number: int, device: str) -> Tensor:
-        return self._tensors[number].to(self._device(device), copy=True)  # type: ignore[no-any-return]
+        return data[start : start + size].clone().view(kind).view(shape).detach()
 
     def _array(self, dtype: Any, shape: list[int], order: Any, start: int, size: int) -> Any:
         import numpy
@@ -194,7 +196,7 @@ def fill(thing: Any, contents: Any) -> None:
     if isinstance(thing, Tensor):
         with torch.inference_mode(thing.is_inference()), torch.no_grad():
             if thing.shape == contents.shape and thing.dtype == contents.dtype and is_dense(thing):
-                thing.copy_(contents)
+                copy_into(thing, contents)
             else:
                 thing.data = contents.to(thing.device)
     elif is_array(thing):

@@ -103,3 +103,13 @@ def put(module: nn.Module, saved: dict[str, Any], devices: Devices) -> None:
         else:
             vars(part).pop(name, None)
             part.register_buffer(name, empty)
+
+
+def put_own_buffers(piece: nn.Module, saved: dict[str, Any]) -> None:
+    """Lay a piece's buffers out as the saved ones are."""
+    for name, live in torch_private.buffers(piece).items():
+        old = saved.get(name)
+        if type(live) is type(old) is torch.Tensor and is_dense(live) and is_dense(old):
+            is_turned = old.shape == live.shape and old.stride() != torch.empty_like(live, device="meta").stride()
+            if is_turned or old.dtype != live.dtype:
+                setattr(piece, name, torch.zeros_like(old, device=live.device))

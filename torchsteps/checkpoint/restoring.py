@@ -1,10 +1,10 @@
 """Putting a checkpoint's state back into a pipeline, once it is known to fit."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base import keys, torch_private
 from ..base.errors import warn
@@ -25,6 +25,13 @@ from .snapshot import parameter_names
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
 
 
+class _Known(NamedTuple):
+    """What a checkpoint tells of its tensors, besides their values."""
+
+    devices: bool
+    strides: bool
+
+
 class Resume:
     """A checkpoint, read and held against the live objects. Nothing changes before :meth:`apply`."""
 
@@ -34,6 +41,8 @@ class Resume:
         self.state = state = saved.read(shard=shards, home=home)
         shards.fill()
         self._devices = Devices(keys.DEVICES.unpack(state[State.DEVICES])[0] if State.DEVICES in state else None, home)
+        # Checkpoints came to hold strides when they came to hold the seed.
+        self._known = _Known(State.DEVICES in state and self._devices.are_alike, Manifest.SEED in saved.manifest)
         self._same_ranks = saved.manifest[Manifest.RANKS] == run.ranks.size
         if self._same_ranks and run.ranks.rank:
             own = saved.read(File.RANK.format(run.ranks.rank), home=home)
@@ -82,13 +91,24 @@ class Resume:
             f"{name}: {line}" for name, lines in found.items() if name not in changed for line in lines
         ] + self._plan.misfits
 
+    def _forced(self) -> set[tuple[str, str]]:
+        """The modules that do not fit, and the parameters whose optimizer state then has another shape."""
+        found = {(name, "") for name, lines in self._misfits.items() if lines}
+        for name, tensor in self._inventory.tensors().items():
+            owner, _, key = name.rpartition(":")
+            saved = (self._weights.get(owner) or self.state[State.PIECES].get(owner, {})).get(key)
+            if isinstance(tensor, nn.Parameter) and isinstance(saved, Tensor) and saved.shape != tensor.shape:
+                found.add((owner, key))
+        return found
+
     def apply(self, changes: Changes, held: dict[str, schedules.Held]) -> None:
         run, inventory, state = running.run, self._inventory, self.state
+        changes = {*changes, *self._forced()}
         changed = {name for name, _ in changes}
         replay = schedules.Replay(held, {name for name, key in changes if key == Setting.RATES})
         while self._weights:
             name, saved = self._weights.popitem()
-            if name not in changed and not self._misfits[name]:
+            if name not in changed:
                 forms.put(inventory.modules[name], self.forms.get(name, {}), self._devices)
             weights.put(inventory.modules[name], saved, resize=name not in changed)
         _set_switches(inventory, state[State.SWITCHES])
@@ -96,6 +116,8 @@ class Resume:
         self._keeper.put(self._plan, self._held, str(self._saved.path))
         for name, piece in inventory.pieces.items():
             if name in state[State.PIECES]:
+                if self._known.strides and not changes:
+                    forms.put_own_buffers(piece, state[State.PIECES][name])
                 _load_piece(name, piece, state[State.PIECES][name], self._saved.manifest[Manifest.RANKS], changes)
         for name, module in inventory.metrics.items() if self._same_ranks else ():
             attached_state.load_metric_states(module, state[State.METRICS].get(name, {}))
@@ -108,14 +130,13 @@ class Resume:
     def _load_objects(self, changes: Changes, but: Collection[str]) -> None:
         inventory, state = self._inventory, self.state
         tensors = inventory.tensors()  # Lazy modules have theirs only now.
-        knows_devices = State.DEVICES in state and self._devices.are_alike
         # Optimizers first: a scheduler that is rebuilt for a longer run reads them.
         for name, item in sorted(inventory.objects.items(), key=lambda pair: not is_optimizer(pair[1])):
             keep = {key for thing, key in changes if thing == name}
             if name not in state[State.OBJECTS] or keep & {Setting.CLASS, ""} or name in but:
                 continue
             if is_optimizer(item):
-                _load_optimizer(item, name, state, tensors, changes, knows_devices)
+                _load_optimizer(item, name, state, tensors, changes, self._known)
                 if not changes:
                     _put_gradients(item, (state.get(State.GRADIENTS) or {}).get(name, {}))
             else:
@@ -183,7 +204,7 @@ def _load_optimizer(
     checkpoint: dict[str, Any],
     tensors: dict[str, Tensor],
     changes: Changes,
-    knows_devices: bool,
+    known: _Known,
 ) -> None:
     """Match the saved state to the parameters by name, and keep the settings that the user has changed."""
     state, saved_names = checkpoint[State.OBJECTS][name], checkpoint[State.PARAMETERS][name]
@@ -222,12 +243,25 @@ def _load_optimizer(
                 group["lr"] = old["lr"] * group["initial_lr"] / old["initial_lr"]
         group.update({key: value for key, value in old.items() if key not in ours})
     optimizer.load_state_dict(new)
+    # Fused kernels pair a parameter and its state by their order in memory.
+    is_fused = "fused" in type(optimizer).__name__.lower() or any(x.get("fused") for x in optimizer.param_groups)
     for number, parameter in enumerate(parameters_of([optimizer])):
         loaded = optimizer.state[parameter] if number in new["state"] and parameter in optimizer.state else {}
-        for key, value in new["state"][number].items() if loaded else ():
-            if key != "step" and type(value) is Tensor and type(loaded.get(key)) is Tensor:
-                # torch has cast it to its parameter. Fused kernels pair the two by their order in memory.
-                loaded[key] = laid_out_like(value if knows_devices else value.to(loaded[key].device), parameter)
+        for key in new["state"][number].keys() & loaded.keys() - {"step"} if loaded else ():
+            loaded[key] = _uncast(loaded[key], new["state"][number][key], known.devices)
+            if isinstance(loaded[key], Tensor) and (is_fused or not known.strides):
+                loaded[key] = laid_out_like(loaded[key], parameter)
+
+
+def _uncast(loaded: Any, saved: Any, knows_devices: bool) -> Any:
+    """torch casts each tensor of an optimizer's state to the dtype and device of its parameter."""
+    if type(loaded) is type(saved) is Tensor:
+        return saved if knows_devices else saved.to(loaded.device)
+    if type(loaded) is type(saved) is dict and loaded.keys() == saved.keys():
+        return {key: _uncast(item, saved[key], knows_devices) for key, item in loaded.items()}
+    if type(loaded) is type(saved) and type(saved) in (list, tuple) and len(loaded) == len(saved):
+        return type(saved)(_uncast(*pair, knows_devices) for pair in zip(loaded, saved, strict=True))
+    return loaded
 
 
 def _load_object(item: Any, state: Any, keep: set[str], rates_changed: bool) -> None:

@@ -60,8 +60,10 @@ def _structure(found: search.Found) -> Iterator[Undo]:
             yield functools.partial(setattr, thing, "cell_contents", thing.cell_contents)
     elif isinstance(thing, (dict, list, set, collections.deque)):
         yield _container(thing)
-    elif found.entered and not isinstance(thing, (type, *search.WRAPPERS)):
-        yield _attributes(thing)
+        if hasattr(thing, "__dict__") and type(thing) is not collections.OrderedDict:
+            yield _attributes(thing)
+    elif found.entered and not isinstance(thing, search.WRAPPERS):
+        yield _class_attributes(thing) if isinstance(thing, type) else _attributes(thing)
 
 
 def _container(container: Any) -> Undo:
@@ -93,6 +95,19 @@ def _attributes(thing: Any) -> Undo:
         for name, value in slots.items():
             if getattr(thing, name, None) is not value:
                 object.__setattr__(thing, name, value)
+
+    return undo
+
+
+def _class_attributes(kind: type) -> Undo:
+    before = dict(vars(kind))
+
+    def undo() -> None:
+        for name in [name for name in {**before, **vars(kind)} if not name.startswith("__")]:
+            if name not in before:
+                delattr(kind, name)
+            elif vars(kind).get(name, kind) is not before[name]:
+                setattr(kind, name, before[name])
 
     return undo
 
