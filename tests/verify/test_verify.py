@@ -59,7 +59,7 @@ EXACT = {
 def test_an_exact_script_passes_and_leaves_nothing(name, verify):
     status, output = verify(script(**EXACT[name]))
 
-    assert (status, "Warnings" in output, "left out" in output) == (0, False, False), output
+    assert (status, "have warned" in output, "left out" in output) == (0, False, False), output
     assert output.count("Resumed run") >= 3
     assert os.listdir() == ["train.py"]
 
@@ -263,7 +263,7 @@ def test_the_quickstart_passes(verify):
     quickstart = runpy.run_path(str(ROOT / "scripts" / "run_readme.py"))["first_block"]()[0]
     status, output = verify(quickstart, steps=36)
 
-    assert (status, "Warnings" in output, "was given one" in output) == (0, False, True), output
+    assert (status, "have warned" in output, "was given one" in output) == (0, False, True), output
 
 
 def test_the_installed_command_passes_the_script_for_torchrun(tmp_path):

@@ -57,6 +57,8 @@ class Checkpoint(Op):
     It saves after every epoch, at the end and at a stop. SIGTERM, SIGUSR1 and Ctrl-C save at the next batch
     boundary and then end the process. Training waits only for a copy in memory.
 
+    Whatever the run has changed is saved, plain attributes included. A warning names what cannot be.
+
     Args:
         folder: The run's folder. Each checkpoint is a folder in it.
         every: Also save every this many optimizer steps.

@@ -41,7 +41,7 @@ def verify(script: str, arguments: list[str], steps: int) -> int:
     print(f"\n{verdict.headline}", *map(_indented, verdict.lines), sep="\n")
     if verdict.output:
         print(textwrap.indent(verdict.output, "  | ", lambda line: True))
-    for title, lines in (("Warnings from the runs", trial.warnings), ("Notes", trial.notes)):
+    for title, lines in (("The runs have warned", trial.warnings), ("Notes", trial.notes)):
         if lines:
             print(f"\n{title}:", *map(_indented, dict.fromkeys(lines)), sep="\n")
     return verdict.status
