@@ -32,7 +32,7 @@ def mark(thing: Any, briefly: bool = False) -> Any:
         return zlib.crc32(thing)
     if isinstance(thing, Iterator):
         return _of_iterator(thing)
-    return len(thing) if briefly else _Deep(thing)
+    return _Some(thing) if briefly else _Deep(thing)
 
 
 def _of_array(array: Any, briefly: bool) -> Any:
@@ -56,6 +56,20 @@ def _of_iterator(iterator: Iterator[Any]) -> Any:
     if type(iterator).__name__ == "count":
         return repr(iterator)
     return operator.length_hint(iterator) if hasattr(iterator, "__length_hint__") else object()
+
+
+class _Some:
+    """The length of a container of samples, and of a list also some of its items, without a look into them."""
+
+    def __init__(self, container: Any) -> None:
+        self._length = len(container)
+        self._items = container[:: self._length // _SAMPLE + 1] if type(container) is list else []
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Some) or self._length != other._length:
+            return False
+        # A cache begins as a list of None.
+        return all(a is b or a is None or b is None for a, b in zip(self._items, other._items, strict=True))
 
 
 class _Deep:

@@ -3,9 +3,11 @@
 import copy
 import ctypes
 import dataclasses
+import gc
 import numbers
 import sys
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -217,6 +219,12 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     if tensor.stride() == tuple(strides):
         return tensor
     return copy_into(tensor.new_empty_strided(tensor.shape, strides), tensor)
+
+
+def hooks_on(thing: Any) -> list[Any]:
+    """Those of a tensor or an optimizer. torch keeps them in ordered dicts, and has no way to list them."""
+    held = gc.get_referents(thing) if isinstance(thing, Tensor) else getattr(thing, "__dict__", {}).values()
+    return [hook for hooks in held if type(hooks) is OrderedDict for hook in hooks.values() if callable(hook)]
 
 
 def available(device: torch.device) -> torch.device:

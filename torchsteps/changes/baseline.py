@@ -12,14 +12,16 @@ from torch.utils.data import DataLoader, Sampler
 
 from ..base import keys, randomness, search, torch_private
 from ..base.modules import is_optimizer, parameters_of, plain_namer, unwrap
+from ..base.tensors import hooks_on
 from ..core.piece.inventory import Inventory, free_name
 from ..core.piece.piece import Piece
 from ..core.piece.slot import declared, is_piece
 from ..data import inspection, parts
 from . import kinds, packing, unpacking
-from .items import WHOLE, Contents, Entries, Item, Items, Unit, subscript
+from .items import WHOLE, Contents, Entries, Item, Items, Samples, Unit, subscript
 
 _LONG = 100
+_MOST_WEIGHTS = 2048  # Up to so many tensors may be a model's, or copies of those, and change in place.
 
 
 def owners_of(inventory: Inventory) -> dict[str, Any]:
@@ -79,8 +81,11 @@ class Baseline:
         self.owners = {id(thing): thing for thing in owners.values()}
         self._names = {id(thing): name for name, thing in owners.items()}
         self._seen: dict[int, Any] = {id(root): root}
-        self._seen.update({id(source): source for source in data.values() if inspection.is_sequence(source)})
-        self._seen.update({id(source): source for source in data.values() if inspection.reads_once(source)})
+        for name, source in data.items():
+            if type(source) is list and id(source) not in self._seen and not is_ignored(name):
+                self._add_samples(source, name, "", Unit(name, "", is_limited=id(source) not in map(id, also.values())))
+            if inspection.is_sequence(source) or inspection.reads_once(source):
+                self._seen[id(source)] = source
         for owner in owners.values():
             self._leave_out_tensors(owner)
         self._data = {id(part): name for name, source in data.items() for _, part in parts.parts_of(source)}
@@ -121,14 +126,22 @@ class Baseline:
         self._code.append(type(owner))
         if isinstance(owner, nn.Module):
             self.hooks[id(owner)] = torch_private.hooks_of(owner)
-            self._code += self.hooks[id(owner)]
-            for hook in self.hooks[id(owner)]:
-                if isinstance(hook, types.FunctionType):  # A dict in which it leaves activations is the module's.
-                    found = *(_Cell(cell).get("") for cell in hook.__closure__ or ()), *search.globals_of(hook).values()
-                    self._hooks_variables.update(id(value) for value in found if isinstance(value, dict))
+            self._add_hooks([*self.hooks[id(owner)], *(x for p in owner.parameters(False) for x in hooks_on(p))])
+        elif is_optimizer(owner):
+            self._add_hooks(hooks_on(owner))
         for name, value in item.before.items():
             if type(value) not in search.ATOMS:
                 self._walk(value, owner, f".{name}", item.unit_of(name))
+
+    def _add_hooks(self, hooks: list[Any]) -> None:
+        """A hook that is an object belongs to the pipe, and so does a dict in which one leaves activations."""
+        self._code += hooks
+        for hook in hooks:
+            if isinstance(hook, types.FunctionType):
+                found = *(_Cell(cell).get("") for cell in hook.__closure__ or ()), *search.globals_of(hook).values()
+                self._hooks_variables.update(id(value) for value in found if isinstance(value, dict))
+            else:
+                self._hooks_variables.add(id(hook))
 
     def _add_outside(self, name: str, thing: Any) -> None:
         """Something with a ``state_dict`` that is not in the pipe."""
@@ -238,6 +251,10 @@ class Baseline:
             put_back = functools.partial(unpacking.fill, thing, kept)
         self._add(Contents(thing, owner, path, unit, briefly=in_dataset, put_back=put_back))
 
+    def _add_samples(self, thing: list[Any], owner: Any, path: str, unit: Unit) -> None:
+        self._add(item := Samples(thing, owner, path, unit, briefly=True))
+        item.is_the_scripts = WHOLE not in item.changed
+
     def _visit_container(
         self, thing: Any, owner: Any, path: str, unit: Unit, in_dataset: bool
     ) -> tuple[Unit, bool, frozenset[str] | None] | None:
@@ -245,11 +262,16 @@ class Baseline:
         if in_dataset and not (kinds.is_dataset(first) or callable(first) or randomness.is_generator(first)):
             if isinstance(thing, (dict, set)):  # a cache of samples
                 self._add(Item(thing, owner, path, unit))
+            elif type(thing) is list:
+                self._add_samples(thing, owner, path, unit)
             else:
                 self._add_contents(thing, owner, path, unit, in_dataset)
             return None
         is_log = unit.is_outside and type(thing) is list
-        if len(thing) > _LONG and search.plain_data(thing) is not None:
+        if (
+            len(thing) > (_MOST_WEIGHTS if isinstance(first, Tensor) else _LONG)
+            and search.plain_data(thing) is not None
+        ):
             if is_log:
                 self._add(Items(thing, owner, path, unit))
             else:
@@ -337,6 +359,8 @@ class Baseline:
             return
         for name, cell in cells.items():
             self._watch(name, _Cell(cell), name, (id(cell), name))
+        for name in [name for name in vars(function) if not name.startswith("_")]:
+            self._watch(f"{function.__name__}.{name}", vars(function), name, (id(function), name))
         for name, value in search.globals_of(function).items():
             self._watch(name, function.__globals__, name, (id(function.__globals__), name))
             if isinstance(value, types.ModuleType) and search.is_users(value.__name__):

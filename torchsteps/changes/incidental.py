@@ -57,7 +57,7 @@ def _as_bytes(encoded: Any) -> bytes:
 
 def fingerprint(inventory: Inventory, name: str, values: bool = True) -> bytes | None:
     """None if the state cannot be saved."""
-    thing = (inventory.modules | inventory.metrics | inventory.objects)[name]
+    thing: Any = (inventory.modules | inventory.metrics | inventory.objects)[name]
     state = thing.state_dict(), attached_state.metric_states(thing) if name in inventory.metrics else None
     gradients = [tensor.grad for tensor in parameters_of([thing])] if is_optimizer(thing) else None  # of its next step
 

@@ -90,6 +90,21 @@ class Contents(Item):
 
 
 @dataclass(eq=False)
+class Samples(Contents):
+    """A list of data. If the run has only shuffled or thinned it, the order stands for the contents."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.first, self.is_the_scripts = list(self.thing), True
+        self.put_back = lambda: self.thing.__setitem__(slice(None), self.first)
+
+    def order(self) -> list[int] | None:
+        places = {id(sample): number for number, sample in enumerate(self.first)} if self.is_the_scripts else {}
+        order = [places.get(id(sample), -1) for sample in self.thing]
+        return None if not order or -1 in order else order
+
+
+@dataclass(eq=False)
 class Entries(Item):
     """The attributes of an object, or the variables of a function."""
 

@@ -31,7 +31,7 @@ _MACHINERY = tuple(
         *("accelerate", "deepspeed", "h5py", "fsspec", "omegaconf"),
     )
 )
-_NOT_MACHINERY = ("torch.utils.data.", "torch.distributions.", "torchdata.stateful_dataloader.")
+_NOT_MACHINERY = ("torch.utils.data.", "torch.distributions.", "torch.quasirandom.", "torchdata.stateful_dataloader.")
 # The private attributes of these packages' classes are saved in another way, or not at all on purpose.
 _MANAGED = ("torchsteps.", "torch.", "torchdata.", "torchmetrics.metric.", "torchmetrics.collections.")
 _GROWERS = {"append", "appendleft", "extend", "add", "update", "setdefault"}

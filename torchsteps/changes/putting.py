@@ -12,7 +12,7 @@ from ..base.tensors import is_array
 from ..core.piece.slot import is_piece
 from ..storage.devices import Devices
 from . import kinds, unpacking
-from .items import WHOLE, Change, Contents, Entries, Item, Items
+from .items import WHOLE, Change, Contents, Entries, Item, Items, Samples
 from .packing import CONTAINERS
 from .tracker import Names, Tracker, shown
 from .unpacking import Misfit, Unpacker
@@ -54,6 +54,8 @@ class Plan:
                     continue
                 _require_fit(item, kind, what, was)
                 value, old = unpacker.unpack(packed), item.before.get(key)
+                if what == Packed.FILL and type(was) is int:
+                    value = _in_order(item, was, value.tolist())
                 if not device.are_alike and type(value) is torch.Tensor and isinstance(old, torch.Tensor):
                     value = value.to(old.device)
                 self._changes.append(Change(item, what, key, value))
@@ -81,6 +83,12 @@ def _require_fit(item: Item, kind: str, what: str, shape: Any) -> None:
     if what == Packed.FILL and shape is not None and (isinstance(thing, torch.Tensor) or is_array(thing)):
         if tuple(shape) != tuple(item.shape):
             raise Misfit(f"it began with the shape {tuple(shape)}, and has {tuple(item.shape)} here")
+
+
+def _in_order(item: Item, length: int, order: list[int]) -> list[Any]:
+    if not (isinstance(item, Samples) and item.is_the_scripts and len(item.first) == length):
+        raise Misfit(f"it began as a list of {length} samples, which the run has put in another order")
+    return [item.first[number] for number in order]
 
 
 def _put(change: Change) -> None:

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions.utils import lazy_property
 
 from ..base import keys, search, torch_private
 from ..base.keys import Packed
+from ..base.tensors import is_dense
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Piece
 from ..core.piece.slot import is_piece, slot_of
 from . import kinds
 from .baseline import Baseline, owners_of
-from .items import WHOLE, Change, Entries, Item, Unit
+from .items import WHOLE, Change, Entries, Item, Samples, Unit
 from .logs import Logs
 from .packing import HoldsIterator, Packer, TooLarge, Unsaveable
 
@@ -64,6 +66,14 @@ class Names:
         return {id(tensor): name for name, tensor in self._tensors.items()}
 
     @functools.cached_property
+    def _memories(self) -> set[Any]:
+        return set(map(_memory_of, self._tensors.values())) - {None}
+
+    def is_weight(self, thing: Any) -> bool:
+        """Whether it is a module's tensor in another guise, as the values of a ``state_dict`` are."""
+        return (memory := _memory_of(thing)) is not None and memory in self._memories
+
+    @functools.cached_property
     def items(self) -> dict[str, Item]:
         items = (item for item in reversed(self.baseline.items) if not item.is_variable)
         return {name: item for item in items if (name := self.of(item.owner, item.path))}
@@ -82,6 +92,11 @@ class Names:
         if name in self.owners:
             return self.owners[name]
         return self.items[name].thing if name in self.items else self._tensors.get(name)
+
+
+def _memory_of(thing: Any) -> Any:
+    has_memory = type(thing) in (Tensor, nn.Parameter) and is_dense(thing) and thing.numel()
+    return (thing.device, thing.data_ptr(), thing.nbytes, thing.stride()) if has_memory else None
 
 
 class Tracker:
@@ -148,7 +163,7 @@ class Tracker:
         for item in self.baseline.items if stage is None else self.baseline.in_data.get(stage, ()):
             for change in item.changes():
                 name = names.of(item.owner, item.path_of(change.key))
-                if name is None or self.is_ignored(name) or _has_moved(change):
+                if name is None or self.is_ignored(name) or _has_moved(change) or _is_derived(change, names):
                     continue
                 unit = item.unit_of(change.key)
                 if not (unit.is_outside and self._logs.is_logging(change)):
@@ -242,6 +257,15 @@ def _has_moved(change: Change) -> bool:
     return change.what == Packed.DELETE and isinstance(thing, nn.Module) and change.key in _registered(thing)
 
 
+def _is_derived(change: Change, names: Names) -> bool:
+    """Whether it follows from something else, as the ``probs`` that a distribution works out when first asked do."""
+    if change.what == Packed.FILL:
+        return names.is_weight(change.value)
+    thing = change.item.thing
+    is_lazy = isinstance(getattr(type(thing), str(change.key), None), lazy_property)
+    return is_lazy and change.key not in change.item.before
+
+
 def _registered(module: nn.Module) -> set[str]:
     parameters = (name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False))
     return {*parameters, *torch_private.buffers(module), *torch_private.children(module)}
@@ -263,7 +287,10 @@ def _pack(change: Change, packer: Packer, names: Names) -> list[Any]:
     was = item.shape if what == Packed.FILL else key in item.before
     if what == Packed.SET and isinstance(item.thing, nn.Module) and key in torch_private.buffers(item.thing):
         what = Packed.BUFFER
-    packed = packer.contents(value) if what == Packed.FILL else packer.pack(value)
+    if isinstance(item, Samples) and (order := item.order()):
+        was, packed = len(item.first), packer.pack(torch.tensor(order, device="cpu"))
+    else:
+        packed = packer.contents(value) if what == Packed.FILL else packer.pack(value)
     place = names.of(item.owner), item.path, type(item.thing).__name__, _is_per_rank(item.owner)
     return [*place, what, None if key is WHOLE else key, was, packed]
 

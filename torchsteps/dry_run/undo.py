@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from ..base import randomness, search
 from ..base.errors import warn
 from ..base.marks import mark
-from ..base.tensors import is_array, is_dense, is_sharded, local
+from ..base.tensors import copy_into, hooks_on, is_array, is_dense, is_sharded, local
 
 Undo: TypeAlias = Callable[[], Any]
 
@@ -31,6 +31,8 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
     ``values``, the contents of tensors and arrays are neither copied nor watched.
     """
     found = list(search.reachable(root))
+    if hooks := [hook for item in found if isinstance(item.thing, nn.Parameter) for hook in hooks_on(item.thing)]:
+        found = list(search.reachable([root, hooks]))
     copied, watched = _sort_arrays(found) if values else ([], [])
     with ExitStack() as stack:
         stack.enter_context(randomness.preserved())
@@ -55,6 +57,7 @@ def _structure(found: search.Found) -> Iterator[Undo]:
             yield _tensor(thing)
     elif isinstance(thing, types.FunctionType):
         yield functools.partial(thing.__globals__.update, search.globals_of(thing))
+        yield _container(vars(thing))
     elif isinstance(thing, types.CellType):
         if thing != types.CellType():
             yield functools.partial(setattr, thing, "cell_contents", thing.cell_contents)
@@ -180,10 +183,9 @@ def _tensor_values(tensor: Tensor) -> Undo:
     def undo() -> None:
         if not is_sharded(tensor) and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) != layout:
             tensor.data = data  # It was resized in place, or given other data.
-        expanded = any(size > 1 and not stride for size, stride in zip(data.shape, data.stride(), strict=True))
-        if not expanded and not torch.equal(data.cpu(), kept):
+        if not torch.equal(data.cpu(), kept):
             with torch.inference_mode(data.is_inference()):
-                data.copy_(kept)
+                copy_into(data, kept)
 
     return undo
 
