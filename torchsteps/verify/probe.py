@@ -62,7 +62,8 @@ class Probe(Op):
         mark = run.state.epoch, run.state.step, [other.progress.epochs.total.completed for other in run.loops]
         is_new = not self._trace.moments or key != self._trace.moments[-1].key
         # Reading is slow, and a run may make many batches before its first step.
-        if is_new and (mark != self._mark or is_cut or loop.batches_done.bit_count() == 1):
+        is_early = loop.batches_done.bit_count() == 1 or (loop.trains and run.state.step == 1)
+        if is_new and (mark != self._mark or is_cut or is_early):
             self._mark = mark
             self._note(key)
         last_step = self._order.steps + len(run.loops) * (run.stops.epochs == 1)  # A lone epoch is to reach its end.
