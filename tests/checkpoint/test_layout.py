@@ -1,12 +1,17 @@
 """Tensors come back with the strides and the dtype that they had."""
 
+import hashlib
+import json
+
 import pytest
 import torch
 from torch import nn
 
 import torchsteps as ts
 from tests.changes.trials import Fit, assert_exact, go, run_of, seeded
+from torchsteps.base.tensors import map_leaves
 from torchsteps.storage.devices import Devices
+from torchsteps.storage.store import seal
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -55,6 +60,33 @@ def test_optimizer_state_and_an_open_window(form, fused, tmp_path):
         return run_of(Fit(), model, ts.Batches(*images(), batch_size=1), optimizer, epochs=1, accumulate=2)
 
     assert_exact(build, tmp_path, stops=(1, 2))
+
+
+def without_strides(checkpoint):
+    """Make it what release 0.1.0 wrote: every tensor contiguous, and no seed in the manifest."""
+    path, manifest = checkpoint / "state.pt", json.loads((checkpoint / "manifest.json").read_text())
+    torch.save(map_leaves(lambda x: x.contiguous() if torch.is_tensor(x) else x, torch.load(path)), path)
+    manifest["files"][path.name] = {
+        "bytes": path.stat().st_size,
+        "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+    }
+    del manifest["seed"]
+    (checkpoint / "manifest.json").write_text(json.dumps({**manifest, "sha256": seal(manifest)}))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_checkpoint_that_holds_no_strides_gets_those_of_the_parameters(fused, tmp_path):
+    @seeded
+    def state_after(folder, stop=None):
+        model = convolution().to(memory_format=LAST)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
+        data = ts.Batches(*images(), batch_size=1)
+        go(run_of(Fit(), model, data, optimizer, epochs=1, accumulate=2)[0], folder, stop)
+        return state_of(optimizer), layouts(model.parameters())
+
+    state_after(tmp_path / "old", stop=3)
+    without_strides(*(tmp_path / "old").glob("checkpoint-*"))
+    assert state_after(tmp_path / "old") == state_after(tmp_path / "unbroken")
 
 
 class Mixed(torch.optim.Optimizer):

@@ -34,7 +34,7 @@ def add_noise(row):
 STREAMS = {
     "plain": rows,
     "shuffled": shuffled,
-    "no seed": lambda: rows().shuffle(buffer_size=5),
+    "no seed": lambda: rows(shards=1).shuffle(buffer_size=5),
     "mapped": lambda: shuffled().map(add_noise).filter(lambda row: row["id"] > 2).with_format("torch"),
     "interleaved": lambda: datasets.interleave_datasets([rows(), rows(20)], [0.5, 0.5], seed=0).take(12),
 }
@@ -84,6 +84,7 @@ def test_streams_that_are_built_from_others(kind, tmp_path):
 
 
 def test_a_stream_that_is_shuffled_with_no_seed_keeps_its_first_order(tmp_path):
+    """With several shards it may not: their order is fixed as the stream is built, and the resume then warns."""
     found = with_stops(lambda: reading(DataLoader(STREAMS["no seed"](), 1), epochs=1), tmp_path, [8])
     assert sorted(found["history"]["train/ids"]) == list(range(12))
 
