@@ -25,7 +25,7 @@ UPWARD_LINKS = {(f"torchsteps.core.{name}.{name}", "torchsteps.pipes.pipeline") 
 CORE = ("results", "context", "piece", "engine")
 MOST_FILES = 14
 # Documented in spite of their underscores; and two of other libraries, which are only written or tried.
-NOT_PRIVATE = {"_fields", "_replace", "_getframe", "_register_atexit", "_update_count", "_defaults"}
+NOT_PRIVATE = {"_fields", "_replace", "_getframe", "_exit", "_register_atexit", "_update_count", "_defaults"}
 FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 

@@ -150,13 +150,12 @@ def test_state_in_a_helper_that_cannot_be_saved_or_has_no_place_is_named(tmp_pat
         kit, step = Kit(), Learn(nn.CrossEntropyLoss())
         step.helper = Box({"replay": NeedsPickle()})
         stage = step | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data) | ts.Epoch(epochs)
-        with pytest.warns(UserWarning) as said:
-            quiet(stage | (lambda record: step.helper.item.update(late=linear())) | ts.Checkpoint(tmp_path))
-        return [str(warning.message) for warning in said]
+        quiet(stage | (lambda record: step.helper.item.update(late=linear())) | ts.Checkpoint(tmp_path))
 
-    (first,), (second, _) = run(2), run(3)
-    assert first.startswith("Learn/helper/item/replay has a state_dict that cannot be saved")
-    assert "holds state for Learn/helper/item/late, which this pipe lacks" in second
+    with pytest.warns(UserWarning, match="Learn/helper/item/replay has a state_dict that cannot be saved"):
+        run(2)
+    with pytest.raises(ts.CheckpointError, match="Learn/helper/item/late: it is only in the checkpoint"):
+        run(3)
 
 
 def test_a_very_long_container_is_read_once_in_a_run_and_then_only_its_newest_items():

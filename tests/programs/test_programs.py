@@ -39,7 +39,7 @@ PLAIN_STATE = [
     ("byol", "module.average", "model"),
     ("swa", "swa_model", "models"),
     ("swa", "swa_scheduler", "models"),
-    ("dp_sgd", "self", "budget"),  # the accountant, by its name in the closure of Opacus's hook
+    ("dp_sgd", "RDPAccountant", "budget"),
 ]
 
 
@@ -113,6 +113,6 @@ def test_dp_sgd_counts_a_step_for_an_empty_batch(tmp_path):
     assert_exact_and_silent("dp_sgd", tmp_path, [30], batch_size=2)
 
 
-def test_dp_sgd_with_split_batches_is_exact_or_warns(tmp_path):
-    differences, warnings = resume("dp_sgd", tmp_path, [5], physical_batch_size=3)
-    assert differences == [] or any(warnings)
+@pytest.mark.parametrize("stops", [[5], [1, 3, 18]])
+def test_dp_sgd_with_split_batches_is_exact(stops, tmp_path):
+    assert_exact_and_silent("dp_sgd", tmp_path, stops, physical_batch_size=3)

@@ -1,7 +1,10 @@
 """Small stand-ins for the contents of tensors, arrays and the like, which differ once the contents do."""
 
+import array as arrays
 import inspect
+import itertools
 import operator
+import queue
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +16,7 @@ from . import randomness, search, torch_private
 from .tensors import checksum, is_array, is_dense, map_leaves, spread
 
 MOST_BYTES = 2**28  # Of anything larger, only a sample is read.
+UNSAVED = (queue.Queue, arrays.array)  # A change in these is noticed, and no more.
 _SAMPLE = 4096
 
 
@@ -28,8 +32,10 @@ def mark(thing: Any, briefly: bool = False) -> Any:
         return _of_array(thing, briefly)
     if randomness.is_generator(thing):
         return repr(map_leaves(lambda x: mark(x) if hasattr(x, "shape") else x, randomness.get_state(thing)))
-    if isinstance(thing, bytearray):
+    if isinstance(thing, (bytearray, arrays.array)):
         return zlib.crc32(thing)
+    if isinstance(thing, queue.Queue):
+        return _Some(list(thing.queue))
     if isinstance(thing, Iterator):
         return _of_iterator(thing)
     return _Some(thing) if briefly else _Deep(thing)
@@ -59,11 +65,13 @@ def _of_iterator(iterator: Iterator[Any]) -> Any:
 
 
 class _Some:
-    """The length of a container of samples, and of a list also some of its items, without a look into them."""
+    """The length of a container of samples, and of a list or dict also some of its items, with no look into them."""
 
     def __init__(self, container: Any) -> None:
         self._length = len(container)
         self._items = container[:: self._length // _SAMPLE + 1] if type(container) is list else []
+        if isinstance(container, dict):
+            self._items = list(itertools.islice(container.values(), _SAMPLE))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Some) or self._length != other._length:
@@ -78,8 +86,8 @@ class _Deep:
     def __init__(self, container: Any) -> None:
         self._items = [item for level in search.plain_data(container) or [list(container)] for item in level]
         kinds = set(map(type, self._items)) - search.ATOMS
-        arrays = [item for item in self._items if type(item) in kinds] if kinds else []
-        self._marks = len(container), [_of_item(item) for item in arrays]
+        others = [item for item in self._items if type(item) in kinds] if kinds else []
+        self._marks = len(container), [_of_item(item) for item in others]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Deep) or len(self._items) != len(other._items) or self._marks != other._marks:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from ..base import keys, randomness, search, torch_private
+from ..base import keys, marks, randomness, search, torch_private
 from ..base.modules import is_optimizer, parameters_of, plain_namer, unwrap
 from ..base.tensors import hooks_on
 from ..core.piece.inventory import Inventory, free_name
@@ -127,11 +127,21 @@ class Baseline:
         if isinstance(owner, nn.Module):
             self.hooks[id(owner)] = torch_private.hooks_of(owner)
             self._add_hooks([*self.hooks[id(owner)], *(x for p in owner.parameters(False) for x in hooks_on(p))])
+            for name, parameter in owner.named_parameters(recurse=False):
+                self._add_parameter(parameter, owner, f".{name}")
         elif is_optimizer(owner):
             self._add_hooks(hooks_on(owner))
         for name, value in item.before.items():
             if type(value) not in search.ATOMS:
                 self._walk(value, owner, f".{name}", item.unit_of(name))
+
+    def _add_parameter(self, parameter: nn.Parameter, owner: Any, path: str) -> None:
+        """Some methods keep their state on the parameters themselves."""
+        if type(parameter) is nn.Parameter and self._is_new(parameter):
+            self.items.append(item := Entries(parameter, owner, path, read=lambda: kinds.public_entries(parameter)))
+            self._recall(item)
+            for name, value in item.before.items():
+                self._walk(value, owner, item.path_of(name), item.unit_of(name))
 
     def _add_hooks(self, hooks: list[Any]) -> None:
         """A hook that is an object belongs to the pipe, and so does a dict in which one leaves activations."""
@@ -176,11 +186,14 @@ class Baseline:
             self.by_id.setdefault(id(item.thing), item)
         if item.stage is not None:
             self.in_data.setdefault(item.stage, []).append(item)
+        self._recall(item)
+        return item
+
+    def _recall(self, item: Item) -> None:
         if self._changed:
             name = self._name(item.owner)
             item.changed = {key for key in item.before if name + item.path_of(key) in self._changed}
             item.changed |= {WHOLE} if f"{name}{item.path}[...]" in self._changed else set()
-        return item
 
     def _name(self, owner: Any) -> str:
         return owner if isinstance(owner, str) else self._names[id(owner)]
@@ -234,6 +247,8 @@ class Baseline:
             self._add_contents(
                 thing, owner, path, Unit(owner, path) if is_own and unit.is_variable else unit, in_dataset
             )
+        elif isinstance(thing, marks.UNSAVED) or (in_dataset and kinds.is_table(found)):
+            self._add(Contents(thing, owner, path, unit, briefly=in_dataset))
         elif isinstance(thing, kinds.MUTABLE):
             return self._visit_container(thing, owner, path, unit, in_dataset)
         elif not kinds.is_machinery(thing) or isinstance(thing, Iterator):
@@ -244,7 +259,7 @@ class Baseline:
 
     def _add_contents(self, thing: Any, owner: Any, path: str, unit: Unit, in_dataset: bool) -> None:
         put_back = None  # Data goes back to the start of its cycle.
-        if self._stage is not None and randomness.is_generator(thing):
+        if randomness.is_generator(thing):
             put_back = functools.partial(randomness.set_state, thing, randomness.get_state(thing))
         elif self._stage is not None and not in_dataset and not unit.is_outside:
             kept = thing.detach().clone() if isinstance(thing, Tensor) else copy.copy(thing)
@@ -292,7 +307,7 @@ class Baseline:
             unit if unit.is_library else Unit(owner, path, unit.is_outside, False, unit.is_limited, _is_library(thing))
         )
         is_closed = kinds.is_opaque(thing) or not search.is_open(found)
-        if is_closed and kinds.is_environment(thing):
+        if kinds.is_environment(thing) and (is_closed or kinds.is_remote(thing)):
             self._add(Contents(kinds.Unreadable(thing), owner, path, own))
         elif (isinstance(thing, Iterator) and is_closed) or kinds.is_machinery(thing):
             # The place of a data's own iterator is found by reading again.
@@ -355,7 +370,7 @@ class Baseline:
                 if isinstance(value, types.FunctionType):
                     self._code.append(value)
                 elif kinds.is_owner(value) and not search.is_given(function.__globals__.get("__name__")):
-                    self._add_variable(name, value)
+                    self._add_variable(type(value).__name__ if name == "self" else name, value)
             return
         for name, cell in cells.items():
             self._watch(name, _Cell(cell), name, (id(cell), name))

@@ -66,9 +66,6 @@ class Keeper:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tracker": None, "_early": None}
 
-    def fresh(self) -> "Keeper":
-        return Keeper(self._also, self._ignore)
-
     @property
     def tracker(self) -> Tracker:
         assert self._tracker is not None
@@ -83,6 +80,8 @@ class Keeper:
         if self._tracker is None or not run.state.failed_mid_batch:
             data = {name: iteration.data for name, iteration in iterations.items()}
             self._tracker = Tracker(run.root, data, self._also, self._ignore, self._changed)
+        else:
+            self._tracker.forget_variables()
         cleanup.callback(self._end)
         inventory = self.tracker.inventory()
         names, devices = self.tracker.names(inventory), Devices(str(home := run.between_stages.device), home)
@@ -118,6 +117,7 @@ class Keeper:
         """A warning of those that none has named yet."""
         new = list({loss.name: loss for loss in losses if loss.name not in self._warned}.values())
         self._warned.update(loss.name for loss in new)
+        new = [x for x in new if not any(x.name.startswith(f"{y.name}.") and x.cure == y.cure for y in new)]
         if not new:
             return None
         lines = [f"\n  - {shown(loss.name)} {loss.cause}. {loss.cure}." for loss in new[:_SHOWN]]

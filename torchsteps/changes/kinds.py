@@ -68,6 +68,17 @@ def is_environment(thing: Any) -> bool:
     return all(callable(getattr(type(thing), name, None)) for name in ("step", "reset"))
 
 
+def is_remote(thing: Any) -> bool:
+    """Whether it holds a process or a connection, behind which its state may be."""
+    held = (
+        x
+        for value in search.attributes(thing).values()
+        for x in (value[:1] if type(value) in (list, tuple) else [value])
+    )
+    names = ("multiprocessing.connection", "multiprocessing.context", "subprocess", "socket")
+    return any(type(value).__module__ in names for value in held)
+
+
 def is_machinery(thing: Any) -> bool:
     """Whether it is tied to the world outside, as a file is, or is a part of some tool."""
     module = f"{type(thing).__module__}."
@@ -98,6 +109,29 @@ def entries_of(thing: Any, left_out: frozenset[str]) -> dict[str, Any]:
         entries.update(torch_private.children(thing))
         return {name: value for name, value in entries.items() if name not in left_out}
     return entries
+
+
+def public_entries(thing: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(thing).items() if not name.startswith("_")}
+
+
+def is_table(found: search.Found) -> bool:
+    """Whether this is a dict or a set of a user's dataset, and no cache that loading a sample fills."""
+    kind = type(found.holder.thing if found.holder else None)
+    is_own = isinstance(found.thing, (dict, set)) and issubclass(kind, Dataset) and search.is_users(kind.__module__)
+    return is_own and not _fills_containers(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fills_containers(dataset: type) -> bool:
+    methods = {name: function for base in reversed(dataset.__mro__) for name, function in functions_of(base)}
+    for name in (names := ["__getitem__", "__getitems__", "__iter__"]):
+        for item in search.instructions(methods[name].__code__) if name in methods else ():
+            if item.opname == "STORE_SUBSCR" or (isinstance(item.argval, str) and item.argval in _GROWERS):
+                return True
+            if isinstance(item.argval, str) and item.argval in methods and item.argval not in names:
+                names.append(item.argval)
+    return False
 
 
 def left_out_of(thing: Any) -> frozenset[str]:
@@ -139,12 +173,16 @@ def _left_out_of_class(kind: type) -> frozenset[str]:
 
 def _written_by(functions: Iterable[types.FunctionType]) -> set[str]:
     """The attributes that these functions set or add to."""
-    names = set()
-    for function in functions:
-        for first, second in itertools.pairwise(search.instructions(function.__code__)):
-            if first.opname == "STORE_ATTR" or (first.opname == "LOAD_ATTR" and str(second.argval) in _GROWERS):
-                names.add(first.argval)
-    return names
+    return {name for function in functions for name in _written_in(function.__code__)}
+
+
+@functools.lru_cache(maxsize=4096)  # Each kind of layer leads to all of nn.Module's methods.
+def _written_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(
+        first.argval
+        for first, second in itertools.pairwise(search.instructions(code))
+        if first.opname == "STORE_ATTR" or (first.opname == "LOAD_ATTR" and str(second.argval) in _GROWERS)
+    )
 
 
 def _goes_by_counters(functions: list[types.FunctionType]) -> bool:

@@ -1,12 +1,13 @@
 """Putting saved changes into what the script has made."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..base import torch_private
+from ..base import search, torch_private
 from ..base.keys import Packed
 from ..base.tensors import is_array
 from ..core.piece.slot import is_piece
@@ -131,6 +132,20 @@ class DataMemory:
         for change in self._tracker.find(self._names, self._stage).changes:
             _undo(change)
         plan.apply()
+
+    @contextmanager
+    def others_kept(self) -> Iterator[None]:
+        """What reading does to the rest of the pipe, the saved run has already had done."""
+        tracker = self._tracker.from_now()
+        try:
+            yield
+        finally:
+            for change in tracker.find(tracker.names()).changes:
+                # The data may go on using an object that it has just made.
+                is_new_object = change.what != Packed.FILL and type(change.value) not in search.ATOMS
+                if change.item.stage is None and change.what != Packed.OPTIONAL:
+                    if isinstance(change.item, Items) or not is_new_object:
+                        _undo(change)
 
 
 def _undo(change: Change) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions.utils import lazy_property
 
-from ..base import keys, search, torch_private
+from ..base import keys, marks, search, torch_private
 from ..base.keys import Packed
 from ..base.tensors import is_dense
 from ..core.piece.inventory import Inventory
@@ -111,8 +111,17 @@ class Tracker:
         changed: Collection[str] = (),
     ) -> None:
         self.root, self.is_ignored, self._logs = root, matcher(ignored), Logs()
-        self.baseline = Baseline(root, data, also, self.is_ignored, changed)
+        self.baseline, self._given = Baseline(root, data, also, self.is_ignored, changed), (data, also, ignored)
         self.changed: set[str] = set(changed)  # the names of all that was found changed
+
+    def from_now(self) -> "Tracker":
+        return Tracker(self.root, *self._given)
+
+    def forget_variables(self) -> None:
+        """Between two runs, it is the user who sets them."""
+        for item in self.baseline.items:
+            if isinstance(item, Entries) and item.is_variable:
+                item.before = item.read()
 
     def inventory(self) -> Inventory:
         return Inventory(self.root, self.baseline.outside)
@@ -176,11 +185,14 @@ class Tracker:
         if changes[0].item.is_variable:
             return Loss(name, "is a variable of the script", "Keep it in an attribute of a step or an op")
         if isinstance(thing := changes[0].item.thing, kinds.Unreadable):
-            return Loss(name, f"is an environment ({type(thing.thing).__name__}) that cannot be looked into", _WRAP)
+            cure = "Run it in this process, as SyncVectorEnv does" if kinds.is_remote(thing.thing) else _WRAP
+            return Loss(name, f"is an environment ({type(thing.thing).__name__}) that cannot be looked into", cure)
         for path, kind in unit.hidden:
             if not self.is_ignored(hidden := str(names.of(unit.owner, path))):
                 return Loss(name, f"holds a {kind} at {shown(hidden)}, whose state cannot be read", _WRAP)
         for change in changes:
+            if change.what == Packed.FILL and isinstance(change.value, marks.UNSAVED):
+                return Loss(name, f"has changed in a {type(change.value).__name__}", "Use a deque, a list or a tensor")
             if change.what == Packed.FILL and not (
                 kinds.has_contents(thing := change.value) or isinstance(thing, kinds.MUTABLE)
             ):

@@ -80,12 +80,11 @@ class Checkpoint(Op):
     goes_last = True
     placement = "copied"
     needs_records = True
-    run_only = ("_writer", "_stager", "_lock", "_cleanup", "_failure")
+    run_only = ("_writer", "_stager", "_lock", "_cleanup")
     _writer: Writer | None = None
     _stager: snapshot.Stager
     _lock: Lock | None = None
     _cleanup: ExitStack | None = None
-    _failure: Exception | None = None
 
     def __init__(
         self,
@@ -143,10 +142,7 @@ class Checkpoint(Op):
     def before_teardowns(self) -> None:
         """:meta private:"""
         if self._writer is not None and running.run.at_rest and self._mark()[0] != (self._memory.mark or [None])[0]:
-            try:
-                self._memory.keeper.take_early()
-            except Exception as error:  # All pieces must still be torn down.
-                self._failure = error
+            self._memory.keeper.take_early()
 
     def _wait(self, writer: Writer) -> None:
         writer.wait()
@@ -223,16 +219,14 @@ class Checkpoint(Op):
                 run.ranks.abandon_saving()
             if writer is not None:
                 self._wait(writer)
-            if self._failure is not None:
-                raise self._failure
         except CheckpointError:
             self._memory.mark = None
             raise
         finally:
-            if self._cleanup is not None:
-                self._cleanup.close()
             if self._lock is not None:
                 self._lock.release(after=writer.done if writer else None)
+            if self._cleanup is not None:
+                self._cleanup.close()
         if self.best is not None:
             watch.require_seen(self, self.best)
 

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -38,6 +39,8 @@ class Attributes(Protocol):
     def capture(self) -> Any: ...
 
     def restore(self, pack: Any) -> None: ...
+
+    def others_kept(self) -> AbstractContextManager[None]: ...
 
 
 class Mark(NamedTuple):
@@ -143,7 +146,8 @@ class DataCursor:
                 self._load_between_cycles()
             try:
                 if failure is None:
-                    self._read(ranks, loop, watched, gives_up)
+                    with self.attributes.others_kept() if resumes and self.attributes else nullcontext():
+                        self._read(ranks, loop, watched, gives_up)
             except Exception as error:
                 failure = error
         finally:

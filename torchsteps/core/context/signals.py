@@ -77,7 +77,7 @@ class Signals:
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """A second Ctrl-C raises at once, but not in the middle of our own bookkeeping, unless that is blocked."""
-        frame = next((caller for caller in _stack(frame) if _package(caller) not in _LIBRARIES), None)
+        frame = next((caller for caller in _stack(frame) if not _is_bystander(caller)), None)
         spot = frame and (id(frame), frame.f_lasti)
         if self._leaving:
             return
@@ -128,6 +128,12 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_bystander(frame: FrameType) -> bool:
+    """Whether it is a library's, or that of a function which traces its caller."""
+    tracer = frame.f_back and frame.f_back.f_trace
+    return _package(frame) in _LIBRARIES or frame.f_code is getattr(tracer, "__code__", None)
 
 
 def _starts_workers(frame: FrameType) -> bool:

@@ -250,12 +250,12 @@ class Runner:
 
     def _tear_down(self) -> None:
         run = self._run
-        if run.saver is not None:
-            run.saver.before_teardowns()
-        for place in self._set_up:
+        calls = [(place, place.piece.teardown) for place in self._set_up]
+        first = [(place, place.piece.before_teardowns) for place in self._set_up if place.piece is run.saver]
+        for place, call in first + calls:
             try:
                 with run.at(place):
-                    place.piece.teardown()
+                    call()
             except BaseException as error:
                 if run.error is None:
                     self._leave_the_ranks(error)
