@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import torchsteps as ts
+from torchsteps.checkpoint import forms
 
 
 class Learn(ts.steps.Train):
@@ -21,9 +22,9 @@ class Learn(ts.steps.Train):
 class Timed(ts.Checkpoint):
     """Notes how long each save stalls training, and how long until it is on disk."""
 
-    def __init__(self, folder, times, **options):
+    def __init__(self, folder, times, looking=None, **options):
         super().__init__(folder, **options)
-        self.times = times
+        self.times, self.looking = times, looking
 
     def _save(self, writer):
         start = time.perf_counter()
@@ -31,6 +32,11 @@ class Timed(ts.Checkpoint):
         stall = time.perf_counter() - start
         writer.wait()  # As if the next save were far off.
         self.times.append((stall, time.perf_counter() - start))
+        if self.looking is not None:
+            keeper, start = self._memory.keeper, time.perf_counter()
+            keeper.take(inventory := keeper.tracker.inventory())
+            forms.describe(inventory)
+            self.looking.append(time.perf_counter() - start)
 
 
 def peak_bytes():
@@ -48,7 +54,7 @@ def stall(folder, rounds):
     stage = Learn() | ts.Optimize(optimizer) | ts.Iteration(model, [torch.randn(4, 1000)])
     size = 3 * sum(parameter.nbytes for parameter in model.parameters())
     (stage | ts.Epoch(3)).run(verbose=False)
-    before, ours, plain = peak_bytes(), [], []
+    before, ours, plain, looking = peak_bytes(), [], [], []
 
     def save_by_hand(record):
         start = time.perf_counter()
@@ -59,13 +65,15 @@ def stall(folder, rounds):
         plain.append(time.perf_counter() - start)
         (folder / "plain.pt").unlink()
 
-    (stage | ts.Epoch(rounds) | save_by_hand | Timed(folder / "large", ours)).run(verbose=False)
+    (stage | ts.Epoch(rounds) | save_by_hand | Timed(folder / "large", ours, looking)).run(verbose=False)
     stalls = [times[0] for times in ours]
     print(f"25 million parameters with Adam, {size / 1e6:.0f} MB of state, {rounds} saves each")
     print(f"  torch.save and fsync     {spread(plain)}")
     print(
         f"  Checkpoint, stall        {spread(stalls)}, ratio {statistics.median(stalls) / statistics.median(plain):.2f}"
     )
+    share = statistics.median(looking) / statistics.median(stalls)
+    print(f"  looking for changes      {spread(looking)}, {share:.1%} of it")
     print(f"  Checkpoint, first stall  {stalls[0] * 1e3:.1f} ms, ratio {stalls[0] / statistics.median(plain):.2f}")
     print(f"  Checkpoint, on disk      {spread([times[1] for times in ours])}")
     print(f"  peak memory grew by      {(peak_bytes() - before) / size:.2f} copies of the state")
@@ -85,14 +93,26 @@ class Counts(ts.Driver):
 
 
 def growth(folder, title, steps, saves, names=0, keep=2):
-    times = []
-    run = Learn() | Counts(names) | ts.Iteration(nn.Linear(100, 100), None, batches=steps // saves) | ts.Epoch(saves)
-    (run | Timed(tempfile.mkdtemp(dir=folder), times, keep=keep)).run(verbose=False)
+    """A machine's speed drifts, so young runs take turns with the last tenth of the long one."""
+    young, old = [], []
+
+    def pipeline(epochs):
+        stage = Learn() | Counts(names) | ts.Iteration(nn.Linear(100, 100), None, batches=steps // saves)
+        return stage | ts.Epoch(epochs)
+
+    def young_run(record):
+        if record.ends_epoch and record.epoch >= 0.9 * saves and not record.epoch % (saves // 200):
+            (pipeline(4) | Timed(tempfile.mkdtemp(dir=folder), times := [], keep=keep)).run(verbose=False)
+            young.extend(times[2:])
+
+    (pipeline(saves) | young_run | Timed(tempfile.mkdtemp(dir=folder), old, keep=keep)).run(verbose=False)
     print(f"A small model, {title}: {steps:,} steps and {saves:,} saves")
-    first, last = (list(zip(*part, strict=True)) for part in (times[: saves // 10], times[-saves // 10 :]))
-    for label, before, after in zip(("stall", "on disk"), first, last, strict=True):
-        ratio = statistics.median(after) / statistics.median(before)
-        print(f"  {label:8} first tenth {spread(before)}, last tenth {spread(after)}, ratio {ratio:.2f}")
+    for label, *pair in zip(
+        ("stall", "on disk"), zip(*young, strict=True), zip(*old[-saves // 10 :], strict=True), strict=True
+    ):
+        before, after = map(spread, pair)
+        ratio = statistics.median(pair[1]) / statistics.median(pair[0])
+        print(f"  {label:8} young runs {before}, last tenth {after}, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

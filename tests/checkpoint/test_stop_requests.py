@@ -216,6 +216,7 @@ def two_ctrl_cs(folder, seeds):
     warnings.simplefilter("ignore")
     before, ended = handlers(), 0
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        build("first")[0].run()  # It fills caches, and so has many more lines.
         run, model = build("unbroken")
         report, total = run_with(run, ())
         expected = outcome(report, model)

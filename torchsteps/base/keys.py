@@ -71,6 +71,12 @@ class Setting:
     RATES = "rates"
 
 
+class Layout:
+    """What a stage has learnt of its batches."""
+
+    KEY, SAMPLES, TIME_FIRST = "layout", "samples", "time first"
+
+
 class Random:
     PYTHON, TORCH, NUMPY, DEVICES = "python", "torch", "numpy", "devices"
 
@@ -129,10 +135,10 @@ ASK_TELL = Fields("start", "told", "task", "level", "mark", "budget")
 
 WEIGHTED_SUM = Fields("sum", "weight", "values", "weights")
 TOTAL = Fields("tallies", "turns")
-METRIC = Fields("held")
+METRIC, METRIC_UPDATED = Fields("held"), "updated"
 TORCHMETRIC = Fields("updates", "state")
 EARLY_STOP = Fields("best", "waited", "best_weights", "last_weights")
-EMA = Fields("steps")
+EMA, EMA_PRECISE = Fields("steps"), "precise"
 
 LOG_RECORD, LOG_RUN_ID, CONFIG_SEED = "record", "run_id", "seed"
 LOG_ROW = Fields(LOG_RECORD, "epoch", "step")

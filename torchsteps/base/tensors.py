@@ -106,41 +106,18 @@ def mover(device: torch.device) -> Callable[[Any], Any]:
     return lambda batch: map_leaves(move, batch)
 
 
-def _samples(batch: Any) -> int | None:
-    if isinstance(batch, PackedSequence):
-        return int(batch.batch_sizes[0])
-    if hasattr(batch, "num_graphs"):
-        return int(batch.num_graphs)
-    if hasattr(batch, "ndim"):
-        return len(batch) if batch.ndim else None
-    if isinstance(batch, (tuple, list)):
-        if batch and all(isinstance(item, (str, bytes, numbers.Number)) for item in batch):
-            return len(batch)
-        items = list(batch)
-    else:
-        items = list((named_items(batch) or {}).values())
-    # Tensors first: a list of strings beside them may be anything.
-    items.sort(key=lambda item: not hasattr(item, "ndim"))
-    return next((count for count in map(_samples, items) if count is not None), None)
-
-
-def count_samples(batch: Any) -> int:
-    """The length of the first tensor in a batch; 1 if nothing in it has a length."""
-    kind = type(batch)
-    if kind in _ATOMS:
-        return 1
-    first = batch[0] if (kind is list or kind is tuple) and batch else batch
-    if type(first) is Tensor and (shape := first.shape):
-        return shape[0]
-    count = _samples(batch)
-    return 1 if count is None else count
-
-
 def is_scalar(value: Any) -> bool:
     """Whether ``value`` is one real number, in Python, NumPy or torch."""
     if isinstance(value, Tensor):
         return value.ndim == 0 and not value.is_complex()
-    return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and value.dtype.kind in "biuf")
+    kind = getattr(getattr(value, "dtype", None), "kind", "")
+    return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and kind in ("b", "i", "u", "f"))
+
+
+def as_scalar(value: Any) -> Any:
+    """A vector of one number as a scalar; anything else as it is."""
+    is_one = (isinstance(value, Tensor) and not value.is_nested) or is_array(value)
+    return value[0] if is_one and value.shape == (1,) and is_scalar(value[0]) else value
 
 
 def to_python(value: Any) -> Any:

@@ -117,7 +117,7 @@ def public_entries(thing: Any) -> dict[str, Any]:
 
 def is_table(found: search.Found) -> bool:
     """Whether this is a dict or a set of a user's dataset, and no cache that loading a sample fills."""
-    kind = type(found.holder.thing if found.holder else None)
+    kind: Any = type(found.holder.thing if found.holder else None)
     is_own = isinstance(found.thing, (dict, set)) and issubclass(kind, Dataset) and search.is_users(kind.__module__)
     return is_own and not _fills_containers(kind)
 

@@ -24,10 +24,11 @@ from ..core.piece.piece import Piece
 from ..core.piece.slot import label_of
 from ..core.piece.updater import counts_of, name_in_loop
 from ..core.results.values import join
+from ..drivers.optimize import scheduler_calls as calls
 from ..drivers.optimize.optimize import Optimize
 from ..drivers.optimize.schedulers import PlannedScheduler
 from ..dry_run.undo import undone
-from ..ops.schedule import Schedule, needs_value
+from ..ops.schedule import Schedule
 
 # A copy makes so many steps one by one, and then jumps on to so many later ones.
 _STEPS, _JUMPS, _FURTHEST = 1024, 64, 2**24
@@ -93,7 +94,7 @@ def _trial(held: Held, total: int | None) -> tuple[Any, list[dict[str, Any]]]:
     scheduler = held.scheduler
     if isinstance(scheduler, PlannedScheduler):
         groups = [{**group, "lr": group.get("initial_lr", group["lr"])} for group in scheduler.original]
-        built = scheduler.factory(stand_in := _StandIn(scheduler.optimizer, groups), total or 1)
+        built = calls.build(scheduler.factory, stand_in := _StandIn(scheduler.optimizer, groups), total or 1)
         return built, getattr(built, "optimizer", stand_in).param_groups
     memo: dict[int, Any] = {}
     for found in search.search(scheduler, lambda item: not item.holder or search.is_helper(item)):
@@ -114,10 +115,17 @@ def _counters(scheduler: Any) -> dict[tuple[int, str], tuple[Any, int]]:
     return {(id(x), name): (x, value) for x in parts for name, value in vars(x).items() if type(value) is int}
 
 
+def _advance(scheduler: Any, count: int) -> None:
+    if calls.needs_value(scheduler) or calls.goes_by_epochs(scheduler):
+        calls.after_epoch(scheduler, count, count, 1.0)  # To ReduceLROnPlateau, that is a plateau.
+    else:
+        calls.after_update(scheduler, count)
+
+
 def _rates(scheduler: Any, groups: list[dict[str, Any]], total: int | None) -> Iterator[tuple[int, float]]:
     """Some steps, and the rates there as one number. It does not depend on the rate that the schedule starts from."""
     scales = [float(group.get("initial_lr", group["lr"])) or 1.0 for group in groups]
-    arguments, before = [1.0] * needs_value(scheduler), _counters(scheduler)  # To ReduceLROnPlateau, that is a plateau.
+    before = _counters(scheduler)
 
     def rate() -> float:
         return sum(
@@ -126,7 +134,7 @@ def _rates(scheduler: Any, groups: list[dict[str, Any]], total: int | None) -> I
 
     for step in range(min(_STEPS, total or _STEPS)):
         yield step, rate()
-        scheduler.step(*arguments)
+        _advance(scheduler, step + 1)
     if total and total <= _STEPS:
         return
     counters = [
@@ -134,11 +142,11 @@ def _rates(scheduler: Any, groups: list[dict[str, Any]], total: int | None) -> I
         for (number, name), (part, value) in _counters(scheduler).items()
         if name == "last_epoch" or value - before.get((number, name), (None, value))[1] == _STEPS
     ]
-    for jump in range(1, _JUMPS + 1) if counters else ():
+    for jump in range(1, _JUMPS + 1) if counters or calls.takes_count(scheduler) else ():
         step = round(_STEPS * ((total or _FURTHEST) / _STEPS) ** (jump / _JUMPS)) - 1
         for part, name in counters:
             vars(part)[name] = step - 1
-        scheduler.step(*arguments)
+        _advance(scheduler, step)
         yield step, rate()
 
 
@@ -208,7 +216,7 @@ class Replay:
         can = {
             name: one
             for name, one in held.items()
-            if not isinstance(one.scheduler, PlannedScheduler) and not needs_value(one.scheduler)
+            if not isinstance(one.scheduler, PlannedScheduler) and not calls.needs_value(one.scheduler)
         }
         optimizers = {id(x): x for name in changed & can.keys() for x in can[name].optimizers}
         self.held = {name: one for name, one in can.items() if any(id(x) in optimizers for x in one.optimizers)}
@@ -231,7 +239,7 @@ class Replay:
             warnings.simplefilter("ignore")  # torch takes this for stepping in the wrong order.
             for step in range(max(counts.values(), default=0)):
                 for name in (name for name, count in counts.items() if step < count):
-                    self.held[name].scheduler.step()
+                    _advance(self.held[name].scheduler, step + 1)
 
 
 def _steps_made(held: Held, state: Any) -> int:

@@ -19,7 +19,7 @@ from ..core.context.context import running
 from ..core.context.place import Level
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
-from ..core.piece.slot import Kind, slot_of
+from ..core.piece.slot import Kind, declared, slot_of
 from ..core.piece.updater import Updater, trained_by
 from ..storage import devices, plain, safetensors
 from ..storage.journal import Journal
@@ -195,7 +195,8 @@ def take(
         places = {part: devices.places(snapshot.state[part], stager.origins) for part in parts}
         snapshot.state[State.DEVICES] = keys.DEVICES.pack(str(home), places)
     has_outside = any(inventory.name_of(x) not in (None, *left_out) for x in keeper.tracker.baseline.outside.values())
-    snapshot.needs_format_2 = bool(has_outside or gradients or any(added.values()) or snapshot.journal)
+    has_new_state = any(declared(piece, "needs_format_2", bool)() for piece in inventory.pieces.values())
+    snapshot.needs_format_2 = bool(has_outside or has_new_state or gradients or any(added.values()) or snapshot.journal)
     return snapshot
 
 

@@ -42,9 +42,9 @@ class Batches:
         self.batch_size = check_count("batch_size", batch_size)
         self.shuffle, self.drop_last, self.generator = shuffle, drop_last, generator
         only = tensors[0] if len(tensors) == 1 else None
-        self._names = list(only) if isinstance(only, Mapping) else None
+        self._names = list(only.keys()) if isinstance(only, Mapping) else None
         self._bare = isinstance(only, Tensor)
-        given: Any = only.values() if isinstance(only, Mapping) else tensors
+        given: Any = list(only.values()) if isinstance(only, Mapping) else tensors
         if isinstance(only, TensorDataset):
             if not is_plain_tensor_dataset(only):
                 raise PipeError(

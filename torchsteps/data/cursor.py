@@ -205,6 +205,11 @@ class DataCursor:
         return inspection.position_keeper(source, self.options.reread)
 
     @property
+    def source(self) -> Any:
+        """The data, or what its function has returned."""
+        return self._source
+
+    @property
     def yielded_nothing(self) -> bool:
         return not (self.taken or self._before)
 

@@ -63,7 +63,7 @@ def reads_once(data: Any) -> bool:
 def length_of(source: Any) -> int | None:
     try:
         return len(source)
-    except (TypeError, NotImplementedError):
+    except Exception:  # A for loop never asks, so any error may stand for "not known".
         return None
 
 

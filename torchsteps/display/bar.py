@@ -8,7 +8,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TextIO
 
-from ..base.tensors import is_scalar
+from ..base.tensors import as_scalar, is_scalar
 from ..base.text import format_seconds, format_value, format_values
 from ..core.context.active_run import ActiveRun
 from ..core.context.context import running
@@ -56,7 +56,8 @@ class _Screen:
 
     def take(self, record: Record) -> None:
         run = self._run
-        scalars = {name: value for name, value in unread(record).items() if is_scalar(value)}
+        values = ((name, as_scalar(value)) for name, value in unread(record).items())
+        scalars = {name: value for name, value in values if is_scalar(value)}
         nested = [loop.prefix for loop in run.loops if loop.is_nested]
         if record.ends_epoch:
             now = time.monotonic()

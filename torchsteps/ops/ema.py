@@ -4,9 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch import nn
 
 from ..base import keys
 from ..base.errors import PipeError, check_count, check_positive
@@ -18,6 +16,7 @@ from ..core.piece.slot import Kind, kind_of
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.iteration.participants import optimizers_of
+from .averaging import Averager
 
 
 @dataclass
@@ -28,13 +27,15 @@ class _Source:
     steps: int = 0
     depth: int = 0  # an optimizer that calls its parent class's step runs the hooks twice
     hooks: list[Any] = field(default_factory=list)
+    averager: Averager = field(default_factory=Averager)
 
 
 class EMA(Op):
     """Keeps an exponential moving average of a model's weights, with the numbers of ``torch.optim.swa_utils``.
 
     Put it anywhere in the pipe: it updates right after each step of the optimizer that trains ``model``. Hand it,
-    or its ``module``, to a validation stage. Calling it calls the averaged model.
+    or its ``module``, to a validation stage. Calling it calls the averaged model. Weights in 16 bits are averaged in
+    float32.
 
     Args:
         model: The module to follow.
@@ -89,18 +90,9 @@ class EMA(Op):
         source.steps += 1
         if source.steps % self.every:
             return
-        groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
-        with torch.no_grad():
-            for kind, averaged in (("parameters", True), ("buffers", self.average_buffers)):
-                for ours, theirs in zip(getattr(self.module, kind)(), getattr(source.model, kind)(), strict=True):
-                    if averaged and self.updates > 1 and (ours.is_floating_point() or ours.is_complex()):
-                        averages, values = groups.setdefault((ours.device, ours.dtype), ([], []))
-                        averages.append(ours)
-                        values.append(theirs.to(ours))
-                    else:
-                        ours.copy_(theirs)
-        for averages, values in groups.values():
-            get_ema_multi_avg_fn(self.decay)(averages, values, None)  # type: ignore[no-untyped-call]
+        source.averager.update(
+            self.module, source.model, self.decay if self.updates > 1 else None, self.average_buffers
+        )
 
     def setup(self) -> None:
         """Follow the model to its device, and listen to the optimizers that train it."""
@@ -154,10 +146,16 @@ class EMA(Op):
                 piece.setup()
 
     def get_extra_state(self) -> Any:
-        return keys.EMA.pack(self._source.steps)
+        precise = self._source.averager.precise
+        return keys.EMA.pack(self._source.steps) | ({keys.EMA_PRECISE: precise} if precise else {})
 
     def set_extra_state(self, state: Any) -> None:
         (self._source.steps,) = keys.EMA.unpack(state)
+        self._source.averager = Averager({key: value.clone() for key, value in state.get(keys.EMA_PRECISE, {}).items()})
+
+    def needs_format_2(self) -> bool:
+        """:meta private:"""
+        return bool(self._source.averager.precise)
 
     def extra_repr(self) -> str:
         every = f", every={self.every}" if self.every > 1 else ""

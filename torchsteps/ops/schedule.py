@@ -1,6 +1,5 @@
 """Stepping a scheduler by epochs or by a metric."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..base.errors import PipeError
 from ..core.piece.piece import Op
 from ..core.piece.slot import role
+from ..drivers.optimize.scheduler_calls import after_epoch, needs_value, require_effect
 from . import watch
 
 
@@ -20,7 +20,7 @@ class Schedule(Op):
     For a step after every update, use ``Optimize(scheduler=...)``.
 
     Args:
-        scheduler: A learning-rate scheduler.
+        scheduler: A learning-rate scheduler. One whose ``step`` needs the epoch, as timm's do, gets the epochs done.
         monitor: The name whose value the scheduler takes, as ``ReduceLROnPlateau`` does.
 
     >>> halve = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.5)
@@ -38,29 +38,30 @@ class Schedule(Op):
             raise PipeError(
                 f"Schedule needs an instance of a scheduler, such as StepLR(optimizer, 10), not {scheduler!r}."
             )
-        parameters = list(inspect.signature(scheduler.step).parameters.values())
-        takes_value = bool(parameters) and parameters[0].default is parameters[0].empty
         name = type(scheduler).__name__
         if needs_value(scheduler) and monitor is None:
             raise PipeError(f'{name} needs a value to go by. Name it: Schedule(scheduler, "valid/loss").')
-        self.scheduler, self._takes_value = scheduler, takes_value
+        self.scheduler = scheduler
         self.monitor = None if monitor is None else watch.check_name("monitor", monitor)
 
     def setup(self) -> None:
+        require_effect(self.scheduler, by_epoch=True)
         if self.monitor is not None:
             watch.begin(self.monitor)
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Step the scheduler if this record calls for it."""
+        epochs, steps = self.context.epoch + getattr(record, "ends_epoch", True), self.context.step
         if self.monitor is None:
             if getattr(record, "ends_epoch", True):
-                self.scheduler.step()
+                after_epoch(self.scheduler, epochs, steps)
         elif (value := watch.read(self, self.monitor, record)) is not None:
-            self.scheduler.step(*([value] if self._takes_value else []))
+            after_epoch(self.scheduler, epochs, steps, value)
 
     def forget_best(self) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.best, self.scheduler.num_bad_epochs = self.scheduler.mode_worse, 0
+        scheduler = getattr(self.scheduler, "lr_scheduler", self.scheduler)  # as timm wraps it
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
 
     def teardown(self) -> None:
         """Raise if ``monitor`` never came."""
@@ -69,13 +70,3 @@ class Schedule(Op):
 
     def extra_repr(self) -> str:
         return type(self.scheduler).__name__ + (f", {self.monitor!r}" if self.monitor else "")
-
-
-def needs_value(scheduler: Any) -> bool:
-    """Whether its ``step`` has an argument with no default."""
-    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
-    return (
-        first is not None
-        and first.default is first.empty
-        and first.kind not in (first.VAR_POSITIONAL, first.VAR_KEYWORD)
-    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import PipeError, check_positive
-from ..base.tensors import is_scalar
+from ..base.tensors import as_scalar, is_scalar
 from ..core.context.context import running
 from ..core.piece.piece import Op
 from ..core.results.values import NOTHING, Named, Outputs, Record, loss_of, unread
@@ -75,7 +75,7 @@ class StopOnNaN(Op):
             return None
         if isinstance(value, (Record, Named)):
             for name, item in (unread(value) if isinstance(value, Record) else value).items():
-                if is_scalar(item):
+                if is_scalar(item := as_scalar(item)):
                     self._check(repr(name), item)
             return None
         loss = loss_of(value)

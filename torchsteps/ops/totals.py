@@ -22,6 +22,7 @@ class _Sums:
         self.turns = 0
 
 
+@role(must_report=True)
 class _Total(Accumulator):
     """Adds up scalars, or named scalars each by itself."""
 
@@ -80,7 +81,7 @@ class _Total(Accumulator):
             self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, self.context.device)
 
 
-@role(same_on_ranks=("every",))
+@role(same_on_ranks=("every",), weighs=True)
 class Mean(_Total):
     """The mean over a pass, in which each batch counts by its weight. A tensor counts as the mean of its entries.
 
@@ -92,6 +93,8 @@ class Mean(_Total):
     {'running': [2, 4], 'loss': [4]}
     """
 
+    _is_loss = False
+
     def __init__(self, every: int | None = None) -> None:
         super().__init__()
         self.every = None if every is None else check_count("every", every)
@@ -99,7 +102,8 @@ class Mean(_Total):
 
     def forward(self, value: Any, *more: Any) -> Any:
         """Take in one batch's value."""
-        weight = running.run.loop.weight
+        loop = running.run.loop
+        weight = loop.weight * loop.loss_share if self._is_loss else loop.weight
         if value is not NOTHING and weight:
             self._add((value, *more) if more else value, weight)
         if self.every is None:
@@ -115,6 +119,13 @@ class Mean(_Total):
 
     def extra_repr(self) -> str:
         return "" if self.every is None else f"every={self.every}"
+
+
+def mean_loss(every: int | None = None) -> Mean:
+    """A mean in which each batch counts as its loss does."""
+    mean = Mean(every)
+    mean._is_loss = True
+    return mean
 
 
 class Sum(_Total):

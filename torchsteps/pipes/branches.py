@@ -57,6 +57,8 @@ class Branches(Composite):
             call = _each_turn(wires, Outputs)
         elif kind_of(self) is not Kind.OP and scope.level is Level.STAGE:
             call = _in_order(wires, "call", resumable=True)
+        elif kind_of(self) is Kind.NESTED_STAGE and level is Level.STREAM:
+            call = _named_only
         else:
             call = _each_turn(wires, Named)
         inner = Wire(self, call, _in_order(wires, "finish"), _in_order(wires, "nested", resumable=True))
@@ -117,6 +119,11 @@ def _each_turn(wires: dict[str, Wire], container: type[Named]) -> Callable[..., 
         return NOTHING if result is None else result
 
     return call
+
+
+def _named_only(value: Any = NOTHING, *args: Any, **kwargs: Any) -> Any:
+    """Iterations take no input, so what the pieces on their left have reported goes by."""
+    return value if type(value) is Named else NOTHING
 
 
 def _in_order(wires: dict[str, Wire], which: str, resumable: bool = False) -> Any:

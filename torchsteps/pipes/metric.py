@@ -23,7 +23,7 @@ _BUFFER_BYTES = 2**18
 _BUFFER_BATCHES = 128
 
 
-@role(saved_as=keys.Piece.METRIC)
+@role(saved_as=keys.Piece.METRIC, must_report=True)
 class Metric(Accumulator):
     """Updates the metric with each batch and computes it when the pass ends.
 
@@ -99,10 +99,14 @@ class Metric(Accumulator):
                 error.add_note(f"{label_of(self)} failed on batch {index}, which it had held back to join with others.")
                 raise
 
+    def _was_updated(self) -> bool:
+        """A wrapper does not count its updates."""
+        return self._held.placed or any(member.update_called for member in self._members())
+
     def finish(self) -> Any:
         self._flush()
-        self._held = _Held()
-        if not any(self.context.gather(any(member.update_called for member in self._members()))):
+        was_updated, self._held = self._was_updated(), _Held()
+        if not any(self.context.gather(was_updated)):
             return NOTHING
         if self.context.world_size > 1:
             self.metric.to(self.context.device)
@@ -113,12 +117,14 @@ class Metric(Accumulator):
         return Named(result) if isinstance(result, Mapping) else result
 
     def get_extra_state(self) -> Any:
-        return keys.METRIC.pack(list(self._held.batches))
+        is_hidden = self._held.placed and not any(member.update_called for member in self._members())
+        return keys.METRIC.pack(list(self._held.batches)) | ({keys.METRIC_UPDATED: True} if is_hidden else {})
 
     def set_extra_state(self, state: Any) -> None:
         device = self.context.device if self.context.root else self._members()[0].device
         self.metric.to(device)
         self._held = _Held()
+        self._held.placed = state.get(keys.METRIC_UPDATED, False)
         (batches,) = keys.METRIC.unpack(state)
         self._held.batches = [(preds.to(device), target.to(device), index) for preds, target, index in batches]
 

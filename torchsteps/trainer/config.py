@@ -74,10 +74,6 @@ class TrainConfig:
     log_every: int | None = None
     checkpoint_every: int | None = None
     checkpoint_minutes: float | None = None
-    checkpoint_also: Mapping[str, Any] | None = field(default=None, hash=False)
-    checkpoint_ignore: Iterable[str] = ()
-    reread: bool | None = None
-    set_epoch: bool = True
     keep: int | None = None
     watch: str | None = None
     mode: str = "min"
@@ -87,6 +83,10 @@ class TrainConfig:
     trackers: Iterable[str | Op] = ()
     callbacks: Iterable[Any] = ()
     verbose: bool = True
+    checkpoint_also: Mapping[str, Any] | None = field(default=None, hash=False)
+    checkpoint_ignore: Iterable[str] = ()
+    reread: bool | None = None
+    set_epoch: bool = True
 
     def __post_init__(self) -> None:
         # Tuples, so that a list which the caller changes later cannot change the config.

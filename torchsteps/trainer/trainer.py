@@ -1,6 +1,6 @@
 """The builder of everyday pipes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,15 @@ from ..drivers.search.base import Searcher
 from ..drivers.search.search import Search
 from ..ops.collect import Collect
 from ..ops.select import Select
-from ..ops.totals import Mean
+from ..ops.totals import mean_loss
 from ..pipes.pipeline import Pipeline, pipe
 from ..progress import LoopProgress
-from . import parts
+from . import losses, parts
 from .config import PRECISIONS, TrainConfig
 from .handler import ConfigHandler
 from .monitor import Monitor
+
+Weight = Callable[[Any], Any] | None
 
 
 class Trainer:
@@ -37,7 +39,8 @@ class Trainer:
     Data is a dataset, a tuple of tensors, or anything that yields batches. The first two are cut into batches of
     ``batch_size``, 64 by default, and shuffled for training. A list holds batches, or samples if there is a
     ``batch_size``. Each metric is a torchmetrics metric, a function ``(outputs, targets)`` whose mean is taken,
-    or ops for the whole output of :meth:`step`.
+    or ops for the whole output of :meth:`step`. ``weight`` says how much a batch counts, as in ``ts.Iteration``.
+    The loss function's own parameters are trained with the model's.
 
     Args:
         descent: How to update the weights. The default is ``ts.descent.Adam()``.
@@ -104,21 +107,36 @@ class Trainer:
         metrics: Any = None,
         *,
         batch_size: int | None = None,
+        weight: Weight = None,
     ) -> Report:
         """Run :meth:`pipeline`."""
-        return self._run(self.pipeline(model, loss_fn, train, valid, metrics, batch_size=batch_size))
+        return self._run(self.pipeline(model, loss_fn, train, valid, metrics, batch_size=batch_size, weight=weight))
 
     def validate(
-        self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any = None, *, batch_size: int | None = None
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        data: Any,
+        metrics: Any = None,
+        *,
+        batch_size: int | None = None,
+        weight: Weight = None,
     ) -> Report:
         """Make one pass without training. The names in the report start with ``valid/``."""
-        return self._run(pipe({"valid": self._evaluation(model, loss_fn, data, metrics, batch_size)}))
+        return self._run(pipe({"valid": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
 
     def test(
-        self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any = None, *, batch_size: int | None = None
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        data: Any,
+        metrics: Any = None,
+        *,
+        batch_size: int | None = None,
+        weight: Weight = None,
     ) -> Report:
         """Make one pass without training. The names in the report start with ``test/``."""
-        return self._run(pipe({"test": self._evaluation(model, loss_fn, data, metrics, batch_size)}))
+        return self._run(pipe({"test": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
 
     def predict(self, model: nn.Module, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for all the data, joined in its order, on the CPU."""
@@ -137,11 +155,12 @@ class Trainer:
         metrics: Any = None,
         *,
         batch_size: int | None = None,
+        weight: Weight = None,
     ) -> Pipeline:
         """The pipe that :meth:`fit` runs, with a new optimizer. It moves the model, and writes nothing."""
-        config, stages = self.config, {"train": self._training(model, loss_fn, train, metrics, batch_size)}
+        config, stages = self.config, {"train": self._training(model, loss_fn, train, metrics, batch_size, weight)}
         if valid is not None:
-            stages["valid"] = self._evaluation(model, loss_fn, valid, metrics, batch_size)
+            stages["valid"] = self._evaluation(model, loss_fn, valid, metrics, batch_size, weight)
         if config.watch and type(self).log is Trainer.log and type(self).step is Trainer.step:
             names = list(parts.metric_branches(metrics)) or ["loss"]
             parts.check_watched(config.watch, {**dict.fromkeys(stages, names), "train": [*names, *self._running()]})
@@ -155,29 +174,43 @@ class Trainer:
         ops += handler.ops(watch="valid/loss" if validates else None)
         return pipe(branches, Epoch(config.epochs), *ops, *([] if self.monitor is None else [self.monitor]))
 
-    def _training(self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None) -> Pipeline:
+    def _training(
+        self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
+    ) -> Pipeline:
         parts.check_model(model, loss_fn)
-        iteration = self._iteration(model, data, batch_size, shuffle=True)
-        updater = self._updater(self.descent.get_optimizer(model.to(self.torch_device).parameters()))
+        iteration = self._iteration(model, data, batch_size, True, self._weight(weight, loss_fn))
+        trained = list(model.to(self.torch_device).parameters())
+        if isinstance(loss_fn, nn.Module):
+            trained += losses.own_parameters(loss_fn.to(self.torch_device), model)
+        updater = self._updater(self.descent.get_optimizer(iter(trained)))
         kind = parts.SearchStep if isinstance(updater, Search) else parts.TrainStep
         stage = self._cast(kind(self.step, loss_fn, True, self.torch_device)) | updater | iteration
         branches, running = parts.metric_branches(metrics), self._running()
         if running:
-            branches = {"loss": Select(0) | Mean(), **branches, **running}
+            branches = {"loss": Select(0) | mean_loss(), **branches, **running}
         return stage | branches if branches else stage
 
-    def _evaluation(self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None) -> Pipeline:
+    def _evaluation(
+        self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
+    ) -> Pipeline:
         parts.check_model(model, loss_fn)
         step = parts.EvalStep(self.step, loss_fn, False, self.torch_device)
-        stage = self._cast(step) | self._iteration(model, data, batch_size, shuffle=False)
+        stage = self._cast(step) | self._iteration(model, data, batch_size, False, self._weight(weight, loss_fn))
         return stage if metrics is None else stage | parts.metric_branches(metrics)
 
-    def _iteration(self, model: nn.Module, data: Any, batch_size: int | None, shuffle: bool) -> Iteration:
+    def _iteration(
+        self, model: nn.Module, data: Any, batch_size: int | None, shuffle: bool, weight: Any = None
+    ) -> Iteration:
         batches = parts.batches_of(data, batch_size, shuffle)
-        return Iteration(model, batches, reread=self.config.reread, set_epoch=self.config.set_epoch)
+        return Iteration(model, batches, weight=weight, reread=self.config.reread, set_epoch=self.config.set_epoch)
+
+    def _weight(self, given: Weight, loss_fn: Any) -> Any:
+        """An overridden step may use the loss in any way."""
+        is_plain = type(self).step is Trainer.step and "step" not in vars(self)
+        return losses.share_of(loss_fn) if given is None and is_plain else given
 
     def _running(self) -> dict[str, Piece]:
-        return {"running_loss": Select(0) | Mean(self.config.log_every)} if self.config.log_every else {}
+        return {"running_loss": Select(0) | mean_loss(self.config.log_every)} if self.config.log_every else {}
 
     def _cast(self, step: Piece) -> Piece:
         dtype = PRECISIONS[str(self.config.precision)]

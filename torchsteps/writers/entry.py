@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.tensors import describe, is_scalar, to_python
+from ..base.tensors import as_scalar, describe, is_scalar, to_python
 
 BINS = 64
 GRID = 64  # the most pictures of a batch that are shown
@@ -35,7 +35,7 @@ class Entry:
         epoch: The epoch that it comes from, counted from 0.
         step: The optimizer steps made so far.
         scalars: The numbers, by name.
-        texts: The strings, by name.
+        texts: The strings, by name. A list of them has one on each line.
 
     >>> entry = ts.writers.Entry({"loss": torch.tensor(0.5), "errors": torch.arange(8.0)}, step=4)
     >>> entry.scalars, sum(entry.histograms["errors"].counts)
@@ -49,11 +49,13 @@ class Entry:
         self._others: dict[str, Any] = {}
         self._refused: dict[str, str] = {}
         for name, value in flatten(values):
-            if is_scalar(value):
+            if is_scalar(value := as_scalar(value)):
                 number = to_python(value)
                 self.scalars[name] = int(number) if isinstance(number, numbers.Integral) else float(number)
             elif isinstance(value, str):
                 self.texts[name] = _encodable(value)
+            elif isinstance(value, (list, tuple)) and value and all(isinstance(item, str) for item in value):
+                self.texts[name] = _encodable("\n".join(value))
             elif value is not None:
                 self._others[name] = value
 

@@ -47,6 +47,8 @@ class ActiveRun:
         self.modes_at_rest: dict[nn.Module, bool] = {}  # what modules go back to after the passes under way
         self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
 
+        self.gradient_owners: dict[Loop | None, list[Callable[[], None]]] = {}  # each clears what it would not use
+
         self.dry = False  # it is check()
         self.is_trial = False  # all that it does is undone afterwards
         self.is_silent = False  # no piece is to write anything
@@ -81,6 +83,11 @@ class ActiveRun:
             if self.stops.agreed is not None:
                 self.stop_here()
 
+    def clear_gradients(self) -> None:
+        """Those that other stages have left on the parameters of the running one."""
+        for clear in self.gradient_owners.get(self.loop, ()):
+            clear()
+
     def stop_here(self) -> NoReturn:
         self.at_rest = True
         raise Stopped
@@ -106,4 +113,5 @@ class ActiveRun:
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
         self.root = self.saver = self.records.ops = self.records.first_values = None
+        self.gradient_owners, self.records.mute = {}, {}
         self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

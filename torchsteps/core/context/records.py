@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ...base.errors import PipeError
+from ...base.errors import PipeError, warn
 from ...base.ranks import Ranks
-from ...base.tensors import is_scalar, to_python
-from ..results.state import RunState
+from ...base.tensors import as_scalar, is_scalar, to_python
+from ..results.state import Loop, RunState
 from ..results.values import NOTHING, Named, Record, join, with_values
 from .stops import Stops
 
@@ -25,6 +25,7 @@ class Records:
         self.in_record = False  # some of the ops have seen a record, and others have not
         self.ends_epoch = False  # that record does
         self.not_yet_run: dict[Any, str] = {}  # pieces that have not had a turn, and the prefixes of their names
+        self.mute: dict[Any, tuple[str, Loop]] = {}  # accumulators that have not yet emitted, and their names
         self.watched: set[str] = set()
         self.news: dict[str, float] = {}  # the latest watched values, the same on all ranks, until they are taken
         self._shared = True  # whether the record that is under way is
@@ -63,14 +64,16 @@ class Records:
 
     def _share(self, values: Named) -> bool:
         """Whether any rank has values. One that has none takes the numbers of the first that has."""
-        own = {name: to_python(item) for name, item in values.items() if is_scalar(item)} if values else None
+        scalars = {name: as_scalar(item) for name, item in values.items()}
+        own = {name: to_python(item) for name, item in scalars.items() if is_scalar(item)} if values else None
         shares = [share for share in self._ranks.gather(own) if share is not None]
         values.update(shares[0] if shares and not values else {})
         return bool(shares)
 
     def agree_on(self, names: Iterable[str], record: Mapping[str, Any]) -> dict[str, float]:
         """Those of the names that the record holds as a number on any rank, with the value on the first such rank."""
-        own = {name: float(record[name]) for name in names if name in record and is_scalar(record[name])}
+        held = {name: as_scalar(record[name]) for name in names if name in record}
+        own = {name: float(value) for name, value in held.items() if is_scalar(value)}
         if own and not self._shared and self._ranks.size > 1:
             raise PipeError(
                 f"{next(iter(own))!r} is watched, but comes in a record that another stage has made during its pass, "
@@ -89,6 +92,16 @@ class Records:
             return self.first_values() if self.first_values else NOTHING
         finally:
             self.in_record = False
+
+    def explain_missing(self) -> None:
+        """At the end of a run, say why a branch has given no value."""
+        names = self._state.history.names()
+        for piece, (name, loop) in self.mute.items() if self._ranks.rank == 0 else ():
+            if loop.batches_begun and not any(f"{known}/".startswith(f"{name}/") for known in names):
+                warn(
+                    f"{name!r} has no value, as no batch has counted in its {piece!r}. Look for a Select that picks "
+                    "None, a step or an op that always gives ts.NOTHING, or a weight of 0."
+                )
 
     def expects(self, name: str, seen: Mapping[str, Any]) -> bool:
         """Whether ``name`` has come before, or may yet come from a piece that has not had a turn."""

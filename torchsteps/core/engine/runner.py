@@ -82,6 +82,8 @@ class Runner:
             else:
                 run.batch_boundary()
                 value = wire.call() if self._slot.kind is Kind.RUN else run_epochs(run, wire)
+                if not (run.dry or self._by_hand or run.state.resumed_from):
+                    run.records.explain_missing()
             run.at_rest = True
         if run.stops.signal:
             signals.deliver(run.stops.signal)
@@ -251,7 +253,7 @@ class Runner:
     def _tear_down(self) -> None:
         run = self._run
         calls = [(place, place.piece.teardown) for place in self._set_up]
-        first = [(place, place.piece.before_teardowns) for place in self._set_up if place.piece is run.saver]
+        first = [(place, run.saver.before_teardowns) for place, _ in calls if run.saver and place.piece is run.saver]
         for place, call in first + calls:
             try:
                 with run.at(place):

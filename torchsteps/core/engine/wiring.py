@@ -16,7 +16,7 @@ from ..piece.copying import keep_template
 from ..piece.piece import Accumulator, Driver, Op, Piece
 from ..piece.slot import Kind, declared, kind_of, label_of, slot_of
 from ..piece.tree import inside
-from ..results.values import Args, join
+from ..results.values import NOTHING, Args, join
 from .chains import Call, Wire, op_row, record_row
 
 
@@ -60,6 +60,9 @@ class Wiring:
         if accumulates:
             wire.none_is_nothing = wire.accumulates = True
             wire.finish = self.timed(piece.finish, piece, scope)  # type: ignore[arg-type]
+            if self.run and scope.loop and slot_of(piece).must_report and join(*scope.path) != scope.loop.prefix:
+                wire.finish = _noting_voice(self.run.records.mute, piece, wire.finish)
+                self.run.records.mute[piece] = join(*scope.path), scope.loop
         return wire
 
     def wire_driver(self, driver: Driver, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
@@ -156,6 +159,15 @@ def _check_accumulator(piece: Piece, scope: Scope) -> None:
             f"{label_of(piece)} is an accumulator, and here it has no loop whose batches it could take in. "
             "Pipe it after an Iteration: step | ts.Iteration(module, data) | ts.Select(0) | ts.Mean()."
         )
+
+
+def _noting_voice(mute: dict[Any, Any], piece: Piece, finish: Call) -> Call:
+    def call() -> Any:
+        if (value := finish()) is not NOTHING:
+            mute.pop(piece, None)
+        return value
+
+    return call
 
 
 def _resumable(driver: Wire, body: Wire) -> tuple[Wire, Wire]:

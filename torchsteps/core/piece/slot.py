@@ -35,6 +35,8 @@ class Slot:
     makes: Kind | None = None  # for a driver: a stage or a run, or with None what it takes
     arranges: bool = False  # it only arranges other pieces
     accumulates: bool = False
+    weighs: bool = False  # it goes by the weight of each batch
+    must_report: bool = False  # it is a mistake if no batch of a whole run reaches this accumulator
     goes_first: bool = False  # it is set up first, and names what it holds first
     detaches: bool = False  # its output has no autograd graph
     shows_loss: bool = False  # it puts each batch's loss on the loop

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...base import keys
 from ...base.sums import ScalarBuffer
-from ...base.tensors import detach, is_scalar, raw_bytes, to_python
+from ...base.tensors import as_scalar, detach, is_scalar, raw_bytes, to_python
 from .values import Record, unread
 
 BLOCK = 65536
@@ -119,11 +119,13 @@ class History:
 
     def add(self, record: Record) -> None:
         self.records += 1
-        for name, value in unread(record).items():
-            if not is_scalar(value):
-                self.others[name] = detach(value)
-                continue
-            self.others.pop(name, None)
+        for name, given in unread(record).items():
+            if is_scalar(value := given):
+                self.others.pop(name, None)
+            else:
+                self.others[name] = detach(given)
+                if not is_scalar(value := as_scalar(self.others[name])):
+                    continue
             if name not in self.columns:
                 self.columns[name] = tuple(Column() for _ in self.FIELDS)
             kind = _type_of(value)

@@ -28,7 +28,10 @@ class Loop:
     batches_done: int = 0  # batches finished in this pass
     batches_in_pass: int | None = None  # batches in this pass
     batches_left: int | None = None  # batches in the data after this one
+    samples: int = 1  # in this batch
     weight: float = 1
+    loss_share: float = 1  # how much the loss counts for each unit of the weight
+    keeps_empty: bool = True  # A batch of weight 0 is empty, and not one that the user wants left out.
     stepped: bool = False
     loss: Any = None  # of the latest batch
     in_turn: bool = True  # false for an update that is made between batches

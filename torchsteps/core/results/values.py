@@ -7,7 +7,7 @@ from typing import Any, Final
 from torch import Tensor
 
 from ...base.errors import did_you_mean
-from ...base.tensors import is_scalar, to_python
+from ...base.tensors import as_scalar, is_scalar, to_python
 
 
 class _Nothing(enum.Enum):
@@ -68,7 +68,11 @@ def join(*names: str) -> str:
 
 def as_named(value: Any) -> Any:
     """A plain dict of scalars, such as an accumulator's result, as named values. Anything else as it is."""
-    if type(value) is dict and value and all(isinstance(key, str) and is_scalar(item) for key, item in value.items()):
+    if (
+        type(value) is dict
+        and value
+        and all(isinstance(key, str) and is_scalar(as_scalar(item)) for key, item in value.items())
+    ):
         return Named(value)
     return value
 
@@ -140,7 +144,7 @@ def loss_of(output: Any) -> Any:
     if type(output) is tuple:
         return output[0] if output else None
     if output is None or isinstance(output, Mapping):
-        return output.get("loss") if output else None
+        return None if output is None else output.get("loss", None)
     if hasattr(output, "loss"):
         return output.loss
     items = output.args if isinstance(output, Args) else output

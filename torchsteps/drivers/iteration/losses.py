@@ -27,7 +27,11 @@ class Losses:
         loss = output if type(output) is Tensor else None if output is NOTHING else loss_of(output)
         if isinstance(loss, Tensor):
             if loss.ndim:
-                if not loop.trains or loss.numel() != 1:
+                if loss.numel() != 1 or not (
+                    loop.trains or loop.samples > 1 or loop.batches_done == 1 or name in self._sums
+                ):
+                    if not loop.trains:  # What looked like a loss was the prediction for a batch of one.
+                        self._sums.pop(name, None)
                     return
                 loss = loss.reshape(())
             if not loss.dtype.is_floating_point:
@@ -40,7 +44,7 @@ class Losses:
         if add:
             if name not in self._sums:
                 self._sums[name] = WeightedSum()
-            self._sums[name].add(loss, loop.weight)
+            self._sums[name].add(loss, loop.weight * loop.loss_share)
 
     def means(self, ranks: Ranks) -> Named:
         """The means over all ranks."""

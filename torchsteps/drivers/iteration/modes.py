@@ -9,6 +9,7 @@ from torch import nn
 from ...base import torch_private
 from ...base.errors import warn
 from ...base.modules import has_modes
+from ...base.tensors import checksum, is_dense, spread
 from ...core.context.active_run import ActiveRun
 from ...core.piece.updater import Updater, trained_by
 from .participants import Participants
@@ -55,6 +56,8 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
                 network.train(mode == "train")
             elif not any(part.training for part in network.modules()) and _is_trained(network, trained):
                 network.train()
+            else:
+                _wake_pretrained(network, trained, run)
         _switch_optimizers(run, list(filter(has_modes, participants.optimizers)))
         yield
         if nested:
@@ -67,6 +70,58 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
                 part.training = training
         for part in first_here:
             del run.modes_at_rest[part]
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    """``from_pretrained`` leaves such a model in eval mode, which so tells nothing of what the user wants."""
+    maker = next((base for base in type(module).__mro__ if "from_pretrained" in vars(base)), None)
+    return maker is not None and not maker.__module__.startswith("torch.")
+
+
+def _wake_pretrained(module: nn.Module, trained: set[int], run: ActiveRun, in_adapter: bool = False) -> None:
+    """Call ``train()`` on each outermost such model that is trained and has never been told to."""
+    if not (in_adapter or _is_trained(module, trained)):
+        return
+    is_adapter = type(module).__module__.startswith("peft.")
+    if is_adapter or not _is_pretrained(module):
+        for child in module.children():
+            _wake_pretrained(child, trained, run, is_adapter)
+    elif not module.training:
+        norms = [part for part in module.modules() if isinstance(part, torch_private.BATCH_NORMS)]
+        frozen = [part for part in norms if _depends_on_mode(part) and not _is_trained(part, trained)]
+        module.train()
+        if frozen and run.ranks.rank == 0 and not run.loop.batches_begun:
+            warn(
+                f"In stage {run.loop.stage!r}, {type(module).__name__} is in eval mode, as from_pretrained leaves it, "
+                "and trains as after train(). So its frozen BatchNorm layers learn new statistics. Call train() on "
+                "the model yourself, and then eval() on those that are to keep theirs."
+            )
+
+
+@contextmanager
+def expecting_updates(participants: Participants, run: ActiveRun) -> Iterator[None]:
+    """Around a pass with gradients: warn if it turns out to be a validation in train mode."""
+    modules = participants.modules()[0] if participants.has_gradients and not participants.updates else []
+    awake = [part for module in modules for part in module.modules() if part.training and _depends_on_mode(part)]
+    # The caller of a stream may update the weights, and a check may end before an update by hand is due.
+    is_unclear = run.streaming or (run.dry and not any(isinstance(place.piece, Updater) for place in run.places))
+    if not awake or is_unclear or run.ranks.rank:
+        yield
+        return
+
+    def sample() -> list[int]:
+        weights = (tensor for module in modules for tensor in module.parameters() if is_dense(tensor))
+        return [checksum(spread(tensor, 256)) for tensor in weights]
+
+    before, step = sample(), run.state.step
+    yield
+    if run.state.step == step and sample() == before:
+        has_norm = any(isinstance(part, torch_private.BATCH_NORMS) for part in awake)
+        warn(
+            f"Stage {run.loop.stage!r} updates no weights, but its step has gradients on, so its module was left in "
+            f"train mode, and {'BatchNorm has learnt from its data' if has_norm else 'Dropout was on'}. Pass "
+            'mode="eval" to Iteration, or mode="train" if that is meant.'
+        )
 
 
 def _switch_optimizers(run: ActiveRun, training: list[Any]) -> None:

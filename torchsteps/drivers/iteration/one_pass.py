@@ -10,7 +10,7 @@ import torch
 
 from ...base.errors import PipeError
 from ...base.keys import Stage
-from ...base.tensors import count_samples, detach, mover, to_python
+from ...base.tensors import detach, mover
 from ...core.context.active_run import ActiveRun
 from ...core.context.context import running
 from ...core.engine import error_notes
@@ -21,6 +21,7 @@ from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
 from .participants import Participants
 from .position import Position
+from .weighing import weigher
 
 
 class Pass:
@@ -44,7 +45,7 @@ class Pass:
         self.settings, self.position, self.run, self.participants = settings, position, run, participants
         self.step, self.ops, self.nested = step, ops, ops.nested if ops else None
         self.loop, self.cursor, self.records, self.module = position.loop, position.cursor, run.records, settings.module
-        self.weigh = None if settings.weight is None else _checked(settings.weight)
+        self.weigh = weigher(settings.weight, position, run)
         self.move: Callable[[Any], Any] | None = None
         # Only a caller who streams the outputs of a step with no optimizer has a use for their graph.
         self.detaches = not step.detached and (participants.updates or not run.streaming)
@@ -74,7 +75,7 @@ class Pass:
 
         # 2. Call the step and its drivers.
         try:
-            loop.weight = count_samples(batch) if self.weigh is None else self.weigh(batch)
+            loop.weight = self.weigh(batch)
             moved = batch if self.move is None else self.move(batch)
             counts.increment_started()
             output = self.step.call(self.module, moved)
@@ -86,7 +87,7 @@ class Pass:
         if output is not None:
             if self.detaches:
                 output = detach(output)
-            if self.notes_loss and loop.weight:
+            if self.notes_loss and loop.weight and loop.loss_share:
                 self.position.losses.note(output, loop, not self.accumulates)
         if self.participants.stepped_by_hand:
             self._count_users_step()
@@ -167,6 +168,7 @@ class Pass:
         run, loop, cursor, batches = self.run, self.loop, self.cursor, self.settings.batches
         data_end = None if cursor.length is None else loop.batches_done + cursor.length - cursor.taken
         loop.batches_in_pass = batches or data_end
+        self.position.counter.begin(cursor.source)
         most = min(batches or dry.BATCHES, dry.BATCHES) if run.dry else batches
         self.limit = 0 if self.position.data_over else most or math.inf
         last_epoch = not run.streaming and not loop.is_nested and run.stops.epochs == run.state.epoch + 1
@@ -245,12 +247,13 @@ class Pass:
         self.participants.count_steps_by_hand(self.loop, cleanup)
         if self.lockstep is not None:
             self.step, self.ops = self.lockstep.prepare(self.step, self.ops, cleanup)
-            weigh = self.weigh or count_samples
+            weigh = self.weigh
             self.weigh = lambda batch: 0 if self.loop.idle else weigh(batch)
 
     def __enter__(self) -> Self:
         run, loop, position = self.run, self.loop, self.position
         with ExitStack() as stack:
+            stack.callback(run.clear_gradients)
             stack.callback(setattr, run, "loop", run.loop)
             run.loop, self.ending = loop, False
             stack.push(self._note_error)
@@ -260,9 +263,11 @@ class Pass:
             if self.lockstep is not None:
                 self.lockstep.align()
             stack.enter_context(modes.of_pass(self.participants, self.settings.mode, run))
+            run.clear_gradients()
             if not position.warned and self.settings.mode is None:
                 position.warned = True
                 modes.warn_of_surprise(self.participants, run)
+                stack.enter_context(modes.expecting_updates(self.participants, run))
             if position.in_pass:
                 position.resume_pass()
             else:
@@ -281,14 +286,3 @@ class Pass:
     def _note_error(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
             error_notes.add_note(error, self.run, None if self.ending else self.loop.batches_done or None)
-
-
-def _checked(weight: Callable[[Any], Any]) -> Callable[[Any], float]:
-    def weigh(batch: Any) -> float:
-        given = weight(batch)
-        value = to_python(given)
-        if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
-            raise PipeError(f"The weight of a batch must be one number of 0 or more, but weight(batch) gave {given!r}.")
-        return value
-
-    return weigh

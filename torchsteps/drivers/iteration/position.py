@@ -5,6 +5,7 @@ from typing import Any
 
 from ...base import keys
 from ...core.results.state import Loop
+from ...data.counting import Counter
 from ...data.cursor import DataCursor
 from .losses import Losses
 
@@ -17,7 +18,7 @@ class Position:
         self.in_pass = False
         self.data_over = False  # the pass has had its last batch
         self.nested_due = False  # the iterations nested in this one have not yet had the latest turn
-        self.losses = Losses()
+        self.losses, self.counter = Losses(), Counter()
         self.warned = False
 
     def begin_pass(self) -> None:
@@ -36,9 +37,9 @@ class Position:
     def save(self) -> dict[str, Any]:
         loop, flags = self.loop, (self.in_pass, self.data_over, self.nested_due)
         counts = loop.batches_begun, loop.batches_done, loop.stepped, loop.in_turn
-        return keys.POSITION.pack(
-            *flags, *counts, loop.progress.state_dict(), self.cursor.state_dict(), self.losses.save()
-        )
+        parts = loop.progress.state_dict(), self.cursor.state_dict(), self.losses.save()
+        layout = {keys.Layout.KEY: self.counter.layout} if self.counter.layout else {}
+        return keys.POSITION.pack(*flags, *counts, *parts) | layout
 
     def load(self, state: dict[str, Any]) -> None:
         loop = self.loop
@@ -47,3 +48,4 @@ class Position:
         loop.progress.load_state_dict(copy.deepcopy(progress))
         self.cursor.load_state_dict(cursor)
         self.losses.load(losses, loop.device)
+        self.counter.layout = state.get(keys.Layout.KEY)

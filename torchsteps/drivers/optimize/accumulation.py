@@ -1,5 +1,6 @@
 """From the losses of a window's batches to the gradient of one update."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from ...base.tensors import is_sharded
 from ...core.context.context import running
 from ..gradient_sync import GradientSync
 from .scaling import Scaling, gradients_of
+from .strays import Strays
 from .window import Window
 
 Backward: TypeAlias = Callable[[Tensor], None]
@@ -28,6 +30,7 @@ class GradientAccumulator:
         self.window = Window()
         self.scaling = Scaling()
         self.sync: GradientSync | None = None
+        self.strays = Strays()
         self.last_turn = -1
         self._unreached: str | None = unreached
 
@@ -52,8 +55,10 @@ class GradientAccumulator:
         self, loss: Tensor | None, parameters: list[Tensor], backward: Backward, size: int, full: bool, skips: bool
     ) -> tuple[Any, bool]:
         window, sync, loop = self.window, self.sync, running.run.loop
-        weight = 0 if loss is None else loop.weight
-        window.lend(parameters)
+        weight = 0 if loss is None else loop.weight * loop.loss_share
+        is_empty = loss is not None and not weight and loop.keeps_empty  # Opacus must still add its noise.
+        if (stray := window.lend(parameters)) is not None and loss is not None:
+            self.strays.found(stray)
         try:
             awaited = False  # the other ranks wait for this rank's backward pass
             if sync is None:
@@ -66,7 +71,9 @@ class GradientAccumulator:
                     loss, weight, skips = None, 0, True
                 if full:
                     sync.arm(parameters)
-            if loss is not None and (weight or awaited):
+            if is_empty and loss is not None and size == 1 and sync is None:
+                self._backward(loss, window.expected or 1, parameters, backward)
+            elif loss is not None and (weight or awaited or is_empty):
                 self._backward(loss, weight, parameters, backward)
                 if weight:
                     loop.loss = value = loss.detach()
@@ -92,7 +99,7 @@ class GradientAccumulator:
         # Equal batches come to `loss / n`, as in the plain loop; the rest is put right when the window is full.
         if not weight:
             loss = loss * 0
-        elif weight != self.window.expected:
+        elif weight != self.window.expected and self.window.expected:
             loss = loss / (self.window.expected / weight)
         backward(loss if self.scaling.options is None else self.scaling.scale(loss, parameters[0].device))
         if self._unreached is not None:
@@ -103,12 +110,14 @@ class GradientAccumulator:
     def _close(self, parameters: list[Tensor], skips: bool, alone: bool) -> tuple[Any, bool]:
         """Bring the gradients to the window's true weight. Returns its mean loss, and whether the batch is skipped."""
         expected, weight, total = self.window.expected, self.window.losses.weight, self.window.losses.total()
+        counts = weight > 0 or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
         if self.sync is not None:
-            outcome = self.sync.complete(weight - expected, weight > 0, skips and alone, total)
-            weight = expected + outcome.surplus if outcome.counted and not outcome.skipped else 0
+            outcome = self.sync.complete(weight - expected, counts, skips and alone, total)
+            counts = outcome.counted and not outcome.skipped
+            weight = expected + outcome.surplus if counts else 0
             total, skips = outcome.loss, skips or outcome.skipped
-        if not weight:
-            return None, skips
+        if weight <= 1e-6 * expected:  # The ranks' mean is rounded.
+            return math.nan if counts else None, skips
         if weight != expected:
             for gradient in gradients_of(parameters):
                 gradient.mul_(expected / weight)

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...base.errors import PipeError
+from ...base import search
+from ...base.errors import PipeError, warn
 from ...base.modules import parameters_of
 from ...base.tensors import describe
 from ...core.context.context import running
 from ...core.piece.attached_state import stateful_attributes
 from ...core.piece.piece import Piece
 from ...core.piece.slot import label_of
+from ...core.piece.updater import Updater, scope_of
 from ...core.results.values import loss_of
 from ...steps import Step
 from ..iteration.iteration import Iteration, bare_tensors
+from ..iteration.participants import optimizers_of
 
 
 def as_optimizers(given: Any) -> list[Optimizer]:
@@ -128,6 +131,24 @@ def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
                 f"so they would not be trained. {_WRONG_PARAMETERS}"
             )
     return [index for index, parameter in enumerate(parameters_of(optimizers)) if id(parameter) not in known]
+
+
+def may_keep_gradients(optimizers: list[Optimizer]) -> bool:
+    return any(type(item).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(item) for item in optimizers)
+
+
+def has_optimizers_by_hand(optimize: Updater) -> bool:
+    """Whether the user steps one in this stage, whose backward pass may well reach other parameters."""
+    loop = scope_of(optimize).loop
+    pieces = (place.piece for place in running.run.places if place.scope.loop is loop)
+    others = (piece for piece in pieces if not isinstance(piece, type(optimize)) and not search.is_ours(piece))
+    return any(optimizers_of(piece) or optimizers_of(piece, near=False) for piece in others)
+
+
+def explain_missing_rates(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers if running.run.ranks.rank == 0 else ():
+        if any(group.get("lr") is None for group in optimizer.param_groups):
+            warn(f'{type(optimizer).__name__} sets its own rate, so there is no "lr" to log. Take "lr" out of log=.')
 
 
 def _is_plain_module(item: Any) -> bool:

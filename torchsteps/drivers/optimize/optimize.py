@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
 from ...base import keys, torch_private
@@ -27,6 +28,7 @@ from . import checks
 from .accumulation import GradientAccumulator
 from .closures import closure_for
 from .scaling import gradient_norm
+from .scheduler_calls import after_update, require_effect
 from .schedulers import PlannedScheduler, as_schedulers, scheduler_name
 
 # The phases, and what the profiler calls them.
@@ -46,7 +48,7 @@ class Optimize(Updater):
         clip_norm: The largest norm of all gradients together.
         clip_value: The largest size of any one gradient entry.
         scheduler: A scheduler that steps after each update, a list of them, or a function
-            ``(optimizer, total_steps)`` that builds one.
+            ``(optimizer, total_steps)`` or a ``functools.partial`` that builds one.
         log: Any of ``"lr"`` and ``"grad_norm"`` (before clipping), to report at each update.
         closure: Whether ``optimizer.step`` gets a closure. The default is yes for LBFGS and any other that
             requires one.
@@ -107,6 +109,8 @@ class Optimize(Updater):
         """Call the step and learn from its loss."""
         if self.closure:
             return self.__with_closure(lambda: self.body(*args, **kwargs))
+        if self.__accumulator.strays.are_kept:
+            self.__drop_gradients()
         output = self.body(*args, **kwargs) if kwargs else self.body(*args)
         return detach(output) if self.__learn(None if output is NOTHING else checks.loss_in(output)) else NOTHING
 
@@ -114,6 +118,8 @@ class Optimize(Updater):
         """Learn from a loss that a step has computed itself. The step holds this ``Optimize`` as an attribute."""
         if self.closure:
             raise PipeError(checks.no_closure_in_update(self.optimizer))
+        if self.__accumulator.strays.are_kept:
+            self.__drop_gradients()
         device = loss.device.type if isinstance(loss, Tensor) else "cpu"
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):  # type: ignore[attr-defined]
             self.__learn(checks.loss_in(loss))
@@ -144,7 +150,10 @@ class Optimize(Updater):
     def schedule(self) -> None:
         """Step the schedulers."""
         for scheduler in self.schedulers:
-            scheduler.step()
+            if isinstance(scheduler, LRScheduler | PlannedScheduler):
+                scheduler.step()
+            else:
+                after_update(scheduler, self.__all_counts()[0].scheduler.total.completed + 1)
 
     def zero_grad(self) -> None:  # type: ignore[override]
         """Clear the gradients."""
@@ -168,7 +177,20 @@ class Optimize(Updater):
         mean, taken = self.__gather(loss)
         if mean is not None:
             self.__apply_update(mean)
+        if len(owners := running.run.gradient_owners.get(running.run.loop, ())) > 1:
+            for clear in owners:  # This loss may have reached another optimizer's parameters.
+                if clear != self.__clear_strays:
+                    clear()
         return taken
+
+    def __drop_gradients(self) -> None:
+        for parameter in parameters_of(self.optimizers):
+            if parameter.grad is not None:
+                parameter.grad = None
+
+    def __clear_strays(self) -> None:
+        if self.__accumulator.strays.is_watching and type(self).zero_grad is Optimize.zero_grad:
+            self.__drop_gradients()
 
     def __apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> None:
         scaling, phases, counts = self.__accumulator.scaling, self.__phases or self, self.__all_counts()
@@ -234,10 +256,11 @@ class Optimize(Updater):
     def __log(self) -> None:
         logged = running.run.records.logged  # Not context.log: an idle rank takes part in the update too.
         if "lr" in self.log:
-            rates = [group["lr"] for optimizer in self.optimizers for group in optimizer.param_groups]
+            rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
             for number, rate in enumerate(rates):
                 name = join(self.__name, f"lr/{number}" if number else "lr")
-                logged[name] = rate.clone() if isinstance(rate, Tensor) else float(rate)
+                if rate is not None:
+                    logged[name] = rate.clone() if isinstance(rate, Tensor) else float(rate)
         if "grad_norm" in self.log:
             logged[join(self.__name, "grad_norm")] = gradient_norm(parameters_of(self.optimizers))
 
@@ -277,6 +300,15 @@ class Optimize(Updater):
         for piece in scope.around if planned else ():
             if isinstance(piece, Driver) and not slot_of(piece).makes:
                 self.__cleanup.enter_context(counting_repeats(piece))
+        strays = self.__accumulator.strays
+        strays.are_kept = checks.may_keep_gradients(self.optimizers) or type(self).zero_grad is not Optimize.zero_grad
+        strays.is_watching = not (self.closure or checks.has_optimizers_by_hand(self))
+        run.gradient_owners.setdefault(scope.loop, []).append(self.__clear_strays)
+        checks.explain_missing_rates(self.optimizers if "lr" in self.log else [])
+        for scheduler in self.schedulers:
+            require_effect(
+                scheduler.scheduler if isinstance(scheduler, PlannedScheduler) else scheduler, by_epoch=False
+            )
         self.__accumulator.sync = GradientSync(run.ranks) if run.ranks.size > 1 else None
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}

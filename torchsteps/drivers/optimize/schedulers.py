@@ -1,7 +1,6 @@
 """Schedulers that are built once the length of the run is known."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from ...base import keys
 from ...base.errors import PipeError, warn
 from ...core.context.context import running
 from ..run_length import unknown_length
+from . import scheduler_calls as calls
 
 
 class PlannedScheduler:
@@ -43,7 +43,7 @@ class PlannedScheduler:
             raise unknown_length("this Optimize was called outside a run", "Pipe it into an Iteration and call run()")
         # A window that the earlier end of an extended run cut short makes one more update than was planned.
         if self._steps < self._total:
-            self.scheduler.step()
+            calls.after_update(self.scheduler, self._steps + 1)
         elif self._steps == self._total + 1 + self._total // 20 and running.context.rank == 0:
             warn(
                 f"The schedule was planned for {self._total} updates, and the run makes more, all at its last rate. "
@@ -66,7 +66,7 @@ class PlannedScheduler:
         current, loaded, self._loaded = self._settings(), self._loaded, None
         self._original = self._original or current
         self._set(self._original)
-        self.scheduler = self.factory(self.optimizer, self._total)  # type: ignore[arg-type]
+        self.scheduler = calls.build(self.factory, self.optimizer, self._total)
         check_scheduler(self.scheduler, [self.optimizer])
         if loaded and loaded[keys.SCHEDULE_TOTAL] == self._total and hasattr(self.scheduler, "load_state_dict"):
             self.scheduler.load_state_dict(keys.PLANNED_SCHEDULER.unpack(loaded)[-1])
@@ -74,8 +74,8 @@ class PlannedScheduler:
             return
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch takes this for stepping in the wrong order.
-            for _ in range(min(self._steps, self._total or 0)):
-                self.scheduler.step()
+            for step in range(min(self._steps, self._total or 0)):
+                calls.after_update(self.scheduler, step + 1)
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded:
@@ -97,13 +97,9 @@ def as_schedulers(given: Any, optimizers: list[Optimizer]) -> list[Any]:
             f"`lambda optimizer, total_steps: {given.__name__}(optimizer, ...)`."
         )
     if callable(given) and not hasattr(given, "step"):
-        try:
-            inspect.signature(given).bind(None, None)
-        except TypeError:
-            raise PipeError(
-                "A function that builds the scheduler must take two arguments: `lambda optimizer, total_steps: ...`."
-            ) from None
-        return [PlannedScheduler(given, optimizer) for optimizer in optimizers]
+        if calls.length_argument(given) is not None:
+            return [PlannedScheduler(given, optimizer) for optimizer in optimizers]
+        given = [calls.build(given, optimizer, None) for optimizer in optimizers]
     if given is None:
         return []
     schedulers = list(given) if isinstance(given, (list, tuple)) else [given]
@@ -113,9 +109,7 @@ def as_schedulers(given: Any, optimizers: list[Optimizer]) -> list[Any]:
 
 
 def scheduler_name(scheduler: Any) -> str:
-    if isinstance(scheduler, PlannedScheduler):
-        scheduler = scheduler.factory
-    return str(getattr(scheduler, "__name__", type(scheduler).__name__))
+    return calls.name_of(scheduler.factory if isinstance(scheduler, PlannedScheduler) else scheduler)
 
 
 def check_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
@@ -124,11 +118,7 @@ def check_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
             f"{scheduler!r} is no scheduler. scheduler= takes a scheduler, a list of them, or a function "
             "(optimizer, total_steps) that returns one."
         )
-    if type(scheduler).__name__ == "ReduceLROnPlateau":
-        raise PipeError(
-            "ReduceLROnPlateau needs a metric, and Optimize steps its scheduler after every update. "
-            'Put it after Epoch: ... | ts.Epoch(n) | ts.Schedule(scheduler, "valid/loss").'
-        )
+    calls.require_steppable(scheduler)
     own = getattr(scheduler, "optimizer", None)
     if own is not None and not any(own.param_groups is optimizer.param_groups for optimizer in optimizers):
         raise PipeError(

@@ -36,11 +36,15 @@ class Window:
     def expected(self) -> float:
         return self.size * self.unit
 
-    def lend(self, parameters: list[Tensor]) -> None:
-        """Put the gradients on the parameters, for a backward pass to add to."""
-        gradients, self.gradients = self.gradients, {}
+    def lend(self, parameters: list[Tensor]) -> Tensor | None:
+        """Put the gradients on the parameters, for a backward pass to add to. Returns one that was there, if any."""
+        gradients, self.gradients, stray = self.gradients, {}, None
         for parameter in parameters:
-            parameter.grad = gradients.get(parameter) if gradients else None  # A tensor's hash is slow.
+            if parameter.grad is not None:
+                stray, parameter.grad = parameter.grad, None
+            if gradients:  # A tensor's hash is slow.
+                parameter.grad = gradients.get(parameter)
+        return stray
 
     def keep(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:

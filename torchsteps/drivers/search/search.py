@@ -96,7 +96,7 @@ class Search(Updater):
         """The loss over all ranks, or None if the batch does not count; and whether a rank has skipped it."""
         loop = running.run.loop
         skips = output is NOTHING and not loop.idle
-        weight = 0 if output is NOTHING else loop.weight
+        weight = 0 if output is NOTHING else loop.weight * loop.loss_share
         shares = self.context.gather((_number(output) if weight else 0.0, weight, skips))
         skipped, total = any(share[2] for share in shares), sum(share[1] for share in shares)
         if skipped or not total:

@@ -1,0 +1,74 @@
+"""Making one value of the outputs of many batches."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.errors import PipeError, warn
+from ..base.tensors import is_array, named_items, rebuild
+from ..core.results.values import Args
+from ..data import counting
+
+
+def may_hold_samples(value: Any, samples: int) -> bool:
+    """Whether some list or tuple in it is as long as the batch."""
+    if isinstance(value, (tuple, list)):
+        return len(value) == samples or any(may_hold_samples(item, samples) for item in value[:16])
+    return any(may_hold_samples(item, samples) for item in (named_items(value) or {}).values())
+
+
+def join(parts: list[Any], sizes: list[int | None]) -> Any:
+    """``sizes`` are the samples in each batch, where they may matter."""
+    # Parts from before a resume are plain tuples and dicts, so the last one gives the type.
+    last = parts[-1]
+    if isinstance(last, Tensor):
+        if len({part.shape[1:] for part in parts}) > 1:
+            shapes = list(dict.fromkeys(tuple(part.shape) for part in parts))[:4]
+            raise PipeError(
+                f"Collect cannot join tensors whose shapes differ beyond the first dimension: {shapes}. "
+                "Pad them in the step, or hand Collect lists, as from tensor.tolist()."
+            )
+        return torch.cat([torch.atleast_1d(part.to(last.device)) for part in parts])  # type: ignore[no-untyped-call]
+    if (items := named_items(last)) is not None:
+        rows = [{} if (row := named_items(part)) is None else dict(row.items()) for part in parts]
+        if odd := [list(row) for row in rows if set(row) != set(rows[-1])]:
+            raise PipeError(
+                f"Collect cannot join outputs whose keys differ: {odd[0]} and {list(rows[-1])}. "
+                "Give each key a Select and a Collect of its own."
+            )
+        joined = {key: join([row[key] for row in rows], sizes) for key in rows[-1]}
+        return joined if hasattr(items, "batch_size") else rebuild(last, joined)  # A TensorDict has a fixed length.
+    if isinstance(last, (tuple, list)):
+        if _hold_samples(parts, sizes):
+            return list(itertools.chain(*parts))
+        return rebuild(last, [join(list(column), sizes) for column in zip(*parts, strict=True)])
+    if isinstance(last, Args):
+        return join([(*part.args, *part.kwargs.values()) for part in parts], [None] * len(parts))
+    if is_array(last):
+        import numpy
+
+        return numpy.concatenate([numpy.atleast_1d(part) for part in parts])
+    if isinstance(last, (bool, int, float)):
+        return torch.tensor(parts, dtype=torch.float64 if isinstance(last, float) else None)
+    return None if last is None else parts
+
+
+def _hold_samples(parts: list[Any], sizes: list[int | None]) -> bool:
+    """Whether each position of these lists holds a sample, and not a field of the whole batch."""
+    last, size = parts[-1], len(parts[-1])
+    is_list, has_tensors = isinstance(last, list), any(isinstance(item, Tensor) for item in last)
+    if len(set(map(len, parts))) > 1 or (not has_tensors and (is_list or all(isinstance(x, str) for x in last))):
+        return True
+    if set(sizes) != {size} or not counting.are_alike(last):
+        return False
+    lengths = {part.counts[0] for row in parts for item in row for part in counting.parts_of(item)}
+    if lengths - {size} or (not lengths and (is_list or size > 3)):
+        return True
+    if len(parts) > 1 and (is_list or not lengths) and size > 1:
+        warn(
+            f"Collect cannot tell whether each of these {size} items is one of the batch's {size} samples, or a field "
+            "of all of them, and joins them as fields. Return a dict for fields, or one tensor for the samples."
+        )
+    return False
