@@ -78,7 +78,7 @@ class Piece(nn.Module):
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         if getattr(cls.__init__, SLOT, None) is not cls.__init__:  # Only now has a dataclass got its __init__.
             cls.__init__ = _noting_what_is_own(cls.__init__)  # type: ignore[method-assign]
-            search.note_piece_class(cls)
+        search.note_piece_class(cls)
         piece = super().__new__(cls)
         slot = vars(piece)[SLOT] = new_slot(cls)
         slot.given = (*args, *kwargs.values())
