@@ -177,7 +177,8 @@ def _of_parts(every: list[Part], expected: tuple[int, ...], layout: str | None, 
     for n in expected:
         if n in agreed:
             return Count(n)
-        if n in across and (is_full or not agreed or layout == Layout.TIME_FIRST):
+        is_likely = is_full or not (agreed or parts[0].counts[0] in expected) or layout == Layout.TIME_FIRST
+        if n in across and is_likely:
             return Count(n, Layout.TIME_FIRST)
     if across and layout == Layout.TIME_FIRST:
         return Count(across[0], layout)
@@ -194,7 +195,8 @@ def _of_dissent(parts: list[Part], every: list[Part], expected: tuple[int, ...])
     for n in expected:
         if any(n in part.counts for part in every):
             return Count(n)
-    votes = collections.Counter(n for n in said if n != 1 or said[0] == 1)  # A mask may be made for broadcasting.
+    # A mask may be made for broadcasting.
+    votes = collections.Counter(x.counts[0] for x in parts if x.counts[0] != 1 or x.second is None or said[0] == 1)
     votes.update(part.counts[0] for part in every if part not in parts and part.counts[0] in votes)
     most, number = votes.most_common(1)[0]
     # A part that joins all samples' targets is longer than the batch, and a list of samples is never joined.
@@ -224,7 +226,8 @@ class Counter:
         size = getattr(source.batch_sampler, "batch_size", None) if is_loader else None
         self._full = size if type(size) is int else 0
         samples = inspection.length_of(getattr(source.batch_sampler, "sampler", None)) if self._full else None
-        self._rest = (samples or 0) % (self._full or 1)
+        is_dropped = not samples or getattr(source.batch_sampler, "drop_last", False)
+        self._rest = 0 if is_dropped or samples is None else samples % self._full
 
     def count(self, batch: Any, is_last: bool | None, doubt: Callable[[str], None]) -> int:
         """``is_last`` is None if that is not known. ``doubt`` gets words on why the count may be wrong."""
@@ -237,7 +240,9 @@ class Counter:
             return batch.shape[0] if batch.ndim else 1
         if batch is None or type(batch) is int:
             return 1
-        sizes = (self._rest, self._full) if is_last else (self._full,) if is_last is False else (self._full, self._rest)
+        sizes = (
+            (self._rest or self._full,) if is_last else (self._full,) if is_last is False else (self._full, self._rest)
+        )
         found = self._plain(batch, is_last) or count(batch, tuple(filter(None, sizes)), self.layout, is_last is False)
         self.layout = found.layout or self.layout
         if found.samples:
@@ -284,6 +289,8 @@ def _doubt(first: Count, now: Count, full: int) -> str | None:
     if now.layout is not None and first.layout is None and not (full and first.samples == full):
         what = "a list of samples" if now.layout == Layout.SAMPLES else "laid out with time first"
         return f"it is {what}, which earlier batches did not show"
+    if first.layout == Layout.TIME_FIRST and now.layout is None and not full:
+        return "it is not laid out with time first, as earlier batches seemed to be"
     if first.fields and now.fields and first.fields != now.fields:
         return (
             f"it is a list of {now.fields} items and an earlier one had {first.fields}, but it counts as {now.samples}"

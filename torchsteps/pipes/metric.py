@@ -164,6 +164,9 @@ def _counts_samples(metric: Any) -> bool:
 
 def _required_arguments(metric: Any) -> int:
     parameters = inspect.signature(metric.update).parameters.values()
+    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):  # A wrapper hands them on.
+        inner = [part for part in metric.modules() if part is not metric and is_metric(part, ("Metric",))]
+        return max(map(_required_arguments, inner), default=0)
     return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
