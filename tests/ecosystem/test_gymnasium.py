@@ -1,0 +1,47 @@
+"""tests/programs has DQN and PPO, with stops inside an episode."""
+
+import gymnasium as gym
+import torch
+from torch import nn
+from torch.distributions import Categorical
+
+import torchsteps as ts
+from tests.ecosystem.harness import check, train
+
+
+def reinforce(policy, env):
+    """The loss of one episode."""
+    (observation, _), log_probabilities, is_over = env.reset(), [], False
+    while not is_over:
+        choice = Categorical(logits=policy(torch.as_tensor(observation, dtype=torch.float32)))
+        action = choice.sample()
+        observation, _, terminated, truncated, info = env.step(action.item())
+        log_probabilities.append(choice.log_prob(action))
+        is_over = terminated or truncated
+    return -torch.stack(log_probabilities).mean() * info["episode"]["r"]
+
+
+class Play(ts.steps.Train):
+    def __init__(self, env):
+        super().__init__()
+        self.env = env
+
+    def forward(self, policy, _):
+        return reinforce(policy, self.env)
+
+
+def test_reinforce_in_a_wrapped_environment(tmp_path):
+    def script():
+        env = gym.make("CartPole-v1", max_episode_steps=15)
+        env = gym.wrappers.NormalizeObservation(gym.wrappers.RecordEpisodeStatistics(env))
+        env.reset(seed=0)
+        policy = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+        optimizer = torch.optim.Adam(policy.parameters(), lr=0.01)
+
+        def plain():
+            for _ in range(2):
+                yield {"loss": train(policy, range(4), optimizer, lambda policy, _: (reinforce(policy, env), 1))}
+
+        return Play(env) | ts.Optimize(optimizer) | ts.Iteration(policy, None, batches=4) | ts.Epoch(2), policy, plain
+
+    check(script, tmp_path)

@@ -1,0 +1,88 @@
+"""The wrappers keep their state in other metrics, and some of it outlasts an epoch."""
+
+import pytest
+import torch
+from torch import nn
+from torchmetrics import MetricCollection, wrappers
+from torchmetrics.classification import MulticlassAccuracy, MulticlassRecall
+from torchmetrics.regression import MeanSquaredError
+
+import torchsteps as ts
+from tests import resuming
+from tests.ecosystem.harness import check, train
+
+
+def accuracy(average="micro"):
+    return MulticlassAccuracy(3, average=average)
+
+
+def classes(logits, labels):
+    return logits, labels
+
+
+def columns(logits, labels):
+    return logits, nn.functional.one_hot(labels, 3).float()
+
+
+def tasks(logits, labels):
+    return {"class": logits, "value": logits[:, 0]}, {"class": labels, "value": labels.float()}
+
+
+METRICS = {
+    "BootStrapper": (lambda: wrappers.BootStrapper(accuracy(), num_bootstraps=3), classes),
+    "ClasswiseWrapper": (lambda: wrappers.ClasswiseWrapper(accuracy(None), labels=["a", "b", "c"]), classes),
+    "LambdaInputTransformer": (lambda: wrappers.LambdaInputTransformer(accuracy(), torch.neg), classes),
+    "MinMaxMetric": (lambda: wrappers.MinMaxMetric(accuracy()), classes),
+    "MultioutputWrapper": (lambda: wrappers.MultioutputWrapper(MeanSquaredError(), 3), columns),
+    "MultitaskWrapper": (lambda: wrappers.MultitaskWrapper({"class": accuracy(), "value": MeanSquaredError()}), tasks),
+    "Running": (lambda: wrappers.Running(accuracy(), window=3), classes),
+    "MetricCollection": (
+        lambda: MetricCollection(
+            {"top": accuracy(), "recall": wrappers.ClasswiseWrapper(MulticlassRecall(3, 1, None))}
+        ),
+        classes,
+    ),
+    "arithmetic": (lambda: 1 - accuracy(), classes),
+}
+
+
+def named(value):
+    return {f"score/{key}": item for key, item in value.items()} if isinstance(value, dict) else {"score": value}
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_wrapper_gives_what_update_and_compute_give(tmp_path, name):
+    make, arguments = METRICS[name]
+    summary = torch.std if name == "MultioutputWrapper" else None  # The history holds only numbers.
+
+    class Learn(ts.steps.Train):
+        def forward(self, module, inputs, labels):
+            logits = module(inputs)
+            return nn.functional.cross_entropy(logits, labels), *arguments(logits, labels)
+
+    def script():
+        model, data, metric = resuming.network(), resuming.loader(18), make()
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+
+        def forward(model, batch):
+            logits = model(batch[0])
+            metric.update(*arguments(logits.detach(), batch[1]))
+            return nn.functional.cross_entropy(logits, batch[1]), len(logits)
+
+        def plain():
+            for _ in range(3):
+                loss, value = train(model, data, optimizer, forward), metric.compute()
+                yield {"loss": loss, **named(summary(value) if summary else value)}
+                metric.reset()
+
+        score = ts.Select(1, 2) | metric
+        metrics = {"loss": ts.Select(0) | ts.Mean(), "score": score | summary if summary else score}
+        return Learn() | ts.Optimize(optimizer) | ts.Iteration(model, data) | metrics | ts.Epoch(3), model, plain
+
+    check(script, tmp_path, stops=[3, 5, 5])
+
+
+def test_a_tracker_is_not_taken_for_a_function_in_silence():
+    """It is no Metric, so it would report each batch's value, and never be told of a new epoch."""
+    with pytest.warns(UserWarning, match="MetricTracker.*history"):
+        ts.Select(1, 2) | wrappers.MetricTracker(accuracy())
