@@ -2,6 +2,7 @@
 
 import array
 import queue
+import time
 
 import pytest
 import torch
@@ -99,3 +100,53 @@ def test_a_variable_that_the_user_sets_after_an_error_is_no_change(tmp_path):
     with listening() as said:
         assert len(run.run(verbose=False).state_loss_map) == 9
     assert said == []
+
+
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_a_list_outside_that_training_reads_is_no_log_and_comes_back(in_a_dict, tmp_path):
+    def build():
+        losses, logs = [], {"loss": []}
+
+        def from_list(step):
+            losses.append(torch.rand(()).item())
+            return sum(losses[-4:])
+
+        def from_dict(step):
+            logs["loss"].append(torch.rand(()).item())
+            return sum(logs["loss"][-4:])
+
+        return run_of(Fit(from_dict if in_a_dict else from_list))
+
+    assert_exact(build, tmp_path)
+
+
+@pytest.mark.parametrize("anew", [False, True])
+def test_an_iterator_that_the_data_keeps_from_pass_to_pass_warns(anew, tmp_path):
+    def forever():
+        while True:
+            yield from torch.arange(4.0)
+
+    def build():
+        shifts = forever()
+
+        def data():
+            batches = zip(ts.Batches(*pairs(), batch_size=2), forever() if anew else shifts, strict=False)
+            return ((inputs + shift, targets) for (inputs, targets), shift in batches)
+
+        return run_of(Fit(), data=data)
+
+    if anew:
+        assert_exact(build, tmp_path)
+    else:
+        with pytest.warns(UserWarning, match="shifts is an iterator.*Make it inside the data's function"):
+            go(build()[0], tmp_path)
+
+
+def test_a_variable_that_holds_the_time_is_no_state(tmp_path):
+    def scale(step):
+        nonlocal began
+        began = time.time()
+        return 0
+
+    began = time.time()
+    assert go(run_of(Fit(scale))[0], tmp_path).stop_reason is None

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from tests.checkpoint.fixtures.make import EXPECTED, experiment
+from tests.checkpoint.fixtures.make import EXPECTED, experiment, plain_state
 from tests.resuming import Check, Learn, loader, network
 from torchsteps.core.results import history
 
@@ -162,3 +162,15 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path):
     assert report.history.keys() == expected["history"].keys()
     for name, values in expected["history"].items():
         assert report.history[name] == pytest.approx(values, rel=1e-4), name
+
+
+def test_the_stored_attributes_of_format_2_resume(tmp_path):
+    shutil.unpack_archive(FIXTURES / "format-2-attributes.tar.xz", tmp_path, filter="data")
+    run, also = plain_state()
+    resumed, unbroken = (
+        (run | ts.Checkpoint(tmp_path, also=also)).run(verbose=False),
+        plain_state()[0].run(verbose=False),
+    )
+
+    assert resumed.resumed_from.endswith("step-8")
+    assert all(resumed.history[name] == unbroken.history[name] for name in ("state", "drawn"))

@@ -242,7 +242,7 @@ def test_a_rollout_that_is_read_again_with_later_weights_is_noticed_and_steady_d
     assert_exact(lambda: build(False), tmp_path / "steady")
     with listening() as said:
         with_stops(seeded(lambda: build(True)), tmp_path / "rollout", [3])
-    assert len(said) == 1 and "stage 'train' is not exact: batch 1 of its data was read again" in said[0]
+    assert len(said) == 1 and "stage 'train' may not be exact: batch 1 of its data was read again" in said[0]
 
 
 def test_a_hidden_generator_is_noticed_and_one_in_an_attribute_is_the_cure(tmp_path):

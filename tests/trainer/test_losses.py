@@ -1,5 +1,8 @@
 """What a Trainer takes from its loss function."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -83,3 +86,33 @@ def test_a_loss_in_eval_mode_is_left_as_it_is_and_named_unless_it_is_frozen():
         trainer.fit(model, loss.eval(), data)
     trainer.fit(model, loss.requires_grad_(False), data)
     assert_same(weights(loss), before)
+
+
+def fit_in(folder, epochs):
+    model, loss, data = build()
+    report = ts.Trainer(config=ts.TrainConfig(epochs=epochs, folder=folder, verbose=False)).fit(model, loss, data)
+    return report, loss
+
+
+def test_a_run_of_the_first_release_goes_on_and_now_trains_its_loss(tmp_path):
+    shutil.unpack_archive(
+        Path(__file__).parents[1] / "checkpoint/fixtures/format-1-untrained-loss.tar.xz", tmp_path, filter="data"
+    )
+    before = ts.Report.load(tmp_path).history["train/loss"]
+    with pytest.warns(UserWarning, match="has not trained its loss function's parameters"):
+        fit_in(tmp_path, 2)
+    report, loss = fit_in(tmp_path, 3)
+
+    assert report.resumed_from.endswith("step-6") and report.history["train/loss"][:1] == before
+    assert not torch.equal(loss.weight, build()[1].weight)
+
+
+def test_a_step_of_ones_own_needs_no_loss_function():
+    class Own(ts.Trainer):
+        def step(self, model, loss_fn, batch):
+            return model(batch[0]).square().mean()
+
+    model, _, data = build()
+    assert len(Own(config=ts.TrainConfig(verbose=False)).fit(model, None, data).state_loss_map) == 3
+    with pytest.raises(ts.PipeError, match="loss_fn must be a function"):
+        ts.Trainer().fit(model, None, data)

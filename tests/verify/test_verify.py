@@ -46,6 +46,7 @@ EXACT = {
     "no Epoch": {"run": "train.run()"},
     "only torch is seeded": {"seed": "torch.manual_seed(0)"},
     "a log": {"before": "losses = []", "in_step": "losses.append(loss.item())"},
+    "a list that is read": {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(seen)"},
     "ignored": {"before": "n = 0\noptions = {'ignore': ['n']}", "in_step": "global n\nn += 1"},
     "named": {"before": "n = [0]\noptions = {'also': {'n': n}}", "in_step": "n[0] += 1\nloss = loss * n[0]"},
     "an endless generator": {"before": "data = ((torch.randn(4, 4), torch.randn(4, 1)) for _ in itertools.count())"},
@@ -93,7 +94,7 @@ LOST = {
         "n, which ignore= keeps",
     ),
     "no log": (
-        {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(seen)"},
+        {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(globals()['seen'])"},
         "at step 4 ",
         "seen, which was taken for a log",
     ),
@@ -121,14 +122,14 @@ UNSTEADY = {
     "an own generator": (
         {"before": "rng = np.random.default_rng()", "in_step": "loss = loss * rng.random()"},
         "at step 1 ",
-        "cause: rng",
+        "cause: rng has no seed",
     ),
     "data": (
         {"before": "data = lambda: [(inputs * np.random.default_rng().random(), targets)]"},
         "at step 1 ",
         "the batches of stage train",
     ),
-    "a logged value": ({"in_step": "self.context.log('pid', os.getpid())"}, "the history (train/pid)", "Look for"),
+    "a logged value": ({"in_step": "self.context.log('loss2', os.getpid())"}, "the history (train/loss2)", "Look for"),
 }
 
 
@@ -142,10 +143,10 @@ def test_a_script_that_does_not_repeat_is_told_from_that(name, verify):
 
 
 def test_times_are_left_out_and_named(verify):
-    status, output = verify(script(in_step="self.began = time.time()\nself.context.log('seconds', self.began)"))
+    status, output = verify(script(in_step="self.began = time.time()\nself.context.log('dt', self.began)"))
 
     assert status == 0, output
-    assert "were left out: train/Learn.began, train/seconds" in output
+    assert "were left out: train/Learn.began, train/dt" in output
 
 
 def test_a_resume_that_is_refused_is_a_difference_and_a_rebuilt_structure_is_none(verify):
@@ -209,6 +210,8 @@ OWN_FILES = """
         print(record.epoch, file=log, flush=True)
         torch.save(model.state_dict(), "best.pt")
         safetensors.torch.save_file(model.state_dict(), filename="best.safetensors")
+        torch.save(model.state_dict(), "last.tmp")
+        os.replace("last.tmp", "last.pt")
         assert torch.equal(torch.load("best.pt")["0.weight"], model[0].weight)
     (run | keep | ts.writers.CSV("runs/a/log.csv")).run(epochs=3, verbose=False)
     log.close()
@@ -225,15 +228,15 @@ def test_a_real_run_and_its_files_are_untouched(run, verify):
     assert len(before) > 5 and files(".") == before
 
 
-def test_files_that_the_script_makes_are_named(verify):
+def test_files_that_the_run_makes_are_removed_and_earlier_ones_are_named(verify):
     status, output = verify(script(run=OWN_FILES))
 
     assert status == 0, output
-    assert "still there: log.txt, best.pt, best.safetensors." in output and not Path("runs").exists()
+    assert "still there: log.txt." in output and sorted(os.listdir()) == ["log.txt", "train.py"]
 
 
 @pytest.mark.parametrize(
-    "line", ["import shutil; shutil.rmtree('out')", "os.remove('out/a')", "open('b', 'w'); os.replace('b', 'out/a')"]
+    "line", ["import shutil; shutil.rmtree('out')", "os.remove('out/a')", "os.replace('out/a', 'b')"]
 )
 def test_a_script_is_stopped_before_it_removes_a_file(line, verify):
     Path("out").mkdir()

@@ -17,7 +17,7 @@ from ..core.piece.inventory import Inventory, free_name
 from ..core.piece.piece import Piece
 from ..core.piece.slot import declared, is_piece
 from ..data import inspection, parts
-from . import kinds, packing, unpacking
+from . import kinds, logs, packing, unpacking
 from .items import WHOLE, Contents, Entries, Item, Items, Samples, Unit, subscript
 
 _LONG = 100
@@ -310,8 +310,7 @@ class Baseline:
         if kinds.is_environment(thing) and (is_closed or kinds.is_remote(thing)):
             self._add(Contents(kinds.Unreadable(thing), owner, path, own))
         elif (isinstance(thing, Iterator) and is_closed) or kinds.is_machinery(thing):
-            # The place of a data's own iterator is found by reading again.
-            is_watched = self._stage is None and not search.is_live(thing) and not unit.is_library
+            is_watched = not search.is_live(thing) and not unit.is_library
             self._add(Contents(thing, owner, path, own) if is_watched else Item(thing, owner, path, unit))
         elif is_closed:
             self._add(Item(thing, owner, path, unit))
@@ -381,6 +380,10 @@ class Baseline:
             if isinstance(value, types.ModuleType) and search.is_users(value.__name__):
                 for key in (key for key in function.__code__.co_names if key in vars(value)):
                     self._watch(f"{name}.{key}", vars(value), key, (id(vars(value)), key))
+        variables = {name: _Cell(cell).get(name) for name, cell in cells.items()} | search.globals_of(function)
+        for name in logs.read_in(function.__code__) & variables.keys():
+            if (item := self.by_id.get(id(variables[name]))) is not None and item.unit is not None:
+                item.unit.is_read = True
         arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
         defaults = zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False)
         for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):

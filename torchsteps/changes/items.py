@@ -23,6 +23,7 @@ class Unit:
     is_variable: bool = False
     is_limited: bool = True
     is_library: bool = False  # all that it holds belongs to it
+    is_read: bool = False  # some code does more with it than append to it, so it is no mere log
     hidden: list[tuple[str, str]] = field(default_factory=list)  # the paths and classes of parts that we cannot read
 
 

@@ -20,7 +20,7 @@ from .incidental import Incidentals
 from .putting import DataMemory, Plan
 from .tracker import Found, Loss, Names, Tracker, shown
 
-_SHOWN = 8
+_SHOWN = 20
 
 
 def check_also(argument: str, also: Any) -> dict[str, Any]:
@@ -52,6 +52,15 @@ def check_ignore(argument: str, ignore: Any) -> tuple[str, ...]:
     return names
 
 
+def iterations_by_name() -> dict[str, Iteration]:
+    """Those of the running pipe, by the name of their data."""
+    iterations: dict[str, Iteration] = {}
+    for place in running.run.places:
+        if isinstance(place.piece, Iteration):
+            iterations[free_name(join(*place.scope.path, keys.DATA), iterations)] = place.piece
+    return iterations
+
+
 class Keeper:
     """Lasts from one ``run()`` of a pipeline to the next."""
 
@@ -73,10 +82,7 @@ class Keeper:
 
     def begin(self, cleanup: ExitStack) -> Inventory:
         """Take note of how the script has made things. Returns the inventory with what is outside the pipe."""
-        run, iterations = running.run, dict[str, Iteration]()
-        for place in run.places:
-            if isinstance(place.piece, Iteration):
-                iterations[free_name(join(*place.scope.path, keys.DATA), iterations)] = place.piece
+        run, iterations = running.run, iterations_by_name()
         if self._tracker is None or not run.state.failed_mid_batch:
             data = {name: iteration.data for name, iteration in iterations.items()}
             self._tracker = Tracker(run.root, data, self._also, self._ignore, self._changed)
@@ -110,8 +116,10 @@ class Keeper:
         left_out.update(filter(self.tracker.is_ignored, made))
         cure = "Keep its state in tensors, arrays, numbers, strings, and lists or dicts of those"
         losses = [Loss(name, "has a state_dict that cannot be saved without pickle", cure) for name in unsaveable]
+        cycles = {name: position_of(iteration).cursor.cycle for name, iteration in iterations_by_name().items()}
+        losses = [loss for loss in found.losses if loss.stage is None or cycles.get(loss.stage)] + losses
         pieces = [name for name, thing in names.owners.items() if is_piece(thing)]
-        return found.pack and keys.ATTRIBUTE_STATE.pack(found.pack, pieces), left_out, found.losses + losses
+        return found.pack and keys.ATTRIBUTE_STATE.pack(found.pack, pieces), left_out, losses
 
     def words_on(self, losses: Iterable[Loss]) -> str | None:
         """A warning of those that none has named yet."""
@@ -143,7 +151,7 @@ class Keeper:
         """Apply a plan. ``held`` names the modules and objects that the checkpoint holds."""
         since = self.tracker.find(self.tracker.names()).names - plan.names if running.run.state.failed_mid_batch else ()
         plan.apply()
-        self.tracker.changed |= plan.names
+        self.tracker.note_loaded(plan.names)
         self._incidentals.note_loaded(held)
         homeless = [name for names in plan.homeless.values() for name in names]
         if homeless and running.run.ranks.rank == 0:

@@ -1,10 +1,32 @@
 """Telling a log from state, among the things that only a variable leads to."""
 
+import functools
 import operator
+import types
 from typing import Any
 
+from ..base import search
 from ..base.keys import Packed
-from .items import Change, Items
+from .items import Change, Item, Items
+
+_APPENDERS = ("append", "extend", "setdefault")
+
+
+@functools.lru_cache(maxsize=4096)
+def read_in(code: types.CodeType) -> frozenset[str]:
+    """The variables with which the code does anything but ``name.append(...)`` or ``name[key].append(...)``."""
+    items, read = [item for item in search.instructions(code) if item.opname != "EXTENDED_ARG"], set()
+    for number, item in enumerate(items):
+        if item.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            after = items[number + 1 : number + 4]
+            use = (
+                after[2:]
+                if len(after) == 3 and (after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]")
+                else after[:1]
+            )
+            if not (use and use[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and use[0].argval in _APPENDERS):
+                read.add(item.argval)
+    return frozenset(read)
 
 
 class Logs:
@@ -12,6 +34,10 @@ class Logs:
 
     def __init__(self) -> None:
         self._last: dict[int, tuple[Any, list[Any]]] = {}  # each list, and its items at the latest look
+
+    def note_loaded(self, item: Item) -> None:
+        if isinstance(item, Items) and type(item.thing) is list:
+            self._last[id(item.thing)] = item.thing, list(item.thing)
 
     def is_logging(self, change: Change) -> bool:
         item = change.item

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from .items import WHOLE, Change, Entries, Item, Samples, Unit
 from .logs import Logs
 from .packing import HoldsIterator, Packer, TooLarge, Unsaveable
 
+_LEAST_CLOCK = 1e4  # A clock that is still below this could be mistaken for a count or a sum.
+
 
 class Loss(NamedTuple):
     """Something that has changed and is not saved."""
@@ -29,6 +32,7 @@ class Loss(NamedTuple):
     name: str
     cause: str
     cure: str
+    stage: str | None = None  # for an iterator in this data, which a resume finds by reading again from the start
 
 
 class Found(NamedTuple):
@@ -112,10 +116,17 @@ class Tracker:
     ) -> None:
         self.root, self.is_ignored, self._logs = root, matcher(ignored), Logs()
         self.baseline, self._given = Baseline(root, data, also, self.is_ignored, changed), (data, also, ignored)
+        self._clocks = [(clock, clock()) for clock in (time.time, time.perf_counter) if clock() > _LEAST_CLOCK]
         self.changed: set[str] = set(changed)  # the names of all that was found changed
 
     def from_now(self) -> "Tracker":
         return Tracker(self.root, *self._given)
+
+    def note_loaded(self, names: set[str]) -> None:
+        self.changed |= names
+        for item in self.baseline.items:
+            if item.changed and item.unit is not None and item.unit.is_read:
+                self._logs.note_loaded(item)
 
     def forget_variables(self) -> None:
         """Between two runs, it is the user who sets them."""
@@ -147,6 +158,8 @@ class Tracker:
                     with packer.all_or_nothing(unit.is_limited):
                         saved += [(change, _pack(change, packer, names)) for change in kept]
             except Unsaveable as error:
+                if unit.is_outside:  # a log, which is saved only if it can be
+                    continue
                 losses.append(loss := Loss(name, str(error), _cure(name, unit, error)))
             if loss or len(kept) < len(changes):
                 lacking.update(change.item for change in changes if change.what == Packed.SET)
@@ -174,10 +187,16 @@ class Tracker:
                 name = names.of(item.owner, item.path_of(change.key))
                 if name is None or self.is_ignored(name) or _has_moved(change) or _is_derived(change, names):
                     continue
+                if item.is_variable and self._is_time(change.value):
+                    continue
                 unit = item.unit_of(change.key)
-                if not (unit.is_outside and self._logs.is_logging(change)):
+                if unit.is_read or not (unit.is_outside and self._logs.is_logging(change)):
                     units.setdefault(unit, []).append(change)
         return units
+
+    def _is_time(self, value: Any) -> bool:
+        """Whether it was read from a clock during this run."""
+        return type(value) is float and any(began <= value <= clock() for clock, began in self._clocks)
 
     def _why_lost(self, name: str, unit: Unit, changes: list[Change], names: Names) -> Loss | None:
         if not changes:
@@ -196,11 +215,12 @@ class Tracker:
             if change.what == Packed.FILL and not (
                 kinds.has_contents(thing := change.value) or isinstance(thing, kinds.MUTABLE)
             ):
-                return Loss(name, f"is an iterator ({type(thing).__name__}), whose place cannot be read", _ITERATOR)
+                cause, stage = f"is an iterator ({type(thing).__name__}), whose place cannot be read", change.item.stage
+                return Loss(name, cause, _ITERATOR if stage is None else _ANEW, stage)
             is_child = is_piece(change.item.thing) and isinstance(old := change.item.before.get(change.key), nn.Module)
             if is_child and change.value is not old and id(change.value) in self.baseline.owners:
                 return Loss(name, "now refers to another module", "Keep a number or a key that says which is in use")
-        if unit.is_outside:
+        if unit.is_outside and not (unit.is_read and all(map(self._logs.is_logging, changes))):
             return Loss(name, "is outside the pipe", _naming(name, unit))
         return None
 
@@ -235,7 +255,8 @@ class Tracker:
 
 _MAKE_IN_SETUP = "Make that in __init__ or setup(), or list it in run_only"
 _WRAP = "Keep it in an object whose state_dict and load_state_dict save it in some way"
-_ITERATOR = "Give it to Iteration as the data, or keep an index in its place"
+_ITERATOR = "Give it to Iteration as the data, or keep a list and an index in its place"
+_ANEW = "Make it inside the data's function, so that each pass starts it anew"
 
 
 def _cure(name: str, unit: Unit, error: Unsaveable) -> str:

@@ -36,10 +36,12 @@ class Prints:
         if number in self._prints and not self._has_warned and _digest(_sample(batch)) != _digest(self._prints[number]):
             self._has_warned = True
             warn(
-                f"The resume of stage {stage!r} is not exact: batch {number + 1} of its data was read again to find "
-                "the place, and is not the batch that the run had. If the model makes the data, as in a rollout, "
+                f"The resume of stage {stage!r} may not be exact: batch {number + 1} of its data was read again to "
+                "find the place, and is not the batch that the run had. If the model makes the data, as in a rollout, "
                 "collect it in a stage of its own, into an object that a step holds. If the data has a random "
-                "generator, seed it and keep it in an attribute. Or give the data a state_dict and a load_state_dict."
+                "generator, seed it and keep it in an attribute. Or give the data a state_dict and a load_state_dict. "
+                "If only the batches that were done differ, as when the run changes a sampler, all is well: "
+                "`python -m torchsteps verify` can tell."
             )
 
     def state_dict(self) -> dict[int, int]:

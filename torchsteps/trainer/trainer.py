@@ -177,7 +177,7 @@ class Trainer:
     def _training(
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
     ) -> Pipeline:
-        parts.check_model(model, loss_fn)
+        self._check_arguments(model, loss_fn)
         iteration = self._iteration(model, data, batch_size, True, self._weight(weight, loss_fn))
         trained = list(model.to(self.torch_device).parameters())
         if isinstance(loss_fn, nn.Module):
@@ -193,7 +193,7 @@ class Trainer:
     def _evaluation(
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
     ) -> Pipeline:
-        parts.check_model(model, loss_fn)
+        self._check_arguments(model, loss_fn)
         step = parts.EvalStep(self.step, loss_fn, False, self.torch_device)
         stage = self._cast(step) | self._iteration(model, data, batch_size, False, self._weight(weight, loss_fn))
         return stage if metrics is None else stage | parts.metric_branches(metrics)
@@ -204,10 +204,15 @@ class Trainer:
         batches = parts.batches_of(data, batch_size, shuffle)
         return Iteration(model, batches, weight=weight, reread=self.config.reread, set_epoch=self.config.set_epoch)
 
+    def _has_own_step(self) -> bool:
+        """Such a step may use the loss function in any way, or need none."""
+        return type(self).step is not Trainer.step or "step" in vars(self)
+
+    def _check_arguments(self, model: nn.Module, loss_fn: Any) -> None:
+        parts.check_model(model, *[] if loss_fn is None and self._has_own_step() else [loss_fn])
+
     def _weight(self, given: Weight, loss_fn: Any) -> Any:
-        """An overridden step may use the loss in any way."""
-        is_plain = type(self).step is Trainer.step and "step" not in vars(self)
-        return losses.share_of(loss_fn) if given is None and is_plain else given
+        return given if given is not None or self._has_own_step() else losses.share_of(loss_fn)
 
     def _running(self) -> dict[str, Piece]:
         return {"running_loss": Select(0) | mean_loss(self.config.log_every)} if self.config.log_every else {}

@@ -26,6 +26,7 @@ class Verifier(rehearsal.Director):
         self._order, self._trace, self._process = order, Trace(), os.getpid()
         self._guard = Guard(order.scratch, order.began, self._refuse)
         self._run: ActiveRun | None = None
+        self._files_before: set[str] | None = None
         self._read: set[Path] = set()
 
     def run_script(self) -> NoReturn:
@@ -51,7 +52,7 @@ class Verifier(rehearsal.Director):
             self._give_up(f"At {self._trace.line} the script trains by calling or looping over a pipe. Use run().")
         if run.ranks.size > 1:
             self._give_up("The script runs on several ranks. Start verify in one process, without a launcher.")
-        self._run = run
+        self._run, self._files_before = run, set(self._guard.new)
         own = next((place.piece for place in run.places if isinstance(place.piece, Checkpoint)), None)
         checkpoint = Checkpoint(self._order.run_folder) if own is None else own
         if own is None:
@@ -109,6 +110,8 @@ class Verifier(rehearsal.Director):
     def _end(self) -> NoReturn:
         """No exception, which the script could catch, and no exit handlers."""
         self._trace.new_files = [path for path in self._guard.new if os.path.exists(path)]
+        if (before := self._files_before) is not None:
+            self._trace.files_of_run = [path for path in self._trace.new_files if path not in before]
         if os.getpid() == self._process or self._trace.obstacle:
             self._order.trace_file.write_bytes(pickle.dumps(self._trace))
         for stream in (sys.stdout, sys.stderr):

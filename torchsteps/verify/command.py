@@ -103,7 +103,9 @@ class _Trial:
         finally:
             if files := [path for path in dict.fromkeys(self._new_files) if os.path.exists(path)]:
                 shown = ", ".join(map(os.path.relpath, files[:5])) + f" and {len(files) - 5} more" * (len(files) > 5)
-                self.notes.append(f"The script's own code has made these files, which are still there: {shown}.")
+                self.notes.append(
+                    f"The script's own code has made these files before run(), which are still there: {shown}."
+                )
 
     def _compare(self) -> Verdict:
         first = self._unbroken("Unbroken run")
@@ -137,6 +139,8 @@ class _Trial:
         if lines := comparison.at_the_end(leg):
             return Verdict(DIFFERS, headline, lines)
         self._note_gaps(first)
+        if logs := comparison.lost_logs():
+            self.notes.append(f"These were taken for logs, and start empty after a resume: {listed(logs)}.")
         return Verdict(
             EXACT,
             f"EXACT: after {len(stops)} stop{'s' * (len(stops) > 1)}, the run at {first.line} has the weights, state "
@@ -173,6 +177,8 @@ class _Trial:
         self.notes += trace.notes
         self.warnings += trace.warnings
         self._new_files += trace.new_files
+        for path in trace.files_of_run:
+            Path(path).unlink(missing_ok=True)
         if trace.obstacle:
             raise Verdict(UNKNOWN, "COULD NOT TELL.", [trace.obstacle], output)
         return trace, output

@@ -67,14 +67,24 @@ class Comparison:
         """Of the unsteady values, those that would have counted."""
         return {name for name in _of(self.unsteady, Sort.STATE, Sort.GENERATOR, Sort.HISTORY) if self._moves(name)}
 
+    def lost_logs(self) -> set[Name]:
+        return _of(self._legs[-1][-1].names, Sort.LOG)
+
     def repeat(self, second: Trace) -> list[str]:
         """Why a second unbroken run is not the same, if it is not."""
         seen: set[Name] = set()
         for gap in gaps(self._unbroken, second):
             seen |= gap.names or set()
-            if gap.names is None or any(not _is_measure(name) for name in _of(gap.names, *_RESULTS)):
-                names = gap.names and {name for name in gap.names if not _is_measure(name)}
-                return [_parting(Gap(gap.moment, names)), self._why_unsteady(seen, gap.moment is second.moments[0])]
+            # With the same weights, batches and random numbers, a logged value has most likely come from a clock.
+            has_cause = _of(seen, Sort.BATCHES) or any(map(self._moves, _of(seen, Sort.GENERATOR)))
+            names = {name for name in _of(gap.names, *_RESULTS) if not _is_measure(name)}
+            if gap.names is None or any(
+                has_cause or name.sort is Sort.WEIGHTS or "loss" in name.text for name in names
+            ):
+                return [
+                    _parting(Gap(gap.moment, gap.names and names)),
+                    self._why_unsteady(seen, gap.moment is second.moments[0]),
+                ]
         self.unsteady = seen
         return self._ends_elsewhere(second)
 
@@ -82,7 +92,7 @@ class Comparison:
         generators = {name for name in _of(names, Sort.GENERATOR) if self._moves(name)}
         if at_start or generators:
             cause = "the weights start from other values" if at_start else f"{listed(generators)} has no seed"
-            return f"Likely cause: {cause}. Call ts.seed(0) at the top of the script, or give TrainConfig a seed."
+            return f"Likely cause: {cause}. Call ts.seed(0) before you make the model, and seed generators of your own."
         if batches := _of(names, Sort.BATCHES):
             return (
                 f"Likely cause: the batches of stage {listed(batches)} are not the same"

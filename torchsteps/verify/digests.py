@@ -95,7 +95,8 @@ class Reader:
         names = self._tracker.names(inventory)
         for item in self._tracker.baseline.items:
             if changes := list(item.changes()):
-                is_log = item.unit is not None and item.unit.is_outside and all(map(self._logs.is_logging, changes))
+                may_be_log = item.unit is not None and item.unit.is_outside and not item.unit.is_read
+                is_log = may_be_log and all(map(self._logs.is_logging, changes))
                 found = self._entries(item, names, {change.key for change in changes})
                 values |= {Name(Sort.LOG, name.text) if is_log else name: value for name, value in found.items()}
         return values
@@ -129,7 +130,7 @@ class Reader:
             found = {key: now.get(key, _GONE) for key in (now if changed is None else changed)}
         else:
             return {}
-        sort = Sort.STATE if item.stage is None else Sort.DATA
+        sort = Sort.DATA if item.stage else Sort.GENERATOR if randomness.is_generator(item.thing) else Sort.STATE
         return {
             self._name(sort, name): digest(value)
             for key, value in found.items()

@@ -43,6 +43,7 @@ class Guard:
             return real_open(self._redirect(file, mode), mode, *args, **kwargs)
 
         builtins.open = io.open = guarded_open  # type: ignore[assignment]
+        os.replace, os.rename = self._wrap_move(os.replace), self._wrap_move(os.rename)
         # These two write from compiled code.
         torch.save = self._wrap(torch.save, "f")
         if importlib.util.find_spec("safetensors"):
@@ -56,6 +57,21 @@ class Guard:
             if len(args) > 1:
                 return save(args[0], self._redirect(args[1], "w"), *args[2:], **kwargs)
             return save(*args, **{key: self._redirect(x, "w") if key == argument else x for key, x in kwargs.items()})
+
+        return guarded
+
+    def _wrap_move(self, move: Callable[..., None]) -> Callable[..., None]:
+        """A save that is meant to be atomic ends by moving a new file over an old one."""
+
+        @functools.wraps(move)
+        def guarded(src: Any, dst: Any, **options: Any) -> None:
+            if options or not (self._users(src) in self.new or self._users(src) in self._copies):
+                return move(src, dst, **options)
+            source, target = self._redirect(src, "r"), self._redirect(dst, "w")
+            if source is src and target is dst:
+                return move(src, dst)
+            shutil.copyfile(source, target)  # The scratch folder may be on another disk.
+            os.remove(source)
 
         return guarded
 

@@ -6,14 +6,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..base import keys
+from ..changes.keeper import iterations_by_name
 from ..core.context.context import running
-from ..core.piece.inventory import free_name
 from ..core.piece.piece import Op
 from ..core.results.state import Loop
-from ..core.results.values import join
 from ..data import inspection
-from ..drivers.iteration.iteration import Iteration, end_pass_early, position_of, watch_batches
+from ..drivers.iteration.iteration import end_pass_early, position_of, watch_batches
 from .digests import Reader, digest
 from .trace import Key, Moment, Name, Order, Sort, Trace
 
@@ -37,11 +35,9 @@ class Probe(Op):
 
     def setup(self) -> None:
         run = running.run
-        pieces = (place.piece for place in run.places)
-        self._iterations = {position_of(piece).loop: piece for piece in pieces if isinstance(piece, Iteration)}
-        data: dict[str, Any] = {}
-        for loop, iteration in self._iterations.items():
-            data[free_name(join(loop.prefix, keys.DATA), data)] = iteration.data
+        named = iterations_by_name()
+        self._iterations = {position_of(iteration).loop: iteration for iteration in named.values()}
+        data = {name: iteration.data for name, iteration in named.items()}
         self._reader = Reader(run, data, self._also, self._ignore)
         self._trace.first, self._trace.stages = self._reader.first, [loop.stage for loop in run.loops]
         for loop, iteration in self._iterations.items():

@@ -83,6 +83,7 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     new_files: list[str] = field(default_factory=list)
+    files_of_run: list[str] = field(default_factory=list)  # those of them that were made after run() had begun
     failed: bool = False  # with an error, which is in the output
     obstacle: str | None = None  # why the script cannot be verified
 
