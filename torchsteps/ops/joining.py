@@ -31,15 +31,14 @@ def join(parts: list[Any], sizes: list[int | None]) -> Any:
                 "Pad them in the step, or hand Collect lists, as from tensor.tolist()."
             )
         return torch.cat([torch.atleast_1d(part.to(last.device)) for part in parts])  # type: ignore[no-untyped-call]
-    if (items := named_items(last)) is not None:
+    if named_items(last) is not None:
         rows = [{} if (row := named_items(part)) is None else dict(row.items()) for part in parts]
         if odd := [list(row) for row in rows if set(row) != set(rows[-1])]:
             raise PipeError(
                 f"Collect cannot join outputs whose keys differ: {odd[0]} and {list(rows[-1])}. "
                 "Give each key a Select and a Collect of its own."
             )
-        joined = {key: join([row[key] for row in rows], sizes) for key in rows[-1]}
-        return joined if hasattr(items, "batch_size") else rebuild(last, joined)  # A TensorDict has a fixed length.
+        return rebuild(last, {key: join([row[key] for row in rows], sizes) for key in rows[-1]})
     if isinstance(last, (tuple, list)):
         if _hold_samples(parts, sizes):
             return list(itertools.chain(*parts))
