@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .base.errors import PipeError, did_you_mean
+from .base.errors import PipeError, as_builtin, check_count, check_options, refusing
 from .base.modules import parameters_of
 from .drivers.search.ask_tell import Nevergrad
 from .drivers.search.spsa import SPSA
@@ -55,13 +55,10 @@ class Torch(Descent):
     def __init__(self, optimizer: Any, /, **options: Any) -> None:
         if not callable(optimizer) or isinstance(optimizer, Optimizer):
             raise PipeError(f"Torch takes an optimizer's class, such as torch.optim.RMSprop, not {_name(optimizer)}.")
-        _check_names(optimizer, options)
-        self.optimizer, self.options = optimizer, options
-        if self.optimizer in (*_FUSED_KINDS, torch.optim.LBFGS):
-            try:
-                optimizer([nn.Parameter(torch.zeros(1, device="cpu"))], **options)
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise PipeError(f"{self!r} cannot work: {error}") from error
+        self.optimizer, self.options = optimizer, check_options(optimizer, options, first=1)
+        if isinstance(optimizer, type) and optimizer.__module__.startswith("torch.optim."):  # Others may need a model.
+            with refusing(f"{self!r} cannot work", f"See the arguments of torch.optim.{optimizer.__name__}"):
+                _try_out(optimizer, self.options)
 
     def get_optimizer(self, params: Iterable[Any]) -> Optimizer:
         """A new optimizer for these parameters, or groups of them."""
@@ -140,13 +137,18 @@ class GradientFree(Descent):
     """
 
     def __init__(self, name: Any = "CMA", **options: Any) -> None:
-        self.name, self.options = name, options
-        _check_names(SPSA if name == "SPSA" else Nevergrad, options)
+        self.name = as_builtin(name)
+        self.options = check_options(SPSA if self._is_spsa() else Nevergrad, options, first=1)
+        if "algorithm" in options:
+            raise PipeError('GradientFree takes the algorithm as its name: GradientFree("CMA").')
         self.get_optimizer([nn.Parameter(torch.zeros(1, device="cpu"))])  # What is wrong fails here.
 
     def get_optimizer(self, params: Iterable[Any]) -> Optimizer:
         """A new optimizer for ``ts.Search``."""
-        return SPSA(params, **self.options) if self.name == "SPSA" else Nevergrad(params, self.name, **self.options)
+        return SPSA(params, **self.options) if self._is_spsa() else Nevergrad(params, self.name, **self.options)
+
+    def _is_spsa(self) -> bool:
+        return isinstance(self.name, str) and self.name == "SPSA"
 
     def __repr__(self) -> str:
         return _call(self, [repr(self.name)], self.options)
@@ -178,12 +180,18 @@ def _unfuse_if_needed(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             group["fused"] = False
 
 
-def _check_names(kind: Any, options: dict[str, Any]) -> None:
-    arguments = list(inspect.signature(kind).parameters.values())[1:]
-    names = [argument.name for argument in arguments]
-    for name in () if any(argument.kind is argument.VAR_KEYWORD for argument in arguments) else options:
-        if name not in names:
-            raise PipeError(f"{_name(kind)} has no option {name!r}. {did_you_mean(name, names)}")
+def _try_out(kind: Any, options: dict[str, Any]) -> None:
+    """torch reads many of its options only in the first step."""
+    weight = nn.Parameter(torch.ones(1, 1, device="cpu"))
+    optimizer = kind([weight], **options)
+    weight.grad = torch.ones_like(weight)
+    check_count("history_size", options.get("history_size", 1))  # LBFGS would find out in its second iteration.
+    needs_more = any(options.get(name) for name in ("capturable", "differentiable", "fused"))
+    on_cpu = all(value.is_cpu for value in options.values() if isinstance(value, Tensor))
+    if on_cpu and not needs_more and kind in (*_FUSED_KINDS, torch.optim.LBFGS):
+        optimizer.param_groups[0]["max_iter"] = 1  # for LBFGS
+        with torch.no_grad():
+            inspect.unwrap(kind.step)(optimizer, lambda: 1.0)  # Without the wrapper, no hook hears of it.
 
 
 def _name(value: Any) -> str:

@@ -8,6 +8,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from .base.errors import check_flag
+
 __all__ = [
     "BatchProgress",
     "LoopProgress",
@@ -130,6 +132,9 @@ class BatchProgress(Progress):
     """
 
     is_last_batch: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_last_batch = check_flag("is_last_batch", self.is_last_batch)
 
 
 @dataclass

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from .base import torch_private
-from .base.errors import PipeError
-from .base.tensors import describe
+from .base.errors import PipeError, check_flag
+from .base.tensors import check_device, describe
 from .core.context.place import Level, Scope
 from .core.engine.chains import Wire
 from .core.engine.wiring import Wiring
@@ -50,8 +50,8 @@ class Step(Piece):
         if inspect.isclass(criterion) and issubclass(criterion, nn.Module):
             raise PipeError(f"The criterion is the class {criterion.__name__}. Write {criterion.__name__}().")
         self.criterion: Any = criterion
-        self.gradient = bool(gradient)
-        slot_of(self).device = None if device is None else torch.device(device)
+        self.gradient = check_flag("gradient", gradient)
+        slot_of(self).device = None if device is None else check_device("device", device)
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +61,7 @@ class Step(Piece):
 
     @device.setter
     def device(self, device: torch.device | str | int | None) -> None:
-        slot_of(self).device = None if device is None else torch.device(device)
+        slot_of(self).device = None if device is None else check_device("device", device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.__require_forward()

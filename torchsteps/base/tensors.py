@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .errors import PipeError
+from .errors import PipeError, as_builtin
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -38,10 +38,16 @@ def rebuild(original: Any, items: Any) -> Any:
     return result
 
 
+def is_tensordict(value: Any) -> bool:
+    """A TensorDict or a tensorclass. Its length and its iteration go by samples, and it has no truth value."""
+    library = sys.modules.get("tensordict")
+    return library is not None and not isinstance(value, type) and bool(library.is_tensor_collection(value))
+
+
 def named_items(value: Any) -> Mapping[Any, Any] | None:
     """The items of a mapping or the fields of a dataclass."""
     if isinstance(value, Mapping):
-        return value
+        return value if type(value) is dict or not is_tensordict(value) else dict(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
@@ -204,6 +210,13 @@ def hooks_on(thing: Any) -> list[Any]:
     return [hook for hooks in held if type(hooks) is OrderedDict for hook in hooks.values() if callable(hook)]
 
 
+def check_device(name: str, value: Any) -> torch.device:
+    try:
+        return torch.device(as_builtin(value))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise PipeError(f"{name} must be a device such as 'cpu' or 'cuda:0', not {value!r}: {error}") from error
+
+
 def available(device: torch.device) -> torch.device:
     """The device with its index. Raises if it is not there."""
     try:
@@ -220,7 +233,7 @@ def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
-        return f"a {type(value).__name__} with the keys {list(value)}"
+        return f"a {type(value).__name__} with the keys {list(value.keys())}"
     if isinstance(value, (tuple, list)):
         return f"a {type(value).__name__} of {len(value)} items"
     return "None" if value is None else f"an object of type {type(value).__name__}"

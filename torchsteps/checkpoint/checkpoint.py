@@ -9,14 +9,14 @@ from typing import Any, Literal, TypeVar
 from typing_extensions import override
 
 from ..base import rehearsal, torch_private
-from ..base.errors import CheckpointError, PipeError, check_choice, check_count, check_positive, warn
-from ..base.keys import Manifest, State
+from ..base.errors import CheckpointError, PipeError, as_list, check_choice, check_count, check_positive, warn
+from ..base.keys import Manifest, Setting, State
 from ..changes.keeper import Keeper, check_also, check_ignore
 from ..changes.tracker import Loss
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
-from ..core.piece.slot import role
+from ..core.piece.slot import role, slot_of
 from ..data import inspection
 from ..drivers.iteration.iteration import Iteration, position_of
 from ..drivers.iteration.position import Position
@@ -100,15 +100,15 @@ class Checkpoint(Op):
         ignore: Iterable[str] = (),
     ) -> None:
         super().__init__()
-        check_choice("mode", mode, ("min", "max"))
-        check_choice("resume", resume, (True, False, "force"))
+        mode = check_choice("mode", mode, ("min", "max"))
+        resume = check_choice("resume", resume, (True, False, "force"))
         self.folder = store.check_folder("Checkpoint", folder)
         self.every = None if every is None else check_count("every", every)
         self.minutes = None if minutes is None else check_positive("minutes", minutes)
         self.keep = check_count("keep", keep)
         self.best = None if best is None else watch.check_name("best", best)
         self.mode, self.resume = mode, resume
-        self._memory = _Memory(check_also("also", also), check_ignore("ignore", ignore))
+        self._memory = _Memory(check_also("also", also), check_ignore("ignore", as_list(ignore)))
 
     @override
     def after_copy(self) -> None:
@@ -310,6 +310,9 @@ class Checkpoint(Op):
             began = manifest.get(Manifest.SCHEDULES, {})
             changes = schedules.differences(began, memory.schedules, held, resume.state[State.OBJECTS])
             changes |= experiment.differences(manifest, *now)
+            for name in resume.with_new_losses():
+                changes = {key: x for key, x in changes.items() if key[0] != name or Setting.TENSORS not in key[1]}
+                warn(f"The run in {self.folder} has not trained its loss function's parameters. From here on it does.")
         changes = ranks.first(changes)
         self._allow(saved, changes, [line for share in ranks.gather(resume.misfits(changes)) for line in share])
         resume.apply(changes, held)
@@ -325,7 +328,9 @@ class Checkpoint(Op):
 
     def _compare_seeds(self, saved: store.Saved) -> None:
         memory, state = self._memory, running.run.state
-        now, memory.seed = memory.seed, saved.manifest.get(Manifest.SEED, state.seed)
+        # An early checkpoint has no seed but the run's, which a Trainer may have drawn.
+        has_drawn = any(slot_of(place.piece).seeds for place in running.run.places)
+        now, memory.seed = memory.seed, saved.manifest.get(Manifest.SEED, None if has_drawn else state.seed)
         if None not in (now, memory.seed) and now not in (memory.seed, state.seed) and self.context.rank == 0:
             warn(
                 f"The run in {self.folder} began with the seed {memory.seed}, and this script has {now}. The resume "

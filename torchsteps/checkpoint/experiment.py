@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..base import keys
-from ..base.errors import PipeError
+from ..base.errors import PipeError, as_builtin, is_config
 from ..base.keys import Manifest, Setting
 from ..base.modules import is_optimizer, plain_namer
 from ..base.tensors import to_python
@@ -42,7 +42,9 @@ def describe(inventory: Inventory) -> Traits:
     for name, piece in inventory.comparable.items():
         own = declared(piece, "resume_settings")()
         try:
-            traits[name] = json.loads(json.dumps({**own}, default=lambda value: value.tolist()), parse_constant=str)
+            traits[name] = json.loads(
+                json.dumps(as_builtin({**own}), default=lambda value: value.tolist()), parse_constant=str
+            )
         except (TypeError, AttributeError):
             raise PipeError(
                 f"{label_of(piece)}.resume_settings must return a dict of numbers, strings, booleans, None and lists "
@@ -74,6 +76,7 @@ def _optimizer_settings(optimizer: Any) -> Iterator[tuple[str, Any]]:
 
 def _simple(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
+        value = as_builtin(value) if is_config(value) else value
         several = isinstance(value, (tuple, list))
         items = [to_python(item) for item in (value if several else [value])] if key != "params" else [Tensor]
         if key != "param_names" and all(item is None or isinstance(item, (bool, int, float, str)) for item in items):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..base import keys
-from ..base.errors import CheckpointError, did_you_mean, warn
+from ..base.errors import CheckpointError, as_builtin, check_flag, did_you_mean, warn
 from ..base.keys import Manifest, State
 from ..base.modules import find_members, members, unwrap
 from ..base.tensors import describe
@@ -30,6 +30,9 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
     >>> torch.equal(trained.weight, model.weight)
     True
     """
+    best, stage = check_flag("best", best), as_builtin(stage)
+    if not isinstance(stage, str | None):
+        raise CheckpointError(f'stage must be the name of a stage, such as "train", not {stage!r}.')
     targets = {path: unwrap(member) for path, member in members(module) if isinstance(member, nn.Module)}
     if not targets:
         raise CheckpointError(f"load needs a module, or a tuple or dict of modules, not {describe(module)}.")

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..base import keys, search
+from ..base.errors import as_builtin, is_config
 from ..base.keys import Setting
 from ..base.modules import is_optimizer
 from ..base.tensors import to_python
@@ -152,6 +153,7 @@ def _rates(scheduler: Any, groups: list[dict[str, Any]], total: int | None) -> I
 
 def _settings(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """A change that comes too late for the steps that are tried, such as a milestone, shows here."""
+    state = as_builtin(state) if is_config(state) else state
     if isinstance(state, Counter):
         yield path, str(sorted(map(to_python, state.elements())))
     elif isinstance(state, (dict, list, tuple)):

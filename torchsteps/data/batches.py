@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..base.errors import PipeError, check_count
+from ..base.errors import PipeError, check_count, check_flag
 from ..base.ranks import Ranks
-from ..base.tensors import describe
+from ..base.tensors import describe, is_tensordict
 
 
 class Batches:
@@ -20,7 +20,7 @@ class Batches:
 
     Args:
         *tensors: Tensors of one length (a batch is a list), one tensor (a batch is a tensor), a dict of tensors
-            (a batch is a dict), or a ``TensorDataset``.
+            (a batch is a dict), a ``TensorDict`` with a batch size (a batch is one too), or a ``TensorDataset``.
         batch_size: The samples in a batch.
         shuffle: Whether each pass takes a new order.
         drop_last: Whether a short last batch is left out.
@@ -40,11 +40,18 @@ class Batches:
         generator: torch.Generator | None = None,
     ) -> None:
         self.batch_size = check_count("batch_size", batch_size)
-        self.shuffle, self.drop_last, self.generator = shuffle, drop_last, generator
+        self.shuffle, self.drop_last = check_flag("shuffle", shuffle), check_flag("drop_last", drop_last)
+        if not isinstance(generator, torch.Generator | None):
+            raise PipeError(f"generator must be one such as torch.Generator().manual_seed(0), not {generator!r}.")
+        self.generator = generator
         only = tensors[0] if len(tensors) == 1 else None
         self._names = list(only.keys()) if isinstance(only, Mapping) else None
         self._bare = isinstance(only, Tensor)
         given: Any = list(only.values()) if isinstance(only, Mapping) else tensors
+        whole: Any = only
+        self._whole = whole if is_tensordict(whole) and whole.batch_size else None
+        if self._whole is not None:
+            given = [leaf for leaf in whole.values(include_nested=True) if isinstance(leaf, Tensor)]
         if isinstance(only, TensorDataset):
             if not is_plain_tensor_dataset(only):
                 raise PipeError(
@@ -91,6 +98,8 @@ class Batches:
             self._order()  # A sampler with a generator of its own shuffles once more as it runs out.
 
     def _take(self, rows: Tensor) -> Any:
+        if self._whole is not None:
+            return self._whole[rows]
         parts = [tensor.index_select(0, rows) if self._one_device else tensor[rows] for tensor in self._tensors]
         if self._names is not None:
             return dict(zip(self._names, parts, strict=True))

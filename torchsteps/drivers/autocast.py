@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from ..base.errors import PipeError, check_choice
+from ..base.errors import PipeError, check_choice, check_count, check_options, refusing
 from ..core.context.place import Scope
 from ..core.engine.chains import Wire
 from ..core.engine.wiring import Wiring
@@ -49,7 +49,12 @@ class Autocast(AroundStep):
         check_choice("Autocast's dtype", dtype, (torch.bfloat16, torch.float16, torch.float32))
         if scaler and dtype is not torch.float16:
             raise PipeError(f"Only float16 has a gradient scaler, so {dtype} has no use for {', '.join(scaler)}.")
-        torch.amp.GradScaler("cpu", **scaler)  # type: ignore[attr-defined]  # A wrong option fails here.
+        kind = torch.amp.GradScaler  # type: ignore[attr-defined]
+        scaler = check_options(kind, scaler, first=1)
+        with refusing("The gradient scaler cannot work", "See the arguments of torch.amp.GradScaler"):
+            kind("cpu", **scaler).scale(torch.ones((), device="cpu"))
+        if "growth_interval" in scaler:
+            check_count("growth_interval", scaler["growth_interval"], least=0)
         self.dtype, self.scaler_options = dtype, scaler
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..base.errors import check_options, refusing
 from ..core.piece.slot import role
 from .autocast import AroundStep
 
@@ -29,12 +30,13 @@ class Compile(AroundStep):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self.options = options
+        self.options = check_options(torch.compile, options, first=1)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled step."""
         if "_compiled" not in vars(self):
-            vars(self)["_compiled"] = torch.compile(_new_entry(), **self.options)
+            with refusing(f"{self!r} cannot work", "See the arguments of torch.compile"):
+                vars(self)["_compiled"] = torch.compile(_new_entry(), **self.options)
         return vars(self)["_compiled"](self.body, *args, **kwargs)
 
     def setup(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..base.errors import PipeError, check_choice, check_count
+from ..base.errors import PipeError, check_choice, check_count, check_flag
 from ..core.context.context import running
 from ..core.context.place import Level, Scope
 from ..core.engine.chains import Wire
@@ -36,10 +36,10 @@ class Every(Composite):
 
     def __init__(self, n: int, piece: Pipeable, *, unit: str = "batch", first: bool = False) -> None:
         super().__init__()
-        if unit == "epoch":
+        if isinstance(unit, str) and unit == "epoch":
             raise PipeError("Every needs no unit for epochs: it counts them among the stages, and after Epoch.")
         check_choice("unit", unit, ("batch", "step"))
-        self.n, self.unit, self.first = check_count("Every's n", n), unit, bool(first)
+        self.n, self.unit, self.first = check_count("Every's n", n), unit, check_flag("first", first)
         self.piece: Piece = copy_for_pipe(to_piece(piece))
         kind = kind_of(self.piece)
         if kind in (Kind.DRIVER, Kind.RUN):

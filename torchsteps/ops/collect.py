@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import PipeError
-from ..base.tensors import is_array, map_leaves, named_items
+from ..base.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
 from ..core.piece.slot import role
@@ -32,8 +32,12 @@ class Collect(Accumulator):
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         super().__init__()
-        self.device = None if device is None else torch.device(device)
+        self.device = None if device is None else check_device("device", device)
         self._parts: list[tuple[Any, ...]] = []  # the turn, the value, and the samples if they may matter
+
+    def setup(self) -> None:
+        if self.device is not None:
+            available(self.device)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> None:
         """Keep a copy of one batch's output."""
@@ -47,7 +51,7 @@ class Collect(Accumulator):
         loop, is_arguments = running.run.loop, len(args) != 1 or bool(kwargs)
         inner = [*args, *kwargs.values()] if is_arguments else [value]
         size = [loop.samples] * any(joining.may_hold_samples(item, loop.samples) for item in inner)
-        value = self._moved(value, self.device, copy=True)
+        value = self._moved(_without_tensordicts(value), self.device, copy=True)
         self._parts.append((loop.batches_done, value, *size))
 
     def _moved(self, value: Any, device: torch.device | None, copy: bool = False) -> Any:
@@ -81,6 +85,19 @@ class Collect(Accumulator):
     def needs_format_2(self) -> bool:
         """:meta private:"""
         return any(len(part) > 2 for part in self._parts)
+
+
+def _without_tensordicts(value: Any) -> Any:
+    """They become dicts. One has a fixed length, and a ``state_dict`` for which a checkpoint would save it apart."""
+    if isinstance(value, (tuple, list)):
+        items = [_without_tensordicts(item) for item in value]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else rebuild(value, items)
+    if isinstance(value, Tensor) or (named := named_items(value)) is None:
+        return value
+    if is_tensordict(value):
+        return _plain(value)
+    changed = {key: _without_tensordicts(item) for key, item in named.items()}
+    return value if all(changed[key] is item for key, item in named.items()) else rebuild(value, changed)
 
 
 def _plain(value: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from ..base import keys
-from ..base.errors import check_choice, check_count, check_positive, warn
+from ..base.errors import check_choice, check_count, check_flag, check_positive, warn
 from ..base.tensors import local
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory
@@ -45,7 +45,7 @@ class EarlyStop(Op):
         super().__init__()
         check_choice("mode", mode, ("min", "max"))
         self.monitor, self.patience = watch.check_name("monitor", monitor), check_count("patience", patience)
-        self.mode, self.restore = mode, restore
+        self.mode, self.restore = str(mode), check_flag("restore", restore)
         self.min_delta = check_positive("min_delta", min_delta, or_zero=True)
         self.best: float | None = None
         self._waited = 0

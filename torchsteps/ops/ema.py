@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import nn
 
 from ..base import keys
-from ..base.errors import PipeError, check_count, check_positive
+from ..base.errors import PipeError, check_count, check_flag, check_positive
 from ..base.modules import members, parameters_of, takes_hooks, unwrap
 from ..base.tensors import describe, is_sharded
 from ..core.context.context import running
@@ -66,7 +66,8 @@ class EMA(Op):
             raise PipeError("EMA cannot copy a lazy module that has no weights yet. Call the model on one batch first.")
         if any(map(is_sharded, model.parameters())):
             raise PipeError("EMA cannot copy a sharded model, as torch does not copy those. Leave out fully_shard.")
-        self.decay, self.every, self.average_buffers = float(decay), check_count("every", every), buffers
+        self.decay, self.every = float(decay), check_count("every", every)
+        self.average_buffers = check_flag("buffers", buffers)
         self._source = _Source(unwrap(model))
         self.module = copy.deepcopy(self._source.model).requires_grad_(False).eval()
 
@@ -81,7 +82,7 @@ class EMA(Op):
 
     def train(self, mode: bool = True) -> Self:
         """The averaged model stays in eval mode."""
-        self.training = mode
+        self.training = check_flag("mode", mode)
         return self
 
     def update(self) -> None:

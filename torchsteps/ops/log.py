@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import check_choice
+from ..base.errors import PipeError, check_choice, check_count
 from ..base.text import format_value, format_values
 from ..core.piece.piece import Op
 from ..core.results.values import by_key
@@ -29,9 +29,12 @@ class Log(Op):
     def __init__(self, logger: logging.Logger | str = "torchsteps", level: int | str = logging.INFO) -> None:
         super().__init__()
         self.logger = logging.getLogger(logger) if isinstance(logger, str) else logger
+        if not all(hasattr(self.logger, name) for name in ("isEnabledFor", "log")):
+            raise PipeError(f"logger must be a logging.Logger or the name of one, not {logger!r}.")
         if isinstance(level, str):
             check_choice("level", level.upper(), logging.getLevelNamesMapping())
-        self.level = logging.getLevelNamesMapping()[level.upper()] if isinstance(level, str) else level
+            level = logging.getLevelNamesMapping()[level.upper()]
+        self.level = check_count("level", level, least=0)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> None:
         """Log the input. Nothing is read from the device unless the level is enabled."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.errors import PipeError, did_you_mean
+from ..base.errors import PipeError, as_builtin, did_you_mean
 from ..base.tensors import describe, is_scalar, named_items
 from ..core.context.context import running
 from ..core.piece.piece import Op
@@ -28,6 +28,7 @@ class Select(Op):
         super().__init__()
         if not keys and not named:
             raise PipeError('Select needs at least one position or name, as in Select(0) or Select("loss").')
+        keys, named = as_builtin(keys), as_builtin(named)
         for key in (*keys, *named.values()):
             if not isinstance(key, (int, str)):
                 raise PipeError(f"Select takes positions and names, one in each argument, not {key!r}.")
@@ -84,7 +85,7 @@ class Select(Op):
             raise PipeError(f"{self!r} finds no {key!r}. {did_you_mean(key, dict.fromkeys([*value, *declared]))}")
         if type(key) is int and hasattr(value, "to_tuple"):  # A Hugging Face output is a mapping and a tuple.
             return self._pick(value.to_tuple(), key)
-        raise PipeError(f"{self!r} finds no {key!r} in its input. {did_you_mean(key, value)}")
+        raise PipeError(f"{self!r} finds no {key!r} in its input. {did_you_mean(key, list(value.keys()))}")
 
     def extra_repr(self) -> str:
         return ", ".join([*map(repr, self.keys), *(f"{name}={key!r}" for name, key in self.named.items())])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
-from ..base.errors import PipeError, did_you_mean
+from ..base.errors import PipeError, as_builtin, check_flag, did_you_mean
 from ..base.tensors import to_python
 from ..core.context.place import Scope
 from ..core.engine.chains import Wire
@@ -67,6 +67,8 @@ class Pipeline(Composite):
             alone: Under a launcher, run in this process only, without the other ranks.
         """
         require_runnable(kind_of(self), self._pieces())
+        verbose, profile = check_flag("verbose", verbose), check_flag("profile", profile)
+        alone = check_flag("alone", alone)
         runner = Runner(self, epochs=epochs, observer=Display() if verbose else None, profile=profile, alone=alone)
         runner.execute()
         return runner.context.report()
@@ -97,7 +99,7 @@ class Pipeline(Composite):
         require_runnable(kind_of(self), self._pieces())
         if slot_of(self).runner is not None:
             raise PipeError("This pipeline is running. Check it before run(), or after.")
-        return dry_run(self, verbose, alone)
+        return dry_run(self, check_flag("verbose", verbose), check_flag("alone", alone))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the pieces. An iteration makes one pass and returns what it emits; a whole run, its report."""
@@ -134,7 +136,7 @@ class Pipeline(Composite):
     @overload
     def __getitem__(self, key: str | int) -> Any: ...
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, int):
+        if isinstance(key := as_builtin(key), int):
             return self._pieces()[key]
         if isinstance(key, type):
             for piece in all_pieces(self):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import CheckpointError
+from ..base.errors import CheckpointError, PipeError, as_builtin, is_config
 from ..base.keys import Tag
 
 _AS_IS = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
@@ -29,6 +29,11 @@ def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = T
         return value
     if isinstance(value, Tensor):
         return tensor(value)
+    if is_config(value):
+        try:
+            return encode(as_builtin(value), where, tensor)
+        except PipeError as error:
+            raise CheckpointError(f"{where} cannot be saved. {error}") from error
     if isinstance(value, Mapping):
         items = {}
         for key, item in value.items():
@@ -124,7 +129,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 def decode(value: Any, more: Mapping[str, Callable[[Any], Any]] | None = None) -> Any:
     """The value that :func:`encode` was given. Named tuples come back as tuples, unknown mappings as dicts.
 
-    ``more`` decodes the tags that the caller's ``tensor`` function made.
+    OmegaConf's lists come back as lists. ``more`` decodes the tags that the caller's ``tensor`` function made.
     """
     if type(value) is dict:
         if Tag.TYPE in value:

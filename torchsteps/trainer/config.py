@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from ..base.errors import PipeError, check_choice, check_count, check_positive
+from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive
 from ..changes.keeper import check_also, check_ignore
 from ..core.piece.piece import Op
 from ..ops.watch import check_name
@@ -20,6 +20,11 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": t
 
 _COUNTS = ("accumulate", "validate_every")
 _OPTIONAL_COUNTS = ("epochs", "log_every", "checkpoint_every", "keep", "patience")
+_FLAGS: dict[str, tuple[Any, ...]] = {
+    "resume": (True, False, "force"),
+    "reread": (None, True, False),
+    **dict.fromkeys(("restore_best", "set_epoch", "verbose"), (True, False)),
+}
 _OPTIONAL_AMOUNTS = ("clip_norm", "clip_value", "checkpoint_minutes")
 
 
@@ -89,13 +94,15 @@ class TrainConfig:
     set_epoch: bool = True
 
     def __post_init__(self) -> None:
+        for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also"}:  # That holds the user's objects.
+            object.__setattr__(self, name, as_builtin(getattr(self, name)))
         # Tuples, so that a list which the caller changes later cannot change the config.
-        several = isinstance(self.trackers, Iterable) and not isinstance(self.trackers, str)
-        object.__setattr__(self, "trackers", tuple(self.trackers) if several else (self.trackers,))
+        object.__setattr__(self, "trackers", tuple(as_list(self.trackers)))
         object.__setattr__(self, "callbacks", as_callbacks(self.callbacks))
         object.__setattr__(self, "checkpoint_also", check_also("checkpoint_also", self.checkpoint_also) or None)
-        object.__setattr__(self, "checkpoint_ignore", check_ignore("checkpoint_ignore", self.checkpoint_ignore))
-        if self.precision in tuple(PRECISIONS.values()):
+        ignore = check_ignore("checkpoint_ignore", as_list(self.checkpoint_ignore))
+        object.__setattr__(self, "checkpoint_ignore", ignore)
+        if isinstance(self.precision, torch.dtype) and self.precision in PRECISIONS.values():
             object.__setattr__(self, "precision", str(self.precision).removeprefix("torch."))
         self._check_values()
         self._check_together()
@@ -109,11 +116,8 @@ class TrainConfig:
         check_positive("min_delta", self.min_delta, or_zero=True)
         check_choice("precision", self.precision, tuple(PRECISIONS))
         check_choice("mode", self.mode, ("min", "max"))
-        check_choice("resume", self.resume, (True, False, "force"))
-        check_choice("restore_best", self.restore_best, (True, False))
-        check_choice("reread", self.reread, (None, True, False))
-        check_choice("set_epoch", self.set_epoch, (True, False))
-        check_choice("verbose", self.verbose, (True, False))
+        for name, choices in _FLAGS.items():
+            object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
         if self.watch is not None:
             check_name("watch", self.watch)
         if self.folder is not None and not (isinstance(self.folder, (str, os.PathLike)) and os.fspath(self.folder)):

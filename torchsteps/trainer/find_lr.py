@@ -77,7 +77,9 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
     """
     if check_positive("start", start) >= check_positive("end", end):
         raise PipeError(f"start must be below end, but they are {start!r} and {end!r}.")
-    check_count("steps", steps, least=2)
+    if math.isinf(end):
+        raise PipeError("end must be a finite learning rate, such as 10.")
+    start, end, steps = float(start), float(end), check_count("steps", steps, least=2)
     lrs = [start * (end / start) ** (step / (steps - 1)) for step in range(steps)]
     trial = pipe(*_training_pieces(stage), Epoch(None), _Raise(lrs))
     with undone(trial, "find_lr"):

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from .. import writers as trackers
 from ..base import keys, randomness
-from ..base.errors import CheckpointError, PipeError, warn
+from ..base.errors import CheckpointError, PipeError, as_builtin, refusing, warn
 from ..base.keys import File
 from ..checkpoint import folder as folders
 from ..checkpoint.checkpoint import Checkpoint
@@ -47,7 +47,7 @@ class _Held:
 _finished: dict[Path, _Run] = {}  # the runs that this process has finished, by their folders
 
 
-@role(same_on_ranks=(), only_observes=True)
+@role(seeds=True, same_on_ranks=(), only_observes=True)
 class ConfigHandler(Op):
     """Turns a config into the ops that follow ``Epoch``, and is the first of them.
 
@@ -75,7 +75,11 @@ class ConfigHandler(Op):
         super().__init__()
         if not isinstance(config, TrainConfig):
             raise PipeError(f"config must be a ts.TrainConfig, not {config!r}.")
-        self.config, self.facts = config, dict(facts or {})
+        if not isinstance(model, nn.Module | None) and not hasattr(model, "__weakref__"):
+            raise PipeError(f"model must be the nn.Module that is trained, or None, not {model!r}.")
+        with refusing("facts cannot be read", "Give a mapping of names to values"):
+            self.facts = {str(name): value for name, value in dict(() if facts is None else as_builtin(facts)).items()}
+        self.config = config
         self._held = _Held(model)
         self.folder = None if config.folder is None else self._choose_folder(Path(config.folder).expanduser(), model)
 
@@ -196,6 +200,7 @@ def _saved_seed(folder: Path) -> int | None:
 
 
 def _plain(value: Any) -> Any:
+    value = as_builtin(value)
     if isinstance(value, (tuple, list)):
         return [_plain(item) for item in value]
     if isinstance(value, Callback):

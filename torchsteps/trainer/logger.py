@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base.errors import PipeError, check_choice, check_count
+from ..base.errors import PipeError, as_list, check_choice, check_count
 from ..base.tensors import describe
 from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
@@ -77,7 +77,7 @@ class Logger(Op):
 
     def __init__(self, writers: Iterable[Piece] = (), callbacks: Iterable[Callback | Callable[..., Any]] = ()) -> None:
         super().__init__()
-        writers = [writers] if isinstance(writers, (Piece, str)) else list(writers)
+        writers = [writers] if isinstance(writers, Piece) else as_list(writers)
         for writer in writers:
             if not isinstance(writer, Op):
                 raise PipeError(f'A writer is an op such as ts.writers.CSV("log.csv"), not {describe(writer)}.')
@@ -173,8 +173,7 @@ class _Live:
 
 
 def as_callbacks(given: Any) -> tuple[Callback, ...]:
-    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return tuple(item if isinstance(item, Callback) else Callback(item) for item in several)
+    return tuple(item if isinstance(item, Callback) else Callback(item) for item in as_list(given))
 
 
 def _arguments(function: Callable[..., Any]) -> int:

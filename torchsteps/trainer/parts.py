@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..base import keys, launch
-from ..base.errors import PipeError, check_count, did_you_mean
+from ..base.errors import PipeError, as_builtin, check_count, did_you_mean
 from ..base.modules import is_metric
-from ..base.tensors import available, describe
+from ..base.tensors import available, check_device, describe
 from ..core.piece.piece import Piece
 from ..core.piece.slot import role
 from ..core.results.values import join
@@ -68,11 +68,7 @@ def choose_device(asked: torch.device | str | int | None) -> torch.device:
     if asked is None:
         best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         return available(launch.local_device() or best or torch.device("cpu"))
-    try:
-        device = torch.device(asked)
-    except (RuntimeError, TypeError) as error:
-        raise PipeError(f"torch_device must be a device such as 'cpu' or 'cuda:0', not {asked!r}: {error}") from error
-    own = launch.local_device()
+    device, own = check_device("torch_device", asked), launch.local_device()
     return available(own if own and device == torch.device(own.type) else device)
 
 
@@ -114,6 +110,7 @@ def metric_branches(metrics: Any) -> dict[str, Any]:
     """The loss and the metrics as branches, or none if there is only the loss, which an iteration reports itself."""
     if metrics is None:
         return {}
+    metrics = as_builtin(metrics)
     if is_metric(metrics, ("MetricCollection",)):
         metrics = {"": metrics}
     elif not isinstance(metrics, Mapping):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..base.errors import PipeError
 from ..base.tensors import as_scalar, describe, is_scalar, to_python
 
 BINS = 64
@@ -43,6 +44,8 @@ class Entry:
     """
 
     def __init__(self, values: Mapping[str, Any], epoch: int = 0, step: int = 0, index: int = 0) -> None:
+        if not hasattr(values, "items"):
+            raise PipeError(f"An Entry takes a mapping of names to values, not {describe(values)}.")
         self.epoch, self.step, self.index = epoch, step, index
         self.scalars: dict[str, float] = {}
         self.texts: dict[str, str] = {}

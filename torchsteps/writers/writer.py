@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ..base import randomness
-from ..base.errors import PipeError, require
+from ..base.errors import PipeError, as_builtin, require
 from ..base.tensors import describe, to_python
 from ..core.context.context import running
 from ..core.piece.piece import Op
@@ -59,7 +59,7 @@ class Writer(Op):
             )
         if type(self).write is Writer.write:
             raise PipeError(f"{type(self).__name__} has no write method. Subclass Writer and add write(self, entry).")
-        self.hyperparameters = {name: _plain(value) for name, value in flatten(hyperparameters or {})}
+        self.hyperparameters = {name: _plain(value) for name, value in flatten(as_builtin(hyperparameters) or {})}
 
     def open(self) -> int | None:
         """Open the log of the run ``self.context.run_id``. Any checkpoint is loaded by now.
@@ -113,7 +113,7 @@ class Writer(Op):
 
 
 def _plain(value: Any) -> Any:
-    value = to_python(value)
+    value = to_python(as_builtin(value))
     is_plain = type(value) in (bool, int, type(None)) or (type(value) is float and math.isfinite(value))
     return value if is_plain else str(value)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...base.errors import PipeError
+from ...base.errors import PipeError, check_flag
 from ...base.ranks import Ranks
 from ...progress import LoopProgress
 from ..results.report import Report
@@ -52,7 +52,7 @@ class Context:
     dry: bool = _on_run(lambda run: run, "is_silent")
 
     def __init__(self, root: "Pipeline | None" = None, state: RunState | None = None, ranks: Ranks | None = None):
-        self._run = ActiveRun(root, state or RunState(), ranks or Ranks())
+        self._run = ActiveRun(root, RunState() if state is None else state, Ranks() if ranks is None else ranks)
 
     @property
     def epoch(self) -> int:
@@ -143,6 +143,7 @@ class Context:
 
         ``run()`` then resumes from there, unless the stop is ``final``: such a run counts as finished.
         """
+        final = check_flag("final", final)
         if self._run.root is not None:
             self._run.stops.ask(Stop(str(reason), final))
 

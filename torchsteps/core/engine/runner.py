@@ -57,7 +57,7 @@ class Runner:
         if epochs is not None:
             if slot.kind is not Kind.RUN:
                 raise PipeError("This pipe has no Epoch, so run() makes one pass. For more, add | ts.Epoch(n).")
-            check_count("epochs", epochs)
+            epochs = check_count("epochs", epochs)
         self._epochs, self._observer, self._by_hand, self._fresh = epochs, observer, by_hand, slot.run_state is None
         self.context = Context(root, slot.run_state, ranks.Ranks() if alone else launch.join())
         self._run = run = self.context._run

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from ...base import search, torch_private
-from ...base.errors import PipeError
+from ...base.errors import PipeError, check_flag
 from ..context.context import Context, running
 from . import attached_state, copying
 from .slot import SLOT, ClassOnly, Kind, Slot, label_of, new_slot, role, slot_of
@@ -91,7 +91,7 @@ class Piece(nn.Module):
     @override
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """As in ``nn.Module``. A buffer may start as None, change its shape, and be None again."""
-        super().register_buffer(name, tensor, persistent)
+        super().register_buffer(name, tensor, check_flag("persistent", persistent))
         if tensor is None and name not in self._torchsteps.began_as_none:
             self._torchsteps.began_as_none += (name,)
 

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Literal
 
-from ...base.errors import require
+from ...base.errors import PipeError, check_flag, require
 from ...base.keys import Manifest, State
 from ...progress import LoopProgress
 from ...storage import store
@@ -74,6 +74,11 @@ class Report(table.Results):
         >>> [panel.get_title(loc="left") for panel in figure.axes]
         ['loss']
         """
+        log = check_flag("log", log)
+        if not all(isinstance(name, str) for name in names):
+            raise PipeError(f'plot takes names, one in each argument, as in plot("loss", "accuracy"), not {names!r}.')
+        if not isinstance(path, str | os.PathLike | None):
+            raise PipeError(f'path must name a file, such as "curves.png", not {path!r}.')
         require("matplotlib", "plot")
         from .plot import plot
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from ...base.errors import did_you_mean
+from ...base.errors import PipeError, check_flag, did_you_mean
 from ...base.tensors import as_scalar, is_scalar, to_python
 
 
@@ -98,7 +98,12 @@ class Record(Mapping[str, Any]):
     def __init__(
         self, values: Mapping[str, Any], epoch: int = 0, step: int = 0, ends_epoch: bool = True, index: int = 0
     ) -> None:
-        self._values = dict(values)
+        try:
+            self._values = dict(values)
+        except (TypeError, ValueError):
+            raise PipeError(f"A Record takes a mapping of names to values, not {values!r}.") from None
+        if type(ends_epoch) is not bool:
+            ends_epoch = check_flag("ends_epoch", ends_epoch)
         self.epoch, self.step, self.ends_epoch, self.index = epoch, step, ends_epoch, index
 
     def __getitem__(self, name: str) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from ...base import keys
-from ...base.errors import PipeError, check_choice, check_count, warn
+from ...base.errors import PipeError, as_builtin, check_choice, check_count, check_flag, check_takes, is_config, warn
 from ...base.keys import Setting
 from ...base.modules import find_members, members, unwrap
 from ...core.context.context import running
@@ -28,6 +28,7 @@ from .loading import END
 from .one_pass import Pass
 from .participants import Participants
 from .position import Position
+from .weighing import LossShare
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.
@@ -77,9 +78,13 @@ class Iteration(Driver):
     ) -> None:
         super().__init__()
         _check_arguments(module, data, batches, weight, progress)
-        check_choice("mode", mode, (None, "train", "eval"))
-        check_choice("reread", reread, (None, True, False))
-        check_choice("set_epoch", set_epoch, (True, False))
+        mode = check_choice("mode", mode, (None, "train", "eval"))
+        reread = check_choice("reread", reread, (None, True, False))
+        set_epoch = check_choice("set_epoch", set_epoch, (True, False))
+        seed_batches = check_flag("seed_batches", seed_batches)
+        sharded = None if sharded is None else check_flag("sharded", sharded)
+        if is_config(module) and not isinstance(module, Mapping):  # A list of modules, as Hydra builds it.
+            module = as_builtin(module)
         self.module: Any = module
         for found, member in find_members(module):
             if isinstance(member, nn.Module) and member is not module:
@@ -253,6 +258,10 @@ def _check_arguments(module: Any, data: Any, batches: Any, weight: Any, progress
         raise PipeError("With no data, Iteration must be told the length of a pass. Add batches=n.")
     if weight is not None and not callable(weight):
         raise PipeError(f"weight must be a function from a batch to a number, not {weight!r}.")
+    if weight is not None and not isinstance(weight, LossShare):
+        check_takes("weight", weight, "batch")
+    if inspection.is_factory(data):
+        check_takes("A function that makes the data", data)
     counting = progress if isinstance(progress, type) else type(progress)
     if progress is not None and not issubclass(counting, LoopProgress):
         raise PipeError(f"progress must be a ts.progress.LoopProgress or a subclass of it, not {progress!r}.")

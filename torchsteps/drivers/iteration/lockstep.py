@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...base import randomness, torch_private
+from ...base.errors import as_builtin
 from ...base.tensors import is_sharded
 from ...core.context.active_run import ActiveRun
 from ...core.engine.chains import Wire
@@ -60,8 +61,9 @@ class Lockstep:
             f"{key}={value!r} in its {type(optimizer).__name__}"
             for optimizer in participants.optimizers
             for group in optimizer.param_groups
-            for key, value in group.items()
-            if isinstance(value, (int, float, tuple))
+            for key, value in as_builtin(dict(group)).items()
+            if isinstance(value, (int, float, tuple, list)) and key not in ("params", "param_names")
+            if not isinstance(value, list) or all(isinstance(item, (int, float)) for item in value)
         ]
         cure = "They share their gradients, so give every rank the same settings."
         require_same("have different optimizers", run.ranks.gather(settings), cure)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...base import search
-from ...base.errors import PipeError, warn
+from ...base.errors import PipeError, as_builtin, warn
 from ...base.modules import parameters_of
 from ...base.tensors import describe
 from ...core.context.context import running
@@ -24,6 +24,7 @@ from ..iteration.participants import optimizers_of
 
 
 def as_optimizers(given: Any) -> list[Optimizer]:
+    given = as_builtin(given)
     optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
     for optimizer in optimizers or [given]:
         if isinstance(optimizer, type):

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
 from ...base import keys, torch_private
-from ...base.errors import PipeError, check_choice, check_count, check_positive
+from ...base.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
 from ...base.modules import TrainingWeights, parameters_of
 from ...base.tensors import detach
 from ...core.context.context import running
@@ -81,10 +81,9 @@ class Optimize(Updater):
         self.accumulate = check_count("accumulate", accumulate)
         self.clip_norm = None if clip_norm is None else check_positive("clip_norm", clip_norm)
         self.clip_value = None if clip_value is None else check_positive("clip_value", clip_value)
-        self.log = (log,) if isinstance(log, str) else tuple(log)
-        for name in self.log:
-            check_choice("A name in log", name, ("lr", "grad_norm"))
-        self.closure = any(map(checks.needs_closure, self.optimizers)) if closure is None else closure
+        self.log = tuple(check_choice("A name in log", name, ("lr", "grad_norm")) for name in as_list(log))
+        needs_closure = any(map(checks.needs_closure, self.optimizers))
+        self.closure = needs_closure if closure is None else check_flag("closure", closure)
         if self.closure:
             checks.allow_closure(self.optimizers, self.accumulate)
         self.schedulers = as_schedulers(scheduler, self.optimizers)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ...base import keys
-from ...base.errors import PipeError, warn
+from ...base.errors import PipeError, as_builtin, refusing, warn
 from ...core.context.context import running
 from ..run_length import unknown_length
 from . import scheduler_calls as calls
@@ -91,13 +91,16 @@ class PlannedScheduler:
 
 
 def as_schedulers(given: Any, optimizers: list[Optimizer]) -> list[Any]:
+    given = as_builtin(given)
     if isinstance(given, type):
         raise PipeError(
             f"scheduler is the class {given.__name__}. Pass an instance, or a function such as "
             f"`lambda optimizer, total_steps: {given.__name__}(optimizer, ...)`."
         )
     if callable(given) and not hasattr(given, "step"):
-        if calls.length_argument(given) is not None:
+        with refusing(f"{given!r} cannot build a scheduler", "Pass `lambda optimizer, total_steps: ...`"):
+            needs_length = calls.length_argument(given) is not None
+        if needs_length:
             return [PlannedScheduler(given, optimizer) for optimizer in optimizers]
         given = [calls.build(given, optimizer, None) for optimizer in optimizers]
     if given is None:

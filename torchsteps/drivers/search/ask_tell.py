@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...base import keys, randomness
-from ...base.errors import PipeError, check_count, check_positive, require, warn
+from ...base.errors import PipeError, check_count, check_positive, check_takes, refusing, require, warn
 from ...base.modules import parameters_of
 from .base import Closure, Searcher, as_real
 
@@ -57,6 +57,7 @@ class AskTell(Searcher):
                 f"AskTell takes a function (start, seed) that builds the optimizer, not a {type(make).__name__}: "
                 "a resume has to build it again."
             )
+        check_takes("make", make, "start", "seed")
         self.make = make
         self._begin(params, {}, candidates, seed)
 
@@ -192,7 +193,8 @@ class Nevergrad(AskTell):
         }
         self._begin(params, settings, candidates, seed)
         # Some algorithms need a further package, and say so only when they are asked.
-        with self._apart("trial"):
+        cure = 'Give a name such as "CMA", or a configured optimizer of nevergrad.families'
+        with self._apart("trial"), refusing(f"The algorithm {algorithm!r} cannot work", cure):
             trial = self._build(torch.zeros(4, dtype=torch.float64, device="cpu").numpy(), 0, None)
             trial.tell(trial.ask(), 0.0)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...base import keys, randomness
-from ...base.errors import PipeError, check_count
+from ...base.errors import PipeError, check_count, refusing
 from ...base.modules import parameters_of
 from ...base.tensors import is_sharded
 
@@ -28,7 +28,8 @@ class Searcher(Optimizer):
     def __init__(self, params: Any, settings: dict[str, Any], seed: int | None) -> None:
         if isinstance(params, (torch.nn.Module, str)):
             raise PipeError(f"{type(self).__name__} takes the parameters first. Write model.parameters().")
-        super().__init__(params, settings)
+        with refusing(f"{type(self).__name__} cannot take these parameters", "Write model.parameters()"):
+            super().__init__(params, settings)
         self.seed = None if seed is None else check_count("seed", seed, least=0)
         self.planned_steps: int | None = None
         if any(map(is_sharded, parameters_of([self]))):
