@@ -86,6 +86,7 @@ class Stage:
 
     EPOCH, BEFORE_FIRST_EPOCH, NESTED = "epoch", "first", "aside"
     NAMED, VALUE, NOTHING = "named", "value", "nothing"
+    LOST = "{}\n\0lost"  # beside a result: the names of its values that could not be saved
 
 
 # State is named after the class of its piece and the attribute that holds it. Public classes and attributes never
@@ -145,4 +146,5 @@ LOG_ROW = Fields(LOG_RECORD, "epoch", "step")
 LOG_LABEL = Fields(LOG_RUN_ID, "hyperparameters")
 MLFLOW_RUN_TAG, MLFLOW_SENT_TAG = "torchsteps.run_id", "torchsteps.sent"
 MLFLOW_SENT = Fields("before", "after", "proof")
+WANDB_PLACE = Fields("torchsteps/run_id", "torchsteps/record", "torchsteps/epoch", "torchsteps/step")
 WANDB_JOURNAL, WANDB_ROW = "torchsteps-{}.jsonl", Fields("index", "epoch", "step", "texts", "histograms", "images")

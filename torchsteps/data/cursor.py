@@ -91,7 +91,7 @@ class DataCursor:
 
     def sharing(self, ranks: Ranks) -> Ranks:
         """The ranks among which we share the data out."""
-        done = parts.is_shared_out(self._source) if self.sharded is None else self.sharded
+        done = parts.is_shared_out(self._source, ranks.size) if self.sharded is None else self.sharded
         return Ranks() if done or self.data is None else ranks
 
     def whole_cycle(self, ranks: Ranks) -> int | None:

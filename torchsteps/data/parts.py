@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, Sampler
 
 from ..base import keys, randomness, search
 from .batches import Batches
 
 _PARTS = ("dataset", "datasets", "sampler", "batch_sampler", "collate_fn", "transform", "transforms", "loader")
+_SHARES = (("num_replicas", "rank"), ("num_processes", "process_index"))
 _COUNTERS = ("epoch", "current_epoch", "seed")
 
 
@@ -37,9 +38,18 @@ def _name(found: search.Found) -> str:
     return f"{keys.DATA}.{found.name('.')}".rstrip(".")
 
 
-def is_shared_out(source: Any) -> bool:
-    """Whether the user has already given each rank its own data."""
-    return any(isinstance(part, DistributedSampler) for _, part in parts_of(source))
+def is_shared_out(source: Any, ranks: int = 1) -> bool:
+    """Whether the user has already given each rank its own data. To share it out again would drop most of it."""
+    if any(isinstance(part, DistributedSampler) for _, part in parts_of(source)):
+        return True
+    return ranks > 1 and any(_takes_a_share(found.thing, ranks) for found in search.search(source, _is_not_samples))
+
+
+def _takes_a_share(thing: Any, ranks: int) -> bool:
+    """Other libraries' distributed samplers, such as timm's and Accelerate's, do not derive from torch's."""
+    own = search.attributes(thing) if isinstance(thing, Sampler) else {}
+    counts = (own.get(count) for count, number in _SHARES if number in own)
+    return any(type(count) is int and count == ranks for count in counts)
 
 
 def tell_epoch(source: Any, epoch: int) -> None:

@@ -70,7 +70,7 @@ class StopOnNaN(Op):
         value = args[0] if args else kwargs
         if isinstance(value, Outputs):
             for name, output in value.items() if self.context.weight else ():
-                if is_scalar(loss := loss_of(output)):
+                if is_scalar(loss := as_scalar(loss_of(output))):
                     self._check(f"the loss of {name!r}", loss.detach() if isinstance(loss, Tensor) else loss)
             return None
         if isinstance(value, (Record, Named)):

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...base.errors import warn
+from ...base.keys import Stage
 from ..results.state import RunState
 
 
@@ -23,6 +25,12 @@ class FinishedStages:
                 value = call()
                 self.forget_inner()
                 results[key] = value
+            elif lost := results.pop(Stage.LOST.format(key), None):
+                warn(
+                    f"The stage {name!r} had finished before this resume, and its {', '.join(map(repr, lost))} could "
+                    "not be saved, so this epoch's record lacks that. To keep it, return tensors, arrays, numbers or "
+                    "text from the stage, and make any figure or object from those after Epoch."
+                )
             return results[key]
         finally:
             self._key = outer

@@ -1,7 +1,7 @@
 """What the engine knows of a piece. All of it is in one attribute, so that none of it can clash with a user's."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ class Slot:
     makes: Kind | None = None  # for a driver: a stage or a run, or with None what it takes
     arranges: bool = False  # it only arranges other pieces
     accumulates: bool = False
+    seeds: bool = False  # it seeds a new run
     weighs: bool = False  # it goes by the weight of each batch
     must_report: bool = False  # it is a mistake if no batch of a whole run reaches this accumulator
     goes_first: bool = False  # it is set up first, and names what it holds first
@@ -117,6 +118,6 @@ def _run_only(cls: type) -> frozenset[str]:
     names = set()
     for base in cls.__mro__:
         listed = vars(base).get("run_only", ())
-        for name in [listed] if isinstance(listed, str) else listed if isinstance(listed, (tuple, list, set)) else ():
+        for name in [listed] if isinstance(listed, str) else listed if isinstance(listed, Collection) else ():
             names.add(f"_{base.__name__.lstrip('_')}{name}" if name.startswith("__") else name)
     return frozenset(names)

@@ -62,6 +62,9 @@ class RunState:
     def state_dict(self, with_values: bool = True) -> dict[str, Any]:
         clock = self.run_id, self.seed, self.epoch, self.step, self.step_at_epoch, self.has_begun, self.ended
         stages = {key: _pack(value) for key, value in self.finished_stages.items()}
+        for key, value in self.finished_stages.items():
+            if lost := _left_out(value, *stages[key]):
+                stages[keys.Stage.LOST.format(key)] = _pack(lost)
         return keys.RUN.pack(*clock, self.history.state_dict(with_values), stages, plain.encode(self.random))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -78,6 +81,12 @@ def _pack(value: Any) -> tuple[str, Any]:
     if isinstance(value, Named):
         return keys.Stage.NAMED, plain.encode({name: item for name, item in value.items() if plain.is_plain(item)})
     return (keys.Stage.VALUE, plain.encode(value)) if plain.is_plain(value) else (keys.Stage.NOTHING, None)
+
+
+def _left_out(value: Any, kind: str, saved: Any) -> list[str]:
+    if isinstance(value, Named):
+        return [name for name in value if name not in saved and not plain.is_plain(value[name])]
+    return ["value"] if kind == keys.Stage.NOTHING and value is not NOTHING else []
 
 
 def _unpack(kind: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...base import search
 from ...base.errors import PipeError
 from ...base.modules import find_members, is_metric, is_optimizer, members, parameters_of, takes_hooks
 from ...base.tensors import available
@@ -63,8 +64,10 @@ class Participants:
         distant = {name: item for step in self.steps for name, item in optimizers_of(step, near=False).items()}
         others = {name: item for name, item in distant.items() if self.has_gradients and item not in self.optimizers}
         for name, optimizer in {**others, **self.user_optimizers}.items():
-            if takes_hooks(optimizer):
-                cleanup.enter_context(optimizer.register_step_post_hook(functools.partial(count, name)))
+            # A wrapper that takes no hooks steps the optimizer inside it.
+            inside = [item for item in search.attributes(optimizer).values() if isinstance(item, Optimizer)]
+            if (hooked := next(filter(takes_hooks, [optimizer, *inside]), None)) is not None:
+                cleanup.enter_context(hooked.register_step_post_hook(functools.partial(count, name)))
 
     def modules(self) -> tuple[list[nn.Module], list[nn.Module]]:
         """The iteration's modules and those that its steps hold; and apart from them, the bystanders.
