@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..base import keys
-from ..base.errors import PipeError
+from ..base.errors import PipeError, as_builtin
 from .entry import Entry
 from .writer import Writer, check_text, need
 
@@ -31,7 +31,7 @@ class MLflow(Writer):
     """Writes numbers as metrics, hyperparameters as parameters, and text, images and histograms as artifacts.
 
     Needs the ``mlflow`` extra. The run is found again by its tag ``torchsteps.run_id``; MLflow's active run is left
-    alone.
+    alone, and becomes its parent.
 
     Args:
         experiment: Its name; it is made if need be. The default is ``$MLFLOW_EXPERIMENT_NAME`` or ``"torchsteps"``.
@@ -48,6 +48,7 @@ class MLflow(Writer):
 
     run_only = ("_link",)
     _link: _Link
+    _parent: str | None = None
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class MLflow(Writer):
         self.tracking_uri = check_text("tracking_uri", tracking_uri)
         if not isinstance(tags, Mapping | None):
             raise PipeError(f"tags must be a mapping of names to values, not {tags!r}.")
-        self.tags = {_legal(str(key)): str(value) for key, value in (tags or {}).items()}
+        self.tags = {_legal(str(key)): str(value) for key, value in (as_builtin(tags) or {}).items()}
         need("mlflow", "mlflow", "PIL")
 
     def extra_repr(self) -> str:
@@ -76,6 +77,15 @@ class MLflow(Writer):
         uri = self.tracking_uri or mlflow.get_tracking_uri()
         return uri.startswith("databricks") or ("://" in uri and not uri.startswith(("file:", "sqlite:")))
 
+    def setup(self) -> None:
+        """Note the run that the script or ``mlflow run`` has started. Only this thread can see it."""
+        import mlflow
+
+        active = mlflow.active_run()
+        parent = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
+        self._parent = parent if self.tracking_uri in (None, mlflow.get_tracking_uri() if parent else None) else None
+        super().setup()
+
     def open(self) -> int:
         """Find this run in the store, or make it."""
         from mlflow import MlflowClient
@@ -86,7 +96,8 @@ class MLflow(Writer):
             run = found[0]
             client.update_run(run.info.run_id, status="RUNNING")
         else:
-            run = client.create_run(experiment, tags={**self.tags, keys.MLFLOW_RUN_TAG: run_id}, run_name=self.name)
+            tags = ({"mlflow.parentRunId": self._parent} if self._parent else {}) | self.tags
+            run = client.create_run(experiment, tags={**tags, keys.MLFLOW_RUN_TAG: run_id}, run_name=self.name)
         self._link = _Link(client, run.info.run_id, _sent(client, run))
         self._write_hyperparameters(run.data.params)
         return self._link.sent

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..base import keys
-from ..base.errors import PipeError, check_choice, did_you_mean
+from ..base.errors import PipeError, check_choice, check_options, did_you_mean
 from .entry import Entry
 from .wandb_files import Journal, steps
+from .wandb_shared import SharedRun
 from .writer import Writer, check_path, check_text, need, unreserved
 
 _OURS = ("config", "dir", "fork_from", "id", "reinit", "resume", "resume_from")
@@ -21,6 +22,8 @@ class WandB(Writer):
 
     Needs the ``wandb`` extra. The W&B run has the id ``context.run_id``. Its own ``_step`` is the record's number,
     and the charts run over ``step``, the optimizer's.
+
+    If the script has opened a run with ``wandb.init``, as in a sweep, the writer logs to that one and leaves it open.
 
     Args:
         project: The project. The default is W&B's own.
@@ -36,9 +39,10 @@ class WandB(Writer):
     WandB('digits')
     """
 
-    run_only = ("_tracker", "_journal")
+    run_only = ("_tracker", "_journal", "_shared")
     _tracker: Any
     _journal: Journal | None = None
+    _shared: SharedRun | None = None
 
     def __init__(
         self,
@@ -53,41 +57,62 @@ class WandB(Writer):
         super().__init__(hyperparameters=hyperparameters)
         self.project, self.name = check_text("project", project), check_text("name", name)
         self.folder = None if folder is None else check_path("folder", folder)
-        check_choice("mode", mode, ("online", "offline", "disabled", None))
-        self.mode, self.options = mode, options
+        self.mode = check_choice("mode", mode, ("online", "offline", "disabled", None))
         need("wandb", "wandb", "PIL")
-        _check_options(options)
+        self.options = _check_options(options)
 
     def extra_repr(self) -> str:
         return repr(self.project) if self.project else ""
 
     def has_server(self) -> bool:
         """:meta private:"""
-        return (self.mode or os.environ.get("WANDB_MODE")) not in ("offline", "dryrun", "disabled")
+        is_online = (self.mode or os.environ.get("WANDB_MODE")) not in ("offline", "dryrun", "disabled")
+        return is_online and self._run_to_join() is None  # That is connected, and our rows must keep their turn in it.
+
+    def _run_to_join(self) -> Any:
+        import wandb
+
+        run = wandb.run
+        if run is None or self.mode == "disabled":
+            return None
+        if _is_trial():  # It can have no second run.
+            return run
+        mode = "disabled" if run.disabled else "offline" if run.offline else "online"
+        asked = (self.project, run.project), (self.options.get("entity"), run.entity), (self.mode, mode)
+        return run if all(ours in (None, theirs) for ours, theirs in asked) else None
 
     def open(self) -> int | None:
-        """Start or resume the W&B run."""
+        """Join the script's W&B run, or else start or resume one."""
+        run_id, joined = self.context.run_id, self._run_to_join()
+        run = self._start() if joined is None else joined
+        if run.disabled:
+            return None
+        home = Path(run.dir).parents[1]
+        if joined is not None:
+            run.config.setdefaults(self.hyperparameters)
+        if run.id != run_id or joined is not None:
+            self._shared = SharedRun(run, run_id, is_joined=joined is not None)
+            held = self._shared.held()
+        else:
+            run.define_metric("step", hidden=True)
+            run.define_metric("*", step_metric="step")
+            # With no server to ask, only the files of the earlier starts know how far they came.
+            paths = home.glob(f"offline-run-*/run-{run_id}.wandb")
+            held = max((step + 1 for path in paths for step in steps(path)), default=0) if run.offline else run.step
+        self._journal = Journal(home / keys.WANDB_JOURNAL.format(run_id), range(held, self.context.records))
+        return held
+
+    def _start(self) -> Any:
         import wandb
 
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
-        run_id = self.context.run_id
         options: dict[str, Any] = {"project": self.project, "name": self.name, "mode": self.mode, **self.options}
-        self._tracker = run = wandb.init(
-            id=run_id, resume="allow", reinit="create_new", dir=self.folder, config=self.hyperparameters, **options
+        options |= {"project": None, "entity": None} if _is_trial() else {"id": self.context.run_id}
+        self._tracker = wandb.init(
+            resume="allow", reinit="create_new", dir=self.folder, config=self.hyperparameters, **options
         )
-        if run.disabled:
-            return None
-        run.define_metric("step", hidden=True)
-        run.define_metric("*", step_metric="step")
-        home = Path(run.dir).parents[1]
-        if run.offline:  # With no server to ask, only the files of the earlier starts know how far they came.
-            paths = home.glob(f"offline-run-*/run-{run_id}.wandb")
-            held = max((step + 1 for path in paths for step in steps(path)), default=0)
-        else:
-            held = run.step
-        self._journal = Journal(home / keys.WANDB_JOURNAL.format(run_id), range(held, self.context.records))
-        return held
+        return self._tracker
 
     def write(self, entry: Entry) -> None:
         """Add a row to the run's history."""
@@ -108,8 +133,10 @@ class WandB(Writer):
             self._log({}, lost)
 
     def close(self) -> None:
-        """Finish the W&B run."""
-        run, journal = (vars(self).pop(name, None) for name in ("_tracker", "_journal"))
+        """Finish the W&B run, unless it is the script's."""
+        run, journal, shared = (vars(self).pop(name, None) for name in ("_tracker", "_journal", "_shared"))
+        if shared:
+            shared.leave()
         if run:
             run.finish(exit_code=int(self.context.error is not None))
         if journal:
@@ -125,12 +152,19 @@ class WandB(Writer):
             **{name: wandb.Image(image) for name, image in entry.images.items()},
             **{name: wandb.Histogram(np_histogram=pair) for name, pair in bars.items()},
         }
-        if values:
-            row = {unreserved(name): value for name, value in values.items()}
+        row = {unreserved(name): value for name, value in values.items()}
+        if row and self._shared:
+            self._shared.log(row, entry)
+        elif row:
             self._tracker.log({"epoch": entry.epoch, "step": entry.step, **row}, step=entry.index, commit=True)
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
+def _is_trial() -> bool:
+    """Whether an agent has chosen the run's id and project, for a sweep or a launch."""
+    return bool(os.environ.get("WANDB_SWEEP_ID")) or os.environ.get("WANDB_LAUNCH", "").lower() in ("true", "1")
+
+
+def _check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     import wandb
 
     known = [name for name in inspect.signature(wandb.init).parameters if name not in _OURS]
@@ -142,3 +176,4 @@ def _check_options(options: Mapping[str, Any]) -> None:
             )
         if name not in known:
             raise PipeError(f"wandb.init has no argument {name!r}. {did_you_mean(name, known)}")
+    return check_options(wandb.init, options)

@@ -6,7 +6,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -57,12 +57,23 @@ class Journal:
 
 def steps(path: Path) -> Iterator[int]:
     """The ``_step`` of each row of history in an offline run's file."""
+    return (row.step.num for row in _rows(path))
+
+
+def values_of(path: Path, names: Container[str]) -> Iterator[dict[str, Any]]:
+    """What each row of history in an offline run's file has under these names."""
+    for row in _rows(path):
+        items = ((item.key or ".".join(item.nested_key), item.value_json) for item in row.item)
+        yield {name: json.loads(text) for name, text in items if name in names}
+
+
+def _rows(path: Path) -> Iterator[Any]:
     from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     for data in _messages(path):
         record = Record.FromString(data)
         if record.HasField("history"):
-            yield record.history.step.num
+            yield record.history
 
 
 def _messages(path: Path) -> Iterator[bytes]:
