@@ -1,5 +1,6 @@
 """Putting a checkpoint's state back into a pipeline, once it is known to fit."""
 
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ..storage.devices import Devices
 from . import experiment, forms, schedules, weights
 from .snapshot import parameter_names
 
+_TRAINERS_LOSS = re.compile(rf"(^|/)({keys.Piece.TRAIN_STEP}|{keys.Piece.SEARCH_STEP})/criterion:")
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
 
 
@@ -66,6 +68,17 @@ class Resume:
             if not self._misfits[name]
         }
 
+    def with_new_losses(self) -> list[str]:
+        """The optimizers that now also train a ``Trainer``'s loss function, which release 0.1.0 left as it was."""
+        inventory, found = self._inventory, []
+        names = {id(tensor): name for name, tensor in inventory.tensors().items()}
+        for name, optimizer in inventory.optimizers.items() if Manifest.SEED not in self._saved.manifest else ():
+            live = [key for group in parameter_names(optimizer, names) for key in group]
+            saved = [key for group in self.state[State.PARAMETERS].get(name, []) for key in group]
+            if live != saved == [key for key in live if not _TRAINERS_LOSS.search(key)]:
+                found.append(name)
+        return found
+
     def _unknown(self) -> list[str]:
         known = {*self._inventory.modules, *self._inventory.objects, *self.state[State.METRICS]}
         return sorted(name for name in self._held - known if not self._keeper.tracker.is_ignored(name))
@@ -85,7 +98,8 @@ class Resume:
             )
         names = {id(tensor): name for name, tensor in inventory.tensors().items()}
         for name, optimizer in inventory.optimizers.items() if not changes and not any(found.values()) else ():
-            found[name] = _optimizer_misfits(optimizer, state[State.PARAMETERS].get(name, []), names)
+            if name not in self.with_new_losses():
+                found[name] = _optimizer_misfits(optimizer, state[State.PARAMETERS].get(name, []), names)
         changed = {name for name, _ in changes}
         return [
             f"{name}: {line}" for name, lines in found.items() if name not in changed for line in lines
