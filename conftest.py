@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+# A device changes all that a process does, so tests/devices/test_devices.py starts one for each.
+collect_ignore = [] if "TORCHSTEPS_DEVICE" in os.environ else ["tests/devices/on_device"]
 torch.set_num_threads(1)
 os.environ.update(
     DO_NOT_TRACK="true",

@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchsteps as ts
+from tests.devices.chosen import DEVICE
 
 
 class Learn(ts.steps.Train):
@@ -55,7 +56,7 @@ def classifier():
 def dataset(samples=22, seed=1):
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.randn(samples, 4, generator=generator)
-    return TensorDataset(inputs, torch.randint(3, (samples,), generator=generator))
+    return TensorDataset(inputs.to(DEVICE), torch.randint(3, (samples,), generator=generator).to(DEVICE))
 
 
 def loader(samples=22, batch_size=4, **options):
@@ -67,7 +68,7 @@ class Kit:
 
     def __init__(self, make_model=classifier, make_optimizer=None, data=None):
         ts.seed(0)
-        self.model = make_model()
+        self.model = make_model().to(DEVICE)
         self.optimizer = (make_optimizer or (lambda p: torch.optim.Adam(p, lr=0.01)))(self.model.parameters())
         self.criterion = nn.CrossEntropyLoss()
         self.data = loader(shuffle=True) if data is None else data
@@ -89,7 +90,7 @@ def linear():
 
 
 def quiet(pipe, **options):
-    return pipe.run(verbose=False, **options)
+    return pipe.run(verbose=DEVICE.type != "cpu", **options)  # The display has more to do on a device.
 
 
 def weights(*modules):

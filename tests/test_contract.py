@@ -13,6 +13,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import torchsteps as ts
 from tests.common import Check, Kit, Learn, StopAt, assert_same, quiet, weights
+from tests.devices.chosen import IS_LIKE_MPS, IS_STANDIN
 
 
 def cosine(optimizer, total):
@@ -129,7 +130,10 @@ def test_it_prints_in_one_line_without_the_model(case):
     assert "Dropout" not in run._repr_html_()
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))], ids=["copy", "pickle"])
+CLONES = {"copy": copy.deepcopy} | ({} if IS_STANDIN else {"pickle": lambda run: pickle.loads(pickle.dumps(run))})
+
+
+@pytest.mark.parametrize("clone", CLONES.values(), ids=CLONES)
 @pytest.mark.parametrize("stop", [0, 4], ids=["new", "midway"])
 @pytest.mark.filterwarnings("ignore:Seems like")  # torch says so of any scheduler that was copied.
 def test_a_copy_gives_the_same_run(case, clone, stop):
@@ -152,11 +156,11 @@ def test_its_state_dict_carries_a_run_over(case):
 
 
 def test_to(case):
-    run = case.build()
+    run, dtype = case.build(), torch.bfloat16 if IS_LIKE_MPS else torch.float64
     for rows in (case.kit.data.dataset, case.kit.held_out.dataset):
-        rows.tensors = rows.tensors[0].double(), rows.tensors[1]
-    assert run.to(torch.float64) is run and quiet(run).state_loss_map
-    assert case.kit.model[0].weight.dtype is torch.float64
+        rows.tensors = rows.tensors[0].to(dtype), rows.tensors[1]
+    assert run.to(dtype) is run and quiet(run).state_loss_map
+    assert case.kit.model[0].weight.dtype is dtype
 
 
 def test_forward_hooks_run_and_change_nothing(case):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .base.errors import PipeError, as_builtin, check_count, check_options, refusing
+from .base.hardware.devices import FUSED_DTYPES
 from .base.modules import parameters_of
 from .drivers.search.ask_tell import Nevergrad
 from .drivers.search.spsa import SPSA
@@ -16,10 +17,6 @@ from .drivers.search.spsa import SPSA
 __all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Descent", "GradientFree", "Torch"]
 
 _FUSED_KINDS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
-_FUSED_DTYPES = {
-    "cpu": (torch.float32, torch.float64),
-    "cuda": (torch.float32, torch.float64, torch.float16, torch.bfloat16),
-}
 
 
 class Descent:
@@ -158,12 +155,12 @@ def _can_fuse(optimizer: Optimizer) -> bool:
     for group in optimizer.param_groups:
         if group["fused"] is not None or group["foreach"] is not None or group["differentiable"]:
             return False
-    devices = ("cpu",) if isinstance(optimizer, torch.optim.Adagrad) else _FUSED_DTYPES
+    devices = ("cpu",) if isinstance(optimizer, torch.optim.Adagrad) else FUSED_DTYPES
     return all(
         type(parameter) in (nn.Parameter, Tensor)
         and parameter.layout is torch.strided
         and parameter.device.type in devices
-        and parameter.dtype in _FUSED_DTYPES[parameter.device.type]
+        and parameter.dtype in FUSED_DTYPES[parameter.device.type]
         and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))
         for parameter in parameters_of([optimizer])
     )

@@ -11,8 +11,14 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import torchsteps as ts
 from tests.common import Kit, StopAt, assert_same, classifier, linear, loader, quiet, train_step, weights
+from tests.devices.chosen import DEVICE, IS_LIKE_MPS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def as_summed(means):
+    """A device sums in another order, and perhaps in float32."""
+    return means if DEVICE.type == "cpu" else pytest.approx(means, rel=1e-6 if IS_LIKE_MPS else 1e-12)
 
 
 def validate(kit):
@@ -53,8 +59,8 @@ def test_classifier():
 
     assert_same((weights(kit.model), torch.get_rng_state()), (weights(plain.model), random_state))
     assert dict(report.state_loss_map) == dict(enumerate(losses, 1))
-    assert report.history["train/loss"] == means
-    assert report.history["valid/loss"] == [loss for loss, _ in validations]
+    assert report.history["train/loss"] == as_summed(means)
+    assert report.history["valid/loss"] == as_summed([loss for loss, _ in validations])
     assert report.history["valid/accuracy"] == pytest.approx([accuracy for _, accuracy in validations])
     assert (report.seed, report.stop_reason, report.resumed_from) == (0, None, None)
     assert {type(value) for value in report.last.values()} == {float}
@@ -109,8 +115,9 @@ class Gan:
         ts.seed(0)
         self.g = nn.Sequential(nn.ConvTranspose2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 1, 1), nn.Tanh())
         self.d = nn.Sequential(nn.Conv2d(1, 3, 1), norm(3), nn.LeakyReLU(0.2), nn.Conv2d(3, 1, 2), nn.Flatten())
+        self.g.to(DEVICE), self.d.to(DEVICE)
         self.g_opt, self.d_opt = (torch.optim.Adam(net.parameters(), 0.01, (0.5, 0.9)) for net in (self.g, self.d))
-        self.data = torch.utils.data.DataLoader(torch.randn(28, 1, 2, 2), 4, shuffle=True)
+        self.data = torch.utils.data.DataLoader(torch.randn(28, 1, 2, 2).to(DEVICE), 4, shuffle=True)
 
     def weights(self):
         return weights(self.g, self.d)
@@ -121,7 +128,7 @@ def bce(logits, target):
 
 
 def noise(real):
-    return torch.randn(len(real), 2, 1, 1)
+    return torch.randn(len(real), 2, 1, 1, device=DEVICE)
 
 
 def discriminate(nets, real):
@@ -137,7 +144,7 @@ def forge(nets, real):
 def criticise(nets, real):
     g, d = nets
     fake = g(noise(real))  # Not detached: its gradient must not reach the generator's update.
-    mixed = torch.lerp(real, fake.detach(), torch.rand(len(real), 1, 1, 1)).requires_grad_()
+    mixed = torch.lerp(real, fake.detach(), torch.rand(len(real), 1, 1, 1, device=DEVICE)).requires_grad_()
     (slope,) = torch.autograd.grad(d(mixed).sum(), mixed, create_graph=True)
     return d(fake).mean() - d(real).mean() + 10 * (slope.flatten(1).norm(dim=1) - 1).square().mean()
 
@@ -219,10 +226,10 @@ def test_distillation_leaves_the_teacher_alone():
             target = teacher(batch[0]).softmax(1)
         return F.cross_entropy(student(batch[0]), target)
 
-    plain, teacher = Kit(), classifier().eval()
+    plain, teacher = Kit(), classifier().to(DEVICE).eval()
     for batch in plain.data:
         update(plain.optimizer, distil((plain.model, teacher), batch))
-    kit, other = Kit(), classifier().eval()
+    kit, other = Kit(), classifier().to(DEVICE).eval()
     quiet(train_step(distil) | ts.Optimize(kit.optimizer) | ts.Iteration((kit.model, other), kit.data))
     assert_same(weights(kit.model, other), weights(plain.model, teacher))
 
@@ -308,7 +315,7 @@ def test_schedule_free(stops):
     while (report := quiet(run)).stop_reason:
         assert not kit.optimizer.param_groups[0]["train_mode"]
     assert_same(weights(kit.model), weights(plain.model))
-    assert report.history["valid/loss"] == losses
+    assert report.history["valid/loss"] == as_summed(losses)
 
 
 def test_a_list_of_optimizers_shares_one_backward_and_one_clip():

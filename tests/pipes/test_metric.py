@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torchmetrics
 from torchmetrics import MeanSquaredError, MetricCollection
 from torchmetrics import classification as c
 
@@ -79,3 +80,18 @@ def test_a_whole_output_is_refused_with_a_pointer_to_select():
 def test_a_collection_gives_nested_names_and_a_silent_metric_none():
     metrics = {"m": MetricCollection({"p": c.MulticlassPrecision(3)}), "never": ts.Every(99, c.MulticlassRecall(3))}
     assert list(quiet(over(batches(5)) | metrics).last) == ["m/p"]
+
+
+def test_joining_makes_no_large_matrix_in_deterministic_mode():
+    class Counting(torchmetrics.classification.MulticlassAccuracy):
+        def _update_state(self, tp, fp, tn, fn):
+            sizes.append(int((tp + fn).sum()))
+            super()._update_state(tp, fp, tn, fn)
+
+    sizes, batches = [], [(torch.randint(40, (64,)), torch.randint(40, (64,))) for _ in range(30)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        (over(batches) | ts.Select(0, 1) | Counting(40))()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert sum(sizes) == 30 * 64 and max(sizes) <= 3 * 64

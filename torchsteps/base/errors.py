@@ -75,7 +75,9 @@ def refusing(what: str, cure: str) -> Iterator[None]:
 
 
 def check_flag(name: str, value: Any) -> bool:
-    """None and numbers count by their truth. Text does not, as "false" is true."""
+    """None and numbers count by their truth. Of text, only that is taken which means what Python takes it for."""
+    if isinstance(value, str) and value.lower() in ("true", "yes", "on", "1"):
+        return True
     is_number = isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and hasattr(value, "item"))
     if value is not None and (not is_number or isinstance(as_builtin(value), str) or value != value):
         cure = " Convert text from a file or a command line first." * isinstance(value, str)

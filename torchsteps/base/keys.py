@@ -79,6 +79,7 @@ class Layout:
 
 class Random:
     PYTHON, TORCH, NUMPY, DEVICES = "python", "torch", "numpy", "devices"
+    HOME = "home"  # the index of the device that the run was on
 
 
 class Stage:

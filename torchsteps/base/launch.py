@@ -10,9 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import torch_private
 from .errors import PipeError
+from .hardware import devices
 from .ranks import Ranks
 
+_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch and interactive steps from here on.
 _joined: tuple[Any, Ranks] | None = None
 _ours: set[tuple[int, int]] = set()  # the sockets of our groups
 
@@ -24,10 +27,16 @@ def launched() -> tuple[int, int]:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         return int(env["RANK"]), int(env["WORLD_SIZE"])
-    # Only srun sets this. A batch script has SLURM_NTASKS too, but is one process.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
-        return int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-    return 0, 1
+    return _slurm_task() or (0, 1)
+
+
+def _slurm_task() -> tuple[int, int] | None:
+    """Only srun sets these. It does so for an interactive shell too, for which no other rank will come."""
+    env = os.environ
+    is_shell = "SLURM_PTY_PORT" in env or int(env.get("SLURM_STEP_ID", "0")) >= _SPECIAL_STEPS
+    if is_shell or "SLURM_STEP_NUM_TASKS" not in env or "SLURM_PROCID" not in env:
+        return None
+    return int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
 
 
 def first_host(nodes: str) -> str:
@@ -36,20 +45,30 @@ def first_host(nodes: str) -> str:
 
 
 def local_device() -> torch.device | None:
-    """The GPU of this process under a launcher."""
-    if launched()[1] == 1 or not torch.cuda.is_available():
+    """The accelerator of this process under a launcher."""
+    (rank, size), kind, env = launched(), devices.accelerator(), os.environ
+    if size == 1 or kind is None:
         return None
-    index = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
-    return torch.device(
-        "cuda", torch.cuda.current_device() if index is None else int(index) % torch.cuda.device_count()
-    )
+    if "LOCAL_RANK" in env:
+        index = int(env["LOCAL_RANK"])
+    elif "SLURM_LOCALID" in env and _slurm_task() == (rank, size):  # Processes that a task spawns inherit its number.
+        index = int(env["SLURM_LOCALID"])
+    else:
+        index = (devices.started() and devices.current_index()) or rank
+    return torch.device(kind.type, index % devices.count())
+
+
+def slurm_port() -> int:
+    """Two steps of one job may run on one node at the same time."""
+    job, step = (int(os.environ.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return 15000 + (job + 997 * step) % 15000
 
 
 def _start_group(rank: int, size: int, device: torch.device | None) -> None:
     env = os.environ
     if "SLURM_STEP_NODELIST" in env:
         env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-        env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", "0")) % 15000))
+        env.setdefault("MASTER_PORT", str(slurm_port()))
     if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
         raise PipeError(
             f"The environment says that this is rank {rank} of {size}, but MASTER_ADDR and MASTER_PORT are not set. "
@@ -58,7 +77,7 @@ def _start_group(rank: int, size: int, device: torch.device | None) -> None:
     store, _, _ = next(dist.rendezvous("env://", rank, size))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
     store = dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)  # type: ignore[attr-defined]
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device else "gloo", store=store, rank=rank, world_size=size)
+    dist.init_process_group(devices.backend(device), store=store, rank=rank, world_size=size)
     atexit.register(_end_group)
 
 
@@ -81,13 +100,17 @@ def join() -> Ranks:
         ranks = Ranks(rank, size)
         ranks.device = local_device()
         if ranks.device:
-            torch.cuda.set_device(ranks.device)
+            devices.make_current(ranks.device)
         if not dist.is_initialized():
             _start_group(rank, size, ranks.device)
         # Groups of our own can be closed after an error without harm to the user's.
         before = _sockets()
-        ranks.control, ranks.group = dist.new_group(backend="gloo"), dist.new_group()
-        ranks.saving = dist.new_group(backend="gloo")
+        timeout = torch_private.group_timeout(dist.group.WORLD, ranks.device)
+        ranks.control, ranks.group, ranks.saving = (
+            dist.new_group(backend=backend, timeout=timeout) for backend in ("gloo", None, "gloo")
+        )
+        if ranks.device and not devices.has_collectives(ranks.device, ranks.group):
+            ranks.device, ranks.device_has_collectives = None, False
         _joined = dist.group.WORLD, ranks
         _ours.update(_sockets() - before)
     return _joined[1]

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +11,17 @@ from typing import Any
 import torch
 
 from .errors import PipeError, check_count
+from .hardware import devices as hardware
 from .keys import Random
 
 RandomState = dict[str, Any]
 
+
+class _Home(threading.local):
+    index: int | None = None  # of the device of this thread's run
+
+
+home = _Home()
 _last_seed: int | None = None
 _own_seed: int | None = None
 
@@ -71,22 +79,14 @@ def _numpy_random() -> Any:
     return getattr(sys.modules.get("numpy"), "random", None)
 
 
-def _accelerator() -> Any:
-    """The module of the accelerator, if it is in use. Asking an idle one for its state would start it."""
-    device = torch.accelerator.current_accelerator()
-    if device is None:
-        return None
-    module = torch.get_device_module(device)
-    return module if getattr(module, "is_initialized", module.is_available)() else None
-
-
 def capture(*, devices: bool = True) -> RandomState:
     """The states of the global generators."""
     state: RandomState = {Random.PYTHON: random.getstate(), Random.TORCH: torch.get_rng_state()}
     if numpy := _numpy_random():
         state[Random.NUMPY] = numpy.get_state(legacy=False)
-    if devices and (module := _accelerator()):
+    if devices and (module := hardware.started()):
         state[Random.DEVICES] = [module.get_rng_state(index) for index in range(module.device_count())]
+        state |= {} if home.index is None else {Random.HOME: home.index}
     return state
 
 
@@ -98,9 +98,17 @@ def restore(state: RandomState) -> None:
         torch.set_rng_state(state[Random.TORCH].cpu())
     if Random.NUMPY in state and (numpy := _numpy_random()):
         numpy.set_state(state[Random.NUMPY])
-    if Random.DEVICES in state and (module := _accelerator()):
-        for index, device_state in enumerate(state[Random.DEVICES][: module.device_count()]):
-            module.set_rng_state(device_state.cpu(), index)
+    if Random.DEVICES in state and (module := hardware.started()):
+        then = state.get(Random.HOME, home.index)
+        swap = {} if home.index is None else {then: home.index, home.index: then}  # The run may be on another device.
+        for index, device_state in enumerate(state[Random.DEVICES]):
+            if swap.get(index, index) < module.device_count():
+                module.set_rng_state(device_state.cpu(), swap.get(index, index))
+
+
+def move_on() -> None:
+    """Draw once from torch's generator."""
+    torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
 def same(a: Any, b: Any) -> bool:
@@ -122,6 +130,8 @@ def preserved(*, devices: bool = True) -> Iterator[None]:
         yield
     finally:
         restore(state)
+        if devices and Random.DEVICES not in state:
+            hardware.rewind_generators()
 
 
 def is_generator_class(kind: type) -> bool:

@@ -56,6 +56,7 @@ class Ranks:
         self.group: Any = None
         self.saving: Any = None
         self.device: torch.device | None = None
+        self.device_has_collectives = True
         self.shared_random: randomness.RandomState = {}
 
     def gather(self, value: T) -> list[T]:

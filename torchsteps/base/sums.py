@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from . import keys
+from .hardware.devices import widest_float
+from .hardware.transfers import upload
 
 _BUFFER_SIZE = 128
 
@@ -21,6 +23,7 @@ class ScalarBuffer:
         self.count = 0
         self._dtype: torch.dtype | None = None
         self._buffer = torch.empty(0)
+        self._is_cpu = True
         self._slots: list[Tensor] = []
 
     def put(self, value: Tensor) -> bool:
@@ -31,7 +34,8 @@ class ScalarBuffer:
                 with torch.inference_mode(False):
                     self._buffer = torch.zeros(_BUFFER_SIZE, dtype=value.dtype, device=value.device)
                     self._slots, self._dtype = list(self._buffer.unbind()), value.dtype
-        elif count == _BUFFER_SIZE or value.dtype is not self._dtype:
+                    self._is_cpu = value.is_cpu
+        elif count == _BUFFER_SIZE or value.dtype is not self._dtype or value.is_cpu is not self._is_cpu:
             return False
         self._slots[count].copy_(value.detach() if value.requires_grad else value)
         self.count = count + 1
@@ -86,10 +90,10 @@ class WeightedSum:
         if not self._pending.count:
             return
         values = self._pending.take()
-        wide = torch.float32 if values.device.type == "mps" else torch.float64
+        wide = widest_float(values.device)
         if not values.is_floating_point() and all(type(weight) is int for weight in self._weights):
             wide = torch.int64
-        terms = values.to(wide) * torch.tensor(self._weights, dtype=wide).to(values.device, non_blocking=True)
+        terms = values.to(wide) * upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
         self._weights = []
         if terms.is_cpu and terms.is_floating_point():
             # From left to right, so that the bits are those of `total += loss.item() * n`.

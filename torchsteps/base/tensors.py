@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .errors import PipeError, as_builtin
+from .hardware import devices
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -97,19 +98,6 @@ def detach(value: Any) -> Any:
     if type(value) is Tensor:
         return value.detach() if value.requires_grad else value
     return map_leaves(_detach_leaf, value)
-
-
-def mover(device: torch.device) -> Callable[[Any], Any]:
-    """A function that moves a batch to ``device``."""
-    # A copy to the host must block, or the tensor could be read before it has arrived.
-    non_blocking = device.type == "cuda"
-
-    def move(value: Any) -> Any:
-        if isinstance(value, (Tensor, PackedSequence)):
-            return value.to(device=device, non_blocking=non_blocking)  # type: ignore[call-overload,call-arg]
-        return value.to(device) if callable(getattr(value, "to", None)) else value
-
-    return lambda batch: map_leaves(move, batch)
 
 
 def is_scalar(value: Any) -> bool:
@@ -214,7 +202,7 @@ def check_device(name: str, value: Any) -> torch.device:
     try:
         return torch.device(as_builtin(value))
     except (RuntimeError, TypeError, ValueError) as error:
-        raise PipeError(f"{name} must be a device such as 'cpu' or 'cuda:0', not {value!r}: {error}") from error
+        raise PipeError(f"{name} must be a device such as {devices.EXAMPLES}, not {value!r}: {error}") from error
 
 
 def available(device: torch.device) -> torch.device:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -161,6 +161,14 @@ def report_dead_workers() -> None:
 def shared_store(group: Any) -> Any:
     """A key-value store that all ranks of the process group reach."""
     return _either(lambda: torch.distributed.distributed_c10d._get_default_store(), None) or group.get_group_store()
+
+
+def group_timeout(group: Any, device: torch.device | None) -> Any:
+    """The one that it was made with, or None for torch's default."""
+    for place in (torch.device("cpu"), device):
+        with suppress(RuntimeError, AttributeError, TypeError):
+            return group._get_backend(place).options._timeout
+    return None
 
 
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "recv", "reduce", "scatter", "send")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ..base.errors import PipeError, check_count, check_flag
+from ..base.hardware.transfers import upload
 from ..base.ranks import Ranks
 from ..base.tensors import describe, is_tensordict
 
@@ -91,7 +92,7 @@ class Batches:
         """The rows of each batch from number ``start`` on. As in a DataLoader, the shuffle waits for the first."""
         order, size = self._order() if order is None else order, self.batch_size
         if self._one_device:
-            order = order.to(self._tensors[0].device, non_blocking=True)
+            order = upload(order, self._tensors[0].device)
         for first in range(start * size, len(self) * size, 256 * size):
             yield from order[first : min(first + 256 * size, len(self) * size)].split(size)
         if self.shuffle and self.generator is not None and start <= len(self):

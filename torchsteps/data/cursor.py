@@ -19,6 +19,8 @@ from .draws import Draws
 from .prints import Prints
 from .reading import Reader, Request, can_skip
 
+_OF_DEVICES = (keys.Random.DEVICES, keys.Random.HOME)
+
 
 class GaveUp(Exception):
     """A signal has come while the cursor was looking for its place."""
@@ -318,7 +320,7 @@ class DataCursor:
             own, shared, data = keys.CYCLE_START.unpack(state)
             shuffle = shared or own
             randomness.restore(own if ranks.size > 1 else shuffle)
-            ranks.shared_random = {name: item for name, item in shuffle.items() if name != keys.Random.DEVICES}
+            ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
             if keys.DATA_ATTRIBUTES in state and self.attributes is not None:
                 self.attributes.restore(state[keys.DATA_ATTRIBUTES])
             parts.load_own_state(self._source, data)

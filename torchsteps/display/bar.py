@@ -8,7 +8,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TextIO
 
-from ..base.tensors import as_scalar, is_scalar
+from ..base.hardware.transfers import Arrivals, is_remote
+from ..base.tensors import as_scalar, is_scalar, to_python
 from ..base.text import format_seconds, format_value, format_values
 from ..core.context.active_run import ActiveRun
 from ..core.context.context import running
@@ -22,7 +23,10 @@ _PLAIN_SECONDS = 30.0
 
 
 class Display(Op):
-    """Draws from a thread of its own, which looks at the run's counters, so that no batch waits for the screen."""
+    """Draws from a thread of its own, which looks at the run's counters, so that no batch waits for the screen.
+
+    That thread never touches a device. The training thread sends for the values, and hands them on when they are there.
+    """
 
     goes_last = True
     run_only = ("_screen",)
@@ -31,6 +35,10 @@ class Display(Op):
     def setup(self) -> None:
         if self.context.rank == 0 and sys.stdout is not None:
             self._screen = _Screen(running.run, sys.stdout)
+
+    def before_batches(self) -> None:
+        if self._screen is not None and any(loop.device.type != "cpu" for loop in running.run.loops):
+            running.run.watchers.append(self._screen.fetch)
 
     def forward(self, record: Record) -> None:
         if self._screen is not None:
@@ -47,6 +55,9 @@ class _Screen:
         self._live = self._console.live
         self._lines: SimpleQueue[Any] = SimpleQueue()
         self._latest: dict[str, Any] = {}  # values from mid-pass
+        self._coming = Arrivals[Any]()  # such values by name, and losses by their loop
+        self._losses: dict[Any, float] = {}
+        self._wants_loss = True
         self._epoch_started = self._plain_at = time.monotonic()
         self._mark: tuple[Any, float, int] = None, 0.0, 0  # a pass, and the time and count when it was first seen
         if run.state.resumed_from and not run.stops.finished:
@@ -62,15 +73,34 @@ class _Screen:
         if record.ends_epoch:
             now = time.monotonic()
             seconds, self._epoch_started, self._plain_at = now - self._epoch_started, now, now
-            scalars, self._latest = scalars or self._latest, {}
+            self._receive(wait=True)
+            scalars, self._latest = _on_host(scalars) or self._latest, {}
             head = self._epoch() if self._counts_epochs() else ""
             self._lines.put((head, scalars, f"({format_seconds(seconds)})"))
         elif record.step == 0 and not any(loop.batches_begun for loop in run.loops if loop.trains):
-            self._lines.put(("at the start", scalars, ""))
+            self._lines.put(("at the start", _on_host(scalars), ""))
         elif any(name == prefix or name.startswith(f"{prefix}/") for name in scalars for prefix in nested):
-            self._lines.put((f"step {record.step}", scalars, ""))
+            self._lines.put((f"step {record.step}", _on_host(scalars), ""))
+        elif self._coming or any(map(is_remote, scalars.values())):
+            for name, value in scalars.items():
+                self._coming.send(name, value)
         else:
             self._latest = {**self._latest, **scalars}
+
+    def fetch(self) -> None:
+        loop = self._run.loop
+        if self._wants_loss and is_remote(loop.loss):
+            self._wants_loss = False
+            self._coming.send(loop, loop.loss)
+        if self._coming:
+            self._receive(wait=False)
+
+    def _receive(self, wait: bool) -> None:
+        for key, value in self._coming.take(wait):
+            if isinstance(key, str):
+                self._latest = {**self._latest, key: value}
+            else:
+                self._losses[key] = value
 
     def close(self) -> None:
         run = self._run
@@ -111,7 +141,9 @@ class _Screen:
         if not loop.stage:
             self._console.bar("")  # An op after Epoch may show a picture, above which the bar would stay.
             return
-        replayed, loss = loop.replayed, loop.loss
+        replayed, self._wants_loss = loop.replayed, True
+        loss = loop.loss if loop.device.type == "cpu" else self._losses.get(loop)
+        loss = None if is_remote(loss) else loss
         done, total = replayed or (loop.batches_done, loop.batches_in_pass)
         key = loop, loop.progress.epochs.total.started, bool(replayed)
         if key != self._mark[0]:
@@ -143,6 +175,10 @@ class _Screen:
         else:
             self._plain_at = now
             self._console.line(text)
+
+
+def _on_host(scalars: dict[str, Any]) -> dict[str, Any]:
+    return {name: to_python(value) if is_remote(value) else value for name, value in scalars.items()}
 
 
 def _short(path: str) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.errors import PipeError
+from ..base.hardware.transfers import upload
 from ..base.modules import parameters_of
 from ..base.ranks import Ranks
 from ..base.tensors import is_sharded
@@ -75,7 +76,7 @@ class GradientSync:
         numbers = [float(loss) if on_cpu else 0.0, surplus, counted, skipped, *stops.vote(), *used]
         note = on_host = torch.tensor(numbers, dtype=self._note.dtype, device="cpu")
         if not on_cpu:
-            note = on_host.to(self._note.device, non_blocking=True)
+            note = upload(on_host.clone(), self._note.device)
             note[:1].fill_(loss)
         torch.autograd.backward([*unreached, self._note], [*map(torch.zeros_like, unreached), note])
         mean, self._note.grad = self._note.grad, None

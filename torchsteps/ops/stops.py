@@ -4,10 +4,10 @@ import datetime
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..base.errors import PipeError, check_positive
+from ..base.hardware.transfers import Arrivals, is_remote
 from ..base.tensors import as_scalar, is_scalar
 from ..core.context.context import running
 from ..core.piece.piece import Op
@@ -53,7 +53,8 @@ class StopOnNaN(Op):
     """Stops the run once a batch's loss, or a value in a record, is NaN or infinite.
 
     It can be placed anywhere. Between a step and its ``Optimize`` it also keeps the batch from the weights, but must
-    wait for the device to do so. Elsewhere it never waits, so on a GPU it may stop a few batches late.
+    wait for the device to do so. Elsewhere no batch waits, so on a GPU it sees each value, but may stop a few batches
+    late.
 
     >>> broken = Learn(lambda logits, labels: logits.sum() * float("nan"))
     >>> stage = broken | ts.StopOnNaN() | ts.Optimize(optimizer) | ts.Iteration(model, loader)
@@ -63,7 +64,10 @@ class StopOnNaN(Op):
 
     placement = "copied"
     run_only = ("_pending",)
-    _pending: tuple[str, Tensor, Any] | None = None
+    _pending: Arrivals[tuple[str, int]] | None = None
+
+    def setup(self) -> None:
+        self._pending = Arrivals()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Look at a record, or at the loss in an output."""
@@ -90,21 +94,24 @@ class StopOnNaN(Op):
         loss = self.context.loss
         if loss is not None:
             self._check(self._the_loss(), loss)
+        if self._pending:
+            run = running.run
+            self._read(wait=not run.loop.stage or run.loop.batches_left == 0 or run.stops.agreed is not None)
 
     def _the_loss(self) -> str:
         return f"the loss of stage {self.context.stage!r}"
 
     def _check(self, what: str, value: Any) -> None:
-        if isinstance(value, Tensor) and value.is_cuda and not running.run.records.ends_epoch:
-            # One copy is on its way at a time, and is read once it has arrived.
-            pending = self._pending
-            if pending is not None and not pending[2].query():
-                return
-            copy, event = value.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call]
-            event.record(torch.cuda.current_stream(value.device))
-            self._pending = what, copy, event
-            if pending is None:
-                return
-            what, value = pending[:2]
+        if self._pending is not None and (self._pending or is_remote(value)):
+            self._pending.send((what, self.context.step), value)
+            self._read(wait=running.run.records.ends_epoch)
+        else:
+            self._judge(what, self.context.step, value)
+
+    def _read(self, wait: bool) -> None:
+        for (what, step), value in self._pending.take(wait) if self._pending else ():
+            self._judge(what, step, value)
+
+    def _judge(self, what: str, step: int, value: Any) -> None:
         if not math.isfinite(value):
-            self.context.stop(f"StopOnNaN: {what} is {float(value)} at step {self.context.step}")
+            self.context.stop(f"StopOnNaN: {what} is {float(value)} at step {step}")

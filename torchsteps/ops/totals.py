@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from ..base import keys
 from ..base.errors import PipeError, check_count
+from ..base.hardware.devices import widest_float
 from ..base.sums import WeightedSum
 from ..base.tensors import describe, is_scalar, to_python
 from ..core.context.context import running
@@ -76,9 +77,10 @@ class _Total(Accumulator):
 
     def set_extra_state(self, state: Any) -> None:
         self._sums = _Sums()
+        device = self.context.device if self.context.root else None  # Outside a run, it is not known.
         sums, self._sums.turns = keys.TOTAL.unpack(state)
         for name, saved in sums.items():
-            self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, self.context.device)
+            self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, device)
 
 
 @role(same_on_ranks=("every",), weighs=True)
@@ -115,7 +117,8 @@ class Mean(_Total):
         return value.mean() if value.is_floating_point() else value.float().mean()
 
     def _result(self, total: Any, weight: float) -> Any:
-        return (total.double() if isinstance(total, Tensor) and not total.is_floating_point() else total) / weight
+        is_whole = isinstance(total, Tensor) and not total.is_floating_point()
+        return (total.to(widest_float(total.device)) if is_whole else total) / weight
 
     def extra_repr(self) -> str:
         return "" if self.every is None else f"every={self.every}"

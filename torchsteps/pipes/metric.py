@@ -21,6 +21,8 @@ from ..core.results.values import NOTHING, Named
 
 _BUFFER_BYTES = 2**18
 _BUFFER_BATCHES = 128
+# In deterministic mode and on some devices, torchmetrics counts with a matrix of samples by classes squared.
+_MOST_CELLS = 2**18
 
 
 @role(saved_as=keys.Piece.METRIC, must_report=True)
@@ -35,6 +37,7 @@ class Metric(Accumulator):
         self.metric, slot_of(self).label = metric, type(metric).__name__
         self._needs = max((_required_arguments(member) for member in self._members()), default=0)
         self._joinable = all(map(_counts_samples, self._members()))
+        self._cells = max(((getattr(member, "num_classes", 1) or 1) ** 2 for member in self._members()), default=1)
         self._held = _Held()
 
     @override
@@ -58,7 +61,9 @@ class Metric(Accumulator):
         if held.layout is not None and _layout(args, kwargs) == held.layout:
             preds, target = args or (kwargs["preds"], kwargs["target"])
             held.size += preds.nbytes + target.nbytes
-            if held.size <= _BUFFER_BYTES and len(held.batches) < _BUFFER_BATCHES:
+            held.cells += target.numel() * self._cells
+            is_small = held.cells <= _MOST_CELLS or (target.is_cpu and not torch.are_deterministic_algorithms_enabled())
+            if is_small and held.size <= _BUFFER_BYTES and len(held.batches) < _BUFFER_BATCHES:
                 # Copies, as the batch's own tensors may change, and must not outlive it.
                 held.batches.append((preds.clone(), target.clone(), running.run.loop.batches_done))
                 return
@@ -80,7 +85,7 @@ class Metric(Accumulator):
         )
 
     def _flush(self) -> None:
-        batches, self._held.batches, self._held.size = self._held.batches, [], 0
+        batches, self._held.batches, self._held.size, self._held.cells = self._held.batches, [], 0, 0
         if not batches:
             return
         before = [(member, dict(member.metric_state), member.update_count) for member in self._members()]
@@ -127,12 +132,13 @@ class Metric(Accumulator):
         self._held.placed = state.get(keys.METRIC_UPDATED, False)
         (batches,) = keys.METRIC.unpack(state)
         self._held.batches = [(preds.to(device), target.to(device), index) for preds, target, index in batches]
+        self._held.cells = sum(target.numel() for _, target, _ in batches) * self._cells
 
 
 class _Held:
     def __init__(self) -> None:
         self.batches: list[tuple[Tensor, Tensor, int]] = []
-        self.size = 0
+        self.size = self.cells = 0
         self.layout: Any = None
         self.placed = False
 

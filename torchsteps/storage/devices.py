@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.hardware import devices
+
 
 class Devices:
     """Gives the device for a tensor that was on the named one.
@@ -23,7 +25,7 @@ class Devices:
         device = torch.device(name)
         if device.type == "cpu":
             return device
-        is_there = device.type == self._now.type and (device.index or 0) < torch.accelerator.device_count()
+        is_there = device.type == self._now.type and (device.index or 0) < devices.count()
         return device if is_there and name != self._then else self._now
 
 

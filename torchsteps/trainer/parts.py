@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..base import keys, launch
 from ..base.errors import PipeError, as_builtin, check_count, did_you_mean
+from ..base.hardware import devices
 from ..base.modules import is_metric
 from ..base.tensors import available, check_device, describe
 from ..core.piece.piece import Piece
@@ -66,8 +67,8 @@ class PredictStep(TrainerStep):
 
 def choose_device(asked: torch.device | str | int | None) -> torch.device:
     if asked is None:
-        best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        return available(launch.local_device() or best or torch.device("cpu"))
+        best = launch.join().device if launch.launched()[1] > 1 and devices.accelerator() else devices.accelerator()
+        return available(best or devices.CPU)
     device, own = check_device("torch_device", asked), launch.local_device()
     return available(own if own and device == torch.device(own.type) else device)
 

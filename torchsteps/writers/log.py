@@ -13,6 +13,7 @@ from ..core.piece.slot import label_of
 from ..core.results.history import History
 from ..core.results.values import Record
 from .entry import Entry, refused
+from .waiting import Waiting
 
 
 class Log:
@@ -25,12 +26,31 @@ class Log:
     """
 
     def __init__(self, writer: Any, is_thinned: bool, draws: bool, flush_seconds: float, retry_seconds: float) -> None:
+        self.waiting: Waiting | None = None  # only for a writer that goes by nothing but its entry
         self.writer, self.history = writer, running.run.state.history
         self._is_thinned, self._draws, self._seconds = is_thinned, draws, (flush_seconds, retry_seconds)
         self.is_open = False
         self.due = -math.inf  # when to open the log, or to flush it
         self._held = self._failures = 0  # The records below the first number are in the log.
         self._refused: set[str] = set()
+
+    def between_batches(self) -> None:
+        if self.waiting:
+            self._catch_up(wait=False)
+        self.tick()
+
+    def offer(self, record: Record) -> None:
+        if self.waiting is None or not self.waiting.holds_back(record):
+            self._catch_up(wait=True)
+            self.take(record)
+
+    def finish(self) -> None:
+        self._catch_up(wait=True)
+        self.end()
+
+    def _catch_up(self, wait: bool) -> None:
+        for record in self.waiting.take(wait) if self.waiting else ():
+            self.take(record)
 
     def tick(self) -> None:
         if time.monotonic() >= self.due:
@@ -85,6 +105,7 @@ class Log:
         if held is not None and held < self.history.records and not self._is_thinned:
             for entry in _entries(self.history, held):
                 self._write(entry)
+            self._held = self.history.records
 
     def _write(self, entry: Entry) -> None:
         self.writer.write(entry)

@@ -17,6 +17,7 @@ from ..core.results.values import Record
 from .entry import Entry, flatten
 from .log import Log
 from .remote import RemoteLog
+from .waiting import Waiting
 
 W = TypeVar("W", bound=type)
 FLUSH_SECONDS = 2.0
@@ -90,11 +91,12 @@ class Writer(Op):
             author = next(base for base in type(self).__mro__ if "write" in vars(base))
             has_server = "has_server" in vars(author) and declared(self, "has_server")()
             self.__log = (RemoteLog if has_server else Log)(self, *options)
+            self.__log.waiting = Waiting() if author.__module__.startswith(f"{__package__}.") else None
 
     def between_batches(self) -> None:
         """Open or flush the log, if that is due."""
         if self.__log is not None:
-            self.__log.tick()
+            self.__log.between_batches()
 
     def forward(self, record: Record) -> None:
         """Write the record, unless the log has it from before a kill."""
@@ -104,12 +106,12 @@ class Writer(Op):
                 f"stages | ts.Epoch(n) | {label_of(self)}(...)."
             )
         if self.__log is not None:
-            self.__log.take(record)
+            self.__log.offer(record)
 
     def teardown(self) -> None:
         """Complete the log and close it."""
         if self.__log is not None:
-            self.__log.end()
+            self.__log.finish()
 
 
 def _plain(value: Any) -> Any:

@@ -47,6 +47,7 @@ class ActiveRun:
         self.modes_at_rest: dict[nn.Module, bool] = {}  # what modules go back to after the passes under way
         self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
 
+        self.moves: list[Callable[[], None]] = []  # each puts a stage's modules on the device that its step names
         self.gradient_owners: dict[Loop | None, list[Callable[[], None]]] = {}  # each clears what it would not use
 
         self.dry = False  # it is check()
@@ -113,5 +114,5 @@ class ActiveRun:
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
         self.root = self.saver = self.records.ops = self.records.first_values = None
-        self.gradient_owners, self.records.mute = {}, {}
+        self.gradient_owners, self.records.mute, self.moves = {}, {}, []
         self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

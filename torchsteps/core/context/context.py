@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...base.errors import PipeError, check_flag
+from ...base.hardware.transfers import kept
 from ...base.ranks import Ranks
 from ...progress import LoopProgress
 from ..results.report import Report
@@ -136,7 +137,7 @@ class Context:
         if not isinstance(name, str):
             raise PipeError(f"context.log takes a name and then a value, but its first argument is {name!r}.")
         if self._run.root is not None and not self._run.loop.idle:
-            self._run.records.logged[name] = value.detach() if isinstance(value, Tensor) else value
+            self._run.records.logged[name] = kept(value) if isinstance(value, Tensor) else value
 
     def stop(self, reason: str = "stopped", *, final: bool = False) -> None:
         """End the run at the next batch boundary.
@@ -165,14 +166,38 @@ class Context:
         return self._run.ranks.gather(value)
 
 
+class _OfAutograd:
+    """On a device, autograd calls hooks and recomputes in threads of its own. Those see the run that waits for them."""
+
+    def __init__(self, read: Callable[[Context], Any]) -> None:
+        self._read = read
+
+    def __get__(self, running: Any, kind: Any) -> Any:
+        contexts = list(_under_way.values())
+        on_device = (context for context in reversed(contexts) if context.device.type != "cpu")
+        return self._read(next(on_device, None) or Context())
+
+
+_under_way: dict[int, Context] = {}  # by thread
+
+
 class _Running(threading.local):
     """The run of this thread. Outside a run it holds defaults."""
 
+    context: Context = _OfAutograd(lambda context: context)  # type: ignore[assignment]
+    run: ActiveRun = _OfAutograd(lambda context: context._run)  # type: ignore[assignment]
+
     def __init__(self) -> None:
-        self.switch_to(Context())
+        thread = threading.current_thread()
+        if not (thread.daemon and thread.name.startswith("Dummy-")):  # That is one which Python has not started.
+            self.switch_to(Context())
 
     def switch_to(self, context: Context) -> None:
         self.context, self.run = context, context._run
+        if context.root is None:
+            _under_way.pop(threading.get_ident(), None)
+        else:
+            _under_way[threading.get_ident()] = context
 
 
 running = _Running()

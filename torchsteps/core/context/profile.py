@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...base.hardware import devices
 from ...base.torch_private import profiler_enabled
 from ..results.values import join
 
@@ -71,8 +72,8 @@ class Profiler:
         return timed
 
     def _now(self) -> float:
-        if self._timing and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()  # Or the time would go to whoever waits next.
+        if self._timing:
+            devices.synchronize()  # Or the time would go to whoever waits next.
         return time.perf_counter()
 
     def result(self) -> Profile | None:

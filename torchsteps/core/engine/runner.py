@@ -6,10 +6,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-import torch
-
 from ...base import keys, launch, randomness, ranks, rehearsal, search
 from ...base.errors import PipeError, check_count, warn
+from ...base.hardware import devices, transfers
 from ...base.torch_private import profiler_enabled
 from ..context import signals
 from ..context.context import Context, running
@@ -68,6 +67,9 @@ class Runner:
         self._wiring, self._outer = Wiring(run), running.context
         run.is_inner, self._process = self._outer.root is not None, os.getpid()
         self._set_up: list[Place] = []
+        self._first_random: tuple[Any, Any] | None = None  # with several ranks: this one's, and the shared
+        self._must_move_on = False
+        self._home = randomness.home.index
         self._owns_random = False  # the generators' states are the run's own
 
     def execute(self) -> Any:
@@ -129,12 +131,16 @@ class Runner:
         ]
         if run.ranks.size > 1:
             compare_pipes(run)
+        for move in run.moves:  # Another stage may share the module, and follows it.
+            move()
         for place in order:
             with run.at(place):
+                randomness.home.index = run.between_stages.device.index
                 place.piece.setup()  # A Checkpoint goes last, and resumes here.
             self._set_up.append(place)
         if state.failed_mid_batch and run.ranks.size > 1:
             compare_places(run)
+        randomness.home.index = run.between_stages.device.index
         run.stops.reopen_if_extended()
         for place in [] if run.stops.finished else order:
             with run.at(place):
@@ -187,9 +193,10 @@ class Runner:
                 group.shared_random = group.first(randomness.capture(devices=False))
                 seed = randomness.derive(group.shared_random[keys.Random.TORCH].tolist(), group.rank)
                 randomness.seed_host(seed)
-                if group.device:
-                    torch.cuda.manual_seed(seed)
+                if group.device or self._run.between_stages.device.type != "cpu":
+                    devices.seed(seed)
         self._owns_random = True
+        self._first_random = (randomness.capture(), group.shared_random) if group.size > 1 else None
 
     def note_random(self) -> None:
         if self._owns_random:
@@ -237,6 +244,11 @@ class Runner:
             self._tear_down()
         if had_begun and run.ranks.size > 1:
             randomness.restore(run.ranks.shared_random)
+            if self._must_move_on:
+                randomness.move_on()
+        randomness.home.index = self._home
+        if not run.is_inner:
+            transfers.release_uploads()
         for place in run.places:
             _drop_run_only(place.piece)
         self._wiring.release()
@@ -263,13 +275,23 @@ class Runner:
                     self._leave_the_ranks(error)
                 else:
                     run.error.add_note(f"torchsteps: then {label_of(place.piece)}.teardown raised {error!r}")
-        if run.error is None and not run.streaming:
+        if run.error is None:
             try:
-                run.stops.sync()  # All ranks end alike, or they could not run again together.
+                if self._first_random is not None:
+                    self._must_move_on = self._has_drawn_only_its_own(*self._first_random)
+                if not run.streaming:
+                    run.stops.sync()  # All ranks end alike, or they could not run again together.
             except Exception as error:
                 self._leave_the_ranks(error)
         if run.error is not None:
             run.ranks.abandon_saving()
+
+    def _has_drawn_only_its_own(self, own: Any, shared: Any) -> bool:
+        """The ranks' seeds follow from the shared stream, so the next run would then draw the same numbers."""
+        group = self._run.ranks
+        has_drawn = not randomness.same(own, randomness.capture())
+        has_drawn = has_drawn if self._run.streaming else any(group.gather(has_drawn))  # A loop may end on one rank.
+        return has_drawn and randomness.same(shared[keys.Random.TORCH], group.shared_random[keys.Random.TORCH])
 
 
 def _in_order(places: list[Place]) -> list[Place]:

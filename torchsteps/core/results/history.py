@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...base import keys
+from ...base.hardware.transfers import kept
 from ...base.sums import ScalarBuffer
 from ...base.tensors import as_scalar, detach, is_scalar, raw_bytes, to_python
 from .values import Record, unread
@@ -123,7 +124,7 @@ class History:
             if is_scalar(value := given):
                 self.others.pop(name, None)
             else:
-                self.others[name] = detach(given)
+                self.others[name] = kept(given) if isinstance(given, Tensor) else detach(given)
                 if not is_scalar(value := as_scalar(self.others[name])):
                     continue
             if name not in self.columns:

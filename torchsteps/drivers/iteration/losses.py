@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.hardware.transfers import kept
 from ...base.ranks import Ranks
 from ...base.sums import WeightedSum
 from ...base.tensors import to_python
@@ -36,8 +37,8 @@ class Losses:
                 loss = loss.reshape(())
             if not loss.dtype.is_floating_point:
                 return
-            if loss.requires_grad:
-                loss = loss.detach()
+            if loss.requires_grad or not loss.is_cpu:
+                loss = kept(loss)
         elif not isinstance(loss, float):
             return
         loop.loss = loss
@@ -58,7 +59,7 @@ class Losses:
     def save(self) -> dict[str, Any]:
         return {name: total.state_dict() for name, total in self._sums.items()}
 
-    def load(self, state: dict[str, Any], device: torch.device) -> None:
+    def load(self, state: dict[str, Any], device: torch.device | None) -> None:
         self._sums = {name: WeightedSum() for name in state}
         for name, total in self._sums.items():
             total.load_state_dict(state[name], device)

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
-import torch
-
 from ...base.errors import PipeError
+from ...base.hardware import devices
+from ...base.hardware.transfers import mover
 from ...base.keys import Stage
-from ...base.tensors import detach, mover
+from ...base.tensors import detach
 from ...core.context.active_run import ActiveRun
 from ...core.context.context import running
 from ...core.engine import error_notes
 from ...core.engine.chains import Wire
 from ...core.results.values import NOTHING, Named, Outputs, as_named
-from . import dry, modes
+from . import dry, modes, placing
 from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
 from .participants import Participants
@@ -53,6 +53,7 @@ class Pass:
         self.notes_loss = not (self.accumulates and step.shows_loss)
         self.lockstep = Lockstep(run, participants) if run.ranks.size > 1 else None
         self.has_more_to_do = bool(self.nested or self.lockstep)  # after each batch
+        run.moves.append(participants.move_if_asked)
         self.loading = Loading(run, self.loop, self.cursor)
         self.shares_records = False  # All ranks make a record if one does.
         self.ending = False  # the pass has had all its batches
@@ -236,8 +237,11 @@ class Pass:
     def prepare(self, cleanup: ExitStack) -> None:
         """Once for each ``run()``."""
         device = self.loop.device = self.participants.move_to_device(self.run.ranks.device)
-        if device.type != "cpu" or torch.accelerator.is_available():
+        if device.type != "cpu" or devices.accelerator():
             self.move = mover(device)
+        if device.type != "cpu":
+            placing.require_collectives(device, self.run)
+            placing.move_users_pieces(self.loop, self.run)
         if self.run.dry:
             self.move = dry.copying(self.move)
             self.left_out = dry.must_leave_out(self.settings, self.participants.steps, self.run)

@@ -89,6 +89,10 @@ class Participants:
     def trained(self) -> set[int]:
         return set(map(id, self.tensors()))
 
+    def move_if_asked(self) -> None:
+        if any(slot_of(step).device is not None for step in self.steps):
+            self.move_to_device(None)
+
     def move_to_device(self, default: torch.device | None) -> torch.device:
         """Choose the device, and move the modules and steps there."""
         asked = {available(device) for step in self.steps if (device := slot_of(step).device) is not None}
@@ -99,7 +103,10 @@ class Participants:
             )
         own = [member for _, member in members(self.module)]
         found = next((tensor.device for member in (*own, *self.steps) for tensor in _tensors(member)), None)
-        device = asked.pop() if asked else default if found is None or found.type == "cpu" else None
+        places = {tensor.device for member in own for tensor in _tensors(member)}
+        # model.cuda() before the run has put each rank's model on the first device.
+        is_unplaced = found is None or found.type == "cpu" or (default and places == {torch.device(default.type, 0)})
+        device = asked.pop() if asked else default if is_unplaced else None
         if device is not None:
             moved = [*own, *self.steps]
         else:

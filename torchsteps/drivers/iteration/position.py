@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from ...base import keys
+from ...core.context.context import running
 from ...core.results.state import Loop
 from ...data.counting import Counter
 from ...data.cursor import DataCursor
@@ -47,5 +48,5 @@ class Position:
         loop.batches_begun, loop.batches_done, loop.stepped, loop.in_turn = counts
         loop.progress.load_state_dict(copy.deepcopy(progress))
         self.cursor.load_state_dict(cursor)
-        self.losses.load(losses, loop.device)
+        self.losses.load(losses, loop.device if running.run.root else None)
         self.counter.layout = state.get(keys.Layout.KEY)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from ...base.errors import PipeError
+from ...base.hardware.transfers import kept
 from ...base.tensors import is_sharded
 from ...core.context.context import running
 from ..gradient_sync import GradientSync
@@ -76,7 +77,7 @@ class GradientAccumulator:
             elif loss is not None and (weight or awaited or is_empty):
                 self._backward(loss, weight, parameters, backward)
                 if weight:
-                    loop.loss = value = loss.detach()
+                    loop.loss = value = kept(loss)
                     if full and window.turns == 1 and sync is None:
                         window.turns = 0
                         return value, True

@@ -8,6 +8,8 @@ import torch
 
 from ...base import keys, randomness
 from ...base.errors import check_count, check_positive
+from ...base.hardware import devices
+from ...base.hardware.transfers import upload
 from .base import Closure, Searcher, as_real
 
 
@@ -79,8 +81,9 @@ class SPSA(Searcher):
             for weights in (as_real(parameter) for parameter in group["params"] if parameter.requires_grad):
                 if (device := weights.device) not in generators:
                     seed = randomness.derive(self.seed, direction, len(generators))
-                    generators[device] = torch.Generator(device).manual_seed(seed)
-                bits = weights.new_empty(weights.shape).random_(2, generator=generators[device])
+                    generators[device] = devices.generator(device).manual_seed(seed)
+                bits = weights.new_empty(weights.shape, device=generators[device].device)
+                bits = upload(bits.random_(2, generator=generators[device]), device)
                 weights.add_(bits.sub_(0.5), alpha=2 * size)
 
     def _memory(self) -> dict[str, Any]:

@@ -1,0 +1,42 @@
+"""Two ranks, each with the stand-in."""
+
+import os
+
+import torch
+from torch import nn
+
+import torchsteps as ts
+from tests import forking, resuming
+from tests.common import Echo, quiet
+from tests.devices.chosen import DEVICE, IS_LIKE_MPS
+
+
+def train(batch_size, device=None):
+    os.environ["LOCAL_RANK"] = "0"  # as on two nodes
+    ts.seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    step = resuming.Learn(device=device) | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1), clip_norm=1)
+    report = quiet(step | ts.Iteration(model, resuming.loader(22, batch_size)) | resuming.metrics() | ts.Epoch(2))
+    return model[0].weight.device.type, model.cpu().state_dict(), report.history
+
+
+def test_two_ranks_equal_one_process_on_the_device_or_without_collectives_on_the_cpu():
+    _, *expected = train(4, "cpu")
+    for kind, *found in forking.on_ranks(2, train, 2):
+        assert kind == ("cpu" if IS_LIKE_MPS else DEVICE.type)
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def where_it_runs():
+    os.environ["LOCAL_RANK"] = os.environ["RANK"]
+    model = nn.Linear(4, 3).to(DEVICE)
+    (batch,) = Echo() | ts.Iteration(model, [torch.ones(1)] * 2)
+    return str(model.weight.device), str(batch.device)
+
+
+def test_a_model_that_the_script_has_moved_goes_to_the_ranks_own_device_or_is_refused():
+    found = forking.on_ranks(2, where_it_runs)
+    if IS_LIKE_MPS:
+        assert all("no collectives for it. Leave the model on the CPU" in error.text for error in found), found
+    else:
+        assert found == [("standin:0",) * 2, ("standin:1",) * 2]

@@ -1,0 +1,29 @@
+"""What goes to a stage's device besides its modules and steps."""
+
+import torch
+from torch import nn
+
+from ...base import search
+from ...base.errors import PipeError
+from ...base.tensors import is_sharded
+from ...core.context.active_run import ActiveRun
+from ...core.piece.slot import is_piece
+from ...core.results.state import Loop
+
+
+def move_users_pieces(loop: Loop, run: ActiveRun) -> None:
+    """The parameters, buffers and layers of the user's ops and drivers in this stage, which meet its batches."""
+    for piece in (place.piece for place in run.places if place.scope.loop is loop):
+        if search.is_given(type(piece).__module__) or any(is_piece(part) for part in piece.children()):
+            continue
+        tensors = [*piece.parameters(), *piece.buffers()]
+        if tensors and all(tensor.is_cpu and not is_sharded(tensor) for tensor in tensors):
+            nn.Module.to(piece, loop.device)
+
+
+def require_collectives(device: torch.device, run: ActiveRun) -> None:
+    if run.ranks.size > 1 and run.ranks.device is None and not run.ranks.device_has_collectives:
+        raise PipeError(
+            f"The ranks cannot exchange tensors that are on {device.type!r}, as torch has no collectives for it. "
+            "Leave the model on the CPU, or start one process."
+        )
