@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import types
 import warnings
 
 import numpy as np
@@ -86,6 +87,8 @@ COMMON = {
     "a mask for broadcasting": lambda s: (padded(s), torch.zeros(1, 9, 9)),
     "a nested tensor": lambda s: torch.nested.nested_tensor(clips(s), layout=torch.jagged),
     "nothing found in an image": lambda s: (torch.zeros(0, 4), padded(s)),
+    "mixup": lambda s: (padded(s), labels(s), torch.ones(1)),
+    "a nominal batch size": lambda s: types.SimpleNamespace(inputs=padded(s), batch_size=7),
     "graphs": Graphs,
     "a dataclass": lambda s: Fields(padded(s), "name"),
     "an object with a length": Sized,
@@ -171,6 +174,19 @@ def test_what_earlier_batches_have_shown_survives_a_resume(tmp_path):
 
     assert quiet(build()[0]).last["loss"] == (3 * 20 + 3 * 50 + 70) / 7
     assert_exact_at_every_stop(build, tmp_path)
+
+
+def test_time_first_in_a_stream():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(10))
+
+    loader = DataLoader(Stream(), 4, collate_fn=lambda ids: (torch.zeros(9 + ids[0], len(ids), 5),) * 2)
+    assert counted(loader) == ([4, 4, 2], [])
+
+
+def test_one_sample_with_its_label_is_not_counted_by_its_rows_in_silence():
+    assert "say [5, 1]" in counted([(torch.zeros(rows, 4), torch.tensor(1)) for rows in (3, 5)])[1][0]
 
 
 def test_any_error_of_len_means_no_length():

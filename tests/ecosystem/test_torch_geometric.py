@@ -6,6 +6,7 @@ from torch_geometric.loader import DataLoader, DynamicBatchSampler
 from torch_geometric.nn import GCNConv, global_mean_pool
 
 import torchsteps as ts
+from tests.common import over
 from tests.ecosystem.harness import check, evaluate, train
 
 
@@ -84,3 +85,13 @@ def test_node_classification_on_the_whole_graph(tmp_path):
         return stages | ts.Epoch(4), model, plain
 
     check(script, tmp_path)
+
+
+def test_stacked_graphs_and_events_are_counted():
+    from torch_geometric.data import Data, TemporalData
+    from torch_geometric.loader import DenseDataLoader, TemporalDataLoader
+
+    graphs = [Data(x=torch.zeros(5, 4), adj=torch.zeros(5, 5), y=torch.zeros(1)) for _ in range(9)]
+    events = TemporalData(src=torch.arange(9), dst=torch.arange(9) + 3, t=torch.arange(9), msg=torch.zeros(9, 4))
+    for loader in (DenseDataLoader(graphs, 4), TemporalDataLoader(events, 4)):
+        assert list(over(loader) | (lambda batch: ts.Op().context.weight)) == [4, 4, 1]

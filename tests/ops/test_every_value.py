@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torchmetrics import MeanSquaredError
+from torchmetrics.classification import MulticlassF1Score
 from torchmetrics.wrappers import MinMaxMetric
 
 import torchsteps as ts
@@ -105,3 +106,16 @@ def test_samples_stay_apart_after_a_resume_at_the_last_batch(tmp_path):
         return quiet(stage | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(tmp_path))
 
     assert (run(2).last, run(None).last) == ({}, {"all": 4})
+
+
+def test_collect_warns_of_time_first():
+    with pytest.warns(UserWarning, match="whose second has the batch's 4 samples"):
+        (stage_of(lambda ids: torch.zeros(5, len(ids), 2), 8, 4) | ts.Collect())()
+
+
+def test_a_table_explains_a_metric_that_it_has_no_column_for(tmp_path):
+    pairs = [(torch.tensor([0, 1]), torch.tensor([0, 0]))]
+    stage = over(pairs) | {"f1": MulticlassF1Score(3, average=None), "all": ts.Select(0) | ts.Collect()}
+    with pytest.warns(UserWarning, match="no column for 'f1'.*ClasswiseWrapper") as said:
+        quiet(stage | ts.Epoch(2) | ts.writers.CSV(tmp_path / "log.csv"))
+    assert len(said) == 1

@@ -116,3 +116,17 @@ def test_a_step_of_ones_own_needs_no_loss_function():
     assert len(Own(config=ts.TrainConfig(verbose=False)).fit(model, None, data).state_loss_map) == 3
     with pytest.raises(ts.PipeError, match="loss_fn must be a function"):
         ts.Trainer().fit(model, None, data)
+
+
+def test_a_step_of_ones_own_with_class_weights_warns_if_updates_depend_on_it():
+    class Own(ts.Trainer):
+        def step(self, *arguments):
+            return super().step(*arguments)
+
+    def fit_with(accumulate, **options):
+        trainer = Own(config=ts.TrainConfig(accumulate=accumulate, verbose=False, trackers=None, callbacks=None))
+        trainer.fit(nn.Linear(4, 3), nn.CrossEntropyLoss(torch.ones(3)), build()[2], **options)
+
+    fit_with(1), fit_with(2, weight=lambda batch: 1)
+    with pytest.warns(UserWarning, match="cannot tell how much a batch counts.*weight="):
+        fit_with(2)

@@ -64,18 +64,23 @@ def parts_of(value: Any, depth: int = 0) -> list[Part]:
         for item in (search.attributes(value) if items is None else items).values()
         for part in parts_of(item, depth + 1)
     ]
-    length = inspection.length_of(value) if items is None else None
-    return parts if length is None else [*parts, Part((length,), Trust.WEAK)]
+    own_sizes = (inspection.length_of(value) if items is None else None, getattr(value, "batch_size", None))
+    return parts + [Part((size,), Trust.WEAK) for size in own_sizes if type(size) is int]
 
 
 def _own_count(value: Any) -> Part | None:
     """As the batches of torch_geometric, DGL and tensordict give it."""
-    for name in ("num_graphs", "batch_size"):
+    is_graph = _is_graph(value)
+    for name in ("num_graphs", "batch_size", "num_events"):
         size = getattr(value, name, None)
-        size = size[0] if isinstance(size, tuple) and size else size
-        if isinstance(size, numbers.Integral):
+        if isinstance(size, tuple) and size:
+            return Part((int(size[0]),), Trust.SURE)
+        # Any other object's batch_size may be the loader's, which a last batch does not reach.
+        if isinstance(size, numbers.Integral) and (is_graph or name == "num_graphs"):
             return Part((int(size),), Trust.SURE)
-    return Part((1,), Trust.WEAK) if _is_graph(value) else None
+    if is_graph and "Batch" in type(value).__name__ and hasattr(value, "to_dict"):  # of graphs that are stacked
+        return Part(tuple(_agreed(_trusted(parts_of(value.to_dict())))) or (1,))
+    return Part((1,), Trust.WEAK) if is_graph else None
 
 
 def _is_graph(value: Any) -> bool:
@@ -140,6 +145,8 @@ def count(batch: Any, expected: tuple[int, ...] = (), layout: str | None = None,
         return Count(len(batch))
     parts = [part for item in batch for part in parts_of(item, 1)] if is_list else parts_of(batch)
     found = _of_parts(parts, expected, layout, is_full)
+    if is_list and len(batch) == 2 and len(parts) == 1 and not expected and getattr(batch[1], "ndim", None) == 0:
+        return found._replace(rivals=(1,))  # It may be one sample and its label.
     if not is_list or not are_alike(batch):
         return found
     size = next((n for n in expected if n in (len(batch), None if found.rivals else found.samples)), None)
@@ -178,7 +185,7 @@ def _of_parts(every: list[Part], expected: tuple[int, ...], layout: str | None, 
         if n in agreed:
             return Count(n)
         is_likely = is_full or not (agreed or parts[0].counts[0] in expected) or layout == Layout.TIME_FIRST
-        if n in across and is_likely:
+        if n in across and (is_likely or (len(parts) > 1 and agreed and agreed[0] > max(expected))):
             return Count(n, Layout.TIME_FIRST)
     if across and layout == Layout.TIME_FIRST:
         return Count(across[0], layout)
@@ -200,7 +207,7 @@ def _of_dissent(parts: list[Part], every: list[Part], expected: tuple[int, ...])
     votes.update(part.counts[0] for part in every if part not in parts and part.counts[0] in votes)
     most, number = votes.most_common(1)[0]
     # A part that joins all samples' targets is longer than the batch, and a list of samples is never joined.
-    is_backed = most == min(votes) or any(part.is_list and part.counts[0] == most for part in every)
+    is_backed = most <= min(votes.keys() - {1} or {1}) or any(part.is_list and part.counts[0] == most for part in every)
     if len(votes) == 1 or (2 * number > votes.total() and is_backed):
         return Count(most)
     return Count(said[0], rivals=tuple(said[1:]))
@@ -285,12 +292,12 @@ def _doubt(first: Count, now: Count, full: int) -> str | None:
         ratios = [{Fraction(n, found.samples) for n in found.rivals} - {1} for found in (first, now)]
         if ratios[0] != ratios[1]:
             found = now if now.rivals else first
-            return f"its parts have the lengths {[found.samples, *found.rivals]}, and the first is taken"
+            return f"its parts say {[found.samples, *found.rivals]}, and the first is taken"
     if now.layout is not None and first.layout is None and not (full and first.samples == full):
         what = "a list of samples" if now.layout == Layout.SAMPLES else "laid out with time first"
         return f"it is {what}, which earlier batches did not show"
     if first.layout == Layout.TIME_FIRST and now.layout is None and not full:
-        return "it is not laid out with time first, as earlier batches seemed to be"
+        return "its parts do not agree as those of earlier batches did, on their second dimension"
     if first.fields and now.fields and first.fields != now.fields:
         return (
             f"it is a list of {now.fields} items and an earlier one had {first.fields}, but it counts as {now.samples}"

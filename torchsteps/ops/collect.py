@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import PipeError
+from ..base.errors import PipeError, warn
 from ..base.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
@@ -52,6 +52,11 @@ class Collect(Accumulator):
         inner = [*args, *kwargs.values()] if is_arguments else [value]
         size = [loop.samples] * any(joining.may_hold_samples(item, loop.samples) for item in inner)
         value = self._moved(_without_tensordicts(value), self.device, copy=True)
+        if running.run.root and loop.batches_begun == 1 and joining.has_samples_second(value, loop.samples):
+            warn(
+                f"Collect joins along the first dimension, but in stage {loop.stage!r} it gets a tensor whose second "
+                f"has the batch's {loop.samples} samples. If time comes first in it, give it .transpose(0, 1)."
+            )
         self._parts.append((loop.batches_done, value, *size))
 
     def _moved(self, value: Any, device: torch.device | None, copy: bool = False) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import PipeError, warn
-from ..base.tensors import is_array, named_items, rebuild
+from ..base.tensors import is_array, map_leaves, named_items, rebuild
 from ..core.results.values import Args
 from ..data import counting
 
@@ -17,6 +17,15 @@ def may_hold_samples(value: Any, samples: int) -> bool:
     if isinstance(value, (tuple, list)):
         return len(value) == samples or any(may_hold_samples(item, samples) for item in value[:16])
     return any(may_hold_samples(item, samples) for item in (named_items(value) or {}).values())
+
+
+def has_samples_second(value: Any, samples: int) -> bool:
+    """Whether a tensor in it looks like ``(time, batch, features)``."""
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    shapes = (item.shape for item in found if isinstance(item, Tensor) and item.ndim > 2 and not item.is_nested)
+    # Three may as well be the channels of some pictures.
+    return samples > 1 and any(shape[1] == samples and shape[0] % samples and shape[1] != 3 for shape in shapes)
 
 
 def join(parts: list[Any], sizes: list[int | None]) -> Any:
@@ -65,7 +74,7 @@ def _hold_samples(parts: list[Any], sizes: list[int | None]) -> bool:
     lengths = {part.counts[0] for row in parts for item in row for part in counting.parts_of(item)}
     if lengths - {size} or (not lengths and (is_list or size > 3)):
         return True
-    if len(parts) > 1 and (is_list or not lengths) and size > 1:
+    if len(parts) > 1 and (is_list or not lengths or size > 3) and size > 1:
         warn(
             f"Collect cannot tell whether each of these {size} items is one of the batch's {size} samples, or a field "
             "of all of them, and joins them as fields. Return a dict for fields, or one tensor for the samples."

@@ -97,8 +97,8 @@ class TrainConfig:
         for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also"}:  # That holds the user's objects.
             object.__setattr__(self, name, as_builtin(getattr(self, name)))
         # Tuples, so that a list which the caller changes later cannot change the config.
-        object.__setattr__(self, "trackers", tuple(as_list(self.trackers)))
-        object.__setattr__(self, "callbacks", as_callbacks(self.callbacks))
+        object.__setattr__(self, "trackers", () if self.trackers is None else tuple(as_list(self.trackers)))
+        object.__setattr__(self, "callbacks", () if self.callbacks is None else as_callbacks(self.callbacks))
         object.__setattr__(self, "checkpoint_also", check_also("checkpoint_also", self.checkpoint_also) or None)
         ignore = check_ignore("checkpoint_ignore", as_list(self.checkpoint_ignore))
         object.__setattr__(self, "checkpoint_ignore", ignore)

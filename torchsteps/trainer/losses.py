@@ -35,8 +35,18 @@ class TargetShare(LossShare):
 
 
 def share_of(loss_fn: Any) -> LossShare | None:
-    is_known = type(loss_fn) in (nn.CrossEntropyLoss, nn.NLLLoss) and loss_fn.reduction == "mean"
-    return TargetShare(loss_fn) if is_known else None
+    is_known = getattr(type(loss_fn), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
+    return TargetShare(loss_fn) if is_known and loss_fn.reduction == "mean" else None
+
+
+def warn_of_own_step(loss_fn: Any) -> None:
+    """For a trainer that joins batches into one update, and cannot see which targets its loss gets."""
+    if share_of(loss_fn) and (loss_fn.weight is not None or loss_fn.ignore_index != _USUAL_IGNORED):
+        warn(
+            f"This {type(loss_fn).__name__} has class weights or an ignore_index, and with a step of its own the "
+            "Trainer cannot tell how much a batch counts for it. It goes by samples, so an update is not that of one "
+            "large batch. Give fit a weight=, such as the sum of the weights of the batch's targets."
+        )
 
 
 def own_parameters(loss_fn: Any, model: nn.Module) -> list[nn.Parameter]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..base import launch
 from ..base.errors import PipeError, warn
 from ..base.tensors import describe
 from ..core.piece.piece import Piece
@@ -179,6 +180,8 @@ class Trainer:
     ) -> Pipeline:
         self._check_arguments(model, loss_fn)
         iteration = self._iteration(model, data, batch_size, True, self._weight(weight, loss_fn))
+        if weight is None and self._has_own_step() and (self.config.accumulate > 1 or launch.launched()[1] > 1):
+            losses.warn_of_own_step(loss_fn)
         trained = list(model.to(self.torch_device).parameters())
         if isinstance(loss_fn, nn.Module):
             trained += losses.own_parameters(loss_fn.to(self.torch_device), model)

@@ -83,6 +83,11 @@ class Entry:
         return results
 
 
+def not_numbers(entry: Entry) -> list[str]:
+    """The names of its tensors that are no scalars."""
+    return [name for name, value in entry._others.items() if isinstance(value, Tensor)]
+
+
 def refused(entry: Entry) -> dict[str, str]:
     """The values that it could not convert, and why."""
     return entry._refused

@@ -15,7 +15,9 @@ from typing import Any, BinaryIO, ClassVar
 from ..base import keys
 from ..base.errors import PipeError, warn
 from ..core.context.context import running
-from .entry import Entry
+from ..core.piece.slot import slot_of
+from ..core.results.values import join
+from .entry import Entry, not_numbers
 from .writer import Writer, check_path, draws_nothing, unreserved
 
 
@@ -168,7 +170,8 @@ class CSV(_File):
     'record,epoch,step,train/loss,valid/loss\\n'
     """
 
-    run_only = ("_columns",)
+    run_only = ("_columns", "_explained")
+    _explained: tuple[str, ...] = ()
 
     def open(self) -> int:
         """Reopen the file and its columns."""
@@ -181,12 +184,24 @@ class CSV(_File):
 
     def write(self, entry: Entry) -> None:
         """Add a row."""
+        self._explain(not_numbers(entry))
         values = {**entry.scalars, **{name: _as_text(text) for name, text in entry.texts.items()}}
         if values:
             row = _when(entry) | {_as_text(unreserved(name)): value for name, value in values.items()}
             if new := [name for name in row if name not in self._columns]:
                 self._widen(new)
             self._append(_line(row.get(name, "") for name in self._columns))
+
+    def _explain(self, names: Iterable[str]) -> None:
+        """A figure or collected tensors are not expected in a table, but a metric is."""
+        for name in names:
+            places = (place for place in running.run.places if slot_of(place.piece).saved_as == keys.Piece.METRIC)
+            if name not in self._explained and any(f"{name}/".startswith(f"{join(*x.scope.path)}/") for x in places):
+                self._explained = (*self._explained, name)
+                warn(
+                    f"{self!r} has no column for {name!r}, which is several numbers. For one column a class, use "
+                    "torchmetrics' ClasswiseWrapper. report.last has the value as it is."
+                )
 
     def _widen(self, names: list[str]) -> None:
         """Write the table again beside the old one, so that a kill leaves one or the other."""

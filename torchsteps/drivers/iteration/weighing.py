@@ -31,8 +31,8 @@ def weigher(given: Any, position: Position, run: ActiveRun) -> Callable[[Any], f
             has_warned = True
             warn(
                 f"In stage {loop.stage!r} it is not clear how many samples a batch holds: {words}. Means and "
-                "accumulated gradients go by that number. Give it to Iteration or Trainer.fit, as in "
-                "weight=lambda batch: len(batch[1])."
+                "accumulated gradients go by that number. Give Iteration or Trainer.fit a function for it: "
+                "weight=lambda batch: len(part), with a part that has one entry for each sample."
             )
 
     def count(batch: Any) -> int:

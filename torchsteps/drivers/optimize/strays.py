@@ -24,7 +24,7 @@ class Strays:
         if running.run.ranks.rank == 0 and (gradient.is_sparse or bool(gradient.any())):
             warn(
                 f"In stage {running.run.loop.stage!r} the step calls backward() itself, and those gradients are thrown "
-                "away: Optimize learns only from the loss that it is given. To learn from that term, add it to that "
-                "loss. If it is only for the gradient of an input, use torch.autograd.grad, or call the module's "
-                "zero_grad() afterwards."
+                "away: Optimize learns only from the loss that it is given. To learn from that term, take the call out "
+                "and add it to that loss. If it is only for the gradient of an input, use torch.autograd.grad, or call "
+                "the module's zero_grad() afterwards."
             )
