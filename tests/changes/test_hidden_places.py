@@ -3,6 +3,7 @@
 import array
 import queue
 import time
+import types
 
 import pytest
 import torch
@@ -102,8 +103,8 @@ def test_a_variable_that_the_user_sets_after_an_error_is_no_change(tmp_path):
     assert said == []
 
 
-@pytest.mark.parametrize("in_a_dict", [False, True])
-def test_a_list_outside_that_training_reads_is_no_log_and_comes_back(in_a_dict, tmp_path):
+@pytest.mark.parametrize("where", ["a list", "a dict", "an object"])
+def test_a_list_outside_that_training_reads_is_no_log_and_comes_back(where, tmp_path):
     def build():
         losses, logs = [], {"loss": []}
 
@@ -115,7 +116,12 @@ def test_a_list_outside_that_training_reads_is_no_log_and_comes_back(in_a_dict, 
             logs["loss"].append(torch.rand(()).item())
             return sum(logs["loss"][-4:])
 
-        return run_of(Fit(from_dict if in_a_dict else from_list))
+        def from_object(step):
+            book.values.append(torch.rand(()).item())
+            return sum(book.values[-4:])
+
+        book = types.SimpleNamespace(values=[])
+        return run_of(Fit({"a list": from_list, "a dict": from_dict, "an object": from_object}[where]))
 
     assert_exact(build, tmp_path)
 

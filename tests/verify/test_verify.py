@@ -46,7 +46,7 @@ EXACT = {
     "no Epoch": {"run": "train.run()"},
     "only torch is seeded": {"seed": "torch.manual_seed(0)"},
     "a log": {"before": "losses = []", "in_step": "losses.append(loss.item())"},
-    "a list that is read": {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(seen)"},
+    "a list that is read": {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * sum(seen)"},
     "ignored": {"before": "n = 0\noptions = {'ignore': ['n']}", "in_step": "global n\nn += 1"},
     "named": {"before": "n = [0]\noptions = {'also': {'n': n}}", "in_step": "n[0] += 1\nloss = loss * n[0]"},
     "an endless generator": {"before": "data = ((torch.randn(4, 4), torch.randn(4, 1)) for _ in itertools.count())"},
@@ -94,7 +94,7 @@ LOST = {
         "n, which ignore= keeps",
     ),
     "no log": (
-        {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(globals()['seen'])"},
+        {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(seen)"},
         "at step 4 ",
         "seen, which was taken for a log",
     ),

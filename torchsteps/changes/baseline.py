@@ -76,6 +76,7 @@ class Baseline:
         self._variables: set[str] = set()
         self._stage: str | None = None
         self._hooks_variables: set[int] = set()
+        self._read: set[Any] = set()  # what the code reads: the ids of variables' values, and the names of attributes
         inventory = Inventory(root)
         owners = owners_of(inventory)
         self.owners = {id(thing): thing for thing in owners.values()}
@@ -97,6 +98,9 @@ class Baseline:
             self._add_owner(owner)
         self._follow_code()
         self._add_data(data, samplers=False)
+        for item in self.items:
+            if isinstance(item, Items) and item.unit is not None and item.unit.is_outside:
+                item.unit.is_read |= id(item.thing) in self._read or f".{item.path.rpartition('.')[2]}" in self._read
 
     def _leave_out_tensors(self, owner: Any) -> None:
         """Those that are saved with their module or optimizer."""
@@ -381,9 +385,8 @@ class Baseline:
                 for key in (key for key in function.__code__.co_names if key in vars(value)):
                     self._watch(f"{name}.{key}", vars(value), key, (id(vars(value)), key))
         variables = {name: _Cell(cell).get(name) for name, cell in cells.items()} | search.globals_of(function)
-        for name in logs.read_in(function.__code__) & variables.keys():
-            if (item := self.by_id.get(id(variables[name]))) is not None and item.unit is not None:
-                item.unit.is_read = True
+        self._read |= (read := logs.read_in(function.__code__))
+        self._read |= {id(variables[name]) for name in read & variables.keys()}
         arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
         defaults = zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False)
         for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):

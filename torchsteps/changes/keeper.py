@@ -119,6 +119,8 @@ class Keeper:
         cycles = {name: position_of(iteration).cursor.cycle for name, iteration in iterations_by_name().items()}
         losses = [loss for loss in found.losses if loss.stage is None or cycles.get(loss.stage)] + losses
         pieces = [name for name, thing in names.owners.items() if is_piece(thing)]
+        logs = (change.item for change in found.changes if change.item.unit and change.item.unit.is_outside)
+        pieces += sorted({str(names.of(log.owner)) for log in logs})  # A log may leave the script as freely.
         return found.pack and keys.ATTRIBUTE_STATE.pack(found.pack, pieces), left_out, losses
 
     def words_on(self, losses: Iterable[Loss]) -> str | None:

@@ -14,18 +14,17 @@ _APPENDERS = ("append", "extend", "setdefault")
 
 @functools.lru_cache(maxsize=4096)
 def read_in(code: types.CodeType) -> frozenset[str]:
-    """The variables with which the code does anything but ``name.append(...)`` or ``name[key].append(...)``."""
+    """The variables and ``.attributes`` with which the code does more than append, or take their length."""
     items, read = [item for item in search.instructions(code) if item.opname != "EXTENDED_ARG"], set()
     for number, item in enumerate(items):
-        if item.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        is_attribute = item.opname == "LOAD_ATTR"
+        if item.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or is_attribute:
             after = items[number + 1 : number + 4]
-            use = (
-                after[2:]
-                if len(after) == 3 and (after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]")
-                else after[:1]
-            )
-            if not (use and use[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and use[0].argval in _APPENDERS):
-                read.add(item.argval)
+            has_key = len(after) == 3 and (after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]")
+            use = after[2 * has_key :][:1]
+            appends = use and use[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and use[0].argval in _APPENDERS
+            if not appends and items[number - 1 - is_attribute].argval != "len":
+                read.add(f".{item.argval}" if is_attribute else item.argval)
     return frozenset(read)
 
 

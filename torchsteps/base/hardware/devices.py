@@ -61,7 +61,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def stages_uploads(device: torch.device) -> bool:
     """Whether a copy that does not block has read its source when it returns. So it is on devices with streams."""
-    return hasattr(torch.get_device_module(device), "Stream")
+    return hasattr(getattr(torch, device.type, None), "Stream")
 
 
 def generator(device: torch.device) -> torch.Generator:

@@ -31,7 +31,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor.to(device)``. A copy to the host does block, or it could be read before it has arrived."""
     if device.type == "cpu" or not tensor.is_cpu or tensor.layout is not torch.strided:
         return tensor.to(device)
-    if not devices.stages_uploads(device):
+    if device.type != "meta" and not devices.stages_uploads(device):
         if _held.size > _MOST_HELD_BYTES:
             release_uploads()
         _held.tensors.append(tensor := tensor.clone())  # Its owner may fill it again.
