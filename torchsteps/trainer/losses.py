@@ -25,10 +25,12 @@ class TargetShare(LossShare):
             return 1 if targets.ndim < 3 else targets[0, 0].numel()
         if weights is None and ignored == _USUAL_IGNORED and targets.ndim == 1 and not targets.is_cpu:
             return 1  # Looking would make each batch of a plain classifier wait for the device.
-        counted = targets != ignored
-        if weights is None:
-            total: float = int(counted.sum())
+        if weights is None and targets.ndim == 1 and samples <= 512:  # much quicker than any kernel
+            total: float = targets.shape[0] - targets.tolist().count(ignored)
+        elif weights is None:
+            total = int((targets != ignored).sum())
         else:
+            counted = targets != ignored
             # A target that is out of range is for the loss to complain of.
             total = float(weights.to(targets.device)[targets[counted].long().clamp(0, len(weights) - 1)].sum())
         return total // samples if not total % samples else total / samples
