@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -76,3 +78,10 @@ def test_bad_input():
         ts.steps.Train()(None, None)
     with pytest.raises(ts.PipeError, match=r"Write MSELoss\(\)"):
         Learn(nn.MSELoss)
+
+
+def test_an_annotation_may_name_what_only_type_checkers_import():
+    names, annotation = {}, "Unknown" if sys.version_info >= (3, 14) else "'Unknown'"
+    exec(f"def forward(self, module: {annotation}, a, b): return a + b", names)
+    step = type("Annotated", (ts.steps.Eval,), {"forward": names["forward"]})()
+    assert list(step | ts.Iteration(None, [(1, 2)])) == [3]

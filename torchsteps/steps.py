@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .base import torch_private
-from .base.errors import PipeError, check_flag
+from .base.errors import PipeError, check_flag, signature_of
 from .base.tensors import check_device, describe
 from .core.context.place import Level, Scope
 from .core.engine.chains import Wire
@@ -102,7 +102,7 @@ class Step(Piece):
 
     def __fitted(self, wire: Wire) -> Wire:
         """Fit ``(module, batch)`` to the signature of ``forward``."""
-        signature = inspect.signature(self.forward)
+        signature = signature_of(self.forward)
         try:
             signature.bind(None, None)
             return wire

@@ -93,7 +93,7 @@ def check_options(function: Callable[..., Any], options: Mapping[str, Any], firs
         name: value if is_config(value) and not is_known else as_builtin(value) for name, value in options.items()
     }
     try:
-        arguments = {item.name: item for item in list(inspect.signature(function).parameters.values())[first:]}
+        arguments = {item.name: item for item in list(signature_of(function).parameters.values())[first:]}
     except (TypeError, ValueError):  # A built-in tells nothing of itself.
         return checked
     takes_any = any(item.kind is item.VAR_KEYWORD for item in arguments.values())
@@ -120,9 +120,16 @@ def _check_option(argument: inspect.Parameter, value: Any, is_known: bool) -> An
     return int(value) if is_known and isinstance(default, int | float) and isinstance(value, bool) else value
 
 
+def signature_of(function: Callable[..., Any], **options: Any) -> inspect.Signature:
+    """From Python 3.14 on, ``inspect.signature`` would evaluate annotations, and raise at a name for type checkers."""
+    if sys.version_info >= (3, 14):
+        options["annotation_format"] = importlib.import_module("annotationlib").Format.FORWARDREF
+    return inspect.signature(function, **options)
+
+
 def check_takes(name: str, function: Callable[..., Any], *arguments: str) -> None:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+        signature_of(function, follow_wrapped=False).bind(*arguments)
     except TypeError as error:
         raise PipeError(f"{name} must take ({', '.join(arguments)}), and {function!r} does not: {error}.") from None
     except ValueError:  # A built-in tells nothing of itself.

@@ -1,6 +1,5 @@
 """A torchmetrics metric or collection as an accumulator."""
 
-import inspect
 import sys
 import warnings
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from ..base import keys
-from ..base.errors import PipeError
+from ..base.errors import PipeError, signature_of
 from ..base.modules import is_metric
 from ..base.tensors import describe
 from ..core.context.context import running
@@ -169,7 +168,7 @@ def _counts_samples(metric: Any) -> bool:
 
 
 def _required_arguments(metric: Any) -> int:
-    parameters = inspect.signature(metric.update).parameters.values()
+    parameters = signature_of(metric.update).parameters.values()
     if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):  # A wrapper hands them on.
         inner = [part for part in metric.modules() if part is not metric and is_metric(part, ("Metric",))]
         return max(map(_required_arguments, inner), default=0)

@@ -1,6 +1,5 @@
 """Calling writers and callbacks at the named points of a run."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base.errors import PipeError, as_list, check_choice, check_count
+from ..base.errors import PipeError, as_list, check_choice, check_count, signature_of
 from ..base.tensors import describe
 from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
@@ -179,7 +178,7 @@ def as_callbacks(given: Any) -> tuple[Callback, ...]:
 def _arguments(function: Callable[..., Any]) -> int:
     """The fewest arguments, from one up, that the function can be called with; 0 if neither one nor two."""
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:  # a built-in
         return 1
     for count in (1, 2):

@@ -1,14 +1,13 @@
 """Weights & Biases."""
 
 import html
-import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..base import keys
-from ..base.errors import PipeError, check_choice, check_options, did_you_mean
+from ..base.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
 from .entry import Entry
 from .wandb_files import Journal, steps
 from .wandb_shared import SharedRun
@@ -167,7 +166,7 @@ def _is_trial() -> bool:
 def _check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     import wandb
 
-    known = [name for name in inspect.signature(wandb.init).parameters if name not in _OURS]
+    known = [name for name in signature_of(wandb.init).parameters if name not in _OURS]
     for name in options:
         if name in _OURS:
             raise PipeError(

@@ -9,6 +9,7 @@ import torchsteps as ts
 from tests import forking, resuming
 from tests.common import Echo, quiet
 from tests.devices.chosen import DEVICE, IS_LIKE_MPS
+from torchsteps.base import launch
 
 
 def train(batch_size, device=None):
@@ -40,3 +41,13 @@ def test_a_model_that_the_script_has_moved_goes_to_the_ranks_own_device_or_is_re
         assert all("no collectives for it. Leave the model on the CPU" in error.text for error in found), found
     else:
         assert found == [("standin:0",) * 2, ("standin:1",) * 2]
+
+
+def test_processes_that_a_slurm_task_spawns_get_devices_of_their_own(monkeypatch):
+    task = {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "RANK": "1", "WORLD_SIZE": "2"}
+    for name, value in task.items():
+        monkeypatch.setenv(name, value)
+    assert launch.local_device().index == 1
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    assert launch.local_device().index == 0

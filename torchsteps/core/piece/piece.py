@@ -29,7 +29,8 @@ _SHORT.maxstring = 60
 def _brief(value: Any) -> str:
     if value is None or isinstance(value, (int, float, str, torch.dtype)):
         return _SHORT.repr(value)
-    return value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else type(value).__name__
+    has_name = (inspect.isroutine(value) or inspect.isclass(value)) and hasattr(value, "__name__")
+    return value.__name__ if has_name else type(value).__name__
 
 
 def _noting_what_is_own(init: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """The mistakes that ``Optimize`` refuses, and the words for them."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...base import search
-from ...base.errors import PipeError, as_builtin, warn
+from ...base.errors import PipeError, as_builtin, signature_of, warn
 from ...base.modules import parameters_of
 from ...base.tensors import describe
 from ...core.context.context import running
@@ -44,7 +43,7 @@ def as_optimizers(given: Any) -> list[Optimizer]:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    parameter = inspect.signature(type(optimizer).step).parameters.get("closure")
+    parameter = signature_of(type(optimizer).step).parameters.get("closure")
     return parameter is not None and parameter.default is parameter.empty
 
 

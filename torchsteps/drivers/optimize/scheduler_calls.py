@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ...base.errors import PipeError
+from ...base.errors import PipeError, signature_of
 from ...core.context.context import running
 
 _EPOCH = ("epoch", "epochs", "current_epoch")
@@ -18,7 +18,7 @@ _ANY = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @functools.lru_cache(maxsize=256)
 def _arguments_of(step: Any) -> tuple[inspect.Parameter, ...]:
-    return tuple(inspect.signature(step).parameters.values())
+    return tuple(signature_of(step).parameters.values())
 
 
 def _arguments(scheduler: Any) -> tuple[inspect.Parameter, ...]:
@@ -101,7 +101,7 @@ def require_steppable(scheduler: Any) -> None:
 
 def length_argument(factory: Callable[..., Any]) -> str | int | None:
     """Where a function that builds a scheduler takes the number of updates: by a name, in position 1, or nowhere."""
-    signature, inner = inspect.signature(factory), factory.func if isinstance(factory, functools.partial) else factory
+    signature, inner = signature_of(factory), factory.func if isinstance(factory, functools.partial) else factory
     given = factory.keywords if isinstance(factory, functools.partial) else {}
     free = [item for item in signature.parameters.values() if item.kind not in _ANY and item.name not in given]
     rest = [item for item in free if item.name != "optimizer"] if "optimizer" in signature.parameters else free[1:]
@@ -132,7 +132,7 @@ def build(factory: Callable[..., Any], optimizer: Any, total: int | None) -> Any
     if where == 1:
         return factory(optimizer, total)
     length = {where: total} if isinstance(where, str) else {}
-    parameter = inspect.signature(factory).parameters.get("optimizer")
+    parameter = signature_of(factory).parameters.get("optimizer")
     by_name = parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
     return factory(optimizer=optimizer, **length) if by_name else factory(optimizer, **length)
 
