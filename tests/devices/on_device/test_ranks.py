@@ -13,7 +13,7 @@ from torchsteps.base import launch
 
 
 def train(batch_size, device=None):
-    os.environ["LOCAL_RANK"] = "0"  # as on two nodes
+    os.environ.update({"LOCAL_RANK": "0"} if "RANK" in os.environ else {})  # as on two nodes
     ts.seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
     step = resuming.Learn(device=device) | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1), clip_norm=1)
