@@ -73,6 +73,8 @@ def test_a_prune_that_fails_warns_once_and_is_tried_again(tmp_path):
 
     def block(record):
         if record.step == 12:
+            while steps(tmp_path) != [6]:  # Until then its draft has the obstacle's name.
+                time.sleep(0.01)
             (obstacle / "in the way").mkdir(parents=True)
         if record.step == 30:
             while steps(tmp_path) != [6, 24]:

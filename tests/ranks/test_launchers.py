@@ -81,6 +81,22 @@ def test_each_run_draws_new_numbers_on_every_rank_until_the_seed_is_set_again():
     assert all(first == again for first, _, again in found)
 
 
+def start_as_a_node_of_torchrun(port, restarts):
+    """The second rank is late, so the first finds only what the earlier start has left in the store."""
+    rank = int(os.environ["RANK"])
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts[rank])
+    time.sleep(0.5 * rank)
+    return quiet(over([1.0, 3.0])).last["loss"]
+
+
+@pytest.mark.slow
+def test_ranks_meet_again_though_their_nodes_count_restarts_differently():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    for restarts in ((0, 0), (0, 1), (0, 0)):
+        assert on_ranks(2, start_as_a_node_of_torchrun, store.port, restarts, seconds=40) == [2, 2]
+
+
 SCRIPT = """
 import os, signal, sys, torch, torchsteps as ts
 from tests.resuming import outcome, simple

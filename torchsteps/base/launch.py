@@ -4,6 +4,8 @@ import atexit
 import os
 import re
 import stat
+import time
+import uuid
 from contextlib import suppress
 from typing import Any
 
@@ -75,10 +77,32 @@ def _start_group(rank: int, size: int, device: torch.device | None) -> None:
             "Start the script with torchrun or srun, set them yourself, or unset RANK and WORLD_SIZE."
         )
     store, _, _ = next(dist.rendezvous("env://", rank, size))  # type: ignore[attr-defined]
-    # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-    store = dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)  # type: ignore[attr-defined]
+    store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)  # type: ignore[attr-defined]
     dist.init_process_group(devices.backend(device), store=store, rank=rank, world_size=size)
     atexit.register(_end_group)
+
+
+def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
+    """A new name for this start of the job, the same on every rank.
+
+    torchrun's store outlives a restart, and still holds the addresses of the dead processes. Its count of restarts is
+    of no use, as a node counts only the failures that it has seen itself. So each rank asks rank 0 under a new name.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"torchsteps/asks/{rank}", own)
+        attempt: str = store.get(f"torchsteps/answer/{own}").decode()
+        store.set(f"{attempt}/knows/{rank}", "")
+        return attempt
+    missing, deadline = list(range(1, size)), time.monotonic() + store.timeout.total_seconds()
+    while missing := [other for other in missing if not store.check([f"{own}/knows/{other}"])]:
+        if time.monotonic() > deadline:
+            raise PipeError(f"Rank {missing[0]} has not joined in {store.timeout}. Every rank must call run().")
+        for key in (f"torchsteps/asks/{other}" for other in missing):
+            if store.check([key]):  # The question may be a dead process's, and is then asked again.
+                store.set(f"torchsteps/answer/{store.get(key).decode()}", own)
+        time.sleep(0.005)
+    return own
 
 
 def _end_group() -> None:

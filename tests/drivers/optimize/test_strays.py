@@ -78,6 +78,32 @@ def test_in_a_gan_only_the_steps_own_backward_counts(held, as_the_dcgan_example)
     assert critic.weight.item() < 0
 
 
+class WithOptimizer(ts.steps.Train):
+    def __init__(self, optimizer, steps_it):
+        super().__init__()
+        self.optimizer, self.steps_it = optimizer, steps_it
+
+    def forward(self, modules, batch):
+        self.optimizer.zero_grad()
+        modules[0](modules[1](batch) + 1).sum().backward()
+        if self.steps_it:
+            self.optimizer.step()
+        return modules[0](batch).sum()
+
+
+def test_a_backward_for_the_steps_own_optimizer_needs_no_warning():
+    (critic, optimize), (maker, _) = line(), line()
+    step = WithOptimizer(torch.optim.SGD(maker.parameters(), 1.0), steps_it=True)
+    quiet(step | optimize | ts.Iteration((critic, maker), DATA))
+    assert (critic.weight.item(), maker.weight.item()) == (-4, 0 + 1 + 2 + 3)
+
+
+def test_holding_the_optimizer_of_optimize_is_no_excuse():
+    (critic, optimize), (maker, _) = line(), line()
+    with pytest.warns(UserWarning, match=THROWN_AWAY):
+        quiet(WithOptimizer(optimize.optimizers[0], steps_it=False) | optimize | ts.Iteration((critic, maker), DATA))
+
+
 def test_gradients_from_elsewhere_are_no_cause():
     class Keeping(ts.Optimize):
         def zero_grad(self):

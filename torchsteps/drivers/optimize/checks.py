@@ -140,9 +140,11 @@ def may_keep_gradients(optimizers: list[Optimizer]) -> bool:
 def has_optimizers_by_hand(optimize: Updater) -> bool:
     """Whether the user steps one in this stage, whose backward pass may well reach other parameters."""
     loop = scope_of(optimize).loop
-    pieces = (place.piece for place in running.run.places if place.scope.loop is loop)
-    others = (piece for piece in pieces if not isinstance(piece, type(optimize)) and not search.is_ours(piece))
-    return any(optimizers_of(piece) or optimizers_of(piece, near=False) for piece in others)
+    pieces = [place.piece for place in running.run.places if place.scope.loop is loop]
+    held = [(piece, x) for piece in pieces for near in (True, False) for x in optimizers_of(piece, near).values()]
+    everywhere = (place.piece for place in running.run.places if isinstance(place.piece, Updater))
+    owned = {id(optimizer) for updater in everywhere for optimizer in optimizers_of(updater).values()}
+    return any(id(optimizer) not in owned and not search.is_given(type(piece).__module__) for piece, optimizer in held)
 
 
 def explain_missing_rates(optimizers: list[Optimizer]) -> None:
