@@ -59,6 +59,7 @@ class Packed:
     ENTRY, KNOWN, METHOD, PLAIN, TUPLE, FROZENSET, ENUM = "@", "known", "method", "plain", "tuple", "frozenset", "enum"
     TENSOR, SMALL_TENSOR, ARRAY, OBJECT_ARRAY, SCALAR = "tensor", "small", "array", "objects", "scalar"
     GENERATOR, BYTEARRAY, NAMED_TUPLE, OBJECT = "generator", "bytearray", "namedtuple", "object"
+    TABLE, VIEW = "table", "view"
     TORCH, PYTHON, LEGACY_NUMPY = "torch", "python", "RandomState"  # generators; NumPy's others go by their class
     SET, BUFFER, OPTIONAL, DELETE, FILL = "set", "buffer", "optional", "delete", "fill"  # what the run did
 

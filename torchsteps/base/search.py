@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from . import randomness
+from .contents import tables
 from .tensors import is_array
 
 DATA = (DataLoader, Dataset, Sampler)
@@ -246,7 +247,7 @@ def is_open(found: Found) -> bool:
     found.vetted = found.holder is not None and found.holder.vetted
     if issubclass(kind, CONTAINERS):
         return True
-    if not _can_hold(kind):
+    if not _can_hold(kind) or tables.is_table(found.thing):
         return False
     if issubclass(kind, (*_NAMESPACES, *DATA)) or hasattr(kind, "load_state_dict") or is_ours(found.thing):
         return True
@@ -257,7 +258,7 @@ def is_open(found: Found) -> bool:
 
 
 def _is_state(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_array(value) or randomness.is_generator(value)
+    return isinstance(value, Tensor) or is_array(value) or tables.is_table(value) or randomness.is_generator(value)
 
 
 def is_helper(found: Found) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import functools
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,14 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from ..base import keys, marks, randomness, search, torch_private
+from ..base import keys, randomness, search, torch_private
+from ..base.contents import marks, tables
 from ..base.modules import is_optimizer, parameters_of, plain_namer, unwrap
 from ..base.tensors import hooks_on
 from ..core.piece.inventory import Inventory, free_name
 from ..core.piece.piece import Piece
 from ..core.piece.slot import declared, is_piece
 from ..data import inspection, parts
-from . import kinds, logs, packing, unpacking
+from . import kinds, logs, packing, sealed, unpacking
 from .items import WHOLE, Contents, Entries, Item, Items, Samples, Unit, subscript
 
 _LONG = 100
@@ -77,6 +79,8 @@ class Baseline:
         self._stage: str | None = None
         self._hooks_variables: set[int] = set()
         self._read: set[Any] = set()  # what the code reads: the ids of variables' values, and the names of attributes
+        self._uses: set[tuple[str, bool]] = set()  # see logs.uses_in
+        self._closed: list[Item] = []
         inventory = Inventory(root)
         owners = owners_of(inventory)
         self.owners = {id(thing): thing for thing in owners.values()}
@@ -99,8 +103,11 @@ class Baseline:
         self._follow_code()
         self._add_data(data, samplers=False)
         for item in self.items:
-            if isinstance(item, Items) and item.unit is not None and item.unit.is_outside:
+            if (isinstance(item, Items) or tables.is_table(item.thing)) and item.unit and item.unit.is_outside:
                 item.unit.is_read |= id(item.thing) in self._read or f".{item.path.rpartition('.')[2]}" in self._read
+        for item in self._closed:
+            if not logs.is_only_told(self._name(item.owner).rpartition("/")[2] + item.path, self._uses):
+                self._add(Contents(sealed.library_object(item.thing), item.owner, item.path, item.unit))
 
     def _leave_out_tensors(self, owner: Any) -> None:
         """Those that are saved with their module or optimizer."""
@@ -244,14 +251,14 @@ class Baseline:
         if id(thing) in self._data and self._stage is None:
             return None  # Its stage comes to it.
         self._seen[id(thing)] = thing
-        if isinstance(thing, kinds.CODE):
+        if isinstance(thing, (*kinds.CODE, sealed.CACHED)):
             self._add_code(thing, owner, path, unit)
         elif kinds.has_contents(thing):
             is_own = randomness.is_generator(thing) or (isinstance(thing, Tensor) and thing.requires_grad)
             self._add_contents(
                 thing, owner, path, Unit(owner, path) if is_own and unit.is_variable else unit, in_dataset
             )
-        elif isinstance(thing, marks.UNSAVED) or (in_dataset and kinds.is_table(found)):
+        elif isinstance(thing, marks.UNSAVED) or (in_dataset and kinds.is_lookup(found)):
             self._add(Contents(thing, owner, path, unit, briefly=in_dataset))
         elif isinstance(thing, kinds.MUTABLE):
             return self._visit_container(thing, owner, path, unit, in_dataset)
@@ -312,12 +319,14 @@ class Baseline:
         )
         is_closed = kinds.is_opaque(thing) or not search.is_open(found)
         if kinds.is_environment(thing) and (is_closed or kinds.is_remote(thing)):
-            self._add(Contents(kinds.Unreadable(thing), owner, path, own))
+            self._add(Contents(sealed.environment(thing), owner, path, own))
         elif (isinstance(thing, Iterator) and is_closed) or kinds.is_machinery(thing):
             is_watched = not search.is_live(thing) and not unit.is_library
             self._add(Contents(thing, owner, path, own) if is_watched else Item(thing, owner, path, unit))
         elif is_closed:
             self._add(Item(thing, owner, path, unit))
+            if self._stage is None and not in_dataset and not search.is_given(type(thing).__module__):
+                self._closed += [] if isinstance(thing, enum.Enum) else [Item(thing, owner, path, own)]
             if kinds.is_opaque(thing) and not in_dataset:
                 unit.hidden.append((path, type(thing).__name__))
         elif inspection.position_keeper(thing) is thing and not isinstance(thing, Sampler):
@@ -334,6 +343,10 @@ class Baseline:
     def _add_code(self, thing: Any, owner: Any, path: str, unit: Unit) -> None:
         self._add(Item(thing, owner, path, unit))
         self._code.append(thing)
+        if isinstance(thing, sealed.CACHED) and kinds.is_users_function(thing.__wrapped__):
+            self._code.append(thing.__wrapped__)
+            if (cache := sealed.cache(thing)) is not None:
+                self._add(Contents(cache, owner, path, Unit(owner, path)))
         for name, part in _bound(thing):
             self._walk(part, owner, f"{path}.{name}", unit)
 
@@ -361,7 +374,9 @@ class Baseline:
         self.classes[packing.class_name(kind)] = kind
         self._code += [function for _, function in kinds.functions_of(kind)]
         for name, value in vars(kind).items():
-            if not name.startswith("_") and not hasattr(type(value), "__get__"):
+            if isinstance(value, sealed.CACHED):
+                self._add_variable(f"{kind.__name__}.{name}", value)
+            elif not name.startswith("_") and not hasattr(type(value), "__get__"):
                 self._watch(f"{kind.__name__}.{name}", vars(kind), name, (id(kind), name))
 
     def _add_function(self, function: types.FunctionType) -> None:
@@ -385,6 +400,7 @@ class Baseline:
                 for key in (key for key in function.__code__.co_names if key in vars(value)):
                     self._watch(f"{name}.{key}", vars(value), key, (id(vars(value)), key))
         variables = {name: _Cell(cell).get(name) for name, cell in cells.items()} | search.globals_of(function)
+        self._uses |= logs.uses_in(function.__code__)
         self._read |= (read := logs.read_in(function.__code__))
         self._read |= {id(variables[name]) for name in read & variables.keys()}
         arguments = function.__code__.co_varnames[: function.__code__.co_argcount]

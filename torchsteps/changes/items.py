@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..base import marks, search
+from ..base import search
+from ..base.contents import marks
 from ..base.keys import Packed
+from .sealed import Sealed
 
 WHOLE = ("whole",)  # in place of a key: all the contents
 _MOST_NEW_KEYS = 100
@@ -82,11 +84,12 @@ class Contents(Item):
     put_back: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
-        self.mark = marks.mark(self.thing, self.briefly)
-        self.shape = getattr(self.thing, "shape", None)
+        thing = self.thing
+        self._watch = marks.Watch(thing.mark, tuple) if isinstance(thing, Sealed) else marks.watch(thing, self.briefly)
+        self.shape = getattr(thing, "shape", None)
 
     def changes(self) -> Iterator[Change]:
-        if WHOLE in self.changed or marks.mark(self.thing, self.briefly) != self.mark:
+        if WHOLE in self.changed or self._watch.has_changed():
             yield self._whole()
 
 

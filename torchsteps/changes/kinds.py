@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ..base import randomness, search, torch_private
+from ..base.contents import tables
 from ..base.modules import is_metric, is_optimizer
 from ..base.tensors import is_array
 from ..core.piece.slot import SLOT, is_piece, slot_of
@@ -29,11 +30,13 @@ _MACHINERY = tuple(
         *("matplotlib", "plotly", "tqdm", "rich", "loguru", "IPython", "ipywidgets", "_pytest"),
         *("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "neptune", "clearml", "aim", "optuna", "ray"),
         *("accelerate", "deepspeed", "h5py", "fsspec", "omegaconf"),
+        *("requests", "urllib3", "httpx", "httpcore", "aiohttp", "botocore", "redis", "sqlalchemy", "psutil"),
     )
 )
 _NOT_MACHINERY = ("torch.utils.data.", "torch.distributions.", "torch.quasirandom.", "torchdata.stateful_dataloader.")
 # The private attributes of these packages' classes are saved in another way, or not at all on purpose.
 _MANAGED = ("torchsteps.", "torch.", "torchdata.", "torchmetrics.metric.", "torchmetrics.collections.")
+_STEERING = {"stop", "param_groups", "requires_grad_", "load_state_dict"}
 _GROWERS = {"append", "appendleft", "extend", "add", "update", "setdefault"}
 
 
@@ -50,9 +53,15 @@ def is_owner(thing: Any) -> bool:
 def has_plain_attributes(owner: Any) -> bool:
     """Whether an owner's ``state_dict`` is known to leave some out. Any other object's is taken at its word."""
     if is_piece(owner):
-        return not (slot_of(owner).only_observes or slot_of(owner).arranges)
+        return not slot_of(owner).arranges and (not slot_of(owner).only_observes or _steers(type(owner)))
     is_scheduler = hasattr(owner, "optimizer") and hasattr(owner, "step") and not search.is_ours(owner)
     return isinstance(owner, nn.Module) or is_optimizer(owner) or is_scheduler
+
+
+def _steers(kind: type) -> bool:
+    """Whether the user has taught a writer or a monitor to do more than watch."""
+    methods = (method for base in kind.__mro__ if search.is_users(base.__module__) for _, method in functions_of(base))
+    return any(not _STEERING.isdisjoint(method.__code__.co_names) for method in methods)
 
 
 def is_dataset(thing: Any) -> bool:
@@ -61,7 +70,8 @@ def is_dataset(thing: Any) -> bool:
 
 def has_contents(thing: Any) -> bool:
     """Whether it can change in place, in no attribute and no item that we look at."""
-    return isinstance(thing, (Tensor, bytearray)) or is_array(thing) or randomness.is_generator(thing)
+    is_values = isinstance(thing, (Tensor, bytearray)) or is_array(thing) or tables.is_table(thing)
+    return is_values or randomness.is_generator(thing)
 
 
 def is_environment(thing: Any) -> bool:
@@ -115,7 +125,7 @@ def public_entries(thing: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(thing).items() if not name.startswith("_")}
 
 
-def is_table(found: search.Found) -> bool:
+def is_lookup(found: search.Found) -> bool:
     """Whether this is a dict or a set of a user's dataset, and no cache that loading a sample fills."""
     kind: Any = type(found.holder.thing if found.holder else None)
     is_own = isinstance(found.thing, (dict, set)) and issubclass(kind, Dataset) and search.is_users(kind.__module__)
@@ -204,16 +214,6 @@ def functions_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
                 yield name, function
 
 
-def is_users_function(function: types.FunctionType) -> bool:
+def is_users_function(function: Any) -> bool:
     """A decorator copies ``__module__`` onto its own function."""
-    return search.is_users(function.__globals__.get("__name__"))
-
-
-class Unreadable(Iterator[Any]):
-    """Stands for an environment that cannot be looked into. Like an iterator, it is taken to have moved on."""
-
-    def __init__(self, thing: Any) -> None:
-        self.thing = thing
-
-    def __next__(self) -> Any:
-        raise StopIteration
+    return isinstance(function, types.FunctionType) and search.is_users(function.__globals__.get("__name__"))

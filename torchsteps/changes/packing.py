@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from ..base import keys, randomness, search
+from ..base.contents import tables
 from ..base.keys import Packed
-from ..base.marks import MOST_BYTES
 from ..base.tensors import is_array, is_dense, is_sharded, raw_bytes
 from ..storage import plain
-from . import kinds
+from . import kinds, views
 
-MOST_VALUES = 1_000_000
+MOST_BYTES, MOST_VALUES = 2**28, 1_000_000
 _MOST_DEPTH = 100
 _SMALL_BYTES = 2**16
 _JSON = frozenset({type(None), bool, int, float, str})
@@ -77,10 +77,11 @@ class Packer:
 
     Args:
         name_of: The name of a thing that the script makes, which then stands in its place; or None.
+        with_memory: The script's tensors and arrays.
     """
 
-    def __init__(self, name_of: Callable[[Any], str | None]) -> None:
-        self._name_of = name_of
+    def __init__(self, name_of: Callable[[Any], str | None], with_memory: Callable[[], list[Any]] = list) -> None:
+        self._name_of, self._with_memory = name_of, with_memory
         self._table: list[Any] = []
         self._places: dict[int, tuple[int, Any]] = {}
         self._bytes, self._tensors, self._others = bytearray(), list[Tensor](), list[Any]()
@@ -103,6 +104,12 @@ class Packer:
 
     def result(self, top: Any) -> dict[str, Any]:
         """``top`` is made of lists, JSON's values, and what :meth:`pack` has returned."""
+        made = [value for _, value in self._places.values() if isinstance(value, Tensor) or is_array(value)]
+        for view, base, offset in views.among(made, self._with_memory()) if made else ():
+            number = self._places[id(view)][0]
+            has_graph = getattr(view, "grad_fn", None) is not None and getattr(base, "grad_fn", True) is None
+            where = offset, views.byte_strides(view), has_graph
+            self._table[number] = [Packed.VIEW, self._table[number], self.pack(base), views.layout(base), *where]
         data = torch.frombuffer(self._bytes, dtype=torch.uint8) if self._bytes else torch.empty(0, dtype=torch.uint8)
         return keys.PACK.pack(json.dumps([top, self._table], separators=(",", ":")), data, self._tensors, self._others)
 
@@ -136,6 +143,8 @@ class Packer:
         if is_array(value):
             is_objects = value.dtype == object
             return [Packed.OBJECT_ARRAY, value.shape, self._all(value.ravel())] if is_objects else self._array(value)
+        if tables.is_table(value):
+            return self._pandas(value)
         if isinstance(value, bytearray):
             return [Packed.BYTEARRAY, *self._keep(value, len(value))]
         if randomness.is_generator(value):
@@ -192,6 +201,16 @@ class Packer:
             return container.maxlen if isinstance(container, collections.deque) else None
         factory = container.default_factory
         return next((name for name, known in FACTORIES.items() if known is factory), None) or self.pack(factory)
+
+    def _pandas(self, table: Any) -> Any:
+        parts = tables.take_apart(table)
+        try:
+            again = tables.put_together(*parts)
+        except (TypeError, ValueError, ImportError):
+            again = None
+        if type(again) is not type(table) or not table.equals(again):
+            raise _refusal(table)
+        return [Packed.TABLE, self._all(parts)]
 
     def _count(self, size: int) -> None:
         self._bytes_left -= size

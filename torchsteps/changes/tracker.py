@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions.utils import lazy_property
 
-from ..base import keys, marks, search, torch_private
+from ..base import keys, search, torch_private
+from ..base.contents import marks
 from ..base.keys import Packed
 from ..base.tensors import is_dense
 from ..core.piece.inventory import Inventory
@@ -19,9 +20,10 @@ from ..core.piece.piece import Piece
 from ..core.piece.slot import is_piece, slot_of
 from . import kinds
 from .baseline import Baseline, owners_of
-from .items import WHOLE, Change, Entries, Item, Samples, Unit
+from .items import WHOLE, Change, Contents, Entries, Item, Samples, Unit
 from .logs import Logs
 from .packing import HoldsIterator, Packer, TooLarge, Unsaveable
+from .sealed import WRAP, Sealed
 
 _LEAST_CLOCK = 1e4  # A clock that is still below this could be mistaken for a count or a sum.
 
@@ -81,6 +83,11 @@ class Names:
     def items(self) -> dict[str, Item]:
         items = (item for item in reversed(self.baseline.items) if not item.is_variable)
         return {name: item for item in items if (name := self.of(item.owner, item.path))}
+
+    def with_memory(self) -> list[Any]:
+        """The script's tensors and arrays, of which the run may have made views."""
+        things = (item.thing for item in self.baseline.items if isinstance(item, Contents))
+        return [*self._tensors.values(), *(thing for thing in things if self.of_thing(thing))]
 
     def of(self, owner: Any, path: str = "") -> str | None:
         """None if the owner has left the pipe."""
@@ -142,7 +149,7 @@ class Tracker:
 
     def find(self, names: Names, stage: str | None = None) -> Found:
         """A copy of all that has changed, or with ``stage`` of what has in that data."""
-        packer, saved, losses = Packer(names.of_thing), list[Any](), list[Loss]()
+        packer, saved, losses = Packer(names.of_thing, names.with_memory), list[Any](), list[Loss]()
         units = self.changes(names, stage)
         if stage is None:
             units.update(self._in_new_modules(names))
@@ -203,13 +210,12 @@ class Tracker:
             return None
         if changes[0].item.is_variable:
             return Loss(name, "is a variable of the script", "Keep it in an attribute of a step or an op")
-        if isinstance(thing := changes[0].item.thing, kinds.Unreadable):
-            cure = "Run it in this process, as SyncVectorEnv does" if kinds.is_remote(thing.thing) else _WRAP
-            return Loss(name, f"is an environment ({type(thing.thing).__name__}) that cannot be looked into", cure)
         for path, kind in unit.hidden:
             if not self.is_ignored(hidden := str(names.of(unit.owner, path))):
-                return Loss(name, f"holds a {kind} at {shown(hidden)}, whose state cannot be read", _WRAP)
+                return Loss(name, f"holds a {kind} at {shown(hidden)}, whose state cannot be read", WRAP)
         for change in changes:
+            if isinstance(change.value, Sealed):
+                return Loss(name, change.value.cause, change.value.cure)
             if change.what == Packed.FILL and isinstance(change.value, marks.UNSAVED):
                 return Loss(name, f"has changed in a {type(change.value).__name__}", "Use a deque, a list or a tensor")
             if change.what == Packed.FILL and not (
@@ -254,7 +260,6 @@ class Tracker:
 
 
 _MAKE_IN_SETUP = "Make that in __init__ or setup(), or list it in run_only"
-_WRAP = "Keep it in an object whose state_dict and load_state_dict save it in some way"
 _ITERATOR = "Give it to Iteration as the data, or keep a list and an index in its place"
 _ANEW = "Make it inside the data's function, so that each pass starts it anew"
 
@@ -262,7 +267,7 @@ _ANEW = "Make it inside the data's function, so that each pass starts it anew"
 def _cure(name: str, unit: Unit, error: Unsaveable) -> str:
     if isinstance(error, TooLarge):
         return _naming(name, unit)
-    return _ITERATOR if isinstance(error, HoldsIterator) else _WRAP
+    return _ITERATOR if isinstance(error, HoldsIterator) else WRAP
 
 
 def _naming(name: str, unit: Unit) -> str:

@@ -17,11 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from ..base import keys, randomness, search
+from ..base.contents import tables
 from ..base.errors import CheckpointError
 from ..base.keys import Packed
 from ..base.tensors import copy_into, is_array, is_dense, raw_bytes, with_strides
 from ..storage import plain
-from . import kinds
+from . import kinds, views
 from .packing import CONTAINERS, FACTORIES, can_be_built, kind_name, users_method
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -86,6 +87,10 @@ class Unpacker:
             return method
         if tag == Packed.PLAIN:
             return plain.decode(self._others[first])
+        if tag == Packed.TABLE:
+            return tables.put_together(*map(self.unpack, first))
+        if tag == Packed.VIEW:
+            return self._view(self.unpack(first), *rest)
         if tag == Packed.BYTEARRAY:
             return bytearray(self._bytes[first : first + rest[0]])
         if tag == Packed.OBJECT_ARRAY:
@@ -103,6 +108,12 @@ class Unpacker:
         if len(kind._fields) != len(rest[0]):
             raise Misfit(f"a {kind.__name__} has {len(rest[0])} fields in the checkpoint, and {len(kind._fields)} here")
         return tuple.__new__(kind, map(self.unpack, rest[0]))
+
+    def _view(self, copy: Any, packed: Any, layout: list[Any], *where: Any) -> Any:
+        """If the script has made the thing around it in another way, the saved values count."""
+        base = self._things(packed[1]) if packed[0] == Packed.KNOWN else self.unpack(packed)
+        fits = (is_array(base) or (isinstance(base, Tensor) and is_dense(base))) and views.layout(base) == layout
+        return views.inside(base, copy, *where) if fits else copy
 
     def _holder(self, tag: str, rest: list[Any], number: int | None) -> Any:
         name, names, values, contents = rest if tag == Packed.OBJECT else (None, (), (), [tag, *rest])
@@ -201,6 +212,8 @@ def fill(thing: Any, contents: Any) -> None:
                 thing.data = contents.to(thing.device)
     elif is_array(thing):
         thing[...] = contents
+    elif tables.is_table(thing):
+        tables.fill(thing, contents)
     elif randomness.is_generator(thing):
         randomness.set_state(thing, randomness.get_state(contents))
     else:

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..base import randomness, search
+from ..base.contents import tables
+from ..base.contents.marks import mark
 from ..base.errors import warn
-from ..base.marks import mark
 from ..base.tensors import copy_into, hooks_on, is_array, is_dense, is_sharded, local
 
 Undo: TypeAlias = Callable[[], Any]
@@ -39,7 +40,7 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
         for item in watched:
             stack.callback(_watch(item, who))
         for array in copied:
-            stack.callback(_tensor_values(array) if isinstance(array, Tensor) else _array_values(array))
+            stack.callback(_values(array))
         for undo in [undo for item in found for undo in _structure(item)]:
             stack.callback(undo)
         for item in found:
@@ -149,9 +150,9 @@ def _sort_arrays(found: list[search.Found]) -> tuple[list[Any], list[search.Foun
         elif isinstance(thing, Optimizer):
             needed.update(id(item.thing) for item in search.reachable([thing.state, thing.param_groups], long=math.inf))
     room, copied, watched = _SPARE_BYTES, [], [item for item in found if item.is_plain_data]
-    for item in sorted((item for item in found if _has_values(item.thing)), key=lambda item: item.thing.nbytes):
+    for item in sorted((item for item in found if _has_values(item.thing)), key=lambda item: _size(item.thing)):
         if id(item.thing) not in needed:
-            room -= item.thing.nbytes
+            room -= _size(item.thing)
         if room >= 0 or id(item.thing) in needed:
             copied.append(item.thing)
         else:
@@ -172,7 +173,22 @@ def _watch(found: search.Found, who: str) -> Undo:
 
 
 def _has_values(thing: Any) -> bool:
-    return is_dense(thing) if isinstance(thing, Tensor) else is_array(thing) and thing.flags.writeable
+    if isinstance(thing, Tensor):
+        return is_dense(thing)
+    return tables.is_table(thing) or (is_array(thing) and thing.flags.writeable)
+
+
+def _size(thing: Any) -> int:
+    return int(sum(column.nbytes for column in tables.columns_of(thing)) if tables.is_table(thing) else thing.nbytes)
+
+
+def _values(thing: Any) -> Undo:
+    if isinstance(thing, Tensor):
+        return _tensor_values(thing)
+    kept = thing.copy()
+    if is_array(thing):
+        return functools.partial(thing.__setitem__, ..., kept)
+    return lambda: thing.equals(kept) or tables.fill(thing, kept)  # type: ignore[func-returns-value]
 
 
 def _tensor_values(tensor: Tensor) -> Undo:
@@ -188,7 +204,3 @@ def _tensor_values(tensor: Tensor) -> Undo:
                 copy_into(data, kept)
 
     return undo
-
-
-def _array_values(array: Any) -> Undo:
-    return functools.partial(array.__setitem__, ..., array.copy())

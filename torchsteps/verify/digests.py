@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import keys, marks, randomness
+from ..base import keys, randomness
+from ..base.contents import marks, tables
 from ..base.modules import plain_namer
 from ..base.tensors import checksum, is_array
 from ..changes import kinds
 from ..changes.items import WHOLE, Contents, Entries, Item, Items
 from ..changes.logs import Logs
+from ..changes.sealed import Sealed
 from ..changes.tracker import Names, Tracker, matcher, shown
 from ..core.context.active_run import ActiveRun
 from ..core.piece import attached_state
@@ -54,6 +56,10 @@ def _text(value: Any, above: dict[int, Any]) -> Any:
     above = {**above, id(value): value}
     if is_array(value):
         return value.shape, _text(value.tolist(), above) if value.dtype.hasobject else marks.mark(value.copy())
+    if tables.is_table(value):
+        return _text(tables.take_apart(value), above)
+    if isinstance(value, (Sealed, range)):
+        return value if isinstance(value, range) else value.mark()
     if kinds.has_contents(value):
         return marks.mark(value)
     if isinstance(value, Mapping) and not kinds.is_machinery(value):
@@ -120,7 +126,8 @@ class Reader:
 
     def _entries(self, item: Item, names: Names, changed: set[Any] | None) -> Values:
         if isinstance(item, Contents):
-            found = {WHOLE: marks.mark(item.thing, briefly=True) if item.briefly else item.thing}
+            is_brief = item.briefly and not tables.is_table(item.thing)
+            found = {WHOLE: marks.mark(item.thing, briefly=True) if is_brief else item.thing}
         elif isinstance(item, Items):
             by_key = isinstance(item.thing, dict) and len(item.before) <= _MOST_NAMES
             found = {key: item.thing.get(key, _GONE) for key in item.before} if by_key else {}

@@ -1,0 +1,1 @@
+"""What can change in place, in no attribute: telling that it has, and the tables of pandas."""

@@ -1,0 +1,75 @@
+"""The ``DataFrame`` and ``Series`` of pandas, taken apart into arrays and plain values."""
+
+import sys
+from typing import Any
+
+
+def is_table(value: Any) -> bool:
+    """Whoever has one has imported pandas."""
+    pandas = sys.modules.get("pandas")
+    return isinstance(value, (getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())))
+
+
+def columns_of(table: Any) -> list[Any]:
+    return [table] if table.ndim == 1 else [column for _, column in table.items()]
+
+
+def has_numpy_dtype(column: Any) -> bool:
+    return type(column.dtype).__module__.startswith("numpy")
+
+
+def fill(table: Any, contents: Any) -> None:
+    """Give a table the rows, columns and values of another, in place."""
+    kind = sys.modules["pandas"].Series if table.ndim == 1 else sys.modules["pandas"].DataFrame
+    kind.__init__(table, contents.copy())
+
+
+def take_apart(table: Any) -> tuple[Any, ...]:
+    """All of a table, but for a subclass's additions and its ``attrs``."""
+    labels = table.name if table.ndim == 1 else _from_index(table.columns)
+    return table.ndim, labels, _from_index(table.index), [_from_column(column) for column in columns_of(table)]
+
+
+def put_together(ndim: int, labels: Any, rows: Any, columns: list[Any]) -> Any:
+    import pandas
+
+    index, series = _to_index(*rows), [_to_column(*column) for column in columns]
+    if ndim == 1:
+        return series[0].set_axis(index).rename(labels)
+    frame = pandas.DataFrame(dict(enumerate(series)), index=pandas.RangeIndex(len(index)))
+    return frame.set_axis(index).set_axis(_to_index(*labels), axis=1)
+
+
+def _from_index(index: Any) -> tuple[Any, ...]:
+    if type(index).__name__ == "RangeIndex":
+        return [index.name], range(index.start, index.stop, index.step)
+    return list(index.names), [_from_column(index.get_level_values(level)) for level in range(index.nlevels)]
+
+
+def _to_index(names: list[Any], levels: Any) -> Any:
+    pandas = sys.modules["pandas"]
+    if isinstance(levels, range):
+        return pandas.RangeIndex(levels, name=names[0])
+    arrays = [_to_column(*level) for level in levels]
+    if len(arrays) > 1:
+        return pandas.MultiIndex.from_arrays(arrays, names=names)
+    return pandas.Index(arrays[0], dtype=arrays[0].dtype).rename(names[0])
+
+
+def _from_column(column: Any) -> tuple[Any, ...]:
+    if has_numpy_dtype(column):
+        return None, column.to_numpy().copy()
+    if column.dtype.name == "category":
+        return "category", column.array.codes.copy(), _from_index(column.dtype.categories), column.dtype.ordered
+    if getattr(column.dtype, "tz", None) is not None:
+        return "zoned", column.array.tz_convert(None).to_numpy(), str(column.dtype.tz)
+    return str(column.dtype), column.to_numpy(object, na_value=None).tolist()
+
+
+def _to_column(dtype: str | None, values: Any, *more: Any) -> Any:
+    pandas = sys.modules["pandas"]
+    if dtype == "category":
+        return pandas.Series(pandas.Categorical.from_codes(values, _to_index(*more[0]), more[1]))
+    if dtype == "zoned":
+        return pandas.Series(values).dt.tz_localize("UTC").dt.tz_convert(more[0])
+    return pandas.Series(values, dtype=dtype or values.dtype)
