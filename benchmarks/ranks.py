@@ -23,7 +23,7 @@ LABELS = {
     "ts": "torchsteps, the one-process script unchanged",
     "ts-sampler": "torchsteps with the same `DistributedSampler`",
 }
-TARGETS = {"ts": 1.05, "ts-sampler": 1.05}
+TARGETS = {"cnn": 1.05, "B": 1.10}
 LOOPS = {
     "hand": by_hand.data_parallel,
     "control": by_hand.data_parallel,
@@ -81,7 +81,10 @@ def _shared_clock():
 
 
 def tables(results):
-    return [race_table(result, LABELS, TARGETS) for result in results.values()]
+    return [
+        race_table(result, LABELS, dict.fromkeys(("ts", "ts-sampler"), TARGETS[case]))
+        for case, result in results.items()
+    ]
 
 
 if __name__ == "__main__":

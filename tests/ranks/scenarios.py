@@ -287,7 +287,7 @@ def own_share():
 
 
 def exchanges():
-    model = nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 3))
+    model = nn.Sequential(nn.Linear(4, 33_000), nn.Linear(33_000, 3))  # too large for one message
     stage = Learn() | sgd(model, accumulate=4) | ts.Iteration(model, loader(96))
     with torch.profiler.profile(record_shapes=True) as profile:
         stage.run(verbose=False)

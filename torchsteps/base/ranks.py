@@ -20,7 +20,7 @@ from .tensors import is_sharded
 
 T = TypeVar("T")
 _NEVER_SENT = 0x7570
-_TOPIC, _SMALL = 32, 1024
+_TOPIC, _SMALL, _FEW_BYTES = 32, 1024, 2**18
 _LOST = re.compile(r"gloo/transport|Connection (closed|reset)|Broken pipe|pair closure|NCCL")
 
 
@@ -106,7 +106,18 @@ class Ranks:
 
     def start_sum(self, values: Tensor) -> Any:
         """Begin to sum a CPU tensor over the ranks, in place. The result has ``wait()``."""
-        return dist.all_reduce(values, group=self.control, async_op=True)
+        return self.control.allreduce([values])
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum of a CPU tensor over the ranks, which may use its memory."""
+        if values.nbytes * self.size > _FEW_BYTES:
+            self.start_sum(values).wait()
+            return values
+        total, *others = parts = [torch.empty_like(values) for _ in range(self.size)]
+        self.control.allgather([parts], [values]).wait()  # It takes half as many hops as gloo's sum.
+        for other in others:
+            total += other
+        return total
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values that rank 0 has. Small tensors travel together."""

@@ -1,6 +1,6 @@
 """Making the values of a pack again.
 
-It imports nothing and calls no code that a file names: it fills in instances of the user's own classes, and of records
+It imports and calls no code that a file names: it fills in instances of the user's own classes, and of records
 such as named tuples and dataclasses.
 """
 

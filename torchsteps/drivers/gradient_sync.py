@@ -1,6 +1,6 @@
-"""Averaging gradients over the ranks, with DDP."""
+"""Averaging gradients over the ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.errors import PipeError
-from ..base.hardware.transfers import upload
 from ..base.modules import parameters_of
 from ..base.ranks import Ranks
 from ..base.tensors import is_sharded
 from ..core.context.context import running
+
+_ONE_BUCKET = 2**20  # DDP sends this many bytes in one message, so there is nothing to overlap.
 
 
 class Outcome(NamedTuple):
@@ -43,7 +44,10 @@ class GradientSync:
 
     DDP hooks the parameters, so it sees their gradients by whichever method or attribute a step reached them, and
     still overlaps the exchange with the backward pass. A second, trivial backward pass then supplies zeros for
-    the parameters that this rank did not reach, and one extra "gradient" that carries weights, flags and votes.
+    the parameters that this rank did not reach, and one extra "gradient", the note: the loss, weights, flags and votes.
+
+    A small model on the CPU needs no DDP: its gradients and the note are one message. Reading the note from a device
+    would wait for the backward pass, so there the hosts exchange what they need among themselves, during that pass.
     """
 
     def __init__(self, ranks: Ranks) -> None:
@@ -52,45 +56,72 @@ class GradientSync:
         self._reached: set[int] = set()
         self._hooks = ExitStack()
         self._ddp: Any = None
-        self._note = torch.empty(0)
+        self._note: Tensor | None = None
+        self._facts: list[float] = []
+        self._sent: Any = None  # the facts on their way between the hosts
 
     def close(self) -> None:
         self._hooks.close()
-        self._ddp = None
+        self._ddp = self._note = self._sent = None
 
-    def arm(self, parameters: list[Tensor]) -> None:
-        """Call this before the last backward pass of an update."""
+    def arm(self, parameters: list[Tensor], surplus: float, counted: bool, skipped: bool) -> None:
+        """Call this before the last backward pass of an update, with this rank's part of the :class:`Outcome`."""
         wanted = [parameter for parameter in parameters if parameter.requires_grad and not is_sharded(parameter)]
-        if self._ddp is None or len(wanted) != len(self._parameters) or any(map(_differ, wanted, self._parameters)):
+        if self._note is None or len(wanted) != len(self._parameters) or any(map(_differ, wanted, self._parameters)):
             self._build(wanted, parameters[0].device)
-        self._reached.clear()
-        with torch.enable_grad():
-            self._ddp()
+        self._facts = [surplus, counted, skipped]
+        if not parameters[0].is_cpu:
+            self._sent = self._start_mean([*self._facts, *running.run.stops.vote()])
+        if self._ddp is not None:
+            self._reached.clear()
+            with torch.enable_grad():
+                self._ddp()
 
-    def complete(self, surplus: float, counted: bool, skipped: bool, loss: Any) -> Outcome:
+    def complete(self, loss: Any) -> Outcome:
         """Call this after that backward pass, or in place of it."""
+        assert self._note is not None
+        stops, used = running.run.stops, [parameter.grad is not None for parameter in self._parameters]
+        if self._note.is_cpu:
+            note = torch.tensor([float(loss), *self._facts, *stops.vote(), *used], dtype=self._note.dtype, device="cpu")
+            loss, *numbers = (self._through_ddp(note) if self._ddp else self._in_one_message(note)).tolist()
+        else:
+            any_used = self._start_mean(used)
+            loss = self._through_ddp(torch.zeros_like(self._note).fill_(loss))[0]
+            numbers = self._sent() + (used if all(used) else any_used())
+        surplus, any_counted, any_skipped, requests, elapsed, *were_used = numbers
+        stops.count_votes(requests, elapsed * self._ranks.size)
+        for parameter, was_used in zip(self._parameters, were_used, strict=True):
+            if not was_used:  # As in one process, the optimizer passes over it.
+                parameter.grad = None
+        return Outcome(surplus, any_counted > 0, any_skipped > 0, loss)
+
+    def _start_mean(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
+        assert self._note is not None
+        values = torch.tensor(numbers, dtype=self._note.dtype, device="cpu").div_(self._ranks.size)
+        work = self._ranks.start_sum(values)
+        return lambda: (work.wait(), values.tolist())[1]
+
+    def _through_ddp(self, note: Tensor) -> Tensor:
+        assert self._note is not None
         unreached = [parameter for parameter in self._parameters if id(parameter) not in self._reached]
-        used = [parameter.grad is not None for parameter in self._parameters]
-        stops = running.run.stops
-        on_cpu = self._note.is_cpu
-        numbers = [float(loss) if on_cpu else 0.0, surplus, counted, skipped, *stops.vote(), *used]
-        note = on_host = torch.tensor(numbers, dtype=self._note.dtype, device="cpu")
-        if not on_cpu:
-            note = upload(on_host.clone(), self._note.device)
-            note[:1].fill_(loss)
         torch.autograd.backward([*unreached, self._note], [*map(torch.zeros_like, unreached), note])
         mean, self._note.grad = self._note.grad, None
         assert mean is not None
-        if not on_cpu:
-            # Reading the note from the device would wait for the whole backward pass.
-            self._ranks.start_sum(on_host.div_(self._ranks.size)).wait()
-        loss, surplus, any_counted, any_skipped, requests, elapsed, *any_used = (mean if on_cpu else on_host).tolist()
-        stops.count_votes(requests, elapsed * self._ranks.size)
-        if unreached:
-            for parameter, was_used in zip(self._parameters, any_used, strict=True):
-                if not was_used:  # As in one process, the optimizer passes over it.
-                    parameter.grad = None
-        return Outcome(surplus, any_counted > 0, any_skipped > 0, loss if on_cpu else mean[0])
+        return mean
+
+    def _in_one_message(self, note: Tensor) -> Tensor:
+        gradients = []
+        for parameter in self._parameters:
+            if (gradient := parameter.grad) is None:
+                gradient = parameter.grad = torch.zeros_like(parameter)
+            gradients.append(_dense(gradient).detach())
+        flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), note]).mul_(1 / self._ranks.size)
+        *parts, note = self._ranks.sum(flat).split_with_sizes(
+            [*(gradient.numel() for gradient in gradients), len(note)]
+        )
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view_as(gradient))
+        return note
 
     def _build(self, parameters: list[Tensor], device: torch.device) -> None:
         self.close()
@@ -98,6 +129,9 @@ class GradientSync:
         wide = torch.float64 if any(parameter.dtype is torch.float64 for parameter in parameters) else torch.float32
         self._note = nn.Parameter(torch.zeros(6 + len(parameters), dtype=wide, device=device))
         everything = [self._note, *parameters]
+        is_alike = all(parameter.is_cpu and parameter.dtype is wide for parameter in everything)
+        if is_alike and sum(parameter.nbytes for parameter in parameters) <= _ONE_BUCKET:
+            return
         group = self._ranks.group
         self._ddp = DistributedDataParallel(_Shell(everything), process_group=group, init_sync=False)
         # DDP lays its buckets out in the order of the first backward pass, and the layout decides the order of the
@@ -115,10 +149,14 @@ class GradientSync:
 
     def _reach(self, parameter: Tensor) -> None:
         self._reached.add(id(parameter))
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            raise PipeError(
-                "Sparse gradients cannot be exchanged between ranks. Build the Embedding with sparse=False."
-            )
+        if parameter.grad is not None:
+            _dense(parameter.grad)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    if gradient.is_sparse:
+        raise PipeError("Sparse gradients cannot be exchanged between ranks. Build the Embedding with sparse=False.")
+    return gradient
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

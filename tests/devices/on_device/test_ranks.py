@@ -1,15 +1,17 @@
 """Two ranks, each with the stand-in."""
 
 import os
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 import torchsteps as ts
 from tests import forking, resuming
-from tests.common import Echo, quiet
+from tests.common import Echo, quiet, train_step
 from tests.devices.chosen import DEVICE, IS_LIKE_MPS
 from torchsteps.base import launch
+from torchsteps.base.ranks import Ranks
 
 
 def train(batch_size, device=None):
@@ -51,3 +53,28 @@ def test_processes_that_a_slurm_task_spawns_get_devices_of_their_own(monkeypatch
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     monkeypatch.setenv("SLURM_PROCID", "1")
     assert launch.local_device().index == 0
+
+
+def facts_arrive_during_backward():
+    """Counts the hosts' messages that are sent before a backward pass, and the waits for any that is sent after."""
+    os.environ["LOCAL_RANK"] = "0"
+    events, start_sum = [], Ranks.start_sum
+
+    def noting(ranks, values):
+        work, is_early = start_sum(ranks, values), events[-1] == "forward"
+        return SimpleNamespace(wait=lambda: events.append("early" if is_early else "late") or work.wait())
+
+    def forward(module, batch):
+        events.append("forward")
+        (loss := module(batch).sum()).register_hook(lambda gradient: events.append("backward"))
+        return loss
+
+    Ranks.start_sum, model = noting, nn.Linear(4, 3)
+    step = train_step(forward) | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1))
+    quiet(step | ts.Iteration(model, [torch.ones(2, 4)] * 6))
+    return events
+
+
+def test_an_update_on_a_device_makes_no_round_trip_between_the_hosts():
+    for events in forking.on_ranks(2, facts_arrive_during_backward):
+        assert events == ["forward", "backward", *["early"] * (not IS_LIKE_MPS)] * 3  # That one trains on the CPU.

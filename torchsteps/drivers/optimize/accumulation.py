@@ -71,7 +71,10 @@ class GradientAccumulator:
                 if awaited and any(running.context.gather(skips)):
                     loss, weight, skips = None, 0, True
                 if full:
-                    sync.arm(parameters)
+                    total = window.losses.weight + weight
+                    has_gradients = (is_empty and loss is not None) or bool(gradients_of(parameters))
+                    counts = total > 0 or (loop.keeps_empty and has_gradients)
+                    sync.arm(parameters, total - window.expected, counts, skips and size == 1)
             if is_empty and loss is not None and size == 1 and sync is None:
                 self._backward(loss, window.expected or 1, parameters, backward)
             elif loss is not None and (weight or awaited or is_empty):
@@ -86,7 +89,7 @@ class GradientAccumulator:
             if not full:
                 window.keep(parameters)
                 return None, not skips
-            mean, skips = self._close(parameters, skips, alone=size == 1)
+            mean, skips = self._close(parameters, skips)
         except BaseException:
             window.discard(parameters)  # Its gradients are half made.
             raise
@@ -108,12 +111,12 @@ class GradientAccumulator:
                 raise PipeError(self._unreached)
             self._unreached = None
 
-    def _close(self, parameters: list[Tensor], skips: bool, alone: bool) -> tuple[Any, bool]:
+    def _close(self, parameters: list[Tensor], skips: bool) -> tuple[Any, bool]:
         """Bring the gradients to the window's true weight. Returns its mean loss, and whether the batch is skipped."""
         expected, weight, total = self.window.expected, self.window.losses.weight, self.window.losses.total()
         counts = weight > 0 or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
         if self.sync is not None:
-            outcome = self.sync.complete(weight - expected, counts, skips and alone, total)
+            outcome = self.sync.complete(total)
             counts = outcome.counted and not outcome.skipped
             weight = expected + outcome.surplus if counts else 0
             total, skips = outcome.loss, skips or outcome.skipped
