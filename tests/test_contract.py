@@ -24,6 +24,10 @@ def around_step(kit, piece):
     return Learn(kit.criterion) | piece | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data) | ts.Epoch(2)
 
 
+def after_optimize(kit, piece):
+    return Learn(kit.criterion) | ts.Optimize(kit.optimizer) | piece | ts.Iteration(kit.model, kit.data) | ts.Epoch(2)
+
+
 def updater(kit, piece):
     step = Check if isinstance(piece, ts.Search) else Learn
     return step(kit.criterion) | piece | ts.Iteration(kit.model, kit.data) | ts.Epoch(2)
@@ -58,6 +62,7 @@ def on_records(kit, piece):
 PIECES = {
     "Autocast": (lambda kit: ts.Autocast(torch.bfloat16), around_step),
     "Branches": (lambda kit: ts.Branches({"mean": ts.Mean()}), on_loss),
+    "Capture": (lambda kit: ts.Capture(), after_optimize),
     "Checkpoint": (lambda kit: ts.Checkpoint("run"), on_records),
     "Collect": (lambda kit: ts.Collect(), on_loss),
     "Compile": (lambda kit: ts.Compile(disable=True), around_step),

@@ -12,6 +12,7 @@ from .core.results.report import Report
 from .core.results.values import NOTHING, Args, Record
 from .data.batches import Batches
 from .drivers.autocast import Autocast
+from .drivers.capture.capture import Capture
 from .drivers.compile import Compile
 from .drivers.epoch import Epoch
 from .drivers.every import Every
@@ -50,6 +51,7 @@ __all__ = [
     "Batches",
     "Branches",
     "Callback",
+    "Capture",
     "Checkpoint",
     "CheckpointError",
     "Collect",

@@ -29,6 +29,7 @@ def many_kinds():
             "kind": pd.Categorical(["x", "y"], ["y", "x", "z"], ordered=True),
             "day": pd.to_datetime(["2020-01-01", None]),
             "zoned": pd.to_datetime(["2020-01-01", "2020-07-01"]).tz_localize("Europe/Paris"),
+            "bins": pd.cut([1, 5], [0, 2, 9]),
             "lists": [[1], [2, 3]],
         },
         index=pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["letter", None]),
@@ -127,6 +128,32 @@ def test_a_change_to_one_label_of_many_comes_back(make, tmp_path):
     assert_exact(build, tmp_path, stops=[4])
 
 
+def test_the_last_save_reads_all_of_a_table_that_is_slow_to_read(tmp_path):
+    def late(step):
+        if step.context.step == 4:
+            step.table.iloc[123_457, 0], step.table.attrs["note"] = "changed", 1
+        return (step.table.iloc[123_457, 0] == "changed") + step.table.attrs.get("note", 0)
+
+    table = pd.DataFrame({"file": [f"{number}.png" for number in range(200_000)]})
+    assert_exact(lambda: run_of(Fit(late, table=table.copy())), tmp_path, stops=[6])
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_an_array_on_a_tables_column_follows_it_as_it_did(replaces, tmp_path):
+    def change(step):
+        if replaces:
+            step.table["w"] = step.table["w"] * 0.9
+        else:
+            step.table.loc[0, "w"] *= 0.9
+        return step.values[0] + step.table["w"].sum()
+
+    def build():
+        table = pd.DataFrame({"w": [1.0, 2.0], "n": [1, 2]})
+        return run_of(Fit(change, table=table, values=table["w"].to_numpy()))
+
+    assert_exact(build, tmp_path)
+
+
 def test_a_change_to_one_element_of_a_huge_array_warns(tmp_path):
     with pytest.warns(UserWarning, match="Fit.table holds more than 256 MiB"):
         go(run_of(Fit(lambda s: s.table.__setitem__(12_345_677, 1) or 0, table=np.zeros(2**25 + 1)))[0], tmp_path, 1)
@@ -198,6 +225,28 @@ def test_a_cache_warns_only_if_it_holds_random_draws(tmp_path):
     with listening() as said:
         go(run_of(Projected(lambda step: step.projection(2).sum() + noise(2).sum()))[0], tmp_path / "random")
     assert len(said) == 1 and "Projected.projection is a cache" in said[0] and "noise is a cache" in said[0]
+
+
+def test_a_cache_warns_if_it_goes_by_the_weights_or_is_changed(tmp_path):
+    model = nn.Linear(4, 2)
+
+    def draw():
+        return torch.rand(())
+
+    caches = {
+        "teacher": lambda: model(torch.ones(4)).detach(),
+        "helper": lambda: draw(),
+        "layer": lambda: nn.Linear(1, 1),
+        "changed": lambda: np.zeros(1),
+        "seeded": lambda: np.random.default_rng(0).random(),
+    }
+    for name, function in caches.items():
+        step = Fit(
+            lambda step: isinstance(x := step.cache(), np.ndarray) and x.__iadd__(1)[0], cache=functools.cache(function)
+        )
+        with listening() as said:
+            go(run_of(step, model)[0], tmp_path / name)
+        assert len(said) == (name != "seeded"), name
 
 
 class Pacer:

@@ -1,6 +1,7 @@
 """The one home of torch's private names. If a release of torch lacks one, a public call takes its place."""
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils import hooks
 from torch.utils.data import DataLoader
 
-from .tensors import checksum
+from .tensors import checksum, hooks_on
 
 
 def _either(private: Callable[[], Any], public: Any) -> Any:
@@ -204,11 +205,78 @@ def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Itera
         yield
 
 
+def acts_on_gradient(tensor: Tensor) -> bool:
+    """Whether a hook may run once the tensor has its gradient."""
+    return bool(_either(lambda: tensor._post_accumulate_grad_hooks, hooks_on(tensor)))
+
+
+def global_hooks() -> list[Any]:
+    """The dicts of the hooks that run around every module."""
+    return [table for name, table in vars(nn.modules.module).items() if name.endswith("hooks") and "global" in name]
+
+
+# Capture needs these. Without the first it replays nothing, and says so.
+
+_MODE: Any = _either(lambda: torch.utils._python_dispatch.TorchDispatchMode, None)
+CAN_SEE_KERNELS = _MODE is not None
+READ_SCALAR = _either(lambda: torch.ops.aten._local_scalar_dense.default, None)
+# Unlike no_grad, this lets a kernel see that gradients are on, which an LSTM's goes by.
+without_autograd: Any = _either(lambda: torch._C._AutoDispatchBelowAutograd, torch.no_grad)
+
+
+def kernels_through(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which ``call(op, args, kwargs)`` takes the place of each kernel."""
+
+    class Mode(_MODE):  # type: ignore[misc]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # That would import the compiler.
+            return False
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return call(op, args, kwargs or {})
+
+    return Mode()
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a kernel changes in place."""
+    arguments = op._schema.arguments
+    given = {**dict(zip((argument.name for argument in arguments), args, strict=False)), **kwargs}
+    names = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    if "batch_norm" in op.name() and "backward" not in op.name() and given.get("training"):  # Its schema omits them.
+        names += ["running_mean", "running_var"]
+    return [given.get(name) for name in names]
+
+
+def compile_graph(function: Callable[..., Any], inputs: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
+    """``torch.compile`` for a function of kernels alone, without the guards that it checks in each call."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    try:
+        compile_module = importlib.import_module("torch._inductor").compile
+    except (ImportError, AttributeError):
+        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        compiled(*(tensor.detach().clone() for tensor in inputs))
+        return compiled
+    examples = [tensor.detach().clone() if tensor.is_contiguous() else tensor.detach() for tensor in inputs]
+    return compile_module(make_fx(function, tracing_mode="fake")(*examples), examples, options)  # type: ignore[no-any-return]
+
+
+def mark_static(tensors: Collection[Tensor]) -> None:
+    """Tell the compiler that these stay where they are, so that a CUDA graph need not copy them."""
+    with suppress(ImportError, AttributeError):
+        for tensor in tensors:
+            importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
+
+
 # On a small model, the Python around backward, step and zero_grad costs more than all of this library. The functions
 # below leave it out where it would do nothing.
 
 _optimizers = sys.modules[Optimizer.__module__]
 _STEP_WRAPPER = _either(lambda: Optimizer.profile_hook_step(lambda: None).__code__, object())
+_SCHEDULERS_WRAPPER = "LRScheduler.__init__.<locals>.patch_track_step_called.<locals>.wrap_step.<locals>.wrapper"
+_ADAMS, _ONE = (torch.optim.Adam, torch.optim.AdamW), torch.ones((), dtype=torch.float32, device="cpu")
+_FUSED_ADAMS: Any = _either(lambda: (torch._fused_adam_, torch._fused_adamw_), None)
 _BACKWARD = Tensor.backward
 _run_engine = _either(lambda: torch.autograd.graph._engine_run_backward, None)
 _ones: dict[torch.dtype, Tensor] = {}
@@ -226,14 +294,13 @@ def backward(loss: Tensor) -> None:
         _ones[loss.dtype] = torch.ones((), dtype=loss.dtype, device="cpu")
 
 
-def step(optimizer: Optimizer) -> None:
-    """``optimizer.step()``. Its wrapper calls hooks and names the step for a profiler."""
-    method: Any = type(optimizer).step
+def skips_step_wrapper(optimizer: Optimizer) -> bool:
+    """Whether the wrappers of ``step`` have nothing to do: no hook, and no profiler. If so, a step is noted."""
     own = vars(optimizer)
     try:
-        wrapped = (
-            getattr(method, "__code__", None) is not _STEP_WRAPPER
-            or "step" in own
+        is_needed = (
+            getattr(type(optimizer).step, "__code__", None) is not _STEP_WRAPPER
+            or ("step" in own and own["step"].__code__.co_qualname != _SCHEDULERS_WRAPPER)
             or own["_optimizer_step_pre_hooks"]
             or own["_optimizer_step_post_hooks"]
             or _optimizers._global_optimizer_pre_hooks
@@ -241,11 +308,55 @@ def step(optimizer: Optimizer) -> None:
             or torch.autograd.profiler._is_profiler_enabled
         )
     except (AttributeError, KeyError):
-        wrapped = True
-    if wrapped:
+        return False
+    if "step" in own and not is_needed:
+        if own["step"].__wrapped__ is not type(optimizer).step:
+            return False
+        own[STEPPED] = True
+    return not is_needed
+
+
+def step(optimizer: Optimizer) -> None:
+    """``optimizer.step()``."""
+    if not skips_step_wrapper(optimizer):
         optimizer.step()
-    else:
-        method.__wrapped__(optimizer)
+    elif not fused_adam(optimizer, if_asked=True):
+        type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+
+
+def fused_adam(optimizer: Optimizer, if_asked: bool = False) -> bool:
+    """The step of a fused Adam on the CPU, as its two kernels. False if it needs more than that, and was not made."""
+    if type(optimizer) not in _ADAMS or not _FUSED_ADAMS or hasattr(optimizer, "grad_scale"):
+        return False
+    calls, states = [], optimizer.state
+    for group in optimizer.param_groups:
+        if group["amsgrad"] or group["differentiable"] or (if_asked and not group["fused"]):
+            return False
+        rows = []
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                state = states.get(parameter)
+                if not state or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
+                    return False
+                if gradient.dtype is not torch.float32 or not (
+                    if_asked or gradient.stride() == state["exp_avg"].stride()
+                ):
+                    return False
+                rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+        calls += [(group, *zip(*rows))] if rows else []  # noqa: B905
+    was_enabled = torch.is_grad_enabled()
+    set_grad_enabled(False)
+    try:
+        for group, *tensors, steps in calls:
+            first, second = group["betas"]
+            torch._foreach_add_(steps, _ONE, alpha=1.0)
+            _FUSED_ADAMS[group["decoupled_weight_decay"]](
+                *tensors, (), steps, amsgrad=False, lr=group["lr"], beta1=float(first), beta2=float(second),
+                weight_decay=group["weight_decay"], eps=group["eps"], maximize=group["maximize"],
+            )  # fmt: skip
+    finally:
+        set_grad_enabled(was_enabled)
+    return True
 
 
 def zero_grad(optimizer: Optimizer) -> None:

@@ -345,8 +345,9 @@ class Baseline:
         self._code.append(thing)
         if isinstance(thing, sealed.CACHED) and kinds.is_users_function(thing.__wrapped__):
             self._code.append(thing.__wrapped__)
-            if (cache := sealed.cache(thing)) is not None:
-                self._add(Contents(cache, owner, path, Unit(owner, path)))
+            if self._stage is None:
+                trained = set(map(id, parameters_of(list(filter(is_optimizer, self.owners.values())))))
+                self._add(Contents(sealed.cache(thing, trained), owner, path, Unit(owner, path)))
         for name, part in _bound(thing):
             self._walk(part, owner, f"{path}.{name}", unit)
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..base import search
-from ..base.contents import marks
+from ..base.contents import marks, tables
 from ..base.keys import Packed
+from ..core.context.context import running
 from .sealed import Sealed
 
 WHOLE = ("whole",)  # in place of a key: all the contents
@@ -87,9 +88,15 @@ class Contents(Item):
         thing = self.thing
         self._watch = marks.Watch(thing.mark, tuple) if isinstance(thing, Sealed) else marks.watch(thing, self.briefly)
         self.shape = getattr(thing, "shape", None)
+        self.addresses = tables.addresses(thing) if tables.is_table(thing) else []
+
+    def _must_be_sure(self) -> bool:
+        """In what the user has named, and in the last save of a run."""
+        stops = running.run.stops
+        return stops.agreed is not None or stops.finished or (self.unit is not None and not self.unit.is_limited)
 
     def changes(self) -> Iterator[Change]:
-        if WHOLE in self.changed or self._watch.has_changed():
+        if WHOLE in self.changed or self._watch.has_changed(self._must_be_sure()):
             yield self._whole()
 
 

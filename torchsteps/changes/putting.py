@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..base import search, torch_private
+from ..base.contents import tables
 from ..base.keys import Packed
 from ..base.tensors import is_array
 from ..core.piece.slot import is_piece
@@ -57,6 +58,8 @@ class Plan:
                 value, old = unpacker.unpack(packed), item.before.get(key)
                 if what == Packed.FILL and type(was) is int:
                     value = _in_order(item, was, value.tolist())
+                if what == Packed.FILL and tables.is_table(value):
+                    value = tables.Refill(value, was)
                 if not device.are_alike and type(value) is torch.Tensor and isinstance(old, torch.Tensor):
                     value = value.to(old.device)
                 self._changes.append(Change(item, what, key, value))

@@ -1,6 +1,7 @@
 """Things whose state cannot be saved, and of which we can only tell that it has changed."""
 
 import functools
+import gc
 import pickle
 import re
 import types
@@ -12,10 +13,13 @@ from torch import Tensor, nn
 
 from ..base import search
 from ..base.contents import marks
+from ..base.tensors import is_array
 from . import kinds
 
 WRAP = "Keep it in an object whose state_dict and load_state_dict save it in some way"
 CACHED = type(functools.cache(id))
+_LOADS, _MOST_RESULTS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"), 64
+_SEEDS = {"default_rng", "RandomState", "Random", "manual_seed", "seed"}
 _DRAWS = re.compile(r"rand.*|r?sample|shuffle|choices?|permutation|integers|(normal|uniform|bernoulli)_?|multinomial")
 
 
@@ -33,14 +37,41 @@ def environment(thing: Any) -> Sealed:
     return Sealed(object, f"is an environment ({type(thing).__name__}) that cannot be looked into", cure)
 
 
-def cache(function: Any) -> Sealed | None:
-    """A cache is no state, unless what it holds was drawn at random."""
-    code = getattr(function.__wrapped__, "__code__", None)
-    names = (item.argval for item in search.instructions(code)) if code else ()
-    if not any(type(name) is str and name in code.co_names and _DRAWS.fullmatch(name) for name in names):  # type: ignore[union-attr]
-        return None
-    cause = "is a cache of a function that draws random numbers"
-    return Sealed(lambda: function.cache_info().misses, cause, "Keep its results in a dict on a step or an op")
+def cache(function: Any, trained: set[int]) -> Sealed:
+    """A cache is no state, unless a resume would fill it with other values. ``trained`` holds the ids of weights."""
+    first, seen = function.cache_info().misses, dict[int, Any]()
+
+    def is_state() -> bool:
+        if function.cache_info().misses == first and not seen:
+            return False
+        held = [found.thing for found in search.search(gc.get_referents(function), _is_in_cache, code=True)]
+        results = [x for x in held if isinstance(x, Tensor) or is_array(x)]
+        has_changed = [seen.setdefault(id(x), (x, marks.mark(x)))[1] != marks.mark(x) for x in results[:_MOST_RESULTS]]
+        return any(has_changed) or _goes_by_the_run(function.__wrapped__, held, trained)
+
+    cause = "is a cache of results that go by random numbers or by the weights, or that the run changes"
+    return Sealed(is_state, cause, "Keep them in a dict on a step or an op")
+
+
+def _is_in_cache(found: search.Found) -> bool:
+    return isinstance(found.thing, search.CONTAINERS)
+
+
+def _goes_by_the_run(function: types.FunctionType, held: list[Any], trained: set[int]) -> bool:
+    """As far as its code shows. ``held`` are the cache's arguments and results."""
+    functions, modules, names = [function], list[Any](), set[str]()
+    for own in functions:
+        names |= {item.argval for item in search.instructions(own.__code__) if item.opname.startswith(_LOADS)}
+        cells = (value for cell in own.__closure__ or () for value in gc.get_referents(cell))
+        members = (getattr(thing, name, None) for thing in held if isinstance(thing, nn.Module) for name in names)
+        for value in (*search.globals_of(own).values(), *cells, *members):
+            value = getattr(value, "__func__", value)
+            functions += [value] if kinds.is_users_function(value) and value not in functions else []
+            modules += [value] if isinstance(value, (nn.Module, nn.Parameter)) else []
+    weights = (x for module in modules for x in (module.parameters() if isinstance(module, nn.Module) else [module]))
+    makes_layers = any(isinstance(x, nn.Module) and type(x).__name__ in names and [*x.parameters()] for x in held)
+    draws = any(map(_DRAWS.fullmatch, names)) and _SEEDS.isdisjoint(names)
+    return draws or makes_layers or not trained.isdisjoint(map(id, weights))
 
 
 def library_object(thing: Any) -> Sealed:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions.utils import lazy_property
 
 from ..base import keys, search, torch_private
-from ..base.contents import marks
+from ..base.contents import marks, tables
 from ..base.keys import Packed
 from ..base.tensors import is_dense
 from ..core.piece.inventory import Inventory
@@ -301,7 +301,8 @@ def _is_derived(change: Change, names: Names) -> bool:
         return names.is_weight(change.value)
     thing = change.item.thing
     is_lazy = isinstance(getattr(type(thing), str(change.key), None), lazy_property)
-    return is_lazy and change.key not in change.item.before
+    is_flag = type(thing).__module__.startswith("scipy.sparse") and str(change.key).startswith("_has_")
+    return is_flag or (is_lazy and change.key not in change.item.before)
 
 
 def _registered(module: nn.Module) -> set[str]:
@@ -329,6 +330,8 @@ def _pack(change: Change, packer: Packer, names: Names) -> list[Any]:
         was, packed = len(item.first), packer.pack(torch.tensor(order, device="cpu"))
     else:
         packed = packer.contents(value) if what == Packed.FILL else packer.pack(value)
+    if isinstance(item, Contents) and tables.is_table(value):
+        was = [bool(now) and now in item.addresses[n : n + 1] for n, now in enumerate(tables.addresses(value))]
     place = names.of(item.owner), item.path, type(item.thing).__name__, _is_per_rank(item.owner)
     return [*place, what, None if key is WHOLE else key, was, packed]
 

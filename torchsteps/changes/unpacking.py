@@ -213,7 +213,7 @@ def fill(thing: Any, contents: Any) -> None:
     elif is_array(thing):
         thing[...] = contents
     elif tables.is_table(thing):
-        tables.fill(thing, contents)
+        tables.fill(thing, *contents)
     elif randomness.is_generator(thing):
         randomness.set_state(thing, randomness.get_state(contents))
     else:

@@ -54,7 +54,7 @@ class GradientSync:
         self._ranks = ranks
         self._parameters: list[Tensor] = []
         self._reached: set[int] = set()
-        self._hooks = ExitStack()
+        self._hooks, self._is_armed = ExitStack(), False
         self._ddp: Any = None
         self._note: Tensor | None = None
         self._facts: list[float] = []
@@ -63,6 +63,7 @@ class GradientSync:
     def close(self) -> None:
         self._hooks.close()
         self._ddp = self._note = self._sent = None
+        self._is_armed = False
 
     def arm(self, parameters: list[Tensor], surplus: float, counted: bool, skipped: bool) -> None:
         """Call this before the last backward pass of an update, with this rank's part of the :class:`Outcome`."""
@@ -73,7 +74,7 @@ class GradientSync:
         if not parameters[0].is_cpu:
             self._sent = self._start_mean([*self._facts, *running.run.stops.vote()])
         if self._ddp is not None:
-            self._reached.clear()
+            self._reached, self._is_armed = set(), True
             with torch.enable_grad():
                 self._ddp()
 
@@ -103,6 +104,7 @@ class GradientSync:
 
     def _through_ddp(self, note: Tensor) -> Tensor:
         assert self._note is not None
+        self._is_armed = False
         unreached = [parameter for parameter in self._parameters if id(parameter) not in self._reached]
         torch.autograd.backward([*unreached, self._note], [*map(torch.zeros_like, unreached), note])
         mean, self._note.grad = self._note.grad, None
@@ -148,6 +150,11 @@ class GradientSync:
             self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._reach))  # type: ignore[no-untyped-call]
 
     def _reach(self, parameter: Tensor) -> None:
+        if self._is_armed and id(parameter) in self._reached:
+            raise PipeError(
+                "A parameter has got its gradient twice in one backward pass, after it was sent to the other ranks. "
+                "That happens to a shared layer under activation checkpointing: pass use_reentrant=False."
+            )
         self._reached.add(id(parameter))
         if parameter.grad is not None:
             _dense(parameter.grad)

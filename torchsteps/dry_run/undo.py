@@ -188,7 +188,14 @@ def _values(thing: Any) -> Undo:
     kept = thing.copy()
     if is_array(thing):
         return functools.partial(thing.__setitem__, ..., kept)
-    return lambda: thing.equals(kept) or tables.fill(thing, kept)  # type: ignore[func-returns-value]
+    addresses = tables.addresses(thing)
+
+    def undo() -> None:
+        in_place = [bool(old) and old == now for old, now in zip(addresses, tables.addresses(thing), strict=False)]
+        if not thing.equals(kept):
+            tables.fill(thing, kept, in_place)
+
+    return undo
 
 
 def _tensor_values(tensor: Tensor) -> Undo:

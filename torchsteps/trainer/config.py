@@ -22,6 +22,7 @@ _COUNTS = ("accumulate", "validate_every")
 _OPTIONAL_COUNTS = ("epochs", "log_every", "checkpoint_every", "keep", "patience")
 _FLAGS: dict[str, tuple[Any, ...]] = {
     "resume": (True, False, "force"),
+    "capture": (False, True, "compile"),
     "reread": (None, True, False),
     **dict.fromkeys(("restore_best", "set_epoch", "verbose"), (True, False)),
 }
@@ -42,6 +43,7 @@ class TrainConfig:
         clip_value: The largest size of any one gradient entry.
         scheduler: A function ``(optimizer, total_steps)`` that builds a scheduler to step after each update.
         precision: ``"float32"`` for no autocast, ``"bfloat16"`` or ``"float16"``; or that torch dtype.
+        capture: True puts a ``ts.Capture()`` into each stage, and ``"compile"`` a ``ts.Capture(compile=True)``.
         validate_every: The epochs from one validation to the next.
         log_every: Also report the mean loss of every n batches, as ``"train/running_loss"``.
         checkpoint_every: Save every n optimizer steps, as in ``ts.Checkpoint``.
@@ -92,6 +94,7 @@ class TrainConfig:
     checkpoint_ignore: Iterable[str] = ()
     reread: bool | None = None
     set_epoch: bool = True
+    capture: bool | Literal["compile"] = False
 
     def __post_init__(self) -> None:
         for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also"}:  # That holds the user's objects.

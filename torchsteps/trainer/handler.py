@@ -168,7 +168,7 @@ class ConfigHandler(Op):
     def _writer(self, name: str) -> Piece:
         folder = self.folder or Path()
         left_out = {"folder", "resume", "trackers", "callbacks", "verbose"}
-        left_out |= {"checkpoint_also", "checkpoint_ignore", "reread", "set_epoch"}
+        left_out |= {"checkpoint_also", "checkpoint_ignore", "reread", "set_epoch", "capture"}
         settings = {key: value for key, value in self.settings().items() if key not in left_out and value is not None}
         settings.setdefault("seed", None)  # The run fills it in.
         builders = {

@@ -15,6 +15,7 @@ from ..core.results.report import Report
 from ..core.results.values import Record
 from ..descent import Adam, Descent
 from ..drivers.autocast import Autocast
+from ..drivers.capture.capture import Capture
 from ..drivers.epoch import Epoch
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
@@ -143,7 +144,9 @@ class Trainer:
         """The model's outputs for all the data, joined in its order, on the CPU."""
         parts.check_model(model)
         step = parts.PredictStep(self.predict_step, None, False, self.torch_device)
-        stage = self._cast(step) | self._iteration(model, data, batch_size, shuffle=False) | Collect("cpu")
+        stage = (
+            self._capture(self._cast(step)) | self._iteration(model, data, batch_size, shuffle=False) | Collect("cpu")
+        )
         self.progress["predict"] = stage[Iteration].progress
         return stage()
 
@@ -187,7 +190,10 @@ class Trainer:
             trained += losses.own_parameters(loss_fn.to(self.torch_device), model)
         updater = self._updater(self.descent.get_optimizer(iter(trained)))
         kind = parts.SearchStep if isinstance(updater, Search) else parts.TrainStep
-        stage = self._cast(kind(self.step, loss_fn, True, self.torch_device)) | updater | iteration
+        step = self._cast(kind(self.step, loss_fn, True, self.torch_device))
+        stage = (
+            self._capture(step) | updater if kind is parts.SearchStep else self._capture(step | updater)
+        ) | iteration
         branches, running = parts.metric_branches(metrics), self._running()
         if running:
             branches = {"loss": Select(0) | mean_loss(), **branches, **running}
@@ -197,8 +203,8 @@ class Trainer:
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
     ) -> Pipeline:
         self._check_arguments(model, loss_fn)
-        step = parts.EvalStep(self.step, loss_fn, False, self.torch_device)
-        stage = self._cast(step) | self._iteration(model, data, batch_size, False, self._weight(weight, loss_fn))
+        step = self._capture(self._cast(parts.EvalStep(self.step, loss_fn, False, self.torch_device)))
+        stage = step | self._iteration(model, data, batch_size, False, self._weight(weight, loss_fn))
         return stage if metrics is None else stage | parts.metric_branches(metrics)
 
     def _iteration(
@@ -223,6 +229,9 @@ class Trainer:
     def _cast(self, step: Piece) -> Piece:
         dtype = PRECISIONS[str(self.config.precision)]
         return step if dtype is torch.float32 else step | Autocast(dtype)
+
+    def _capture(self, step: Piece) -> Piece:
+        return step | Capture(compile=self.config.capture == "compile") if self.config.capture else step
 
     def _updater(self, optimizer: Any) -> Piece:
         options = {name: getattr(self.config, name) for name in ("accumulate", "clip_norm", "clip_value", "scheduler")}

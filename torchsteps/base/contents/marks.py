@@ -20,11 +20,11 @@ from . import tables
 
 UNSAVED = (queue.Queue, arrays.array)  # A change in these is noticed, and no more.
 _SAMPLE, _PIECE_BYTES = 4096, 2**24
-_QUICK_SECONDS, _SHARE = 0.005, 0.01
+_QUICK_SECONDS, _SHARE = 0.01, 0.05
 
 
 class Watch:
-    """Tells whether a thing has changed. One that takes long to read is read whole in a hundredth of the time at most.
+    """Tells whether a thing has changed. One that takes long to read is read whole in a twentieth of the time at most.
 
     Args:
         whole: Gives a mark of all of it.
@@ -35,8 +35,8 @@ class Watch:
         self._whole, self._brief = whole, brief
         self._first, self._first_brief, self._due = whole(), brief and brief(), 0.0
 
-    def has_changed(self) -> bool:
-        if (began := time.monotonic()) < self._due and self._brief is not None:
+    def has_changed(self, thoroughly: bool = False) -> bool:
+        if (began := time.monotonic()) < self._due and self._brief is not None and not thoroughly:
             return bool(self._brief() != self._first_brief)
         has_changed, seconds = bool(self._whole() != self._first), time.monotonic() - began
         self._due = 0.0 if has_changed or seconds < _QUICK_SECONDS else began + seconds / _SHARE
@@ -65,7 +65,7 @@ def mark(thing: Any, briefly: bool = False) -> Any:
     if is_array(thing):
         return _of_array(thing, briefly) if thing.flags.writeable else None
     if tables.is_table(thing):
-        return _of_table(thing.iloc[:: len(thing) // _SAMPLE + 1] if briefly else thing), len(thing)
+        return _of_table(thing, briefly), len(thing), repr(thing.attrs)
     if randomness.is_generator(thing):
         return repr(map_leaves(lambda x: mark(x) if hasattr(x, "shape") else x, randomness.get_state(thing)))
     if isinstance(thing, (bytearray, arrays.array)):
@@ -92,11 +92,12 @@ def _of_bytes(array: Any) -> int:
     return checksum(torch.from_numpy(data)) if data.flags.writeable and len(data) else zlib.crc32(data)
 
 
-def _of_table(table: Any) -> Any:
+def _of_table(table: Any, briefly: bool) -> Any:
     def of(column: Any) -> Any:
-        if not tables.has_numpy_dtype(column):
-            return _of_array(sys.modules["pandas"].util.hash_array(column.array), briefly=False)
-        return _of_array(column.to_numpy(), briefly=False)
+        if tables.has_numpy_dtype(column):
+            return _of_array(column.to_numpy(), briefly and (column.dtype == object or column.nbytes > _PIECE_BYTES))
+        values = column.array[:: len(column) // _SAMPLE + 1] if briefly else column.array
+        return _of_array(sys.modules["pandas"].util.hash_array(values), briefly=False)
 
     levels = [table.index.get_level_values(level) for level in range(table.index.nlevels)]
     return [(column.name, str(column.dtype), of(column)) for column in (*levels, *tables.columns_of(table))]

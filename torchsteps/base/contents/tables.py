@@ -1,7 +1,8 @@
 """The ``DataFrame`` and ``Series`` of pandas, taken apart into arrays and plain values."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 
 def is_table(value: Any) -> bool:
@@ -18,26 +19,49 @@ def has_numpy_dtype(column: Any) -> bool:
     return type(column.dtype).__module__.startswith("numpy")
 
 
-def fill(table: Any, contents: Any) -> None:
-    """Give a table the rows, columns and values of another, in place."""
-    kind = sys.modules["pandas"].Series if table.ndim == 1 else sys.modules["pandas"].DataFrame
-    kind.__init__(table, contents.copy())
+def addresses(table: Any) -> list[int]:
+    """Where each column's values are, or 0. An array or a tensor may share that memory."""
+    return [has_numpy_dtype(x) and x.to_numpy().__array_interface__["data"][0] for x in columns_of(table)]
+
+
+class Refill(NamedTuple):
+    table: Any
+    in_place: list[bool]  # for each column: the run has written into it, and has not replaced it
+
+
+def fill(table: Any, contents: Any, in_place: Sequence[bool] = ()) -> None:
+    """Give a table the rows, columns and values of another."""
+    axes = zip(table.axes, contents.axes, strict=True)
+    if any(in_place) and all(own.equals(new) for own, new in axes):
+        for number, (column, stays) in enumerate(zip(columns_of(contents), in_place, strict=True)):
+            if stays:
+                table.iloc[(slice(None), number) if table.ndim > 1 else slice(None)] = column.to_numpy()
+            else:
+                table.isetitem(number, column.copy())
+    else:
+        kind = sys.modules["pandas"].Series if table.ndim == 1 else sys.modules["pandas"].DataFrame
+        kind.__init__(table, contents.copy())
+    table.attrs = contents.attrs
 
 
 def take_apart(table: Any) -> tuple[Any, ...]:
-    """All of a table, but for a subclass's additions and its ``attrs``."""
+    """All of a table, but for a subclass's additions."""
     labels = table.name if table.ndim == 1 else _from_index(table.columns)
-    return table.ndim, labels, _from_index(table.index), [_from_column(column) for column in columns_of(table)]
+    columns = [_from_column(column) for column in columns_of(table)]
+    return table.ndim, labels, _from_index(table.index), columns, dict(table.attrs)
 
 
-def put_together(ndim: int, labels: Any, rows: Any, columns: list[Any]) -> Any:
+def put_together(ndim: int, labels: Any, rows: Any, columns: list[Any], attrs: dict[Any, Any]) -> Any:
     import pandas
 
     index, series = _to_index(*rows), [_to_column(*column) for column in columns]
     if ndim == 1:
-        return series[0].set_axis(index).rename(labels)
-    frame = pandas.DataFrame(dict(enumerate(series)), index=pandas.RangeIndex(len(index)))
-    return frame.set_axis(index).set_axis(_to_index(*labels), axis=1)
+        table = series[0].set_axis(index).rename(labels)
+    else:
+        table = pandas.DataFrame(dict(enumerate(series)), index=pandas.RangeIndex(len(index)))
+        table = table.set_axis(index).set_axis(_to_index(*labels), axis=1)
+    table.attrs = attrs
+    return table
 
 
 def _from_index(index: Any) -> tuple[Any, ...]:
@@ -61,6 +85,8 @@ def _from_column(column: Any) -> tuple[Any, ...]:
         return None, column.to_numpy().copy()
     if column.dtype.name == "category":
         return "category", column.array.codes.copy(), _from_index(column.dtype.categories), column.dtype.ordered
+    if column.dtype.name.startswith("interval"):
+        return "interval", _from_column(column.array.left), _from_column(column.array.right), column.array.closed
     if getattr(column.dtype, "tz", None) is not None:
         return "zoned", column.array.tz_convert(None).to_numpy(), str(column.dtype.tz)
     return str(column.dtype), column.to_numpy(object, na_value=None).tolist()
@@ -70,6 +96,10 @@ def _to_column(dtype: str | None, values: Any, *more: Any) -> Any:
     pandas = sys.modules["pandas"]
     if dtype == "category":
         return pandas.Series(pandas.Categorical.from_codes(values, _to_index(*more[0]), more[1]))
+    if dtype == "interval":
+        return pandas.Series(
+            pandas.arrays.IntervalArray.from_arrays(_to_column(*values), _to_column(*more[0]), more[1])
+        )
     if dtype == "zoned":
         return pandas.Series(values).dt.tz_localize("UTC").dt.tz_convert(more[0])
     return pandas.Series(values, dtype=dtype or values.dtype)

@@ -60,6 +60,8 @@ class ActiveRun:
         self.passes_begun = 0
 
         self.before_gather: Callable[[str, dict[str, Any]], None] | None = None  # may refuse context.gather
+        self.replayed: dict[str, int] = {}  # the batches of each stage that has a Capture
+        self.on_schedule: Callable[..., Any] | None = None  # takes the place of context.by_step while a step is traced
         self.saver: Saver | None = None
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
         self.rehook: Callable[[], None] = lambda: None

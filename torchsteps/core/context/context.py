@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -130,7 +131,9 @@ class Context:
         run = self._run
         progress = {loop.stage: copy.deepcopy(loop.progress) for loop in run.loops}
         profile = run.profiler.result() if run.profiler else None
-        return Report._of(run.state, progress=progress, stop_reason=run.stops.reason, profile=profile)
+        return Report._of(
+            run.state, progress=progress, stop_reason=run.stops.reason, profile=profile, replayed={**run.replayed}
+        )
 
     def log(self, name: str, value: Any) -> None:
         """Report a value under the stage's name. It comes as a record after this batch."""
@@ -138,6 +141,25 @@ class Context:
             raise PipeError(f"context.log takes a name and then a value, but its first argument is {name!r}.")
         if self._run.root is not None and not self._run.loop.idle:
             self._run.records.logged[name] = kept(value) if isinstance(value, Tensor) else value
+
+    def by_step(self, function: Callable[[int], float]) -> Tensor:
+        """``function(self.step)`` as a scalar tensor on the device. Unlike a number, it can change in a replayed step.
+
+        >>> class Anneal(ts.steps.Train):
+        ...     def forward(self, module, batch):
+        ...         return self.context.by_step(lambda step: min(1.0, step / 8)) * module(batch[0]).square().mean()
+        """
+        if not callable(function):
+            raise PipeError(f"by_step takes a function from the step to a number, such as a lambda, not {function!r}.")
+
+        def make(value: Any) -> Tensor:
+            if not isinstance(value, numbers.Real):
+                raise PipeError(
+                    f"The function of by_step must return one of Python's or NumPy's numbers, not {value!r}."
+                )
+            return torch.full((), float(value), device=self._run.loop.device)
+
+        return self._run.on_schedule(function, make) if self._run.on_schedule else make(function(self._run.state.step))
 
     def stop(self, reason: str = "stopped", *, final: bool = False) -> None:
         """End the run at the next batch boundary.

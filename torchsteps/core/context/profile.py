@@ -1,7 +1,7 @@
 """Where the time of a run goes."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ _DATA = "data"
 class Profile(Mapping[str, float]):
     """The seconds that each part of a run took by itself, longest first. Printing it gives a table."""
 
-    def __init__(self, seconds: dict[str, float], calls: dict[str, int]) -> None:
+    def __init__(self, seconds: dict[str, float], calls: dict[str, int], small: Sequence[str] = ()) -> None:
         self._seconds = dict(sorted(seconds.items(), key=lambda item: -item[1]))
-        self._calls = calls
+        self._calls, self._small = calls, small
 
     def __getitem__(self, name: str) -> float:
         return self._seconds[name]
@@ -39,6 +39,11 @@ class Profile(Mapping[str, float]):
                 f"The loader is the bottleneck: {loading / total:.0%} of the time goes to waiting for data. "
                 "Give the DataLoader num_workers, or use ts.Batches for tensors that fit in memory."
             )
+        if self._small:
+            lines.append(
+                f"The model of stage {self._small[0]!r} is small, so most of a batch's time goes to Python. Try "
+                "step | ts.Optimize(...) | ts.Capture(), or TrainConfig(capture=True)."
+            )
         return "\n".join(lines)
 
 
@@ -50,6 +55,7 @@ class Profiler:
         self._seconds: dict[str, float] = {}
         self._calls: dict[str, int] = {}
         self._inner = 0.0
+        self.small_stages: list[str] = []  # where Capture would pay
 
     def wrap(self, call: Callable[..., Any], path: str, label: str) -> Callable[..., Any]:
         name = join(path, label)
@@ -77,4 +83,4 @@ class Profiler:
         return time.perf_counter()
 
     def result(self) -> Profile | None:
-        return Profile(self._seconds, dict(self._calls)) if self._timing else None
+        return Profile(self._seconds, dict(self._calls), self.small_stages) if self._timing else None

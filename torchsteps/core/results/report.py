@@ -32,6 +32,7 @@ class Report(table.Results):
         stop_reason: Why the run stopped, or None if it ran to its end.
         resumed_from: The checkpoint that the run resumed from, or None.
         profile: With ``run(profile=True)``, the seconds that each part took. It prints as a table.
+        replayed: For each stage with a ``Capture``, how many batches it has replayed in this call of ``run()``.
 
     >>> report = ({"train": train, "valid": valid} | ts.Epoch(3)).run(verbose=False)
     >>> len(report.history["valid/loss"]), report.steps["valid/loss"], report.stop_reason

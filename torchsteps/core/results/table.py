@@ -26,6 +26,7 @@ class Results:
     stop_reason: str | None = None
     resumed_from: str | None = None
     profile: Mapping[str, float] | None = None
+    replayed: dict[str, int] = field(default_factory=dict)
 
 
 def text(report: Results) -> str:
@@ -61,6 +62,7 @@ def _title(report: Results) -> str:
     facts = [f"{count} {unit}{'s' * (count != 1)}" for count, unit in counts if count]
     named = ("seed", report.seed), ("resumed from", report.resumed_from), ("stopped:", report.stop_reason)
     facts += [f"{words} {value}" for words, value in named if value is not None]
+    facts += [f"{count} batches of {stage} replayed" for stage, count in report.replayed.items()]
     return _printable(f"Report: {', '.join(facts) or 'empty'}")
 
 

@@ -48,6 +48,15 @@ class GradientAccumulator:
         full = window.turns >= size or loop.batches_left == 0
         return self._take(loss, parameters, backward, size, full, skips=loss is None and not loop.idle)
 
+    def divisor(self, size: int) -> float:
+        """What :meth:`add` will divide the next batch's loss by, in one process; 0 if that batch does not count."""
+        loop, window = running.run.loop, self.window
+        weight = loop.weight * loop.loss_share
+        if size == 1 or not weight:
+            return 1 if weight else 0
+        size = window.size if window.turns else size if loop.batches_left is None else min(size, loop.batches_left + 1)
+        return size * (window.unit if window.losses.weight else weight) / weight
+
     def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
         """End a window that is not yet full."""
         return self._take(None, parameters, backward, size, full=True, skips=False)

@@ -133,6 +133,12 @@ def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
     return [index for index, parameter in enumerate(parameters_of(optimizers)) if id(parameter) not in known]
 
 
+def is_small(optimizers: list[Optimizer]) -> bool:
+    """Whether a step is likely to spend more time in Python than in kernels."""
+    weights = [parameter for parameter in parameters_of(optimizers) if not nn.parameter.is_lazy(parameter)]
+    return sum(map(Tensor.numel, weights)) < 30_000 * len(weights) and all(x.ndim < 4 for x in weights)
+
+
 def may_keep_gradients(optimizers: list[Optimizer]) -> bool:
     return any(type(item).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(item) for item in optimizers)
 

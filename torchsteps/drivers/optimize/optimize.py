@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,13 @@ from .schedulers import PlannedScheduler, as_schedulers, scheduler_name
 _PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": "optimizer", "schedule": "scheduler"}
 
 
+class Shortcuts(NamedTuple):
+    """What ``Capture`` puts in place of phases."""
+
+    evaluate: Callable[[tuple[Any, ...], float], Any]  # the step and its backward pass, for a divisor of the loss
+    update: Callable[[], bool] | None  # clip and step, unless it returns False
+
+
 @role(detaches=True, shows_loss=True, takes_idle_turns=True, same_on_ranks=("accumulate", "clip_norm", "clip_value"))
 class Optimize(Updater):
     """Calls the step, updates the weights from its loss, and emits the output detached.
@@ -60,10 +67,11 @@ class Optimize(Updater):
     10
     """
 
-    run_only = ("__name", "__phases", "__counting", "__cleanup")
+    run_only = ("__name", "__phases", "__counting", "__cleanup", "__shortcuts")
     __name = ""  # among the updaters of its loop
     __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
     __phases: Any = None
+    __shortcuts: Shortcuts | None = None
 
     def __init__(
         self,
@@ -110,7 +118,16 @@ class Optimize(Updater):
             return self.__with_closure(lambda: self.body(*args, **kwargs))
         if self.__accumulator.strays.are_kept:
             self.__drop_gradients()
-        output = self.body(*args, **kwargs) if kwargs else self.body(*args)
+        if self.__shortcuts is None or kwargs or not (divisor := self.__accumulator.divisor(self.accumulate)):
+            output = self.body(*args, **kwargs) if kwargs else self.body(*args)
+        else:
+            result = self.__shortcuts.evaluate(args, divisor)
+            if result.logged:
+                running.run.records.logged.update(result.logged)
+            if result.leaves is not None:
+                self.__learn(result.loss, result.backward)
+                return result.output
+            output = result.output
         return detach(output) if self.__learn(None if output is NOTHING else checks.loss_in(output)) else NOTHING
 
     def update(self, loss: Tensor) -> None:
@@ -167,13 +184,13 @@ class Optimize(Updater):
             if mean is not None:
                 self.__apply_update(mean)
 
-    def __gather(self, loss: Tensor | None) -> tuple[Any, bool]:
-        backward = (self.__phases or self).backward
+    def __gather(self, loss: Tensor | None, backward: Callable[[Tensor], None] | None = None) -> tuple[Any, bool]:
+        backward = backward or (self.__phases or self).backward
         return self.__accumulator.add(loss, parameters_of(self.optimizers), self.accumulate, backward)
 
-    def __learn(self, loss: Tensor | None) -> bool:
+    def __learn(self, loss: Tensor | None, backward: Callable[[Tensor], None] | None = None) -> bool:
         """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
-        mean, taken = self.__gather(loss)
+        mean, taken = self.__gather(loss, backward)
         if mean is not None:
             self.__apply_update(mean)
         if len(owners := running.run.gradient_owners.get(running.run.loop, ())) > 1:
@@ -198,11 +215,12 @@ class Optimize(Updater):
         if scaling.options is None or scaling.unscale(self.optimizers):
             if self.log and self.context.root is not None:
                 self.__log()
-            phases.clip()
-            if closure is None:
-                phases.step()
-            else:
-                phases.step(closure)
+            if not (self.__shortcuts and self.__shortcuts.update and self.__shortcuts.update()):
+                phases.clip()
+                if closure is None:
+                    phases.step()
+                else:
+                    phases.step(closure)
             running.context.count_step(loss)
             for count in counts:
                 count.step.increment_completed()
@@ -312,6 +330,8 @@ class Optimize(Updater):
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
             self.__phases = SimpleNamespace(**timed)
+            if not (self.closure or self.__accumulator.sync) and checks.is_small(self.optimizers):
+                run.profiler.small_stages.append(run.loop.stage)
 
     @override
     def before_batches(self) -> None:
@@ -373,6 +393,15 @@ class Optimize(Updater):
         }
         optimizers = _listed(type(optimizer).__name__ for optimizer in self.optimizers)
         return ", ".join([optimizers, *(f"{name}={value}" for name, value in options.items() if value)])
+
+
+def set_shortcuts(optimize: Optimize, shortcuts: Shortcuts) -> None:
+    """For the rest of this run."""
+    vars(optimize)["_Optimize__shortcuts"] = shortcuts
+
+
+def is_plain_phase(optimize: Optimize, name: str) -> bool:
+    return getattr(type(optimize), name) is getattr(Optimize, name) and name not in vars(optimize)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -1,0 +1,1 @@
+"""Recording the work of a batch once, and replaying it."""

@@ -1,0 +1,154 @@
+"""Clipping and the step of Adam, AdamW or SGD, as one compiled function."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from ...base import torch_private
+from ...base.hardware.devices import widest_float
+from .compiler import Compiler
+from .graph import is_plain
+from .programs import Program
+
+# Above so many weights on the CPU, torch's fused kernel is quicker than the compiler's.
+_MOST_COMPILED_WEIGHTS = 2**15
+
+
+class _Rule(NamedTuple):
+    """All of a group's options that decide which kernels it needs."""
+
+    state: tuple[str, ...]
+    decays: bool
+    decoupled: bool
+    nesterov: bool
+    maximize: bool
+
+
+def _rule(optimizer: Optimizer, group: dict[str, Any]) -> tuple[Any, ...]:
+    if type(optimizer) is SGD:
+        state: tuple[str, ...] = ("momentum_buffer",) if group["momentum"] else ()
+        return state, group["weight_decay"] != 0, False, group["nesterov"], group["maximize"]
+    state = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 + bool(group["amsgrad"])]
+    return state, group["weight_decay"] != 0, group["decoupled_weight_decay"], False, group["maximize"]
+
+
+def _numbers(optimizer: Optimizer, group: dict[str, Any]) -> tuple[Any, ...]:
+    if type(optimizer) is SGD:
+        return group["lr"], group["weight_decay"], group["momentum"], group["dampening"], 0.0
+    return group["lr"], group["weight_decay"], *group["betas"], group["eps"]
+
+
+class CompiledUpdate:
+    """Calling it makes the update and returns True, or leaves it to the optimizers and returns False."""
+
+    def __init__(self, compiler: Compiler, optimize: Any) -> None:
+        self._compiler, self._optimize, self._optimizers = compiler, optimize, optimize.optimizers
+        self._is_known = all(type(optimizer) in (SGD, Adam, AdamW) for optimizer in self._optimizers)
+        self._plan: Any = None
+        self._lasting: list[Tensor] = []
+        self._numbers: Any = None
+        self._program: Program | None = None
+
+    def __call__(self) -> bool:
+        if not self._is_known or not all(map(torch_private.skips_step_wrapper, self._optimizers)):
+            return False
+        plan, numbers, lasting, gradients = [], [], [], []
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                rule, before = _rule(optimizer, group), len(gradients)
+                for parameter in group["params"]:
+                    if (gradient := parameter.grad) is not None:
+                        state = optimizer.state.get(parameter, {})
+                        lasting += [parameter, *map(state.get, rule[0])]
+                        gradients.append(gradient)
+                plan.append((rule, len(gradients) - before))
+                numbers.append(_numbers(optimizer, group))
+        if any(tensor is None for tensor in lasting) or not gradients:  # The optimizer's first step makes its state.
+            return False
+        plan += [(x.shape, x.dtype, x.device, x.layout is torch.strided and x.stride()) for x in gradients]  # type: ignore[misc]
+        self._clips = self._optimize.clip_norm, self._optimize.clip_value
+        plan.append(self._clips)
+        if numbers != self._numbers:
+            self._numbers = numbers if not any(isinstance(x, Tensor) for row in numbers for x in row) else None
+            self._table = torch.tensor(numbers, dtype=widest_float(gradients[0].device), device=gradients[0].device)
+        if (
+            plan != self._plan
+            or len(lasting) != len(self._lasting)
+            or not all(map(operator.is_, lasting, self._lasting))
+        ):
+            self._plan, self._lasting = plan, lasting
+            self._program = self._choose(plan[: len(numbers)], gradients, lasting)
+        if self._program is None:
+            return False
+        with torch.no_grad():
+            self._program(self._table, *gradients, *lasting)
+        return True
+
+    def _choose(self, groups: list[Any], gradients: list[Tensor], lasting: list[Tensor]) -> Program | None:
+        if not all(is_plain(x) and x.is_floating_point() for x in (*gradients, *lasting)):
+            return None
+        if len({x.device for x in (*gradients, *lasting)}) > 1:  # An Adam that is not fused counts on the host.
+            return None
+        if gradients[0].is_cpu and sum(map(Tensor.numel, gradients)) > _MOST_COMPILED_WEIGHTS:
+            return self._fused
+        inputs = [self._table, *gradients, *lasting]
+        key = tuple(groups), self._clips, *((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
+
+        def update(table: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+            return _update(groups, self._clips, table, list(tensors[: len(gradients)]), list(tensors[len(gradients) :]))
+
+        before = [] if gradients[0].is_cpu else [(tensor, tensor.detach().clone()) for tensor in lasting]
+        program = self._compiler.program(key, update, inputs, lasting)
+        for tensor, values in before:
+            tensor.data.copy_(values)
+        return program
+
+    def _fused(self, *_: Tensor) -> Sequence[Tensor]:
+        self._optimize.clip()
+        for optimizer in self._optimizers:
+            if not torch_private.fused_adam(optimizer):
+                optimizer.step()
+        return ()
+
+
+def _update(
+    groups: list[Any], clips: Any, table: Tensor, gradients: list[Tensor], lasting: list[Tensor]
+) -> Sequence[Tensor]:
+    norm, value = clips
+    if norm is not None:
+        total = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients]).norm()
+        gradients = [gradient * (norm / (total + 1e-6)).clamp(max=1.0) for gradient in gradients]
+    if value is not None:
+        gradients = [gradient.clamp(-value, value) for gradient in gradients]
+    for number, (options, count) in enumerate(groups):
+        rule = _Rule(*options)
+        for _ in range(count):
+            parameter, *state = [lasting.pop(0) for _ in range(1 + len(rule.state))]
+            _move(rule, table[number].unbind(), parameter, gradients.pop(0), state)
+    return ()
+
+
+def _move(rule: _Rule, numbers: Sequence[Tensor], parameter: Tensor, gradient: Tensor, state: list[Tensor]) -> None:
+    rate, decay, first, second, epsilon = numbers
+    own = torch.promote_types(parameter.dtype, torch.float32)
+    gradient, weights = -gradient if rule.maximize else gradient, parameter
+    if rule.decays and rule.decoupled:
+        weights = parameter * (1 - rate * decay).to(own)
+    elif rule.decays:
+        gradient = gradient + decay.to(own) * parameter
+    if len(state) > 1:
+        step, mean, square, *largest = state
+        count = step.add_(1).to(rate.dtype)
+        mean.add_((gradient - mean) * (1 - first).to(own))
+        square.copy_(square * second.to(own) + gradient * gradient * (1 - second).to(own))
+        square = largest[0].copy_(torch.maximum(largest[0], square)) if largest else square
+        gradient = mean / (square.sqrt() * (1 - second**count).rsqrt().to(own) + epsilon.to(own))
+        rate = rate / (1 - first**count)
+    elif state:
+        velocity = state[0].copy_(state[0] * first.to(own) + gradient * (1 - second).to(own))
+        gradient = gradient + first.to(own) * velocity if rule.nesterov else velocity
+    parameter.copy_(weights - rate.to(own) * gradient)
