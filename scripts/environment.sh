@@ -1,16 +1,54 @@
-# Sourced by the other scripts: goes to the top of the checkout, and defines `prepare`.
+# Sourced by the other scripts: goes to the top of the checkout, names the environment in `venv`, and defines `prepare`.
+#   PYTHON       the interpreter that makes the environment
+#   TORCH        oldest, newest or a version, in place of the one in constraints.txt, in an environment of its own
+#   TORCH_INDEX  with TORCH, the package index that has the wanted build
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-# Make .venv if it is missing, and pip install the arguments into it. PYTHON names another interpreter.
+python=${PYTHON:-python3}
+venv=.venv
+constraints=constraints.txt
+if [[ -n ${TORCH:-} ]]; then
+    if [[ ! $TORCH =~ ^(oldest|newest|[0-9]+\.[0-9][0-9a-z.+]*)$ ]]; then
+        echo "TORCH is '$TORCH'. It must be oldest, newest or a version such as 2.9.1." >&2
+        exit 1
+    fi
+    venv=.venv-$("$python" -c 'import sys; print("py%d.%d" % sys.version_info[:2])')-torch-$TORCH
+    if [[ -n ${TORCH_INDEX:-} ]]; then
+        venv+=-$(basename "$TORCH_INDEX")  # pip would keep a build that it has from another index.
+    fi
+fi
+
+pip_install() {
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
+}
+
+# Make the environment if it is missing, and pip install the arguments into it.
 prepare() {
-    if [[ ! -x .venv/bin/pip ]]; then
-        local python=${PYTHON:-python3}
+    if [[ ! -x $venv/bin/pip ]]; then
         if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
             echo "torchsteps needs Python 3.11 or newer. Name one, as in: PYTHON=python3.12 $0" >&2
             exit 1
         fi
-        "$python" -m venv .venv
+        "$python" -m venv "$venv"
     fi
-    echo "Installing into .venv; the first time takes a few minutes."
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt "$@"
+    echo "Installing into $venv; the first time takes a few minutes."
+    if [[ -n ${TORCH:-} && $constraints == constraints.txt ]]; then
+        install_torch
+    fi
+    pip_install -c "$constraints" "$@"
+}
+
+# torch comes first and is then pinned, so that pip cannot swap it for one that an optional library prefers.
+install_torch() {
+    local wanted=torch==$TORCH
+    case $TORCH in
+        oldest) wanted=torch==$(sed -n 's/^ *torch>=//p' setup.cfg) ;;
+        newest) wanted=torch ;;
+    esac
+    pip_install --upgrade ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$wanted"
+    constraints=$venv/constraints.txt
+    {
+        grep -v '^torch==' constraints.txt
+        "$venv/bin/python" -c 'from importlib.metadata import version; print("torch==" + version("torch"))'
+    } >"$constraints"
 }
