@@ -14,10 +14,12 @@ import warnings
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "standin"
+IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+WHY_NOT = "the stand-in is a backend written in Python, which needs torch 2.10"
 LATENCY = 150  # ops, after which a download has arrived
 waits = []  # the thread, and the innermost line outside torch, of each wait for the device
 freed_early = []  # lines whose upload lost its source before the next wait, where MPS would read garbage
@@ -246,7 +248,7 @@ def _module():
 def install(like_mps=False):
     """Like MPS, it has no float64, no streams and no collectives, and reads the source of an upload late."""
     _state.like_mps = like_mps
-    _setup_privateuseone_for_python_backend(NAME, backend_module=_module())
+    backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=_module())
     everything, some, c10d = _state.libraries = [torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d")]
     everything.fallback(_fallback, "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.devices import standin
+
 ROOT = Path(__file__).parents[2]
 REAL = [torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else []
 TESTS = ["tests/test_contract.py", "tests/drivers/test_plain_loop.py", "tests/devices/on_device/test_paths.py"]
@@ -18,6 +20,8 @@ TESTS = ["tests/test_contract.py", "tests/drivers/test_plain_loop.py", "tests/de
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", ["standin", "standin-like-mps", *REAL])
 def test_on(kind):
+    if kind not in REAL and not standin.IS_POSSIBLE:
+        pytest.skip(standin.WHY_NOT)
     own = ["tests/devices/on_device/test_waits.py", "tests/devices/on_device/test_ranks.py"] * (kind not in REAL)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *TESTS, *own]
     done = subprocess.run(

@@ -56,6 +56,9 @@ def test_batches_for_a_tensordict_module(tmp_path, source):
 
 @pytest.mark.parametrize("collate", [None, list], ids=["stacked in a dict", "as a list"])
 def test_tensordicts_as_the_samples(tmp_path, collate):
+    if collate is None and torch.__version__ < "2.11":
+        pytest.skip("a plain DataLoader cannot stack these with tensordict 0.14, and 0.15 needs torch 2.11")
+
     def of_samples(model, batch):
         return forward(model, torch.stack([row["sample"] for row in batch]) if collate else batch["sample"])
 

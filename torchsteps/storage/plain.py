@@ -37,6 +37,8 @@ def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = T
     if isinstance(value, Mapping):
         items = {}
         for key, item in value.items():
+            if callable(item) and _is_swa_curve(key, item):
+                continue
             is_numpy_scalar = type(key).__module__ == "numpy" and hasattr(key, "item")  # equal to the Python one
             if not _is_plain_key(plain_key := key.item() if is_numpy_scalar else key):
                 raise CheckpointError(_refusal(f"A key of {where}", key))
@@ -52,6 +54,11 @@ def encode(value: Any, where: str = "state", tensor: Callable[[Tensor], Any] = T
             return tagged(Tag.DEQUE, (members, value.maxlen))
         return tagged(Tag.SET if isinstance(value, set) else Tag.FROZENSET, members)
     return _encode_leaf(value, where)
+
+
+def _is_swa_curve(key: Any, item: Any) -> bool:
+    """torch 2.9's SWALR has this function in its state. It never changes, and later releases leave it out too."""
+    return key == "anneal_func" and getattr(item, "__module__", None) == "torch.optim.swa_utils"
 
 
 def _is_plain_key(key: Any) -> bool:
