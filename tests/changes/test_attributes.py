@@ -137,6 +137,7 @@ def test_each_kind_of_value_comes_back_as_it_was(kind, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor")  # from this test's own torch.load
 def test_random_nests_survive_packing_and_what_is_held_twice_stays_one(seed, tmp_path):
     ts.seed(seed)
 

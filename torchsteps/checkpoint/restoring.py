@@ -1,6 +1,7 @@
 """Putting a checkpoint's state back into a pipeline, once it is known to fit."""
 
 import re
+import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -256,7 +257,9 @@ def _load_optimizer(
             if old.get("initial_lr") and "initial_lr" in group:  # The schedule goes on, from the new rate.
                 group["lr"] = old["lr"] * group["initial_lr"] / old["initial_lr"]
         group.update({key: value for key, value in old.items() if key not in ours})
-    optimizer.load_state_dict(new)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")  # That is undone below.
+        optimizer.load_state_dict(new)
     # Fused kernels pair a parameter and its state by their order in memory.
     is_fused = "fused" in type(optimizer).__name__.lower() or any(x.get("fused") for x in optimizer.param_groups)
     for number, parameter in enumerate(parameters_of([optimizer])):

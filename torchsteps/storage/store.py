@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -138,7 +139,9 @@ class Saved:
             shard: Makes what takes the place of each sharded tensor.
             home: The device of the run. With it, the state of pieces and objects goes back to its devices.
         """
-        content = torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Validating sparse tensor")  # The user has no choice in that.
+            content = torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False)
         if home is not None and State.DEVICES in content:
             then, places = keys.DEVICES.unpack(content[State.DEVICES])
             content |= {
