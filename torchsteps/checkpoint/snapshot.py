@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -234,6 +235,8 @@ def _weights(inventory: Inventory, snapshot: Snapshot, stage: Any) -> dict[str, 
 
 def _file_name(name: str, taken: dict[str, Any]) -> str:
     stem = re.sub(r"[^a-z0-9_.-]+", "_", name.lower().replace("/", ".")).strip(".")[:100] or "module"
+    if sys.platform == "win32" and re.match(r"(aux|con|nul|prn|com\d|lpt\d)(\.|$)", stem):  # names of devices
+        stem = f"_{stem}"
     return f"{stem}.safetensors" if f"{stem}.safetensors" not in taken else f"{stem}.{len(taken)}.safetensors"
 
 

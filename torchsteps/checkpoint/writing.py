@@ -166,7 +166,7 @@ class Writer:
     def _complete(self, path: Path, content: dict[str, Any]) -> None:
         draft, manifest = folder.partial(path), json.loads(json.dumps(content))
         manifest[Manifest.SHA256] = store.seal(manifest)
-        (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
             folder.sync(item)
         draft.rename(path)
