@@ -16,6 +16,7 @@ from . import machine
 from .settings import Settings
 
 PARTS = ("empty", "small", "large", "flat", "ranks", "promises")
+DEVICE = "device"  # a part that runs only if it is named, and alone: the others hide the GPU from torch
 _WITH_PEERS = {"empty", "small", "promises"}
 _LEGEND = (
     "A ratio is the median, over the rounds, of a contestant's time over the baseline's in the same round. "
@@ -26,7 +27,8 @@ _LEGEND = (
 def main(arguments):
     options = _parse(arguments)
     os.environ["OMP_NUM_THREADS"] = "1"  # Other processes inherit it.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if DEVICE not in options.parts:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
 
     from .outcomes import failures
@@ -35,7 +37,7 @@ def main(arguments):
     if options.load:
         saved = _load(options.load)
         _introduce(saved)
-        for part in PARTS:
+        for part in (*PARTS, DEVICE):
             _show(part, saved["parts"].get(part, {}))
     else:
         saved = _measure(options, shlex.join(["python", "-m", "benchmarks", *arguments]))
@@ -51,12 +53,12 @@ def main(arguments):
 def _parse(arguments):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = parser.add_argument, {"type": lambda text: tuple(text.split(",")), "default": (), "metavar": "A,B"}
-    add("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}; the default is all")
+    add("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}, by default all; or {DEVICE}, on a GPU")
     add("--rounds", type=int, help="rounds in each race; the default is as many as fit in about 8 minutes in all")
     add("--quick", action="store_true", help="tiny sizes, to see that everything runs")
     add("--only", **names, help="contestants besides the baseline, such as control,ts,ts-bar,tuned,ignite or 'ts*'")
     add("--cases", **names, help="none, tensor (empty); A, B (small); cnn, gpt2 (large); long, import (flat); "
-        "cnn, B (ranks); resume, count (promises)")  # fmt: skip
+        "cnn, B (ranks); resume, count (promises); A, cnn (device)")  # fmt: skip
     add("--no-peers", action="store_true", help="leave out ignite, torchtnt, accelerate and Lightning")
     add("--json", type=Path, default=Path("runs/benchmarks.json"), help="where the raw results go (%(default)s)")
     add("--load", type=Path, nargs="+", metavar="JSON", help="show saved results and measure nothing; later files win")
@@ -64,12 +66,16 @@ def _parse(arguments):
     options = parser.parse_args(arguments)
     options.parts = options.parts or PARTS
     options.settings = Settings(options.rounds, options.quick, options.only, options.cases, not options.no_peers)
-    if unknown := [part for part in options.parts if part not in PARTS]:
-        parser.error(f"there is no part {unknown[0]!r}. Choose from {', '.join(PARTS)}.")
+    if unknown := [part for part in options.parts if part not in (*PARTS, DEVICE)]:
+        parser.error(f"there is no part {unknown[0]!r}. Choose from {', '.join(PARTS)}, {DEVICE}.")
+    if DEVICE in options.parts and len(options.parts) > 1:
+        parser.error(f"the part {DEVICE} runs alone, as the others are measured on the CPU.")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1.")
     if not options.load:
         _check_names(parser, options)
+        if DEVICE in options.parts and _module(DEVICE).accelerator() is None:
+            parser.error(f"the part {DEVICE} needs a GPU, and torch finds none.")
         if _WITH_PEERS.intersection(options.parts) and (missing := options.settings.missing_peers()):
             parser.error(f"not installed: {', '.join(missing)}. Run pip install -e '.[benchmark]', or pass --no-peers.")
     return options
@@ -86,6 +92,8 @@ def _check_names(parser, options):
 
 def _measure(options, command):
     saved = {"command": command, "quick": options.quick, "machine": machine.describe(), "parts": {}}
+    if DEVICE in options.parts:
+        saved["machine"]["device"] = _module(DEVICE).describe(_module(DEVICE).accelerator())
     if saved["machine"]["load"] > saved["machine"]["cores"] / 2:
         _say(f"The machine is busy (load {saved['machine']['load']:.1f}), so times will be unreliable.")
     _introduce(saved)

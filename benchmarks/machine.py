@@ -29,7 +29,7 @@ def sentence(machine):
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return (
         f"{machine['processor']}, {machine['cores']} cores, {machine['memory'] / 2**30:.0f} GiB, {machine['system']}; "
-        f"on the CPU, with one thread a process. {versions}."
+        f"on {machine.get('device', 'the CPU')}, with one thread a process. {versions}."
     )
 
 

@@ -27,7 +27,7 @@ def tuned(model, task):
     criterion, optimizer = nn.CrossEntropyLoss(), torch.optim.Adam(model.parameters(), fused=True)
     inputs, labels = task.dataset.tensors
     for _ in range(task.epochs):
-        order, losses, outputs = _loader_order(len(labels)), [], []
+        order, losses, outputs = _loader_order(len(labels)).to(labels.device), [], []
         batches = order.split(task.batch_size)
         for rows in batches:
             logits = model(inputs.index_select(0, rows))
@@ -37,7 +37,7 @@ def tuned(model, task):
             optimizer.zero_grad()
             losses.append(loss.detach())
             outputs.append(logits.detach())
-        total = (torch.stack(losses) * torch.tensor([len(rows) for rows in batches])).sum().item()
+        total = (torch.stack(losses).cpu() * torch.tensor([len(rows) for rows in batches])).sum().item()
         correct = (torch.cat(outputs).argmax(1) == labels[order]).sum().item()
     return {"loss": total / len(labels), "accuracy": correct / len(labels)}
 

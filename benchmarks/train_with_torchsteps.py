@@ -19,10 +19,10 @@ class Learn(ts.steps.Train):
         return self.criterion(logits, labels), logits, labels
 
 
-def pipe(model, task, *, batches=False, fused=None, screen=None):
+def pipe(model, task, *, batches=False, fused=None, screen=None, device="cpu"):
     """With no options, this has the hand loop's DataLoader and optimizer. The bar goes to ``screen``."""
     data = ts.Batches(task.dataset, batch_size=task.batch_size, shuffle=True) if batches else task.loader()
-    run = _build(model, task, data, fused)
+    run = _build(model, task, data, fused, device)
     if screen is None:
         return run.run(verbose=False).last
     with redirect_stdout(screen):
@@ -41,9 +41,9 @@ def trainer(model, task, *, screen):
         return {"loss": coach.train(model, nn.CrossEntropyLoss(), task.dataset, task.batch_size).last["train/loss"]}
 
 
-def _build(model, task, data, fused):
+def _build(model, task, data, fused, device="cpu"):
     return (
-        Learn(nn.CrossEntropyLoss(), device="cpu")
+        Learn(nn.CrossEntropyLoss(), device=device)
         | ts.Optimize(torch.optim.Adam(model.parameters(), fused=fused))
         | ts.Iteration(model, data)
         | {
