@@ -8,6 +8,7 @@ import functools
 import pathlib
 import random
 import types
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -137,7 +138,6 @@ def test_each_kind_of_value_comes_back_as_it_was(kind, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.filterwarnings("ignore:Validating sparse tensor")  # from this test's own torch.load
 def test_random_nests_survive_packing_and_what_is_held_twice_stays_one(seed, tmp_path):
     ts.seed(seed)
 
@@ -149,6 +149,7 @@ def test_random_nests_survive_packing_and_what_is_held_twice_stays_one(seed, tmp
     values = [[nest(3)] for _ in range(20)]
     packer = Packer(lambda thing: None)
     torch.save(packer.result([packer.pack(value) for value in values * 2]), tmp_path / "pack")
+    warnings.filterwarnings("ignore", "Validating sparse tensor")  # from this test's own torch.load
     unpacker = Unpacker(torch.load(tmp_path / "pack", weights_only=True), {}.get, {}, torch.device)
     back = [unpacker.unpack(packed) for packed in unpacker.top]
     assert facts(back[:20]) == facts(values)
