@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-_PACKAGES = "torchsteps torch torchmetrics pytorch-ignite torchtnt accelerate lightning transformers"
+_PACKAGES = "torchsteps torch torchmetrics pytorch-ignite torchtnt accelerate lightning jax optax transformers"
 
 
 def describe():

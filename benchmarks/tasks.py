@@ -18,6 +18,7 @@ class Task:
     dataset: TensorDataset
     batch_size: int
     epochs: int
+    is_physics: bool = False
 
     def model(self):
         """A new model. It and the random numbers that follow are the same each time."""
@@ -45,6 +46,23 @@ def digits_mlp(quick):
     images, labels = load_digits(return_X_y=True)
     data = _sample((torch.tensor(images, dtype=torch.float32) / 16, torch.tensor(labels)), 100 if quick else None)
     return Task("B: MLP 64-32-10, digits", lambda: _mlp(64, 32), data, 16, 3)
+
+
+def physics(quick):
+    points = 6 * torch.rand(256 if quick else 6400, 1, generator=torch.Generator().manual_seed(0)) - 3
+
+    def build():
+        hidden = (layer for inputs in (1, 32, 32) for layer in (nn.Linear(inputs, 32), nn.Tanh()))
+        return nn.Sequential(*hidden, nn.Linear(32, 1))
+
+    return Task("P: physics-informed MLP 1-32-32-32-1", build, TensorDataset(points), 64, 3, is_physics=True)
+
+
+def residual(model, points):
+    """How badly the model breaks u'' + sin(x) = 0."""
+    (slope,) = torch.autograd.grad(model(points.requires_grad_()).sum(), points, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope.sum(), points, create_graph=True)
+    return (curvature + points.sin()).square().mean()
 
 
 def mnist_cnn(quick):

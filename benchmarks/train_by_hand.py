@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
+from .tasks import residual
+
 
 def ordinary(model, task):
     criterion, optimizer, loader = nn.CrossEntropyLoss(), torch.optim.Adam(model.parameters()), task.loader()
@@ -22,12 +24,25 @@ def ordinary(model, task):
     return {"loss": total / len(task.dataset), "accuracy": correct / len(task.dataset)}
 
 
+def physics(model, task):
+    optimizer, loader = torch.optim.Adam(model.parameters()), task.loader()
+    for _ in range(task.epochs):
+        total = 0
+        for (points,) in loader:
+            loss = residual(model, points)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss.item() * len(points)
+    return {"loss": total / len(task.dataset)}
+
+
 def tuned(model, task):
     """Batches by indexing, fused Adam, and metrics worked out once an epoch."""
     criterion, optimizer = nn.CrossEntropyLoss(), torch.optim.Adam(model.parameters(), fused=True)
     inputs, labels = task.dataset.tensors
     for _ in range(task.epochs):
-        order, losses, outputs = _loader_order(len(labels)).to(labels.device), [], []
+        order, losses, outputs = loader_order(len(labels)).to(labels.device), [], []
         batches = order.split(task.batch_size)
         for rows in batches:
             logits = model(inputs.index_select(0, rows))
@@ -42,7 +57,7 @@ def tuned(model, task):
     return {"loss": total / len(labels), "accuracy": correct / len(labels)}
 
 
-def _loader_order(count):
+def loader_order(count):
     """The order that a shuffled DataLoader would take: it draws a seed for its workers, and then the sampler's."""
     seeds = [int(torch.empty((), dtype=torch.int64).random_()) for _ in range(2)]
     return torch.randperm(count, generator=torch.Generator().manual_seed(seeds[1]))

@@ -41,14 +41,18 @@ def trainer(model, task, *, screen):
         return {"loss": coach.train(model, nn.CrossEntropyLoss(), task.dataset, task.batch_size).last["train/loss"]}
 
 
+def metrics():
+    return {
+        "loss": ts.Select(0) | ts.Mean(),
+        "accuracy": ts.Select(1, 2) | MulticlassAccuracy(CLASSES, average="micro"),
+    }
+
+
 def _build(model, task, data, fused, device="cpu"):
     return (
         Learn(nn.CrossEntropyLoss(), device=device)
         | ts.Optimize(torch.optim.Adam(model.parameters(), fused=fused))
         | ts.Iteration(model, data)
-        | {
-            "loss": ts.Select(0) | ts.Mean(),
-            "accuracy": ts.Select(1, 2) | MulticlassAccuracy(CLASSES, average="micro"),
-        }
+        | metrics()
         | ts.Epoch(task.epochs)
     )

@@ -221,7 +221,10 @@ _MODE: Any = _either(lambda: torch.utils._python_dispatch.TorchDispatchMode, Non
 CAN_SEE_KERNELS = _MODE is not None
 READ_SCALAR = _either(lambda: torch.ops.aten._local_scalar_dense.default, None)
 # Unlike no_grad, this lets a kernel see that gradients are on, which an LSTM's goes by.
-without_autograd: Any = _either(lambda: torch._C._AutoDispatchBelowAutograd, torch.no_grad)
+without_autograd: Any = _either(lambda: torch._C._AutoDispatchBelowADInplaceOrView, torch.no_grad)
+
+
+_ENUMS = {torch.strided: 0, torch.contiguous_format: 0, torch.preserve_format: 1, torch.channels_last: 2}
 
 
 def kernels_through(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
@@ -248,18 +251,92 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     return [given.get(name) for name in names]
 
 
+def kernel_of(op: Any) -> Any:
+    return getattr(op, "_op", op)
+
+
+def interpreted(inputs: list[Any], calls: list[Any], outputs: list[Any]) -> Any:
+    """A function that makes the calls in TorchScript's interpreter, or None.
+
+    Each call is an op, its arguments, its keywords and its results. Tensors go by names like those in ``inputs``.
+    """
+
+    def add(kind: str, given: list[Any], types: list[Any]) -> list[Any]:
+        node = graph.insertNode(graph.create(kind, given, len(types)))
+        return [value.setType(own) for value, own in zip(node.outputs(), types, strict=True)]
+
+    def value_of(item: Any, kind: Any) -> Any:
+        kind = kind.getElementType() if kind.kind() == "OptionalType" else kind
+        if isinstance(item, (list, tuple)):
+            return add("prim::ListConstruct", [value_of(x, kind.getElementType()) for x in item], [kind])[0]
+        if type(item) is type(inputs[0]):
+            return values[item]
+        item = _ENUMS.get(item, item) if isinstance(item, (torch.memory_format, torch.layout)) else item
+        return graph.insertConstant(float(item) if type(item) is int and kind.kind() == "FloatType" else item)
+
+    try:
+        graph: Any = torch._C.Graph()
+        values = {name: graph.addInput() for name in inputs}
+        for op, args, kwargs, result in calls:
+            schema = op._schema
+            given = {**dict(zip((x.name for x in schema.arguments), args, strict=False)), **kwargs}
+            given = [value_of(given.get(x.name, x.default_value), x.type) for x in schema.arguments]  # type: ignore[assignment]
+            made = add(schema.name, list(given), [x.type for x in schema.returns])
+            for names, value in zip(result if len(made) > 1 else [result], made, strict=True):
+                if isinstance(names, (list, tuple)):
+                    values.update(
+                        zip(
+                            names,
+                            add("prim::ListUnpack", [value], [value.type().getElementType()] * len(names)),
+                            strict=True,
+                        )
+                    )
+                else:
+                    values[names] = value
+        results = [values[name] for name in outputs]
+        graph.registerOutput(add("prim::TupleConstruct", results, [torch._C.TupleType([x.type() for x in results])])[0])
+        function, optimize = (
+            torch._C._create_function_from_graph("replay", graph),
+            torch._C._get_graph_executor_optimize,
+        )
+    except Exception:
+        return None
+
+    def call(*tensors: Tensor) -> Any:
+        before = optimize(False)  # Optimizing would change the bits.
+        try:
+            return function(*tensors)
+        finally:
+            optimize(before)
+
+    return call
+
+
 def compile_graph(function: Callable[..., Any], inputs: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
-    """``torch.compile`` for a function of kernels alone, without the guards that it checks in each call."""
+    """``torch.compile`` for a function of kernels alone, without its guards and wrappers where that is safe."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     try:
-        compile_module = importlib.import_module("torch._inductor").compile
+        inductor: Any = importlib.import_module("torch._inductor.compile_fx")
+        compile_whole, compile_inner = inductor.compile_fx, inductor.compile_fx_inner
     except (ImportError, AttributeError):
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
         compiled(*(tensor.detach().clone() for tensor in inputs))
-        return compiled
-    examples = [tensor.detach().clone() if tensor.is_contiguous() else tensor.detach() for tensor in inputs]
-    return compile_module(make_fx(function, tracing_mode="fake")(*examples), examples, options)  # type: ignore[no-any-return]
+        return torch.no_grad()(compiled)
+    examples, made = [tensor.detach() for tensor in inputs], []
+    module = make_fx(function, tracing_mode="fake")(*examples)
+
+    def noting(inner: Any, own_inputs: Any, **more: Any) -> Any:
+        made.append(
+            (len(own_inputs), len(inner.graph.output_node().args[0]), code := compile_inner(inner, own_inputs, **more))
+        )
+        return code
+
+    counts = len(inputs), len(module.graph.output_node().args[0])
+    with importlib.import_module("torch._functorch.config").patch(enable_autograd_cache=False):  # It hides the inner.
+        whole = compile_whole(module, examples, inner_compile=noting, config_patches=options)
+    bare = getattr(made[0][2], "current_callable", None) if len(made) == 1 and made[0][:2] == counts else None
+    return torch.no_grad()(whole) if bare is None else lambda *tensors: bare([*tensors])
 
 
 def mark_static(tensors: Collection[Tensor]) -> None:

@@ -37,6 +37,13 @@ class Select(Op):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Pick from the input, or from the arguments if there are several."""
         value = args[0] if len(args) == 1 and not kwargs else by_key(args, kwargs)
+        if type(value) is tuple and len(self.keys) < 3 and not self.named:  # The usual cases, in few calls.
+            try:
+                first, last = value[self.keys[0]], value[self.keys[-1]]  # type: ignore[call-overload]
+            except (IndexError, TypeError):
+                first = last = None
+            if type(first) is Tensor and type(last) is Tensor:
+                return first if len(self.keys) == 1 else Args(first, last)
         if len(self.keys) == 1 and not self.named:
             picked = self._pick(value, self.keys[0])
             return NOTHING if picked is None else picked

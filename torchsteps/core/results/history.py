@@ -187,7 +187,9 @@ class LossMap(Mapping[int, float]):
     def __init__(self, losses: Tensor) -> None:
         self._losses = array("d")
         for part in losses.split(BLOCK):
-            self._losses.extend(part.tolist())
+            self._losses.frombytes(
+                bytes(raw_bytes(part := part.to("cpu", torch.float64).contiguous())) if len(part) else b""
+            )
 
     def __getitem__(self, step: int) -> float:
         if step not in range(1, len(self._losses) + 1):

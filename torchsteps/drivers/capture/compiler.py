@@ -34,10 +34,10 @@ class Compiler:
             cause = "has a generator of its own" if graph.generators else "goes by a tensor's values or makes its shape"
             self._tell(f"the step of stage {running.run.loop.stage!r} {cause}, so it is replayed without compiling")
             return False
-        source, values = programs.source_of(graph)
+        source, values = programs.source_of(graph, lambda node: str(node.op))
         key = source, repr(values), *((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
         is_new, before = key not in self._programs, recording.snapshot(inputs)
-        program = self.program(key, programs.in_python(graph), inputs, graph.lasting)
+        program = self.program(key, programs.in_python(graph, programs.for_compiler), inputs, graph.lasting)
         before.restore()
         if program is not None and is_new:
             result, state = recording.replay(program, inputs), recording.snapshot(inputs)

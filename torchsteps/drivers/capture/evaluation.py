@@ -148,7 +148,9 @@ class Trace:
     loss: tuple[torch.dtype, torch.device] | None
 
 
-def traced(call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], divisor: float | None, watch: Watch) -> Trace:
+def traced(
+    call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], divisor: float | None, watch: Watch
+) -> Trace:
     """Call the step once more, to see its kernels. What they write is undone; the random numbers are not.
 
     Args:
@@ -189,7 +191,9 @@ def traced(call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], d
             slots, loss = len(outputs), None if divisor is None else loss_in(output)
             if loss is not None and divisor is not None:
                 outputs.append(loss.detach())
-                leaves = _backward(tracer, loss, divisor, outputs)
+                leaves = _backward(
+                    tracer, loss, divisor, outputs, [x for x, had in zip(given, flags, strict=True) if not had]
+                )
         graph = tracer.finish(outputs)
     finally:
         run.on_schedule = None
@@ -209,13 +213,15 @@ def _slot(outputs: list[Tensor], leaf: Any) -> Any:
     raise Refusal(f"returns or logs a {type(leaf).__name__}", "Return tensors, in tuples, lists, dicts or dataclasses")
 
 
-def _backward(tracer: Tracer, loss: Tensor, divisor: float, outputs: list[Tensor]) -> list[Tensor]:
-    """Add the gradients to the outputs, and return whose they are."""
+def _backward(
+    tracer: Tracer, loss: Tensor, divisor: float, outputs: list[Tensor], unasked: list[Tensor]
+) -> list[Tensor]:
+    """Add the gradients to the outputs, and return whose they are. Those of ``unasked`` would go nowhere."""
     with tracer.paused():
         seed = tracer.give(seed_of(divisor, loss.dtype, loss.device).clone())
     found, leaves = _leaves_of(loss), []
     for leaf, gradient in zip(found, torch.autograd.grad(loss, found, seed, allow_unused=True), strict=True):
-        if gradient is not None and tracer.is_input(leaf):
+        if gradient is not None and tracer.is_input(leaf) and not any(leaf is other for other in unasked):
             if not is_plain(gradient):
                 raise Refusal("has a sparse gradient", "Build the Embedding with sparse=False")
             # As autograd does it: a gradient has its own memory, which is laid out like its tensor's.

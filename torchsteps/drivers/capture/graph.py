@@ -15,6 +15,10 @@ from .watching import TO_AN_OP, Refusal, users_line
 
 aten = torch.ops.aten
 _SAME = {aten.detach.default, aten.alias.default, aten.detach_.default}
+_WITH_NUMBER = {op: op for op in (aten.mul.Tensor, aten.add.Tensor, aten.sub.Tensor)} | {
+    aten.mul.Scalar: aten.mul.Tensor
+}
+_EXACT = (torch.float32, torch.float64)  # Kernels for 16 bits keep a number in more.
 _BRANCH = "Use torch.where in place of a branch, and keep numbers as tensors"
 
 
@@ -51,19 +55,20 @@ class Assumption:
 class Graph:
     inputs: list[Name] = field(default_factory=list)  # what each batch gives, and then the tensors that last
     lasting: list[Tensor] = field(default_factory=list)
+    found: list[Tensor] = field(default_factory=list)  # those of them that are not its own constants
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Name] = field(default_factory=list)  # with those of the assumptions at the end
     assumptions: list[Assumption] = field(default_factory=list)
     written: list[int] = field(default_factory=list)  # the inputs that it changes in place
     generators: list[torch.Generator] = field(default_factory=list)
     draws: bool = False
+    writes: bool = False  # into any tensor
     reshapes_in_place: bool = False
-    elements: int = 0  # in the largest tensor that it makes
 
     def simplify(self) -> None:
         """Leave out calls whose results nothing needs. The others give the same bits."""
         if not self.reshapes_in_place:
-            self._skip_aliases()
+            self._skip_repeats()
         needed, nodes = set(self.outputs), []
         for node in reversed(self.nodes):
             if node.has_effect or not needed.isdisjoint(names_in(node.result)):
@@ -71,9 +76,14 @@ class Graph:
                 needed.update(names_in([node.args, list(node.kwargs.values())]))
         self.nodes = nodes[::-1]
 
-    def _skip_aliases(self) -> None:
+    def _skip_repeats(self) -> None:
         same: dict[Name, Name] = {}
         turned: dict[Name, Name] = {}
+        done: dict[str, Name] = {}
+        own = set(self.outputs)  # No two of those may come to share their memory.
+        for node in reversed(self.nodes):
+            if node.op.is_view and not own.isdisjoint(names_in(node.result)):
+                own.add(node.args[0])
         for node in self.nodes:
             node.args, node.kwargs = (
                 _map(node.args, Name, lambda x: same.get(x, x)),
@@ -83,8 +93,10 @@ class Graph:
                 same[node.result], node.has_effect = node.args[0], False
             elif node.op is aten.t.default and node.args[0] in turned:
                 same[node.result] = turned[node.args[0]]
-            elif node.op is aten.t.default:
-                turned[node.result] = node.args[0]
+            elif isinstance(node.result, Name) and node.result not in own and not node.has_effect:
+                turned |= {node.result: node.args[0]} if node.op is aten.t.default else {}
+                if node.op.is_view or not self.writes:
+                    same[node.result] = done.setdefault(repr((str(node.op), node.args, node.kwargs)), node.result)
         inputs = set(self.inputs)  # An output must not be the parameter itself, but may be its detached twin.
         self.outputs = [name if same.get(name, name) in inputs else same.get(name, name) for name in self.outputs]
 
@@ -143,6 +155,7 @@ class Tracer:
         self._given: list[tuple[Name, Tensor]] = []
         self._lasting: list[tuple[Name, Tensor]] = []
         self._written: set[Any] = set()
+        self._constants: dict[Any, Tensor] = {}
         self._count = 0
 
     def give(self, tensor: Tensor) -> Tensor:
@@ -169,6 +182,8 @@ class Tracer:
         graph.outputs = [*map(self._look_up, outputs), *(assumption.name for assumption in graph.assumptions)]
         inputs = self._given + self._lasting
         graph.inputs, graph.lasting = [name for name, _ in inputs], [tensor for _, tensor in self._lasting]
+        own = set(map(id, self._constants.values()))
+        graph.found = [tensor for tensor in graph.lasting if id(tensor) not in own]
         if self.refusal is not None:
             raise self.refusal
         graph.written = [number for number, (_, tensor) in enumerate(inputs) if memory_of(tensor) in self._written]
@@ -182,6 +197,18 @@ class Tracer:
         if op is aten.lift_fresh.default:  # a constant, such as torch.tensor(0.5)
             self._node(aten.clone.default, (self._look_up(args[0].clone()),), {}, result := op(*args))
             return result
+        if (
+            op in _WITH_NUMBER
+            and isinstance(args[0], Tensor)
+            and type(args[1]) in (int, float)
+            and args[0].is_cpu
+            and args[0].dtype in _EXACT
+        ):
+            # Each call would make such a tensor. And the compiler then needs no new kernel for another number.
+            constant = torch.tensor(args[1], dtype=args[0].dtype, device="cpu")
+            constant = self._constants.setdefault((repr(args[1]), constant.dtype), constant)
+            op, args = _WITH_NUMBER[op], (args[0], constant, *args[2:])
+        self.graph.writes |= bool(written)
         named = _map(args, Tensor, self._look_up), _map(kwargs, Tensor, self._look_up)
         for tensor in filter(is_plain, written):
             self._before_writing(op, tensor)
@@ -236,7 +263,6 @@ class Tracer:
         self._names[id(tensor)] = name, _place(tensor), tensor
         if not lasts:
             self._by_place[_place(tensor)] = name
-            self.graph.elements = max(self.graph.elements, tensor.numel())
             self._made.add(memory_of(tensor))
         return name
 

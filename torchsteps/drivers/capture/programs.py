@@ -2,21 +2,27 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ...base import torch_private
-from .graph import Graph, Name, names_in
+from .graph import Graph, Name, Node, names_in
 
 Program: TypeAlias = Callable[..., Sequence[Tensor]]
 
-# torch's own functions of these names take the kernel's arguments, and are quicker to call than torch.ops.
-_DIRECT = {"addmm", "mm", "bmm", "t", "relu", "tanh", "sigmoid", "neg", "exp", "log", "add", "sub", "mul", "div", "pow"}
+# torch's own functions of these names take so many of the kernel's arguments, and are quicker to call than torch.ops.
+_FUNCTIONS = {
+    **dict.fromkeys(("t", "relu", "tanh", "sigmoid", "neg", "exp", "log", "sin", "cos", "sqrt", "sum", "mean"), 1),
+    **dict.fromkeys(("mm", "bmm", "add", "sub", "mul", "div", "pow"), 2),
+    "addmm": 3,
+}
+_METHODS = {"view": 2, "expand": 2, "sum": 3, "transpose": 3, "unsqueeze": 2}
 
 
-def source_of(graph: Graph) -> tuple[str, dict[str, Any]]:
+def source_of(graph: Graph, choose: Callable[[Node], Any]) -> tuple[str, dict[str, Any]]:
     """The text of a function, and the values that it names."""
     values: dict[str, Any] = {}
 
@@ -33,16 +39,19 @@ def source_of(graph: Graph) -> tuple[str, dict[str, Any]]:
         used = dict.fromkeys(names_in([node.args, list(node.kwargs.values()), node.result]))
         lines += [f"del {name}" for name in used if name not in alive]
         alive.update(used)
-        name = node.op.overloadpacket.__name__
-        is_direct = (
-            name in _DIRECT and node.op.namespace == "aten" and not node.kwargs and isinstance(node.args[0], Name)
-        )
-        is_direct = is_direct and len(node.args) <= 2 + (name == "addmm")
         arguments = [*map(text, node.args), *(f"{key}={text(value)}" for key, value in node.kwargs.items())]
-        lines.append(
-            f"{_target(node.result)} = {text(getattr(torch, name) if is_direct else node.op)}({', '.join(arguments)})"
-        )
+        lines.append(f"{_target(node.result)} = {text(choose(node))}({', '.join(arguments)})")
     return "\n    ".join([f"def replay({', '.join(map(repr, graph.inputs))}):", *reversed(lines)]), values
+
+
+def _quickest(node: Node) -> Any:
+    name = node.op.overloadpacket.__name__
+    is_plain = node.op.namespace == "aten" and not node.kwargs and node.args and isinstance(node.args[0], Name)
+    if is_plain and len(node.args) == _FUNCTIONS.get(name):
+        return getattr(torch, name)
+    if is_plain and len(node.args) == _METHODS.get(name) and node.op is not torch.ops.aten.view.dtype:
+        return getattr(Tensor, name)
+    return torch_private.kernel_of(node.op)
 
 
 def _target(result: Any) -> str:
@@ -51,25 +60,33 @@ def _target(result: Any) -> str:
     return repr(result) if isinstance(result, Name) else "_"
 
 
-def in_python(graph: Graph) -> Program:
-    source, values = source_of(graph)
+def for_compiler(node: Node) -> Any:
+    if node.op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not node.kwargs:
+        return _product
+    return node.op
+
+
+def _product(*tensors: Tensor) -> Tensor:
+    """Written out, a product with a vector is fused with its neighbours, and needs no call of a library."""
+    *bias, left, right = tensors
+    if not left.is_cpu or left.dtype is not torch.float32 or 1 not in (*left.shape, right.shape[1]):
+        return torch.addmm(*tensors) if bias else left @ right
+    product = (left[:, :, None] * right).sum(1)
+    return product + bias[0] if bias else product
+
+
+def in_python(graph: Graph, choose: Callable[[Node], Any] = _quickest) -> Program:
+    source, values = source_of(graph, choose)
     exec(compile(source, "<a step that Capture has recorded>", "exec"), values)
     return values["replay"]  # type: ignore[no-any-return]
 
 
-def in_torchscript(graph: Graph, program: Program, inputs: list[Tensor]) -> Program | None:
-    """The same calls with no Python between them. This runs the program twice."""
-    if any(node.result is None for node in graph.nodes) or not graph.outputs:  # The tracer would drop a check.
+def in_interpreter(graph: Graph) -> Program | None:
+    """The same calls with no Python between them, if torch still has TorchScript's interpreter."""
+    if any(node.result is None for node in graph.nodes) or not graph.outputs:  # It would drop a mere check.
         return None
-    try:
-        with warnings.catch_warnings(), torch.no_grad(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            warnings.simplefilter("ignore")
-            examples = tuple(tensor.detach() for tensor in inputs)
-            traced: Program = torch.jit.trace(program, examples, check_trace=False)
-            traced(*examples)  # The first call settles that it is never optimized, which would change the bits.
-    except Exception:
-        return None
-    return traced
+    calls = [(node.op, node.args, node.kwargs, node.result) for node in graph.nodes]
+    return torch_private.interpreted(graph.inputs, calls, graph.outputs)
 
 
 def compiled(program: Program, inputs: list[Tensor], lasting: Sequence[Tensor]) -> Program:
@@ -78,6 +95,9 @@ def compiled(program: Program, inputs: list[Tensor], lasting: Sequence[Tensor]) 
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         if all(tensor.is_cpu for tensor in inputs):
+            options["size_asserts"] = False  # The guards have checked.
+            with suppress(Exception):  # C++ between the kernels is quicker, but lacks some of them.
+                return torch_private.compile_graph(program, inputs, {**options, "cpp_wrapper": True})
             return torch_private.compile_graph(program, inputs, options)
         torch_private.mark_static(lasting)
         result: Program = torch.compile(
@@ -85,4 +105,4 @@ def compiled(program: Program, inputs: list[Tensor], lasting: Sequence[Tensor]) 
         )
         result(*inputs)
     # The next call uses the memory of the outputs again.
-    return lambda *tensors: [tensor.clone() for tensor in result(*tensors)]
+    return torch.no_grad()(lambda *tensors: [tensor.clone() for tensor in result(*tensors)])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ...base import torch_private
 from ...base.tensors import map_leaves
@@ -61,13 +62,15 @@ class Recording:
         trace, assumptions = self.trace, self.trace.graph.assumptions
         before = self.snapshot(inputs) if assumptions else None
         try:
-            with torch_private.without_autograd() if program is self.exact else torch.no_grad():
+            with torch_private.without_autograd():
                 outputs = program(*inputs)
         except (RuntimeError, IndexError, ValueError) as error:  # The real step will raise it, at the user's line.
             refusal = Refusal(f"fails in a replay ({str(error).strip().rpartition(chr(10))[2]})", NO_CURE)
             if assumptions or not (trace.graph.written or trace.graph.draws):
                 return self._undone(before, assumptions[0].refusal if assumptions else refusal)
             raise
+        if trace.graph.written:
+            increment_version([inputs[number] for number in trace.graph.written])
         for number, assumption in enumerate(assumptions, len(outputs) - len(assumptions)):
             if assumption.read(outputs[number]) != assumption.value:
                 return self._undone(before, assumption.refusal)

@@ -47,6 +47,8 @@ class Replayer:
         self._call, self._pieces, self._tally = call, pieces, tally
         self._misses = self._replays = self._strikes = 0
         self._is_aside = False
+        for recording in (recording for recordings in self._recordings.values() for recording in recordings):
+            recording.guards.distrust()
 
     def end(self) -> None:
         del self._call, self._pieces
@@ -64,7 +66,7 @@ class Replayer:
             return self._without(args, refusal, for_good=True)
         recordings, miss = self._recordings.get(kind, ()), None
         for recording in recordings:
-            if (result := recording.guards.broken()) is None:
+            if (result := recording.guards.broken(thoroughly=not recording.until_audit)) is None:
                 inputs = recording.inputs(batch, divisor)
                 if recording.until_audit:
                     result = recording.replay(recording.compiled or recording.exact, inputs)
@@ -149,7 +151,7 @@ class Replayer:
         try:
             before.restore()
             trace = evaluation.traced(self._call, args, flags, divisor, watch)
-            guards.seal(trace.graph.lasting)
+            guards.seal(trace.graph.found)
             recording = Recording(trace, guards, on_device)
             inputs = recording.inputs(batch, divisor)
             if any(id(inputs[number]) not in copied for number in trace.graph.written):
@@ -171,10 +173,12 @@ class Replayer:
 
     def _choose_program(self, recording: Recording, inputs: list[Tensor], real: Evaluation, expected: Snapshot) -> None:
         before, python = recording.snapshot(inputs), recording.exact
-        script = programs.in_torchscript(recording.trace.graph, python, inputs)
+        script = programs.in_interpreter(recording.trace.graph)
         for recording.exact in [script, python] if script else [python]:
-            before.restore()
-            result, state = recording.replay(recording.exact, inputs), recording.snapshot(inputs)
+            try:
+                result, state = recording.replay(recording.exact, inputs), recording.snapshot(inputs)
+            except RuntimeError as error:
+                result = Refusal(f"fails in a replay ({error})", NO_CURE)
             before.restore()
             if isinstance(result, Evaluation):
                 if (part := difference(result, real, (state, expected), _tolerance())) is None:

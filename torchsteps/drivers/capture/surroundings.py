@@ -18,6 +18,7 @@ from ...base.tensors import hooks_on, is_array, is_dense
 from ...core.context.active_run import ActiveRun
 from ...core.context.context import Context, running
 from ...core.piece.slot import Slot
+from .graph import is_plain
 from .watching import BY_STEP, TO_AN_OP, Refusal, Watch
 
 _MOST_ITEMS, _MOST_ARRAY_BYTES = 5000, 2**16
@@ -25,6 +26,8 @@ _DYNAMIC = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 _AS_TENSOR = "Keep it as a tensor, and change that in place"
 _WITH_TORCH = "Draw with torch, as in torch.rand(()) or torch.distributions"
 _NOT_THERE = object()
+_OF_TORCH = {name for name in vars(nn.Module()) if name.startswith("_")}
+_LAYOUT = operator.attrgetter("requires_grad", "shape")
 _UNUSED_BY_FORWARD = {
     name
     for name in vars(nn.Module())
@@ -190,11 +193,12 @@ class Guards:
         self._watch = watch
         self.variables = [pair for code, names in watch.codes.items() for pair in _global_variables(code, names)]
         self._context = [(name, getattr(running.context, name)) for name in sorted(watch.context)]
-        self._settings, self._hooks_seen = _settings(), torch_private.hook_counter.next_id
+        self._settings, self._device = _settings(), running.run.loop.device.type
         self._dicts: list[dict[Any, Any]] = [names for names, _ in self.variables]
         self._keys: list[Any] = [name for _, name in self.variables]
         self._sized: list[Any] = []
         self._containers: list[Any] = torch_private.global_hooks()
+        self._hook_tables = set(map(id, self._containers))
         self._tensors: list[Tensor] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._found: dict[int, search.Found] = {}
@@ -267,52 +271,75 @@ class Guards:
                 read = [key for key, value in own.items() if is_read(key, value)]
                 self._dicts += [own] * len(read)
                 self._keys += read
+                self._hook_tables.update(id(own[key]) for key in read if key in _OF_TORCH and key.endswith("hooks"))
                 self._sized += [] if isinstance(thing, (type, types.FunctionType)) else [own]
 
     def seal(self, tensors: list[Tensor]) -> None:
         """From now on, compare with how things are. ``tensors`` are those that the recording uses."""
-        self._tensors = [t for t in {id(t): t for t in (*self._tensors, *tensors)}.values() if is_dense(t)]
+        self._tensors = [t for t in {id(t): t for t in (*self._tensors, *tensors)}.values() if is_plain(t)]
         self._hooks = [list(map(id, hooks_on(tensor))) for tensor in self._tensors]
-        self._hooked = [tensor for tensor, hooks in zip(self._tensors, self._hooks, strict=True) if hooks]
-        self._values, self._lengths, self._items, self._forms = self._read()
+        self._has_hooks = any(self._hooks)
+        self._values, self._forms = list(map(dict.get, self._dicts, self._keys)), list(map(_form, self._tensors))
+        self._lengths, self._items = list(map(len, self._sized)), [gc.get_referents(x) for x in self._containers]
+        # What changes only along with torch's count of hooks, or hardly ever, is left to the thorough look.
+        entries = zip(self._dicts, self._keys, self._values, strict=True)
+        entries = [
+            (own, key)
+            for own, key, value in entries
+            if key not in _OF_TORCH and not isinstance(value, types.ModuleType)
+        ]  # type: ignore[assignment]
+        self._quick_dicts, self._quick_keys = [own for own, _ in entries], [key for _, key in entries]
+        self._quick_containers = [x for x in self._containers if x or id(x) not in self._hook_tables]
+        self._trust()
 
-    def _read(self) -> tuple[list[Any], ...]:
-        forms = [(t.requires_grad, t.shape, t.dtype, t.device, t.stride()) for t in self._tensors]
-        values = list(map(dict.get, self._dicts, self._keys))
-        return values, list(map(len, self._sized)), gc.get_referents(*self._containers), forms
+    def _trust(self) -> None:
+        self._things, self._numbers = self._glance()
 
-    def broken(self) -> Refusal | None:
+    def distrust(self) -> None:
+        """Make the next look a thorough one."""
+        self._numbers = None
+
+    def _glance(self) -> tuple[list[Any], Any]:
+        things, tensors = gc.get_referents(*self._quick_containers), self._tensors
+        things += map(dict.get, self._quick_dicts, self._quick_keys)
+        return things, [
+            len(things), torch_private.hook_counter.next_id, torch.is_autocast_enabled(self._device),
+            *map(len, self._sized), *map(Tensor.data_ptr, tensors), *map(_LAYOUT, tensors),
+        ]  # fmt: skip
+
+    def broken(self, thoroughly: bool) -> Refusal | None:
         """What has changed, if anything has."""
-        values, lengths, items, forms = self._read()
-        if not (all(map(operator.is_, values, self._values)) or all(map(_equal, values, self._values))):
-            number = list(map(_equal, values, self._values)).index(False)
-            return self._changed(self._keys[number], self._keys[number])
-        if len(items) != len(self._items) or not (
-            all(map(operator.is_, items, self._items)) or all(map(_equal, items, self._items))
+        things, numbers = self._glance()
+        if (
+            thoroughly
+            or self._has_hooks
+            or numbers != self._numbers
+            or not all(map(operator.is_, things, self._things))
         ):
-            return self._changed_container()
-        if forms != self._forms or lengths != self._lengths or _settings() != self._settings:
-            return self._changed("a module or a tensor", "")
+            if (change := self._look()) is not None:
+                return change
+            self._trust()
         for name, value in self._context:
             if getattr(running.context, name) != value:
                 return self._changed(f"context.{name}", name)
         for array, data in self._arrays:
             if array.tobytes() != data:
                 return self._changed_thing(array)
-        if self._hooked or torch_private.hook_counter.next_id != self._hooks_seen:
-            if self._hooks != [list(map(id, hooks_on(tensor))) for tensor in self._tensors]:
-                return self._changed("the hooks of a tensor", "register_hook")
-            self._hooks_seen = torch_private.hook_counter.next_id
         return None
 
-    def _changed_container(self) -> Refusal:
-        start = 0
-        for container in self._containers:
-            now = gc.get_referents(container)
-            before, start = self._items[start : start + len(now)], start + len(now)
-            if len(before) != len(now) or not all(map(_equal, now, before)):
+    def _look(self) -> Refusal | None:
+        for own, key, value in zip(self._dicts, self._keys, self._values, strict=True):
+            if not _equal(own.get(key), value):
+                return self._changed(key, key)
+        for container, before in zip(self._containers, self._items, strict=True):
+            if len(now := gc.get_referents(container)) != len(before) or not all(map(_equal, now, before)):
                 return self._changed_thing(container)
-        return self._changed("a container", "")
+        if self._hooks != [list(map(id, hooks_on(tensor))) for tensor in self._tensors]:
+            return self._changed("the hooks of a tensor", "register_hook")
+        now = list(map(_form, self._tensors)), list(map(len, self._sized)), _settings()  # type: ignore[assignment]
+        return (
+            None if now == (self._forms, self._lengths, self._settings) else self._changed("a module or a tensor", "")
+        )  # type: ignore[comparison-overlap]
 
     def _changed_thing(self, thing: Any) -> Refusal:
         found = self._found.get(id(thing))

@@ -1,21 +1,26 @@
 """Clipping and the step of Adam, AdamW or SGD, as one compiled function."""
 
+import gc
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ...base import torch_private
 from ...base.hardware.devices import widest_float
+from ...base.hardware.transfers import upload
+from ...base.modules import parameters_of
 from .compiler import Compiler
 from .graph import is_plain
 from .programs import Program
 
 # Above so many weights on the CPU, torch's fused kernel is quicker than the compiler's.
 _MOST_COMPILED_WEIGHTS = 2**15
+_GRADIENT = operator.attrgetter("grad")
 
 
 class _Rule(NamedTuple):
@@ -28,12 +33,12 @@ class _Rule(NamedTuple):
     maximize: bool
 
 
-def _rule(optimizer: Optimizer, group: dict[str, Any]) -> tuple[Any, ...]:
+def _rule(optimizer: Optimizer, group: dict[str, Any]) -> _Rule:
     if type(optimizer) is SGD:
         state: tuple[str, ...] = ("momentum_buffer",) if group["momentum"] else ()
-        return state, group["weight_decay"] != 0, False, group["nesterov"], group["maximize"]
+        return _Rule(state, group["weight_decay"] != 0, False, group["nesterov"], group["maximize"])
     state = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 + bool(group["amsgrad"])]
-    return state, group["weight_decay"] != 0, group["decoupled_weight_decay"], False, group["maximize"]
+    return _Rule(state, group["weight_decay"] != 0, group["decoupled_weight_decay"], False, group["maximize"])
 
 
 def _numbers(optimizer: Optimizer, group: dict[str, Any]) -> tuple[Any, ...]:
@@ -48,61 +53,78 @@ class CompiledUpdate:
     def __init__(self, compiler: Compiler, optimize: Any) -> None:
         self._compiler, self._optimize, self._optimizers = compiler, optimize, optimize.optimizers
         self._is_known = all(type(optimizer) in (SGD, Adam, AdamW) for optimizer in self._optimizers)
-        self._plan: Any = None
-        self._lasting: list[Tensor] = []
-        self._numbers: Any = None
+        self._parameters: list[Tensor] = []
+        self._holders: list[Any] = []  # the dicts and lists of the optimizers
+        self._things: list[Any] = []  # what those hold
+        self._facts: Any = None
+        self._key: Any = None
         self._program: Program | None = None
 
     def __call__(self) -> bool:
         if not self._is_known or not all(map(torch_private.skips_step_wrapper, self._optimizers)):
             return False
-        plan, numbers, lasting, gradients = [], [], [], []
+        things, gradients = gc.get_referents(*self._holders), list(map(_GRADIENT, self._parameters))
+        facts = [len(things), self._optimize.clip_norm, self._optimize.clip_value]
+        facts += (
+            *map(Tensor.data_ptr, self._parameters),
+            *map(Tensor.numel, self._parameters),
+            *[x is None or x.is_sparse for x in gradients],
+        )
+        if facts != self._facts or not all(map(operator.is_, things, self._things)):
+            self._facts = None
+            if not self._prepare():
+                return False
+            self._things = gc.get_referents(*self._holders)
+            gradients = list(map(_GRADIENT, self._parameters))
+            self._facts = [len(self._things), *facts[1:]] if self._is_steady else None
+        if self._program is None:
+            return False
+        self._program(self._table, *[gradient for gradient in gradients if gradient is not None], *self._lasting)
+        increment_version(self._parameters)
+        return True
+
+    def _prepare(self) -> bool:
+        """Look at all that the program depends on. That is needed only once something of it has changed."""
+        plan, numbers, lasting, gradients = list[Any](), list[Any](), list[Any](), list[Tensor]()
+        self._parameters, self._holders = parameters_of(self._optimizers), []
         for optimizer in self._optimizers:
+            self._holders += [vars(optimizer), optimizer.param_groups, optimizer.state, *optimizer.state.values()]
             for group in optimizer.param_groups:
                 rule, before = _rule(optimizer, group), len(gradients)
-                for parameter in group["params"]:
-                    if (gradient := parameter.grad) is not None:
-                        state = optimizer.state.get(parameter, {})
-                        lasting += [parameter, *map(state.get, rule[0])]
-                        gradients.append(gradient)
+                self._holders += [group, group["params"], group.get("betas")]
+                for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+                    lasting += [parameter, *map(optimizer.state.get(parameter, {}).get, rule.state)]
+                    gradients.append(parameter.grad)
                 plan.append((rule, len(gradients) - before))
                 numbers.append(_numbers(optimizer, group))
         if any(tensor is None for tensor in lasting) or not gradients:  # The optimizer's first step makes its state.
             return False
-        plan += [(x.shape, x.dtype, x.device, x.layout is torch.strided and x.stride()) for x in gradients]  # type: ignore[misc]
-        self._clips = self._optimize.clip_norm, self._optimize.clip_value
-        plan.append(self._clips)
-        if numbers != self._numbers:
-            self._numbers = numbers if not any(isinstance(x, Tensor) for row in numbers for x in row) else None
-            self._table = torch.tensor(numbers, dtype=widest_float(gradients[0].device), device=gradients[0].device)
-        if (
-            plan != self._plan
-            or len(lasting) != len(self._lasting)
-            or not all(map(operator.is_, lasting, self._lasting))
-        ):
-            self._plan, self._lasting = plan, lasting
-            self._program = self._choose(plan[: len(numbers)], gradients, lasting)
-        if self._program is None:
+        if not all(is_plain(tensor) for tensor in (*gradients, *lasting)):
             return False
-        with torch.no_grad():
-            self._program(self._table, *gradients, *lasting)
+        self._is_steady = not any(isinstance(number, Tensor) for row in numbers for number in row)
+        self._table = upload(
+            torch.tensor(numbers, dtype=widest_float(gradients[0].device), device="cpu"), gradients[0].device
+        )
+        self._clips, self._lasting = (self._optimize.clip_norm, self._optimize.clip_value), lasting
+        key = tuple(plan), self._clips, *((x.shape, x.stride(), x.dtype, x.device) for x in (*gradients, *lasting))
+        if key != self._key:
+            self._key, self._program = key, self._choose(plan, gradients, lasting)
         return True
 
     def _choose(self, groups: list[Any], gradients: list[Tensor], lasting: list[Tensor]) -> Program | None:
-        if not all(is_plain(x) and x.is_floating_point() for x in (*gradients, *lasting)):
+        if not all(x.is_floating_point() for x in (*gradients, *lasting)):
             return None
         if len({x.device for x in (*gradients, *lasting)}) > 1:  # An Adam that is not fused counts on the host.
             return None
         if gradients[0].is_cpu and sum(map(Tensor.numel, gradients)) > _MOST_COMPILED_WEIGHTS:
             return self._fused
         inputs = [self._table, *gradients, *lasting]
-        key = tuple(groups), self._clips, *((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
 
         def update(table: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
             return _update(groups, self._clips, table, list(tensors[: len(gradients)]), list(tensors[len(gradients) :]))
 
         before = [] if gradients[0].is_cpu else [(tensor, tensor.detach().clone()) for tensor in lasting]
-        program = self._compiler.program(key, update, inputs, lasting)
+        program = self._compiler.program(self._key, update, inputs, lasting)
         for tensor, values in before:
             tensor.data.copy_(values)
         return program
@@ -124,8 +146,7 @@ def _update(
         gradients = [gradient * (norm / (total + 1e-6)).clamp(max=1.0) for gradient in gradients]
     if value is not None:
         gradients = [gradient.clamp(-value, value) for gradient in gradients]
-    for number, (options, count) in enumerate(groups):
-        rule = _Rule(*options)
+    for number, (rule, count) in enumerate(groups):
         for _ in range(count):
             parameter, *state = [lasting.pop(0) for _ in range(1 + len(rule.state))]
             _move(rule, table[number].unbind(), parameter, gradients.pop(0), state)
