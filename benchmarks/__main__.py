@@ -57,8 +57,8 @@ def _parse(arguments):
     add("--rounds", type=int, help="rounds in each race; the default is as many as fit in about 8 minutes in all")
     add("--quick", action="store_true", help="tiny sizes, to see that everything runs")
     add("--only", **names, help="contestants besides the baseline, such as control,ts,ts-bar,tuned,ignite or 'ts*'")
-    add("--cases", **names, help="none, tensor (empty); A, B (small); A, B, P (capture); cnn, gpt2 (large); long, import (flat); "
-        "cnn, B (ranks); resume, count (promises); A, cnn (device)")  # fmt: skip
+    add("--cases", **names, help="none, tensor (empty); A, B (small); A, B, P (capture); cnn, gpt2 (large); "
+        "long, import (flat); cnn, B (ranks); resume, count (promises); A, cnn (device)")  # fmt: skip
     add("--no-peers", action="store_true", help="leave out ignite, torchtnt, accelerate, Lightning and JAX")
     add("--json", type=Path, default=Path("runs/benchmarks.json"), help="where the raw results go (%(default)s)")
     add("--load", type=Path, nargs="+", metavar="JSON", help="show saved results and measure nothing; later files win")

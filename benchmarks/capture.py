@@ -15,7 +15,7 @@ from . import train_by_hand as by_hand
 from . import train_with_torchsteps as with_torchsteps
 from .markdown import race_table, table
 from .outcomes import Outcome, note, verdict
-from .timing import race, times, timed
+from .timing import race, timed, times
 
 CASES = {"A": (tasks.mnist_mlp, 40), "B": (tasks.digits_mlp, 25), "P": (tasks.physics, 40)}  # with their seconds
 LABELS = {

@@ -28,7 +28,9 @@ for _ in range(int(sys.argv[1])):
     if not os.fork():
         start = time.perf_counter()
         import torchsteps
-        print(time.perf_counter() - start, flush=True)
+        imported = time.perf_counter()
+        from torchsteps import *
+        print(imported - start, time.perf_counter() - start, flush=True)
         os._exit(0)
     if os.wait()[1]:
         sys.exit(1)
@@ -59,7 +61,8 @@ def measure(settings):
         rounds = settings.rounds or (2 if settings.quick else 15)
         command = [sys.executable, "-c", _IMPORT, str(rounds + 1)]
         output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-        results["import"] = {"seconds": [float(word) for word in output.split()[1:]]}  # The first warms the caches.
+        seconds = [float(word) for word in output.split()[2:]]  # The first round warms the caches.
+        results["import"] = {"seconds": seconds[::2], "all": seconds[1::2]}
     return results
 
 
@@ -98,7 +101,8 @@ def tables(results):
     if "import" in results:
         seconds = results["import"]["seconds"]
         row = ["`import torchsteps` after `import torch`", spread(seconds), judged(seconds, 0.1), len(seconds)]
-        parts.append(table("Import", ["", "seconds (quartiles)", "target", "rounds"], [row]))
+        whole = ["with the first use of every name", spread(results["import"]["all"]), "", len(seconds)]
+        parts.append(table("Import", ["", "seconds (quartiles)", "target", "rounds"], [row, whole]))
     return parts
 
 

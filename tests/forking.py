@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "torchsteps", "pytest"])
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "torchsteps.trainer.trainer", "pytest"])
 
 
 def _main(function, args, environment, result, seconds):

@@ -146,12 +146,32 @@ def test_no_folder_is_a_heap():
     assert {folder: size for folder, size in sizes.items() if size > MOST_FILES} == {}
 
 
-@pytest.mark.parametrize("module", [module for module in FILES if module.endswith("__init__")])
+@pytest.mark.parametrize(
+    "module", [module for module in FILES if module.endswith("__init__") and module.count(".") > 1]
+)
 def test_an_init_file_only_lists_names(module):
     statements = ast.parse(source_of(module)).body[1:]
     rest = [ast.unparse(node).split(" = ")[0] for node in statements if not isinstance(node, ast.ImportFrom)]
 
     assert set(rest) <= {"__all__", "__version__"}
+
+
+def test_each_public_name_is_loaded_from_where_a_type_checker_looks():
+    imports = [node for node in ast.walk(ast.parse(source_of("torchsteps.__init__"))) if getattr(node, "level", 0)]
+    homes = {f".{node.module or ''}": " ".join(alias.name for alias in node.names) for node in imports}
+
+    assert homes == ts._HOMES and sorted(" ".join(homes.values()).split()) == sorted(ts.__all__)
+
+
+@pytest.mark.slow
+def test_any_part_can_be_the_first_that_is_loaded():
+    code = (
+        "import sys, torch, torchsteps\n"
+        "for name in torchsteps.__all__:\n"
+        "    [sys.modules.pop(module) for module in list(sys.modules) if module.startswith('torchsteps')]\n"
+        "    getattr(__import__('torchsteps'), name)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_every_way_to_a_private_name_is_found():
@@ -191,7 +211,7 @@ def test_the_private_names_of_torch_are_in_one_file():
 
 @pytest.mark.slow
 def test_import_loads_nothing_optional():
-    code = "import sys, torchsteps; print(*sys.modules)"
+    code = "import sys; from torchsteps import *; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
     assert "torchsteps.trainer" in loaded

@@ -324,7 +324,7 @@ def compile_graph(function: Callable[..., Any], inputs: list[Tensor], options: d
         compiled(*(tensor.detach().clone() for tensor in inputs))
         return torch.no_grad()(compiled)
     examples, made = [tensor.detach() for tensor in inputs], []
-    module = make_fx(function, tracing_mode="fake")(*examples)
+    module: Any = make_fx(function, tracing_mode="fake")(*examples)
 
     def noting(inner: Any, own_inputs: Any, **more: Any) -> Any:
         made.append(
@@ -405,7 +405,7 @@ def fused_adam(optimizer: Optimizer, if_asked: bool = False) -> bool:
     """The step of a fused Adam on the CPU, as its two kernels. False if it needs more than that, and was not made."""
     if type(optimizer) not in _ADAMS or not _FUSED_ADAMS or hasattr(optimizer, "grad_scale"):
         return False
-    calls, states = [], optimizer.state
+    calls, states = list[Any](), optimizer.state
     for group in optimizer.param_groups:
         if group["amsgrad"] or group["differentiable"] or (if_asked and not group["fused"]):
             return False

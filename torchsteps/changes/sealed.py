@@ -59,7 +59,7 @@ def _is_in_cache(found: search.Found) -> bool:
 
 def _goes_by_the_run(function: types.FunctionType, held: list[Any], trained: set[int]) -> bool:
     """As far as its code shows. ``held`` are the cache's arguments and results."""
-    functions, modules, names = [function], list[Any](), set[str]()
+    functions, modules, names = list[Any]([function]), list[Any](), set[str]()
     for own in functions:
         names |= {item.argval for item in search.instructions(own.__code__) if item.opname.startswith(_LOADS)}
         cells = (value for cell in own.__closure__ or () for value in gc.get_referents(cell))

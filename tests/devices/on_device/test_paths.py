@@ -11,6 +11,7 @@ import torchsteps as ts
 from tests import resuming
 from tests.common import Check, Kit, Learn, assert_same, classifier, linear, quiet, weights
 from tests.devices.chosen import DEVICE
+from tests.drivers.capture import test_capture as captures
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -142,3 +143,9 @@ def test_stop_on_nan_misses_no_value(what, step):
     stage = Once(kit.criterion) | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data)
     reason = quiet(stage | ts.Epoch(2) | ts.StopOnNaN()).stop_reason
     assert what in reason and reason.endswith(f"is nan at step {step + 1}")
+
+
+@pytest.mark.parametrize("name", ["a gradient penalty", "by_step", "logs"])
+def test_capture_gives_the_same_bits(name):
+    replayed, said = captures.both(captures.build, captures.steps.REPLAYED[name], samples=24)
+    assert replayed > 10 and said == []

@@ -129,6 +129,11 @@ def counts_in_backward(step, module, inputs, labels):
     return F.cross_entropy(logits, labels)
 
 
+def counts_on_a_weight(step, module, inputs, labels):
+    module[0].weight.calls = getattr(module[0].weight, "calls", 0) + 1
+    return plain(step, module, inputs, labels) / module[0].weight.calls
+
+
 def clips_weights(step, module, inputs, labels):
     for parameter in module.parameters():
         parameter.data = parameter.data.clamp(-0.3, 0.3)
@@ -219,6 +224,7 @@ REFUSED = {
     "a counter": (counts, "changes Step.calls"),
     "a list": (appends, "changes Step.notes"),
     "a counter in a hook": (counts_in_backward, "changes Step.calls"),
+    "a counter on a weight": (counts_on_a_weight, "changes Parameter.calls"),
     "a new buffer": (rebinds_buffer, "changes Step.running"),
     "new data": (clips_weights, "gives a tensor other data"),
     "the step": (scaled(lambda step: 1 / (1 + step.context.step)), "reads context.step.*by_step"),

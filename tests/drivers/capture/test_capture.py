@@ -193,7 +193,7 @@ def test_the_plain_loop_with_metrics_validation_and_short_batches():
     valid = (
         Check(kit.criterion)
         | ts.Capture()
-        | ts.Iteration(kit.model, list(kit.held_out.dataset[i : i + 3] for i in (0, 3, 6)))
+        | ts.Iteration(kit.model, [kit.held_out.dataset[i : i + 3] for i in (0, 3, 6)])
     )
     report = quiet({"train": train | metrics, "valid": valid | metrics} | ts.Epoch(10))
     inputs, labels = kit.held_out.dataset.tensors

@@ -5,10 +5,12 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 import torchsteps as ts
 from tests.common import assert_same, weights
+from torchsteps.core.engine.runner import Runner
 
 DOCS = Path(__file__).parents[3] / "docs"
 RECIPES = sorted(path.stem for path in (DOCS / "recipes").glob("*.md") if path.stem != "index")
@@ -25,15 +27,21 @@ def with_capture(parts):
 def test_recipe(name, tmp_path, monkeypatch):
     text = (DOCS / "recipes" / f"{name}.md").read_text(encoding="utf-8")
     source = "\n".join(re.findall(r"^```\{testcode\}\n(?::[^\n]*\n)*(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    build, run, found = ts.Pipeline.__init__, ts.Pipeline.run, []
+    build, run, stream, found = ts.Pipeline.__init__, Runner.execute, Runner.stream, []
 
-    def noting(pipeline, *args, **options):
-        report = run(pipeline, *args, **options)
+    def noting(runner):
+        pipeline, value = runner.context.root, run(runner)
         modules = [part for part in pipeline.modules() if isinstance(part, nn.Linear | nn.Conv2d | nn.Embedding)]
-        found[-1].append((weights(*modules), report.history))
-        return report
+        found[-1].append((weights(*modules), runner.context.report().history, [value] * torch.is_tensor(value)))
+        return value
 
-    monkeypatch.setattr(ts.Pipeline, "run", noting)
+    def streaming(runner, one_pass):
+        for value in stream(runner, one_pass):
+            found[-1].append(value)
+            yield value
+
+    monkeypatch.setattr(Runner, "execute", noting)
+    monkeypatch.setattr(Runner, "stream", streaming)
     for captures in (False, True):
         (folder := tmp_path / str(captures)).mkdir()
         monkeypatch.chdir(folder)

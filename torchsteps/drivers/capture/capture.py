@@ -34,7 +34,7 @@ class Capture(Driver):
 
     >>> train = Learn(criterion) | ts.Optimize(optimizer) | ts.Capture() | ts.Iteration(model, loader)
     >>> (train | ts.Epoch(25)).run(verbose=False).replayed
-    {'train': 95}
+    {'train': 94}
     """
 
     run_only = ("_places", "_replayers")
@@ -104,7 +104,8 @@ class Capture(Driver):
         from .replayer import Replayer, Tally
         from .updates import CompiledUpdate
 
-        run, kept = running.run, {} if running.run.is_trial else vars(self._kept)
+        run = running.run
+        kept: dict[str, Any] = {} if run.is_trial else vars(self._kept)
         run.replayed.setdefault(run.loop.stage, 0)
         if run.profiler:
             run.profiler.small_stages = [stage for stage in run.profiler.small_stages if stage != run.loop.stage]
@@ -114,14 +115,12 @@ class Capture(Driver):
         if reason := self._obstacle(updaters):
             if run.ranks.rank == 0 and vars(self._kept).get("told") != reason:
                 self._kept.told = reason
-                warn(
-                    f"Capture replays nothing in stage {run.loop.stage!r}, as {reason}. The results are right, but come no faster."
-                )
+                warn(f"Capture replays nothing in stage {run.loop.stage!r}, as {reason}. That is right, but no faster.")
             return
         compiler = kept.setdefault("compiler", Compiler()) if self.compiles and not run.is_trial else None
         self._tally, self._learns, self._replayers = Tally(), bool(updaters), []
         for number, driver in enumerate(updaters or [self]):
-            replayer = kept.setdefault(number, Replayer(compiler))
+            replayer = kept.setdefault(str(number), Replayer(compiler))
             replayer.begin(_body_of(driver), [x.piece for x in self._places if driver in x.scope.around], self._tally)
             self._replayers.append(replayer)
             if driver is not self:

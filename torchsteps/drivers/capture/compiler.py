@@ -56,7 +56,8 @@ class Compiler:
             return self._programs.get(key)
         if len(self._programs) >= MOST_COMPILED:
             self._tell(
-                f"it has compiled {MOST_COMPILED} graphs, and replays further ones without compiling. A resume is then exact only up to rounding"
+                f"it has compiled {MOST_COMPILED} graphs, and replays further ones without compiling. "
+                "A resume is then exact only up to rounding"
             )
             return None
         try:
@@ -65,14 +66,16 @@ class Compiler:
             self._programs[key], self._is_missing = None, not self.has_compiled
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             self._tell(
-                f"the compiler has failed ({cause}), so it does what Capture() does. On the CPU it needs a C++ compiler, such as g++"
+                f"the compiler has failed ({cause}), so it does what Capture() does. "
+                "On the CPU it needs a C++ compiler, such as g++"
             )
         return self._programs[key]
 
     def note_uncompiled_batch(self) -> None:
         if self.has_compiled and running.run.state.resumed_from:
             self._tell(
-                "the step has made something in its first batch after the resume, so that batch was not compiled, and the resume is exact only up to rounding. Make it in __init__ or setup()"
+                "the step has made something in its first batch after the resume, so that batch was not "
+                "compiled, and the resume is exact only up to rounding. Make it in __init__ or setup()"
             )
 
     def _tell(self, words: str) -> None:

@@ -86,7 +86,7 @@ def in_interpreter(graph: Graph) -> Program | None:
     if any(node.result is None for node in graph.nodes) or not graph.outputs:  # It would drop a mere check.
         return None
     calls = [(node.op, node.args, node.kwargs, node.result) for node in graph.nodes]
-    return torch_private.interpreted(graph.inputs, calls, graph.outputs)
+    return torch_private.interpreted(graph.inputs, calls, graph.outputs)  # type: ignore[no-any-return]
 
 
 def compiled(program: Program, inputs: list[Tensor], lasting: Sequence[Tensor]) -> Program:

@@ -11,8 +11,8 @@ from ...base import torch_private
 from ...base.tensors import map_leaves
 from ...core.context.context import running
 from .evaluation import Evaluation, Output, Snapshot, Trace, seed_of
+from .guards import Guards
 from .programs import Program, in_python
-from .surroundings import Guards
 from .watching import NO_CURE, Refusal
 
 _FIRST_AUDITS, _LONGEST_GAP = 2, 256

@@ -14,8 +14,9 @@ from . import evaluation, programs
 from .compiler import Compiler
 from .evaluation import Evaluation, Snapshot, signature
 from .graph import is_plain
+from .guards import Guards
 from .recording import Recording, difference, same_bits
-from .surroundings import Guards, Surroundings
+from .surroundings import Surroundings
 from .watching import NO_CURE, Refusal, Watch
 
 MOST_KINDS = 8  # of batches
@@ -66,7 +67,8 @@ class Replayer:
             return self._without(args, refusal, for_good=True)
         recordings, miss = self._recordings.get(kind, ()), None
         for recording in recordings:
-            if (result := recording.guards.broken(thoroughly=not recording.until_audit)) is None:
+            result: Evaluation | Refusal | None = recording.guards.broken(thoroughly=not recording.until_audit)
+            if result is None:
                 inputs = recording.inputs(batch, divisor)
                 if recording.until_audit:
                     result = recording.replay(recording.compiled or recording.exact, inputs)
