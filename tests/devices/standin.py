@@ -6,6 +6,7 @@ block arrives late. Of its two devices only the first can run a backward pass.
 """
 
 import ctypes
+import functools
 import sys
 import threading
 import types
@@ -170,12 +171,29 @@ def _run(op, *args, **kwargs):
     return tree_map(up, result)
 
 
+def _unseen(function):
+    """A real kernel is no Python, which Capture would watch."""
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        before = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(before)
+
+    return call
+
+
+@_unseen
 def _fallback(op, *args, **kwargs):
     # The CPU's kernels must not see the caller's modes, such as a default device or autocast.
     with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
         return _run(op, *args, **kwargs)
 
 
+@_unseen
 def _copy_from(source, target, non_blocking=False):
     source = source if isinstance(source, Tensor) else torch.tensor(source, device="cpu")
     with torch._C.DisableTorchFunction():
