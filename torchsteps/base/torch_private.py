@@ -436,9 +436,14 @@ def fused_adam(optimizer: Optimizer, if_asked: bool = False) -> bool:
     return True
 
 
+def clears_gradients(optimizer: Optimizer) -> bool:
+    """Whether its ``zero_grad`` is torch's own."""
+    return type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer)
+
+
 def zero_grad(optimizer: Optimizer) -> None:
     """``optimizer.zero_grad()``."""
-    if type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer):
+    if clears_gradients(optimizer):
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None

@@ -245,8 +245,6 @@ class Counter:
             return next((part.counts[-1] for part in _fields(batch)), 1)
         if type(batch) is Tensor and not self._full and self.layout is None and not batch.is_nested:
             return batch.shape[0] if batch.ndim else 1
-        if batch is None or type(batch) is int:
-            return 1
         sizes = (
             (self._rest or self._full,) if is_last else (self._full,) if is_last is False else (self._full, self._rest)
         )

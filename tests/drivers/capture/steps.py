@@ -1,6 +1,8 @@
 """Steps that a tracer may get wrong. Each is a function ``(step, module, inputs, labels)`` that gives the loss."""
 
+import configparser
 import itertools
+import os
 import random
 import time
 
@@ -13,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import torchsteps as ts
 
 SETTINGS = {"scale": 1.0}
+VALUES, PARSER = SETTINGS.values(), configparser.ConfigParser()
 scale = 1.0
 
 
@@ -179,6 +182,8 @@ def set_scale(step, module, number):
 def reset():
     global scale
     scale = SETTINGS["scale"] = 1.0
+    PARSER.set("DEFAULT", "scale", "1")
+    os.environ.pop("TORCHSTEPS_SCALE", None)
 
 
 REPLAYED = {
@@ -196,6 +201,7 @@ REPLAYED = {
     "the weight": scaled(lambda step: step.context.weight / 4),
     "one_hot": lambda step, module, x, y: F.mse_loss(module(x), F.one_hot(y, 3).float()),
     "a weight's own gradient": lambda step, module, x, y: sum(p.sum() for p in module.parameters()),
+    "a forward-mode derivative": lambda step, module, x, y: torch.func.jvp(module[0], (x,), (x,))[1].square().mean(),
     "checkpointing": lambda step, module, x, y: checkpoint(module[0], x, use_reentrant=False).square().mean(),
 }
 # The step, and what an op does now and then.
@@ -212,6 +218,15 @@ MEDDLED = {
     "a tensor in place": (scaled(lambda step: step.running), lambda step, module, n: step.running.mul_(0.5)),
     "another tensor": (scaled(lambda s: s.running), lambda s, module, n: setattr(s, "running", s.running / 2)),
     "a new attribute": (scaled(lambda s: getattr(s, "late", 1)), lambda s, module, n: setattr(s, "late", 0.5)),
+    "the environment": (
+        scaled(lambda step: float(os.getenv("TORCHSTEPS_SCALE", "1"))),
+        lambda step, module, n: os.environ.update(TORCHSTEPS_SCALE=str(1 / (1 + n))),
+    ),
+    "a ConfigParser": (
+        scaled(lambda step: PARSER.getfloat("DEFAULT", "scale")),
+        lambda step, module, n: PARSER.set("DEFAULT", "scale", str(1 / (1 + n))),
+    ),
+    "a view of a dict": (scaled(lambda step: sum(VALUES)), lambda step, module, n: SETTINGS.update(scale=1 / (1 + n))),
     "the mode": (plain, lambda step, module, n: module.train(n % 2 == 0)),
     "a frozen layer": (plain, freeze),
     "a hook": (plain, lambda step, module, n: module[0].register_forward_hook(halve)),
@@ -236,6 +251,10 @@ REFUSED = {
     "the clock": (scaled(lambda step: 1 + (time.time() < 0)), "calls time"),
     "print": (prints, "calls print"),
     "an iterator": (scaled(lambda step, ones=itertools.repeat(1): next(ones)), "an iterator"),  # noqa: B008
+    "a list of tensors": (scaled(lambda step: torch.tensor([step.running, 1.0]).sum()), "torch.stack"),
+    "the old constructor": (scaled(lambda step: torch.FloatTensor([step.running]).sum()), "torch.stack"),
+    "NumPy's seed": (scaled(lambda step: np.random.seed(3) or 1), "seeds a generator"),
+    "globals": (scaled(lambda step: globals()["scale"]), "calls globals"),
     "item": (lambda s, module, x, y: plain(s, module, x, y) * abs(x[0, 0].item()), "value of a tensor"),
     "tolist": (lambda s, module, x, y: plain(s, module, x, y) * (1 + y.tolist()[0]), "tolist"),
     "numpy": (lambda s, module, x, y: plain(s, module, x, y) * float(1 + y.cpu().numpy()[0]), "numpy"),

@@ -92,7 +92,7 @@ def test_odd_steps(name):
 def test_without_torchscript(monkeypatch):
     monkeypatch.delattr(torch.jit, "trace")
     for name in ("a gradient penalty", "a distribution"):
-        assert both(build, steps.REPLAYED[name]) == (55, [])
+        assert both(build, steps.REPLAYED[name]) == (54, [])
 
 
 class Recurrent(nn.Module):
@@ -133,7 +133,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_kinds_of_layers(name):
     replayed, said = both(build, steps.plain, make=MODELS[name], epochs=1)
-    assert replayed >= 15 and said == []
+    assert replayed >= 14 and said == []
 
 
 def test_sparse_gradients_are_right():
@@ -200,7 +200,7 @@ def test_the_plain_loop_with_metrics_validation_and_short_batches():
 
     assert_same(weights(kit.model), expected)
     assert report.last["valid/loss"] == pytest.approx(kit.criterion(kit.model.eval()(inputs), labels).item())
-    assert report.replayed == {"train": 51, "valid": 25} and "51 batches of train replayed" in repr(report)
+    assert report.replayed == {"train": 50, "valid": 25} and "50 batches of train replayed" in repr(report)
 
 
 def gan(captures, accumulate):
@@ -228,17 +228,17 @@ def test_a_gan(accumulate):
 def test_recordings_last_from_run_to_run_and_check_leaves_none():
     run, model = build(True, steps.plain, epochs=1)
     run.check(verbose=False)
-    assert [quiet(run, epochs=epochs).replayed["train"] for epochs in (1, 2)] == [16, 19]
+    assert [quiet(run, epochs=epochs).replayed["train"] for epochs in (1, 2)] == [15, 19]
     other, expected = build(False, steps.plain, epochs=2)
     quiet(other)
     assert_same(weights(model), weights(expected))
 
 
-def test_a_change_that_no_guard_sees_raises_at_the_next_audit(monkeypatch):
-    monkeypatch.setenv("SCALE", "1")
-    hidden = steps.scaled(lambda step: int(os.getenv("SCALE")))
-    run, _ = build(True, hidden, lambda *_: monkeypatch.setenv("SCALE", "2"), every=12)
-    with pytest.raises(ts.PipeError, match="other output than Capture's replay, so up to 16 batches"):
+@pytest.mark.parametrize(("batch", "unaudited"), [(12, 16), (40, 33)], ids=["in its turn", "at the end of the run"])
+def test_a_change_that_no_guard_sees_raises_at_the_next_audit(batch, unaudited, monkeypatch):
+    hidden = steps.scaled(lambda step: random.BPF)  # a global of a library
+    run, _ = build(True, hidden, lambda *_: monkeypatch.setattr(random, "BPF", 1), every=batch)
+    with pytest.raises(ts.PipeError, match=f"other output than Capture's replay, so up to {unaudited} batches"):
         quiet(run)
 
 
@@ -298,7 +298,7 @@ def test_it_steps_aside_and_says_so(kind):
 
 
 def test_bfloat16_is_replayed():
-    assert both(special, "bfloat16") == (17, [])
+    assert both(special, "bfloat16") == (16, [])
 
 
 def on_two_ranks():
@@ -319,7 +319,7 @@ def test_a_trainer_captures_all_its_stages():
         return outcome(report, model), report.replayed
 
     (expected, nothing), (found, replayed) = fit(False), fit(True)
-    assert found == expected and nothing == {} and replayed == {"train": 45, "valid": 6}
+    assert found == expected and nothing == {} and replayed == {"train": 44, "valid": 6}
 
 
 def test_wrong_places_are_refused():

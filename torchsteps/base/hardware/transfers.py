@@ -1,6 +1,7 @@
 """Copies between the host and a device for which no batch waits."""
 
 import collections
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -101,14 +102,10 @@ class Arrivals(Generic[K]):
             yield key, value.item() if event is not None else value
 
 
-_pins: dict[str, bool] = {}
-
-
+@functools.cache
 def _can_pin(device: torch.device) -> bool:
     """On a device with streams, only a copy into pinned memory does not block."""
-    if device.type not in _pins:
-        try:
-            _pins[device.type] = devices.stages_uploads(device) and torch.empty(1, device="cpu", pin_memory=True).is_cpu
-        except RuntimeError:
-            _pins[device.type] = False
-    return _pins[device.type]
+    try:
+        return devices.stages_uploads(device) and torch.empty(1, device="cpu", pin_memory=True).is_cpu
+    except RuntimeError:
+        return False

@@ -34,7 +34,7 @@ class Capture(Driver):
 
     >>> train = Learn(criterion) | ts.Optimize(optimizer) | ts.Capture() | ts.Iteration(model, loader)
     >>> (train | ts.Epoch(25)).run(verbose=False).replayed
-    {'train': 94}
+    {'train': 93}
     """
 
     run_only = ("_places", "_replayers")

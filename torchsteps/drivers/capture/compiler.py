@@ -37,7 +37,9 @@ class Compiler:
         source, values = programs.source_of(graph, lambda node: str(node.op))
         key = source, repr(values), *((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
         is_new, before = key not in self._programs, recording.snapshot(inputs)
-        program = self.program(key, programs.in_python(graph, programs.for_compiler), inputs, graph.lasting)
+        program = self.program(
+            key, programs.in_python(graph, programs.for_compiler), inputs, graph.lasting, graph.draws
+        )
         before.restore()
         if program is not None and is_new:
             result, state = recording.replay(program, inputs), recording.snapshot(inputs)
@@ -50,7 +52,9 @@ class Compiler:
         recording.compiled = program
         return program is not None
 
-    def program(self, key: Any, function: Program, inputs: list[Tensor], lasting: Sequence[Tensor]) -> Program | None:
+    def program(
+        self, key: Any, function: Program, inputs: list[Tensor], lasting: Sequence[Tensor], draws: bool = False
+    ) -> Program | None:
         """On a device this calls the function once."""
         if key in self._programs or self._is_missing:
             return self._programs.get(key)
@@ -61,7 +65,7 @@ class Compiler:
             )
             return None
         try:
-            self._programs[key] = programs.compiled(function, inputs, lasting)
+            self._programs[key] = programs.compiled(function, inputs, lasting, draws)
         except Exception as error:
             self._programs[key], self._is_missing = None, not self.has_compiled
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -1,6 +1,7 @@
 """One call of a step with its backward pass: the real one, and the one that is traced."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...base import randomness, torch_private
+from ...base import randomness, search, torch_private
 from ...base.keys import Random
 from ...base.tensors import copy_into, detach, map_leaves, named_items
 from ...core.context.context import running
 from ...core.results.values import NOTHING
 from ..optimize.checks import loss_in
-from .graph import Graph, Tracer, is_plain, memory_of
+from .graph import Graph, Tracer, is_plain, memory_of, tensors_in
 from .watching import Refusal, Watch
 
+_MAKES = re.compile(r"(as_|new_)?tensor|asarray|new|\w*Tensor")
+_NUMBERS = {"__float__", "__int__", "__index__", "__bool__"}
 _ATOMS = (int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device)
 
 
@@ -123,10 +126,27 @@ class Output:
         self.number = number
 
 
-class _QuietOneHot(TorchFunctionMode):
-    """torch's own reads the smallest and the largest label, only to check them. So does ``scatter_``."""
+class _HiddenReads(TorchFunctionMode):
+    """For functions that read a tensor's values by themselves. torch takes other paths under any such mode."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracer = tracer
+
+    @staticmethod
+    def is_needed(watch: Watch) -> bool:
+        codes = (code for code, own in watch.codes.items() if not search.is_given(own.get("__name__")))
+        return any(name == "one_hot" or _MAKES.fullmatch(name) for code in codes for name in code.co_names)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, assumed = getattr(function, "__name__", ""), len(self._tracer.graph.assumptions)
+        lists = [value for value in args if isinstance(value, (list, tuple))] if _MAKES.fullmatch(name) else []
+        if name in _NUMBERS or tensors_in(lists):
+            result = function(*args, **kwargs or {})
+            if len(self._tracer.graph.assumptions) == assumed:
+                self._tracer.refuse("makes a tensor from a list of tensors", "Use torch.stack")
+            return result
+        # torch's one_hot reads the smallest and the largest label, only to check them. So does scatter_.
         classes = (kwargs or {}).get("num_classes", args[-1]) if function is nn.functional.one_hot and args else None
         if type(classes) is int and classes > 0:
             return args[0].new_zeros(*args[0].shape, classes).scatter_(-1, args[0].unsqueeze(-1), 1)
@@ -184,7 +204,7 @@ def traced(
             _logging_apart() as logged,
             torch.autograd.set_multithreading_enabled(False),
             torch_private.kernels_through(tracer.call),
-            _QuietOneHot() if any("one_hot" in code.co_names for code in watch.codes) else nullcontext(),
+            _HiddenReads(tracer) if _HiddenReads.is_needed(watch) else nullcontext(),
         ):
             output, outputs, leaves = call(*args), list[Tensor](), list[Any]()
             template = map_leaves(functools.partial(_slot, outputs), (detach(output), logged))
@@ -199,6 +219,8 @@ def traced(
         run.on_schedule = None
         for tensor, original in reversed(tracer.originals):
             overwrite(tensor, original)
+    if graph.draws and watch.rewinds is not None:
+        raise watch.rewinds
     places = {id(tensor): number for number, tensor in enumerate(given)}
     leaves = [places.get(id(leaf), leaf) for leaf in leaves]
     return Trace(graph, template, slots, schedules, leaves, None if loss is None else (loss.dtype, loss.device))

@@ -19,7 +19,7 @@ _WITH_NUMBER = {op: op for op in (aten.mul.Tensor, aten.add.Tensor, aten.sub.Ten
     aten.mul.Scalar: aten.mul.Tensor
 }
 _EXACT = (torch.float32, torch.float64)  # Kernels for 16 bits keep a number in more.
-_BRANCH = "Use torch.where in place of a branch, and keep numbers as tensors"
+_BRANCH = "Use torch.where in place of a branch, and keep numbers as tensors, also for context.log"
 
 
 @dataclass(frozen=True)
@@ -118,14 +118,17 @@ def _map(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     return {key: _map(item, kind, function) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     _map(value, Tensor, found.append)
     return found
 
 
 def memory_of(tensor: Tensor) -> Any:
-    return tensor.device, tensor.untyped_storage().data_ptr()
+    try:
+        return tensor.device, tensor.untyped_storage().data_ptr() or -id(tensor)
+    except RuntimeError:  # Forward-mode derivatives have zeros that take no memory.
+        return tensor.device, -id(tensor)
 
 
 def _place(tensor: Tensor) -> Any:
@@ -193,7 +196,7 @@ class Tracer:
     def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_paused or op.namespace in ("profiler", "prim"):
             return op(*args, **kwargs)
-        written = _tensors_in(torch_private.written_by(op, args, kwargs))
+        written = tensors_in(torch_private.written_by(op, args, kwargs))
         if op is aten.lift_fresh.default:  # a constant, such as torch.tensor(0.5)
             self._node(aten.clone.default, (self._look_up(args[0].clone()),), {}, result := op(*args))
             return result
@@ -214,19 +217,19 @@ class Tracer:
             self._before_writing(op, tensor)
         result = op(*args, **kwargs)
         if self.is_in_schedule:
-            self._refuse("works with tensors in the function of by_step", "Compute it from Python's numbers alone")
+            self.refuse("works with tensors in the function of by_step", "Compute it from Python's numbers alone")
         elif op is aten.item.default or op is torch_private.READ_SCALAR:
             self._assume(named[0][0], Tensor.item, result, "goes by the value of a tensor, which keeps changing")
-        elif _tensors_in(result) or result is None:
+        elif tensors_in(result) or result is None:
             draws = torch.Tag.nondeterministic_seeded in op.tags
             self.graph.draws |= draws
             _map([args, kwargs], torch.Generator, self.graph.generators.append)
             node = self._node(op, *named, result, has_effect=bool(written) or draws or result is None)
             if _has_shape_from_values(op, args):
-                for name, tensor in zip(names_in(node.result), _tensors_in(result), strict=True):
+                for name, tensor in zip(names_in(node.result), tensors_in(result), strict=True):
                     self._assume(name, Tensor.size, tensor.shape, "makes a tensor whose shape keeps changing")
         elif torch.Tag.data_dependent_output in op.tags:
-            self._refuse(f"goes by the result of {op}", _BRANCH)
+            self.refuse(f"goes by the result of {op}", _BRANCH)
         return result
 
     def _node(self, op: Any, args: Any, kwargs: Any, result: Any, has_effect: bool = False) -> Node:
@@ -249,7 +252,7 @@ class Tracer:
         if torch.Tag.inplace_view in op.tags and op not in _SAME:
             self.graph.reshapes_in_place = True
             if any(other is tensor for other in inputs):
-                self._refuse(f"changes the shape of a tensor in place, with {op}", "Use the form without an underscore")
+                self.refuse(f"changes the shape of a tensor in place, with {op}", "Use the form without an underscore")
         if inputs:
             self._written.add(memory_of(tensor))
             self.originals += [(x, x.clone()) for x in inputs if not any(x is known for known, _ in self.originals)]
@@ -257,8 +260,8 @@ class Tracer:
     def _name(self, tensor: Tensor, lasts: bool = False) -> Name:
         self._count += 1
         name = Name(self._count)
-        if not is_plain(tensor):
-            self._refuse("uses a sparse tensor, or one of a special class", "Use dense tensors")
+        if not (is_plain(tensor) or tensor.is_meta):  # torch works out the shapes of those zeros on the meta device.
+            self.refuse("uses a sparse tensor, or one of a special class", "Use dense tensors")
             return name
         self._names[id(tensor)] = name, _place(tensor), tensor
         if not lasts:
@@ -269,7 +272,7 @@ class Tracer:
     def _look_up(self, tensor: Tensor) -> Name:
         if (known := self._names.get(id(tensor))) is not None:
             if known[1] != _place(tensor):
-                self._refuse("assigns to the .data of a tensor", "Use copy_, or make a new tensor")
+                self.refuse("assigns to the .data of a tensor", "Use copy_, or make a new tensor")
             return known[0]
         if is_plain(tensor) and tensor.numel() and not isinstance(tensor, nn.Parameter):
             if _place(tensor) in self._by_place:  # Such as x.data, which calls no kernel.
@@ -279,11 +282,11 @@ class Tracer:
                 memory_of(x) == memory_of(tensor) for _, x in self._given
             )  # Both may be cut from one tensor.
             if memory_of(tensor) in self._made and not (is_lasting or is_given):
-                self._refuse("makes a tensor in a way that calls no kernel", TO_AN_OP)
+                self.refuse("makes a tensor in a way that calls no kernel", TO_AN_OP)
         self._lasting.append((name := self._name(tensor, lasts=True), tensor))
         return name
 
-    def _refuse(self, cause: str, cure: str) -> None:
+    def refuse(self, cause: str, cure: str) -> None:
         self.refusal = self.refusal or Refusal(cause, cure, users_line(sys._getframe()))
 
 

@@ -1,9 +1,13 @@
 """Telling whether any Python object that a step has read is no longer as it was."""
 
 import collections
+import ctypes
+import enum
 import gc
 import logging
 import operator
+import os
+import re
 import types
 import weakref
 from collections.abc import Iterator
@@ -25,6 +29,11 @@ MOST_ITEMS, MOST_ARRAY_BYTES = 5000, 2**16
 _DYNAMIC = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 AS_TENSOR = "Keep it as a tensor, and change that in place"
 _OF_TORCH = {name for name in vars(nn.Module()) if name.startswith("_")}
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_UNREADABLE, _CTYPES = (
+    ("array", "contextvars", "operator"),
+    (ctypes.Array, ctypes.Structure, ctypes.c_int.__mro__[1], bytearray, memoryview),
+)
 _LAYOUT = operator.attrgetter("requires_grad", "shape")
 _UNUSED_BY_FORWARD = {
     name
@@ -115,6 +124,7 @@ class Guards:
     def find(self, roots: list[Any]) -> Iterator[search.Found]:
         codes = self._watch.codes
         names = {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+        names |= {word for name in names if "{" in name for word in re.findall(r"\.(\w+)", name)}  # for str.format
         names |= {"training", "forward", *vars(nn.Module())}
         foreign = (code for code, own in codes.items() if not search.is_given(own.get("__name__")))
         is_dynamic = any(not _DYNAMIC.isdisjoint(code.co_names) for code in foreign)
@@ -134,11 +144,21 @@ class Guards:
             is_named = found.is_attribute and found.key[0] != "<" and not isinstance(holder, types.FunctionType)
             return not is_engine(thing) and (not is_named or is_read(found.key, thing))
 
+        def has_run(thing: Any) -> bool:
+            """Whether a method of one of Python's own objects has, such as a ``ConfigParser``."""
+            methods = (x for kind in type(thing).__mro__ for x in vars(kind).values() if type(x) is types.FunctionType)
+            is_apart = isinstance(thing, (Tensor, logging.Logger, enum.Enum)) or search.is_live(thing)
+            return (
+                not is_apart and search.is_given(type(thing).__module__) and any(x.__code__ in codes for x in methods)
+            )
+
         def enters(found: search.Found) -> bool:
             is_code = isinstance(found.thing, (type, types.FunctionType, *search.WRAPPERS))
             has_state = isinstance(found.thing, Tensor) and bool(vars(found.thing))
-            return matters(found) and (is_code or has_state or search.is_open(found))
+            return matters(found) and (is_code or has_state or search.is_open(found) or has_run(found.thing))
 
+        if os.environ.__getitem__.__code__ in codes:  # type: ignore[attr-defined]
+            self._containers += [table for table in vars(os.environ).values() if type(table) is dict]
         root = {name: own[name] for own, name in self.variables} | dict(enumerate(roots))
         for found in search.search(root, enters, code=True, long=MOST_ITEMS):
             if found.holder is not None and id(found.thing) not in self._found and matters(found):
@@ -156,7 +176,15 @@ class Guards:
         if isinstance(thing, Tensor):
             self._tensors.append(thing)
             self._containers += [vars(thing)] if vars(thing) else []
-        elif tables.is_table(thing) or (is_array(thing) and thing.nbytes > MOST_ARRAY_BYTES):
+        elif isinstance(thing, _VIEWS):
+            self._containers += gc.get_referents(thing)
+        elif (
+            tables.is_table(thing)
+            or type(thing).__module__.lstrip("_").startswith(_UNREADABLE)
+            or isinstance(thing, _CTYPES)
+        ):
+            raise refusal(f"a {type(thing).__name__}, in which no change can be seen in time", AS_TENSOR)
+        elif is_array(thing) and thing.nbytes > MOST_ARRAY_BYTES:
             raise refusal("which is too large to check in every batch", AS_TENSOR)
         elif is_array(thing):
             self._arrays.append((thing, thing.tobytes()))
@@ -190,6 +218,9 @@ class Guards:
         self._tensors = [t for t in {id(t): t for t in (*self._tensors, *tensors)}.values() if is_plain(t)]
         self._hooks = [list(map(id, hooks_on(tensor))) for tensor in self._tensors]
         self._has_hooks = any(self._hooks)
+        held = (*map(dict.get, self._dicts, self._keys), *gc.get_referents(*self._containers))
+        if any(type(thing) in weakref.ProxyTypes for thing in held):
+            raise Refusal("reads a weak proxy, behind which no change can be seen", "Hold the object itself")
         self._values, self._forms = list(map(dict.get, self._dicts, self._keys)), list(map(form, self._tensors))
         self._lengths, self._items = list(map(len, self._sized)), [gc.get_referents(x) for x in self._containers]
         # What changes only along with torch's count of hooks, or hardly ever, is left to the thorough look.
@@ -256,4 +287,7 @@ class Guards:
         return self._changed(*(shown(found), name_of(found)) if found else ("a hook", ""))
 
     def _changed(self, what: str, name: str) -> Refusal:
-        return Refusal(f"reads {what}, which keeps changing", f"{AS_TENSOR}. {BY_STEP}", self._watch.line_with(name))
+        cure = (
+            BY_STEP if what.startswith("context.") else f"Change tensors in place, as load_state_dict does. {BY_STEP}"
+        )
+        return Refusal(f"reads {what}, which keeps changing", cure, self._watch.line_with(name))

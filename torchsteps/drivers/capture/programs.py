@@ -89,15 +89,15 @@ def in_interpreter(graph: Graph) -> Program | None:
     return torch_private.interpreted(graph.inputs, calls, graph.outputs)  # type: ignore[no-any-return]
 
 
-def compiled(program: Program, inputs: list[Tensor], lasting: Sequence[Tensor]) -> Program:
+def compiled(program: Program, inputs: list[Tensor], lasting: Sequence[Tensor], draws: bool) -> Program:
     """This runs the program on a device that is not the CPU."""
     options: dict[str, Any] = {"fallback_random": True}  # the plain loop's random numbers
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         if all(tensor.is_cpu for tensor in inputs):
             options["size_asserts"] = False  # The guards have checked.
-            with suppress(Exception):  # C++ between the kernels is quicker, but lacks some of them.
-                return torch_private.compile_graph(program, inputs, {**options, "cpp_wrapper": True})
+            with suppress(Exception):  # C++ between the kernels is quicker, but lacks some, such as those that draw.
+                return torch_private.compile_graph(program, inputs, {**options, "cpp_wrapper": not draws})
             return torch_private.compile_graph(program, inputs, options)
         torch_private.mark_static(lasting)
         result: Program = torch.compile(

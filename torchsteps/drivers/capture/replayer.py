@@ -24,8 +24,8 @@ _MOST_EACH, _MOST_STRIKES = 4, 3
 _FREE_MISSES, _REPLAYS_PER_MISS = 12, 30  # A recording costs about as much as so many replays save.
 _SPARE_BYTES = 2**25
 _HIDDEN = (
-    "It goes by something that no guard can see, such as an environment variable, a global of a library, or "
-    "torch.tensor() of a list of tensors. Keep that in an attribute of the step, or use torch.stack"
+    "It goes by something that no guard can see, such as a global of a library, a compiled object, or state in the "
+    "function of by_step. Keep that in an attribute of the step"
 )
 
 
@@ -65,12 +65,15 @@ class Replayer:
             kind = id(args[0]), *[signature(part, batch) for part in args[1:]]
         except Refusal as refusal:
             return self._without(args, refusal, for_good=True)
-        recordings, miss = self._recordings.get(kind, ()), None
+        recordings, miss, loop = self._recordings.get(kind, ()), None, running.run.loop
         for recording in recordings:
-            result: Evaluation | Refusal | None = recording.guards.broken(thoroughly=not recording.until_audit)
+            is_due = not recording.until_audit or (
+                loop.batches_left in (0, 1) and recording.unaudited > 4 and _is_last_epoch()
+            )
+            result: Evaluation | Refusal | None = recording.guards.broken(thoroughly=is_due)
             if result is None:
                 inputs = recording.inputs(batch, divisor)
-                if recording.until_audit:
+                if not is_due:
                     result = recording.replay(recording.compiled or recording.exact, inputs)
                     recording.until_audit -= 1
                     recording.unaudited += type(result) is Evaluation
@@ -212,6 +215,10 @@ class Replayer:
             return real
         before.restore()  # The result must not depend on when the audits come.
         return recording.replay(recording.compiled, inputs)
+
+
+def _is_last_epoch() -> bool:
+    return running.run.stops.epochs == running.run.state.epoch + 1
 
 
 def _tolerance() -> float:

@@ -114,5 +114,6 @@ class Surroundings:
                 name, text = (key, text) if type(key) is str else (name, shown(found))
                 if name in vars(nn.Module()):  # its buffers, parameters or children
                     name, text = key[0], text.replace(name, key[0])
-                cure = f"{TO_AN_OP}, or keep a tensor and change it in place"
-                raise Refusal(f"changes {text}", cure, watch.line_with(name, writes=True))
+                cure = f"{TO_AN_OP}. Or keep a tensor, compute with its clone(), and update it with copy_"
+                above = (step.key for step in reversed(found.path()) if type(step.key) is str)
+                raise Refusal(f"changes {text}", cure, watch.line_with(name, name_of(found), *above, writes=True))

@@ -16,9 +16,11 @@ from ...core.piece.piece import Piece
 BY_STEP = "For a number that follows the step, use self.context.by_step(lambda step: ...)"
 TO_AN_OP = "Return what it needs, or give that to self.context.log, and do the rest in an op after Iteration"
 NO_CURE = "Take Capture out of the pipe"
+_ONCE = "Make those numbers once, outside the step"
+_NAMING = ("LOAD", "STOR")
 _STEADY = {"epoch", "epochs", "stage", "weight", "device", "rank", "world_size", "dry", "run_id"}
 _OUTSIDE = {"time", "datetime", "io", "posix", "nt", "socket", "thread", "queue", "sqlite3", "subprocess"}
-_READS_VALUES = {"tolist", "numpy", "data_ptr", "ctc_loss", "pack_padded_sequence", "pad_packed_sequence"}
+_READS_VALUES = {"tolist", "numpy", "data_ptr"}
 _CONTEXT_FILE, _GET_CONTEXT = Context.log.__code__.co_filename, vars(Piece)["context"].fget.__code__
 
 
@@ -37,11 +39,19 @@ def _module_of(frame: types.FrameType) -> str:
 def users_line(frame: types.FrameType | None) -> str | None:
     """The innermost line of the user's code, or else of a library's, inside the step."""
     frames = []
-    while frame is not None and not _module_of(frame).endswith("capture.evaluation"):
+    while frame is not None and not _module_of(frame).endswith("capture.replayer"):
         frames += [] if search.is_given(_module_of(frame)) else [frame]
         frame = frame.f_back
     found = next((frame for frame in frames if search.is_users(_module_of(frame))), frames[0] if frames else None)
     return found and f"{found.f_code.co_filename}:{found.f_lineno}"
+
+
+def _called_by_user(frame: types.FrameType | None) -> str | None:
+    """The function of a library through which the user's code has come to this frame."""
+    name = None
+    while frame is not None and not search.is_users(_module_of(frame)):
+        name, frame = frame.f_code.co_qualname, frame.f_back
+    return name
 
 
 class Watch:
@@ -57,6 +67,7 @@ class Watch:
         self.codes: dict[types.CodeType, dict[str, Any]] = {}
         self.context: set[str] = set()
         self.refusal: Refusal | None = None
+        self.rewinds: Refusal | None = None  # It matters only if the step draws.
         self._schedule: types.FrameType | None = None  # that of by_step, whose function runs in every batch
 
     @contextmanager
@@ -101,7 +112,9 @@ class Watch:
 
     def _see_code(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
-        if module.startswith("torchsteps.") and "running" in code.co_names and code is not _GET_CONTEXT:
+        if {"random", "seed"} <= set(code.co_names) and search.is_users(module):
+            self.refusal = self.refusal or Refusal("seeds a generator", _ONCE, self.line_with("seed"))
+        elif module.startswith("torchsteps.") and "running" in code.co_names and code is not _GET_CONTEXT:
             name = code.co_qualname.partition(".")[0]
             cure = "Put Capture right after it"
             if name == "Optimize":
@@ -129,11 +142,18 @@ class Watch:
         if "random" in modules:
             self.refuse("draws from Python's generator", "Draw with torch, as in torch.rand(())", frame)
         elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed"):
-            self.refuse("seeds a generator", "Make those numbers once, outside the step", frame)
+            self.refuse("seeds a generator", _ONCE, frame)
+        elif isinstance(owner, torch.Generator) and name == "set_state":
+            cause = "puts a random generator back, as fork_rng and activation checkpointing do"
+            self.rewinds = Refusal(cause, "Keep dropout and other draws outside that part", users_line(frame))
+        elif name in ("ctc_loss", "pack_padded_sequence", "pad_packed_sequence"):
+            self.refuse(f"calls {name}, which goes by the values of the lengths", NO_CURE, frame)
         elif name in _READS_VALUES and (isinstance(owner, torch.Tensor) or owner is None or "torch" in modules[0]):
             self.refuse(f"reads a tensor's values with {name}", TO_AN_OP, frame)
+        elif name in ("globals", "eval", "exec") and search.is_users(_module_of(frame)):
+            self.refuse(f"calls {name}, so that it may read anything", "Name the variables in the code", frame)
         elif name in ("print", "open", "input") or (not _OUTSIDE.isdisjoint(modules) and self._is_asked_for(frame)):
-            self.refuse(f"calls {name}, which a replay would leave out", TO_AN_OP, frame)
+            self.refuse(f"calls {_called_by_user(frame) or name}, which a replay would leave out", TO_AN_OP, frame)
 
     @staticmethod
     def _is_asked_for(frame: types.FrameType | None) -> bool:
@@ -144,16 +164,14 @@ class Watch:
             frame = frame.f_back
         return True
 
-    def line_with(self, name: str, writes: bool = False) -> str | None:
-        """The first line of the code that has run which names this, the user's code before any library's."""
-        codes = [
-            (code, str(names.get("__name__")))
-            for code, names in self.codes.items()
-            if name in code.co_names + code.co_freevars + code.co_varnames
-        ]
-        for code, module in sorted(codes, key=lambda pair: not search.is_users(pair[1])):
-            uses = [item for item in dis.get_instructions(code) if item.argval == name and item.positions]
-            uses.sort(key=lambda item: not (writes and item.opname.startswith("STORE")))
-            if uses and not search.is_given(module):
-                return f"{code.co_filename}:{uses[0].positions.lineno}"  # type: ignore[union-attr]
+    def line_with(self, *names: str, writes: bool = False) -> str | None:
+        """A line that has run and has one of the names. The user's code comes first, and then the earlier name."""
+        codes = [(code, own.get("__name__")) for code, own in self.codes.items()]
+        for is_wanted in (search.is_users, lambda module: not search.is_given(module)):
+            lines = [(code, item) for code, module in codes if is_wanted(module) for item in dis.get_instructions(code)]
+            lines.sort(key=lambda line: not (writes and line[1].opname.startswith("STORE")))
+            for code, item in (
+                line for name in names for line in lines if line[1].opname[:4] in _NAMING and line[1].argval == name
+            ):
+                return f"{code.co_filename}:{item.positions and item.positions.lineno}"
         return None

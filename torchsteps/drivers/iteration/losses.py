@@ -43,9 +43,8 @@ class Losses:
             return
         loop.loss = loss
         if add:
-            if name not in self._sums:
-                self._sums[name] = WeightedSum()
-            self._sums[name].add(loss, loop.weight * loop.loss_share)
+            total = self._sums.get(name) or self._sums.setdefault(name, WeightedSum())
+            total.add(loss, loop.weight * loop.loss_share)
 
     def means(self, ranks: Ranks) -> Named:
         """The means over all ranks."""

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from torch import Tensor
+
 from ...base.errors import PipeError
 from ...base.hardware import devices
 from ...base.hardware.transfers import mover
@@ -86,7 +88,7 @@ class Pass:
         del batch, moved
         loop.batches_done += 1
         if output is not None:
-            if self.detaches:
+            if self.detaches and (type(output) is not Tensor or output.requires_grad):
                 output = detach(output)
             if self.notes_loss and loop.weight and loop.loss_share:
                 self.position.losses.note(output, loop, not self.accumulates)

@@ -36,6 +36,9 @@ def weigher(given: Any, position: Position, run: ActiveRun) -> Callable[[Any], f
             )
 
     def count(batch: Any) -> int:
+        if batch is None or type(batch) is int:
+            loop.samples = 1
+            return 1
         is_last = cursor.taken == cursor.length if is_alone and cursor.length else None
         loop.samples = samples = counter.count(batch, is_last, doubt)
         return samples

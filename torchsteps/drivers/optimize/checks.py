@@ -139,10 +139,6 @@ def is_small(optimizers: list[Optimizer]) -> bool:
     return sum(map(Tensor.numel, weights)) < 30_000 * len(weights) and all(x.ndim < 4 for x in weights)
 
 
-def may_keep_gradients(optimizers: list[Optimizer]) -> bool:
-    return any(type(item).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(item) for item in optimizers)
-
-
 def has_optimizers_by_hand(optimize: Updater) -> bool:
     """Whether the user steps one in this stage, whose backward pass may well reach other parameters."""
     loop = scope_of(optimize).loop

@@ -318,7 +318,9 @@ class Optimize(Updater):
             if isinstance(piece, Driver) and not slot_of(piece).makes:
                 self.__cleanup.enter_context(counting_repeats(piece))
         strays = self.__accumulator.strays
-        strays.are_kept = checks.may_keep_gradients(self.optimizers) or type(self).zero_grad is not Optimize.zero_grad
+        strays.are_kept = not (
+            all(map(torch_private.clears_gradients, self.optimizers)) and is_plain_phase(self, "zero_grad")
+        )
         strays.is_watching = not (self.closure or checks.has_optimizers_by_hand(self))
         run.gradient_owners.setdefault(scope.loop, []).append(self.__clear_strays)
         checks.explain_missing_rates(self.optimizers if "lr" in self.log else [])
