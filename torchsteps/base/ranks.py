@@ -110,7 +110,7 @@ class Ranks:
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of a CPU tensor over the ranks, which may use its memory."""
-        if values.nbytes * self.size > _FEW_BYTES:
+        if self.size > 2 and values.nbytes * self.size > _FEW_BYTES:
             self.start_sum(values).wait()
             return values
         total, *others = parts = [torch.empty_like(values) for _ in range(self.size)]

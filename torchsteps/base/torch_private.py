@@ -352,8 +352,6 @@ def mark_static(tensors: Collection[Tensor]) -> None:
 _optimizers = sys.modules[Optimizer.__module__]
 _STEP_WRAPPER = _either(lambda: Optimizer.profile_hook_step(lambda: None).__code__, object())
 _SCHEDULERS_WRAPPER = "LRScheduler.__init__.<locals>.patch_track_step_called.<locals>.wrap_step.<locals>.wrapper"
-_ADAMS, _ONE = (torch.optim.Adam, torch.optim.AdamW), torch.ones((), dtype=torch.float32, device="cpu")
-_FUSED_ADAMS: Any = _either(lambda: (torch._fused_adam_, torch._fused_adamw_), None)
 _BACKWARD = Tensor.backward
 _run_engine = _either(lambda: torch.autograd.graph._engine_run_backward, None)
 _ones: dict[torch.dtype, Tensor] = {}
@@ -394,46 +392,21 @@ def skips_step_wrapper(optimizer: Optimizer) -> bool:
 
 
 def step(optimizer: Optimizer) -> None:
-    """``optimizer.step()``."""
-    if not skips_step_wrapper(optimizer):
-        optimizer.step()
-    elif not fused_adam(optimizer, if_asked=True):
-        type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    """``optimizer.step()``, if :func:`skips_step_wrapper`."""
+    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
 
 
-def fused_adam(optimizer: Optimizer, if_asked: bool = False) -> bool:
-    """The step of a fused Adam on the CPU, as its two kernels. False if it needs more than that, and was not made."""
-    if type(optimizer) not in _ADAMS or not _FUSED_ADAMS or hasattr(optimizer, "grad_scale"):
-        return False
-    calls, states = list[Any](), optimizer.state
-    for group in optimizer.param_groups:
-        if group["amsgrad"] or group["differentiable"] or (if_asked and not group["fused"]):
-            return False
-        rows = []
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                state = states.get(parameter)
-                if not state or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
-                    return False
-                if gradient.dtype is not torch.float32 or not (
-                    if_asked or gradient.stride() == state["exp_avg"].stride()
-                ):
-                    return False
-                rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]))
-        calls += [(group, *zip(*rows))] if rows else []  # noqa: B905
-    was_enabled = torch.is_grad_enabled()
-    set_grad_enabled(False)
-    try:
-        for group, *tensors, steps in calls:
-            first, second = group["betas"]
-            torch._foreach_add_(steps, _ONE, alpha=1.0)
-            _FUSED_ADAMS[group["decoupled_weight_decay"]](
-                *tensors, (), steps, amsgrad=False, lr=group["lr"], beta1=float(first), beta2=float(second),
-                weight_decay=group["weight_decay"], eps=group["eps"], maximize=group["maximize"],
-            )  # fmt: skip
-    finally:
-        set_grad_enabled(was_enabled)
-    return True
+# Kernels for lists of tensors, or None.
+lists: Any = _either(
+    lambda: SimpleNamespace(
+        **{
+            name: getattr(torch, "_foreach_" + name)
+            for name in ["add", "add_", "mul_", "div_", "lerp_", "sqrt", "addcmul_", "addcdiv_"]
+        },
+        adam=(torch._fused_adam_, torch._fused_adamw_),
+    ),
+    None,
+)
 
 
 def clears_gradients(optimizer: Optimizer) -> bool:

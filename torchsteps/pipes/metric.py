@@ -22,6 +22,7 @@ _BUFFER_BYTES = 2**18
 _BUFFER_BATCHES = 128
 # In deterministic mode and on some devices, torchmetrics counts with a matrix of samples by classes squared.
 _MOST_CELLS = 2**18
+_gathered: dict[int, Any] = {}  # while a metric is computed: what all ranks have for each of its states
 
 
 @role(saved_as=keys.Piece.METRIC, must_report=True)
@@ -110,13 +111,23 @@ class Metric(Accumulator):
     def finish(self) -> Any:
         self._flush()
         was_updated, self._held = self._was_updated(), _Held()
-        if not any(self.context.gather(was_updated)):
-            return NOTHING
+        states = []
         if self.context.world_size > 1:
             self.metric.to(self.context.device)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The ``compute`` method")  # This rank may have had no batch.
-            result = self.metric.compute()
+            # Counts travel with the flag, and not in a round trip each.
+            if self._joinable and is_metric(self.metric, ("Metric",)):
+                states = list(self.metric.metric_state.values())
+        updated, shares = zip(*self.context.gather((was_updated, states)), strict=True)
+        if not any(updated):
+            return NOTHING
+        _gathered.update(zip(map(id, states), zip(*shares, strict=True), strict=True))
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The ``compute`` method")  # This rank may have had no batch.
+                result = self.metric.compute()
+        finally:
+            for state in states:
+                del _gathered[id(state)]
         self.metric.reset()
         return Named(result) if isinstance(result, Mapping) else result
 
@@ -181,5 +192,5 @@ def _has_ranks() -> bool:
 
 def _gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
     """Unlike torchmetrics' own gather, this copes with a rank that has no batch and so knows no shape or dtype."""
-    parts = running.context.gather(tensor)
+    parts = _gathered.get(id(tensor)) or running.context.gather(tensor)
     return [part.to(tensor.device) for part in parts if part.numel()] or [tensor]

@@ -134,8 +134,8 @@ class Capture(Driver):
             replayer.end()
 
     def _obstacle(self, updaters: list[Any]) -> str | None:
-        if running.run.ranks.size > 1 and updaters:
-            return "the gradients of several ranks are exchanged during the backward pass"
+        if running.run.ranks.size > 1:
+            return "several ranks must make the same calls in each batch, and a recording or an audit makes more"
         if not torch_private.CAN_SEE_KERNELS:
             return "this version of torch does not show its kernels"
         for updater in updaters:

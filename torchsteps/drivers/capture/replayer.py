@@ -148,8 +148,8 @@ class Replayer:
                 raise Refusal("gets or gives tensors with an autograd graph, for later use", "Detach them")
             self._variables = (guards := Guards(watch)).variables
             surroundings.require_unchanged(guards, watch)
-        except Refusal as refusal:
-            return real, refusal
+        except Exception as error:
+            return real, _as_refusal(error)
         copied = {id(tensor) for tensor, _ in before.copies}
         before.copies = [(tensor, copy) for tensor, copy in before.copies if not same_bits(tensor, copy)]
         after = Snapshot([tensor for tensor, _ in before.copies], generators, on_device)
@@ -172,7 +172,7 @@ class Replayer:
                 return result, recording
         except Exception as error:
             after.restore()
-            return real, error if isinstance(error, Refusal) else Refusal(f"cannot be recorded ({error!r})", NO_CURE)
+            return real, _as_refusal(error)
         after.restore()
         return real, recording
 
@@ -215,6 +215,10 @@ class Replayer:
             return real
         before.restore()  # The result must not depend on when the audits come.
         return recording.replay(recording.compiled, inputs)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    return error if isinstance(error, Refusal) else Refusal(f"cannot be recorded ({error!r})", NO_CURE)
 
 
 def _is_last_epoch() -> bool:

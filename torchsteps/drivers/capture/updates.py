@@ -14,6 +14,7 @@ from ...base import torch_private
 from ...base.hardware.devices import widest_float
 from ...base.hardware.transfers import upload
 from ...base.modules import parameters_of
+from ..optimize import stepping
 from .compiler import Compiler
 from .graph import is_plain
 from .programs import Program
@@ -132,7 +133,7 @@ class CompiledUpdate:
     def _fused(self, *_: Tensor) -> Sequence[Tensor]:
         self._optimize.clip()
         for optimizer in self._optimizers:
-            if not torch_private.fused_adam(optimizer):
+            if not stepping.adam(optimizer, fuses=True):
                 optimizer.step()
         return ()
 

@@ -24,7 +24,7 @@ from ...core.results.values import NOTHING, join
 from ...progress import OptimizerProgress
 from ..gradient_sync import GradientSync
 from ..run_length import counting_repeats, total_steps
-from . import checks
+from . import checks, stepping
 from .accumulation import GradientAccumulator
 from .closures import closure_for
 from .scaling import gradient_norm
@@ -159,7 +159,7 @@ class Optimize(Updater):
         """Step the optimizers."""
         for optimizer in self.optimizers:
             if closure is None:
-                torch_private.step(optimizer)
+                stepping.step(optimizer)
             else:
                 optimizer.step(closure)
 

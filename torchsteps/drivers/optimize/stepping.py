@@ -1,0 +1,100 @@
+"""An optimizer's step without the Python that a small model would spend most of its time in."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from ...base import torch_private
+from ...base.torch_private import lists
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_MOST_WEIGHTS = 2**18  # With more, the Python is no matter, and one tensor after another suits the cache.
+
+
+def step(optimizer: Optimizer) -> None:
+    """``optimizer.step()``, bit for bit."""
+    if not torch_private.skips_step_wrapper(optimizer):
+        optimizer.step()
+    elif type(optimizer) not in (Adam, AdamW) or not (_is_torchs_own() and adam(optimizer)):
+        torch_private.step(optimizer)
+
+
+def adam(optimizer: Optimizer, fuses: bool = False) -> bool:
+    """The kernels of Adam's step on the CPU. False if it needs more than those, and was not made."""
+    if type(optimizer) not in (Adam, AdamW) or lists is None or hasattr(optimizer, "grad_scale"):
+        return False
+    calls, states = list[Any](), optimizer.state
+    for group in optimizer.param_groups:
+        if group["amsgrad"] or group["differentiable"] or group["capturable"] or group["maximize"] or group["foreach"]:
+            return False
+        rows = []
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                state = states.get(parameter)
+                if not state or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
+                    return False
+                if gradient.dtype is not torch.float32 or (fuses and gradient.stride() != state["exp_avg"].stride()):
+                    return False
+                rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+        if Tensor in map(type, (group["lr"], *group["betas"], group["weight_decay"])):
+            return False
+        if rows:
+            is_fused, columns = fuses or group["fused"], list(zip(*rows))  # noqa: B905 - the check takes time
+            if not is_fused and sum(map(Tensor.numel, columns[0])) > _MOST_WEIGHTS:
+                return False
+            calls.append((_fused if is_fused else _unfused, group, columns))
+    was_enabled = torch.is_grad_enabled()
+    torch_private.set_grad_enabled(False)
+    try:
+        for function, group, columns in calls:
+            lists.add_(columns[-1], _ONE, alpha=1.0)
+            function(group, *columns)
+    finally:
+        torch_private.set_grad_enabled(was_enabled)
+    return True
+
+
+def _fused(group: dict[str, Any], weights: Any, gradients: Any, means: Any, squares: Any, steps: Any) -> None:
+    first, second = group["betas"]
+    lists.adam[group["decoupled_weight_decay"]](
+        weights, gradients, means, squares, (), steps, amsgrad=False, lr=group["lr"], beta1=first, beta2=second,
+        weight_decay=group["weight_decay"], eps=group["eps"], maximize=False,
+    )  # fmt: skip
+
+
+def _unfused(group: dict[str, Any], weights: Any, gradients: Any, means: Any, squares: Any, steps: Any) -> None:
+    (first, second), rate, decay = group["betas"], group["lr"], group["weight_decay"]
+    if decay and group["decoupled_weight_decay"]:
+        lists.mul_(weights, 1 - rate * decay)
+    elif decay:
+        gradients = lists.add(gradients, weights, alpha=decay)
+    lists.lerp_(means, gradients, 1 - first)
+    lists.mul_(squares, second)
+    lists.addcmul_(squares, gradients, gradients, 1 - second)
+    counts, roots = list(map(Tensor.item, steps)), lists.sqrt(squares)
+    lists.div_(roots, [(1 - second**count) ** 0.5 for count in counts])
+    lists.add_(roots, group["eps"])
+    lists.addcdiv_(weights, means, roots, [-(rate / (1 - first**count)) for count in counts])
+
+
+@functools.cache
+def _is_torchs_own() -> bool:
+    """Whether this release of torch gives the same bits. Another may order its arithmetic otherwise."""
+    results = []
+    for is_ours in (False, True):
+        with torch.inference_mode(False):
+            tensors = [torch.arange(67, dtype=torch.float32, device="cpu").sin() for _ in range(4)]
+            kinds = [
+                {"fused": bool(n % 2), "decoupled_weight_decay": n > 1, "params": [x]} for n, x in enumerate(tensors)
+            ]
+            optimizer = Adam(kinds, lr=0.3, weight_decay=0.1)
+            for number in range(4):
+                for tensor in tensors:
+                    tensor.grad = (tensor * 7).cos()
+                if not (is_ours and number and adam(optimizer)):
+                    torch_private.step(optimizer)
+        results.append(torch.cat(tensors))
+    return torch.equal(*results)
