@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 NAME = "standin"
 IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
@@ -75,8 +74,30 @@ def overwrite(tensor):
     tensor.untyped_storage().is_overwritten = True
 
 
+def tree_map(function, value):
+    """torch's own would take most of a test's time."""
+    if isinstance(value, (list, tuple)):
+        items = [tree_map(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return {key: tree_map(function, item) for key, item in value.items()} if type(value) is dict else function(value)
+
+
+def tree_leaves(value):
+    tree_map((leaves := []).append, value)
+    return leaves
+
+
+@functools.cache
+def _about(op):
+    """Its name, the names of its arguments and of those that it writes to, and whether it draws."""
+    arguments = op._schema.arguments
+    written = [x.name for x in arguments if x.alias_info is not None and x.alias_info.is_write]
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    return op._schema.name.partition("::")[2], [x.name for x in arguments], written, draws
+
+
 def _is_ours(value):
-    return isinstance(value, Tensor) and value.device.type == NAME
+    return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
 
 
 def _host(tensor):
@@ -137,11 +158,10 @@ def _call_with_generator(generator, op, args, kwargs):
 
 
 def _run(op, *args, **kwargs):
-    name, schema = op._schema.name.partition("::")[2], op._schema.arguments
+    name, names, writes, draws = _about(op)
     tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
-    given = {**{argument.name: value for argument, value in zip(schema, args, strict=False)}, **kwargs}
-    written = [given.get(x.name) for x in schema if x.alias_info is not None and x.alias_info.is_write]
-    written = [item for item in tree_leaves(written) if isinstance(item, Tensor)]
+    given = {**dict(zip(names, args, strict=False)), **kwargs} if writes else {}
+    written = [item for item in tree_leaves([given.get(key) for key in writes]) if isinstance(item, Tensor)]
     device, ours = _device_of(name, tensors, written, kwargs.get("device")), list(filter(_is_ours, tensors))
     _state.ops += 1
     if name in _WAITING:
@@ -152,7 +172,7 @@ def _run(op, *args, **kwargs):
         return torch.device("cpu") if isinstance(value, torch.device) else hosts.get(id(value), value)
 
     args, kwargs = tree_map(down, (args, kwargs))
-    if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
+    if draws and kwargs.get("generator") is None:
         result = _call_with_generator(_generators[device.index], op, args, kwargs)
     else:
         result = op(*args, **kwargs)

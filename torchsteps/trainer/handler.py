@@ -87,6 +87,7 @@ class ConfigHandler(Op):
         """The config and the facts, as JSON holds them."""
         own = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
         own["checkpoint_also"] = list(self.config.checkpoint_also or ())
+        own = {name: value for name, value in own.items() if name != "capture" or value}
         return {name: _plain(value) for name, value in {**own, **self.facts}.items()}
 
     def writers(self) -> list[Piece]:

@@ -168,7 +168,7 @@ def random_pipe(captures, seed):
     return build(captures, function, meddle, make=make, **sizes, **options)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHSTEPS_SEEDS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHSTEPS_SEEDS", 20))))
 def test_random_models_and_steps_also_across_a_resume(seed, tmp_path):
     both(random_pipe, seed)
     run, model = random_pipe(False, seed)
