@@ -24,7 +24,7 @@ LABELS = {
     "tuned": "tuned hand loop",
     **peers.LABELS,
 }
-TARGETS = {"ts": 1.03, "ts-bar": 1.05, "ts-both": 0.6, "ts-trainer": 0.6}
+TARGETS = {"ts": 1.0, "ts-bar": 1.05, "ts-both": 0.58, "ts-trainer": 0.6}
 FUSED = ("ts-fused", "ts-both", "ts-trainer", "tuned")
 
 

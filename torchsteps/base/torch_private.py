@@ -205,6 +205,15 @@ def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Itera
         yield
 
 
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """torch 2.9 hides them from :func:`hooks_on` while a graph holds the tensor."""
+    try:
+        tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    except AttributeError:
+        return hooks_on(tensor)
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def acts_on_gradient(tensor: Tensor) -> bool:
     """Whether a hook may run once the tensor has its gradient."""
     return bool(_either(lambda: tensor._post_accumulate_grad_hooks, hooks_on(tensor)))

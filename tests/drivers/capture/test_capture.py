@@ -90,7 +90,7 @@ def test_odd_steps(name):
 
 
 def test_without_torchscript(monkeypatch):
-    monkeypatch.delattr(torch.jit, "trace")
+    monkeypatch.delattr(torch._C, "_create_function_from_graph")
     for name in ("a gradient penalty", "a distribution"):
         assert both(build, steps.REPLAYED[name]) == (54, [])
 

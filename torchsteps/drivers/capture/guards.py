@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ...base import randomness, search, torch_private
 from ...base.contents import tables
-from ...base.tensors import hooks_on, is_array, is_dense
+from ...base.tensors import is_array, is_dense
+from ...base.torch_private import gradient_hooks
 from ...core.context.active_run import ActiveRun
 from ...core.context.context import Context, running
 from ...core.piece.slot import Slot
@@ -216,7 +217,7 @@ class Guards:
     def seal(self, tensors: list[Tensor]) -> None:
         """From now on, compare with how things are. ``tensors`` are those that the recording uses."""
         self._tensors = [t for t in {id(t): t for t in (*self._tensors, *tensors)}.values() if is_plain(t)]
-        self._hooks = [list(map(id, hooks_on(tensor))) for tensor in self._tensors]
+        self._hooks = [list(map(id, gradient_hooks(tensor))) for tensor in self._tensors]
         self._has_hooks = any(self._hooks)
         held = (*map(dict.get, self._dicts, self._keys), *gc.get_referents(*self._containers))
         if any(type(thing) in weakref.ProxyTypes for thing in held):
@@ -275,7 +276,7 @@ class Guards:
         for container, before in zip(self._containers, self._items, strict=True):
             if len(now := gc.get_referents(container)) != len(before) or not all(map(equal, now, before)):
                 return self._changed_thing(container)
-        if self._hooks != [list(map(id, hooks_on(tensor))) for tensor in self._tensors]:
+        if self._hooks != [list(map(id, gradient_hooks(tensor))) for tensor in self._tensors]:
             return self._changed("the hooks of a tensor", "register_hook")
         state = list(map(form, self._tensors)), list(map(len, self._sized)), _settings()
         return (

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ...base import keys, randomness, search
 from ...base.contents import marks
-from ...base.tensors import hooks_on, is_array
+from ...base.tensors import is_array
+from ...base.torch_private import gradient_hooks
 from .graph import is_plain
 from .guards import (
     AS_TENSOR,
@@ -54,7 +55,7 @@ class Surroundings:
         self._before: dict[Any, Any] = {(id(names), name): names.get(name) for names, name in variables}
         self._found = list(search.reachable([roots, *self._before.values()], is_engine))
         if hooks := [
-            hook for found in self._found if isinstance(found.thing, Tensor) for hook in hooks_on(found.thing)
+            hook for found in self._found if isinstance(found.thing, Tensor) for hook in gradient_hooks(found.thing)
         ]:
             self._roots = [*roots, hooks]
             self._found = list(search.reachable([self._roots, *self._before.values()], is_engine))
