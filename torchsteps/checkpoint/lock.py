@@ -23,7 +23,8 @@ class Lock:
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder.resolve() / File.LOCK
         self._held_until: threading.Event | None = None
-        for other in [other for other in _open if other._path == self._path and other._held_until]:
+        self._closing = threading.Lock()
+        for other in [other for other in list(_open) if other._path == self._path and other._held_until]:
             other.release(after=other._held_until, wait=True)
         self._take()
 
@@ -58,7 +59,8 @@ class Lock:
             return
         if after is not None:
             after.wait()
-        self._file.close()
+        with self._closing:  # A second close() would return while the first still holds the lock.
+            self._file.close()
         _open.discard(self)
 
 
