@@ -38,6 +38,15 @@ def test_a_signal_saves_at_the_next_boundary_and_ends_the_process(name, workers,
 
 
 @pytest.mark.slow
+def test_a_worker_that_dies_with_its_loaders_lock_does_not_hang_the_run(tmp_path):
+    command = [sys.executable, "-m", "tests.checkpoint.locked_job", str(tmp_path)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, start_new_session=True, timeout=100)
+    assert (result.returncode, result.stderr) == (143, "")
+    assert max(tmp_path.glob("checkpoint-*")).name == "checkpoint-000001-step-3"
+    assert_resumes_exactly(tmp_path, workers=1)
+
+
+@pytest.mark.slow
 def test_a_second_ctrl_c_raises_at_once_and_saves_nothing_half_made(tmp_path):
     result = job(tmp_path, "SIGINT", count=2)
     assert result.returncode != 0 and result.stderr.rstrip().endswith("KeyboardInterrupt")

@@ -346,3 +346,15 @@ def test_the_profile_suggests_it_for_small_steps_only():
         return "ts.Capture()" in repr(quiet(run, profile=True).profile)
 
     assert [advice(False, 8), advice(True, 8), advice(False, 200_000)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("replayed", "real", "differs"),
+    [([1, 2.001], [1, 2], False), ([1, "nan"], [1, 2], True), ([1, 2], [1, "nan"], True), ([5, "inf"], [1, "inf"], True)],
+)
+def test_a_tolerance_excuses_rounding_and_nothing_else(replayed, real, differs):
+    from torchsteps.drivers.capture import evaluation, recording
+
+    results = [evaluation.Evaluation(torch.tensor(list(map(float, x))), {}) for x in (replayed, real)]
+    state = evaluation.Snapshot([], [], False)
+    assert recording.difference(*results, (state, state), 0.05) == ("output" if differs else None)

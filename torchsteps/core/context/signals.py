@@ -1,19 +1,23 @@
 """Turning a signal into a stop at the next batch boundary."""
 
+import gc
 import inspect
 import os
+import re
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from .stops import Stop, Stops
 
 _CHILD = getattr(signal, "SIGCHLD", None)
-_BLOCKED_SECONDS = 0.1
+_BLOCKED_SECONDS, _LOCKED_SECONDS = 0.1, 1.0
+_LOADERS = r"torch.*dataloader"  # the modules of torch's and torchdata's
 _LIBRARIES = {"torch", *sys.stdlib_module_names}
 _holders: list["Signals"] = []  # of the runs that are under way in the main thread, from the outermost
 _forking = threading.local()
@@ -74,6 +78,8 @@ class Signals:
         self._interrupted |= number == signal.SIGINT
         self.watch_workers()
         self._stops.ask(Stop("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name, signal=number))
+        if number != signal.SIGINT:
+            _unlock_loaders()
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """A second Ctrl-C raises at once, but not in the middle of our own bookkeeping, unless that is blocked."""
@@ -100,6 +106,8 @@ class Signals:
             signal.signal(_CHILD, lambda number, frame: holder._on_child(theirs, number, frame))
 
     def _on_child(self, theirs: Any, number: int, frame: FrameType | None) -> None:
+        if self.ends_the_process:
+            _unlock_loaders()
         try:
             theirs(number, frame)
         except RuntimeError as error:
@@ -138,8 +146,22 @@ def _is_bystander(frame: FrameType) -> bool:
 
 def _starts_workers(frame: FrameType) -> bool:
     """Whether this is a method of the iterator of a DataLoader with workers."""
-    is_loader = str(frame.f_globals.get("__name__")).endswith("dataloader")  # torch's, or torchdata's
+    is_loader = str(frame.f_globals.get("__name__")).endswith("dataloader")
     return is_loader and "MultiProcessing" in type(frame.f_locals.get("self")).__name__
+
+
+def _unlock_loaders() -> None:
+    """A worker that is killed as it looks at its loader's event leaves that locked, and the loader could never close."""
+    event = getattr(sys.modules.get("multiprocessing.synchronize"), "Event", None)
+    modules = [module for name, module in list(sys.modules.items()) if event and re.fullmatch(_LOADERS, name)]
+    kinds = [kind for module in modules for name, kind in vars(module).items() if "MultiProcessing" in name]
+    iterators = [thing for thing in gc.get_referrers(*kinds) if any(type(thing) is x for x in kinds)] if kinds else []
+    for found in [item for iterator in iterators for item in vars(iterator).values() if type(item) is event]:
+        with suppress(AttributeError, ValueError):
+            if not (lock := found._cond._lock)._semlock._is_mine():
+                lock.acquire(timeout=_LOCKED_SECONDS)
+                lock.release()
+                lock._semlock._after_fork()  # It has counted that release as one of our own.
 
 
 def _ctrl_c() -> None:

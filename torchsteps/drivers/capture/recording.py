@@ -128,8 +128,9 @@ def _alike(a: Any, b: Any, tolerance: float) -> bool:
     pairs = [(x.detach(), y.detach()) for x, y in zip(*found, strict=True) if not same_bits(x, y)]
     if not pairs or not tolerance or not all(x.is_floating_point() or x.is_complex() for x, _ in pairs):
         return not pairs
-    largest = max(float(y.abs().max()) for y in found[1] if y.numel() and (y.is_floating_point() or y.is_complex()))
-    return not any(float((x - y).abs().max()) > tolerance * largest for x, y in pairs)
+    numbers = (y for y in found[1] if y.numel() and (y.is_floating_point() or y.is_complex()))
+    largest = max(float(y.abs().nan_to_num(0, 0, 0).max()) for y in numbers)
+    return all(bool(torch.isclose(x, y, 0, tolerance * largest, equal_nan=True).all()) for x, y in pairs)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
