@@ -11,6 +11,7 @@ import torch
 collect_ignore = [] if "TORCHSTEPS_DEVICE" in os.environ else ["tests/devices/on_device"]
 torch.set_num_threads(1)
 os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="true",
     MLFLOW_DISABLE_TELEMETRY="true",
     MPLBACKEND="Agg",

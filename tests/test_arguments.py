@@ -219,6 +219,7 @@ def test_false_in_quotes_is_refused_by_methods():
     calls = {
         ts.Pipeline.run: kit.train().run,
         ts.Pipeline.check: kit.train().check,
+        ts.Pipeline.seek: lambda **flag: (kit.train() | ts.Epoch(1) | ts.Checkpoint("none")).seek(0, **flag),
         ts.Context.stop: ts.Context().stop,
         ts.Report.plot: ts.Report().plot,
         ts.EMA.train: ts.EMA(kit.model).train,

@@ -41,6 +41,10 @@ def on_loss(kit, piece):
     return kit.train() | {"value": ts.Select(0) | piece, "loss": ts.Select(0) | ts.Mean()} | ts.Epoch(2)
 
 
+def as_a_count(kit, piece):
+    return kit.train() | {"has rate": piece | ts.pipe(bool), "loss": ts.Select(0) | ts.Mean()} | ts.Epoch(2)
+
+
 def on_output(kit, piece):
     return kit.train() | piece | ts.Epoch(2)
 
@@ -78,6 +82,8 @@ PIECES = {
     "Monitor": (lambda kit: ts.Monitor(), on_records),
     "Optimize": (lambda kit: ts.Optimize(kit.optimizer, accumulate=4, scheduler=cosine), updater),
     "Pipeline": (lambda kit: ts.Branches({"x": ts.Select(1, 2) | MulticlassAccuracy(3)}), on_output),
+    "Rate": (lambda kit: ts.Rate(every=4), as_a_count),
+    "Recover": (lambda kit: ts.Recover(spike=10), on_records),
     "Schedule": (lambda kit: ts.Schedule(StepLR(kit.optimizer, 1)), on_records),
     "Search": (lambda kit: ts.Search(ts.SPSA(kit.model.parameters(), seed=0)), updater),
     "Select": (lambda kit: ts.Select(0), on_loss),

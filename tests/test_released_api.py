@@ -50,6 +50,7 @@ def compare(old, new):
     [
         pytest.param(lambda a, b=1, *, c=2: None, True, id="the same"),
         pytest.param(lambda a, b=1, d=0, *, c=2, e=0: None, True, id="new ones with defaults at the end"),
+        pytest.param(lambda a=0, b=1, *, c=2: None, True, id="a default where there was none"),
         pytest.param(lambda a, *, c=2: None, False, id="removed"),
         pytest.param(lambda a, b=1: None, False, id="removed keyword"),
         pytest.param(lambda x, b=1, *, c=2: None, False, id="renamed"),

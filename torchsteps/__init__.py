@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     from .ops.early_stop import EarlyStop
     from .ops.ema import EMA
     from .ops.log import Log
+    from .ops.rate import Rate
     from .ops.schedule import Schedule
     from .ops.select import Select
     from .ops.stops import StopOnNaN, TimeLimit
     from .ops.totals import Mean, Sum
     from .pipes.branches import Branches
     from .pipes.pipeline import Pipeline, pipe
+    from .recovery.recover import Recover
     from .trainer.config import TrainConfig
     from .trainer.find_lr import find_lr
     from .trainer.handler import ConfigHandler
@@ -77,7 +79,9 @@ __all__ = [
     "Piece",
     "PipeError",
     "Pipeline",
+    "Rate",
     "Record",
+    "Recover",
     "Report",
     "Schedule",
     "Search",
@@ -125,12 +129,14 @@ _HOMES = {
     ".ops.early_stop": "EarlyStop",
     ".ops.ema": "EMA",
     ".ops.log": "Log",
+    ".ops.rate": "Rate",
     ".ops.schedule": "Schedule",
     ".ops.select": "Select",
     ".ops.stops": "StopOnNaN TimeLimit",
     ".ops.totals": "Mean Sum",
     ".pipes.branches": "Branches",
     ".pipes.pipeline": "Pipeline pipe",
+    ".recovery.recover": "Recover",
     ".trainer.config": "TrainConfig",
     ".trainer.find_lr": "find_lr",
     ".trainer.handler": "ConfigHandler",

@@ -5,6 +5,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from .base.errors import CheckpointError
+from .shell import compare, show
+from .shell.printing import as_json
+from .shell.runs import Run
 from .verify.command import LEAST_STEPS, verify
 
 
@@ -14,9 +18,21 @@ def _steps(text: str) -> int:
     return int(text)
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchsteps")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    one = commands.add_parser("show", help="print a run's state, values, checkpoints and origin")
+    one.add_argument("folder", help="the folder or URL that a run's Checkpoint has written to")
+
+    several = commands.add_parser("compare", help="print a table of runs, with the settings that differ")
+    several.add_argument("folders", nargs="+", metavar="folder", help="the folders or URLs of the runs")
+    several.add_argument("--value", action="append", default=[], metavar="NAME", help="only this one; may be repeated")
+    several.add_argument("--plot", metavar="FILE", help="also draw the curves into this file, such as runs.png")
+    for command in (one, several):
+        command.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+    command = commands.add_parser(
         "verify",
         help="find out whether a script resumes exactly",
         description="Runs a script for a few steps in fresh processes: twice unbroken, and then stopped and resumed "
@@ -26,9 +42,31 @@ def main(words: Sequence[str] | None = None) -> int:
     command.add_argument("--steps", type=_steps, default=36, help="optimizer steps in each run (default: %(default)s)")
     command.add_argument("script", help="a Python file that calls run(), or trains with a Trainer")
     command.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows the script is its own")
-    given = parser.parse_args(words)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
-    return verify(given.script, given.arguments, given.steps)
+    return parser
+
+
+def _look(given: argparse.Namespace) -> str:
+    if given.command == "show":
+        found = show.facts(Run(given.folder))
+        return as_json(found) if given.json else show.text(found)
+    runs = list(map(Run, given.folders))
+    found = compare.facts(runs, given.value)
+    if given.plot:
+        compare.plot(runs, found["values"], given.plot)
+    return as_json(found) if given.json else compare.text(found)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(words)
+    if given.command == "verify":
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
+        return verify(given.script, given.arguments, given.steps)
+    try:
+        print(_look(given))
+    except (CheckpointError, ImportError, OSError, ValueError) as error:
+        print(f"torchsteps {given.command}: {error}", file=sys.stderr)
+        return 2
+    return 0
 
 
 if __name__ == "__main__":

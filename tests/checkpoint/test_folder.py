@@ -115,8 +115,9 @@ def test_a_run_that_trains_nothing_saves_and_prunes_nothing(tmp_path):
     before = contents(tmp_path)
     with pytest.warns(UserWarning, match="already finished"):
         train(tmp_path, 4, keep=1)
-    train(tmp_path, 9, StopAt(0), keep=1)
     assert contents(tmp_path) == before
+    train(tmp_path, 9, StopAt(0), keep=1)
+    assert [path.name for path, content in contents(tmp_path).items() ^ before.items()] == ["starts.json"] * 2
 
 
 def test_a_folder_without_its_checkpoints_starts_a_new_run_and_keeps_the_logs(tmp_path):
@@ -138,12 +139,9 @@ def test_one_checkpoint_is_refused_as_the_folder(tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/run", Path("hdfs://name/run"), "file:///runs/a"])
-def test_a_url_is_refused_as_the_folder(url, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ts.PipeError, match="URL"):
-        train(url, 1)
-    assert not os.listdir()
+def test_a_url_that_has_been_through_a_path_is_refused():
+    with pytest.raises(ts.PipeError, match="URL that has lost a slash"):
+        ts.Checkpoint(Path("memory://name/run"))
 
 
 def second_run(folder):

@@ -24,8 +24,9 @@ FOREIGN = re.compile(
 )
 # What was added since. The first release passes over these keys.
 ADDED = re.compile(
-    r"manifest\.json\['(seed|schedules|data_samples)'\]|\.pt\['(attributes|forms|gradients)'\]|\['prints'\]"
+    r"manifest\.json\['(seed|schedules|data_samples|finished)'\]|\.pt\['(attributes|forms|gradients)'\]|\['prints'\]"
     r"|\['opening'\]\['attributes'\]|config\.json\['(checkpoint_also|checkpoint_ignore|reread|set_epoch)'\]"
+    r"|starts\.json"
 )
 
 

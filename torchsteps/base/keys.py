@@ -25,7 +25,7 @@ class File:
     CHECKPOINT, CHECKPOINT_PATTERN = "checkpoint-{:06d}-step-{}", r"checkpoint-(\d+)-step-\d+"
     MANIFEST, STATE, RANK, HISTORY, SHARDS = "manifest.json", "state.pt", "rank-{}.pt", "history", "shards"
     CSV, JSONL, TENSORBOARD = "metrics.csv", "metrics.jsonl", "tensorboard"
-    JOURNAL = "history/journal.f64"
+    JOURNAL, STARTS, UNANNOUNCED = "history/journal.f64", "starts.json", ".on-save"
     IF_TAKEN = "torchsteps-{}"  # the name of RUN or CONFIG, if the user has a file of that name
 
 
@@ -34,6 +34,8 @@ class Manifest:
     STOP_REASON, FINITE, BEST, IS_BEST, STAGES = "stop_reason", "finite", "best", "is_best", "stages"
     MODULES, EXPERIMENT, SETTINGS, FILES, SHA256 = "modules", "experiment", "settings", "files", "sha256"
     SCHEDULES, SEED, DATA_SAMPLES, NEW_DATA, BEST_SINCE = "schedules", "seed", "data_samples", "new_data", "best_since"
+    FROZEN, MILESTONE, PARENT, ADDED_STAGES, TURN = "frozen", "milestone", "parent", "added_stages", "turn"
+    FINISHED = "finished"
 
 
 class State:
@@ -69,7 +71,7 @@ class Setting:
 
     CLASS, TENSORS, LAZY, BATCHES, BATCH_SIZE = "class", "tensors", "lazy", "batches", "batch size"
     ACCUMULATE, LENGTH_IN_BATCHES, LENGTH_IN_SAMPLES = "accumulate", "data length in batches", "data length in samples"
-    RATES = "rates"
+    RATES, LIMIT = "rates", "limit"
 
 
 class Layout:
@@ -89,6 +91,7 @@ class Stage:
     EPOCH, BEFORE_FIRST_EPOCH, NESTED = "epoch", "first", "aside"
     NAMED, VALUE, NOTHING = "named", "value", "nothing"
     LOST = "{}\n\0lost"  # beside a result: the names of its values that could not be saved
+    LAST, GENERATORS, RESULT = "last", "generators", "result"  # what runs once more at the end
 
 
 # State is named after the class of its piece and the attribute that holds it. Public classes and attributes never
@@ -107,6 +110,12 @@ ATTRIBUTE_STATE = Fields("pack", "pieces")
 DEVICES = Fields("home", "places")
 SCHEDULE = Fields("total", "position", "steps", "sums", "settings")
 
+STARTS = Fields(Manifest.FORMAT, "starts")
+START = Fields("run_id", "time", "step", "length", "command", "git", "versions", "device", "ranks", "config")
+LENGTH = Fields("epochs", "steps")
+GIT = Fields("commit", "dirty")
+PARENT = Fields("folder", "checkpoint", Manifest.RUN_ID, Manifest.STEP, "changes")
+
 UNSAVED = "unsaved"  # in File.RUN, until the run has its first checkpoint
 BEST = Fields("name", "mode", "value")
 MODULE_ENTRY = Fields("file", "same_as", "in_state")
@@ -114,6 +123,10 @@ FILE_ENTRY = Fields("bytes", "sha256")
 
 RUN_HISTORY, RUN_STAGES, RUN_RANDOM, BLOCKS = "history", "done", "random", "blocks"
 RUN = Fields("run_id", "seed", "epoch", "step", "step_at_epoch", "opened", "ended", RUN_HISTORY, RUN_STAGES, RUN_RANDOM)
+RUN_CLOSED, RUN_RECOVERY = "closed", "recovery"
+RECOVERY = Fields("actions", "gaps", "tries", "furthest")
+ACTION = Fields("step", "stage", "batches", "action", "cause")
+GUARD = Fields("losses", "rows", "turns", "statistics")
 GENERATORS = Fields("own", "shared", "ranks")
 HISTORY = Fields("records", "types", "others", "tails", BLOCKS)
 LOSS_COLUMN, COLUMNS, COLUMN_TYPES = "losses", ("values", "steps", "epochs", "records"), ("bool", "int", "float")
@@ -138,6 +151,7 @@ ASK_TELL = Fields("start", "told", "task", "level", "mark", "budget")
 
 WEIGHTED_SUM = Fields("sum", "weight", "values", "weights")
 TOTAL = Fields("tallies", "turns")
+SECONDS = "seconds"
 METRIC, METRIC_UPDATED = Fields("held"), "updated"
 TORCHMETRIC = Fields("updates", "state")
 EARLY_STOP = Fields("best", "waited", "best_weights", "last_weights")

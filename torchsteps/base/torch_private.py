@@ -410,12 +410,16 @@ lists: Any = _either(
     lambda: SimpleNamespace(
         **{
             name: getattr(torch, "_foreach_" + name)
-            for name in ["add", "add_", "mul_", "div_", "lerp_", "sqrt", "addcmul_", "addcdiv_"]
+            for name in ["add", "add_", "mul_", "div_", "lerp_", "sqrt", "addcmul_", "addcdiv_", "copy_"]
         },
         adam=(torch._fused_adam_, torch._fused_adamw_),
     ),
     None,
 )
+
+
+# It sets its second argument to 1 if a tensor of the list is not finite. Given 1 as its third, it changes none.
+find_non_finite: Any = _either(lambda: torch._amp_foreach_non_finite_check_and_unscale_, None)
 
 
 def clears_gradients(optimizer: Optimizer) -> bool:

@@ -17,7 +17,7 @@ from ..core.results.values import join
 from ..drivers.iteration.iteration import Iteration, position_of
 from ..storage.devices import Devices
 from .incidental import Incidentals
-from .putting import DataMemory, Plan
+from .putting import DataMemory, Plan, undo_all_but
 from .tracker import Found, Loss, Names, Tracker, shown
 
 _SHOWN = 20
@@ -68,6 +68,7 @@ class Keeper:
         self._also, self._ignore = also, ignore
         self._incidentals = Incidentals()
         self._changed: set[str] = set()
+        self._changed_before: set[str] = set()  # the tracker has not seen what those were at first
         self._warned: set[str] = set()
         self._tracker: Tracker | None = None
         self._early: Found | None = None
@@ -86,6 +87,7 @@ class Keeper:
         if self._tracker is None or not run.state.failed_mid_batch:
             data = {name: iteration.data for name, iteration in iterations.items()}
             self._tracker = Tracker(run.root, data, self._also, self._ignore, self._changed)
+            self._changed_before = set(self._changed)
         else:
             self._tracker.forget_variables()
         cleanup.callback(self._end)
@@ -149,9 +151,13 @@ class Keeper:
         }
         return plan
 
-    def put(self, plan: Plan, held: Iterable[str], source: str) -> None:
+    def put(self, plan: Plan, held: Iterable[str], source: str, goes_back: bool) -> None:
         """Apply a plan. ``held`` names the modules and objects that the checkpoint holds."""
-        since = self.tracker.find(self.tracker.names()).names - plan.names if running.run.state.failed_mid_batch else ()
+        if goes_back:
+            since = undo_all_but(plan.names, self.tracker) | (self._changed_before - plan.names)
+        else:
+            is_ahead = running.run.state.failed_mid_batch
+            since = self.tracker.find(self.tracker.names()).names - plan.names if is_ahead else set()
         plan.apply()
         self.tracker.note_loaded(plan.names)
         self._incidentals.note_loaded(held)

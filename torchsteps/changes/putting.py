@@ -151,6 +151,20 @@ class DataMemory:
                         _undo(change)
 
 
+def undo_all_but(kept: set[str], tracker: Tracker) -> set[str]:
+    """Put back what the run has changed. Returns the names of that whose first contents are not known."""
+    names, left = tracker.names(), set()
+    for change in tracker.find(names).changes:
+        name = str(names.of(change.item.owner, change.item.path_of(change.key))) + "[...]" * (change.key is WHOLE)
+        if name in kept or change.what == Packed.OPTIONAL:
+            continue
+        if isinstance(change.item, Contents) and change.item.put_back is None:
+            left.add(name)
+        else:
+            _undo(change)
+    return left
+
+
 def _undo(change: Change) -> None:
     item, what, key, _ = change
     if isinstance(item, Contents):

@@ -66,7 +66,7 @@ class Best:
                 forget()
         if stale and run.ranks.rank == 0:
             warn(
-                f"The data that gives {' and '.join(map(repr, stale))} is not that of {saved.path}, so the best value "
+                f"The data that gives {' and '.join(map(repr, stale))} is not that of {saved.place}, so the best value "
                 "starts again. The checkpoint that was best on the old data is kept."
             )
 

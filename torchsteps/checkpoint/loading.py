@@ -19,7 +19,7 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
     """Put a run's saved weights into a module, and return it. If they do not fit, it stays as it was.
 
     Args:
-        folder: The folder of a run, or one checkpoint in it.
+        folder: The folder or URL of a run, or of one checkpoint in it.
         module: A module, or a tuple or dict of them laid out as it was for ``Iteration``. Leave out what you do not
             need: a key of the dict, or None in the tuple.
         best: Take the best checkpoint, and not the newest.
@@ -41,25 +41,28 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
     for path in [found.name() for found, _ in find_members(module) if not found.is_near]:
         if path in targets and targets[path].state_dict() and not any(path in layout for layout in stages.values()):
             del targets[path]  # An early release did not look that far.
-            warn(f"{saved.path} holds no weights for {path}, which stays as it is.")
+            warn(f"{saved.place} holds no weights for {path}, which stays as it is.")
     if stage is not None and stage not in stages:
-        raise CheckpointError(f"{saved.path} has no stage {stage!r}. {did_you_mean(stage, stages)}")
+        raise CheckpointError(f"{saved.place} has no stage {stage!r}. {did_you_mean(stage, stages)}")
     shards = weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
     in_state = any(keys.MODULE_ENTRY.unpack(entry)[-1] for entry in saved.manifest[Manifest.MODULES].values())
     rest = saved.read(shard=shards)[State.MODULES] if in_state else {}
-    faults: list[str] = []
+    faults, other_base = list[str](), list[str]()
     for layout in [stages[stage]] if stage is not None else stages.values():
         fitting = []
         for names in _candidates(targets, layout):
-            states = {path: weights.read(saved, name, rest) for path, name in names.items()}
+            bases = {path: weights.of_the_base(saved, name, targets[path]) for path, name in names.items()}
+            states = {path: bases[path][0] | weights.read(saved, name, rest) for path, name in names.items()}
             found = [
                 f"{names[path]}: {m}" for path, state in states.items() for m in weights.misfits(targets[path], state)
             ]
-            fitting += [] if found else [states]
+            other = [line for _, lines in bases.values() for line in lines]
+            other_base = other_base or ([] if found else other)
+            fitting += [] if found or other else [states]
             faults = faults or found
         if len(fitting) > 1:
             raise CheckpointError(
-                f"Several modules in {saved.path} fit this one. Say which, by passing a tuple or dict laid out as it "
+                f"Several modules in {saved.place} fit this one. Say which, by passing a tuple or dict laid out as it "
                 f"was for Iteration, whose parts are {list(layout)}."
             )
         if fitting:
@@ -67,11 +70,13 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
             for path, state in fitting[0].items():
                 weights.put(targets[path], state)
             return module
+    if other_base:
+        raise weights.other_base(saved, other_base)
     if not faults:
         layouts = "; ".join(f"stage {name!r} has {_parts(layout)}" for name, layout in stages.items())
         faults = [f"it has {_parts(targets)}, and {layouts}"]
     lines = "".join(f"\n  - {fault}" for fault in faults[:12]) + "\n  - and more" * (len(faults) > 12)
-    raise CheckpointError(f"The weights in {saved.path} do not fit this module. Build it as it was trained:{lines}")
+    raise CheckpointError(f"The weights in {saved.place} do not fit this module. Build it as it was trained:{lines}")
 
 
 def _candidates(targets: dict[str, nn.Module], layout: dict[str, str]) -> list[dict[str, str]]:

@@ -14,7 +14,6 @@ from ..base import keys
 from ..base.keys import Manifest, State, Tag
 from ..base.modules import is_optimizer, members, parameters_of, plain_namer
 from ..base.tensors import is_sharded, local
-from ..changes.keeper import Keeper
 from ..changes.tracker import Loss
 from ..core.context.context import running
 from ..core.context.place import Level
@@ -25,6 +24,7 @@ from ..core.piece.updater import Updater, trained_by
 from ..storage import devices, plain, safetensors
 from ..storage.journal import Journal
 from . import experiment, forms
+from .memory import Memory
 
 _MOST_VALUES = 4096  # A longer history goes to the journal, as saving all of it each time would slow the run down.
 
@@ -128,9 +128,8 @@ def _gradients(inventory: Inventory) -> dict[str, dict[int, Tensor]]:
     return {name: gradients for name, gradients in found.items() if gradients}
 
 
-def take(
-    keeper: Keeper, stager: Stager, first_switches: dict[str, bool], first_forms: forms.Forms, journal: Journal
-) -> Snapshot:
+def take(memory: Memory, stager: Stager, journal: Journal) -> Snapshot:
+    keeper, first_switches, first_forms = memory.keeper, memory.switches, memory.forms
     root, inventory = running.run.root, keeper.tracker.inventory()
     snapshot, first = Snapshot(), running.run.ranks.rank == 0
     attributes, left_out, snapshot.losses = keeper.take(inventory)
@@ -174,7 +173,9 @@ def take(
             stager.forget()
         with running.run.evaluation_weights():
             objects = {name: item.state_dict() for name, item in inventory.objects.items()}
-            shared = {State.OBJECTS: plain.encode(objects, "The state", stage), **_weights(inventory, snapshot, stage)}
+            frozen = memory.frozen.unchanged(inventory) if memory.frozen and first else None
+            shared = {State.OBJECTS: plain.encode(objects, "The state", stage)}
+            shared |= _weights(inventory, snapshot, stage, frozen)
     finally:
         stager.done()
     if first:
@@ -197,24 +198,36 @@ def take(
         snapshot.state[State.DEVICES] = keys.DEVICES.pack(str(home), places)
     has_outside = any(inventory.name_of(x) not in (None, *left_out) for x in keeper.tracker.baseline.outside.values())
     has_new_state = any(declared(piece, "needs_format_2", bool)() for piece in inventory.pieces.values())
+    has_new_state |= bool(memory.frozen or running.run.stops.steps or state.closed_at or state.recovery.actions)
     snapshot.needs_format_2 = bool(has_outside or has_new_state or gradients or any(added.values()) or snapshot.journal)
     return snapshot
 
 
-def _weights(inventory: Inventory, snapshot: Snapshot, stage: Any) -> dict[str, Any]:
-    """Sort the modules' state into safetensors files, and return what those cannot hold."""
+def _weights(inventory: Inventory, snapshot: Snapshot, stage: Any, frozen: dict[int, str] | None) -> dict[str, Any]:
+    """Sort the modules' state into safetensors files, and return what those cannot hold.
+
+    With ``frozen`` a file is no whole ``state_dict`` anyway, so tied weights are in it once.
+    """
     rest: dict[str, dict[str, Any]] = {}
     listed = snapshot.manifest[Manifest.MODULES] = {}
     earlier: dict[str, dict[int, str]] = {}
     for name, module in inventory.modules.items():
         rename = plain_namer(module)
         state = {rename(k): v for k, v in module.state_dict(keep_vars=True).items() if not is_lazy(v)}
+        if frozen and (digests := {key: frozen[id(value)] for key, value in state.items() if id(value) in frozen}):
+            snapshot.manifest.setdefault(Manifest.FROZEN, {})[name] = digests
+            state = {key: value for key, value in state.items() if key not in digests}
         ids = {id(value): key for key, value in state.items() if isinstance(value, Tensor)}
         # A part of an earlier module, or a wrapper around one, is not stored again.
         related = [
             (other, keys) for other, keys in earlier.items() if keys.keys() <= ids.keys() or ids.keys() <= keys.keys()
         ]
         same_as = {key: [o, keys[id(v)]] for key, v in state.items() for o, keys in reversed(related) if id(v) in keys}
+        if frozen is not None:
+            firsts = {id(value): key for key, value in reversed(state.items()) if isinstance(value, Tensor)}
+            same_as = {
+                key: [name, firsts[id(x)]] for key, x in state.items() if firsts.get(id(x), key) != key
+            } | same_as
         earlier[name], rest[name] = ids, {}
         held: dict[str, Tensor] = {}
         for key, value in state.items():
@@ -253,6 +266,7 @@ def _summary(inventory: Inventory) -> dict[str, Any]:
         Manifest.STEP: state.step,
         Manifest.METRICS: {name: value if math.isfinite(value) else str(value) for name, value in last.items()},
         Manifest.STOP_REASON: running.run.stops.reason,
+        Manifest.FINISHED: running.run.stops.finished,
         Manifest.RANKS: running.run.ranks.size,
         Manifest.STAGES: stages,
         Manifest.SETTINGS: experiment.settings(inventory),

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..base import keys, torch_private
+from ..base.errors import CheckpointError
 from ..base.keys import File, Manifest
 from ..base.modules import plain_namer
-from ..base.tensors import is_sharded
+from ..base.tensors import is_dense, is_sharded
 from ..core.piece import attached_state
 from ..storage import safetensors, store
+from . import frozen
+from .experiment import in_words
 
 
 class Shards:
@@ -46,8 +49,29 @@ def read(saved: store.Saved, name: str, rest: dict[str, dict[str, Any]]) -> dict
     """The state of one module. ``rest`` is what the checkpoint's state file holds of all modules."""
     file, same_as, _ = keys.MODULE_ENTRY.unpack(saved.manifest[Manifest.MODULES][name])
     weights = {**(safetensors.read(saved.path / file) if file else {}), **rest.get(name, {})}
-    others = {other: read(saved, other, rest) for other in {other for other, _ in same_as.values()}}
+    others = {x: weights if x == name else read(saved, x, rest) for x in {other for other, _ in same_as.values()}}
     return weights | {key: others[other][there] for key, (other, there) in same_as.items()}
+
+
+def of_the_base(saved: store.Saved, name: str, module: nn.Module) -> tuple[dict[str, Tensor], list[str]]:
+    """The module's own tensors for those that the checkpoint has left out, and a line for each that is another."""
+    if not (digests := saved.manifest.get(Manifest.FROZEN, {}).get(name)):
+        return {}, []
+    rename = plain_namer(module)
+    state = {rename(key): value for key, value in module.state_dict(keep_vars=True).items()}
+    own = {
+        key: state[key].detach() for key in digests if isinstance(state.get(key), Tensor) and not is_lazy(state[key])
+    }
+    same = {key for key, x in own.items() if is_dense(x) and not is_sharded(x) and frozen.digest(x) == digests[key]}
+    return own, [f"{name}: {key} {'differs' if key in own else 'is missing'}" for key in digests if key not in same]
+
+
+def other_base(saved: store.Saved, lines: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{saved.place} was saved with frozen=False, and so lacks the weights that its run never changed. This is "
+        f"another base model than that run had:{in_words(lines)}\nBuild it from the same weights, in the same dtype; "
+        "if it is made at random, with the same seed."
+    )
 
 
 def like(value: Any, target: Any) -> Any:

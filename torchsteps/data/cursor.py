@@ -31,8 +31,9 @@ class Options(NamedTuple):
 
     seeded: bool
     sharded: bool | None
-    reread: bool | None
+    reread: bool | str | None
     set_epoch: bool
+    limit: int | None = None
 
 
 class Attributes(Protocol):
@@ -108,6 +109,7 @@ class DataCursor:
         if batches is not None:
             drops = getattr(getattr(self._source, "batch_sampler", None) or self._source, "drop_last", False)
             batches = max(0, batches - without + (0 if drops else size - 1)) // size
+            batches = min(batches, self._turns_allowed(size, without)) if self.options.limit else batches
         lengths, wholes = zip(*ranks.gather((batches, whole)), strict=True)
         if stage and size > 1 and len(set(wholes)) > 1 and ranks.rank == 0:
             warn(
@@ -115,6 +117,9 @@ class DataCursor:
                 "are never seen. If each rank has its own data, pass sharded=True to Iteration."
             )
         return [] if None in lengths else list(lengths)
+
+    def _turns_allowed(self, sharers: int, without: int) -> int:
+        return max(0, (self.options.limit or 0) - without // sharers)
 
     def open(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> Exception | None:
         """Begin a cycle, or get back into the one that was under way.
@@ -129,7 +134,7 @@ class DataCursor:
         if self._seed is None:
             self._seed = ranks.first(randomness.derive(torch.initial_seed(), loop.stage))
         resumes = self._opening is not None and not self.yielded_nothing
-        if resumes and self._touched and inspection.reads_once(self.data):
+        if resumes and self._touched and inspection.reads_once(self.data) and self.options.reread != "never":
             raise CheckpointError(
                 f"Stage {loop.stage!r} cannot go back in its data: a {type(self.data).__name__} can be read only "
                 "once. Hand Iteration the function that makes it, or build the pipe anew."
@@ -248,21 +253,24 @@ class DataCursor:
             if self._opening:
                 self._opening[keys.DATA] = parts.own_state(self._source)
         if self.options.set_epoch:
-            parts.tell_epoch(self._source, self.cycle)
+            parts.tell_epoch(self._source, 0 if self.options.limit else self.cycle)
 
     def _read(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> None:
         source, sharing = self._source, self.sharing(ranks)
         self._stride = sharing.size
-        start, replay = self._before, self.taken
+        start, replay, passed = self._before, self.taken, 0
         keeper = self._keeper(source)
-        if keeper is not None and (start or replay) and keys.DATA_POSITION in self._to_load:
+        is_endless = self.options.reread == "never"
+        if is_endless:
+            start, replay, passed = 0, 0, start + replay * sharing.size
+        elif keeper is not None and (start or replay) and keys.DATA_POSITION in self._to_load:
             self._loaded_stream = inspection.hugging_face_stream(source)
             keeper.load_state_dict(self._to_load.pop(keys.DATA_POSITION))
             start = replay = 0
         elif can_skip(source, self.seeded):
             start, replay = start + replay * sharing.size, 0
-        cycle = self._seed, self.cycle, None if sharing is ranks else ranks.rank
-        seed = (lambda number: randomness.derive(*cycle, number)) if self.seeded else None
+        cycle = self._seed, 0 if self.options.limit else self.cycle, None if sharing is ranks else ranks.rank
+        seed = (lambda number: randomness.derive(*cycle, number + passed * (number >= 0))) if self.seeded else None
         iterator = self._reader.read(source, Request(start, sharing, seed, self.cycle == 0))
         try:
             for number in range(replay):
@@ -282,13 +290,17 @@ class DataCursor:
         skips = can_skip(source, self.seeded) or (
             inspection.is_indexed_loader(source) and inspection.has_steady_sampler(source)
         )
-        if watched and keeper is None and sharing.size == 1 and not skips:
+        if is_endless and passed:
+            iterator = self._prints.expect_new(iterator, loop.stage)
+        if watched and keeper is None and sharing.size == 1 and not skips and not is_endless:
             iterator = self._draws.watch(iterator, self.taken, loop.stage)
         # On ranks, a loader without workers draws between the step's own draws, which are not kept.
         repeats = sharing.size == 1 or self.has_workers or not inspection.is_indexed_loader(source)
         repeats &= self.has_workers or not skips
         if watched and keeper is None and repeats and not can_skip(source, self.seeded):
             iterator = self._prints.watch(iterator, self.taken)
+        if self.options.limit:
+            iterator = itertools.islice(iterator, max(0, self._turns_allowed(sharing.size, self._before) - self.taken))
         self.iterator = iterator
         if self.has_workers:
             # The cycle collector would close the workers' pipes before the iterator that must shut them down.

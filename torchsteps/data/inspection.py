@@ -13,12 +13,11 @@ from ..base.errors import PipeError
 from ..base.tensors import is_dense, map_leaves, spread
 from .batches import Batches, is_plain_tensor_dataset, sample_count, tensors_of
 
+_SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler, torch_data.WeightedRandomSampler
 # These draw from the global generator at most once, before the first batch.
 _STEADY_SAMPLERS = (
     torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
+    *_SHUFFLING,
     DistributedSampler,
     list,
     tuple,
@@ -95,6 +94,14 @@ def has_steady_sampler(loader: DataLoader[Any]) -> bool:
     return type(sampler) in _STEADY_SAMPLERS
 
 
+def shuffles(source: Any) -> bool:
+    """Whether each pass is known to have another order."""
+    sampler = index_sampler(source) if is_indexed_loader(source) else None
+    while type(sampler) is torch_data.BatchSampler:
+        sampler = sampler.sampler
+    return type(sampler) in _SHUFFLING or (isinstance(source, Batches) and source.shuffle)
+
+
 def loads_without_chance(loader: DataLoader[Any]) -> bool:
     """Whether loading a batch is known to draw no random number."""
     dataset = loader.dataset
@@ -118,7 +125,7 @@ def has_persistent_workers(source: Any) -> bool:
     return bool(workers_of(source) and source.persistent_workers)
 
 
-def position_keeper(source: Any, reread: bool | None = False) -> Any:
+def position_keeper(source: Any, reread: Any = False) -> Any:
     """The loader, or its iterable dataset, if it saves its own position and we are to use that."""
     if reread or (reread is None and hugging_face_stream(source) is not None):
         return None
@@ -178,7 +185,7 @@ def why_empty(data: Any, source: Any, cycle: int) -> str:
     return f"the {type(source).__name__} is empty or already used up. Check its length, and how it was made."
 
 
-def why_inexact(source: Any, seeded: bool, reread: bool | None) -> str | None:
+def why_inexact(source: Any, seeded: bool, reread: Any) -> str | None:
     """Why a resume in this data may not give the unbroken run's batches, and the cure."""
     stream = hugging_face_stream(source)
     if stream is not None and position_keeper(source, reread) is not None and has_shuffle_buffer(stream):
@@ -187,6 +194,8 @@ def why_inexact(source: Any, seeded: bool, reread: bool | None) -> str | None:
         )
     if not workers_of(source):
         return None
+    if reread == "never":
+        return 'with reread="never" its workers start with new random numbers. Use num_workers=0.'
     if not getattr(source, "in_order", True):
         return "its DataLoader has in_order=False, so the order of batches is down to chance. Use in_order=True."
     if (seeded and is_indexed_loader(source)) or loads_without_chance(source):

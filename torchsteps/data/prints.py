@@ -1,5 +1,6 @@
 """Noticing that batches which are read again are not the ones that the run had."""
 
+import itertools
 import numbers
 import zlib
 from collections.abc import Iterator
@@ -43,6 +44,19 @@ class Prints:
                 "If only the batches that were done differ, as when the run changes a sampler, all is well: "
                 "`python -m torchsteps verify` can tell."
             )
+
+    def expect_new(self, iterator: Iterator[Any], stage: str) -> Iterator[Any]:
+        """``iterator``, which was started again, and is not to begin as it did the first time."""
+        first, second = (_digest(self._prints.get(number, -1)) for number in (0, 1))
+        for batch in itertools.islice(iterator, 1):
+            if first != second and _digest(_sample(batch)) == first:
+                warn(
+                    f'Stage {stage!r} has reread="never", and after this resume its data has given its first batch '
+                    "again, so the run repeats what it has seen. Let the stream draw from the global generators, or "
+                    'from one that is made outside it; or leave reread="never" out.'
+                )
+            yield batch
+        yield from iterator
 
     def state_dict(self) -> dict[int, int]:
         self._prints = {number: _digest(sample) for number, sample in self._prints.items()}

@@ -20,6 +20,7 @@ from .console import Console
 
 _BAR_SECONDS = 0.2
 _PLAIN_SECONDS = 30.0
+_MOST_LINES = 100  # of values from mid-pass, in a run by steps
 
 
 class Display(Op):
@@ -38,6 +39,7 @@ class Display(Op):
 
     def before_batches(self) -> None:
         if self._screen is not None and any(loop.device.type != "cpu" for loop in running.run.loops):
+            running.run.watchers = [watcher for watcher in running.run.watchers if watcher != self._screen.fetch]
             running.run.watchers.append(self._screen.fetch)
 
     def forward(self, record: Record) -> None:
@@ -55,11 +57,14 @@ class _Screen:
         self._live = self._console.live
         self._lines: SimpleQueue[Any] = SimpleQueue()
         self._latest: dict[str, Any] = {}  # values from mid-pass
-        self._coming = Arrivals[Any]()  # such values by name, and losses by their loop
+        self._unprinted: dict[str, Any] = {}  # those that no line has shown
+        self._printed_at = run.state.step
+        self._coming = Arrivals[Any]()  # such values by name, losses by their loop, and steps that are due a line
         self._losses: dict[Any, float] = {}
         self._wants_loss = True
         self._epoch_started = self._plain_at = time.monotonic()
         self._mark: tuple[Any, float, int] = None, 0.0, 0  # a pass, and the time and count when it was first seen
+        self._first = None, time.monotonic(), run.state.step
         if run.state.resumed_from and not run.stops.finished:
             self._lines.put(f"resuming from {_short(run.state.resumed_from)}")
         self._thread = threading.Thread(target=self._draw, name="torchsteps-display", daemon=True)
@@ -74,18 +79,22 @@ class _Screen:
             now = time.monotonic()
             seconds, self._epoch_started, self._plain_at = now - self._epoch_started, now, now
             self._receive(wait=True)
-            scalars, self._latest = _on_host(scalars) or self._latest, {}
+            scalars = _on_host(scalars) or self._latest
+            scalars = {**self._unprinted, **scalars} if run.stops.steps else scalars
+            self._latest, self._unprinted = {}, {}
             head = self._epoch() if self._counts_epochs() else ""
             self._lines.put((head, scalars, f"({format_seconds(seconds)})"))
         elif record.step == 0 and not any(loop.batches_begun for loop in run.loops if loop.trains):
             self._lines.put(("at the start", _on_host(scalars), ""))
         elif any(name == prefix or name.startswith(f"{prefix}/") for name in scalars for prefix in nested):
-            self._lines.put((f"step {record.step}", _on_host(scalars), ""))
-        elif self._coming or any(map(is_remote, scalars.values())):
+            self._lines.put((self._step(record.step), _on_host(scalars), ""))
+        else:
             for name, value in scalars.items():
                 self._coming.send(name, value)
-        else:
-            self._latest = {**self._latest, **scalars}
+            if scalars and run.stops.steps and (record.step - self._printed_at) * _MOST_LINES >= run.stops.steps:
+                self._printed_at = record.step
+                self._coming.send(record.step, 0)
+            self._receive(wait=False)
 
     def fetch(self) -> None:
         loop = self._run.loop
@@ -98,7 +107,10 @@ class _Screen:
     def _receive(self, wait: bool) -> None:
         for key, value in self._coming.take(wait):
             if isinstance(key, str):
-                self._latest = {**self._latest, key: value}
+                self._latest, self._unprinted[key] = {**self._latest, key: value}, value
+            elif isinstance(key, int):
+                self._lines.put((self._step(key), self._unprinted, ""))
+                self._unprinted, self._plain_at = {}, time.monotonic()
             else:
                 self._losses[key] = value
 
@@ -115,7 +127,13 @@ class _Screen:
     def _counts_epochs(self) -> bool:
         return self._run.root is not None and kind_of(self._run.root) is Kind.RUN
 
+    def _step(self, number: int) -> str:
+        total = self._run.stops.steps
+        return f"step {number}" if total is None else f"step {number:>{len(str(total))}}/{total}"
+
     def _epoch(self) -> str:
+        if self._run.stops.steps is not None:
+            return self._step(self._run.state.step)
         number, total = self._run.state.epoch + 1, self._run.stops.epochs
         return f"epoch {number}" if total is None else f"epoch {number:>{len(str(total))}}/{total}"
 
@@ -146,7 +164,9 @@ class _Screen:
         loss = None if is_remote(loss) else loss
         done, total = replayed or (loop.batches_done, loop.batches_in_pass)
         key = loop, loop.progress.epochs.total.started, bool(replayed)
-        if key != self._mark[0]:
+        if by_steps := bool(run.stops.steps and loop.updates and not replayed):
+            done, total, self._mark = run.state.step, run.stops.steps, self._first
+        elif key != self._mark[0]:
             self._mark = key, *((now, done) if replayed else loop.began)
         if not self._live and now - self._plain_at < _PLAIN_SECONDS:
             return
@@ -154,8 +174,12 @@ class _Screen:
         values = {} if loss is None or replayed else {"loss": loss}
         prefix = f"{loop.prefix}/" if loop.prefix else ""
         own = [(name.removeprefix(prefix), item) for name, item in self._latest.items() if name.startswith(prefix)]
-        values.update(own[:2])
-        title = f"{self._epoch()} " * self._counts_epochs() + loop.stage + " (finding its place)" * bool(replayed)
+        values.update(own[:2] if self._live else own)
+        title = (
+            f"{self._epoch()} " * (self._counts_epochs() and not by_steps)
+            + loop.stage
+            + " (finding its place)" * bool(replayed)
+        )
         shape = "{desc} {percentage:3.0f}%" + (" |{bar}|" if self._live else "") + " {n_fmt}/{total_fmt}"
         shape = shape + ", {rate_fmt}, {remaining} left" if total else "{desc} {n_fmt} batches, {rate_fmt}"
         text = tqdm.format_meter(
@@ -165,7 +189,7 @@ class _Screen:
             ncols=self._console.width if self._live else None,
             prefix=title,
             ascii=not self._console.unicode,
-            unit=" batches" if done - first >= now - since else "batch",
+            unit=((" batches", "batch"), (" steps", "step"))[by_steps][done - first < now - since],
             bar_format=shape + "{postfix}",
             postfix=", ".join(f"{name} {format_value(value)}" for name, value in values.items()),
             initial=first,

@@ -1,37 +1,47 @@
 """The loop over epochs."""
 
-from ..base.errors import check_count
+from typing import Any
+
+from ..base.errors import PipeError
 from ..core.context.context import running
 from ..core.context.place import Level, Scope
 from ..core.engine.chains import Wire
-from ..core.engine.epochs import run_epochs
+from ..core.engine.epochs import check_length, run_epochs
 from ..core.engine.wiring import Wiring
 from ..core.piece.piece import Driver, Piece
 from ..core.piece.slot import Kind, role, slot_of
 
+_NOT_GIVEN: Any = ...
 
-@role(only_observes=True, takes=Kind.STAGE, makes=Kind.RUN, same_on_ranks=("epochs",))
+
+@role(only_observes=True, takes=Kind.STAGE, makes=Kind.RUN, same_on_ranks=("epochs", "steps"))
 class Epoch(Driver):
     """Runs its stages in order, ``epochs`` times, and emits a record after each epoch.
 
     Args:
         epochs: How many. With None the run continues until something stops it.
+        steps: In place of ``epochs``: end after this many optimizer steps, in mid-pass if need be. The stages that do
+            not train then run once more, and a last record comes.
 
     >>> report = ({"train": train, "valid": valid} | ts.Epoch(2)).run(verbose=False)
     >>> {name: len(values) for name, values in report.history.items()}
     {'train/loss': 2, 'valid/loss': 2}
+    >>> ({"train": train, "valid": valid} | ts.Epoch(steps=6)).run(verbose=False).steps["valid/loss"]
+    [4, 6]
     """
 
-    def __init__(self, epochs: int | None) -> None:
+    def __init__(self, epochs: int | None = _NOT_GIVEN, *, steps: int | None = None) -> None:
         super().__init__()
-        self.epochs = None if epochs is None else check_count("epochs", epochs)
+        if epochs is _NOT_GIVEN and steps is None:
+            raise PipeError("Epoch needs a length: Epoch(10), Epoch(steps=1000), or Epoch(None) for no end.")
+        self.epochs, self.steps = check_length(None if epochs is _NOT_GIVEN else epochs, steps)
 
     def forward(self) -> None:
         """Make the epochs that are left."""
         run_epochs(running.run, Wire(self, self.body, nested=slot_of(self).body.nested))
 
     def extra_repr(self) -> str:
-        return str(self.epochs)
+        return str(self.epochs) if self.steps is None else f"steps={self.steps}"
 
     def wire_around(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
         wiring.set_body(self, wiring.wire_row(left, scope))

@@ -1,5 +1,6 @@
 """How many updates a run is going to make."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ from torch import nn
 from ..base.errors import PipeError, check_count, warn
 from ..core.context.context import running
 from ..core.engine.chains import Wire
+from ..core.piece.piece import Driver
 from ..core.piece.slot import declared, label_of, slot_of
+from ..core.piece.updater import Updater
 from .every import Every
 from .iteration.iteration import Iteration, position_of
 
@@ -18,6 +21,8 @@ from .iteration.iteration import Iteration, position_of
 def total_steps(around: Sequence[nn.Module], accumulate: int) -> int:
     """How many updates an updater inside these loops, cadences and drivers will make in the whole run."""
     run = running.run
+    if run.stops.steps is not None:
+        return _of_steps(run.stops.steps, around, accumulate)
     if run.stops.epochs is None:
         raise unknown_length("Epoch(None) has no end", "Give Epoch a number")
     turns, period, first, repeats = run.stops.epochs, 1, False, 1
@@ -43,6 +48,31 @@ def total_steps(around: Sequence[nn.Module], accumulate: int) -> int:
         single = repeats - 1 if calls and end % period == 0 else 0
         total += math.ceil((calls - single) / accumulate) + single
     return max(1, total)
+
+
+def _of_steps(steps: int, around: Sequence[nn.Module], accumulate: int) -> int:
+    """A batch in which several optimizers step counts once."""
+    places = [place for place in running.run.places if isinstance(place.piece, Updater)]
+    loops = [loop for loop in running.run.loops if loop.updates]
+    paces = {_pace(place.scope.around, getattr(place.piece, "accumulate", 1)) for place in places}
+    period, repeats, _ = own = _pace(around, accumulate)
+    if len(loops) == 1 and (repeats == 1 or accumulate == 1) and paces == {own}:
+        return steps * repeats
+    if len(loops) == 1 and accumulate == 1 and any(other[0] == other[2] == 1 for other in paces):
+        is_first = any(isinstance(piece, Every) and piece.first and piece.n > 1 for piece in _inside_loop(around))
+        return max(1, (steps // period + is_first) * repeats)
+    raise unknown_length("it is not clear how many of the run's steps are this optimizer's", "Give Epoch epochs")
+
+
+def _inside_loop(around: Sequence[nn.Module]) -> list[nn.Module]:
+    return list(itertools.takewhile(lambda piece: not isinstance(piece, Iteration), reversed(around)))
+
+
+def _pace(around: Sequence[nn.Module], accumulate: int) -> tuple[int, int, int]:
+    """Every how many batches an updater is called, how often then, and how many calls make an update."""
+    inside = _inside_loop(around)
+    period = math.lcm(*(piece.n for piece in inside if isinstance(piece, Every)))
+    return period, math.prod(_repeats(piece) for piece in inside if isinstance(piece, Driver)), accumulate
 
 
 def _repeats(driver: nn.Module) -> int:

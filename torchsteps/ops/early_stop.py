@@ -93,7 +93,9 @@ class EarlyStop(Op):
 
     def _tensors(self) -> dict[str, Tensor]:
         root = self.context.root
-        return {name: local(tensor.detach()) for name, tensor in Inventory(root).tensors().items()} if root else {}
+        tensors, saver = Inventory(root).tensors() if root else {}, running.run.saver
+        frozen = saver.left_out() if saver else ()  # Or each checkpoint would hold them after all.
+        return {name: local(tensor.detach()) for name, tensor in tensors.items() if id(tensor) not in frozen}
 
     def _copy_weights(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}

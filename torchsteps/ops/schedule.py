@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..base.errors import PipeError
+from ..core.context.context import running
 from ..core.piece.piece import Op
 from ..core.piece.slot import role
 from ..drivers.optimize.scheduler_calls import after_epoch, needs_value, require_effect
@@ -51,6 +52,8 @@ class Schedule(Op):
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Step the scheduler if this record calls for it."""
+        if running.run.is_closing:  # A longer run has no record here.
+            return
         epochs, steps = self.context.epoch + getattr(record, "ends_epoch", True), self.context.step
         if self.monitor is None:
             if getattr(record, "ends_epoch", True):

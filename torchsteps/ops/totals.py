@@ -1,4 +1,4 @@
-"""Means and sums over a pass."""
+"""Means and sums over a pass, or over windows of it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from ..base import keys
-from ..base.errors import PipeError, check_count
+from ..base.errors import PipeError, check_choice, check_count
 from ..base.hardware.devices import widest_float
 from ..base.sums import WeightedSum
 from ..base.tensors import describe, is_scalar, to_python
@@ -23,23 +23,43 @@ class _Sums:
         self.turns = 0
 
 
-@role(must_report=True)
-class _Total(Accumulator):
+@role(must_report=True, same_on_ranks=("every", "unit"))
+class Total(Accumulator):
     """Adds up scalars, or named scalars each by itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, every: int | None = None, *, unit: str = "batch") -> None:
         super().__init__()
+        self.every = None if every is None else check_count("every", every)
+        self.unit, self.every_turn = check_choice("unit", unit, ("batch", "step")), every is not None
+        if unit == "step" and every is None:
+            raise PipeError('unit="step" says what every= counts. Add every=n.')
         self._sums = _Sums()
 
     @override
     def after_copy(self) -> None:
         self._sums = _Sums()
 
+    def setup(self) -> None:
+        if self.unit == "step" and not running.run.loop.updates:
+            raise PipeError(f'{self!r} counts optimizer steps, and its stage makes none. Leave unit="step" out.')
+
+    def extra_repr(self) -> str:
+        return "" if self.every is None else f"every={self.every}" + ", unit='step'" * (self.unit == "step")
+
     def _reduce(self, value: Tensor) -> Tensor:
-        raise NotImplementedError
+        return value.sum()
 
     def _result(self, total: Any, weight: float) -> Any:
-        raise NotImplementedError
+        return total
+
+    def _end_turn(self, every: int) -> Any:
+        """The result, if this batch ends a window."""
+        sums, run = self._sums, running.run
+        if self.unit == "batch":
+            sums.turns += 1
+            return self.finish() if sums.turns >= every else None
+        sums.turns = sums.turns or run.state.step - run.loop.stepped + 1  # the first step of the window
+        return self.finish() if run.state.step // every > (sums.turns - 1) // every else None
 
     def _add(self, value: Any, weight: float, name: str = "") -> None:
         if isinstance(value, Tensor):
@@ -83,12 +103,13 @@ class _Total(Accumulator):
             self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, device)
 
 
-@role(same_on_ranks=("every",), weighs=True)
-class Mean(_Total):
+@role(weighs=True)
+class Mean(Total):
     """The mean over a pass, in which each batch counts by its weight. A tensor counts as the mean of its entries.
 
     Args:
         every: Emit the mean of each ``every`` batches as they pass, and that of the rest when the pass ends.
+        unit: With ``"step"``, a window ends at every ``every``-th optimizer step of the run.
 
     >>> stage = train | {"loss": ts.Select(0) | ts.Mean(), "running": ts.Select(0) | ts.Mean(every=2)}
     >>> stage.run(verbose=False).steps
@@ -97,21 +118,13 @@ class Mean(_Total):
 
     _is_loss = False
 
-    def __init__(self, every: int | None = None) -> None:
-        super().__init__()
-        self.every = None if every is None else check_count("every", every)
-        self.every_turn = every is not None
-
     def forward(self, value: Any, *more: Any) -> Any:
         """Take in one batch's value."""
         loop = running.run.loop
         weight = loop.weight * loop.loss_share if self._is_loss else loop.weight
         if value is not NOTHING and weight:
             self._add((value, *more) if more else value, weight)
-        if self.every is None:
-            return None
-        self._sums.turns += 1
-        return self.finish() if self._sums.turns >= self.every else None
+        return None if self.every is None else self._end_turn(self.every)
 
     def _reduce(self, value: Tensor) -> Tensor:
         return value.mean() if value.is_floating_point() else value.float().mean()
@@ -119,9 +132,6 @@ class Mean(_Total):
     def _result(self, total: Any, weight: float) -> Any:
         is_whole = isinstance(total, Tensor) and not total.is_floating_point()
         return (total.to(widest_float(total.device)) if is_whole else total) / weight
-
-    def extra_repr(self) -> str:
-        return "" if self.every is None else f"every={self.every}"
 
 
 def mean_loss(every: int | None = None) -> Mean:
@@ -131,20 +141,18 @@ def mean_loss(every: int | None = None) -> Mean:
     return mean
 
 
-class Sum(_Total):
+class Sum(Total):
     """The sum over a pass, with no weights. A tensor counts as the sum of its entries.
+
+    ``every`` and ``unit`` are those of :class:`Mean`.
 
     >>> count = ts.Select(2) | ts.pipe(len) | ts.Sum()
     >>> (valid | {"samples": count}).run(verbose=False).last
     {'samples': 32}
     """
 
-    def forward(self, value: Any, *more: Any) -> None:
+    def forward(self, value: Any, *more: Any) -> Any:
         """Take in one batch's value."""
-        self._add((value, *more) if more else value, 1)
-
-    def _reduce(self, value: Tensor) -> Tensor:
-        return value.sum()
-
-    def _result(self, total: Any, weight: float) -> Any:
-        return total
+        if value is not NOTHING:
+            self._add((value, *more) if more else value, 1)
+        return None if self.every is None else self._end_turn(self.every)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
-from ..base.errors import PipeError, as_builtin, check_flag, did_you_mean
+from ..base.errors import PipeError, as_builtin, check_count, check_flag, did_you_mean
 from ..base.tensors import to_python
 from ..core.context.place import Scope
 from ..core.engine.chains import Wire
@@ -56,7 +56,13 @@ class Pipeline(Composite):
             after_epoch = after_epoch or slot_of(piece).makes is Kind.RUN
 
     def run(
-        self, epochs: int | None = None, verbose: bool = True, *, profile: bool = False, alone: bool = False
+        self,
+        epochs: int | None = None,
+        verbose: bool = True,
+        *,
+        profile: bool = False,
+        alone: bool = False,
+        steps: int | None = None,
     ) -> Report:
         """Run the pipe, or resume it where it stopped.
 
@@ -65,11 +71,14 @@ class Pipeline(Composite):
             verbose: Whether to show a bar and a line for each epoch.
             profile: Whether to time each piece, for ``report.profile``.
             alone: Under a launcher, run in this process only, without the other ranks.
+            steps: Like ``epochs``, for a run that ends after a number of optimizer steps.
         """
         require_runnable(kind_of(self), self._pieces())
         verbose, profile = check_flag("verbose", verbose), check_flag("profile", profile)
         alone = check_flag("alone", alone)
-        runner = Runner(self, epochs=epochs, observer=Display() if verbose else None, profile=profile, alone=alone)
+        runner = Runner(
+            self, epochs=epochs, steps=steps, observer=Display() if verbose else None, profile=profile, alone=alone
+        )
         runner.execute()
         return runner.context.report()
 
@@ -100,6 +109,31 @@ class Pipeline(Composite):
         if slot_of(self).runner is not None:
             raise PipeError("This pipeline is running. Check it before run(), or after.")
         return dry_run(self, check_flag("verbose", verbose), check_flag("alone", alone))
+
+    def seek(self, step: int, *, alone: bool = False) -> Any:
+        """Put the model as the saved run had it after ``step`` optimizer steps, and return the next training batch.
+
+        It loads the nearest earlier checkpoint, trains on from there, and holds each loss against the saved one. It
+        writes nothing, so the run may be live. At the run's last step there is no batch, and it returns None. A later
+        ``run()`` resumes from the newest checkpoint.
+
+        Args:
+            step: The batch that gave ``report.state_loss_map[n]`` comes after step ``n - 1``.
+            alone: Under a launcher, seek in this process only, without the other ranks.
+
+        >>> run = train | ts.Epoch(3) | ts.Checkpoint("runs/seek", keep_every=4)
+        >>> report = run.run(verbose=False)
+        >>> inputs, labels = run.seek(6)
+        >>> criterion(model(inputs), labels).item() == report.state_loss_map[7]
+        True
+        """
+        require_runnable(kind_of(self), self._pieces())
+        makers = (make for piece in all_pieces(self) if (make := declared(piece, "make_seeker")))
+        if (make := next(makers, None)) is None:
+            raise PipeError("seek needs the checkpoints of a run. Add the run's | ts.Checkpoint(folder) to the pipe.")
+        seeker = make(check_count("step", step, least=0))
+        Runner(self, observer=seeker, alone=check_flag("alone", alone), is_silent=True).execute()
+        return seeker.batch
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the pieces. An iteration makes one pass and returns what it emits; a whole run, its report."""

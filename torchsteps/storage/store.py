@@ -21,7 +21,8 @@ from ..base import keys, rehearsal
 from ..base.errors import CheckpointError, PipeError, warn
 from ..base.keys import File, Manifest, State, Tag
 from ..base.ranks import Ranks
-from . import devices, journal, plain, safetensors
+from . import devices, journal, plain, remote, safetensors
+from .remote import Url
 
 FORMAT = 2  # A checkpoint that holds nothing which format 1 lacks is written as format 1.
 _NAME = re.compile(File.CHECKPOINT_PATTERN)
@@ -48,6 +49,11 @@ def checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=serial_of, reverse=True)
 
 
+def names_in(folder: Path) -> list[str]:
+    """Those of its checkpoints, the newest first; or if it is one itself, an empty name."""
+    return [""] if is_checkpoint(folder) else [path.name for path in checkpoints(folder)]
+
+
 def file_entry(path: Path, most: float = math.inf) -> dict[str, Any]:
     """The size and checksum of a file, or of its first bytes."""
     size, checksum = 0, hashlib.sha256()
@@ -58,16 +64,27 @@ def file_entry(path: Path, most: float = math.inf) -> dict[str, Any]:
     return keys.FILE_ENTRY.pack(size, checksum.hexdigest())
 
 
-def check_folder(name: str, folder: Any) -> Path:
-    """A run's folder, as an argument."""
+def check_place(name: str, folder: Any) -> Path | Url:
+    """A run's folder or its URL, as an argument."""
+    if isinstance(folder, Url):
+        return folder
     if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
         raise PipeError(f'{name} needs the path of a folder, such as "runs/a", not {folder!r}.')
-    if re.match(r"([\w+.-]+::)*[A-Za-z][\w+.-]+:/", os.fspath(folder)):  # A Path keeps one slash of the two.
+    text = re.sub("^file://", "", os.fspath(folder))
+    if not (url := re.match(r"([\w+.-]+::)*[A-Za-z][\w+.-]+:/(/?)", text)):
+        return Path(text).expanduser()
+    if not url[2]:
+        raise PipeError(f"{name} got {Url(text)}, which is a URL that has lost a slash, as in a Path. Give it as text.")
+    return Url(text.rstrip("/") if url.end() < len(text) else text)
+
+
+def check_folder(name: str, folder: Any) -> Path:
+    if isinstance(place := check_place(name, folder), Url):
         raise PipeError(
-            f"{name} needs a folder on a local or mounted disk, and {os.fspath(folder)!r} is a URL. Mount the storage, "
-            "or use a local folder and copy that."
+            f"{name} needs a folder on a local or mounted disk, and {place} is a URL. Only ts.Checkpoint takes one: "
+            "pipe that after trainer.pipeline(...)."
         )
-    return Path(folder).expanduser()
+    return place
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -101,6 +118,8 @@ class Saved:
 
     path: Path
     manifest: dict[str, Any]
+    place: str  # as the user knows it
+    mirror: remote.Mirror | None  # which must last as long as this
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
@@ -111,21 +130,29 @@ class Saved:
             raise Damaged(f"its {File.MANIFEST} cannot be read") from error
         if version > FORMAT:
             raise CheckpointError(
-                f"{path} is in checkpoint format {version}, and this torchsteps reads formats up to {FORMAT}. "
-                "Upgrade torchsteps to open it."
+                f"{remote.shown(path)} is in checkpoint format {version}, and this torchsteps reads formats up to "
+                f"{FORMAT}. Upgrade torchsteps to open it."
             )
         if manifest.get(Manifest.SHA256) != seal(manifest):
             raise Damaged(f"its {File.MANIFEST} does not match its checksum")
-        return cls(path, manifest)
+        return cls.of(path, manifest)
 
-    def verify(self, ranks: Ranks) -> None:
-        """Check every file. The ranks share the work."""
+    @classmethod
+    def of(cls, path: Path, manifest: dict[str, Any]) -> "Saved":
+        return cls(path, manifest, remote.shown(path), remote.mirror_of(path))
+
+    def verify(self, ranks: Ranks, with_weights: bool = True) -> None:
+        """Check every file, or only those that a report needs. The ranks share the work."""
         files, faults = sorted(self.manifest[Manifest.FILES].items()), []
+        files = [pair for pair in files if with_weights or pair[0].split("/")[0] in (File.STATE, File.HISTORY)]
+        if self.mirror is not None:
+            self.mirror.fetch(self.path, (name for name, _ in files))
         for name, entry in files[ranks.rank :: ranks.size]:
-            if not (self.path / name).is_file():
+            try:
+                if file_entry(self.path / name, _size(entry) if name == File.JOURNAL else math.inf) != entry:
+                    faults.append(f"{name} does not match its checksum")
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 faults.append(f"{name} is missing")
-            elif file_entry(self.path / name, _size(entry) if name == File.JOURNAL else math.inf) != entry:
-                faults.append(f"{name} does not match its checksum")
         if faults := [fault for share in ranks.gather(faults) for fault in share]:
             raise Damaged(", ".join(faults))
 
@@ -149,6 +176,13 @@ class Saved:
             }
         return plain.decode(content, {Tag.SHARD: shard})
 
+    def peek(self, part: str) -> Any:
+        """One part of the state file. The tensors of the others are not read."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Validating sparse tensor")
+            content = torch.load(self.path / File.STATE, map_location="cpu", weights_only=True, mmap=True)
+        return plain.decode(content[part], {Tag.SHARD: lambda value: None})
+
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
         """A saved run's state, with the parts of its history that have files of their own."""
         records, types, others, tails, blocks = keys.HISTORY.unpack({**run[keys.RUN_HISTORY], keys.BLOCKS: {}})
@@ -160,12 +194,14 @@ class Saved:
         return {**run, keys.RUN_HISTORY: keys.HISTORY.pack(records, types, others, tails, blocks)}
 
 
-def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None, list[Path]]:
+def choose(
+    folder: Path, ranks: Ranks, best: bool = False, with_weights: bool = True
+) -> tuple[Saved | None, list[Path]]:
     """The checkpoint to resume from, and the damaged ones that are newer than it.
 
     That is the newest sound one whose weights are finite, or if there is none, the newest sound one.
     """
-    paths = ranks.first([folder] if is_checkpoint(folder) else checkpoints(folder))
+    paths = [folder / name for name in ranks.first(names_in(folder))]
     damaged: dict[Path, str] = {}
     chosen = not_finite = watched = None
     for path in paths:
@@ -174,8 +210,10 @@ def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None
             watched = watched or best_of(saved)  # Earlier starts of the run may have watched other values.
             if best and not (saved.manifest[Manifest.IS_BEST] and best_of(saved) == watched):
                 continue
-            saved.verify(ranks)
+            saved.verify(ranks, with_weights)
         except Damaged as fault:
+            if ranks.size == 1 and path != folder and not os.path.lexists(path):  # A live run has pruned it.
+                return choose(folder, ranks, best, with_weights)
             damaged[path] = str(fault)
             continue
         if saved.manifest[Manifest.FINITE]:
@@ -185,30 +223,45 @@ def choose(folder: Path, ranks: Ranks, best: bool = False) -> tuple[Saved | None
     faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
     if damaged and not (chosen or not_finite):
         raise CheckpointError(
-            f"Every {'best ' * best}checkpoint in {folder} is damaged ({faults}). Restore one from a backup, or "
-            "start anew with Checkpoint(..., resume=False) or in another folder."
+            f"Every {'best ' * best}checkpoint in {remote.shown(folder)} is damaged ({faults}). Restore one from a "
+            "backup, or start anew with Checkpoint(..., resume=False) or in another folder."
         )
     if ranks.rank == 0:
         if damaged:
-            warn(f"A checkpoint in {folder} is damaged ({faults}). Using {(chosen or not_finite).path.name}.")  # type: ignore[union-attr]
+            used: Any = chosen or not_finite
+            warn(f"A checkpoint in {remote.shown(folder)} is damaged ({faults}). Using {used.path.name}.")
         if chosen and not_finite:
-            warn(f"The weights in {not_finite.path} are not finite. Using {chosen.path.name}, the last finite one.")
+            warn(f"The weights in {not_finite.place} are not finite. Using {chosen.path.name}, the last finite one.")
     return chosen or not_finite, list(damaged)
 
 
-def require(folder: PathLike, best: bool = False) -> Saved:
-    """The newest sound checkpoint, or the best one, for one process to read."""
+def to_read(folder: PathLike | Url) -> tuple[Path, remote.Mirror | None]:
+    """The folder on this machine. For a URL that lasts as long as the mirror."""
     try:
-        path = rehearsal.director.to_read(check_folder("This", folder))
+        place = check_place("This", folder)
+        mirror = remote.Mirror(place) if isinstance(place, Url) else None
     except PipeError as error:
         raise CheckpointError(str(error)) from None
-    saved, _ = choose(path, Ranks(), best)
+    if mirror is None:
+        return rehearsal.director.to_read(place), None  # type: ignore[arg-type]
+    mirror.pull()
+    return mirror.path, mirror
+
+
+def require(folder: PathLike | Url, best: bool = False, with_weights: bool = True) -> Saved:
+    """The newest sound checkpoint, or the best one, for one process to read. No weights are downloaded in vain."""
+    path, mirror = to_read(folder)
+    saved, _ = choose(path, Ranks(), best, with_weights or mirror is None)
     if saved is not None:
         return saved
-    if best and (checkpoints(path) or is_checkpoint(path)):
+    if best and names_in(path):
         raise CheckpointError(
-            f"{path} holds no best checkpoint. If you have renamed or moved that one, give its own path. If not, "
-            'train with Checkpoint(..., best="valid/loss"), or leave best=False.'
+            f"{remote.shown(path)} holds no best checkpoint. If you have renamed or moved that one, give its own path. "
+            'If not, train with Checkpoint(..., best="valid/loss"), or leave best=False.'
         )
+    raise no_checkpoint(path)
+
+
+def no_checkpoint(path: Path) -> CheckpointError:
     cause = "holds no checkpoint" if path.is_dir() else "is no folder"
-    raise CheckpointError(f"{path} {cause}. Give the folder that a run's Checkpoint wrote to.")
+    return CheckpointError(f"{remote.shown(path)} {cause}. Give the folder that a run's Checkpoint wrote to.")

@@ -4,22 +4,25 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 
-from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive
+from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive, did_you_mean
+from ..base.keys import File
 from ..changes.keeper import check_also, check_ignore
+from ..core.engine.epochs import check_length
 from ..core.piece.piece import Op
 from ..ops.watch import check_name
 from ..storage import store
+from ..storage.own_files import saved_config
 from .logger import as_callbacks
 
 TRACKERS = ("csv", "jsonl", "tensorboard", "mlflow", "wandb")
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _COUNTS = ("accumulate", "validate_every")
-_OPTIONAL_COUNTS = ("epochs", "log_every", "checkpoint_every", "keep", "patience")
+_OPTIONAL_COUNTS = ("epochs", "steps", "log_every", "checkpoint_every", "keep", "patience")
 _FLAGS: dict[str, tuple[Any, ...]] = {
     "resume": (True, False, "force"),
     "capture": (False, True, "compile"),
@@ -35,6 +38,7 @@ class TrainConfig:
 
     Attributes:
         epochs: How many. With None the run continues until something stops it.
+        steps: In place of ``epochs``: end after this many optimizer steps, as in ``ts.Epoch``.
         seed: Seeds Python, NumPy and torch when the run starts. With None one is drawn from torch's generator.
         folder: Where checkpoints, logs and a copy of this config go. With None nothing is written.
         resume: Whether a run that the folder holds is resumed, as in ``ts.Checkpoint``.
@@ -95,6 +99,40 @@ class TrainConfig:
     reread: bool | None = None
     set_epoch: bool = True
     capture: bool | Literal["compile"] = False
+    steps: int | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
+        """The config of a run, from its folder or its ``config.json``.
+
+        Args:
+            path: That folder or file.
+            changes: Settings in place of the saved ones. Give those again that the file only names: a scheduler,
+                callbacks, writers and ``checkpoint_also``.
+
+        >>> config = ts.TrainConfig(steps=6, seed=1, folder="runs/config", verbose=False)
+        >>> report = ts.Trainer(config=config).train(model, criterion, dataset)
+        >>> ts.TrainConfig.load("runs/config") == config
+        True
+        """
+        place = store.check_folder("TrainConfig.load", path)
+        file = (place.parent, place.name) if place.is_file() else (place, File.CONFIG)
+        if not (saved := saved_config(*file)[1]):
+            raise PipeError(f"{place} holds no config of a Trainer. Give the folder of a run, or its {File.CONFIG}.")
+        names = [item.name for item in fields(cls)]
+        for name in changes.keys() - names:
+            raise PipeError(f"TrainConfig has no setting {name!r}. {did_you_mean(name, names)}")
+        settings = {name: saved[name] for name in names if name in saved}
+        lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
+        lost += ["trackers"] * any(name not in TRACKERS for name in settings["trackers"])
+        if lost := [name for name in lost if name not in changes]:
+            given = ", ".join(f"{name}=..." for name in lost)
+            raise PipeError(
+                f"The run in {place} had {' and '.join(lost)}, which a file cannot hold. Give that again, or None: "
+                f"TrainConfig.load(path, {given})."
+            )
+        length = {"steps": None} if "epochs" in changes else {"epochs": 1} if changes.get("steps") else {}
+        return cls(**{**settings, "checkpoint_also": None, **length, **changes})
 
     def __post_init__(self) -> None:
         for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also"}:  # That holds the user's objects.
@@ -143,6 +181,8 @@ class TrainConfig:
             if getattr(self, name)
         ]
         writes += [f"The tracker {name!r}" for name in TRACKERS[:3] if name in self.trackers]
+        if self.steps is not None and self.epochs not in (1, None):
+            check_length(self.epochs, self.steps)
         if writes and self.folder is None:
             raise PipeError(f'{writes[0]} needs a place to write to. Add folder="runs/name".')
         if self.mode == "max" and self.watch is None:

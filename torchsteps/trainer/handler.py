@@ -17,17 +17,16 @@ from .. import writers as trackers
 from ..base import keys, randomness
 from ..base.errors import CheckpointError, PipeError, as_builtin, refusing, warn
 from ..base.keys import File
-from ..checkpoint import folder as folders
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.disk import folder as folders
 from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
 from ..core.piece.slot import role
 from ..ops.early_stop import EarlyStop
 from ..storage import store
+from ..storage.own_files import saved_config
 from .config import TrainConfig
 from .logger import Callback, Logger
-
-_SURELY_OURS = {keys.CONFIG_SEED, "validate_every", "checkpoint_minutes", "restore_best", "trackers"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +86,7 @@ class ConfigHandler(Op):
         """The config and the facts, as JSON holds them."""
         own = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
         own["checkpoint_also"] = list(self.config.checkpoint_also or ())
-        own = {name: value for name, value in own.items() if name != "capture" or value}
+        own = {name: value for name, value in own.items() if name not in ("capture", "steps") or value}
         return {name: _plain(value) for name, value in {**own, **self.facts}.items()}
 
     def writers(self) -> list[Piece]:
@@ -137,7 +136,7 @@ class ConfigHandler(Op):
         if self.folder is not None and context.rank == 0 and not context.dry:
             self.folder.mkdir(parents=True, exist_ok=True)
             content = {**self.settings(), keys.CONFIG_SEED: running.run.state.seed}
-            folders.write_json(_config_file(self.folder)[0], content, indent=2)
+            folders.write_json(saved_config(self.folder)[0], content, indent=2)
 
     def teardown(self) -> None:
         """Remember that the folder holds this model's finished run."""
@@ -189,14 +188,9 @@ def _absolute(folder: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(Path(folder).expanduser()))
 
 
-def _config_file(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """A model's ``save_pretrained`` writes a ``config.json`` too."""
-    return folders.own_file(folder, File.CONFIG, lambda found: found.keys() >= _SURELY_OURS)
-
-
 def _saved_seed(folder: Path) -> int | None:
     """The seed of the run that would be resumed from this folder."""
-    seed = _config_file(folder)[1].get(keys.CONFIG_SEED) if store.checkpoints(folder) else None
+    seed = saved_config(folder)[1].get(keys.CONFIG_SEED) if store.checkpoints(folder) else None
     return seed if isinstance(seed, int) else None
 
 

@@ -130,7 +130,7 @@ class Logger(Op):
 
     def _before_pass(self, iteration: Any, args: Any) -> None:
         loop, state = position_of(iteration).loop, running.run.state
-        if position_of(iteration).in_pass:  # It was begun before a stop.
+        if loop.in_pass or (loop.updates and running.run.is_closing):  # It was begun before, or will not be.
             return
         if state.has_begun and not state.finished_stages and not loop.is_nested:
             self._call("epoch_start", state.epoch + 1)

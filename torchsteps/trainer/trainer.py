@@ -170,13 +170,16 @@ class Trainer:
             parts.check_watched(config.watch, {**dict.fromkeys(stages, names), "train": [*names, *self._running()]})
         branches: dict[str, Piece] = dict(stages)
         if valid is not None and config.validate_every > 1:
-            branches["valid"] = Every(config.validate_every, stages["valid"])
+            branches["valid"] = Every(config.validate_every, stages["valid"], last=config.steps is not None)
         handler = ConfigHandler(config, model, {"model": type(model).__name__, "descent": repr(self.descent)})
         self.folder = handler.folder
         ops: list[Any] = [] if type(self).log is Trainer.log and "log" not in vars(self) else [self.log]
-        validates = valid is not None and config.validate_every <= (config.epochs or config.validate_every)
+        epochs = None if config.steps else config.epochs
+        validates = valid is not None and config.validate_every <= (epochs or config.validate_every)
         ops += handler.ops(watch="valid/loss" if validates else None)
-        return pipe(branches, Epoch(config.epochs), *ops, *([] if self.monitor is None else [self.monitor]))
+        return pipe(
+            branches, Epoch(epochs, steps=config.steps), *ops, *([] if self.monitor is None else [self.monitor])
+        )
 
     def _training(
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight

@@ -58,7 +58,7 @@ class Verifier(rehearsal.Director):
         if own is None:
             self._trace.notes.append("The script has no Checkpoint, so it was given one.")
         else:
-            self._trace.folder = _resolved(own.folder)
+            self._trace.folder = _resolved(Path(str(own.folder)))
             self._trace.has_read_folder = any(path.is_relative_to(self._trace.folder) for path in self._read)
         if checkpoint.resume is False:
             checkpoint.resume = True

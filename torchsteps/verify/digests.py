@@ -22,6 +22,8 @@ from ..changes.tracker import Names, Tracker, matcher, shown
 from ..core.context.active_run import ActiveRun
 from ..core.piece import attached_state
 from ..core.piece.inventory import Inventory
+from ..core.piece.slot import slot_of
+from ..core.results.values import join
 from ..drivers.iteration.iteration import Iteration
 from .trace import Name, Sort, Values
 
@@ -93,8 +95,10 @@ class Reader:
         inventory, history = self._tracker.inventory(), self._run.state.history
         values = {Name(Sort.GENERATOR, GENERATORS[key]): digest(state) for key, state in randomness.capture().items()}
         values[Name(Sort.HISTORY, "the loss of each step")] = digest(history.losses.tensor())
+        timed = [join(*place.scope.path) for place in self._run.places if slot_of(place.piece).reads_clock]
         for name, columns in history.columns.items():
-            values[self._name(Sort.HISTORY, name)] = digest([column.tensor() for column in columns[:3]])
+            is_timed = any(name in (path, join(path, "value")) for path in timed)
+            values[self._name(Sort.HISTORY, name)] = digest([column.tensor() for column in columns[is_timed:3]])
         for loop in self._run.loops:
             values[Name(Sort.STATE, f"the progress of stage {loop.stage!r}")] = digest(loop.progress.state_dict())
         values |= {self._name(sort, name): digest(state) for sort, name, state in self._states(inventory)}
@@ -115,7 +119,8 @@ class Reader:
             sort, rename = Sort.STATE if name in inventory.incidental else Sort.WEIGHTS, plain_namer(module)
             yield from ((sort, f"{name}.{rename(key)}", value) for key, value in module.state_dict().items())
         for name, piece in inventory.pieces.items():
-            if not isinstance(piece, Iteration):  # Its place in the data shows in the batches.
+            # An iteration's place in the data shows in the batches.
+            if not isinstance(piece, Iteration) and not slot_of(piece).reads_clock:
                 for key, value in attached_state.own_state(piece).items():
                     yield Sort.STATE, name if key == keys.EXTRA_STATE else f"{name}.{key}", value
         for name, module in inventory.metrics.items():

@@ -33,8 +33,13 @@ class Log:
         self.due = -math.inf  # when to open the log, or to flush it
         self._held = self._failures = 0  # The records below the first number are in the log.
         self._refused: set[str] = set()
+        self._returns = 0
 
     def between_batches(self) -> None:
+        if self._returns != running.run.records.returns:  # To the log, that is a resume.
+            self._returns = running.run.records.returns
+            self._catch_up(wait=True)
+            self.do(self.reopen, needs_history=True)
         if self.waiting:
             self._catch_up(wait=False)
         self.tick()
@@ -106,6 +111,13 @@ class Log:
             for entry in _entries(self.history, held):
                 self._write(entry)
             self._held = self.history.records
+
+    def reopen(self) -> None:
+        if self.is_open:
+            self.writer.flush()
+            self.writer.close()
+            self.is_open = False
+            self.open()
 
     def _write(self, entry: Entry) -> None:
         self.writer.write(entry)

@@ -2,16 +2,15 @@
 
 import copy
 import queue
-import random
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from typing_extensions import override
 
+from ..base.background import own_random_numbers
 from ..base.errors import warn
 from ..core.context.context import running
 from ..core.results.history import History
@@ -50,16 +49,8 @@ class RemoteLog(Log):
 
     def _fill_a_gap(self) -> None:
         """Opening the log again makes up what was left out."""
-
-        def reopen() -> None:
-            if self.is_open:
-                self.writer.flush()
-                self.writer.close()
-                self.is_open = False
-                self.open()
-
         self._has_gap = False
-        self.do(reopen, needs_history=True)
+        self.do(self.reopen, needs_history=True)
 
     @override
     def wants(self, index: int) -> bool:
@@ -109,40 +100,8 @@ class RemoteLog(Log):
         while (job := self._jobs.get()) is not None and not self._is_abandoned:
             action, running.context, history = job
             self.history = history or self.history
-            with _own_random_numbers():
+            with own_random_numbers():
                 warning = self.attempt(action)
             self._warnings += [warning] if warning else []
             self._since = time.monotonic()
             self._done += 1
-
-
-_own = threading.local()
-_users = 0
-_lock = threading.Lock()
-_SHARED = {
-    name: item for name, item in vars(random).items() if isinstance(getattr(item, "__self__", None), random.Random)
-}
-
-
-def _by_thread(name: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        own = getattr(_own, "random", None)
-        return (_SHARED[name] if own is None else getattr(own, name))(*args, **kwargs)
-
-    return call
-
-
-@contextmanager
-def _own_random_numbers() -> Iterator[None]:
-    """Clients draw from Python's global generator, as for the pause before a retry, which the run must not notice."""
-    global _users
-    _own.random = getattr(_own, "random", None) or random.Random()
-    with _lock:
-        _users += 1
-        vars(random).update({name: _by_thread(name) for name in _SHARED})
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            vars(random).update({} if _users else _SHARED)

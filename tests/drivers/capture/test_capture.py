@@ -350,7 +350,12 @@ def test_the_profile_suggests_it_for_small_steps_only():
 
 @pytest.mark.parametrize(
     ("replayed", "real", "differs"),
-    [([1, 2.001], [1, 2], False), ([1, "nan"], [1, 2], True), ([1, 2], [1, "nan"], True), ([5, "inf"], [1, "inf"], True)],
+    [
+        ([1, 2.001], [1, 2], False),
+        ([1, "nan"], [1, 2], True),
+        ([1, 2], [1, "nan"], True),
+        ([5, "inf"], [1, "inf"], True),
+    ],
 )
 def test_a_tolerance_excuses_rounding_and_nothing_else(replayed, real, differs):
     from torchsteps.drivers.capture import evaluation, recording

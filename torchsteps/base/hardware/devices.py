@@ -98,3 +98,9 @@ def has_collectives(device: torch.device, group: Any) -> bool:
             return False
         raise
     return True
+
+
+def name_of(device: torch.device) -> str:
+    """With its make, where torch tells that."""
+    make = getattr(torch.get_device_module(device), "get_device_name", None) if device.type != "meta" else None
+    return f"{device} ({make(device)})" if make and device.type != "cpu" else str(device)

@@ -1,11 +1,13 @@
 """What the engine and the built-in pieces share during one call of ``run()``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn, Protocol
 
 from torch import nn
 
+from ...base import keys, randomness
+from ...base.keys import Stage
 from ...base.modules import evaluation_weights
 from ...base.ranks import Ranks
 from ...base.torch_private import hook_counter
@@ -17,6 +19,21 @@ from .records import Records
 from .signals import Signals
 from .stops import Stopped, Stops
 
+REACH = 128  # the most steps by which a run may need to go back
+
+
+class Guard(Protocol):
+    """What ``Optimize`` asks of a ``Recover``."""
+
+    def leaves_out(self) -> bool:
+        """Whether this batch is one of those at fault."""
+
+    def admits(self, name: str, loss: Any, parameters: list[Any]) -> bool:
+        """Whether to make the update. The gradients of ``parameters`` must be finite."""
+
+    def passes(self, loss: Any) -> bool:
+        """Whether a batch inside a window may count in metrics."""
+
 
 class Saver(Protocol):
     """What the run asks of the piece that saves it, when the run ends or something has failed."""
@@ -27,6 +44,15 @@ class Saver(Protocol):
 
     def wait_for_other_ranks(self, seconds: float) -> bool:
         """Whether all ranks have begun to write the latest checkpoint, so that it no longer needs their training."""
+
+    def left_out(self) -> Container[int]:
+        """The ids of the frozen tensors that it does not save."""
+
+    def turns_saved(self) -> list[int]:
+        """The :attr:`ActiveRun.turn` of each checkpoint that the run can go back to."""
+
+    def go_back(self, turn: int) -> None:
+        """Load the newest checkpoint of that turn, and set the later ones aside."""
 
 
 class ActiveRun:
@@ -58,14 +84,22 @@ class ActiveRun:
         self.is_inner = False  # a piece of another run has started it
         self.at_rest = False  # it has ended between two batches, so it is safe to save whatever fails now
         self.passes_begun = 0
+        self.is_closing = False  # The stages run once more, as the steps have ended inside an epoch.
+        self.only_last = False  # Nested stages are asked for at the end of the run.
 
         self.before_gather: Callable[[str, dict[str, Any]], None] | None = None  # may refuse context.gather
         self.replayed: dict[str, int] = {}  # the batches of each stage that has a Capture
         self.on_schedule: Callable[..., Any] | None = None  # takes the place of context.by_step while a step is traced
         self.saver: Saver | None = None
+        self.guard: Guard | None = None
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
         self.rehook: Callable[[], None] = lambda: None
         self._hooks_seen = hook_counter.next_id
+
+    @property
+    def turn(self) -> int:
+        """The training batches that have been begun, in all stages."""
+        return sum(loop.batches_begun for loop in self.loops if loop.updates)
 
     def batch_boundary(self) -> None:
         """The moment between two batches: it is safe to save, and a stop takes effect."""
@@ -85,6 +119,23 @@ class ActiveRun:
                 raise
             if self.stops.agreed is not None:
                 self.stop_here()
+
+    def at_the_end(self, call: Callable[[], Any]) -> Any:
+        """Run stages that a longer run would not run here. It goes on with the random numbers that it would have."""
+        stages, ranks = self.finished_stages, self.ranks
+
+        def generators() -> dict[str, Any]:
+            return keys.GENERATORS.pack(randomness.capture(), ranks.shared_random, ranks.size)
+
+        def apart() -> Any:
+            own, shared, size = keys.GENERATORS.unpack(stages.run_or_recall(Stage.GENERATORS, generators))
+            value = stages.run_or_recall(Stage.RESULT, call)
+            if size == ranks.size:
+                randomness.restore(own)
+                ranks.shared_random = shared
+            return value
+
+        return stages.run_or_recall(Stage.LAST, apart)
 
     def clear_gradients(self) -> None:
         """Those that other stages have left on the parameters of the running one."""
@@ -115,6 +166,6 @@ class ActiveRun:
 
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
-        self.root = self.saver = self.records.ops = self.records.first_values = None
+        self.root = self.saver = self.guard = self.records.ops = self.records.first_values = None
         self.gradient_owners, self.records.mute, self.moves = {}, {}, []
         self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

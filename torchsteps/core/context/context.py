@@ -34,7 +34,7 @@ class Context:
 
     Attributes:
         root: The pipeline that is running, or None.
-        epochs: How many epochs the run is to make, or None if it has no end.
+        epochs: How many epochs the run is to make, or None if it has no end or goes by steps.
         error: In ``teardown``, the exception that is ending the run, or None.
         dry: True under ``run.check()`` and ``torchsteps verify``. A piece that writes anything should then not.
 
@@ -123,7 +123,7 @@ class Context:
 
     @property
     def finished(self) -> bool:
-        """Whether the run has made all its epochs or was stopped permanently."""
+        """Whether the run has made all its epochs or steps, or was stopped permanently."""
         return self._run.stops.finished
 
     def report(self) -> Report:

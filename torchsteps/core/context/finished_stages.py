@@ -6,6 +6,7 @@ from typing import Any
 from ...base.errors import warn
 from ...base.keys import Stage
 from ..results.state import RunState
+from ..results.values import Named, as_named, join
 
 
 class FinishedStages:
@@ -34,6 +35,23 @@ class FinishedStages:
             return results[key]
         finally:
             self._key = outer
+
+    def has_begun(self, name: str) -> bool:
+        """Whether a stop has come inside the call of that name, after something in it had finished."""
+        return any(key.startswith(f"{self._key}\n{name}\n") for key in self._state.finished_stages)
+
+    def results_in(self, name: str) -> Named:
+        """What has finished inside the unfinished call of that name, under the names of its branches."""
+        values, start = Named(), f"\n{name}\n"
+        for key, value in self._state.finished_stages.items():
+            path = key.removeprefix(start).split("\n")
+            is_own = key.startswith(start) and not {Stage.NESTED, Stage.LAST, Stage.LOST[3:]} & set(path)
+            if is_own and value is not None:
+                values.include(join(*(part for part in path if not part.isdecimal())), as_named(value))
+        return values
+
+    def forget(self, name: str) -> None:
+        self._state.finished_stages.pop(f"{self._key}\n{name}", None)
 
     def forget_inner(self) -> None:
         """Drop the results of the stages inside the call that is running. Between epochs that is all of them."""

@@ -22,6 +22,7 @@ class Records:
         self.logged: dict[str, Any] = {}  # since the latest record
         self.ops: Callable[[Record], Record] | None = None
         self.first_values: Callable[[], Any] | None = None  # what those ops report before the first epoch
+        self.returns = 0  # how often the run has gone back to a checkpoint
         self.in_record = False  # some of the ops have seen a record, and others have not
         self.ends_epoch = False  # that record does
         self.not_yet_run: dict[Any, str] = {}  # pieces that have not had a turn, and the prefixes of their names

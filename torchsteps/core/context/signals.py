@@ -151,7 +151,7 @@ def _starts_workers(frame: FrameType) -> bool:
 
 
 def _unlock_loaders() -> None:
-    """A worker that is killed as it looks at its loader's event leaves that locked, and the loader could never close."""
+    """A worker that is killed as it looks at its loader's event leaves that locked, and closing would then hang."""
     event = getattr(sys.modules.get("multiprocessing.synchronize"), "Event", None)
     modules = [module for name, module in list(sys.modules.items()) if event and re.fullmatch(_LOADERS, name)]
     kinds = [kind for module in modules for name, kind in vars(module).items() if "MultiProcessing" in name]

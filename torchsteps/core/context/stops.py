@@ -1,6 +1,7 @@
 """Where it is decided that a run ends."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...base.ranks import Ranks
@@ -20,8 +21,19 @@ class Stopped(BaseException):
     """Unwinds a run from a batch boundary. No ``except Exception`` of a user's driver catches it."""
 
 
+class OutOfSteps(BaseException):
+    """Unwinds an epoch from a batch boundary, as the run has made all its steps."""
+
+
+class GoBack(BaseException):
+    """Unwinds a run from a batch boundary. It then calls ``load``, and goes on from the state that this leaves."""
+
+    def __init__(self, load: Callable[[], None]) -> None:
+        self.load = load
+
+
 class Stops:
-    """A run ends after its epochs, or at the first batch boundary at which all ranks know of a request to stop.
+    """A run ends after its epochs or steps, or at the first batch boundary at which all ranks know of a stop.
 
     Ranks learn that there is one from votes, which travel with other messages, and then exchange it in :meth:`sync`.
     The votes also carry rank 0's clock, so that all ranks decide alike by it.
@@ -30,6 +42,9 @@ class Stops:
     def __init__(self, state: RunState, ranks: Ranks) -> None:
         self._state, self._ranks = state, ranks
         self.epochs: int | None = None
+        self.steps: int | None = None
+        self.always_closes = False  # The last step may leave a stage behind it that must run once more.
+        self.heeds_requests = True  # If not, only a signal or a final stop counts.
         self.request: Stop | None = None  # this rank's
         self.agreed: Stop | None = None  # the request, once all ranks know it
         self.requested_somewhere = False
@@ -37,8 +52,21 @@ class Stops:
 
     @property
     def complete(self) -> bool:
-        """Whether the run has made all its epochs."""
-        return self.epochs is not None and self._state.epoch >= self.epochs
+        """Whether the run has made all its epochs, or all its steps and its last record."""
+        state = self._state
+        if self.steps is None:
+            return self.epochs is not None and state.epoch >= self.epochs
+        is_closed = state.closed_at == state.step or (state.step_at_epoch == state.step and not self.always_closes)
+        return is_closed and self.out_of_steps
+
+    @property
+    def out_of_steps(self) -> bool:
+        return self.steps is not None and self._state.step >= self.steps
+
+    @property
+    def is_last_epoch(self) -> bool:
+        """In a run by steps, that is known only once the last is made."""
+        return self.epochs == self._state.epoch + 1 or self.out_of_steps
 
     @property
     def finished(self) -> bool:
@@ -60,6 +88,8 @@ class Stops:
         return next((stop.signal for stop in (self.agreed, self.request) if stop and stop.signal), None)
 
     def ask(self, stop: Stop) -> None:
+        if not (self.heeds_requests or stop.final or stop.signal):
+            return
         if old := self.request:
             # A final stop must be remembered, and a signal must still end the process.
             reason = stop.reason if stop.final and not old.final else old.reason
@@ -90,10 +120,10 @@ class Stops:
 
     def remember_if_final(self) -> None:
         if self.agreed and self.agreed.final:
-            self._state.ended = self.agreed.reason, self.epochs
+            self._state.ended = self.agreed.reason, self.steps or self.epochs
 
     def reopen_if_extended(self) -> None:
-        """More epochs than it had then lift a final stop."""
-        now, before = self.epochs, self._state.ended[1] if self._state.ended else None
+        """More epochs or steps than it had then lift a final stop."""
+        now, before = self.steps or self.epochs, self._state.ended[1] if self._state.ended else None
         if now != before and (now is None or before is None or now > before):
             self._state.ended = None

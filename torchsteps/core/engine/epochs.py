@@ -2,12 +2,33 @@
 
 from typing import Any
 
+from ...base import randomness
+from ...base.errors import PipeError, check_count
 from ...base.keys import Stage
 from ..context.active_run import ActiveRun
 from ..context.place import Level
+from ..context.stops import OutOfSteps
 from ..piece.piece import Driver
 from ..results.values import NOTHING, Named, as_named
 from .chains import Wire
+
+
+def check_length(epochs: Any, steps: Any) -> tuple[int | None, int | None]:
+    if epochs is not None and steps is not None:
+        raise PipeError(f"A run goes by epochs ({epochs!r}) or by steps ({steps!r}). Give one of the two.")
+    return None if epochs is None else check_count("epochs", epochs), None if steps is None else check_count(
+        "steps", steps
+    )
+
+
+def plan_steps(run: ActiveRun) -> None:
+    updates = [loop.updates for loop in run.loops if loop.updates or not loop.is_nested]
+    if not any(updates):
+        raise PipeError(
+            "This run is to end after a number of optimizer steps, and no stage has an optimizer. Add "
+            "| ts.Optimize(optimizer) to the step, or keep the optimizer that it steps in an attribute."
+        )
+    run.stops.always_closes = updates != sorted(updates, reverse=True)
 
 
 def run_epochs(run: ActiveRun, stages: Wire) -> Any:
@@ -21,10 +42,37 @@ def run_epochs(run: ActiveRun, stages: Wire) -> Any:
         run.records.publish("", first)
         run.state.has_begun = True
         run.finished_stages.forget_inner()
+    if run.finished_stages.has_begun(Stage.LAST):  # Whatever the run's length is now.
+        _close(run, stages)
     while not run.stops.finished:
-        value = run.finished_stages.run_or_recall(Stage.EPOCH, stages.call)
-        end_epoch(run, value)
+        try:
+            if run.stops.out_of_steps and run.state.step == run.state.step_at_epoch:
+                raise OutOfSteps
+            value = run.finished_stages.run_or_recall(Stage.EPOCH, stages.call)
+        except OutOfSteps:
+            pass
+        else:
+            end_epoch(run, value)
+            continue
+        _close(run, stages)
     return value
+
+
+def _close(run: ActiveRun, stages: Wire) -> None:
+    """The last record of a run by steps. The epoch stays as a stop would leave it, so that more steps go on in it."""
+    run.is_closing = True
+    try:
+        values = run.finished_stages.results_in(Stage.EPOCH)
+        value = run.at_the_end(stages.call)
+        values.include("", as_named(NOTHING if value is None else value))
+        with randomness.preserved():
+            run.records.publish("", values, ends_epoch=True)
+    finally:
+        run.is_closing = False
+    run.state.closed_at = run.state.step
+    run.finished_stages.forget(Stage.LAST)
+    run.stops.sync()
+    run.batch_boundary()
 
 
 def end_epoch(run: ActiveRun, value: Any) -> None:

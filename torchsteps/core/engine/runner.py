@@ -7,21 +7,21 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ...base import keys, launch, randomness, ranks, rehearsal, search
-from ...base.errors import PipeError, check_count, warn
+from ...base.errors import PipeError, warn
 from ...base.hardware import devices, transfers
 from ...base.torch_private import profiler_enabled
 from ..context import signals
 from ..context.context import Context, running
 from ..context.place import Level, Place, Scope
 from ..context.profile import Profiler
-from ..context.stops import Stopped
+from ..context.stops import GoBack, Stopped
 from ..piece import tree
 from ..piece.piece import Piece
 from ..piece.slot import Kind, declared, kind_of, label_of, slot_of
 from ..results.values import NOTHING, Record
 from . import error_notes
 from .chains import Wire
-from .epochs import run_epochs
+from .epochs import check_length, plan_steps, run_epochs
 from .same_pipes import compare_pipes, compare_places
 from .wiring import Wiring
 
@@ -31,11 +31,13 @@ class Runner:
 
     Args:
         root: The pipeline.
-        epochs: In place of those of its ``Epoch``.
+        epochs: In place of the length that its ``Epoch`` has.
+        steps: The same.
         observer: An op that sees each record after all others, such as the display.
         by_hand: Whether the pipeline is being called or iterated over, in place of ``run()``.
         dry: Whether this is ``check()``.
         is_trial: Whether all that the run does is undone afterwards.
+        is_silent: Whether no piece is to write anything.
     """
 
     def __init__(
@@ -43,25 +45,26 @@ class Runner:
         root: Any,
         *,
         epochs: int | None = None,
+        steps: int | None = None,
         observer: Piece | None = None,
         profile: bool = False,
         alone: bool = False,
         by_hand: bool = False,
         dry: bool = False,
         is_trial: bool = False,
+        is_silent: bool = False,
     ) -> None:
         slot = self._slot = slot_of(root)
         if slot.runner is not None:
             raise PipeError("This pipeline is already running. Finish or close that loop over it first.")
-        if epochs is not None:
-            if slot.kind is not Kind.RUN:
-                raise PipeError("This pipe has no Epoch, so run() makes one pass. For more, add | ts.Epoch(n).")
-            epochs = check_count("epochs", epochs)
-        self._epochs, self._observer, self._by_hand, self._fresh = epochs, observer, by_hand, slot.run_state is None
+        self._length = check_length(epochs, steps)
+        if any(self._length) and slot.kind is not Kind.RUN:
+            raise PipeError("This pipe has no Epoch, so run() makes one pass. For more, add | ts.Epoch(n).")
+        self._observer, self._by_hand, self._fresh = observer, by_hand, slot.run_state is None
         self.context = Context(root, slot.run_state, ranks.Ranks() if alone else launch.join())
         self._run = run = self.context._run
         run.dry, run.streaming = dry, by_hand and slot.kind is not Kind.RUN
-        run.is_trial, run.is_silent = dry or is_trial, dry or rehearsal.director.is_rehearsal
+        run.is_trial, run.is_silent = dry or is_trial, dry or is_silent or rehearsal.director.is_rehearsal
         if profile or (profiler_enabled and profiler_enabled()):
             run.profiler = Profiler(timing=profile)
         self._wiring, self._outer = Wiring(run), running.context
@@ -82,14 +85,24 @@ class Runner:
             if run.stops.finished:
                 self._warn_finished()
             else:
-                run.batch_boundary()
-                value = wire.call() if self._slot.kind is Kind.RUN else run_epochs(run, wire)
+                value = self._train(wire)
                 if not (run.dry or self._by_hand or run.state.resumed_from):
                     run.records.explain_missing()
             run.at_rest = True
         if run.stops.signal:
             signals.deliver(run.stops.signal)
         return value
+
+    def _train(self, wire: Wire) -> Any:
+        run = self._run
+        while True:
+            try:
+                run.batch_boundary()
+                return wire.call() if self._slot.kind is Kind.RUN else run_epochs(run, wire)
+            except GoBack as request:
+                load = request.load
+            load()
+            self._before_batches()
 
     def stream(self, one_pass: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
         """Make one pass, and hand the caller's context back around each value."""
@@ -142,17 +155,23 @@ class Runner:
             compare_places(run)
         randomness.home.index = run.between_stages.device.index
         run.stops.reopen_if_extended()
-        for place in [] if run.stops.finished else order:
+        self._before_batches()
+        return wire
+
+    def _before_batches(self) -> None:
+        run = self._run
+        for place in [] if run.stops.finished else _in_order(run.places):
             with run.at(place):
                 declared(place.piece, "before_batches")()
         self._take_over_random()
-        return wire
 
     def _wire(self) -> Wire:
         run, root, wiring = self._run, self._run.root, self._wiring
         if kind_of(root) is Kind.RUN:
             epoch: Any = next(piece for piece in tree.parts(root) if slot_of(piece).makes is Kind.RUN)
-            run.stops.epochs = epoch.epochs = self._epochs or epoch.epochs
+            if any(self._length):
+                epoch.epochs, epoch.steps = self._length
+            run.stops.epochs, run.stops.steps = epoch.epochs, epoch.steps
         else:
             run.stops.epochs, run.state.ended = run.state.epoch + 1, None
         run.places, run.rehook = wiring.places, wiring.rehook
@@ -164,6 +183,8 @@ class Runner:
         if wiring.record_ops or self._observer is not None:
             run.records.ops = self._pass_record
             run.records.first_values = wiring.record_ops.nested if wiring.record_ops else None
+        if run.stops.steps is not None:
+            plan_steps(run)
         main = next((loop for loop in run.loops if loop.trains), run.loops[0])
         run.between_stages.progress, run.between_stages.device = main.progress, main.device
         return wire
@@ -204,16 +225,15 @@ class Runner:
             self._run.state.random = keys.GENERATORS.pack(randomness.capture(), group.shared_random, group.size)
 
     def _warn_finished(self) -> None:
-        state, epochs = self._run.state, self._run.stops.epochs
-        how = (
-            f"it stopped for good ({state.ended[0]})"
-            if state.ended
-            else f"it has made {state.epoch} of {epochs} epochs"
+        state, stops = self._run.state, self._run.stops
+        unit, done, length = (
+            ("steps", state.step, stops.steps) if stops.steps else ("epochs", state.epoch, stops.epochs)
         )
+        how = f"it stopped for good ({state.ended[0]})" if state.ended else f"it has made {done} of {length} {unit}"
         where = f" (resumed from {state.resumed_from})" if state.resumed_from else ""
-        if self._run.ranks.rank == 0:
-            more = (epochs or state.epoch) + 10
-            warn(f"This run is already finished{where}: {how}. To train on, give it more epochs: run(epochs={more}).")
+        if self._run.ranks.rank == 0 and stops.heeds_requests:
+            more = 2 * max(stops.steps, done) if stops.steps else (length or done) + 10
+            warn(f"This run is already finished{where}: {how}. To train on, give it more {unit}: run({unit}={more}).")
 
     def _fail(self, error: BaseException) -> None:
         run = self._run

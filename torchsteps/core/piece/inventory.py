@@ -44,6 +44,8 @@ class Inventory:
         self._taken: set[str] = set()
         # An iteration names its own module, even if a step holds that module too.
         self._found = found = sorted(_walk(root, ""), key=lambda entry: not slot_of(entry[1]).goes_first)
+        for stage in slot_of(root).late:
+            found.sort(key=lambda entry: f"{entry[0]}/".startswith(f"{stage}/"))
         for near in (True, False):  # What is near keeps its name, whichever helper object also leads to it.
             for path, piece, held in found:
                 self._add(path, piece, [entry for entry in held if entry.is_near is near])

@@ -105,7 +105,10 @@ class Piece(nn.Module):
         """Called at the start of every ``run()``, before a checkpoint is loaded."""
 
     def before_batches(self) -> None:
-        """Called once every ``setup`` has returned and any checkpoint is loaded, unless the run is finished."""
+        """Called once every ``setup`` has returned and any checkpoint is loaded, unless the run is finished.
+
+        It is called again whenever ``Recover`` has gone back to a checkpoint.
+        """
 
     def between_batches(self) -> None:
         """Called at each batch boundary, where it is safe to save: at the start, after each batch, after each epoch."""

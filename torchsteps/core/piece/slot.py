@@ -37,6 +37,7 @@ class Slot:
     accumulates: bool = False
     seeds: bool = False  # it seeds a new run
     weighs: bool = False  # it goes by the weight of each batch
+    reads_clock: bool = False  # its values differ from run to run
     must_report: bool = False  # it is a mistake if no batch of a whole run reaches this accumulator
     goes_first: bool = False  # it is set up first, and names what it holds first
     detaches: bool = False  # its output has no autograd graph
@@ -56,6 +57,7 @@ class Slot:
     device: torch.device | None = None  # what a step was asked to run on
     after_epoch: bool | None = None  # of a copy: whether it was made for a place after Epoch
     template: Any = None  # of a copy that has run: what further copies are made from
+    late: tuple[str, ...] = ()  # of a pipeline: the stages that were added on a resume, and name their things last
     run_state: Any = None  # of a pipeline that has run
 
     # For one run.

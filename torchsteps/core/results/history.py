@@ -60,6 +60,11 @@ class Column:
             values.frombytes(bytes(raw_bytes(self._blocks[index][max(0, start - index * BLOCK) :])))
         values.extend(self._tail[max(0, start - len(self._blocks) * BLOCK) :])
 
+    def at(self, index: int) -> float:
+        self._read()
+        block, place = divmod(index, BLOCK)
+        return float(self._blocks[block][place]) if block < len(self._blocks) else self._tail[place]
+
     def last(self) -> float:
         self._read()
         return self._tail[-1] if self._tail else float(self._blocks[-1][-1])
@@ -114,6 +119,10 @@ class History:
         """The losses of the steps after this one, without a copy of all before them."""
         self.losses.add_to(losses := array("d"), step)
         return losses.tolist()
+
+    def losses_between(self, step: int, last: int) -> list[float]:
+        """Those of the steps after the first of the two, up to the second."""
+        return [self.losses.at(index) for index in range(step, min(last, self.losses.count))]
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.columns, *self.others]))

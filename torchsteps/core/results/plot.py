@@ -1,4 +1,4 @@
-"""A report as curves. Only ``Report.plot`` imports this, as it needs matplotlib."""
+"""A report as curves. This is imported late, as it needs matplotlib."""
 
 import io
 import math
@@ -65,8 +65,8 @@ def plot(
         if with_steps and metric == "loss":
             labels.append(_draw_steps(axes, list(report.state_loss_map.values())))
         if list(curves) != [""] or len(labels) > 1:
-            axes.legend(axes.lines, map(_literal, labels), frameon=False, fontsize="small")
-        _dress(axes, metric, x, log)
+            axes.legend(axes.lines, map(literal, labels), frameon=False, fontsize="small")
+        dress(axes, metric, x, log)
     if path is not None:
         pyplot.close(figure)  # A script that saves many would otherwise keep them all.
         file = Path(path).expanduser()
@@ -127,8 +127,8 @@ def _draw_steps(axes: Axes, losses: list[float]) -> str:
     return label
 
 
-def _dress(axes: Axes, metric: str, x: str, log: bool) -> None:
-    axes.set_title(_literal(metric), loc="left", fontweight="bold")
+def dress(axes: Axes, metric: str, x: str, log: bool) -> None:
+    axes.set_title(literal(metric), loc="left", fontweight="bold")
     axes.set_xlabel(x)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
@@ -137,6 +137,6 @@ def _dress(axes: Axes, metric: str, x: str, log: bool) -> None:
         axes.set_yscale("log")
 
 
-def _literal(words: str) -> str:
+def literal(words: str) -> str:
     """matplotlib reads what stands between dollar signs as a formula."""
     return words.replace("$", r"\$")

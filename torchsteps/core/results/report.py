@@ -1,5 +1,6 @@
 """What a run returns."""
 
+import copy
 import os
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Literal
@@ -33,6 +34,7 @@ class Report(table.Results):
         resumed_from: The checkpoint that the run resumed from, or None.
         profile: With ``run(profile=True)``, the seconds that each part took. It prints as a table.
         replayed: For each stage with a ``Capture``, how many batches it has replayed in this call of ``run()``.
+        recoveries: What ``Recover`` has done, as dicts of ``step``, ``stage``, ``batches``, ``action`` and ``cause``.
 
     >>> report = ({"train": train, "valid": valid} | ts.Epoch(3)).run(verbose=False)
     >>> len(report.history["valid/loss"]), report.steps["valid/loss"], report.stop_reason
@@ -41,13 +43,13 @@ class Report(table.Results):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Report":
-        """The report of a run as of the newest checkpoint in its folder. This needs neither the model nor the pipe.
+        """The report of a run as of the newest checkpoint in its folder or URL. This needs no model and no pipe.
 
         >>> report = ({"train": train} | ts.Epoch(2) | ts.Checkpoint("runs/saved")).run(verbose=False)
         >>> ts.Report.load("runs/saved").history == report.history
         True
         """
-        saved, state = store.require(folder), RunState()
+        saved, state = store.require(folder, with_weights=False), RunState()
         content = saved.read()
         state.load_state_dict(saved.run_state(content[State.RUN]))
         progress = {stage: LoopProgress() for stage in content[State.PROGRESS]}
@@ -127,5 +129,6 @@ class Report(table.Results):
             state_loss_map=LossMap(kept.losses.tensor()),
             seed=state.seed,
             resumed_from=state.resumed_from,
+            recoveries=copy.deepcopy(state.recovery.actions),
             **rest,
         )

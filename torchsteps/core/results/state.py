@@ -1,7 +1,8 @@
 """The state of a run as a whole, and of each of its loops."""
 
+import copy
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ class Loop:
     prefix: str = ""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     trains: bool = False
+    updates: bool = False  # it has an optimizer or the like
     is_nested: bool = False  # it runs between the batches of another
 
+    in_pass: bool = False
     batches_begun: int = 0  # batches begun, in all passes
     batches_done: int = 0  # batches finished in this pass
     batches_in_pass: int | None = None  # batches in this pass
@@ -38,6 +41,18 @@ class Loop:
     idle: bool = False  # other ranks have a batch in this turn, and this one has none
     began: tuple[float, int] = (0.0, 0)  # the time, and `batches_done`, when the pass began or resumed
     replayed: tuple[int, int] | None = None  # batches read again, and to read again, on a resume
+    entries: int = 0  # how often a pass has begun or resumed in this process
+    origin: float = 0.0  # the time when the pass began or resumed, moved on by what nested passes have taken
+
+
+@dataclass
+class Recovery:
+    """What ``Recover`` has done. It outlasts a return to a checkpoint."""
+
+    actions: list[dict[str, Any]] = field(default_factory=list)
+    gaps: list[tuple[int, int, int]] = field(default_factory=list)  # first and last turn left out, and the next record
+    tries: int = 0  # since the run last made progress
+    furthest: int = 0  # the step at which it diverged
 
 
 class RunState:
@@ -51,8 +66,9 @@ class RunState:
         self.step = 0
         self.step_at_epoch = 0
         self.has_begun = False  # what comes before the first epoch is done
-        self.ended: tuple[str, int | None] | None = None  # why it ended permanently, and its number of epochs then
-        self.history = History()
+        self.ended: tuple[str, int | None] | None = None  # why it ended permanently, and its length then
+        self.closed_at: int | None = None  # the step at which a run by steps has had its last record
+        self.history, self.recovery = History(), Recovery()
         self.finished_stages: dict[str, Any] = {}  # results of the stages that this epoch has finished
         self.random: dict[str, Any] | None = None  # the generators as the run left them
         self.interrupted = False  # the next run() picks up `random`
@@ -65,14 +81,19 @@ class RunState:
         for key, value in self.finished_stages.items():
             if lost := _left_out(value, *stages[key]):
                 stages[keys.Stage.LOST.format(key)] = _pack(lost)
-        return keys.RUN.pack(*clock, self.history.state_dict(with_values), stages, plain.encode(self.random))
+        state = keys.RUN.pack(*clock, self.history.state_dict(with_values), stages, plain.encode(self.random))
+        recovery = keys.RECOVERY.pack(*astuple(self.recovery)) if self.recovery.actions else None
+        optional = {keys.RUN_CLOSED: self.closed_at, keys.RUN_RECOVERY: recovery}
+        return state | {key: value for key, value in optional.items() if value is not None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         *clock, history, stages, random = keys.RUN.unpack(state)
         self.run_id, self.seed, self.epoch, self.step, self.step_at_epoch, self.has_begun, self.ended = clock
         self.history.load_state_dict(history)
         self.finished_stages = {key: _unpack(*packed) for key, packed in stages.items()}
-        self.random = plain.decode(random)
+        self.random, self.closed_at = plain.decode(random), state.get(keys.RUN_CLOSED)
+        recovery = state.get(keys.RUN_RECOVERY)
+        self.recovery = Recovery(*copy.deepcopy(keys.RECOVERY.unpack(recovery))) if recovery else Recovery()
         self.interrupted, self.failed_mid_batch = True, False
 
 

@@ -27,6 +27,7 @@ class Results:
     resumed_from: str | None = None
     profile: Mapping[str, float] | None = None
     replayed: dict[str, int] = field(default_factory=dict)
+    recoveries: list[dict[str, Any]] = field(default_factory=list)
 
 
 def text(report: Results) -> str:
@@ -63,6 +64,7 @@ def _title(report: Results) -> str:
     named = ("seed", report.seed), ("resumed from", report.resumed_from), ("stopped:", report.stop_reason)
     facts += [f"{words} {value}" for words, value in named if value is not None]
     facts += [f"{count} batches of {stage} replayed" for stage, count in report.replayed.items()]
+    facts += [f"recoveries: {len(report.recoveries)}"] * bool(report.recoveries)
     return _printable(f"Report: {', '.join(facts) or 'empty'}")
 
 

@@ -47,7 +47,7 @@ class Replayer:
     def begin(self, call: Callable[..., Any], pieces: list[Any], tally: Tally) -> None:
         self._call, self._pieces, self._tally = call, pieces, tally
         self._misses = self._replays = self._strikes = 0
-        self._is_aside = False
+        self._is_aside, self._by_steps = False, running.run.stops.steps is not None
         for recording in (recording for recordings in self._recordings.values() for recording in recordings):
             recording.guards.distrust()
 
@@ -67,9 +67,8 @@ class Replayer:
             return self._without(args, refusal, for_good=True)
         recordings, miss, loop = self._recordings.get(kind, ()), None, running.run.loop
         for recording in recordings:
-            is_due = not recording.until_audit or (
-                loop.batches_left in (0, 1) and recording.unaudited > 4 and _is_last_epoch()
-            )
+            is_late = loop.batches_left in (0, 1) or self._by_steps
+            is_due = not recording.until_audit or (is_late and recording.unaudited > 4 and _is_at_the_end())
             result: Evaluation | Refusal | None = recording.guards.broken(thoroughly=is_due)
             if result is None:
                 inputs = recording.inputs(batch, divisor)
@@ -221,8 +220,9 @@ def _as_refusal(error: Exception) -> Refusal:
     return error if isinstance(error, Refusal) else Refusal(f"cannot be recorded ({error!r})", NO_CURE)
 
 
-def _is_last_epoch() -> bool:
-    return running.run.stops.epochs == running.run.state.epoch + 1
+def _is_at_the_end() -> bool:
+    run, steps = running.run, running.run.stops.steps
+    return run.state.step + 1 >= steps if steps and run.loop.updates else run.stops.is_last_epoch
 
 
 def _tolerance() -> float:

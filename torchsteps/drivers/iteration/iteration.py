@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from ...data import inspection
 from ...data.cursor import DataCursor, Options
 from ...progress import LoopProgress
 from .loading import END
+from .losses import Losses
 from .one_pass import Pass
 from .participants import Participants
 from .position import Position
@@ -32,7 +33,7 @@ from .weighing import LossShare
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.
-@role(takes=Kind.STEP, makes=Kind.STAGE, goes_first=True, same_on_ranks=("batches", "mode"))
+@role(takes=Kind.STEP, makes=Kind.STAGE, goes_first=True, same_on_ranks=("batches", "limit", "mode"))
 class Iteration(Driver):
     """Calls the step on its left once for each batch of ``data``, and emits the stream of outputs.
 
@@ -42,6 +43,7 @@ class Iteration(Driver):
         module: What the step gets as its first argument: a module, a tuple, list or dict of them, or any object.
         data: An iterable of batches, a function that returns one, or None together with ``batches``.
         batches: End a pass after this many. The next continues from there, and starts the data again at its end.
+        limit: Take only the first so many batches of the data, and so the same ones in each pass.
         weight: A function from a batch to how much it counts. The default is its number of samples.
         mode: ``"train"`` or ``"eval"``, to put all modules in that mode for the pass whatever the step is.
         progress: A ``LoopProgress`` to count in, or a subclass of it.
@@ -49,7 +51,8 @@ class Iteration(Driver):
             persistent workers, but random augmentation gives other numbers than in the plain loop.
         sharded: Whether each rank's data is already its own. The default is to look for a ``DistributedSampler``.
         reread: How a resume finds its place in data that has a ``state_dict``: with True it reads the batches again,
-            and with False it loads that state. The default is False, but for Hugging Face streams.
+            and with False it loads that state. The default is False, but for Hugging Face streams. ``"never"`` is
+            for an endless stream that draws each batch at random: a resume starts it again, and reads nothing twice.
         set_epoch: Whether samplers, datasets and transforms that have a ``set_epoch`` are told each cycle's number.
 
     >>> for loss, logits, labels in Check(criterion) | ts.Iteration(model, loader, batches=2):
@@ -73,13 +76,14 @@ class Iteration(Driver):
         progress: LoopProgress | type[LoopProgress] | None = None,
         seed_batches: bool = False,
         sharded: bool | None = None,
-        reread: bool | None = None,
+        reread: bool | Literal["never"] | None = None,
         set_epoch: bool = True,
+        limit: int | None = None,
     ) -> None:
         super().__init__()
         _check_arguments(module, data, batches, weight, progress)
         mode = check_choice("mode", mode, (None, "train", "eval"))
-        reread = check_choice("reread", reread, (None, True, False))
+        reread = check_choice("reread", reread, (None, True, False, "never"))
         set_epoch = check_choice("set_epoch", set_epoch, (True, False))
         seed_batches = check_flag("seed_batches", seed_batches)
         sharded = None if sharded is None else check_flag("sharded", sharded)
@@ -91,8 +95,10 @@ class Iteration(Driver):
                 self.add_module(name := join("module", found.name()).replace(".", "_"), member)
                 slot_of(self).distant += () if found.is_near else (name,)
         self.batches = None if batches is None else check_count("batches", batches)
+        self.limit = None if limit is None else check_count("limit", limit)
         self.weight, self.mode = weight, mode
-        cursor = DataCursor(data, Options(seed_batches, sharded, reread, set_epoch))
+        _check_reading(data, self.batches, self.limit, reread)
+        cursor = DataCursor(data, Options(seed_batches, sharded, reread, set_epoch, self.limit))
         self._position = Position(cursor, Loop(), progress or LoopProgress)
         Iteration.after_copy(self)
 
@@ -117,6 +123,8 @@ class Iteration(Driver):
         self.body  # noqa: B018 - raises if there is no step
         if self._pass.left_out:
             return NOTHING
+        if self._pass.counts_steps and running.run.is_closing:
+            return self._pass.results_so_far()
         with self._pass as current:
             turn = current.turn
             while turn() is not END:
@@ -141,7 +149,7 @@ class Iteration(Driver):
         module = self.module
         names = [type(unwrap(m) if isinstance(m, nn.Module) else m).__name__ for _, m in members(module)]
         shown = f"({', '.join(names)})" if isinstance(module, (tuple, list, dict)) else _name(module)
-        options = {"batches": self.batches, "mode": self.mode and repr(self.mode)}
+        options = {"batches": self.batches, "limit": self.limit, "mode": self.mode and repr(self.mode)}
         return ", ".join([shown, _name(self.data), *(f"{k}={v}" for k, v in options.items() if v)])
 
     def setup(self) -> None:
@@ -149,6 +157,11 @@ class Iteration(Driver):
         with ExitStack() as cleanup:
             self._pass.prepare(cleanup)
             self._cleanup = cleanup.pop_all()
+        if self.limit and not self._position.loop.trains and inspection.shuffles(self.data) and not self.context.rank:
+            warn(
+                f"Stage {self.context.stage!r} has limit={self.limit}, but its data is shuffled, so each pass takes "
+                "other batches. Use shuffle=False; or batches= in place of limit=, if other batches are meant."
+            )
 
     def teardown(self) -> None:
         """Undo what ``setup`` did to modules and optimizers."""
@@ -172,12 +185,13 @@ class Iteration(Driver):
 
     @override
     def resume_settings(self) -> Mapping[str, Any]:
-        return {**self._position.cursor.settings(), Setting.BATCHES: self.batches}
+        limit = {Setting.LIMIT: self.limit} if self.limit else {}
+        return {**self._position.cursor.settings(), Setting.BATCHES: self.batches, **limit}
 
     def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
         ranks = running.run.ranks
         self.set_extra_state(state if ranks_before == ranks.size else {**state, keys.LOSSES: {}})
-        if changed - {Setting.BATCHES}:
+        if changed - {Setting.BATCHES, Setting.LIMIT}:
             self._position.cursor.close()  # A place in other data means nothing.
         elif ranks_before != ranks.size:
             self._position.cursor.change_ranks(ranks_before, ranks)
@@ -191,7 +205,8 @@ class Iteration(Driver):
         within, start = scope.inside(self).but(level=Level.STEP, loop=loop), len(wiring.places)
         step = wiring.wire_row(left, within)
         participants = Participants(self.module, wiring.places[start:])
-        loop.trains = participants.has_gradients or participants.updates
+        loop.updates = participants.updates
+        loop.trains = participants.has_gradients or loop.updates
         loop.stage = _unique(loop.prefix or ("train" if loop.trains else "eval"), run.loops[:-1])
         wiring.place(self, within)
         ops = wiring.wire_ops(right, within.but(level=Level.STREAM)) if right else None
@@ -212,6 +227,18 @@ def end_pass_early(iteration: Iteration, ends_cycle: bool) -> None:
     position.data_over, iteration._pass.limit = True, 0
     if ends_cycle:
         position.cursor.close()
+
+
+def restart_pass(iteration: Iteration) -> None:
+    """Call this on all ranks before the batches. What an unfinished pass has gathered is dropped."""
+    run, position, ops = running.run, iteration._position, iteration._pass.ops
+    if position.loop.in_pass and position.loop.batches_done and ops and ops.finish:
+        with run.at(run.place_of(iteration)):
+            ops.finish()
+    if not position.cursor.yielded_nothing:
+        position.cursor.close()
+    if position.loop.in_pass:
+        position.losses, position.data_over, position.loop.batches_done = Losses(), False, 0
 
 
 def watch_batches(iteration: Iteration, see: Callable[[Any], None]) -> None:
@@ -246,6 +273,20 @@ def _require_names(loop: Loop, loops: list[Loop]) -> None:
             "An iteration inside another needs a name, or the values of the two would mix. "
             'Put it in a dict: ... | {"valid": ts.Every(n, iteration)}.'
         )
+
+
+def _check_reading(data: Any, batches: int | None, limit: int | None, reread: Any) -> None:
+    if limit and batches:
+        raise PipeError(
+            "With batches=n each pass goes on in the data, and with limit=n each takes its first n batches. Give one."
+        )
+    if limit and inspection.reads_once(data):
+        raise PipeError(
+            f"limit= starts the data again in each pass, and a {type(data).__name__} can be read only once. Hand "
+            "Iteration the function that makes it."
+        )
+    if reread == "never" and (limit or data is None or inspection.length_of(data) is not None):
+        raise PipeError('reread="never" is for a stream with no end, and this data has one. Leave it out.')
 
 
 def _check_arguments(module: Any, data: Any, batches: Any, weight: Any, progress: Any) -> None:

@@ -15,12 +15,14 @@ from ...base.keys import Stage
 from ...base.tensors import detach
 from ...core.context.active_run import ActiveRun
 from ...core.context.context import running
+from ...core.context.stops import OutOfSteps
 from ...core.engine import error_notes
 from ...core.engine.chains import Wire
 from ...core.results.values import NOTHING, Named, Outputs, as_named
 from . import dry, modes, placing
 from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
+from .losses import Losses
 from .participants import Participants
 from .position import Position
 from .weighing import weigher
@@ -59,6 +61,7 @@ class Pass:
         self.loading = Loading(run, self.loop, self.cursor)
         self.shares_records = False  # All ranks make a record if one does.
         self.ending = False  # the pass has had all its batches
+        self.counts_steps = participants.updates and run.stops.steps is not None and not run.dry
         self.left_out = False  # of a dry run
         self.limit: float = math.inf  # batches in this pass
         self.last: int | None = None  # the batch of this pass with which the data or the run ends
@@ -135,6 +138,8 @@ class Pass:
         """The next batch. With ``batches=`` the data starts again when it runs out."""
         cursor, loop = self.cursor, self.loop
         while True:
+            if self.counts_steps and self._is_out_of_steps():
+                return END
             iterator = self._open() if cursor.iterator is None else cursor.iterator
             try:
                 batch = self.loading.next(iterator, END)
@@ -152,6 +157,10 @@ class Pass:
                 self.loading.undo()
             elif batch is not END:
                 cursor.taken += 1
+                if self.counts_steps and self.run.stops.out_of_steps:  # The data is longer than its length says.
+                    cursor.give_back(batch)
+                    cursor.length = None
+                    continue
                 if self.last is not None:
                     # Data may yield more batches than its length says.
                     loop.batches_left = self.last - loop.batches_done - 1 if loop.batches_done < self.last else None
@@ -160,6 +169,19 @@ class Pass:
                 return batch
             elif self._data_ended():
                 return END
+
+    def _is_out_of_steps(self) -> bool:
+        """Data that ends with the last step ends its pass as usual. If not, this leaves the epoch where it can."""
+        cursor = self.cursor
+        if not self.run.stops.out_of_steps:
+            return False
+        if cursor.iterator is None and not cursor.yielded_nothing:
+            self._open()
+        if cursor.taken == cursor.length and self.settings.batches is None:
+            return False
+        if self.run.records.in_record:
+            return True
+        raise OutOfSteps
 
     def _open(self) -> Any:
         iterator = self.loading.open()
@@ -204,6 +226,7 @@ class Pass:
     def _nested_passes(self, is_resumed: bool = False) -> None:
         if self.nested is not None:
             self.position.nested_due, passes = True, self.run.passes_begun
+            began = time.monotonic()
             value = self.run.finished_stages.run_or_recall(Stage.NESTED, self.nested)
             self.position.nested_due = False
             self.run.finished_stages.forget_inner()
@@ -211,21 +234,54 @@ class Pass:
             if has_run or is_resumed or value is not NOTHING:
                 self.records.publish(self.loop.prefix, value, shared=has_run or is_resumed)
             if has_run:
+                self.loop.origin += time.monotonic() - began
                 self.run.stops.sync()
+
+    def _last_nested_passes(self, nested: Callable[[], Any]) -> None:
+        """Those under ``Every(last=True)``."""
+        run, began = self.run, time.monotonic()
+        outer, run.only_last = run.only_last, True
+        try:
+            value = run.at_the_end(nested)
+        finally:
+            run.only_last = outer
+        run.finished_stages.forget_inner()
+        self.records.publish(self.loop.prefix, value)
+        self.loop.origin += time.monotonic() - began
 
     def finish(self) -> Any:
         """End the pass, and return what the accumulators emit."""
-        position, epochs = self.position, self.loop.progress.epochs
-        self.ending = True
+        epochs = self.loop.progress.epochs
+        self._before_the_results()
+        epochs.increment_processed()
+        value = self._results()
+        self.position.end_pass()
+        epochs.increment_completed()
+        return value
+
+    def results_so_far(self) -> Any:
+        """For the last record of a run by steps. If the pass goes on later, its results cover the rest of it."""
+        if not (self.loop.in_pass and self.loop.batches_done):
+            return NOTHING
+        with self:
+            self._before_the_results()
+            value = self._results()
+            self.position.losses = Losses()
+            return value
+
+    def _before_the_results(self) -> None:
+        run, self.ending = self.run, True
+        is_last = run.stops.is_last_epoch and not self.loop.is_nested and not run.streaming
+        if self.nested is not None and (is_last or run.finished_stages.has_begun(Stage.LAST)):
+            self._last_nested_passes(self.nested)
         if self.lockstep is not None:
             self.lockstep.align()
-        epochs.increment_processed()
+
+    def _results(self) -> Any:
         value = as_named(self.ops.finish()) if self.ops and self.ops.finish else NOTHING
         if not self.accumulates:
-            value = position.losses.means(self.run.ranks)
+            value = self.position.losses.means(self.run.ranks)
         self.records.publish(self.loop.prefix)
-        position.end_pass()
-        epochs.increment_completed()
         return NOTHING if isinstance(value, Named) and not value else value
 
     def abandon(self) -> None:
@@ -261,7 +317,8 @@ class Pass:
         with ExitStack() as stack:
             stack.callback(run.clear_gradients)
             stack.callback(setattr, run, "loop", run.loop)
-            run.loop, self.ending = loop, False
+            stack.callback(setattr, run, "only_last", run.only_last)
+            run.loop, self.ending, run.only_last = loop, False, False
             stack.push(self._note_error)
             run.passes_begun += 1
             self.shares_records = self.records.may_be_watched(loop.prefix, (other.prefix for other in run.loops))
@@ -274,7 +331,8 @@ class Pass:
                 position.warned = True
                 modes.warn_of_surprise(self.participants, run)
                 stack.enter_context(modes.expecting_updates(self.participants, run))
-            if position.in_pass:
+            loop.entries, loop.origin = loop.entries + 1, time.monotonic()
+            if loop.in_pass:
                 position.resume_pass()
             else:
                 position.begin_pass()

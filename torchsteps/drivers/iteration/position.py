@@ -16,7 +16,6 @@ class Position:
 
     def __init__(self, cursor: DataCursor, loop: Loop, counting: Any) -> None:
         self.cursor, self.loop, self.counting = cursor, loop, counting
-        self.in_pass = False
         self.data_over = False  # the pass has had its last batch
         self.nested_due = False  # the iterations nested in this one have not yet had the latest turn
         self.losses, self.counter = Losses(), Counter()
@@ -24,7 +23,7 @@ class Position:
 
     def begin_pass(self) -> None:
         loop = self.loop
-        self.in_pass, self.data_over, self.nested_due = True, False, loop.batches_begun == 0
+        loop.in_pass, self.data_over, self.nested_due = True, False, loop.batches_begun == 0
         loop.batches_done, loop.stepped, loop.loss = 0, False, None
         loop.progress.begin_pass()
 
@@ -33,10 +32,10 @@ class Position:
         counts.ready = counts.started = counts.processed  # A batch that failed is not in this pass yet.
 
     def end_pass(self) -> None:
-        self.in_pass, self.losses = False, Losses()
+        self.loop.in_pass, self.losses = False, Losses()
 
     def save(self) -> dict[str, Any]:
-        loop, flags = self.loop, (self.in_pass, self.data_over, self.nested_due)
+        loop, flags = self.loop, (self.loop.in_pass, self.data_over, self.nested_due)
         counts = loop.batches_begun, loop.batches_done, loop.stepped, loop.in_turn
         parts = loop.progress.state_dict(), self.cursor.state_dict(), self.losses.save()
         layout = {keys.Layout.KEY: self.counter.layout} if self.counter.layout else {}
@@ -44,7 +43,7 @@ class Position:
 
     def load(self, state: dict[str, Any]) -> None:
         loop = self.loop
-        self.in_pass, self.data_over, self.nested_due, *counts, progress, cursor, losses = keys.POSITION.unpack(state)
+        loop.in_pass, self.data_over, self.nested_due, *counts, progress, cursor, losses = keys.POSITION.unpack(state)
         loop.batches_begun, loop.batches_done, loop.stepped, loop.in_turn = counts
         loop.progress.load_state_dict(copy.deepcopy(progress))
         self.cursor.load_state_dict(cursor)

@@ -16,6 +16,7 @@ from ...base import keys, torch_private
 from ...base.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
 from ...base.modules import TrainingWeights, parameters_of
 from ...base.tensors import detach
+from ...core.context.active_run import Guard
 from ...core.context.context import running
 from ...core.piece.piece import Driver, Piece
 from ...core.piece.slot import role, slot_of
@@ -67,11 +68,12 @@ class Optimize(Updater):
     10
     """
 
-    run_only = ("__name", "__phases", "__counting", "__cleanup", "__shortcuts")
+    run_only = ("__name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard")
     __name = ""  # among the updaters of its loop
     __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
     __phases: Any = None
     __shortcuts: Shortcuts | None = None
+    __guard: Guard | None = None
 
     def __init__(
         self,
@@ -114,6 +116,9 @@ class Optimize(Updater):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the step and learn from its loss."""
+        if self.__guard is not None and self.__guard.leaves_out():
+            self.__learn(None)
+            return NOTHING
         if self.closure:
             return self.__with_closure(lambda: self.body(*args, **kwargs))
         if self.__accumulator.strays.are_kept:
@@ -125,8 +130,7 @@ class Optimize(Updater):
             if result.logged:
                 running.run.records.logged.update(result.logged)
             if result.leaves is not None:
-                self.__learn(result.loss, result.backward)
-                return result.output
+                return result.output if self.__learn(result.loss, result.backward) else NOTHING
             output = result.output
         return detach(output) if self.__learn(None if output is NOTHING else checks.loss_in(output)) else NOTHING
 
@@ -138,7 +142,7 @@ class Optimize(Updater):
             self.__drop_gradients()
         device = loss.device.type if isinstance(loss, Tensor) else "cpu"
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):  # type: ignore[attr-defined]
-            self.__learn(checks.loss_in(loss))
+            self.__learn(None if self.__guard is not None and self.__guard.leaves_out() else checks.loss_in(loss))
             return
         with torch.autocast(device, enabled=False):
             self.update(loss)
@@ -192,7 +196,9 @@ class Optimize(Updater):
         """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
         mean, taken = self.__gather(loss, backward)
         if mean is not None:
-            self.__apply_update(mean)
+            taken &= self.__apply_update(mean)
+        elif self.__guard is not None and loss is not None and taken:
+            taken = self.__guard.passes(loss)
         if len(owners := running.run.gradient_owners.get(running.run.loop, ())) > 1:
             for clear in owners:  # This loss may have reached another optimizer's parameters.
                 if clear != self.__clear_strays:
@@ -208,11 +214,16 @@ class Optimize(Updater):
         if self.__accumulator.strays.is_watching and type(self).zero_grad is Optimize.zero_grad:
             self.__drop_gradients()
 
-    def __apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> None:
+    def __apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> bool:
+        """False if a ``Recover`` leaves it out."""
         scaling, phases, counts = self.__accumulator.scaling, self.__phases or self, self.__all_counts()
         for count in counts:
             count.step.increment_ready()
-        if scaling.options is None or scaling.unscale(self.optimizers):
+        # A gradient scaler has its own way with gradients that are not finite.
+        is_admitted = self.__guard is None or self.__guard.admits(
+            join(running.run.loop.stage, self.__name), loss, parameters_of(self.optimizers) * (scaling.options is None)
+        )
+        if is_admitted and (scaling.options is None or scaling.unscale(self.optimizers)):
             if self.log and self.context.root is not None:
                 self.__log()
             if not (self.__shortcuts and self.__shortcuts.update and self.__shortcuts.update()):
@@ -230,13 +241,14 @@ class Optimize(Updater):
                 phases.schedule()
                 for count in counts:
                     count.scheduler.increment_completed()
-        if scaling.options is not None:
+        if scaling.options is not None and is_admitted:
             scaling.update()
         for count in counts:
             count.zero_grad.increment_ready()
         phases.zero_grad()
         for count in counts:
             count.zero_grad.increment_completed()
+        return is_admitted
 
     def __with_closure(self, call: Callable[[], Any]) -> Any:
         """Evaluate once, and let the optimizer evaluate again as often as it likes."""
@@ -252,7 +264,7 @@ class Optimize(Updater):
             closure = closure_for(
                 self.optimizer, parameters_of(self.optimizers), first, lambda: evaluate()[0], self.clip
             )
-            self.__apply_update(first, closure)
+            output = output if self.__apply_update(first, closure) else NOTHING
         return output
 
     @override
@@ -337,6 +349,7 @@ class Optimize(Updater):
 
     @override
     def before_batches(self) -> None:
+        self.__guard = running.run.guard
         if self.__resting is not None:
             self.__resting.put_back()
             running.run.training_optimizers = [*running.run.training_optimizers, *self.__resting.optimizers]

@@ -13,16 +13,18 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from ..base.errors import CheckpointError, warn
-from ..base.keys import File, Manifest
-from ..base.ranks import Ranks
-from ..storage import safetensors, store
-from ..storage.journal import Journal
+from ...base.errors import CheckpointError, warn
+from ...base.keys import File, Manifest
+from ...base.ranks import Ranks
+from ...storage import remote, safetensors, store
+from ...storage.journal import Journal
+from ...storage.remote import Mirror
+from ..snapshot import Snapshot
 from . import folder
 from .lock import Lock
 from .pruning import Pruner
-from .snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -66,10 +68,12 @@ class Writer:
             warn(self.warnings.pop(0))
         error, self.error = self.error, None
         if error is not None:
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            is_wrapped = isinstance(error.__context__, OSError) and not error.__suppress_context__
+            cause = error.__context__ if is_wrapped else error
             cure = "Fix the cause, such as a full disk, and run again." if isinstance(cause, OSError) else "Run again."
             raise CheckpointError(
-                f"A checkpoint could not be written to {self._folder}: {cause}. {self._what_is_left()} {cure}"
+                f"A checkpoint could not be written to {remote.shown(self._folder)}: {str(cause).rstrip('.')}. "
+                f"{self._what_is_left()} {cure}"
             ) from error
 
     def _what_is_left(self) -> str:
@@ -169,13 +173,60 @@ class Writer:
         (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
             folder.sync(item)
-        draft.rename(path)
+        self._publish(draft, path)
         folder.sync(self._folder)
-        self._latest = store.Saved(path, manifest)
+        self._latest = store.Saved.of(path, manifest)
         if not self._is_named:
             folder.name_run(self._folder, manifest[Manifest.RUN_ID], is_saved=True)
             self._is_named = True
         self.warnings += self._pruner.prune(self._latest)
+
+    def _publish(self, draft: Path, path: Path) -> None:
+        draft.rename(path)
+
+
+class Uploader(Writer):
+    """Each rank writes into its own mirror, and uploads its own files."""
+
+    def __init__(self, mirror: Mirror, pruner: Pruner, ranks: Ranks, latest: store.Saved | None) -> None:
+        super().__init__(mirror.path, None, pruner, ranks, latest)
+        self._mirror = mirror
+
+    @override
+    def _what_is_left(self) -> str:
+        paths = store.checkpoints(self._folder) if self._ranks.rank == 0 else []
+        return f"{paths[0].name} is the newest one there." if paths else "What was there before is unchanged."
+
+    @override
+    def _keep_folder(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if self._ranks.rank == 0:
+            self._mirror.require_ours()
+
+    @override
+    def _write_files(self, path: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
+        files = super()._write_files(path, snapshot, shards)
+        self._mirror.upload(path.name, folder.partial(path), files)
+        if self._ranks.rank:
+            shutil.rmtree(folder.partial(path))
+        return files
+
+    @override
+    def _publish(self, draft: Path, path: Path) -> None:
+        self._mirror.complete(path.name, draft)
+        draft.rename(path)
+
+    @override
+    def _complete(self, path: Path, content: dict[str, Any]) -> None:
+        super()._complete(path, content)
+        for older in store.checkpoints(self._folder)[1:]:  # This disk may have room for no more than two.
+            shutil.rmtree(older / File.SHARDS, ignore_errors=True)
+            for file in [*older.glob("*.pt"), *older.glob("*.safetensors")]:
+                file.unlink()
+        try:
+            self._mirror.push()
+        except CheckpointError as error:
+            self.warnings.append(f"{path.name} is saved, but Checkpoint could not prune. {error}")
 
 
 def _start_shards(shards: dict[str, Tensor], path: Path, ranks: Ranks) -> Any:

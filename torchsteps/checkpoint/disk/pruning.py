@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base.errors import CheckpointError
-from ..base.keys import File, Manifest
-from ..storage import store
+from ...base.errors import CheckpointError
+from ...base.keys import File, Manifest
+from ...core.context.active_run import REACH
+from ...storage import store
 from . import folder
 
 _SCAN_SHARE = 50  # A folder with n checkpoints is read again at every (n / 50)th prune, so a save does not slow down.
@@ -19,10 +20,15 @@ class _Kept(NamedTuple):
     name: str
     is_best_by: tuple[str, str, int] | None
     is_finite: bool
+    is_milestone: bool
+    step: int
 
 
 class Pruner:
-    """Keeps the newest ``keep`` checkpoints, the newest finite one, the best by each value, and any that has a link."""
+    """Keeps the newest ``keep`` checkpoints, the newest finite one, the best by each value, and any that has a link.
+
+    Milestones stay too, and in a run with ``Recover`` those that it may need to go back to.
+    """
 
     def __init__(self, path: Path, keep: int, run_id: str) -> None:
         self._folder, self._keep, self._run_id = path, keep, run_id
@@ -42,7 +48,7 @@ class Pruner:
             if not self._has_scanned or (len(self._ours) > self._keep and self._until_scan <= 0):
                 self._scan()
             self._until_scan -= 1
-            surplus = self._surplus()
+            surplus = self._surplus(self._for_going_back() if Manifest.TURN in newest.manifest else set())
         except OSError as error:
             failures, surplus = [(self._folder, error)], []
         for kept in surplus:
@@ -76,8 +82,16 @@ class Pruner:
         self._best = {kept.is_best_by: kept for kept in self._ours}
         self._until_scan, self._has_scanned = len(self._ours) // _SCAN_SHARE, True
 
-    def _surplus(self) -> list[_Kept]:
-        older = self._ours[: -self._keep]
+    def _for_going_back(self) -> set[_Kept]:
+        """One from before the furthest step that it may return to, its heirs, and each best that may be so again."""
+        finite, horizon = [kept for kept in self._ours if kept.is_finite], self._ours[-1].step - REACH
+        before, since = [x for x in finite if x.step <= horizon], [x for x in finite if x.step > horizon]
+        heirs = {kept.step // REACH: kept for kept in reversed(since)}
+        best = {kept.is_best_by: kept for kept in before if kept.is_best_by}
+        return {*before[-1:], *heirs.values(), *best.values(), *(kept for kept in since if kept.is_best_by)}
+
+    def _surplus(self, spared: set[_Kept]) -> list[_Kept]:
+        older = [kept for kept in self._ours[: -self._keep] if not kept.is_milestone and kept not in spared]
         return [kept for kept in older if kept.name not in self._linked and not self._is_needed(kept)]
 
     def _is_needed(self, kept: _Kept) -> bool:
@@ -89,7 +103,8 @@ class Pruner:
 
 def _entry(saved: store.Saved) -> _Kept:
     is_best_by = store.best_of(saved) if saved.manifest[Manifest.IS_BEST] else None
-    return _Kept(saved.path.name, is_best_by, saved.manifest[Manifest.FINITE])
+    facts = saved.manifest[Manifest.FINITE], Manifest.MILESTONE in saved.manifest, saved.manifest[Manifest.STEP]
+    return _Kept(saved.path.name, is_best_by, *facts)
 
 
 def _written_by_us(path: Path) -> tuple[list[Path], bool]:

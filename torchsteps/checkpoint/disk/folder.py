@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base import keys
-from ..base.keys import File, Manifest
-from ..storage import store
+from ...base import keys
+from ...base.keys import File, Manifest
+from ...storage import store
+from ...storage.own_files import own_file
 
 
 def sync(path: Path) -> None:
@@ -38,18 +38,6 @@ def partial(path: Path) -> Path:
 def clear_partials(folder: Path) -> None:
     for path in folder.glob(f"{File.PARTIAL}checkpoint-*"):
         shutil.rmtree(path, ignore_errors=True)  # It refuses a link.
-
-
-def own_file(folder: Path, name: str, is_ours: Callable[[dict[str, Any]], bool]) -> tuple[Path, dict[str, Any]]:
-    """Where a JSON file of ours goes, and what it holds. If the user has a file of that name, ours gets another."""
-    while True:
-        path = folder / name
-        with suppress(OSError, ValueError):
-            if not path.is_symlink() and isinstance(found := json.loads(path.read_bytes()), dict) and is_ours(found):
-                return path, found
-        name = File.IF_TAKEN.format(name)
-        if not os.path.lexists(path) and not (folder / name).exists():
-            return path, {}
 
 
 def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:

@@ -8,8 +8,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from ..base.errors import CheckpointError, warn
-from ..base.keys import File
+from ...base.errors import CheckpointError, warn
+from ...base.keys import File
 
 _open: set["Lock"] = set()
 
@@ -62,6 +62,20 @@ class Lock:
         with self._closing:  # A second close() would return while the first still holds the lock.
             self._file.close()
         _open.discard(self)
+
+
+def is_held(folder: Path) -> bool | None:
+    """Whether a run is using the folder, or None if that cannot be asked without taking its lock."""
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    try:
+        with (folder / File.LOCK).open("rb") as file:
+            answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+    except OSError as error:
+        return False if isinstance(error, FileNotFoundError) else None
+    return bool(struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK)
 
 
 def _lock(descriptor: int) -> None:

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..base import keys, torch_private
-from ..base.errors import warn
-from ..base.keys import File, Manifest, Setting, State
-from ..base.modules import is_optimizer, parameters_of, plain_namer
-from ..base.tensors import laid_out_like, local
-from ..changes.keeper import Keeper
-from ..core.context.context import running
-from ..core.piece import attached_state
-from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Piece
-from ..core.piece.slot import declared, slot_of
-from ..storage import store
-from ..storage.devices import Devices
-from . import experiment, forms, schedules, weights
-from .snapshot import parameter_names
+from ...base import keys, torch_private
+from ...base.errors import warn
+from ...base.keys import File, Manifest, Setting, State
+from ...base.modules import is_optimizer, parameters_of, plain_namer
+from ...base.tensors import laid_out_like, local
+from ...changes.keeper import Keeper
+from ...core.context.context import running
+from ...core.piece import attached_state
+from ...core.piece.inventory import Inventory
+from ...core.piece.piece import Piece
+from ...core.piece.slot import declared, slot_of
+from ...storage import store
+from ...storage.devices import Devices
+from .. import experiment, forms, schedules, weights
+from ..snapshot import parameter_names
 
 _TRAINERS_LOSS = re.compile(rf"(^|/)({keys.Piece.TRAIN_STEP}|{keys.Piece.SEARCH_STEP})/criterion:")
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
@@ -54,9 +54,12 @@ class Resume:
                 state[part].update(own[part])
         self.forms: forms.Forms = state.get(State.FORMS, {})
         self._weights, self._misfits = dict[str, Any](), dict[str, list[str]]()
+        self.other_base: list[str] = []
         for name, module in inventory.modules.items():
             if name in saved.manifest[Manifest.MODULES]:
-                self._weights[name], own = weights.read(saved, name, state[State.MODULES]), self.forms.get(name, {})
+                (base, others), own = weights.of_the_base(saved, name, module), self.forms.get(name, {})
+                self._weights[name] = base | weights.read(saved, name, state[State.MODULES])
+                self.other_base += others
                 self._misfits[name] = weights.misfits(module, self._weights[name], forms.buffers_in(module, own))
                 self._misfits[name] += forms.misfits(module, own)
         self._plan = keeper.plan(state.get(State.ATTRIBUTES), inventory, self._devices, self._same_ranks)
@@ -116,30 +119,40 @@ class Resume:
                 found.add((owner, key))
         return found
 
-    def apply(self, changes: Changes, held: dict[str, schedules.Held]) -> None:
+    def apply(
+        self,
+        changes: Changes,
+        held: dict[str, schedules.Held],
+        added: Collection[str],
+        first_switches: dict[str, bool] | None,
+    ) -> None:
+        """``added`` has no saved state, and needs none. With ``first_switches``, the live objects are further on."""
         run, inventory, state = running.run, self._inventory, self.state
         changes = {*changes, *self._forced()}
         changed = {name for name, _ in changes}
+        # An open window fits new rates and the like, but no other parameters or data.
+        reshapes = any(name not in inventory.objects or not key or Setting.TENSORS in key for name, key in changes)
         replay = schedules.Replay(held, {name for name, key in changes if key == Setting.RATES})
         while self._weights:
             name, saved = self._weights.popitem()
             if name not in changed:
                 forms.put(inventory.modules[name], self.forms.get(name, {}), self._devices)
             weights.put(inventory.modules[name], saved, resize=name not in changed)
-        _set_switches(inventory, state[State.SWITCHES])
+        _set_switches(inventory, {**(first_switches or {}), **state[State.SWITCHES]})
         self._load_objects(changes, but=replay.held)
-        self._keeper.put(self._plan, self._held, str(self._saved.path))
+        self._keeper.put(self._plan, self._held, self._saved.place, goes_back=first_switches is not None)
         for name, piece in inventory.pieces.items():
             if name in state[State.PIECES]:
                 if self._known.strides and not changes:
                     forms.put_own_buffers(piece, state[State.PIECES][name])
-                _load_piece(name, piece, state[State.PIECES][name], self._saved.manifest[Manifest.RANKS], changes)
+                own = changes if name in changed or reshapes else ()
+                _load_piece(name, piece, state[State.PIECES][name], self._saved.manifest[Manifest.RANKS], own)
         for name, module in inventory.metrics.items() if self._same_ranks else ():
             attached_state.load_metric_states(module, state[State.METRICS].get(name, {}))
         if run.ranks.rank == 0:
-            self._warn_of_gaps(changed)
+            self._warn_of_gaps({*changed, *added})
         run.state.load_state_dict(self._saved.run_state(state[State.RUN]))
-        run.state.resumed_from = str(self._saved.path)
+        run.state.resumed_from = self._saved.place
         replay.finish(state[State.OBJECTS])
 
     def _load_objects(self, changes: Changes, but: Collection[str]) -> None:
@@ -158,11 +171,11 @@ class Resume:
                 _load_object(item, state[State.OBJECTS][name], keep, bool(_rates(changes)) or Setting.RATES in keep)
 
     def _warn_of_gaps(self, changed: set[str]) -> None:
-        inventory, path = self._inventory, self._saved.path
+        inventory, path = self._inventory, self._saved.place
         for name in inventory.pieces:
             if name not in self.state[State.PIECES] and name not in changed:
                 warn(f"{path} holds no state for {name}, which starts anew.")
-        for name in sorted(inventory.distant - inventory.incidental - self._held):
+        for name in sorted(inventory.distant - inventory.incidental - self._held - changed):
             warn(f"{path} holds no state for {name}. It starts anew, but for parameters that an Optimize has saved.")
         if unknown := [name for name in self._unknown() if name not in changed and name not in self._made_by_the_run()]:
             warn(

@@ -1,0 +1,59 @@
+"""Calling ``on_save``, also for the checkpoint after which a kill has come."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ..base import randomness
+from ..base.errors import PipeError, check_takes
+from ..base.keys import File, Manifest
+from ..core.context.context import running
+from ..core.piece.inventory import Inventory
+from ..storage import store
+from .disk.run_folder import RunFolder
+from .disk.writing import Writer
+
+OnSave: TypeAlias = Callable[[Path, bool], Any] | None
+
+
+def check(on_save: Any) -> OnSave:
+    if on_save is not None:
+        if not callable(on_save):
+            raise PipeError(f"on_save must be a function (path, is_best), not {on_save!r}.")
+        check_takes("on_save", on_save, "path", "is_best")
+    return on_save  # type: ignore[no-any-return]
+
+
+def _is_wanted(on_save: OnSave) -> bool:
+    return on_save is not None and running.context.rank == 0 and not running.context.dry
+
+
+@contextmanager
+def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: Writer) -> Iterator[None]:
+    """Around the start of a write. If that fails, the next batch boundary says so."""
+    if _is_wanted(on_save):
+        with suppress(OSError):
+            (place.path / File.UNANNOUNCED).write_text(name, encoding="utf-8")
+    yield
+    if _is_wanted(on_save) and writer.done.wait() and writer.error is None:
+        _call(on_save, place, name, is_best)
+
+
+def catch_up(on_save: OnSave, place: RunFolder, saved: store.Saved) -> None:
+    """After a resume. From a URL it is always called, as what it has made may have gone with the machine."""
+    mark = place.path / File.UNANNOUNCED
+    if _is_wanted(on_save) and (place.mirror or (mark.is_file() and mark.read_text("utf-8") == saved.path.name)):
+        _call(on_save, place, saved.path.name, saved.manifest[Manifest.IS_BEST])
+
+
+def _call(on_save: Any, place: RunFolder, name: str, is_best: bool) -> None:
+    run = running.run
+    modes = {part: part.training for module in Inventory(run.root).modules.values() for part in module.modules()}
+    try:
+        with randomness.preserved(), run.evaluation_weights():
+            on_save(place.path / name, is_best)
+    finally:
+        for part, is_training in modes.items():  # An export may call eval().
+            part.training = is_training
+    (place.path / File.UNANNOUNCED).unlink(missing_ok=True)

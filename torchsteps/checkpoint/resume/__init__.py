@@ -1,0 +1,1 @@
+"""Going on from a checkpoint: in the same run, in a branch, or only to look."""
