@@ -31,6 +31,7 @@ def execute(path, folder, **variables):
     notebook = nbformat.read(path, as_version=4)
     # As in an activated environment, so that a notebook finds torchrun.
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    variables["PYTHONWARNINGS"] = "ignore:IProgress not found"  # tqdm says so in a kernel without widgets.
     with tempfile.TemporaryDirectory() as sockets:
         # With no folders to search, the only kernel is ipykernel's own, in this interpreter.
         manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from tests.checkpoint.fixtures.make import EXPECTED, experiment, plain_state
+from tests.checkpoint.fixtures.make import EXPECTED, experiment, long_run, plain_state
+from tests.long_runs.kit import spoiled
 from tests.resuming import Check, Learn, loader, network
 from torchsteps.core.results import history
 
@@ -174,3 +175,17 @@ def test_the_stored_attributes_of_format_2_resume(tmp_path):
 
     assert resumed.resumed_from.endswith("step-8")
     assert all(resumed.history[name] == unbroken.history[name] for name in ("state", "drawn"))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_stored_long_run_of_format_2_resumes_and_can_be_sought_in(tmp_path):
+    shutil.unpack_archive(FIXTURES / "format-2-long-run.tar.xz", stored := tmp_path / "stored", filter="data")
+    expected = (long_run()[0] | ts.Checkpoint(tmp_path / "new")).run(verbose=False)
+    assert torch.equal((long_run()[0] | ts.Checkpoint(stored)).seek(8)[0], spoiled()[8][0])
+    resumed = (long_run()[0] | ts.Checkpoint(stored, frozen=False)).run(verbose=False)
+
+    assert resumed.resumed_from.endswith("step-21") and resumed.steps == expected.steps
+    assert resumed.recoveries == expected.recoveries and "went back" in str(resumed.recoveries)
+    assert resumed.last == pytest.approx(expected.last, rel=1e-4)
+    manifest = json.loads((max(stored.glob("checkpoint-*")) / "manifest.json").read_text())
+    assert manifest["parent"]["step"] == 4 and list(manifest["frozen"]["train/module"]) == ["0.weight"]

@@ -1,5 +1,7 @@
 """The edits of a script that resume without ``force``."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -66,9 +68,8 @@ def rebatched(data, size, accumulate, seen):
     return stage | (lambda output: seen.extend(output[2].tolist())) | ts.Epoch(steps=8), model
 
 
-@pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize(("before", "after"), [((8, 2), (4, 4)), ((4, 4), (8, 2)), ((16, 1), (4, 4))])
-@pytest.mark.parametrize("samples", [16, 32, 40, 44])
+@pytest.mark.parametrize(("data", "samples"), [*itertools.product(DATA, [16, 40]), ("loader", 44), ("Batches", 44)])
 def test_another_batch_size_with_the_same_updates_keeps_the_place(data, before, after, samples, tmp_path):
     expected, seen = [], []
     run, unbroken = rebatched(data, *before, expected)

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import warnings
 
 import pytest
 import torch
@@ -115,10 +116,10 @@ def test_a_stop_anywhere_resumes_exactly_whichever_checkpoints_there_are(stop, t
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_tracker_that_forgets_nothing_gets_every_value_once(tmp_path):
     from mlflow import MlflowClient
 
+    warnings.simplefilter("ignore", DeprecationWarning)  # of its database
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     for stop in (19, None):
         writer = ts.writers.MLflow("recover", tracking_uri=uri)

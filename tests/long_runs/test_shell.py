@@ -89,6 +89,13 @@ def test_compare_gives_the_settings_that_differ_and_the_spread_over_seeds(comman
     assert f"+- {statistics.stdev(alike):.4f}" in text and (tmp_path / "runs.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_runs_with_other_pieces_are_not_taken_together(command, tmp_path):
+    go(build(2, seed=0)[0] | ts.Checkpoint(tmp_path / "a"))
+    go(build(2, seed=1)[0] | ts.Recover(spike=4) | ts.Checkpoint(tmp_path / "b"))
+    found = command("compare", tmp_path / "a", tmp_path / "b", "--json")
+    assert found["runs"][1]["settings"] == {"seed": 1, "Recover": "Recover(spike=4)"} and not found["groups"]
+
+
 def test_a_wrong_path_or_name_gets_a_clear_error(tmp_path, capsys):
     go(build(2)[0] | ts.Checkpoint(tmp_path / "a"))
     for words, said in [

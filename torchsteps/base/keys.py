@@ -111,7 +111,7 @@ DEVICES = Fields("home", "places")
 SCHEDULE = Fields("total", "position", "steps", "sums", "settings")
 
 STARTS = Fields(Manifest.FORMAT, "starts")
-START = Fields("run_id", "time", "step", "length", "command", "git", "versions", "device", "ranks", "config")
+START = Fields("run_id", "time", "step", "length", "command", "git", "versions", "device", "ranks", "pieces", "config")
 LENGTH = Fields("epochs", "steps")
 GIT = Fields("commit", "dirty")
 PARENT = Fields("folder", "checkpoint", Manifest.RUN_ID, Manifest.STEP, "changes")

@@ -83,7 +83,10 @@ class _Screen:
             scalars = {**self._unprinted, **scalars} if run.stops.steps else scalars
             self._latest, self._unprinted = {}, {}
             head = self._epoch() if self._counts_epochs() else ""
-            self._lines.put((head, scalars, f"({format_seconds(seconds)})"))
+            epoch = f"epoch {record.epoch + 1}, " * bool(run.stops.steps)
+            self._lines.put((head, scalars, f"({epoch}{format_seconds(seconds)})"))
+        elif not scalars:
+            return
         elif record.step == 0 and not any(loop.batches_begun for loop in run.loops if loop.trains):
             self._lines.put(("at the start", _on_host(scalars), ""))
         elif any(name == prefix or name.startswith(f"{prefix}/") for name in scalars for prefix in nested):
@@ -91,7 +94,7 @@ class _Screen:
         else:
             for name, value in scalars.items():
                 self._coming.send(name, value)
-            if scalars and run.stops.steps and (record.step - self._printed_at) * _MOST_LINES >= run.stops.steps:
+            if run.stops.steps and (record.step - self._printed_at) * _MOST_LINES >= run.stops.steps:
                 self._printed_at = record.step
                 self._coming.send(record.step, 0)
             self._receive(wait=False)

@@ -12,7 +12,7 @@ from ..base.errors import PipeError, did_you_mean, require
 from .printing import cell, table
 from .runs import Run
 
-_SEED = re.compile(r"(^|[._/ -])seed$")
+_SEED = re.compile(r"(^|[._/ -])seed$|^commit$")  # A commit is shown, but seldom makes another experiment.
 
 
 def facts(runs: Sequence[Run], wanted: Sequence[str]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def facts(runs: Sequence[Run], wanted: Sequence[str]) -> dict[str, Any]:
 
 
 def _group(settings: dict[str, Any], rows: list[dict[str, Any]], names: list[str]) -> dict[str, Any] | None:
-    if len({json.dumps(row["settings"]) for row in rows}) < 2:
+    if len({json.dumps({**row["settings"], "commit": None}) for row in rows}) < 2:
         return None
     columns = {name: [row["last"][name] for row in rows] for name in names if all(name in x["last"] for x in rows)}
     return {

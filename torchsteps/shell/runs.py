@@ -129,6 +129,8 @@ class Run:
         config = {key: x for key, x in saved_config(self.folder)[1].items() if key not in _PLUMBING}
         found = dict(_flat({**secrets.masked_values(config), **(start.get("config") or {})}))
         found |= {name: count for name, count in start.get("length", {}).items() if count and name not in found}
+        found |= start.get("pieces", {})
+        found["commit"] = start.get("git") and keys.GIT.unpack(start["git"])[0][:10]
         for name, traits in self.manifest.get(Manifest.EXPERIMENT, {}).items():
             if name in self.manifest[Manifest.MODULES]:
                 shapes = (re.findall(r"\d+", trait.partition(")")[0]) for trait in traits.values())

@@ -12,6 +12,7 @@ from tests import resuming
 from tests.common import Check, Kit, Learn, assert_same, classifier, linear, quiet, weights
 from tests.devices.chosen import DEVICE
 from tests.drivers.capture import test_capture as captures
+from tests.long_runs.kit import Poisoned, spoiled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -149,3 +150,25 @@ def test_stop_on_nan_misses_no_value(what, step):
 def test_capture_gives_the_same_bits(name):
     replayed, said = captures.both(captures.build, captures.steps.REPLAYED[name], samples=24)
     assert replayed > 10 and said == []
+
+
+def test_a_long_run_recovers_resumes_and_is_sought_in(tmp_path):
+    def script(folder, stop=None):
+        ts.seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 3)).to(DEVICE)
+        model[0].requires_grad_(False)
+        step = Poisoned() | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, batches)
+        ops = {"loss": ts.Select(0) | ts.Mean(every=4, unit="step"), "rate": ts.Rate(every=4, unit="step")}
+        saver = ts.Checkpoint(tmp_path / folder, frozen=False, keep_every=5)
+        return step | ops | ts.Epoch(steps=18) | resuming.StopAt(stop) | ts.Recover(spike=9, patience=2) | saver, model
+
+    batches = spoiled(b4=math.nan, b13=7)
+    whole, model = script("whole")
+    expected = quiet(whole)
+    quiet(script("broken", 17)[0])
+    run, resumed = script("broken")
+    assert quiet(run).recoveries == expected.recoveries and expected.recoveries[-1]["batches"] == [13, 13]
+    assert_same(weights(resumed), weights(model))
+    run, sought = script("whole")
+    inputs, labels = run.seek(15)
+    assert nn.functional.cross_entropy(sought(inputs), labels).item() == expected.state_loss_map[16]

@@ -18,6 +18,12 @@ from ...base.errors import PipeError, as_builtin, warn
 from ...base.hardware import devices
 from ...base.tensors import describe, to_python
 from ...core.context.context import running
+from ...core.context.place import Level
+from ...core.piece.attached_state import has_extra_state
+from ...core.piece.inventory import free_name
+from ...core.piece.piece import Piece
+from ...core.piece.slot import slot_of
+from ...core.results.values import join
 from ...storage import secrets
 from ...storage.own_files import saved_starts
 from . import folder
@@ -74,6 +80,17 @@ def _git() -> dict[str, Any] | None:
     return keys.GIT.pack(commit, any(not line.startswith(b"#") for line in lines))
 
 
+def _pieces() -> dict[str, str]:
+    """How those print that have a say in the training, and no settings in the manifest."""
+    found: dict[str, str] = {}
+    for piece, scope in ((place.piece, place.scope) for place in running.run.places if not place.owner):
+        slot, trains = slot_of(piece), scope.level is Level.STEP and scope.loop is not None and scope.loop.trains
+        is_described = type(piece).resume_settings is not Piece.resume_settings
+        if (trains or has_extra_state(piece)) and not (slot.arranges or slot.accumulates or is_described):
+            found[free_name(join(*scope.path, slot.label), found)] = secrets.masked(repr(piece))
+    return found
+
+
 def record(path: Path, config: dict[str, Any] | None) -> None:
     """With no config, the writers' hyperparameters are taken for it."""
     run = running.run
@@ -91,6 +108,7 @@ def record(path: Path, config: dict[str, Any] | None) -> None:
         {"python": platform.python_version(), **{name: str(version) for name, version in loaded.items() if version}},
         devices.name_of(run.between_stages.device),
         run.ranks.size,
+        _pieces(),
         config,
     )
     file, earlier = saved_starts(path)

@@ -81,8 +81,7 @@ class GradientAccumulator:
                     loss, weight, skips = None, 0, True
                 if full:
                     total = window.losses.weight + weight
-                    has_gradients = (is_empty and loss is not None) or bool(gradients_of(parameters))
-                    counts = total > 0 or (loop.keeps_empty and has_gradients)
+                    counts = (is_empty and loss is not None) or _counts(total, parameters)
                     sync.arm(parameters, total - window.expected, counts, skips and size == 1)
             if is_empty and loss is not None and size == 1 and sync is None:
                 self._backward(loss, window.expected or 1, parameters, backward)
@@ -123,8 +122,9 @@ class GradientAccumulator:
     def _close(self, parameters: list[Tensor], skips: bool) -> tuple[Any, bool]:
         """Bring the gradients to the window's true weight. Returns its mean loss, and whether the batch is skipped."""
         expected, weight, total = self.window.expected, self.window.losses.weight, self.window.losses.total()
-        counts = weight > 0 or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
-        if self.sync is not None:
+        if self.sync is None:
+            counts = _counts(weight, parameters)
+        else:
             outcome = self.sync.complete(total)
             counts = outcome.counted and not outcome.skipped
             weight = expected + outcome.surplus if counts else 0
@@ -135,3 +135,8 @@ class GradientAccumulator:
             for gradient in gradients_of(parameters):
                 gradient.mul_(expected / weight)
         return total / weight, skips
+
+
+def _counts(weight: float, parameters: list[Tensor]) -> bool:
+    """Whether a window makes an update. Empty batches do, unless the user has given them no weight."""
+    return weight > 0 or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
