@@ -56,9 +56,9 @@ def test_updates_that_are_not_finite_are_left_out_with_their_statistics(accumula
     stage = ts.pipe(Learn(), ts.Optimize(optimizer, accumulate=accumulate), *more, ts.Iteration(model, batches))
     report = go(stage | ts.Epoch(1) | ts.Recover() | ts.StopOnNaN())
     assert weights(model) == by_hand(*start(), batches, refused=refused, accumulate=accumulate)
-    assert actions(report) == [("left", n, n) for n in refused] and math.isfinite(report.last["loss"])
+    assert actions(report) == [("left", n - accumulate + 1, n) for n in refused] and math.isfinite(report.last["loss"])
     assert len(caplog.records) == len(report.history["left_out"]) == len(refused)
-    assert f"(batch {refused[0]}), as its loss is nan" in caplog.text
+    assert f" {refused[0]}), as its loss is nan" in caplog.text
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
@@ -82,6 +82,27 @@ def test_a_spike_is_left_out(shift):
     model, losses = nn.Linear(1, 1), [x + shift for x in (900, *[1.0, 2.0] * 17, 5.9, 200.0, 1.0)]
     stage = Given() | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, losses)
     assert actions(go(stage | ts.Epoch(1) | ts.Recover(spike=3))) == [("left", 37, 37)]
+
+
+def test_a_steps_buffers_forget_a_spike_but_not_what_an_op_has_done():
+    class Centred(ts.steps.Train):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, module, batch):
+            self.total = self.total + batch
+            return module.weight.sum() * 0 + batch
+
+    step, model, losses = Centred(), nn.Linear(1, 1), iter([*[1.0] * 9, 50.0, *[1.0] * 8])
+    stage = step | ts.Optimize(torch.optim.SGD(model.parameters())) | ts.Iteration(model, losses, batches=9)
+    go(
+        stage
+        | ts.Epoch(2)
+        | (lambda record: step.total.mul_(2 if record.ends_epoch else 1).item() and None)
+        | ts.Recover(spike=3)
+    )
+    assert step.total == (9 * 2 + 8) * 2
 
 
 def test_the_overflows_of_float16_are_the_scalers():
@@ -156,7 +177,7 @@ def test_nan_in_a_weight_or_a_buffer_is_undone(part, batches, went, tmp_path):
             return module.weight.sum() * 0 + batch[0].mean()
 
     model = nn.Linear(4, 3)
-    model.register_buffer("sum", torch.zeros(()))
+    model.register_buffer("sum", torch.zeros(2**17))
     stage = Ruin() | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, batches)
     report = go(stage | ts.Epoch(1) | ts.Recover() | ts.Checkpoint(tmp_path))
     assert actions(report)[-1] == ("went", went, went) and getattr(model, part).isfinite().all()

@@ -167,6 +167,19 @@ def test_a_branch_with_another_seed_draws_other_numbers(tmp_path):
     assert found[3] == expected[3] and found[4] != expected[4] and ts.Report.load(tmp_path / "child").seed == 1
 
 
+def test_a_branch_with_new_settings_keeps_its_schedule_and_not_its_parents_best(tmp_path):
+    def script(lr, **options):
+        run, model = build(60, lr=lr)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := run[ts.Optimize].optimizer, "min", 0.5, 0)
+        ops = lambda record: {"flat": 1.0}, ts.Schedule(plateau, "flat"), ts.EarlyStop("flat", 2, restore=True)
+        report = go(ts.pipe(run, *ops, ts.Checkpoint(tmp_path / str(lr), keep_every=50, keep=1, **options)))
+        return len(report.state_loss_map), optimizer.param_groups[0]["lr"], weights(model)
+
+    parent, child = script(0.08), script(0.04, start_from=tmp_path / "0.08")
+    assert parent[:2] == (18, 0.08 / 4) and child[:2] == (36, 0.04 / 32) and child[2] != parent[2]
+    assert steps_in(tmp_path / "0.04") == [18, 36]
+
+
 def test_mistaken_branches_are_refused(tmp_path):
     for name in ("a", "b"):
         go(build(3)[0] | ts.Checkpoint(tmp_path / name))

@@ -77,6 +77,20 @@ def test_it_puts_back_attributes_that_the_checkpoint_had_not_yet_seen_change(tmp
     assert run[Late].scale == 1
 
 
+def test_a_run_that_was_extended_is_replayed_under_the_schedule_that_it_had(tmp_path):
+    seen = {}
+    for steps in (10, 20):
+        run, model = build(steps, scheduler=cosine)
+        run[Learn].register_forward_pre_hook(lambda step, _, m=model: seen.update({step.context.step: weights(m)}))
+        go(run | ts.Checkpoint(tmp_path, keep_every=4, ignore=["seen"]))
+    for step in (5, 9, 10, 11, 13):
+        run, model = build(20, scheduler=cosine)
+        (run | ts.Checkpoint(tmp_path)).seek(step)
+        assert weights(model) == seen[step], step
+    with pytest.warns(UserWarning, match="extended at step 10"):
+        (build(20, scheduler=cosine)[0] | ts.Checkpoint(tmp_path)).seek(1)
+
+
 def test_other_losses_are_refused_and_rounding_is_named(tmp_path):
     def make(factor):
         run, _ = build()

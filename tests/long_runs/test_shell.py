@@ -41,7 +41,7 @@ def test_show_tells_the_state_the_values_the_checkpoints_and_the_origin(command,
     assert found["best"]["value"] == found["values"]["valid/loss"]["min"] == min(losses)
     assert found["values"]["valid/loss"]["last"] == losses[-1]
     assert [x["step"] for x in found["checkpoints"] if x["health"] != "ok"] == [5]
-    assert [x["step"] for x in found["checkpoints"] if "milestone" in x["tags"]] == [10, 5]
+    assert [x["step"] for x in found["checkpoints"] if "milestone" in x["tags"]] == [10, 5, 4]
     text = command("show", child)
     assert all(words in text for words in ("lr was 0.01", "does not match its checksum", f"{min(losses):.4f}"))
     assert command("show", parent, "--json")["state"] == "stopped (test)"

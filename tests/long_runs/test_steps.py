@@ -266,6 +266,54 @@ def test_an_endless_stream_resumes_without_reading_a_batch_twice(options, is_own
     assert with_stops(make, tmp_path / "broken", [3, 1, 6], ignore=["made"]) == expected and len(made) == 24
 
 
+def sharing(steps, **options):
+    """Both stages draw from one generator of the script's."""
+
+    def stream():
+        while True:
+            rows = torch.randint(99, (4,), generator=generator)
+            yield inputs[rows], labels[rows]
+
+    ts.seed(0)
+    model, generator, (inputs, labels) = network(), torch.Generator().manual_seed(1), tensors(99)
+    valid = ts.Every(5, Check() | ts.Iteration(model, stream, limit=3), unit="step", last=True)
+    train = Learn() | ts.Optimize(torch.optim.Adam(model.parameters())) | ts.Iteration(model, stream, **options)
+    return train | {"valid": valid} | ts.Epoch(steps=steps), model
+
+
+def test_stages_that_share_a_generator_resume_and_extend_exactly(tmp_path):
+    assert_exact_at_every_stop(lambda: sharing(7, reread="never"), tmp_path)
+    run, expected = sharing(12, reread="never")
+    go(run)
+    for steps, stop in ((7, 12), (7, None), (12, None)):
+        run, model = sharing(steps, reread="never")
+        go(run | StopAt(stop) | ts.Checkpoint(tmp_path / "longer"))
+    assert weights(model) == weights(expected)
+
+
+def test_the_last_record_uses_up_no_patience():
+    kit = Kit()
+    run = kit.train() | ts.Epoch(steps=8) | (lambda record: {"flat": 1.0}) | ts.EarlyStop("flat", 2)
+    go(run)
+    assert len(go(run, steps=99).state_loss_map) == 18
+
+
+def test_a_stream_that_goes_through_a_loader_cannot_do_without_rereading(tmp_path):
+    def stream():
+        while True:
+            yield from kit.data
+
+    kit = Kit()
+    with pytest.warns(UserWarning, match="goes through a loader"):
+        go(
+            kit.train()[0]
+            | kit.train()[1]
+            | ts.Iteration(kit.model, stream, reread="never")
+            | ts.Epoch(steps=1)
+            | ts.Checkpoint(tmp_path)
+        )
+
+
 def test_an_endless_stream_that_starts_again_is_noticed(tmp_path):
     def make():
         run, model = endless([])

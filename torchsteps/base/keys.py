@@ -126,7 +126,7 @@ RUN = Fields("run_id", "seed", "epoch", "step", "step_at_epoch", "opened", "ende
 RUN_CLOSED, RUN_RECOVERY = "closed", "recovery"
 RECOVERY = Fields("actions", "gaps", "tries", "furthest")
 ACTION = Fields("step", "stage", "batches", "action", "cause")
-GUARD = Fields("losses", "rows", "turns", "statistics")
+GUARD = Fields("losses", "rows", "turns", "settled", "buffers")
 GENERATORS = Fields("own", "shared", "ranks")
 HISTORY = Fields("records", "types", "others", "tails", BLOCKS)
 LOSS_COLUMN, COLUMNS, COLUMN_TYPES = "losses", ("values", "steps", "epochs", "records"), ("bool", "int", "float")
@@ -138,6 +138,7 @@ LOSSES, BARE_TENSORS = POSITION.names[-1], "tensors"
 CURSOR = Fields("cycle", "taken", "before", "stride", "batch_size", "seed", "opening", "marks", "source")
 DATA, DATA_POSITION = "data", "position"
 DATA_ATTRIBUTES, BATCH_PRINTS = "attributes", "prints"
+OF_THE_FUNCTION = "generators"
 CYCLE_START = Fields("own", "shared", DATA)
 
 OPTIMIZE_WINDOW, SCHEDULE_TOTAL, SCHEDULE_ORIGINAL = "window", "total", "original"

@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 
 from ..base import keys
+from ..base.contents.generators import Generators
 from ..base.errors import PipeError, warn
 from ..base.tensors import describe
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory, free_name
 from ..core.piece.slot import Kind, is_piece, kind_of
 from ..core.results.values import join
+from ..data import inspection
 from ..drivers.iteration.iteration import Iteration, position_of
 from ..storage.devices import Devices
 from .incidental import Incidentals
@@ -94,6 +96,9 @@ class Keeper:
         inventory = self.tracker.inventory()
         names, devices = self.tracker.names(inventory), Devices(str(home := run.between_stages.device), home)
         for name, iteration in iterations.items():
+            if inspection.is_factory(iteration.data):
+                position_of(iteration).cursor.of_the_function = Generators(iteration.data)
+                cleanup.callback(setattr, position_of(iteration).cursor, "of_the_function", None)
             if name in self.tracker.baseline.in_data:
                 position_of(iteration).cursor.attributes = DataMemory(self.tracker, names, name, devices)
                 cleanup.callback(setattr, position_of(iteration).cursor, "attributes", None)

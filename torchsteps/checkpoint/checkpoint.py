@@ -329,8 +329,9 @@ class Checkpoint(Op):
         self._wait(writer)  # Its copy is used again, so there is never more than one.
         taken = snapshot.take(memory, self._stager, writer.journal)
         run, is_best = running.run, memory.best.is_new
+        begins_a_branch = memory.parent is not None and memory.latest is None and self.keep_every is not None
         unknown_to_format_1 = {
-            Manifest.MILESTONE: self._has_passed(self.keep_every),
+            Manifest.MILESTONE: self._has_passed(self.keep_every) or begins_a_branch,
             Manifest.ADDED_STAGES: slot_of(run.root).late,
         }
         taken.needs_format_2 |= any(unknown_to_format_1.values())

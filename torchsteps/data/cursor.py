@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..base import keys, randomness, search
+from ..base.contents.generators import Generators
 from ..base.errors import CheckpointError, warn
 from ..base.keys import Setting
 from ..base.ranks import Ranks
@@ -62,6 +63,7 @@ class DataCursor:
     def __init__(self, data: Any, options: Options) -> None:
         self.data, self.options, self.seeded, self.sharded = data, options, options.seeded, options.sharded
         self.attributes: Attributes | None = None
+        self.of_the_function: Generators | None = None  # Another stage may draw from them too.
         self.iterator: Iterator[Any] | None = None
         self.length: int | None = None  # turns in this cycle, counted like `taken`
         self.even_turns = 0  # those in which every rank is known to get a full batch
@@ -86,6 +88,7 @@ class DataCursor:
             **vars(self),
             "iterator": None,
             "attributes": None,
+            "of_the_function": None,
             "_reader": Reader(),
             "_anchor": [],
             "_source": source,
@@ -189,7 +192,13 @@ class DataCursor:
                 vars(self._source).update(dict.fromkeys(search.running_workers(self._source)))
 
     def warn_if_inexact(self, stage: str) -> None:
-        if cause := inspection.why_inexact(self._source, self.seeded, self.options.reread):
+        cause = inspection.why_inexact(self._source, self.seeded, self.options.reread)
+        if self.options.reread == "never" and self._source is not None and inspection.has_a_loader(self.data):
+            cause = cause or (
+                'its stream goes through a loader, which reread="never" starts again. Hand Iteration the loader '
+                "itself, which it repeats and finds its place in."
+            )
+        if cause:
             warn(f"A resume of stage {stage!r} may not be exact: {cause}")
 
     def settings(self) -> dict[str, Any]:
@@ -324,6 +333,8 @@ class DataCursor:
         state = keys.CYCLE_START.pack(randomness.capture(), shared, parts.own_state(self._source))
         if with_attributes and self.attributes is not None:
             state[keys.DATA_ATTRIBUTES] = self.attributes.capture()
+        if self.of_the_function is not None and (states := self.of_the_function.capture()):
+            state[keys.OF_THE_FUNCTION] = states
         return state
 
     def _put_back(self, state: dict[str, Any], ranks: Ranks) -> None:
@@ -336,6 +347,8 @@ class DataCursor:
             if keys.DATA_ATTRIBUTES in state and self.attributes is not None:
                 self.attributes.restore(state[keys.DATA_ATTRIBUTES])
             parts.load_own_state(self._source, data)
+            if self.of_the_function is not None:
+                self.of_the_function.restore(state.get(keys.OF_THE_FUNCTION, {}))
 
     def _source_state(self, with_data: bool = True) -> dict[str, Any]:
         state = {keys.DATA: parts.own_state(self._source)} if with_data else {}

@@ -1,10 +1,11 @@
 """What can be told about a user's data by looking at it."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -100,6 +101,17 @@ def shuffles(source: Any) -> bool:
     while type(sampler) is torch_data.BatchSampler:
         sampler = sampler.sampler
     return type(sampler) in _SHUFFLING or (isinstance(source, Batches) and source.shuffle)
+
+
+def has_a_loader(function: Any) -> bool:
+    """Whether a function that makes the data names one, or makes one."""
+    if not is_factory(function):
+        return False
+    things = [found.thing for found in search.reachable(function, but=lambda thing: isinstance(thing, nn.Module))]
+    names = {name for thing in things if inspect.isfunction(thing) for name in thing.__code__.co_names}
+    return any(isinstance(x, (DataLoader, Batches)) and length_of(x) for x in things) or bool(
+        names & {"DataLoader", "Batches"}
+    )
 
 
 def loads_without_chance(loader: DataLoader[Any]) -> bool:

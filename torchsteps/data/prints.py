@@ -41,6 +41,7 @@ class Prints:
                 "find the place, and is not the batch that the run had. If the model makes the data, as in a rollout, "
                 "collect it in a stage of its own, into an object that a step holds. If the data has a random "
                 "generator, seed it and keep it in an attribute. Or give the data a state_dict and a load_state_dict. "
+                'For an endless stream of random batches, pass reread="never" to Iteration. '
                 "If only the batches that were done differ, as when the run changes a sampler, all is well: "
                 "`python -m torchsteps verify` can tell."
             )

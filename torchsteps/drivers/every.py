@@ -76,6 +76,7 @@ class Every(Composite):
         body = wiring.wire_row([self.piece], within.but(level=Level.STAGE, loop=None) if is_stage else within)
         if wiring.run:
             wiring.run.records.not_yet_run[self] = join(*scope.path)
+            wiring.run.has_last |= self.last
 
         def run(*args: Any, **kwargs: Any) -> Any:
             running.run.records.not_yet_run.pop(self, None)

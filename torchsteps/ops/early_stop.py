@@ -66,6 +66,8 @@ class EarlyStop(Op):
                 with running.run.evaluation_weights():
                     self._best_weights = self._copy_weights()
             return
+        if running.run.is_closing:  # A longer run has no record here.
+            return
         self._waited += 1
         if self._waited >= self.patience:
             self._waited = 0

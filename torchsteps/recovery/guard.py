@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base import keys
 from ..core.context.active_run import REACH
 from ..core.context.context import running
-from .health import GradientCheck, Statistics
+from .health import Buffers, GradientCheck
 
 _RECENT, _FEWEST = 32, 8  # losses to judge a spike by
 
@@ -35,24 +35,25 @@ class Guard:
     Attributes:
         rows: For each optimizer whose latest update was left out: how many in a row were, and the turn of the first.
         turns: Those of the latest steps.
+        settled: The latest turn that has ended a window, with or without an update.
         has_refused: Whether an update was left out in this turn.
     """
 
     def __init__(self, spike: float | None, patience: int) -> None:
         self._spike, self._most_turns = spike, REACH + patience
-        self.load(keys.GUARD.pack({}, {}, [], []))
+        self.load(keys.GUARD.pack({}, {}, [], 0, []))
 
     def save(self) -> dict[str, Any]:
         losses = {name: list(recent) for name, recent in self._losses.items()}
-        return keys.GUARD.pack(losses, dict(self.rows), list(self.turns), list(self.statistics.copies))
+        return keys.GUARD.pack(losses, dict(self.rows), list(self.turns), self.settled, list(self.buffers.copies))
 
     def load(self, state: dict[str, Any]) -> None:
-        losses, rows, turns, copies = keys.GUARD.unpack(state)
+        losses, rows, turns, self.settled, copies = keys.GUARD.unpack(state)
         self._losses = {name: collections.deque(recent, _RECENT) for name, recent in losses.items()}
         self.rows: dict[str, tuple[int, int]] = dict(rows)
         self.turns: collections.deque[int] = collections.deque(turns, self._most_turns)
-        self.statistics, self.has_refused = Statistics(), False
-        self.statistics.copies = [copy.clone() for copy in copies]
+        self.buffers, self.has_refused = Buffers(), False
+        self.buffers.copies = [copy.clone() for copy in copies]
         self._checks: dict[str, GradientCheck] = collections.defaultdict(GradientCheck)
 
     def leaves_out(self) -> bool:
@@ -63,13 +64,14 @@ class Guard:
         records = [records for first, last, records in state.recovery.gaps if first <= turn <= last]
         # From here on the records are new to a tracker, which keeps those of the run that has diverged.
         state.history.records = max([state.history.records, *records])
+        self.settled = turn if records else self.settled
         return bool(records)
 
     def passes(self, loss: Tensor) -> bool:
         if math.isfinite(loss.item()) or not running.run.loop.weight:
             return True
         running.run.loop.loss = None
-        self.statistics.put_back()
+        self.buffers.put_back()
         return False
 
     def admits(self, name: str, loss: Any, parameters: list[Tensor]) -> bool:
@@ -100,5 +102,6 @@ class Guard:
         count, first = self.rows.get(name, (0, turn))
         self.rows[name], self.has_refused = (count + 1, first), True
         run.loop.loss, run.records.logged["left_out"] = None, 1
-        self.statistics.put_back()
-        note("left out the update", cause, name, turn, turn)
+        self.buffers.put_back()
+        note("left out the update", cause, name, min(self.settled + 1, turn), turn)
+        self.settled = turn

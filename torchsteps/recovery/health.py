@@ -1,4 +1,4 @@
-"""Telling whether gradients and weights are sound, and keeping running statistics so."""
+"""Telling whether gradients and weights are sound, and keeping buffers so."""
 
 from typing import Any
 
@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from ..base import torch_private
 from ..base.tensors import is_dense, local
 from ..core.context.context import running
+from ..core.context.place import Level
 from ..core.piece.inventory import Inventory
 from ..drivers.optimize.scaling import gradient_norm
+
+_LARGEST_BUFFER = 2**16  # A larger one is mostly a constant, and would be copied in every step.
 
 
 class GradientCheck:
@@ -44,35 +47,46 @@ def has_nan(tensors: list[Tensor]) -> bool:
     return any(running.run.ranks.gather(any(bool(x.isnan().any()) for x in own if x.element_size() > 1)))
 
 
-class Statistics:
-    """A copy of what BatchNorm and its kin had after the latest update, as a bad batch changes that at once."""
+class Buffers:
+    """A copy of the small buffers from before an update's batches, which change them with no optimizer's help."""
 
     def __init__(self) -> None:
         self.copies: list[Tensor] = []
-        self._layers: list[nn.Module] = []
+        self._places: list[tuple[nn.Module, str]] = []
 
     def find(self, inventory: Inventory) -> None:
-        parts = dict.fromkeys(part for module in inventory.modules.values() for part in module.modules())
-        self._layers = [part for part in parts if vars(part).get("track_running_stats") is True]
-        live = self._live()
-        if [copy.shape for copy in self.copies] == [tensor.shape for tensor in live]:
+        places = (
+            x for x in running.run.places if x.scope.level is Level.STEP and x.scope.loop and x.scope.loop.updates
+        )
+        parts = [part for module in inventory.modules.values() for part in module.modules()]
+        self._places = [
+            (part, name)
+            for part in dict.fromkeys([*parts, *(place.piece for place in places)])
+            for name, buffer in torch_private.buffers(part).items()
+            if name not in torch_private.unsaved_buffers(part)
+            if type(buffer) is not Tensor or (is_dense(buffer) and buffer.numel() <= _LARGEST_BUFFER)
+        ]
+        if self._fit(live := self._live()):
             self.copies = [copy.to(tensor.device) for copy, tensor in zip(self.copies, live, strict=True)]
         else:
             self.copies = [tensor.clone() for tensor in live]
 
     def _live(self) -> list[Any]:
-        found = [tensor for layer in self._layers for tensor in torch_private.buffers(layer).values()]
-        return [tensor for tensor in found if type(tensor) is Tensor]
+        found = [torch_private.buffers(part).get(name) for part, name in self._places]
+        return [tensor.detach() if tensor.requires_grad else tensor for tensor in found if type(tensor) is Tensor]
+
+    def _fit(self, live: list[Tensor]) -> bool:
+        return [copy.shape for copy in self.copies] == [tensor.shape for tensor in live]
 
     def keep(self) -> None:
-        if not self._layers:
+        if not self._places:
             return
-        if len(live := self._live()) == len(self.copies) and torch_private.lists is not None:
+        if self._fit(live := self._live()) and live and torch_private.lists is not None:
             torch_private.lists.copy_(self.copies, live)
         else:
             self.copies = [tensor.clone() for tensor in live]
 
     def put_back(self) -> None:
-        if len(live := self._live()) == len(self.copies):
+        if self._fit(live := self._live()):
             for tensor, copy in zip(live, self.copies, strict=True):
                 tensor.data.copy_(copy)

@@ -74,14 +74,19 @@ class Recover(Op):
 
     @override
     def before_batches(self) -> None:
-        self._guard.statistics.find(Inventory(running.run.root))
+        if not self._guard.turns and not self._guard.settled and running.run.state.step:  # It was added on a resume.
+            self._guard.settled = running.run.turn
+        self._guard.buffers.find(Inventory(running.run.root))
 
     def between_batches(self) -> None:
         """Go back, if the run has diverged."""
         run, guard = running.run, self._guard
-        if run.loop.stepped and run.loop.updates and (not guard.turns or guard.turns[-1] != run.turn):
-            guard.turns.append(run.turn)
-            guard.statistics.keep()
+        turn = run.turn
+        if run.loop.stepped and run.loop.updates and (not guard.turns or guard.turns[-1] != turn):
+            guard.turns.append(turn)
+            guard.settled = turn
+        if guard.settled == turn:
+            guard.buffers.keep()
         if guard.has_refused:
             guard.has_refused = False
             self._look(after_refusal=True)

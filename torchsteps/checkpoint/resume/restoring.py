@@ -164,7 +164,8 @@ class Resume:
             if name not in state[State.OBJECTS] or keep & {Setting.CLASS, ""} or name in but:
                 continue
             if is_optimizer(item):
-                _load_optimizer(item, name, state, tensors, changes, self._known)
+                began = self._saved.manifest[Manifest.EXPERIMENT].get(name, {})
+                _load_optimizer(item, name, state, tensors, changes, self._known, began)
                 if not changes:
                     _put_gradients(item, (state.get(State.GRADIENTS) or {}).get(name, {}))
             else:
@@ -233,6 +234,7 @@ def _load_optimizer(
     tensors: dict[str, Tensor],
     changes: Changes,
     known: _Known,
+    began: dict[str, Any],
 ) -> None:
     """Match the saved state to the parameters by name, and keep the settings that the user has changed."""
     state, saved_names = checkpoint[State.OBJECTS][name], checkpoint[State.PARAMETERS][name]
@@ -269,6 +271,8 @@ def _load_optimizer(
             ours.add("initial_lr")
             if old.get("initial_lr") and "initial_lr" in group:  # The schedule goes on, from the new rate.
                 group["lr"] = old["lr"] * group["initial_lr"] / old["initial_lr"]
+            elif "initial_lr" not in old and (first := began.get(experiment.setting_name("lr", number))):
+                group["lr"] = group["lr"] * (old["lr"] / first)  # ReduceLROnPlateau notes no initial rate.
         group.update({key: value for key, value in old.items() if key not in ours})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")  # That is undone below.

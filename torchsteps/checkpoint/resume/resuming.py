@@ -12,6 +12,7 @@ from ...core.piece.slot import slot_of
 from ...data import inspection
 from ...drivers.iteration.iteration import Iteration, position_of
 from ...drivers.iteration.position import Position
+from ...ops.early_stop import EarlyStop
 from ...storage import store
 from .. import experiment, forms, schedules, snapshot, weights
 from ..disk import folder
@@ -117,7 +118,9 @@ class Resumer:
             memory.schedules |= manifest.get(Manifest.SCHEDULES, {})
         if is_branch:
             run.state.run_id, memory.due_at = run_id, 0  # The parent may move on, so it saves at once.
-            run.state.ended = None if changes else run.state.ended
+            run.state.ended = None
+            for piece in [place.piece for place in run.places if changes and isinstance(place.piece, EarlyStop)]:
+                piece.forget_best()  # Or the parent's weights could come out as the result of the new settings.
             memory.parent = branching.origin(saved, changes)
         memory.best.resume(saved, self._settings.best, self._settings.mode)
 

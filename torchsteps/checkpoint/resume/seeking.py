@@ -1,5 +1,6 @@
 """Going to any step of a saved run, to look at it."""
 
+import itertools
 import math
 from typing import Any
 
@@ -8,10 +9,13 @@ from ...base.errors import CheckpointError, PipeError, warn
 from ...base.hardware.transfers import mover
 from ...base.keys import Manifest, State
 from ...core.context.context import running
+from ...core.piece.inventory import Inventory
 from ...core.piece.piece import Op
 from ...core.results.state import RunState
 from ...drivers.iteration.iteration import Iteration, position_of, watch_batches
+from ...drivers.optimize.schedulers import PlannedScheduler
 from ...storage import store
+from ...storage.own_files import saved_starts
 from .resuming import Resumer
 
 _ROUNDING = 1e-3
@@ -28,6 +32,7 @@ class Seeker(Op):
         super().__init__()
         self.step = step
         self.batch: Any = None
+        self._replan: tuple[int, list[tuple[PlannedScheduler, int]]] = 0, []  # from which step, for which lengths
         self._stored, self._checked, self._source = RunState(), 0, "the start"
 
     def forward(self, record: Any) -> None:
@@ -60,6 +65,27 @@ class Seeker(Op):
             self._require_the_start(newest)
             run.state.run_id = self._stored.run_id
         run.state.recovery, self._checked = self._stored.recovery, run.state.step
+        self._plan_as_then(saved, newest)
+
+    def _plan_as_then(self, saved: store.Saved | None, newest: store.Saved) -> None:
+        """A run that was extended has made its earlier steps under a shorter schedule."""
+        run = running.run
+        planned = {name: x for name, x in Inventory(run.root).objects.items() if isinstance(x, PlannedScheduler)}
+        starts = [x for x in saved_starts(newest.path.parent)[1] if x[Manifest.RUN_ID] == self._stored.run_id]
+        lengths = [keys.START.unpack(start)[2:4] for start in starts]
+        changed = [step for (_, old), (step, new) in itertools.pairwise(lengths) if old != new]
+        ahead = [step for step in changed if step > run.state.step]
+        if planned and ahead and saved is not None and run.state.step not in changed:
+            states = saved.peek(State.OBJECTS)
+            self._replan = ahead[0], [(scheduler, scheduler.total or 1) for scheduler in planned.values()]
+            for name, scheduler in planned.items():
+                scheduler.plan(states[name][keys.SCHEDULE_TOTAL])
+            ahead = ahead[1:] if self.step > ahead[0] else []
+        if planned and ahead and self.step > run.state.step and run.ranks.rank == 0:
+            warn(
+                f"The run was extended at step {ahead[0]}, and no checkpoint tells how its schedule was planned on the "
+                f"way to step {self.step}. So the model may not be that of the run. keep_every= keeps more of them."
+            )
 
     def _nearest(self, newest: store.Saved) -> store.Saved | None:
         ranks, folder = running.run.ranks, newest.path.parent
@@ -92,6 +118,9 @@ class Seeker(Op):
 
     def between_batches(self) -> None:
         state = running.run.state
+        if state.step >= self._replan[0]:
+            while self._replan[1]:
+                PlannedScheduler.plan(*self._replan[1].pop())
         if self._checked < min(state.step, self._stored.step):
             then, now = (x.history.losses_between(self._checked, state.step) for x in (self._stored, state))
             for step, (old, new) in enumerate(zip(then, now, strict=False), self._checked + 1):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Protocol
 from torch import nn
 
 from ...base import keys, randomness
+from ...base.contents.generators import Generators
 from ...base.keys import Stage
 from ...base.modules import evaluation_weights
 from ...base.ranks import Ranks
@@ -55,6 +56,10 @@ class Saver(Protocol):
         """Load the newest checkpoint of that turn, and set the later ones aside."""
 
 
+def _no_generators() -> Generators:
+    return Generators(None)
+
+
 class ActiveRun:
     """Built-in pieces reach it as ``running.run``. Users' pieces see it through ``Context``."""
 
@@ -85,6 +90,7 @@ class ActiveRun:
         self.at_rest = False  # it has ended between two batches, so it is safe to save whatever fails now
         self.passes_begun = 0
         self.is_closing = False  # The stages run once more, as the steps have ended inside an epoch.
+        self.has_last = False  # Some Every has last=True.
         self.only_last = False  # Nested stages are asked for at the end of the run.
 
         self.before_gather: Callable[[str, dict[str, Any]], None] | None = None  # may refuse context.gather
@@ -93,6 +99,7 @@ class ActiveRun:
         self.saver: Saver | None = None
         self.guard: Guard | None = None
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
+        self.find_generators: Callable[[], Generators] = _no_generators  # those of the stages' steps, data and ops
         self.rehook: Callable[[], None] = lambda: None
         self._hooks_seen = hook_counter.next_id
 
@@ -124,13 +131,13 @@ class ActiveRun:
         """Run stages that a longer run would not run here. It goes on with the random numbers that it would have."""
         stages, ranks = self.finished_stages, self.ranks
 
-        def generators() -> dict[str, Any]:
-            return keys.GENERATORS.pack(randomness.capture(), ranks.shared_random, ranks.size)
-
         def apart() -> Any:
-            own, shared, size = keys.GENERATORS.unpack(stages.run_or_recall(Stage.GENERATORS, generators))
-            value = stages.run_or_recall(Stage.RESULT, call)
+            users = self.find_generators()
+            now = keys.GENERATORS.pack(randomness.capture(), ranks.shared_random, ranks.size), users.capture()
+            before, of_users = stages.run_or_recall(Stage.GENERATORS, lambda: now)
+            value, (own, shared, size) = stages.run_or_recall(Stage.RESULT, call), keys.GENERATORS.unpack(before)
             if size == ranks.size:
+                users.restore(of_users)
                 randomness.restore(own)
                 ranks.shared_random = shared
             return value
@@ -167,5 +174,6 @@ class ActiveRun:
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
         self.root = self.saver = self.guard = self.records.ops = self.records.first_values = None
+        self.find_generators = _no_generators
         self.gradient_owners, self.records.mute, self.moves = {}, {}, []
         self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

@@ -7,17 +7,19 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ...base import keys, launch, randomness, ranks, rehearsal, search
+from ...base.contents.generators import Generators
 from ...base.errors import PipeError, warn
 from ...base.hardware import devices, transfers
 from ...base.torch_private import profiler_enabled
 from ..context import signals
+from ..context.active_run import ActiveRun
 from ..context.context import Context, running
 from ..context.place import Level, Place, Scope
 from ..context.profile import Profiler
 from ..context.stops import GoBack, Stopped
 from ..piece import tree
 from ..piece.piece import Piece
-from ..piece.slot import Kind, declared, kind_of, label_of, slot_of
+from ..piece.slot import Kind, Slot, declared, is_piece, kind_of, label_of, slot_of
 from ..results.values import NOTHING, Record
 from . import error_notes
 from .chains import Wire
@@ -175,6 +177,9 @@ class Runner:
         else:
             run.stops.epochs, run.state.ended = run.state.epoch + 1, None
         run.places, run.rehook = wiring.places, wiring.rehook
+        run.find_generators = lambda: Generators(
+            [x.piece for x in run.places if x.scope.loop], but=_is_no_part_of_a_stage
+        )
         wire = wiring.wire_piece(root, Scope(Level.STAGE))
         if self._by_hand and self._slot.call:  # The call has already gone through the hooks.
             wire = Wire(root, self._slot.call, nested=wire.nested)
@@ -312,6 +317,11 @@ class Runner:
         has_drawn = not randomness.same(own, randomness.capture())
         has_drawn = has_drawn if self._run.streaming else any(group.gather(has_drawn))  # A loop may end on one rank.
         return has_drawn and randomness.same(shared[keys.Random.TORCH], group.shared_random[keys.Random.TORCH])
+
+
+def _is_no_part_of_a_stage(thing: Any) -> bool:
+    """Threads work on some of that, as a checkpoint is written."""
+    return isinstance(thing, (Slot, ActiveRun)) or (is_piece(thing) and slot_of(thing).only_observes)
 
 
 def _in_order(places: list[Place]) -> list[Place]:

@@ -285,7 +285,7 @@ def _check_reading(data: Any, batches: int | None, limit: int | None, reread: An
             f"limit= starts the data again in each pass, and a {type(data).__name__} can be read only once. Hand "
             "Iteration the function that makes it."
         )
-    if reread == "never" and (limit or data is None or inspection.length_of(data) is not None):
+    if reread == "never" and (data is None or inspection.length_of(data) is not None):
         raise PipeError('reread="never" is for a stream with no end, and this data has one. Leave it out.')
 
 

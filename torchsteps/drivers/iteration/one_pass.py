@@ -271,7 +271,7 @@ class Pass:
 
     def _before_the_results(self) -> None:
         run, self.ending = self.run, True
-        is_last = run.stops.is_last_epoch and not self.loop.is_nested and not run.streaming
+        is_last = run.has_last and run.stops.is_last_epoch and not self.loop.is_nested and not run.streaming
         if self.nested is not None and (is_last or run.finished_stages.has_begun(Stage.LAST)):
             self._last_nested_passes(self.nested)
         if self.lockstep is not None:
