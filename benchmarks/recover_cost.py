@@ -26,11 +26,11 @@ def train(task, is_quick, *ops):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for task in (tasks.mnist_mlp(False), tasks.digits_mlp(False)):
+    for task in (tasks.mnist_cnn(False), tasks.mnist_mlp(False), tasks.digits_mlp(False)):
         for is_quick in (False, True):
             plain = partial(train, task, is_quick)
             variants = {"plain": plain, "control": plain, "Recover": partial(plain, ts.Recover(spike=10))}
-            rounds = race(variants, Settings(rounds=21), seconds=0)
+            rounds = race(variants, Settings(rounds=31), seconds=0)
             print(f"{task}{', Batches and fused Adam' * is_quick}")
             for name in ("control", "Recover"):
                 low, middle, high = statistics.quantiles(ratios(rounds, name, "plain"))

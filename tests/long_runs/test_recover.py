@@ -61,13 +61,13 @@ def test_updates_that_are_not_finite_are_left_out_with_their_statistics(accumula
     assert f" {refused[0]}), as its loss is nan" in caplog.text
 
 
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_a_finite_loss_may_have_a_gradient_that_is_not(is_sparse):
+@pytest.mark.parametrize(("rows", "is_sparse"), [(2, False), (2, True), (10_000, False), (10_000, True)])
+def test_a_finite_loss_may_have_a_gradient_that_is_not(rows, is_sparse):
     class Root(ts.steps.Train):
         def forward(self, module, batch):
             return (module(torch.tensor([0])).square() * batch).sqrt().sum()
 
-    model = nn.Embedding(2, 2, sparse=is_sparse)
+    model = nn.Embedding(rows, 2, sparse=is_sparse)
     stage = Root() | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, [1, 0, 1])
     report = go(stage | ts.Epoch(1) | ts.Recover())
     assert [x["cause"] for x in report.recoveries] == ["its gradient is not finite"] and len(report.state_loss_map) == 2

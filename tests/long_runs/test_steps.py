@@ -281,12 +281,13 @@ def sharing(steps, **options):
     return train | {"valid": valid} | ts.Epoch(steps=steps), model
 
 
-def test_stages_that_share_a_generator_resume_and_extend_exactly(tmp_path):
-    assert_exact_at_every_stop(lambda: sharing(7, reread="never"), tmp_path)
-    run, expected = sharing(12, reread="never")
+@pytest.mark.parametrize("reread", [None, "never"])
+def test_stages_that_share_a_generator_resume_and_extend_exactly(reread, tmp_path):
+    assert_exact_at_every_stop(lambda: sharing(9, reread=reread), tmp_path, step=2)
+    run, expected = sharing(12, reread=reread)
     go(run)
     for steps, stop in ((7, 12), (7, None), (12, None)):
-        run, model = sharing(steps, reread="never")
+        run, model = sharing(steps, reread=reread)
         go(run | StopAt(stop) | ts.Checkpoint(tmp_path / "longer"))
     assert weights(model) == weights(expected)
 

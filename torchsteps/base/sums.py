@@ -82,6 +82,23 @@ class WeightedSum:
             self._pending.put(value)
         self._weights.append(weight)
 
+    def add_one_more(self, value: Tensor, weight: float) -> bool:
+        """:meth:`add` in few calls, for a tensor with no graph. False if it is not like the CPU scalars before it."""
+        pending = self._pending
+        count = pending.count
+        if (
+            0 < count < _BUFFER_SIZE
+            and value.dtype is pending._dtype
+            and pending._is_cpu
+            and value.is_cpu
+            and not value.ndim
+        ):
+            pending._slots[count].copy_(value)
+            pending.count, self.weight = count + 1, self.weight + weight
+            self._weights.append(weight)
+            return True
+        return False
+
     def total(self) -> Any:
         self._fold()
         return self._sum

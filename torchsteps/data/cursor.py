@@ -286,7 +286,7 @@ class DataCursor:
                 if gives_up():
                     raise GaveUp
                 loop.replayed = number, replay
-                self._draws.before_replaying(number)
+                self._draws.before_replaying(number, self.of_the_function)
                 if (batch := next(iterator, self)) is not self and not self._draws.overflowed:
                     self._prints.compare(number, batch, loop.stage)
                 elif batch is self and ranks.size == 1:
@@ -302,7 +302,7 @@ class DataCursor:
         if is_endless and passed:
             iterator = self._prints.expect_new(iterator, loop.stage)
         if watched and keeper is None and sharing.size == 1 and not skips and not is_endless:
-            iterator = self._draws.watch(iterator, self.taken, loop.stage)
+            iterator = self._draws.watch(iterator, self.taken, loop.stage, self.of_the_function)
         # On ranks, a loader without workers draws between the step's own draws, which are not kept.
         repeats = sharing.size == 1 or self.has_workers or not inspection.is_indexed_loader(source)
         repeats &= self.has_workers or not skips

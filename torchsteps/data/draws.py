@@ -4,40 +4,44 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..base import randomness
+from ..base.contents.generators import Generators
 from ..base.errors import warn
 
 LIMIT = 1000
 
 
 class Draws:
-    """The states of the global generators before each batch that a replay would not reach by itself.
+    """The states of the generators before each batch that a replay would not reach by itself.
 
     A replay runs no steps. So if a step has drawn numbers (dropout) and the stream then draws too (a new
-    shuffle, a shuffle buffer), the stream would get other numbers than it did the first time.
+    shuffle, a shuffle buffer), the stream would get other numbers than it did the first time. The same goes for the
+    ``own`` generators of a data function, which another stage may draw from.
     """
 
     def __init__(self) -> None:
         self.marks: dict[int, randomness.RandomState] = {}
         self.overflowed = False
 
-    def before_replaying(self, number: int) -> None:
-        randomness.restore(self.marks.get(number, {}))
+    def before_replaying(self, number: int, own: Generators | None) -> None:
+        _restore(self.marks.get(number, {}), own)
 
-    def watch(self, iterator: Iterator[Any], number: int, stage: str) -> Iterator[Any]:
+    def watch(self, iterator: Iterator[Any], number: int, stage: str, own: Generators | None) -> Iterator[Any]:
         """``iterator``, watched from its batch ``number`` on. The generators must be as a replay leaves them."""
-        return self._watched(iterator, number, stage, randomness.capture(devices=False))
+        return self._watched(iterator, number, stage, _capture(own), own)
 
-    def _watched(self, iterator: Iterator[Any], number: int, stage: str, replayed: dict[str, Any]) -> Iterator[Any]:
+    def _watched(
+        self, iterator: Iterator[Any], number: int, stage: str, replayed: dict[str, Any], own: Generators | None
+    ) -> Iterator[Any]:
         while not self.overflowed:
-            before = randomness.capture(devices=False)
+            before = _capture(own)
             try:
                 batch = [next(iterator)]
             except StopIteration:
                 return
             except BaseException:
-                randomness.restore(before)  # The batch will be asked for again.
+                _restore(before, own)  # The batch will be asked for again.
                 raise
-            after = randomness.capture(devices=False)
+            after = _capture(own)
             drawn = [name for name in before if not randomness.same(before[name], after[name])]
             if mark := {name: before[name] for name in drawn if not randomness.same(before[name], replayed[name])}:
                 self.marks[number] = mark
@@ -47,8 +51,18 @@ class Draws:
                 self.marks, self.overflowed = {}, True
                 warn(
                     f"From here on a resume of stage {stage!r} may not be exact: its data and its step both draw from "
-                    "the global random generators in every batch. Pass seed_batches=True to Iteration, or give the "
+                    "the same random generators in every batch. Pass seed_batches=True to Iteration, or give the "
                     "data a generator of its own."
                 )
             yield batch.pop()
         yield from iterator
+
+
+def _capture(own: Generators | None) -> dict[str, Any]:
+    return randomness.capture(devices=False) | (own.capture() if own else {})
+
+
+def _restore(states: dict[str, Any], own: Generators | None) -> None:
+    randomness.restore(states)
+    if own:
+        own.restore(states)

@@ -3,6 +3,7 @@
 import collections
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +41,7 @@ class Guard:
     """
 
     def __init__(self, spike: float | None, patience: int) -> None:
+        self.run: Any = None  # while there is one
         self._spike, self._most_turns = spike, REACH + patience
         self.load(keys.GUARD.pack({}, {}, [], 0, []))
 
@@ -57,10 +59,10 @@ class Guard:
         self._checks: dict[str, GradientCheck] = collections.defaultdict(GradientCheck)
 
     def leaves_out(self) -> bool:
-        state = running.run.state
+        state = self.run.state
         if not state.recovery.gaps:
             return False
-        turn = running.run.turn
+        turn = self.run.turn
         records = [records for first, last, records in state.recovery.gaps if first <= turn <= last]
         # From here on the records are new to a tracker, which keeps those of the run that has diverged.
         state.history.records = max([state.history.records, *records])
@@ -74,23 +76,29 @@ class Guard:
         self.buffers.put_back()
         return False
 
-    def admits(self, name: str, loss: Any, parameters: list[Tensor]) -> bool:
-        value, cause = loss.item() if isinstance(loss, Tensor) else loss, None
+    def admits(self, name: str, loss: Any, optimizers: Sequence[Any]) -> bool:
+        value, cause = loss if type(loss) is float else loss.item(), None
         if not math.isfinite(value) and loss is not math.nan:  # That very object stands for the loss of no samples.
             cause = f"its loss is {value}"
-        elif not self._checks[name].are_finite(parameters):
+        elif not self._checks[name].are_finite(optimizers):
             cause = "its gradient is not finite"
         elif self._spike is not None and loss is not math.nan:
             cause = self._judge(self._spike, name, value)
         if cause is not None:
             self._refuse(name, cause)
-        elif self.rows:
+            return False
+        if self.rows:
             self.rows.pop(name, None)
-        return cause is None
+        turn, turns = self.run.turn, self.turns
+        if not turns or turns[-1] != turn:
+            turns.append(turn)
+        self.settled = turn
+        return True
 
     def _judge(self, spike: float, name: str, value: float) -> str | None:
         recent = self._losses.get(name) or self._losses.setdefault(name, collections.deque(maxlen=_RECENT))
-        if len(recent) >= _FEWEST and value > recent[-1] and value > (high := max(recent)):
+        is_up = len(recent) >= _FEWEST and value > recent[-1] * (spike if recent[-1] > 0 else 1)
+        if is_up and value > (high := max(recent)):
             scale = max(abs(high), high - min(recent))  # For losses that cannot be negative, that is the highest.
             if scale and value > high + (spike - 1) * scale:
                 return f"its loss is {value:.4g}, and the highest of the last {len(recent)} was {high:.4g}"

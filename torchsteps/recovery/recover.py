@@ -70,27 +70,31 @@ class Recover(Op):
         if others or not updaters:
             cause = f"{others[0]} changes weights without one" if others else "this pipe has none"
             raise PipeError(f"Recover guards the updates of ts.Optimize, and {cause}. Use Optimize, or StopOnNaN.")
-        run.guard = None if run.dry else self._guard
+        run.guard, self._guard.run = None if run.dry else self._guard, run
+
+    def teardown(self) -> None:
+        self._guard.run = None
 
     @override
     def before_batches(self) -> None:
         if not self._guard.turns and not self._guard.settled and running.run.state.step:  # It was added on a resume.
             self._guard.settled = running.run.turn
-        self._guard.buffers.find(Inventory(running.run.root))
+        self._guard.buffers.find()
 
     def between_batches(self) -> None:
         """Go back, if the run has diverged."""
-        run, guard = running.run, self._guard
-        turn = run.turn
-        if run.loop.stepped and run.loop.updates and (not guard.turns or guard.turns[-1] != turn):
-            guard.turns.append(turn)
-            guard.settled = turn
-        if guard.settled == turn:
+        guard = self._guard
+        run = guard.run
+        if guard.buffers.places and guard.settled == run.turn:
             guard.buffers.keep()
         if guard.has_refused:
             guard.has_refused = False
             self._look(after_refusal=True)
-        elif (not run.loop.stage or (run.stops.out_of_steps and run.loop.updates)) and run.state.step and run.guard:
+        elif (
+            (not run.loop.stage or (run.stops.steps == run.state.step and run.loop.updates))
+            and run.state.step
+            and run.guard
+        ):
             self._look(after_refusal=False)  # No batch may follow that would show it.
 
     def _look(self, after_refusal: bool) -> None:

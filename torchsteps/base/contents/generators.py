@@ -13,7 +13,7 @@ class Generators:
         self._found: dict[str, Any] = {}
         for found in search.reachable(root, but):
             if randomness.is_generator(found.thing):
-                way = "/".join(str(step.key) for step in found.path() if isinstance(step.key, (str, int)))
+                way = "/" + "/".join(str(step.key) for step in found.path() if isinstance(step.key, (str, int)))
                 self._found[way + "#" * sum(name.rstrip("#") == way for name in self._found)] = found.thing
 
     def capture(self) -> dict[str, Any]:

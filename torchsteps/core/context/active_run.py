@@ -1,6 +1,6 @@
 """What the engine and the built-in pieces share during one call of ``run()``."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn, Protocol
 
@@ -29,8 +29,8 @@ class Guard(Protocol):
     def leaves_out(self) -> bool:
         """Whether this batch is one of those at fault."""
 
-    def admits(self, name: str, loss: Any, parameters: list[Any]) -> bool:
-        """Whether to make the update. The gradients of ``parameters`` must be finite."""
+    def admits(self, name: str, loss: Any, optimizers: Sequence[Any]) -> bool:
+        """Whether the ``Optimize`` of that name may update. The gradients of ``optimizers`` must be finite."""
 
     def passes(self, loss: Any) -> bool:
         """Whether a batch inside a window may count in metrics."""
@@ -106,7 +106,10 @@ class ActiveRun:
     @property
     def turn(self) -> int:
         """The training batches that have been begun, in all stages."""
-        return sum(loop.batches_begun for loop in self.loops if loop.updates)
+        turn = 0
+        for loop in self.loops:  # Recover asks in each batch, and sum() takes three times as long.
+            turn += loop.batches_begun * loop.updates
+        return turn
 
     def batch_boundary(self) -> None:
         """The moment between two batches: it is safe to save, and a stop takes effect."""

@@ -19,8 +19,14 @@ class Losses:
     def __init__(self) -> None:
         self._sums: dict[str, WeightedSum] = {}
 
-    def note(self, output: Any, loop: Loop, add: bool, name: str = "") -> None:
-        """Show the output's loss on the loop, if it has one, and with ``add`` count it."""
+    def note(self, output: Any, loop: Loop, add: bool, name: str = "", is_plain: bool = False) -> None:
+        """Show the output's loss on the loop, if it has one, and with ``add`` count it.
+
+        ``is_plain`` says that the output is a tensor with no graph.
+        """
+        if is_plain and (total := self._sums.get(name)) and total.add_one_more(output, loop.weight * loop.loss_share):
+            loop.loss = output
+            return
         if type(output) is Outputs:
             for branch, item in reversed(output.items()):  # The first branch's loss is the one left on the loop.
                 self.note(item, loop, add, branch)

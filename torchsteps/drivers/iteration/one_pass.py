@@ -91,10 +91,11 @@ class Pass:
         del batch, moved
         loop.batches_done += 1
         if output is not None:
-            if self.detaches and (type(output) is not Tensor or output.requires_grad):
+            is_plain = type(output) is Tensor and not output.requires_grad
+            if self.detaches and not is_plain:
                 output = detach(output)
             if self.notes_loss and loop.weight and loop.loss_share:
-                self.position.losses.note(output, loop, not self.accumulates)
+                self.position.losses.note(output, loop, not self.accumulates, "", is_plain)
         if self.participants.stepped_by_hand:
             self._count_users_step()
         if loop.batches_left == 0:
@@ -157,14 +158,16 @@ class Pass:
                 self.loading.undo()
             elif batch is not END:
                 cursor.taken += 1
-                if self.counts_steps and self.run.stops.out_of_steps:  # The data is longer than its length says.
-                    cursor.give_back(batch)
-                    cursor.length = None
-                    continue
-                if self.last is not None:
-                    # Data may yield more batches than its length says.
-                    loop.batches_left = self.last - loop.batches_done - 1 if loop.batches_done < self.last else None
-                if loop.batches_done + 1 == loop.batches_in_pass:
+                number, last = loop.batches_done + 1, self.last
+                if last is not None and number <= last:
+                    loop.batches_left = last - number
+                elif last is not None:  # Data may yield more batches than its length says.
+                    loop.batches_left = None
+                    if self.counts_steps and self.run.stops.out_of_steps:
+                        cursor.give_back(batch)
+                        cursor.length = None
+                        continue
+                if number == loop.batches_in_pass:
                     loop.progress.batches.is_last_batch = True
                 return batch
             elif self._data_ended():

@@ -68,7 +68,7 @@ class Optimize(Updater):
     10
     """
 
-    run_only = ("__name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard")
+    run_only = ("__name", "__whole_name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard")
     __name = ""  # among the updaters of its loop
     __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
     __phases: Any = None
@@ -221,7 +221,7 @@ class Optimize(Updater):
             count.step.increment_ready()
         # A gradient scaler has its own way with gradients that are not finite.
         is_admitted = self.__guard is None or self.__guard.admits(
-            join(running.run.loop.stage, self.__name), loss, parameters_of(self.optimizers) * (scaling.options is None)
+            self.__whole_name, loss, self.optimizers if scaling.options is None else ()
         )
         if is_admitted and (scaling.options is None or scaling.unscale(self.optimizers)):
             if self.log and self.context.root is not None:
@@ -349,7 +349,7 @@ class Optimize(Updater):
 
     @override
     def before_batches(self) -> None:
-        self.__guard = running.run.guard
+        self.__guard, self.__whole_name = running.run.guard, join(running.run.loop.stage, self.__name)
         if self.__resting is not None:
             self.__resting.put_back()
             running.run.training_optimizers = [*running.run.training_optimizers, *self.__resting.optimizers]
