@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from tests.long_runs.kit import build, diverging, go, spoiled, weights
-from tests.resuming import Check, Learn, StopAt, network, outcome, unbroken
+from tests.long_runs.kit import build, cosine, diverging, go, spoiled, weights
+from tests.resuming import Check, Learn, StopAt, loader, metrics, network, outcome, unbroken
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -149,6 +149,46 @@ def test_a_tracker_that_forgets_nothing_gets_every_value_once(tmp_path):
     [run] = client.search_runs([client.get_experiment_by_name("recover").experiment_id])
     logged = [metric.value for metric in client.get_metric_history(run.info.run_id, "loss")]
     assert len(logged) == len(report.history["loss"]) + 1 and set(logged) > set(report.history["loss"])
+
+
+@pytest.mark.parametrize("kind", ["schedule-free", "captured", "float16", "closure"])
+def test_going_back_puts_all_state_back(kind, tmp_path):
+    """The oracle is a step that skips the batch by itself."""
+
+    class Step(Learn):
+        calls = 0
+
+        def forward(self, module, batch):
+            if skips and self.context.progress.batches.total.ready == 15:
+                return ts.NOTHING
+            self.calls += kind != "captured" and self.context.step > 10
+            loss, *rest = super().forward(module, batch)
+            return loss * (1 + self.calls / 100), *rest
+
+    class Ruin(ts.Op):
+        def forward(self, output):
+            if self.context.progress.batches.total.ready == 15:
+                model[0].weight.data.fill_(math.nan)
+
+    found = []
+    for skips in (True, False):
+        ts.seed(0)
+        model = network()
+        if kind == "schedule-free":
+            optimize = ts.Optimize(pytest.importorskip("schedulefree").AdamWScheduleFree(model.parameters()))
+        elif kind == "closure":
+            optimize = ts.Optimize(torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2))
+        else:
+            optimize = ts.Optimize(torch.optim.Adam(model.parameters()), scheduler=cosine)
+        step = Step() | ts.Autocast(torch.float16, init_scale=8, growth_interval=3) if kind == "float16" else Step()
+        step = step | optimize | ts.Capture() if kind == "captured" and not skips else step | optimize
+        ema, valid = ts.EMA(model, 0.5), ts.Every(4, Check() | ts.Iteration(model, loader(9)), unit="step")
+        stage = step | ts.Iteration(model, loader()) | Ruin() | ema | {**metrics(), "valid": valid}
+        saver = ts.Checkpoint(tmp_path / str(skips), best="valid/loss", each_epoch=False)
+        report = go(stage | ts.Epoch(steps=22) | ts.Recover() | saver)
+        best = ts.load(saver.folder, network(), best=True)
+        found.append((report.history, weights(model), weights(ema.module), weights(best), len(report.recoveries) > 0))
+    assert found[0][:4] == found[1][:4] and [x[4] for x in found] == [False, True]
 
 
 def test_it_goes_back_further_each_time_and_gives_up_in_the_end(tmp_path):

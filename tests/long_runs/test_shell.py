@@ -96,6 +96,12 @@ def test_runs_with_other_pieces_are_not_taken_together(command, tmp_path):
     assert found["runs"][1]["settings"] == {"seed": 1, "Recover": "Recover(spike=4)"} and not found["groups"]
 
 
+def test_a_setting_that_the_folder_is_named_after_is_still_one(command, tmp_path):
+    for name in ("mnist", "digits"):
+        go(build(2)[0] | ts.Checkpoint(tmp_path / name, config={"data": name, "run_name": name}))
+    assert command("compare", tmp_path / "mnist", tmp_path / "digits", "--json")["settings"] == ["data"]
+
+
 def test_a_wrong_path_or_name_gets_a_clear_error(tmp_path, capsys):
     go(build(2)[0] | ts.Checkpoint(tmp_path / "a"))
     for words, said in [

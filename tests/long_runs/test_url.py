@@ -146,3 +146,16 @@ def on_two(url):
 
 def test_two_ranks_need_no_disk_in_common(server):
     assert call(server, on_two, "s3://runs/ranks", ranks=2) == [(True, 18)] * 2
+
+
+def in_memory():
+    import fsspec
+
+    for url in ("memory://run1", "memory://run[1]"):
+        train(url, 7, {"keep": 9})
+    train("memory://run[1]", None, {"keep": 1})
+    return [sum("checkpoint" in name for name in fsspec.filesystem("memory").ls(x, False)) for x in ("run1", "run[1]")]
+
+
+def test_a_bracket_in_a_url_is_no_pattern():
+    assert alone(in_memory) == [2, 1]

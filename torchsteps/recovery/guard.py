@@ -45,6 +45,9 @@ class Guard:
         self._spike, self._most_turns = spike, REACH + patience
         self.load(keys.GUARD.pack({}, {}, [], 0, []))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "run": None}
+
     def save(self) -> dict[str, Any]:
         losses = {name: list(recent) for name, recent in self._losses.items()}
         return keys.GUARD.pack(losses, dict(self.rows), list(self.turns), self.settled, list(self.buffers.copies))

@@ -118,6 +118,8 @@ class Recover(Op):
         step, saver = run.state.step, run.saver
         tries = 0 if step > recovery.furthest + self.patience else recovery.tries
         what = f"The run has diverged after step {step}, as {cause}"
+        if saver is None and not run.stops.heeds_requests:
+            raise PipeError(f"{what}, so seek gets no further. Seek that step or an earlier one.")
         if saver is None:
             raise PipeError(
                 f"{what}. To have Recover go back, add | ts.Checkpoint(folder), and run(); or lower the rate."

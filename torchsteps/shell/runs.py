@@ -15,6 +15,7 @@ from ..core.results.state import RunState
 from ..storage import remote, secrets, store
 from ..storage.own_files import saved_config, saved_starts
 
+_OF_A_FOLDER = re.compile(r"(^|[._])((run_|exp_|experiment_)(name|id)|run|out|output|dir|folder)$|^name$")
 _PLUMBING = {"folder", "resume", "verbose", "trackers", "callbacks", "keep"}  # of a TrainConfig
 
 
@@ -144,7 +145,13 @@ class Run:
             found["branched from"] = f"{Path(folder).name} at step {step}"
         found |= {"ranks": self.manifest.get(Manifest.RANKS), "seed": found.get("seed", self.seed())}
         own = Path(self.name).name if self._mirror else self.folder.resolve().name
-        return {name: x for name, x in found.items() if not (isinstance(x, str) and own in Path(x).parts)}
+        return {name: x for name, x in found.items() if not _names_the_folder(name, x, own)}
+
+
+def _names_the_folder(name: str, value: Any, folder: str) -> bool:
+    """A folder may also be named after a setting, such as a data set."""
+    parts = Path(value).parts if isinstance(value, str) else ()
+    return folder in parts and (len(parts) > 1 or _OF_A_FOLDER.search(name) is not None)
 
 
 def _first(pair: tuple[Any, Any]) -> Any:

@@ -74,6 +74,7 @@ class Mirror:
 
     def __init__(self, url: Url) -> None:
         self.url, (self._fs, self._root) = url, file_system(url)
+        self._is_async = getattr(self._fs, "async_impl", False)  # as the clients of object stores are
         scratch = Path(tempfile.mkdtemp(prefix="torchsteps-"))
         self.path = scratch / "run"
         self.close = weakref.finalize(self, _remove, scratch, os.getpid())
@@ -88,7 +89,7 @@ class Mirror:
         result: Future[T] = Future()
 
         def work() -> None:
-            if getattr(self._fs, "async_impl", False):
+            if self._is_async:
                 self._fs.loop.call_soon_threadsafe(background.mark_thread)
             try:
                 with background.own_random_numbers():
@@ -167,7 +168,7 @@ class Mirror:
 
     def _room_for(self, name: str) -> str:
         target = f"{self._root}/{name}"
-        if not getattr(self._fs, "async_impl", False):  # On an object store this could make a bucket.
+        if not self._is_async:  # On an object store this could make a bucket.
             self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
         return target
 
@@ -180,10 +181,16 @@ class Mirror:
 
         self._try("Writing to", put, is_write=True)
 
-    def _delete(self, name: str, recursive: bool = False) -> None:
+    def _delete(self, name: str, files: Iterable[str]) -> None:
+        """Files of a checkpoint, its manifest first. One by one, as ``rm`` would take a bracket for a pattern."""
+
         def remove() -> None:
-            with suppress(FileNotFoundError):
-                self._fs.rm(f"{self._root}/{name}", recursive=recursive)
+            for file in dict.fromkeys((File.MANIFEST, *files)):
+                with suppress(FileNotFoundError):
+                    self._fs.rm_file(f"{self._root}/{name}/{file}")
+            for folder in () if self._is_async else (f"{name}/{File.HISTORY}", f"{name}/{File.SHARDS}", name):
+                with suppress(OSError):
+                    self._fs.rmdir(f"{self._root}/{folder}")
 
         self._try("Deleting from", remove, is_write=True)
 
@@ -193,7 +200,7 @@ class Mirror:
         self.path.mkdir(exist_ok=True)
         self.pull()
         while self._unfinished:
-            self._delete(self._unfinished.pop(), recursive=True)
+            self._delete(name := self._unfinished.pop(), self.sizes(self.path / name))
 
     def require_ours(self) -> None:
         def token() -> Any:
@@ -222,18 +229,16 @@ class Mirror:
             if aside := next(self.path.glob(f"*/{name}"), None):
                 self._move(name, aside.parent.name)
             else:
-                for file in (File.MANIFEST, *self._whole[name]):
-                    self._delete(f"{name}/{file}")
+                self._delete(name, self._whole[name])
             del self._whole[name]
 
     def _move(self, name: str, into: str) -> None:
         def copy(file: str) -> None:
             self._fs.cp_file(f"{self._root}/{name}/{file}", self._room_for(f"{into}/{name}/{file}"))
 
-        for file in sorted(self.sizes(self.path / name), key=lambda file: file == File.MANIFEST):
+        for file in sorted(files := self.sizes(self.path / name), key=lambda file: file == File.MANIFEST):
             self._try("Writing to", lambda file=file: copy(file), is_write=True)  # type: ignore[misc]
-        self._delete(f"{name}/{File.MANIFEST}")
-        self._delete(name, recursive=True)
+        self._delete(name, files)
 
 
 def _files_in(manifest: bytes) -> list[str]:
