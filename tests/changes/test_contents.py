@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+import types
 
 import numpy as np
 import pandas as pd
@@ -306,3 +307,20 @@ def test_a_monitor_that_steers_the_run_has_state(tmp_path):
         return run_of(Fit(), model, optimizer=optimizer, epochs=4)[0] | Patient(optimizer), model
 
     assert_exact(build, tmp_path)
+
+
+@pytest.mark.parametrize("way", ["list", "dict", "key", "helper", "other key"])
+def test_a_cache_warns_if_it_reaches_the_weights_through_what_holds_them(tmp_path, way):
+    model, ones = nn.Linear(4, 2), torch.ones(4)
+    models, by_name, things = [model], {"a": nn.Tanh(), "b": model}, {"net": model, "size": 3}
+    helper = types.SimpleNamespace(models=(model,))
+    caches = {
+        "list": lambda: models[0](ones).detach(),
+        "dict": lambda: sum(net(ones).sum().detach() for net in by_name.values()),
+        "key": lambda: things["net"](ones).detach(),
+        "helper": lambda: helper.models[0](ones).detach(),
+        "other key": lambda: torch.ones(things["size"]),
+    }
+    with listening() as said:
+        go(run_of(Fit(lambda step: step.cache().sum(), cache=functools.cache(caches[way])), model)[0], tmp_path)
+    assert ["is a cache" in words for words in said] == ([] if way == "other key" else [True])

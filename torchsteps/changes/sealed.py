@@ -6,7 +6,7 @@ import pickle
 import re
 import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,7 +18,8 @@ from . import kinds
 
 WRAP = "Keep it in an object whose state_dict and load_state_dict save it in some way"
 CACHED = type(functools.cache(id))
-_LOADS, _MOST_RESULTS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"), 64
+_LOADS, _MOST_RESULTS, _LONG = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"), 64, 100
+_WEIGHTS = (nn.Module, nn.Parameter)
 _SEEDS = {"default_rng", "RandomState", "Random", "manual_seed", "seed"}
 _DRAWS = re.compile(r"rand.*|r?sample|shuffle|choices?|permutation|integers|(normal|uniform|bernoulli)_?|multinomial")
 
@@ -59,19 +60,39 @@ def _is_in_cache(found: search.Found) -> bool:
 
 def _goes_by_the_run(function: types.FunctionType, held: list[Any], trained: set[int]) -> bool:
     """As far as its code shows. ``held`` are the cache's arguments and results."""
-    functions, modules, names = list[Any]([function]), list[Any](), set[str]()
+    functions, modules, names, keys = list[Any]([function]), list[Any](), set[str](), set[str]()
     for own in functions:
-        names |= {item.argval for item in search.instructions(own.__code__) if item.opname.startswith(_LOADS)}
+        code = list(search.instructions(own.__code__))
+        names |= {item.argval for item in code if item.opname.startswith(_LOADS)}
+        keys |= {item.argval for item in code if isinstance(item.argval, str)}
         cells = (value for cell in own.__closure__ or () for value in gc.get_referents(cell))
         members = (getattr(thing, name, None) for thing in held if isinstance(thing, nn.Module) for name in names)
-        for value in (*search.globals_of(own).values(), *cells, *members):
+        helpers = (x for x in held if search.is_users(type(x).__module__) and not isinstance(x, nn.Module))
+        for value in _reached([*search.globals_of(own).values(), *cells, *members, *helpers], keys):
             value = getattr(value, "__func__", value)
             functions += [value] if kinds.is_users_function(value) and value not in functions else []
-            modules += [value] if isinstance(value, (nn.Module, nn.Parameter)) else []
+            modules += [value] if isinstance(value, _WEIGHTS) else []
     weights = (x for module in modules for x in (module.parameters() if isinstance(module, nn.Module) else [module]))
     makes_layers = any(isinstance(x, nn.Module) and type(x).__name__ in names and [*x.parameters()] for x in held)
     draws = any(map(_DRAWS.fullmatch, names)) and _SEEDS.isdisjoint(names)
     return draws or makes_layers or not trained.isdisjoint(map(id, weights))
+
+
+def _reached(values: list[Any], keys: set[str]) -> Iterator[Any]:
+    """Those, and what code that has these names and strings may take out of them."""
+
+    def enters(found: search.Found) -> bool:
+        if isinstance(thing := found.thing, search.CONTAINERS) and found.holder and len(thing) > _LONG:
+            first = next(iter(thing.values() if isinstance(thing, dict) else thing))
+            return is_used(found) and isinstance(first, _WEIGHTS)  # If not, they are samples.
+        return is_used(found) and not callable(thing) and not kinds.is_machinery(thing)
+
+    def is_used(found: search.Found) -> bool:
+        holder = found.holder.thing if found.holder else None
+        is_mixed = isinstance(holder, dict) and not all(isinstance(x, _WEIGHTS) for x in holder.values())
+        return found.key in keys or not (found.is_attribute or is_mixed)
+
+    return (found.thing for found in search.search(values, enters) if is_used(found))
 
 
 def library_object(thing: Any) -> Sealed:
