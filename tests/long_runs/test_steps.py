@@ -1,6 +1,7 @@
 """Training by steps, and what goes with it: ``limit``, ``last``, windows and rates."""
 
 import itertools
+import json
 import random
 import time
 
@@ -145,6 +146,19 @@ def test_the_trainer_trains_by_steps_and_its_config_loads(tmp_path):
         ts.TrainConfig.load(tmp_path)
     with pytest.raises(ts.PipeError, match="holds no config"):
         ts.TrainConfig.load(tmp_path / "other")
+
+
+def test_a_config_that_was_edited_by_hand_loads_or_names_the_slip(tmp_path):
+    config = ts.TrainConfig(folder=str(tmp_path), verbose=False)
+    ts.Trainer(config=config).train(network(), nn.CrossEntropyLoss(), loader(8))
+    file = tmp_path / "config.json"
+    saved = json.loads(file.read_text())
+    for edit, trackers in [("csv", ("csv",)), (None, ())]:
+        file.write_text(json.dumps({**saved, "trackers": edit}))
+        assert ts.TrainConfig.load(file).trackers == trackers
+    file.write_text(json.dumps({**saved, "clip_norm": "high"}))
+    with pytest.raises(ts.PipeError, match=r"clip_norm.*'high'"):
+        ts.TrainConfig.load(file)
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,8 @@ class TrainConfig:
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
         """The config of a run, from its folder or its ``config.json``.
 
+        Keys that name no setting are the ``facts`` of a ``ts.ConfigHandler``, and are not read.
+
         Args:
             path: That folder or file.
             changes: Settings in place of the saved ones. Give those again that the file only names: a scheduler,
@@ -124,7 +126,7 @@ class TrainConfig:
             raise PipeError(f"TrainConfig has no setting {name!r}. {did_you_mean(name, names)}")
         settings = {name: saved[name] for name in names if name in saved}
         lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
-        lost += ["trackers"] * any(name not in TRACKERS for name in settings["trackers"])
+        lost += ["trackers"] * any(name not in TRACKERS for name in as_list(settings["trackers"] or []))
         if lost := [name for name in lost if name not in changes]:
             given = ", ".join(f"{name}=..." for name in lost)
             raise PipeError(
