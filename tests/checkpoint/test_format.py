@@ -177,6 +177,7 @@ def test_the_stored_attributes_of_format_2_resume(tmp_path):
     assert all(resumed.history[name] == unbroken.history[name] for name in ("state", "drawn"))
 
 
+@pytest.mark.filterwarnings("ignore:On its way from .* may be rounding")  # Another processor may have made the fixture.
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_stored_long_run_of_format_2_resumes_and_can_be_sought_in(tmp_path):
     shutil.unpack_archive(FIXTURES / "format-2-long-run.tar.xz", stored := tmp_path / "stored", filter="data")

@@ -54,6 +54,7 @@ def with_rate(rate):
 PIPES = {
     "rank 0 has valid: Iteration": lambda: {"train": stage(), **({} if rank() else valid())} | ts.Epoch(1),
     "rank 1 has Epoch(epochs=2)": lambda: stage() | ts.Epoch(1 + rank()),
+    "rank 1 has Epoch(steps=4)": lambda: stage() | ts.Epoch(steps=3 + rank()),
     "rank 1 has Optimize(accumulate=2": lambda: stage(accumulate=1 + rank()),
     "under Every(3)": lambda: stage() | {"check": ts.Every(2 + rank(), valid()["valid"])},
     "rank 1 has EarlyStop(monitor=loss": lambda: ts.pipe(stage(), ts.Epoch(1), *[ts.EarlyStop("loss", 1)] * rank()),

@@ -43,7 +43,8 @@ def _describe(place: Place) -> str | None:
     elif names is None:
         return None
     else:
-        text = f"{label_of(piece)}({', '.join(f'{name}={getattr(piece, name)}' for name in names)})"
+        given = [f"{name}={value}" for name in names if (value := getattr(piece, name)) is not None]
+        text = f"{label_of(piece)}({', '.join(given)})"
     for outer in scope.around:
         if arguments := declared(outer, "printed_arguments"):
             text += f" under {label_of(outer)}({', '.join(item for item in arguments() if isinstance(item, str))})"
