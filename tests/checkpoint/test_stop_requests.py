@@ -119,6 +119,37 @@ def test_a_stage_after_epoch_gets_new_workers_and_ends_its_record(tmp_path):
     )
 
 
+def job_with_two_loaders(folder, where, has_workers, is_armed):
+    """The signal comes as the second stage opens its data, and kills the workers of the first."""
+
+    def data():
+        if is_armed and not signalled:
+            signalled.append(os.system("kill -TERM 0"))  # A worker takes its parent's SIGTERM for a regular end.
+            time.sleep(0.5)
+        return DataLoader(Noisy(8), 4, num_workers=int(has_workers))
+
+    ts.seed(0)
+    model, signalled = network(), []
+    rows = DataLoader(Noisy(22), 4, num_workers=1, persistent_workers=True)
+    train = Learn() | ts.Optimize(torch.optim.Adam(model.parameters(), 0.01))
+    train |= ts.Iteration(model, rows, seed_batches=True)
+    check = {"check": ts.Every(2, Check() | ts.Iteration(model, data))}
+    run = ts.pipe(train, check, ts.Epoch(3)) if where == "nested" else ts.pipe(train, ts.Epoch(3), check)
+    return outcome(quiet(run | ts.Checkpoint(folder)), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_workers", [False, True])
+@pytest.mark.parametrize(("where", "step"), [("nested", 2), ("after Epoch", 12)])
+def test_the_dead_workers_of_one_stage_are_no_error_in_another(where, step, has_workers, tmp_path):
+    assert alone(job_with_two_loaders, tmp_path / "run", where, has_workers, True).code == 143
+    assert saved_step(tmp_path / "run") == step
+    resumed, expected = (
+        alone(job_with_two_loaders, tmp_path / name, where, has_workers, False) for name in ("run", "b")
+    )
+    assert resumed == expected
+
+
 class Broken(Noisy):
     def __getitem__(self, index):
         os.kill(os.getpid(), signal.SIGKILL)

@@ -70,8 +70,7 @@ class Loading:
         try:
             if failure is not None:
                 raise failure
-            self.run.signals.raise_if_workers_died()
-            return self._plain_next(iterator, end)
+            return self._checked_next(iterator, end)
         finally:
             if self._guarded:
                 self.run.signals.watch_workers()  # Only now has a generator surely started them.
@@ -83,7 +82,11 @@ class Loading:
     def _guarded_next(self, iterator: Any, end: Any) -> Any:
         if self._marks:
             self._mark = self.cursor.mark(self.run.ranks, with_position=True)
-        self.run.signals.raise_if_workers_died()
+        return self._checked_next(iterator, end)
+
+    def _checked_next(self, iterator: Any, end: Any) -> Any:
+        if self._guarded and not self._retried:  # Otherwise those that have died are another stage's.
+            self.run.signals.raise_if_workers_died()
         return self._plain_next(iterator, end)
 
     def _can_stop(self) -> bool:
