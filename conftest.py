@@ -1,5 +1,6 @@
 """Set-up for all tests, the docstring examples included."""
 
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -20,6 +21,10 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_SILENT="true",
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks through all the libraries that the tests import.
 
 
 @pytest.fixture(autouse=True)

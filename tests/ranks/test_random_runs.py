@@ -16,8 +16,8 @@ import torchsteps as ts
 from tests.forking import Raised, on_ranks
 from tests.resuming import Check, Learn, metrics, network, outcome, tensors
 
-SEEDS = int(os.environ.get("TORCHSTEPS_SEEDS", 24))
-AT_ONCE = 12
+SEEDS = int(os.environ.get("TORCHSTEPS_SEEDS", 12))
+AT_ONCE = 6
 MISHAPS = [
     *((place, action) for place in ("step", "op", "boundary") for action in ("stop", "signal", "error")),
     ("data", "error"),

@@ -269,17 +269,19 @@ def test_the_quickstart_passes(verify):
     assert (status, "have warned" in output, "was given one" in output) == (0, False, True), output
 
 
-def test_the_installed_command_passes_the_script_for_torchrun(tmp_path):
-    words = [Path(sys.executable).with_name("torchsteps"), "verify", ROOT / "tutorials" / "train_digits.py", "runs/a"]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+def test_the_script_for_torchrun_passes(verify):
+    status, output = verify((ROOT / "tutorials" / "train_digits.py").read_text(), "runs/a", steps=36)
 
-    assert (done.returncode, "EXACT" in done.stdout, os.listdir(tmp_path)) == (0, True, []), done.stdout + done.stderr
+    assert (status, "EXACT" in output, os.listdir()) == (0, True, ["train.py"]), output
 
 
-def test_it_runs_as_a_module(tmp_path):
+@pytest.mark.parametrize(
+    "start", [[sys.executable, "-m", "torchsteps"], [Path(sys.executable).with_name("torchsteps")]]
+)
+def test_it_runs_as_a_module_and_as_a_command(start, tmp_path):
+    """The tutorial on resuming takes it to a verdict in fresh processes."""
     (tmp_path / "helper.py").write_text("raise SystemExit('from beside the script')")
     (tmp_path / "train.py").write_text("import helper")
-    words = [sys.executable, "-m", "torchsteps", "verify", tmp_path / "train.py"]
-    done = subprocess.run(words, capture_output=True, text=True)
+    done = subprocess.run([*start, "verify", tmp_path / "train.py"], capture_output=True, text=True)
 
     assert (done.returncode, "from beside the script" in done.stdout) == (2, True), done.stdout + done.stderr
