@@ -120,7 +120,10 @@ class TrainConfig:
         place = store.check_folder("TrainConfig.load", path)
         file = (place.parent, place.name) if place.is_file() else (place, File.CONFIG)
         if not (saved := saved_config(*file)[1]):
-            raise PipeError(f"{place} holds no config of a Trainer. Give the folder of a run, or its {File.CONFIG}.")
+            raise PipeError(
+                f"{place} holds no config of a Trainer. Give the folder of a run, or its {File.CONFIG}. If that was "
+                "edited, it must still be valid JSON, and have all its keys."
+            )
         names = [item.name for item in fields(cls)]
         for name in changes.keys() - names:
             raise PipeError(f"TrainConfig has no setting {name!r}. {did_you_mean(name, names)}")
