@@ -149,7 +149,7 @@ def test_the_trainer_trains_by_steps_and_its_config_loads(tmp_path):
 
 
 def test_a_config_that_was_edited_by_hand_loads_or_names_the_slip(tmp_path):
-    config = ts.TrainConfig(folder=str(tmp_path), verbose=False)
+    config = ts.TrainConfig(seed=0, folder=str(tmp_path), verbose=False)
     ts.Trainer(config=config).train(network(), nn.CrossEntropyLoss(), loader(8))
     file = tmp_path / "config.json"
     saved = json.loads(file.read_text())
@@ -159,6 +159,14 @@ def test_a_config_that_was_edited_by_hand_loads_or_names_the_slip(tmp_path):
     file.write_text(json.dumps({**saved, "clip_norm": "high"}))
     with pytest.raises(ts.PipeError, match=r"clip_norm.*'high'"):
         ts.TrainConfig.load(file)
+    del saved["clip_norm"]
+    for key, name in [("clipnorm", "clip_norm"), ("Step", "steps")]:
+        file.write_text(json.dumps({**saved, key: 5}))
+        with pytest.warns(UserWarning, match=f"{key!r}, which is no setting.*{name!r}"):
+            assert ts.TrainConfig.load(file) == config
+        assert getattr(ts.TrainConfig.load(file, **{name: 5}), name) == 5
+    file.write_text(json.dumps({**saved, "n_steps": 5, "epoch": 2, "data": "digits"}))  # These are facts.
+    assert ts.TrainConfig.load(file) == config
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 
-from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive, did_you_mean
+from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive, did_you_mean, warn
 from ..base.keys import File
 from ..changes.keeper import check_also, check_ignore
 from ..core.engine.epochs import check_length
@@ -105,7 +106,8 @@ class TrainConfig:
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
         """The config of a run, from its folder or its ``config.json``.
 
-        Keys that name no setting are the ``facts`` of a ``ts.ConfigHandler``, and are not read.
+        Keys that name no setting are the ``facts`` of a ``ts.ConfigHandler``, and are not read. One that looks like a
+        setting which the file lacks gets a warning.
 
         Args:
             path: That folder or file.
@@ -128,6 +130,10 @@ class TrainConfig:
         for name in changes.keys() - names:
             raise PipeError(f"TrainConfig has no setting {name!r}. {did_you_mean(name, names)}")
         settings = {name: saved[name] for name in names if name in saved}
+        lacking = [name for name in names if name not in saved and name not in changes]
+        for key in (key for key in saved if key not in names):
+            for name in get_close_matches(key.lower(), lacking, n=1, cutoff=0.85):
+                warn(f"The config in {place} has {key!r}, which is no setting and is not read. Did you mean {name!r}?")
         lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
         lost += ["trackers"] * any(name not in TRACKERS for name in as_list(settings["trackers"] or []))
         if lost := [name for name in lost if name not in changes]:
