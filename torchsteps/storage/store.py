@@ -166,9 +166,7 @@ class Saved:
             shard: Makes what takes the place of each sharded tensor.
             home: The device of the run. With it, the state of pieces and objects goes back to its devices.
         """
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Validating sparse tensor")  # The user has no choice in that.
-            content = torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=False)
+        content = self._load(name, mmap=False)
         if home is not None and State.DEVICES in content:
             then, places = keys.DEVICES.unpack(content[State.DEVICES])
             content |= {
@@ -178,10 +176,12 @@ class Saved:
 
     def peek(self, part: str) -> Any:
         """One part of the state file. The tensors of the others are not read."""
+        return plain.decode(self._load(File.STATE, mmap=True)[part], {Tag.SHARD: lambda value: None})
+
+    def _load(self, name: str, mmap: bool) -> Any:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Validating sparse tensor")
-            content = torch.load(self.path / File.STATE, map_location="cpu", weights_only=True, mmap=True)
-        return plain.decode(content[part], {Tag.SHARD: lambda value: None})
+            warnings.filterwarnings("ignore", "Validating sparse tensor")  # The user has no choice in that.
+            return torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=mmap)
 
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
         """A saved run's state, with the parts of its history that have files of their own."""

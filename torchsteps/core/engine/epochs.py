@@ -16,9 +16,9 @@ from .chains import Wire
 def check_length(epochs: Any, steps: Any) -> tuple[int | None, int | None]:
     if epochs is not None and steps is not None:
         raise PipeError(f"A run goes by epochs ({epochs!r}) or by steps ({steps!r}). Give one of the two.")
-    return None if epochs is None else check_count("epochs", epochs), None if steps is None else check_count(
-        "steps", steps
-    )
+    if steps is not None:
+        return None, check_count("steps", steps)
+    return None if epochs is None else check_count("epochs", epochs), None
 
 
 def plan_steps(run: ActiveRun) -> None:
