@@ -30,7 +30,7 @@ _draws_nothing: set[type] = set()
 class Writer(Op):
     """The base class of the ops that write records to a file or a tracker. Override ``write``.
 
-    The methods are called on rank 0 only, and never under ``run.check()``. Random numbers that they draw leave the
+    The methods are called on rank 0 only, and never while ``context.dry``. Random numbers that they draw leave the
     run's own as they were. If one of them raises, the writer warns, the training continues, and the log is opened again
     later.
 

@@ -36,7 +36,7 @@ class Context:
         root: The pipeline that is running, or None.
         epochs: How many epochs the run is to make, or None if it has no end or goes by steps.
         error: In ``teardown``, the exception that is ending the run, or None.
-        dry: True under ``run.check()`` and ``torchsteps verify``. A piece that writes anything should then not.
+        dry: True under ``check()``, ``seek()`` and ``torchsteps verify``. A piece that writes anything should then not.
 
     >>> class Anneal(ts.steps.Train):
     ...     def forward(self, module, batch):
