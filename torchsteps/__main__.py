@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .base.errors import CheckpointError
+from .base.terminal import message, say
 from .shell import compare, show
 from .shell.printing import as_json
 from .shell.runs import Run
@@ -62,9 +63,9 @@ def main(words: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
         return verify(given.script, given.arguments, given.steps)
     try:
-        print(_look(given))
+        say(_look(given))
     except (CheckpointError, ImportError, OSError, ValueError) as error:
-        print(f"torchsteps {given.command}: {error}", file=sys.stderr)
+        say(message(f"torchsteps {given.command}: {error}"), sys.stderr)
         return 2
     return 0
 

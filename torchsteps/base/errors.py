@@ -11,8 +11,17 @@ from difflib import get_close_matches
 from types import ModuleType
 from typing import Any
 
+from . import terminal
 
-class PipeError(ValueError):
+
+class _Shown(Exception):
+    """Its message holds no secret and no escape code, whatever names and values were put into it."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(terminal.message(item) if isinstance(item, str) else item for item in args))
+
+
+class PipeError(_Shown, ValueError):
     """A pipe, or an argument of one of its pieces, cannot work. The message says how to fix it.
 
     >>> ts.Epoch(0)
@@ -23,7 +32,7 @@ class PipeError(ValueError):
     __module__ = "torchsteps"
 
 
-class CheckpointError(RuntimeError):
+class CheckpointError(_Shown, RuntimeError):
     """A checkpoint cannot be written, read or resumed. The message says what to do.
 
     >>> try:
@@ -41,7 +50,7 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("torchsteps", "torch", "contextlib"):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(terminal.message(message), stacklevel=level)
 
 
 def is_config(value: Any) -> bool:

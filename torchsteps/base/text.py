@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from . import secrets
 from .tensors import to_python
+from .terminal import printable
 
 
-def format_value(value: Any) -> str:
+def format_value(value: Any, name: object = "") -> str:
     value = to_python(value)
     if isinstance(value, float):
         return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e4 else f"{value:.3e}"
@@ -16,11 +18,13 @@ def format_value(value: Any) -> str:
         return f"tensor{tuple(value.shape)}"
     if isinstance(value, (tuple, list)):
         return f"({', '.join(map(format_value, value))})" if len(value) <= 8 else f"{len(value)} items"
-    return str(value) if isinstance(value, (int, str)) else type(value).__name__
+    if isinstance(value, str):
+        return printable(secrets.masked_text(str(name), value))
+    return str(value) if isinstance(value, int) else type(value).__name__
 
 
 def format_values(values: Mapping[Any, Any]) -> str:
-    return "  ".join(f"{name} {format_value(value)}" for name, value in values.items())
+    return "  ".join(f"{printable(str(name))} {format_value(value, name)}" for name, value in values.items())
 
 
 def format_seconds(seconds: float) -> str:

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from ..base.hardware.transfers import Arrivals, is_remote
 from ..base.tensors import as_scalar, is_scalar, to_python
+from ..base.terminal import message, printable
 from ..base.text import format_seconds, format_value, format_values
 from ..core.context.active_run import ActiveRun
 from ..core.context.context import running
@@ -120,7 +121,7 @@ class _Screen:
     def close(self) -> None:
         run = self._run
         if run.stops.agreed and run.error is None and not run.stops.complete:
-            self._lines.put(f"stopped at step {run.state.step}: {run.stops.agreed.reason}")
+            self._lines.put(message(f"stopped at step {run.state.step}: {run.stops.agreed.reason}"))
         self._lines.put(None)
         try:
             self._thread.join()
@@ -180,7 +181,7 @@ class _Screen:
         values.update(own[:2] if self._live else own)
         title = (
             f"{self._epoch()} " * (self._counts_epochs() and not by_steps)
-            + loop.stage
+            + printable(loop.stage)
             + " (finding its place)" * bool(replayed)
         )
         shape = "{desc} {percentage:3.0f}%" + (" |{bar}|" if self._live else "") + " {n_fmt}/{total_fmt}"
@@ -194,7 +195,7 @@ class _Screen:
             ascii=not self._console.unicode,
             unit=((" batches", "batch"), (" steps", "step"))[by_steps][done - first < now - since],
             bar_format=shape + "{postfix}",
-            postfix=", ".join(f"{name} {format_value(value)}" for name, value in values.items()),
+            postfix=", ".join(f"{printable(name)} {format_value(value)}" for name, value in values.items()),
             initial=first,
         )
         if self._live:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TextIO
 
+from ..base.terminal import printable
 from ..core.context.signals import ipython
 
 
@@ -44,6 +45,7 @@ class Console:
         return min(110, (columns or shutil.get_terminal_size().columns) - 1)
 
     def line(self, text: str) -> None:
+        text = printable(text)
         if not self.unicode:
             text = text.encode("ascii", "backslashreplace").decode()
         with self._lock:

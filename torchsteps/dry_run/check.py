@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from ..base.errors import CheckpointError, warn
 from ..base.modules import parameters_of, takes_hooks
+from ..base.terminal import say
 from ..core.context.context import running
 from ..core.engine.runner import Runner
 from ..core.piece.copying import copy_for_pipe
@@ -35,7 +36,7 @@ def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
     for finding in inspector.findings if runner.context.rank == 0 else ():
         warn(finding)
     if verbose and runner.context.rank == 0:
-        print(_summary(report, inspector))
+        say(_summary(report, inspector))
     return report
 
 

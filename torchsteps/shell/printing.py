@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..base.terminal import printable
 from ..base.text import format_value
 
 
@@ -22,7 +23,7 @@ def as_json(content: Any) -> str:
 
 
 def cell(value: Any) -> str:
-    return "-" if value is None else value if isinstance(value, str) else format_value(value)
+    return "-" if value is None else printable(value) if isinstance(value, str) else format_value(value)
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base import keys
+from ..base import keys, secrets
 from ..base.errors import CheckpointError
 from ..base.keys import Manifest, Setting, State
 from ..base.ranks import Ranks
 from ..checkpoint.disk import lock
 from ..core.results.state import RunState
-from ..storage import remote, secrets, store
+from ..storage import remote, store
 from ..storage.own_files import saved_config, saved_starts
 
 _OF_A_FOLDER = re.compile(r"(^|[._])((run_|exp_|experiment_)(name|id)|run|out|output|dir|folder)$|^name$")
@@ -65,7 +65,7 @@ class Run:
             return "damaged"
         is_reopened = bool(self.starts) and self.starts[-1][Manifest.STEP] >= self.state.step
         if not is_reopened and (reason := self.manifest.get(Manifest.STOP_REASON)):
-            return f"{'finished' if self.state.ended else 'stopped'} ({reason})"
+            return f"{'finished' if self.state.ended else 'stopped'} ({secrets.masked(reason)})"
         if not is_reopened and self.manifest.get(Manifest.FINISHED):
             return "finished"
         if self.saved is not None and Manifest.FINISHED not in self.manifest:  # Release 0.1.0 did not say.
@@ -128,7 +128,7 @@ class Run:
         """Flat, and without what only tells this run's folder from another's."""
         start = dict(zip(keys.START.names, keys.START.unpack(self.starts[-1]), strict=True)) if self.starts else {}
         config = {key: x for key, x in saved_config(self.folder)[1].items() if key not in _PLUMBING}
-        found = dict(_flat({**secrets.masked_values(config), **(start.get("config") or {})}))
+        found = dict(_flat(secrets.masked_values({**config, **(start.get("config") or {})})))
         found |= {name: count for name, count in start.get("length", {}).items() if count and name not in found}
         found |= start.get("pieces", {})
         found["commit"] = start.get("git") and keys.GIT.unpack(start["git"])[0][:10]
@@ -137,7 +137,8 @@ class Run:
                 shapes = (re.findall(r"\d+", trait.partition(")")[0]) for trait in traits.values())
                 found[f"{name}: parameters"] = sum(math.prod(map(int, shape)) for shape in shapes)
             else:
-                found |= {f"{name}: {key}": value for key, value in traits.items() if key != Setting.TENSORS}
+                shown = secrets.masked_values(traits)
+                found |= {f"{name}: {key}": value for key, value in shown.items() if key != Setting.TENSORS}
         for name, schedule in self.manifest.get(Manifest.SCHEDULES, {}).items():
             found[f"{name}: rates"] = f"{sum(keys.SCHEDULE.unpack(schedule)[3]):.6g}"  # Their weighted sum.
         if parent := self.manifest.get(Manifest.PARENT):

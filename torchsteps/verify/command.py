@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -15,12 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import launch, rehearsal
+from ..base.terminal import message, say
 from .comparing import Comparison, listed
 from .trace import Moment, Order, Trace
 
 EXACT, DIFFERS, UNKNOWN = 0, 1, 2
 LEAST_STEPS = 4
 _LEAST_STOPS, _OUTPUT_LINES = 4, 25
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Verdict(Exception):
@@ -38,12 +41,13 @@ def verify(script: str, arguments: list[str], steps: int) -> int:
             verdict = early
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
-    print(f"\n{verdict.headline}", *map(_indented, verdict.lines), sep="\n")
+    parts = ["", verdict.headline, *map(_indented, verdict.lines)]
     if verdict.output:
-        print(textwrap.indent(verdict.output, "  | ", lambda line: True))
+        parts.append(textwrap.indent(_COLOUR.sub("", verdict.output).expandtabs(), "  | ", lambda line: True))
     for title, lines in (("The runs have warned", trial.warnings), ("Notes", trial.notes)):
         if lines:
-            print(f"\n{title}:", *map(_indented, dict.fromkeys(lines)), sep="\n")
+            parts += ["", f"{title}:", *map(_indented, dict.fromkeys(lines))]
+    say(message("\n".join(parts)))
     return verdict.status
 
 
@@ -165,7 +169,7 @@ class _Trial:
 
     def _start(self, title: str, order: Order) -> tuple[Trace, str]:
         """What one process has seen, and the end of its output."""
-        print(title, flush=True)
+        say(title)
         (order_file := order.scratch / "order").write_bytes(pickle.dumps(order))
         order.trace_file.unlink(missing_ok=True)
         environment = {"WANDB_MODE": "disabled", **os.environ, rehearsal.VARIABLE: str(order_file)}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..base import secrets
 from ..base.errors import PipeError
 from ..base.tensors import as_scalar, describe, is_scalar, to_python
 
@@ -56,9 +57,9 @@ class Entry:
                 number = to_python(value)
                 self.scalars[name] = int(number) if isinstance(number, numbers.Integral) else float(number)
             elif isinstance(value, str):
-                self.texts[name] = _encodable(value)
+                self.texts[name] = _encodable(secrets.masked_text(name, value))
             elif isinstance(value, (list, tuple)) and value and all(isinstance(item, str) for item in value):
-                self.texts[name] = _encodable("\n".join(value))
+                self.texts[name] = _encodable(secrets.masked_text(name, "\n".join(value)))
             elif value is not None:
                 self._others[name] = value
 

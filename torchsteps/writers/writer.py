@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from ..base import randomness
+from ..base import randomness, secrets
 from ..base.errors import PipeError, as_builtin, require
 from ..base.tensors import describe, to_python
 from ..core.context.context import running
@@ -36,7 +36,7 @@ class Writer(Op):
 
     Args:
         hyperparameters: A mapping to store with the log. ``self.hyperparameters`` holds it flat, with nested names
-            joined by a slash, and with anything but numbers, booleans and None as text.
+            joined by a slash, and with anything but numbers, booleans and None as text. Secrets in it are ``***``.
 
     >>> class Print(ts.writers.Writer):
     ...     def write(self, entry):
@@ -60,7 +60,8 @@ class Writer(Op):
             )
         if type(self).write is Writer.write:
             raise PipeError(f"{type(self).__name__} has no write method. Subclass Writer and add write(self, entry).")
-        self.hyperparameters = {name: _plain(value) for name, value in flatten(as_builtin(hyperparameters) or {})}
+        settings = secrets.masked_values(as_builtin(hyperparameters) or {})
+        self.hyperparameters = {name: _plain(value) for name, value in flatten(settings)}
 
     def open(self) -> int | None:
         """Open the log of the run ``self.context.run_id``. Any checkpoint is loaded by now.

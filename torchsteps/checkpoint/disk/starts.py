@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...base import keys
+from ...base import keys, secrets
 from ...base.errors import PipeError, as_builtin, warn
 from ...base.hardware import devices
 from ...base.tensors import describe, to_python
@@ -24,7 +24,6 @@ from ...core.piece.inventory import free_name
 from ...core.piece.piece import Piece
 from ...core.piece.slot import slot_of
 from ...core.results.values import join
-from ...storage import secrets
 from ...storage.own_files import saved_starts
 from . import folder
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...base.hardware import devices
+from ...base.terminal import printable
 from ...base.torch_private import profiler_enabled
 from ..results.values import join
 
@@ -30,9 +31,10 @@ class Profile(Mapping[str, float]):
         return len(self._seconds)
 
     def __repr__(self) -> str:
-        total, width = sum(self.values()) or 1.0, max(map(len, self), default=0)
+        total, width = sum(self.values()) or 1.0, max((len(printable(name)) for name in self), default=0)
         lines = [f"{'':{width}}  {'seconds':>9}  {'share':>6}  {'calls':>8}"]
-        lines += [f"{name:{width}}  {s:9.3f}  {s / total:6.1%}  {self._calls[name]:8d}" for name, s in self.items()]
+        for name, seconds in self.items():
+            lines.append(f"{printable(name):{width}}  {seconds:9.3f}  {seconds / total:6.1%}  {self._calls[name]:8d}")
         loading = sum(seconds for name, seconds in self.items() if name.rpartition("/")[2] == _DATA)
         if loading > 0.3 * total and loading >= max(self.values()):
             lines.append(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
+from ...base.terminal import message, printable
 from ...base.text import format_value
 from ...progress import LoopProgress
 
@@ -65,7 +66,7 @@ def _title(report: Results) -> str:
     facts += [f"{words} {value}" for words, value in named if value is not None]
     facts += [f"{count} batches of {stage} replayed" for stage, count in report.replayed.items()]
     facts += [f"recoveries: {len(report.recoveries)}"] * bool(report.recoveries)
-    return _printable(f"Report: {', '.join(facts) or 'empty'}")
+    return printable(message(f"Report: {', '.join(facts) or 'empty'}"))
 
 
 def _rows(report: Results) -> list[tuple[str, ...]]:
@@ -74,14 +75,10 @@ def _rows(report: Results) -> list[tuple[str, ...]]:
         values = report.history.get(name, [])
         ordered = [value for value in values if value == value]  # NaN has no place in an order.
         extremes = (_cell(min(ordered)), _cell(max(ordered))) if ordered else ("", "")
-        rows.append((_printable(str(name)), _cell(last), *extremes, str(len(values) or "")))
+        rows.append((printable(str(name)), _cell(last, name), *extremes, str(len(values) or "")))
     return rows
 
 
-def _cell(value: Any) -> str:
-    words = _printable(format_value(value))
+def _cell(value: Any, name: str = "") -> str:
+    words = format_value(value, name)
     return words if len(words) <= _WIDEST else f"{words[: _WIDEST - 3]}..."
-
-
-def _printable(words: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in words)
