@@ -15,6 +15,7 @@ from .entry import Entry
 from .writer import Writer, check_text, need
 
 _METRICS, _PARAMS, _NAME, _VALUE = 1000, 100, 250, 6000  # MLflow's limits for one request
+_FILE_NAME = 255  # bytes
 
 
 @dataclass
@@ -183,6 +184,9 @@ def _legal(name: str) -> str:
     """A name that MLflow takes, as a key and as a path. One that had to change gets a hash, to stay its own."""
     parts = re.sub(r"[^\w.\- /]", "_", name).split("/")
     legal = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
-    if legal == name and len(name) <= _NAME:
+    if legal == name and len(name) <= _NAME and all(len(part.encode()) <= _FILE_NAME for part in parts):
         return name
-    return f"{legal[: _NAME - 5]}_{hashlib.sha256(name.encode()).hexdigest()[:4]}"
+    # MLflow counts characters, and a file system the bytes of each part.
+    parts = legal[: _NAME - 5].split("/")
+    legal = "/".join(part.encode()[: _FILE_NAME - 5].decode(errors="ignore") for part in parts)
+    return f"{legal}_{hashlib.sha256(name.encode()).hexdigest()[:4]}"

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from ..base.background import own_random_numbers
 from ..base.errors import warn
+from ..core.context import signals
 from ..core.context.context import running
 from ..core.results.history import History
 from ..core.results.values import Record
@@ -20,7 +21,7 @@ from .log import Log
 
 _MOST_WAITING = 1000  # records; more are left out, and their numbers made up from the history
 _SILENT_SECONDS = 30.0  # until a warning
-_LAST_SECONDS, _SIGNAL_SECONDS = 10.0, 2.0  # how long the end of a run waits for one answer; longer if a log is open
+_LAST_SECONDS = 10.0  # how long the end of a run waits for one answer; longer if a log is open
 _CONTEXT = ("run_id", "records", "epoch", "epochs", "step", "finished", "error", "dry", "rank", "world_size")
 
 
@@ -29,11 +30,13 @@ class RemoteLog(Log):
 
     def __init__(self, writer: Any, *options: Any) -> None:
         super().__init__(copy.copy(writer), *options)
+        self._piece = writer
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._given = self._done = 0
         self._since = 0.0  # when the job under way began
         self._warnings: list[str] = []
-        self._has_gap = self._is_late = self._is_abandoned = False
+        self._has_gap = self._is_late = self._is_hurried = self._is_abandoned = False
+        self._has_skipped = False
         self._thread = threading.Thread(target=self._work, name="torchsteps-tracker", daemon=True)
         self._thread.start()
 
@@ -82,16 +85,27 @@ class RemoteLog(Log):
             self._fill_a_gap()
         super().end()
         self._jobs.put(None)
-        patience = _SIGNAL_SECONDS if running.run.stops.signal else _LAST_SECONDS * (6 if self.is_open else 1)
+        # The last save comes first. Meanwhile the threads of all writers work side by side.
+        running.run.last_waits.append((self._piece, self._wait))
+
+    def _wait(self) -> None:
+        run = running.run
+        patience = _LAST_SECONDS * (6 if self.is_open else 1)
         try:
             while self._done < self._given and time.monotonic() - self._since < patience:
+                if run.stops.signal or signals.received():
+                    waited = run.signals.time_waited()
+                    self._is_hurried = waited > signals.LAST_SECONDS / 2  # The rest of the time is for closing the log.
+                    if waited > signals.LAST_SECONDS:
+                        break
                 time.sleep(0.01)
         finally:
             self._is_abandoned = self._done < self._given
-        if self._is_abandoned:
+        if self._is_abandoned or self._has_skipped:
+            cause = "was too slow after the signal" if run.stops.signal else "does not answer"
             self._warnings.append(
-                f"The server of {self.writer!r} does not answer, so its log may be incomplete. Once it does, call "
-                "run() again or restart the script with its Checkpoint, and the missing numbers are added."
+                f"The server of {self.writer!r} {cause}, so its log may be incomplete. Call run() again or restart "
+                "the script with its Checkpoint, and the missing numbers are added."
             )
         while self._warnings:
             warn(self._warnings.pop(0))
@@ -100,8 +114,11 @@ class RemoteLog(Log):
         while (job := self._jobs.get()) is not None and not self._is_abandoned:
             action, running.context, history = job
             self.history = history or self.history
-            with own_random_numbers():
-                warning = self.attempt(action)
-            self._warnings += [warning] if warning else []
+            if self._is_hurried and action != self._complete:
+                self._has_skipped = True
+            else:
+                with own_random_numbers():
+                    warning = self.attempt(action)
+                self._warnings += [warning] if warning else []
             self._since = time.monotonic()
             self._done += 1

@@ -2,17 +2,20 @@
 
 import html
 import os
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..base import keys
 from ..base.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
+from ..core.context import signals
 from .entry import Entry
 from .wandb_files import Journal, steps
 from .wandb_shared import SharedRun
 from .writer import Writer, check_path, check_text, need, unreserved
 
+_KILLED = 255  # the exit code that W&B itself reports after Ctrl-C
 _OURS = ("config", "dir", "fork_from", "id", "reinit", "resume", "resume_from")
 
 
@@ -137,9 +140,19 @@ class WandB(Writer):
         if shared:
             shared.leave()
         if run:
-            run.finish(exit_code=int(self.context.error is not None))
+            self._finish(run)
         if journal:
             journal.discard()
+
+    def _finish(self, run: Any) -> None:
+        number = signals.received()
+        if self.context.error is not None or number is None or self.context.finished:
+            run.finish(exit_code=int(self.context.error is not None))
+        elif number == signal.SIGINT:
+            run.finish(exit_code=_KILLED)
+        else:
+            run.mark_preempting()  # A sweep then gives the trial out again.
+            run.finish(exit_code=128 + number)
 
     def _log(self, scalars: Mapping[str, float], entry: Entry) -> None:
         import wandb

@@ -99,6 +99,7 @@ class ActiveRun:
         self.saver: Saver | None = None
         self.guard: Guard | None = None
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
+        self.last_waits: list[tuple[Any, Callable[[], None]]] = []  # a piece, and what it waits for after all teardowns
         self.find_generators: Callable[[], Generators] = _no_generators  # those of the stages' steps, data and ops
         self.rehook: Callable[[], None] = lambda: None
         self._hooks_seen = hook_counter.next_id

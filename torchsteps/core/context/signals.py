@@ -8,15 +8,17 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from .stops import Stop, Stops
 
+T = TypeVar("T")
+LAST_SECONDS = 5.0  # how long trackers get to close their logs after a signal
 _CHILD = getattr(signal, "SIGCHLD", None)
-_BLOCKED_SECONDS, _LOCKED_SECONDS = 0.1, 1.0
+_BLOCKED_SECONDS, _LOCKED_SECONDS, _CALL_SECONDS = 0.1, 1.0, 1.0
 _LOADERS = r"torch.*dataloader"  # the modules of torch's and torchdata's
 _LIBRARIES = {"torch", *sys.stdlib_module_names}
 _holders: list["Signals"] = []  # of the runs that are under way in the main thread, from the outermost
@@ -25,6 +27,15 @@ _forking = threading.local()
 
 class _Interrupt(KeyboardInterrupt, SystemExit):
     """Ctrl-C in a script: ``except KeyboardInterrupt`` catches it, and if none does the status is 130."""
+
+
+class CutShort(BaseException):
+    """Ends a call that has passed its time limit. No client's ``except Exception`` tries that call again."""
+
+
+def received() -> int | None:
+    """The signal that is ending a run of this process, if one is. Any thread may ask."""
+    return next((holder._stops.signal for holder in list(_holders) if holder._stops.signal), None)
 
 
 def ipython() -> Any:
@@ -42,6 +53,9 @@ class Signals:
         self._spot: Any = None  # where the latest Ctrl-C found our code
         self._timer: threading.Timer | None = None
         self._worker_error: RuntimeError | None = None
+        self._waits_since: float | None = None
+        self._has_limit = self._is_overdue = False  # of the call that is under way
+        self._alarm: threading.Timer | None = None
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
@@ -54,9 +68,10 @@ class Signals:
 
     def __exit__(self, *error: Any) -> None:
         self._leaving = True
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer.join()
+        for timer in (self._timer, self._alarm):
+            if timer is not None:
+                timer.cancel()
+                timer.join()
         if self in _holders:
             if self.ends_the_process:  # More workers may yet die, which must not change the exit status.
                 self._previous.pop(_CHILD or 0, None)
@@ -71,7 +86,46 @@ class Signals:
     def ends_the_process(self) -> bool:
         return self._stops.signal not in (None, signal.SIGINT)
 
+    def time_waited(self) -> float:
+        """The seconds since the first call, so that all who wait after a signal share one limit."""
+        if self._waits_since is None:
+            self._waits_since = time.monotonic()
+        return time.monotonic() - self._waits_since
+
+    def with_time_limit(self, function: Callable[[Any], T], argument: Any, is_last: bool) -> T:
+        """Call a tracker's code. Once a signal has told the process to end, that has little time.
+
+        Raises:
+            CutShort: If its time is over.
+        """
+        try:
+            self._has_limit = True
+            if self._stops.request or self._stops.agreed:
+                self._set_alarm(LAST_SECONDS if is_last else _CALL_SECONDS)
+            return function(argument)
+        finally:
+            self._has_limit = False
+            if self._alarm is not None:
+                self._alarm.cancel()
+                self._alarm.join()
+                self._alarm, self._is_overdue = None, False
+
+    def _set_alarm(self, seconds: float) -> None:
+        """It sends the signal again, as only a signal wakes a call that waits."""
+        number = self._stops.signal
+
+        def ring() -> None:
+            self._is_overdue = True
+            _send(number or 0)
+
+        if self._alarm is None and self.ends_the_process and number in self._previous:
+            self._alarm = threading.Timer(seconds, ring)
+            self._alarm.start()
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._is_overdue and self._has_limit:
+            self._has_limit = False
+            raise CutShort
         if number == signal.SIGINT and self._interrupted:
             self._interrupt(frame)
             return
@@ -80,6 +134,8 @@ class Signals:
         self._stops.ask(Stop("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name, signal=number))
         if number != signal.SIGINT:
             _unlock_loaders()
+        if self._has_limit:
+            self._set_alarm(_CALL_SECONDS)
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """A second Ctrl-C raises at once, but not in the middle of our own bookkeeping, unless that is blocked."""
@@ -92,7 +148,7 @@ class Signals:
             raise KeyboardInterrupt
         if self._timer is not None:
             self._timer.cancel()
-        self._spot, self._timer = spot, threading.Timer(_BLOCKED_SECONDS, _ctrl_c)
+        self._spot, self._timer = spot, threading.Timer(_BLOCKED_SECONDS, _send, [signal.SIGINT])
         self._timer.start()
 
     def watch_workers(self) -> None:
@@ -164,11 +220,11 @@ def _unlock_loaders() -> None:
                 lock._semlock._after_fork()  # It has counted that release as one of our own.
 
 
-def _ctrl_c() -> None:
+def _send(number: int) -> None:
     if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
     else:
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(number)
 
 
 def _before_fork() -> None:

@@ -289,17 +289,14 @@ class Runner:
 
     def _tear_down(self) -> None:
         run = self._run
-        calls = [(place, place.piece.teardown) for place in self._set_up]
-        first = [(place, run.saver.before_teardowns) for place, _ in calls if run.saver and place.piece is run.saver]
-        for place, call in first + calls:
-            try:
-                with run.at(place):
-                    call()
-            except BaseException as error:
-                if run.error is None:
-                    self._leave_the_ranks(error)
-                else:
-                    run.error.add_note(f"torchsteps: then {label_of(place.piece)}.teardown raised {error!r}")
+        for place in self._set_up:
+            if run.saver is not None and place.piece is run.saver:
+                self._call_at_the_end(place, run.saver.before_teardowns)
+        for place in self._set_up:
+            self._call_at_the_end(place, place.piece.teardown)
+        while run.last_waits:
+            piece, wait = run.last_waits.pop(0)
+            self._call_at_the_end(next(place for place in self._set_up if place.piece is piece), wait)
         if run.error is None:
             try:
                 if self._first_random is not None:
@@ -310,6 +307,18 @@ class Runner:
                 self._leave_the_ranks(error)
         if run.error is not None:
             run.ranks.abandon_saving()
+
+    def _call_at_the_end(self, place: Place, call: Callable[[], None]) -> None:
+        """Its error keeps no other piece from its teardown."""
+        run = self._run
+        try:
+            with run.at(place):
+                call()
+        except BaseException as error:
+            if run.error is None:
+                self._leave_the_ranks(error)
+            else:
+                run.error.add_note(f"torchsteps: then {label_of(place.piece)}.teardown raised {error!r}")
 
     def _has_drawn_only_its_own(self, own: Any, shared: Any) -> bool:
         """The ranks' seeds follow from the shared stream, so the next run would then draw the same numbers."""
