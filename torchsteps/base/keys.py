@@ -130,6 +130,7 @@ GUARD = Fields("losses", "rows", "turns", "settled", "buffers")
 GENERATORS = Fields("own", "shared", "ranks")
 HISTORY = Fields("records", "types", "others", "tails", BLOCKS)
 LOSS_COLUMN, COLUMNS, COLUMN_TYPES = "losses", ("values", "steps", "epochs", "records"), ("bool", "int", "float")
+COMPLEX_PART = "complex"  # one more type of a column
 
 POSITION = Fields(
     "in_pass", "data_over", "aside_due", "turn", "done", "stepped", "in_turn", "progress", "feed", "losses"
@@ -154,6 +155,7 @@ WEIGHTED_SUM = Fields("sum", "weight", "values", "weights")
 TOTAL = Fields("tallies", "turns")
 SECONDS = "seconds"
 METRIC, METRIC_UPDATED = Fields("held"), "updated"
+METRIC_GROWTH, METRIC_EARLIER, METRIC_SHARE = "growth", "earlier", Fields("states", "growth")
 TORCHMETRIC = Fields("updates", "state")
 EARLY_STOP = Fields("best", "waited", "best_weights", "last_weights")
 EMA, EMA_PRECISE = Fields("steps"), "precise"

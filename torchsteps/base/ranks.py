@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import randomness, torch_private
 from .errors import PipeError
-from .tensors import is_sharded
+from .tensors import is_dense, is_sharded, raw_bytes
 
 T = TypeVar("T")
 _NEVER_SENT = 0x7570
@@ -28,13 +28,17 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not Tensor:
             return NotImplemented
-        if value.numel() <= 64 and value.layout is torch.strided:  # torch's own way takes a millisecond.
-            return _small_tensor, (value.reshape(-1).tolist(), value.dtype, tuple(value.shape))
-        return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        if not is_dense(value):
+            return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        # torch's own way takes a millisecond, and a metric may hold thousands of tensors.
+        dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return _tensor, (bytes(raw_bytes(dense)), value.dtype, tuple(value.shape))
 
 
-def _small_tensor(values: list[Any], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").reshape(shape)
+def _tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    raw_bytes(tensor).raw = content
+    return tensor
 
 
 def _pickled(value: Any) -> bytes:

@@ -12,6 +12,11 @@ from .hardware.transfers import upload
 _BUFFER_SIZE = 128
 
 
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it holds integers or booleans."""
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
 class ScalarBuffer:
     """Room for a few scalar tensors.
 
@@ -108,14 +113,14 @@ class WeightedSum:
             return
         values = self._pending.take()
         wide = widest_float(values.device)
-        if not values.is_floating_point() and all(type(weight) is int for weight in self._weights):
+        if is_whole(values) and all(type(weight) is int for weight in self._weights):
             wide = torch.int64
-        terms = values.to(wide) * upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
+        weights = upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
+        terms = values.to(wide.to_complex() if values.is_complex() else wide) * weights
         self._weights = []
-        if terms.is_cpu and terms.is_floating_point():
+        if terms.is_cpu and not is_whole(terms):
             # From left to right, so that the bits are those of `total += loss.item() * n`.
-            terms[0] += self._sum
-            self._sum = terms.cumsum(0)[-1]
+            self._sum = torch.cat([terms[:1] + self._sum, terms[1:]]).cumsum(0)[-1]
         else:
             self._sum = terms.sum() + self._sum
 
@@ -129,3 +134,12 @@ class WeightedSum:
         for value, weight in zip(values.to(device), weights, strict=True):
             self.add(value, weight)
         self._sum, self.weight = total, whole_weight
+
+    def add_saved(self, state: dict[str, Any]) -> None:
+        """Count all that another sum held when it was saved."""
+        other = WeightedSum()
+        other.load_state_dict(state)
+        total = other.total()
+        # As a Python number, it can be added to a tensor on any device.
+        self._sum = self._sum + (total.item() if isinstance(total, Tensor) else total)
+        self.weight += other.weight

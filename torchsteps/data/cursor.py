@@ -15,7 +15,7 @@ from ..base.keys import Setting
 from ..base.ranks import Ranks
 from ..core.results.state import Loop
 from ..storage import plain
-from . import inspection, parts
+from . import inspection, parts, samplers
 from .draws import Draws
 from .prints import Prints
 from .reading import Reader, Request, can_skip
@@ -76,6 +76,7 @@ class DataCursor:
         self._draws, self._prints = Draws(), Prints()
         self._loaded_stream: Any = None  # one of Hugging Face's, that has been given a place
         self._source: Any = None if inspection.is_factory(data) else data
+        self._may_reorder: bool | None = None  # see read_each_sample_once
         self._to_load: dict[str, Any] = {}  # state of the source, for when it has been made
         self._reader = Reader()
         self._touched = False
@@ -94,6 +95,16 @@ class DataCursor:
             "_source": source,
             "_to_load": self._source_state(),
         }
+
+    def read_each_sample_once(self, ranks: Ranks, may_reorder: bool) -> None:
+        """For a stage that does not train: do without a distributed sampler's padding. All ranks must call this."""
+        if self.sharded:
+            return
+        self._may_reorder = may_reorder
+        if not inspection.is_factory(self.data):
+            source = samplers.each_sample_once(self.data, ranks, may_reorder)
+            if source is self.data or self._source is self.data:  # The copy of an earlier run() may have workers.
+                self._source = source
 
     def sharing(self, ranks: Ranks) -> Ranks:
         """The ranks among which we share the data out."""
@@ -257,6 +268,8 @@ class DataCursor:
             if self._source is None or inspection.is_factory(self._source):
                 raise TypeError(f"The data function returned {self._source!r}. It must return or yield the batches.")
             inspection.check_data(self._source)
+            if self._may_reorder is not None:
+                self._source = samplers.each_sample_once(self._source, ranks, self._may_reorder)
         if ranks.size > 1 and self.sharing(ranks) is ranks and not self._touched:
             parts.load_own_state(self._source, ranks.first(parts.own_state(self._source, helpers=False)))
             if self._opening:

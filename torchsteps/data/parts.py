@@ -42,10 +42,10 @@ def is_shared_out(source: Any, ranks: int = 1) -> bool:
     """Whether the user has already given each rank its own data. To share it out again would drop most of it."""
     if any(isinstance(part, DistributedSampler) for _, part in parts_of(source)):
         return True
-    return ranks > 1 and any(_takes_a_share(found.thing, ranks) for found in search.search(source, _is_not_samples))
+    return ranks > 1 and any(takes_a_share(found.thing, ranks) for found in search.search(source, _is_not_samples))
 
 
-def _takes_a_share(thing: Any, ranks: int) -> bool:
+def takes_a_share(thing: Any, ranks: int) -> bool:
     """Other libraries' distributed samplers, such as timm's and Accelerate's, do not derive from torch's."""
     own = search.attributes(thing) if isinstance(thing, Sampler) else {}
     counts = (own.get(count) for count, number in _SHARES if number in own)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base import keys
 from ..base.errors import PipeError, warn
 from ..base.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
 from ..core.context.context import running
@@ -15,7 +16,7 @@ from ..core.results.values import NOTHING, by_key
 from . import joining
 
 
-@role(must_report=True)
+@role(must_report=True, collects=True, takes_16_bits=True)
 class Collect(Accumulator):
     """Joins the tensors of a pass along their first dimension, in the data's order, over all ranks.
 
@@ -86,6 +87,10 @@ class Collect(Accumulator):
     def set_extra_state(self, state: Any) -> None:
         device = self.device or self.context.device
         self._parts = [(turn, self._moved(value, device), *size) for turn, value, *size in state]
+
+    def take_over(self, saved: list[dict[str, Any]]) -> None:
+        """:meta private:"""
+        self.set_extra_state([part for state in saved for part in state[keys.EXTRA_STATE]])
 
     def needs_format_2(self) -> bool:
         """:meta private:"""

@@ -7,9 +7,11 @@ from typing import Any
 from ..base.errors import PipeError, check_choice, check_count
 from ..base.text import format_value, format_values
 from ..core.piece.piece import Op
+from ..core.piece.slot import role
 from ..core.results.values import by_key
 
 
+@role(takes_16_bits=True)
 class Log(Op):
     """Writes what passes to a logger, on rank 0, and passes it on.
 

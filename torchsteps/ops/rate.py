@@ -73,6 +73,11 @@ class Rate(Total):
         super().set_extra_state(state)
         self._seconds = state[keys.SECONDS]
 
+    def take_over(self, saved: list[dict[str, Any]]) -> None:
+        """:meta private:"""
+        super().take_over(saved)
+        self._seconds = max(state[keys.EXTRA_STATE][keys.SECONDS] for state in saved)
+
 
 def _is_whole_number(value: Any) -> bool:
     if isinstance(value, Tensor):

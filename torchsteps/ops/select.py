@@ -9,9 +9,11 @@ from ..base.errors import PipeError, as_builtin, did_you_mean
 from ..base.tensors import describe, is_scalar, named_items
 from ..core.context.context import running
 from ..core.piece.piece import Op
+from ..core.piece.slot import role
 from ..core.results.values import NOTHING, Args, Named, Record, by_key, loss_of
 
 
+@role(takes_16_bits=True)
 class Select(Op):
     """Picks items of its input by position, key or attribute.
 

@@ -11,9 +11,12 @@ from ..base.hardware.transfers import Arrivals, is_remote
 from ..base.tensors import as_scalar, is_scalar
 from ..core.context.context import running
 from ..core.piece.piece import Op
+from ..core.piece.slot import role
+from ..core.results.parts import is_complex
 from ..core.results.values import NOTHING, Named, Outputs, Record, loss_of, unread
 
 
+@role(takes_16_bits=True)
 class TimeLimit(Op):
     """Stops at the first batch boundary after this much time in one ``run()``. The next ``run()`` resumes.
 
@@ -49,6 +52,7 @@ class TimeLimit(Op):
         return f"seconds={self.seconds:g}"
 
 
+@role(takes_16_bits=True)
 class StopOnNaN(Op):
     """Stops the run once a batch's loss, or a value in a record, is NaN or infinite.
 
@@ -81,6 +85,8 @@ class StopOnNaN(Op):
             for name, item in (unread(value) if isinstance(value, Record) else value).items():
                 if is_scalar(item := as_scalar(item)):
                     self._check(repr(name), item)
+                elif is_complex(item):
+                    self._check(repr(name), abs(item))
             return None
         loss = loss_of(value)
         if isinstance(loss, Tensor) and loss.requires_grad and self.context.weight:

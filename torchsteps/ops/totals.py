@@ -9,12 +9,14 @@ from typing_extensions import override
 from ..base import keys
 from ..base.errors import PipeError, check_choice, check_count
 from ..base.hardware.devices import widest_float
-from ..base.sums import WeightedSum
-from ..base.tensors import describe, is_scalar, to_python
+from ..base.precision import widened
+from ..base.sums import WeightedSum, is_whole
+from ..base.tensors import describe, is_scalar
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
 from ..core.piece.slot import label_of, role
-from ..core.results.values import NOTHING, Named
+from ..core.results.parts import is_complex
+from ..core.results.values import NOTHING, Named, to_number
 
 
 class _Sums:
@@ -23,7 +25,7 @@ class _Sums:
         self.turns = 0
 
 
-@role(must_report=True, same_on_ranks=("every", "unit"))
+@role(must_report=True, takes_16_bits=True, same_on_ranks=("every", "unit"))
 class Total(Accumulator):
     """Adds up scalars, or named scalars each by itself."""
 
@@ -64,15 +66,15 @@ class Total(Accumulator):
     def _add(self, value: Any, weight: float, name: str = "") -> None:
         if isinstance(value, Tensor):
             if value.ndim:
-                value = self._reduce(value)
+                value = self._reduce(widened(value))
         elif isinstance(value, dict) and not name:
             for key, item in value.items():
                 self._add(item, weight, str(key))
             return
-        elif is_scalar(value):
-            value = to_python(value)
+        elif is_scalar(value) or is_complex(value):
+            value = to_number(value)
         elif type(value).__name__ == "ndarray":
-            value = self._reduce(torch.from_numpy(value.copy()))
+            value = self._reduce(widened(torch.from_numpy(value.copy())))
         else:
             cure = "the step returned nothing" if value is None else "put a Select before it, such as ts.Select(0)"
             raise PipeError(f"{label_of(self)} takes a number or a tensor, but got {describe(value)}: {cure}.")
@@ -102,6 +104,13 @@ class Total(Accumulator):
         for name, saved in sums.items():
             self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, device)
 
+    def take_over(self, saved: list[dict[str, Any]]) -> None:
+        """:meta private:"""
+        for state in saved:
+            sums, _ = keys.TOTAL.unpack(state[keys.EXTRA_STATE])
+            for name, part in sums.items():
+                self._sums.by_name.setdefault(name, WeightedSum()).add_saved(part)
+
 
 @role(weighs=True)
 class Mean(Total):
@@ -127,11 +136,12 @@ class Mean(Total):
         return None if self.every is None else self._end_turn(self.every)
 
     def _reduce(self, value: Tensor) -> Tensor:
-        return value.mean() if value.is_floating_point() else value.float().mean()
+        return value.float().mean() if is_whole(value) else value.mean()
 
     def _result(self, total: Any, weight: float) -> Any:
-        is_whole = isinstance(total, Tensor) and not total.is_floating_point()
-        return (total.to(widest_float(total.device)) if is_whole else total) / weight
+        if isinstance(total, Tensor) and is_whole(total):
+            total = total.to(widest_float(total.device))
+        return total / weight
 
 
 def mean_loss(every: int | None = None) -> Mean:

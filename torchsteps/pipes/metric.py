@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,20 +13,22 @@ from typing_extensions import override
 from ..base import keys
 from ..base.errors import PipeError, signature_of
 from ..base.modules import is_metric
+from ..base.precision import widened, works_in_16_bits
 from ..base.tensors import describe
 from ..core.context.context import running
+from ..core.piece.attached_state import metric_states
 from ..core.piece.piece import Accumulator
 from ..core.piece.slot import label_of, role, slot_of
 from ..core.results.values import NOTHING, Named
+from .merging import Growth, Share, growing_states, joined, moved, parts_of, share_of
 
 _BUFFER_BYTES = 2**18
 _BUFFER_BATCHES = 128
 # In deterministic mode and on some devices, torchmetrics counts with a matrix of samples by classes squared.
 _MOST_CELLS = 2**18
-_gathered: dict[int, Any] = {}  # while a metric is computed: what all ranks have for each of its states
 
 
-@role(saved_as=keys.Piece.METRIC, must_report=True)
+@role(saved_as=keys.Piece.METRIC, must_report=True, takes_16_bits=True)
 class Metric(Accumulator):
     """Updates the metric with each batch and computes it when the pass ends.
 
@@ -38,15 +41,17 @@ class Metric(Accumulator):
         self._needs = max((_required_arguments(member) for member in self._members()), default=0)
         self._joinable = all(map(_counts_samples, self._members()))
         self._cells = max(((getattr(member, "num_classes", 1) or 1) ** 2 for member in self._members()), default=1)
+        self._widens, self._growing = not works_in_16_bits(metric), growing_states(metric)
         self._held = _Held()
 
     @override
     def after_copy(self) -> None:
         self._held = _Held()
-        for member in self.metric.modules():
-            if is_metric(member, ("Metric",)):
-                member.distributed_available_fn = _has_ranks
-                member.dist_sync_fn = member.dist_sync_fn or _gather
+        ours = parts_of(self.metric)
+        for name, part in self.metric.named_modules():
+            if is_metric(part, ("Metric",)):
+                # torchmetrics' own exchange needs as many entries, of one dtype, on every rank.
+                part.distributed_available_fn = _never if name in ours else _has_ranks
 
     def _members(self) -> list[Any]:
         return list(self.metric.children()) if is_metric(self.metric, ("MetricCollection",)) else [self.metric]
@@ -58,6 +63,8 @@ class Metric(Accumulator):
         held = self._held
         if len(args) == 1 and not kwargs and self._needs > 1:
             args, kwargs = self._spread(args[0])
+        if self._widens:
+            args, kwargs = widened(args), kwargs and widened(kwargs)
         if held.layout is not None and _layout(args, kwargs) == held.layout:
             preds, target = args or (kwargs["preds"], kwargs["target"])
             held.size += preds.nbytes + target.nbytes
@@ -71,10 +78,26 @@ class Metric(Accumulator):
         if not held.placed:
             held.placed = True
             tensor = next((item for item in (*args, *kwargs.values()) if isinstance(item, Tensor)), None)
-            self.metric.to(self.context.device if tensor is None else tensor.device)
+            self._move_to(self.context.device if tensor is None else tensor.device)
         # The first batch of a kind always comes here, so a wrong shape fails at once.
         self.metric.update(*args, **kwargs)
         held.layout = _layout(args, kwargs) if self._joinable else None
+        if self._growing:
+            self._note_growth()
+
+    def _move_to(self, device: torch.device) -> None:
+        """Only where needed, as torchmetrics cannot move a state that holds text."""
+        parts = [part for part in self.metric.modules() if is_metric(part, ("Metric",))]
+        if any(thing.device != device for thing in (*parts, *self.metric.parameters())):
+            self.metric.to(device)
+
+    def _note_growth(self) -> None:
+        turn = running.run.loop.batches_done
+        for name, key in self._growing:
+            growth = self._held.growth.setdefault((name, key), [])
+            length = len(getattr(self.metric.get_submodule(name), key))
+            if length > (growth[-1][1] if growth else 0):
+                growth.append((turn, length))
 
     def _spread(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(value, (tuple, list)) and len(value) == self._needs:
@@ -110,39 +133,67 @@ class Metric(Accumulator):
 
     def finish(self) -> Any:
         self._flush()
-        was_updated, self._held = self._was_updated(), _Held()
-        states = []
-        if self.context.world_size > 1:
-            self.metric.to(self.context.device)
-            # Counts travel with the flag, and not in a round trip each.
-            if self._joinable and is_metric(self.metric, ("Metric",)):
-                states = list(self.metric.metric_state.values())
-        updated, shares = zip(*self.context.gather((was_updated, states)), strict=True)
-        if not any(updated):
-            return NOTHING
-        _gathered.update(zip(map(id, states), zip(*shares, strict=True), strict=True))
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The ``compute`` method")  # This rank may have had no batch.
-                result = self.metric.compute()
-        finally:
-            for state in states:
-                del _gathered[id(state)]
-        self.metric.reset()
+        was_updated, held, self._held = self._was_updated(), self._held, _Held()
+        if self.context.world_size > 1 or held.earlier:
+            result = self._compute_for_all_ranks(was_updated, held)
+        else:
+            result = self._compute() if was_updated else NOTHING
+        if result is not NOTHING:
+            self.metric.reset()
         return Named(result) if isinstance(result, Mapping) else result
 
+    def _compute(self) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # This rank may have had no batch.
+            return self.metric.compute()
+
+    def _compute_for_all_ranks(self, was_updated: bool, held: "_Held") -> Any:
+        context = self.context
+        self._move_to(context.device)
+        own = share_of(self.metric, metric_states(self.metric), held.growth)
+        updated, earlier, shares = zip(*context.gather((was_updated, held.earlier, own)), strict=True)
+        if not any(updated) and not earlier[0]:
+            return NOTHING
+        # A metric may learn from its first batch how many classes there are, so a rank with none is told the result.
+        needs_help, result = any(updated) and not was_updated, None
+        with suppress(Exception) if needs_help else nullcontext(), joined(self.metric, [*earlier[0], *shares]):
+            result = self._compute()
+        if any(updated) and not all(updated):
+            first = updated.index(True)
+            told = context.gather(result if context.rank == first else None)[first]
+            result = moved(told, context.device) if needs_help else result
+        return result
+
     def get_extra_state(self) -> Any:
-        is_hidden = self._held.placed and not any(member.update_called for member in self._members())
-        return keys.METRIC.pack(list(self._held.batches)) | ({keys.METRIC_UPDATED: True} if is_hidden else {})
+        held = self._held
+        is_hidden = held.placed and not any(member.update_called for member in self._members())
+        optional = {
+            keys.METRIC_UPDATED: is_hidden,
+            keys.METRIC_GROWTH: {state: list(growth) for state, growth in held.growth.items()},
+            keys.METRIC_EARLIER: list(held.earlier),
+        }
+        return keys.METRIC.pack(list(held.batches)) | {key: value for key, value in optional.items() if value}
 
     def set_extra_state(self, state: Any) -> None:
-        device = self.context.device if self.context.root else self._members()[0].device
-        self.metric.to(device)
         self._held = _Held()
         self._held.placed = state.get(keys.METRIC_UPDATED, False)
+        self._held.growth = {name: list(growth) for name, growth in state.get(keys.METRIC_GROWTH, {}).items()}
+        self._hold_again(state)
+
+    def take_over(self, saved: list[dict[str, Any]]) -> None:
+        for state in saved:
+            extra = state[keys.EXTRA_STATE]
+            self._hold_again(extra)
+            if share := share_of(self.metric, state.get(keys.METRIC_STATES, {}), extra.get(keys.METRIC_GROWTH, {})):
+                self._held.earlier.append(share)
+
+    def _hold_again(self, state: Any) -> None:
+        device = self.context.device if self.context.root else self._members()[0].device
+        self._move_to(device)
         (batches,) = keys.METRIC.unpack(state)
-        self._held.batches = [(preds.to(device), target.to(device), index) for preds, target, index in batches]
-        self._held.cells = sum(target.numel() for _, target, _ in batches) * self._cells
+        self._held.batches += [(preds.to(device), target.to(device), index) for preds, target, index in batches]
+        self._held.cells += sum(target.numel() for _, target, _ in batches) * self._cells
+        self._held.earlier += state.get(keys.METRIC_EARLIER, [])
 
 
 class _Held:
@@ -151,6 +202,8 @@ class _Held:
         self.size = self.cells = 0
         self.layout: Any = None
         self.placed = False
+        self.growth: dict[tuple[str, str], Growth] = {}
+        self.earlier: list[Share] = []  # of the ranks that began this pass, if it has resumed on another number
 
 
 def _layout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -190,7 +243,5 @@ def _has_ranks() -> bool:
     return running.context.world_size > 1
 
 
-def _gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    """Unlike torchmetrics' own gather, this copes with a rank that has no batch and so knows no shape or dtype."""
-    parts = _gathered.get(id(tensor)) or running.context.gather(tensor)
-    return [part.to(tensor.device) for part in parts if part.numel()] or [tensor]
+def _never() -> bool:
+    return False

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 from ..base.errors import PipeError, as_builtin, check_count, check_flag, did_you_mean
-from ..base.tensors import to_python
 from ..core.context.place import Scope
 from ..core.engine.chains import Wire
 from ..core.engine.runner import Runner
@@ -16,7 +15,7 @@ from ..core.piece.slot import Kind, declared, kind_of, slot_of
 from ..core.piece.tree import all_pieces
 from ..core.results.report import Report
 from ..core.results.state import RunState
-from ..core.results.values import NOTHING, Named
+from ..core.results.values import NOTHING, Named, to_number
 from ..display.bar import Display
 from ..dry_run.check import dry_run
 from .branches import to_pieces
@@ -144,7 +143,7 @@ class Pipeline(Composite):
         value = runner.execute()
         if kind_of(self) is Kind.RUN:
             return runner.context.report()
-        return {name: to_python(item) for name, item in value.items()} if isinstance(value, Named) else value
+        return {name: to_number(item) for name, item in value.items()} if isinstance(value, Named) else value
 
     def __iter__(self) -> Iterator[Any]:
         """Make one pass, and yield what leaves the pipe batch by batch."""

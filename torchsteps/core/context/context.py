@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...base.errors import PipeError, check_flag
 from ...base.hardware.transfers import kept
+from ...base.precision import widened
 from ...base.ranks import Ranks
 from ...progress import LoopProgress
 from ..results.report import Report
@@ -140,7 +141,7 @@ class Context:
         if not isinstance(name, str):
             raise PipeError(f"context.log takes a name and then a value, but its first argument is {name!r}.")
         if self._run.root is not None and not self._run.loop.idle:
-            self._run.records.logged[name] = kept(value) if isinstance(value, Tensor) else value
+            self._run.records.logged[name] = widened(kept(value) if isinstance(value, Tensor) else value)
 
     def by_step(self, function: Callable[[int], float]) -> Tensor:
         """``function(self.step)`` as a scalar tensor on the device. Unlike a number, it can change in a replayed step.

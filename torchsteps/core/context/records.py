@@ -6,6 +6,7 @@ from typing import Any
 from ...base.errors import PipeError, warn
 from ...base.ranks import Ranks
 from ...base.tensors import as_scalar, is_scalar, to_python
+from ..results.parts import numbers_of_result
 from ..results.state import Loop, RunState
 from ..results.values import NOTHING, Named, Record, join, with_values
 from .stops import Stops
@@ -27,6 +28,7 @@ class Records:
         self.ends_epoch = False  # that record does
         self.not_yet_run: dict[Any, str] = {}  # pieces that have not had a turn, and the prefixes of their names
         self.mute: dict[Any, tuple[str, Loop]] = {}  # accumulators that have not yet emitted, and their names
+        self.metrics: set[str] = set()  # names whose values, or those below them, may have a number for each class
         self.watched: set[str] = set()
         self.news: dict[str, float] = {}  # the latest watched values, the same on all ranks, until they are taken
         self._shared = True  # whether the record that is under way is
@@ -41,6 +43,8 @@ class Records:
         """Make a record of what leaves a loop, and of what was logged. If ``shared``, all ranks are calling this."""
         state, values = self._state, Named()
         values.include(prefix, value)
+        if self.metrics:
+            values.update(self._numbers_in_metrics(values))
         if self.logged:
             values.update({join(prefix, name): item for name, item in self.logged.items()})
             self.logged = {}
@@ -62,6 +66,13 @@ class Records:
             self.in_record, self.ends_epoch, self._shared = before
         state.history.add(record)
         self._stops.remember_if_final()
+
+    def _numbers_in_metrics(self, values: Named) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in values.items():
+            if not is_scalar(value) and any(not own or f"{name}/".startswith(f"{own}/") for own in self.metrics):
+                found.update(numbers_of_result(name, value))
+        return {name: number for name, number in found.items() if name not in values}
 
     def _share(self, values: Named) -> bool:
         """Whether any rank has values. One that has none takes the numbers of the first that has."""

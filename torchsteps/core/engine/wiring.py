@@ -1,5 +1,6 @@
 """Working out, once at the start of a run, the plain function calls that a pipe comes to."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...base.errors import PipeError
+from ...base.precision import widened, works_in_16_bits
 from ...base.torch_private import may_have_hooks
 from ..context.active_run import ActiveRun
 from ..context.context import running
@@ -89,6 +91,11 @@ class Wiring:
         wires = [self.wire_piece(piece, scope) for piece in pieces]
         if scope.level is Level.RECORD:
             return record_row(wires)
+        if self.run and scope.level is Level.STREAM:
+            if _reports(wires, scope):
+                wires = [_in_float32(wire) if _needs_float32(wire.piece) else wire for wire in wires]
+            if _gives_a_metric(pieces):
+                self.run.records.metrics.add(join(*scope.path))
         return wires[0] if len(wires) == 1 and slot_of(pieces[0]).arranges else op_row(wires)
 
     def place(self, piece: Piece, scope: Scope, owner: Piece | None = None) -> None:
@@ -159,6 +166,33 @@ def _check_accumulator(piece: Piece, scope: Scope) -> None:
             f"{label_of(piece)} is an accumulator, and here it has no loop whose batches it could take in. "
             "Pipe it after an Iteration: step | ts.Iteration(module, data) | ts.Select(0) | ts.Mean()."
         )
+
+
+def _reports(wires: Sequence[Wire], scope: Scope) -> bool:
+    """Whether what these ops after an iteration compute ends in an accumulator or under a name."""
+    is_branch = scope.loop is not None and join(*scope.path) != scope.loop.prefix
+    return is_branch or any(wire.accumulates or slot_of(wire.piece).branches for wire in wires)
+
+
+def _needs_float32(piece: Piece) -> bool:
+    slot = slot_of(piece)
+    return not (slot.arranges or slot.takes_16_bits or declared(piece, "watches_only") or works_in_16_bits(piece))
+
+
+def _in_float32(inner: Wire) -> Wire:
+    """Each op widens just what it is given, so an output that none reads is not copied."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return inner.call(*widened(args), **widened(kwargs)) if kwargs else inner.call(*widened(args))
+
+    return dataclasses.replace(inner, call=call)
+
+
+def _gives_a_metric(pieces: Sequence[Piece]) -> bool:
+    """Whether this row gives one result for a pass, which is more than the collected samples."""
+    slots = [slot_of(piece) for piece in pieces]
+    computing = [slot for slot in slots if slot.accumulates or not slot.takes_16_bits]
+    return any(slot.accumulates for slot in slots) and not computing[-1].collects
 
 
 def _noting_voice(mute: dict[Any, Any], piece: Piece, finish: Call) -> Call:

@@ -35,6 +35,8 @@ class Slot:
     makes: Kind | None = None  # for a driver: a stage or a run, or with None what it takes
     arranges: bool = False  # it only arranges other pieces
     accumulates: bool = False
+    collects: bool = False  # its result has an entry for each sample
+    takes_16_bits: bool = False  # it computes nothing from such tensors, or widens them itself
     seeds: bool = False  # it seeds a new run
     weighs: bool = False  # it goes by the weight of each batch
     reads_clock: bool = False  # its values differ from run to run

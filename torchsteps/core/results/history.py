@@ -11,11 +11,12 @@ from ...base import keys
 from ...base.hardware.transfers import kept
 from ...base.sums import ScalarBuffer
 from ...base.tensors import as_scalar, detach, is_scalar, raw_bytes, to_python
+from .parts import IMAGINARY, REAL, complex_parts, is_complex, is_per_class
 from .values import Record, unread
 
 BLOCK = 65536
 _BOOL, _INT, _FLOAT = keys.COLUMN_TYPES
-_TYPES = {_BOOL: bool, _INT: int, _FLOAT: float}
+_TYPES = {_BOOL: bool, _INT: int, _FLOAT: float, keys.COMPLEX_PART: float}
 
 
 class Column:
@@ -98,7 +99,10 @@ def _type_of(value: Any) -> str:
 
 
 class History:
-    """Every scalar of every record, the latest of whatever else records held, and the loss of every step."""
+    """Every scalar of every record, the latest of whatever else records held, and the loss of every step.
+
+    A complex number takes two names, one for each of its parts.
+    """
 
     FIELDS = ("values", "steps", "epochs", "records")
 
@@ -132,18 +136,25 @@ class History:
         for name, given in unread(record).items():
             if is_scalar(value := given):
                 self.others.pop(name, None)
+            elif is_complex(value):
+                self.others[name] = None  # Only so that the name is known.
+                for part, number in complex_parts(name, value).items():
+                    self._append(part, number, keys.COMPLEX_PART, record)
+                continue
             else:
                 self.others[name] = kept(given) if isinstance(given, Tensor) else detach(given)
                 if not is_scalar(value := as_scalar(self.others[name])):
                     continue
-            if name not in self.columns:
-                self.columns[name] = tuple(Column() for _ in self.FIELDS)
-            kind = _type_of(value)
-            if self.types.setdefault(name, kind) != kind:
-                self.types[name] = _FLOAT
-            numbers = value, record.step, record.epoch, record.index
-            for column, number in zip(self.columns[name], numbers, strict=True):
-                column.append(number)
+            self._append(name, value, _type_of(value), record)
+
+    def _append(self, name: str, value: Any, kind: str, record: Record) -> None:
+        if name not in self.columns:
+            self.columns[name] = tuple(Column() for _ in self.FIELDS)
+        if self.types.setdefault(name, kind) != kind:
+            self.types[name] = _FLOAT
+        numbers = value, record.step, record.epoch, record.index
+        for column, number in zip(self.columns[name], numbers, strict=True):
+            column.append(number)
 
     def last(self) -> dict[str, Any]:
         """The latest scalar of every name."""
@@ -156,6 +167,24 @@ class History:
             kind = _TYPES[self.types[name]] if field == "values" else int
             result[name] = list(map(kind, columns[index].tensor().tolist()))
         return result
+
+    def read_whole(self, field: str) -> dict[str, list[Any]]:
+        """Like :meth:`read`, with the parts of complex numbers joined."""
+        result = self.read(field)
+        halves = {name for name, kind in self.types.items() if kind == keys.COMPLEX_PART}
+        for name in dict.fromkeys(half.rpartition("/")[0] for half in result if half in halves):
+            real, imaginary = f"{name}/{REAL}", f"{name}/{IMAGINARY}"
+            if {real, imaginary} <= halves:
+                items, imaginaries = result.pop(real), result.pop(imaginary)
+                items = list(map(complex, items, imaginaries)) if field == "values" else items
+                # In some records the name may have held a real number.
+                by_record = dict(zip(self._records_of(real), items, strict=True))
+                by_record.update(zip(self._records_of(name), result.get(name, ()), strict=True))
+                result[name] = [by_record[index] for index in sorted(by_record)]
+        return result
+
+    def _records_of(self, name: str) -> list[float]:
+        return self.columns[name][self.FIELDS.index("records")].tensor().tolist() if name in self.columns else []
 
     def counts(self) -> list[int]:
         return [columns[0].count for columns in self.columns.values()]
@@ -176,9 +205,12 @@ class History:
         for number, columns in enumerate(self.columns.values() if with_values else ()):
             for field, column in zip(keys.COLUMNS, columns, strict=True):
                 column.save(f"{field}{number}", tails, blocks)
-        # Of what is no scalar only the names are kept, and text.
-        others = {name: value if isinstance(value, str) else None for name, value in self.others.items()}
+        others = {name: value if self._is_saved(name, value) else None for name, value in self.others.items()}
         return keys.HISTORY.pack(self.records, dict(self.types), others, tails, blocks)
+
+    def _is_saved(self, name: str, value: Any) -> bool:
+        """Of what is no scalar, text and the values of classes are saved, and otherwise only the name."""
+        return isinstance(value, str) or (f"{name}/0" in self.columns and is_per_class(value))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.records, types, others, *parts = keys.HISTORY.unpack(state)

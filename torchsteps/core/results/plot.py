@@ -15,10 +15,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ...base.errors import PipeError, check_choice, did_you_mean
+from .parts import IMAGINARY, REAL, whole_of
 from .table import Results
+from .values import join
 
 _PANEL = (4.4, 3.2)  # inches
 _MARKED = 30  # a curve of up to so many values shows each as a dot
+_LABELLED = 12  # a panel with more curves has no legend
 _POINTS = 1000  # the loss of each step is averaged down to about so many
 
 
@@ -60,11 +63,17 @@ def plot(
         for stage, name in curves.items():
             values = report.history[name]
             style, width = (".-", 1.6) if len(values) <= _MARKED else ("-", 1.2)
-            axes.plot(_positions(report, name, x), values, style, color=colors[stage], linewidth=width, label=name)
-            labels.append(stage or name)
+            positions, options = _positions(report, name, x), {"color": colors[stage], "linewidth": width}
+            if any(isinstance(value, complex) for value in values):
+                axes.plot(positions, [value.real for value in values], style, label=f"{name}/{REAL}", **options)
+                axes.plot(positions, [value.imag for value in values], ".--", label=f"{name}/{IMAGINARY}", **options)
+                labels += [join(stage, REAL), join(stage, IMAGINARY)]
+            else:
+                axes.plot(positions, values, style, label=name, **options)
+                labels.append(stage or name)
         if with_steps and metric == "loss":
             labels.append(_draw_steps(axes, list(report.state_loss_map.values())))
-        if list(curves) != [""] or len(labels) > 1:
+        if (list(curves) != [""] or len(labels) > 1) and len(labels) <= _LABELLED:
             axes.legend(axes.lines, map(literal, labels), frameon=False, fontsize="small")
         dress(axes, metric, x, log)
     if path is not None:
@@ -77,16 +86,23 @@ def plot(
 
 def _panels(report: Results, wanted: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each metric, the whole name that each stage has for it."""
-    split = {name: _split(name, list(report.progress)) for name in report.history}
+    stages, split, called = list(report.progress), {}, {}
+    for name in report.history:
+        if whole := whole_of(name, report.last):  # The classes of a metric share a panel, in place of its stages.
+            split[name] = name.rpartition("/")[2], whole
+            called[name] = name, whole, _split(whole, stages)[1]
+        else:
+            split[name] = _split(name, stages)
+            called[name] = name, split[name][1]
     chosen = [] if wanted else list(split)
     for word in wanted:
-        matches = [name for name, (_, metric) in split.items() if word in (name, metric)]
+        matches = [name for name in split if word in called[name]]
         if not matches and not (word == "loss" and report.state_loss_map):
             hint = " To save the picture, pass path=." if str(word).endswith((".png", ".pdf", ".svg")) else ""
             raise PipeError(f"This report has no numbers named {word!r}. {did_you_mean(word, split)}{hint}")
         chosen += matches
     if not wanted:  # The loss leads, then what several stages measure.
-        shared = Counter(metric for _, metric in split.values())
+        shared = Counter(metric for name, (_, metric) in split.items() if not whole_of(name, report.last))
         chosen.sort(key=lambda name: (split[name][1] != "loss", -shared[split[name][1]]))
     panels: dict[str, dict[str, str]] = {}
     for name in chosen:

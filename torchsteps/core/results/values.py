@@ -7,7 +7,8 @@ from typing import Any, Final
 from torch import Tensor
 
 from ...base.errors import PipeError, check_flag, did_you_mean
-from ...base.tensors import as_scalar, is_scalar, to_python
+from ...base.tensors import as_scalar, to_python
+from .parts import is_complex, is_number
 
 
 class _Nothing(enum.Enum):
@@ -66,12 +67,17 @@ def join(*names: str) -> str:
     return "/".join(name for name in names if name)
 
 
+def to_number(value: Any) -> Any:
+    """One real or complex number as Python's own; anything else as it is."""
+    return complex(value) if is_complex(value) else to_python(value)
+
+
 def as_named(value: Any) -> Any:
     """A plain dict of scalars, such as an accumulator's result, as named values. Anything else as it is."""
     if (
         type(value) is dict
         and value
-        and all(isinstance(key, str) and is_scalar(as_scalar(item)) for key, item in value.items())
+        and all(isinstance(key, str) and is_number(as_scalar(item)) for key, item in value.items())
     ):
         return Named(value)
     return value
@@ -112,7 +118,7 @@ class Record(Mapping[str, Any]):
             error = KeyError(name)
             error.add_note(f"This record does not hold {name!r}. {did_you_mean(name, self._values)}{when}")
             raise error
-        value = self._values[name] = to_python(self._values[name])
+        value = self._values[name] = to_number(self._values[name])
         return value
 
     def __contains__(self, name: object) -> bool:
