@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,10 @@ RELEASED = json.loads((Path(__file__).parent / "fixtures" / "released-api.json")
 
 
 def test_all_that_was_released_is_still_there():
-    assert api.broken(RELEASED, api.public_things()) == []
+    """But for the default of ``mode``, which is now found from the metric."""
+    promised = json.loads(re.sub(r"(\"mode \w+) 'min'", r"\1 None", json.dumps(RELEASED)))
+    promised["TrainConfig"]["members"]["mode"] = {"value": "None"}
+    assert api.broken(promised, api.public_things()) == []
 
 
 def test_instances_have_the_released_attributes():

@@ -36,6 +36,7 @@ class Manifest:
     SCHEDULES, SEED, DATA_SAMPLES, NEW_DATA, BEST_SINCE = "schedules", "seed", "data_samples", "new_data", "best_since"
     FROZEN, MILESTONE, PARENT, ADDED_STAGES, TURN = "frozen", "milestone", "parent", "added_stages", "turn"
     FINISHED = "finished"
+    OTHER_WEIGHTS = "other_weights"  # which of State.BEST_WEIGHTS and State.WITNESS the state file has
 
 
 class State:
@@ -44,6 +45,7 @@ class State:
     RUN, PIECES, OBJECTS, PARAMETERS, METRICS = "run", "pieces", "objects", "parameters", "metrics"
     MODULES, SWITCHES, PROGRESS = "modules", "switches", "progress"
     ATTRIBUTES, FORMS, GRADIENTS, DEVICES = "attributes", "forms", "gradients", "devices"
+    BEST_WEIGHTS, WITNESS = "best_weights", "witness"
 
 
 class Tag:
@@ -158,6 +160,7 @@ METRIC, METRIC_UPDATED = Fields("held"), "updated"
 METRIC_GROWTH, METRIC_EARLIER, METRIC_SHARE = "growth", "earlier", Fields("states", "growth")
 TORCHMETRIC = Fields("updates", "state")
 EARLY_STOP = Fields("best", "waited", "best_weights", "last_weights")
+EARLY_STOP_MODE, WITNESS = "mode", Fields("step", "weights")
 EMA, EMA_PRECISE = Fields("steps"), "precise"
 
 LOG_RECORD, LOG_RUN_ID, CONFIG_SEED = "record", "run_id", "seed"

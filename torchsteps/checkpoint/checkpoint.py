@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Container, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,9 +26,11 @@ from ..core.context.context import running
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Op
 from ..core.piece.slot import role, slot_of
-from ..ops import watch
+from ..ops import direction, watch
+from ..ops.kept_weights import Weights
 from ..storage import store
-from . import announcing, experiment, snapshot
+from . import announcing, experiment, other_weights, snapshot
+from .best import weights_in
 from .disk import folder, starts
 from .disk.run_folder import RunFolder
 from .disk.writing import Writer
@@ -59,7 +61,7 @@ class Checkpoint(Op):
         minutes: Also save when this much time has passed since the last save.
         keep: How many of the newest checkpoints to keep.
         best: A name such as ``"valid/loss"``. The checkpoint with its best value is kept as well.
-        mode: ``"min"`` or ``"max"``: which way is better.
+        mode: ``"min"`` or ``"max"``: which way is better. By default it is found as for ``EarlyStop``.
         resume: True resumes from the newest checkpoint, and refuses one from another experiment. ``"force"`` resumes
             all the same, with whatever fits. False starts a new run, and moves old checkpoints into a subfolder.
         also: More to save, by name: any object, container, tensor, array or random generator, of any size.
@@ -71,7 +73,7 @@ class Checkpoint(Op):
         start_from: Another run, or one of its checkpoints. While ``folder`` has no checkpoint, this run branches from
             there, with the script's settings.
         on_save: A function ``(path, is_best)`` to call on rank 0 once a checkpoint is written. Training waits for it,
-            so the model is as it was saved.
+            so the model is as it was saved. With ``is_best`` it has the weights that gave the value.
         config: Your own settings, to record with each start: a dict, a dataclass, or those of argparse or Hydra.
 
     >>> first = (train | ts.Epoch(2) | ts.Checkpoint("runs/a")).run(verbose=False)
@@ -83,11 +85,12 @@ class Checkpoint(Op):
     goes_last = True
     placement = "copied"
     needs_records = True
-    run_only = ("_writer", "_stager", "_resumer", "_cleanup")
+    run_only = ("_writer", "_stager", "_resumer", "_cleanup", "_hooks")
     _writer: Writer | None = None
     _stager: snapshot.Stager
     _resumer: Resumer
     _cleanup: ExitStack | None = None
+    _hooks: ExitStack
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class Checkpoint(Op):
         minutes: float | None = None,
         keep: int = 2,
         best: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         resume: bool | Literal["force"] = True,
         also: Mapping[str, Any] | None = None,
         ignore: Iterable[str] = (),
@@ -109,7 +112,7 @@ class Checkpoint(Op):
         config: Any = None,
     ) -> None:
         super().__init__()
-        mode = check_choice("mode", mode, ("min", "max"))
+        mode = watch.check_mode(mode)
         resume = check_choice("resume", resume, (True, False, "force"))
         self.folder = store.check_place("Checkpoint", folder)
         self.every = None if every is None else check_count("every", every)
@@ -134,6 +137,16 @@ class Checkpoint(Op):
     def forward(self, record: Mapping[str, Any]) -> None:
         """Let the record pass. The save follows once it has passed the whole pipe."""
 
+    def stated_mode(self) -> direction.Stated:
+        """:meta private:"""
+        return direction.Stated(self.best, self.mode)
+
+    @override
+    def before_batches(self) -> None:
+        self._hooks.close()
+        if self.best is not None and self._writer is not None:
+            self._memory.best.before_batches(self.best, self.mode, self._hooks)
+
     def between_batches(self) -> None:
         """Save if it is time, and raise if a write has failed."""
         writer, history = self._writer, running.run.state.history
@@ -155,7 +168,13 @@ class Checkpoint(Op):
 
     def before_teardowns(self) -> None:
         """:meta private:"""
-        if self._writer is not None and running.run.at_rest and self._mark()[0] != (self._memory.mark or [None])[0]:
+        run, writer = running.run, self._writer
+        if writer is None or not run.at_rest:
+            return
+        if run.stops.agreed and run.stops.agreed.signal and not isinstance(run.error, KeyboardInterrupt):
+            self._save_the_end(writer)  # A kill may follow soon, and a teardown may take long.
+            writer.done.wait()
+        elif self._mark()[0] != (self._memory.mark or [None])[0]:
             self._memory.keeper.take_early()
 
     def _wait(self, writer: Writer) -> None:
@@ -195,6 +214,9 @@ class Checkpoint(Op):
             position.cursor.warn_if_inexact(position.loop.stage or name)
         if self.best is not None:
             watch.begin(self.best)
+            if self.mode is None:
+                direction.mode_of("Checkpoint", self.best, {})  # If it must refuse, then before any training.
+        self._hooks = ExitStack()
         if run.dry:
             experiment.describe(inventory)  # It checks the pieces' resume_settings.
             return
@@ -230,7 +252,12 @@ class Checkpoint(Op):
         if run.guard is not None and memory.due_at is None and not (saved and Manifest.TURN in saved.manifest):
             memory.due_at = 1  # By then lazy layers and most attributes are there.
         if saved is not None:
-            announcing.catch_up(memory.given.on_save, place, saved)
+            with self._showing(weights_in(saved)):
+                announcing.catch_up(memory.given.on_save, place, saved)
+
+    def _showing(self, weights: Weights) -> AbstractContextManager[None]:
+        """Inside, ``on_save`` finds these weights in the modules."""
+        return other_weights.in_place(weights) if weights and self._memory.given.on_save else nullcontext()
 
     def _go_on_from(self, saved: store.Saved | None) -> None:
         state, memory = running.run.state, self._memory
@@ -284,6 +311,7 @@ class Checkpoint(Op):
     def teardown(self) -> None:
         """Save what is not yet saved, unless an error left it half made, and give the folder back."""
         run, writer = running.run, self._writer
+        self._hooks.close()
         try:
             if writer is not None and run.at_rest and not isinstance(run.error, KeyboardInterrupt):
                 self._save_the_end(writer)
@@ -337,7 +365,7 @@ class Checkpoint(Op):
         taken.needs_format_2 |= any(unknown_to_format_1.values())
         optional = {**unknown_to_format_1, Manifest.SCHEDULES: memory.schedules, Manifest.PARENT: memory.parent}
         taken.manifest |= {
-            **memory.best.manifest(self.best, self.mode),
+            **memory.best.manifest(self.best),
             **{key: value for key, value in optional.items() if value},
             **({} if run.guard is None else {Manifest.TURN: run.turn}),
             Manifest.SEED: memory.seed,
@@ -345,12 +373,18 @@ class Checkpoint(Op):
                 name: traits for name, traits in memory.experiment.items() if name not in taken.left_out
             },
         }
+        if (parts := memory.best.state(taken.shards)) and context.rank == 0:
+            taken.state |= parts
+            taken.manifest[Manifest.OTHER_WEIGHTS] = list(parts)
+        best_weights, memory.best.weights = memory.best.weights, {}
         memory.serial += 1
         memory.latest, memory.best.is_new = store.checkpoint_name(memory.serial, context.step), False
         memory.epoch, memory.step, memory.seconds = context.epoch, context.step, context.elapsed
         memory.mark, memory.due_at = self._mark(), None
-        with announcing.around(memory.given.on_save, self._resumer.place, memory.latest, is_best, writer):
+        announced = announcing.around(memory.given.on_save, self._resumer.place, memory.latest, is_best, writer)
+        with ExitStack() as until_announced, announced:
             writer.start(memory.latest, taken)
+            until_announced.enter_context(self._showing(best_weights))
         self._warn_of(taken.losses)
 
 

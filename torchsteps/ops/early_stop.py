@@ -1,20 +1,22 @@
 """Ending a run that no longer improves."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 from typing_extensions import override
 
 from ..base import keys
-from ..base.errors import check_choice, check_count, check_flag, check_positive, warn
-from ..base.tensors import local
+from ..base.errors import check_count, check_flag, check_positive, warn
+from ..base.keys import State
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Op
+from ..core.piece.piece import Op, Piece
 from ..core.piece.slot import role
-from . import watch
+from . import direction, kept_weights, watch
+from .kept_weights import Weights
+from .witness import Witness
 
 
 @role(same_on_ranks=("monitor", "patience", "mode", "min_delta"))
@@ -24,7 +26,8 @@ class EarlyStop(Op):
     Args:
         monitor: The name to watch. Only records that hold it count.
         patience: How many such values to sit through.
-        mode: ``"min"`` or ``"max"``: which way is better.
+        mode: ``"min"`` or ``"max"``: which way is better. By default that of another piece that watches the name, or
+            what the ``higher_is_better`` of its metric says, or else ``"min"``.
         min_delta: By how much a value must beat the best to count as better.
         restore: Whether the finished run leaves the weights that gave the best value.
 
@@ -38,33 +41,68 @@ class EarlyStop(Op):
 
     placement = "copied"
     needs_records = True
+    run_only = ("_hooks", "_found_mode")
+    _hooks: ExitStack
+    _found_mode: str | None = None
 
     def __init__(
-        self, monitor: str, patience: int, mode: str = "min", min_delta: float = 0, restore: bool = False
+        self, monitor: str, patience: int, mode: str | None = None, min_delta: float = 0, restore: bool = False
     ) -> None:
         super().__init__()
-        check_choice("mode", mode, ("min", "max"))
+        self.mode, self.restore = watch.check_mode(mode), check_flag("restore", restore)
         self.monitor, self.patience = watch.check_name("monitor", monitor), check_count("patience", patience)
-        self.mode, self.restore = str(mode), check_flag("restore", restore)
         self.min_delta = check_positive("min_delta", min_delta, or_zero=True)
         self.best: float | None = None
+        self._best_by = "min"  # the mode by which it is the best
         self._waited = 0
-        self._best_weights: dict[str, Tensor] = {}
-        self._last_weights: dict[str, Tensor] = {}  # so that more epochs continue from the last weights
+        self._best_weights: Weights = {}
+        self._last_weights: Weights = {}  # so that more epochs continue from the last weights
+        self._witness = Witness()
+
+    @override
+    def after_copy(self) -> None:
+        self._witness = Witness()
+
+    def stated_mode(self) -> direction.Stated:
+        """:meta private:"""
+        return direction.Stated(self.monitor, self.mode)
 
     def setup(self) -> None:
         watch.begin(self.monitor)
+        if self.mode is None:
+            direction.mode_of("EarlyStop", self.monitor, {})  # If it must refuse, then before any training.
+        self._hooks = ExitStack()
+
+    @override
+    def before_batches(self) -> None:
+        if self._last_weights:
+            with running.run.evaluation_weights():  # Those are what it kept.
+                self._put(self._last_weights, running.run.root)
+            self._last_weights = {}
+        self._best_weights = _with_frozen(self._best_weights)
+        self._witness.weights = _with_frozen(self._witness.weights)
+        if self._has_turned():
+            self.forget_best()
+            if (value := watch.latest(self.monitor)) is not None:
+                self._count(value, {}, {})
+        self._hooks.close()
+        if self.restore and not running.run.dry:
+            self._witness.listen(self.monitor, self._copy_weights, self._improves, self._hooks)
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Count the record, if it holds the name."""
         value = watch.read(self, self.monitor, record)
-        if value is None or running.run.dry:
+        if value is None:
             return
-        if watch.improves(value, self.best, self.mode, self.min_delta):
-            self.best, self._waited = value, 0
+        self._mode(record)  # A dry run finds a mode that cannot be told.
+        if not running.run.dry:
+            self._count(value, record, self._witness.hand_over(self._copy_weights))
+
+    def _count(self, value: float, record: Mapping[str, Any], weights: Weights) -> None:
+        if self._improves(value, record):
+            self.best, self._best_by, self._waited = value, self._mode(record), 0
             if self.restore:
-                with running.run.evaluation_weights():
-                    self._best_weights = self._copy_weights()
+                self._best_weights = weights or self._copy_weights()
             return
         if running.run.is_closing:  # A longer run has no record here.
             return
@@ -73,51 +111,96 @@ class EarlyStop(Op):
             self._waited = 0
             values = "value" if self.patience == 1 else f"{self.patience} values"
             best = "was no number" if self.best is None else f"did not beat {self.best:.4g}"
-            weights = "; the best weights are put back" if self._best_weights else ""
-            self.context.stop(f"EarlyStop: {self.monitor} {best} in its last {values}{weights}", final=True)
+            restored = "; the best weights are put back" if self._best_weights else ""
+            self.context.stop(f"EarlyStop: {self.monitor} {best} in its last {values}{restored}", final=True)
+
+    def _mode(self, record: Mapping[str, Any]) -> str:
+        """Call this once the name has had a value."""
+        self._found_mode = self.mode or self._found_mode or direction.mode_of("EarlyStop", self.monitor, record)
+        return self._found_mode
+
+    def _improves(self, value: float, record: Mapping[str, Any]) -> bool:
+        return watch.improves(value, self.best, self._mode(record), self.min_delta)
+
+    def _has_turned(self) -> bool:
+        """Whether the run that is resumed has looked for its best the other way. If so, this warns."""
+        if self.best is None or self._best_by == self._mode({}):
+            return False
+        if self.context.rank == 0:
+            warn(
+                f"So far this run has gone by mode={self._best_by!r} for {self.monitor!r}, and now it is "
+                f"{self._mode({})!r}. What EarlyStop has kept is not the best, so that starts again as the run goes on."
+            )
+        return True
 
     def teardown(self) -> None:
         """Raise if ``monitor`` never came, and put the best weights in place."""
+        self._hooks.close()
         watch.require_seen(self, self.monitor)
-        if self._best_weights and self.context.finished and not self._last_weights:
-            self._last_weights = self._copy_weights()
-            self._put(self._best_weights)
+        if self.context.finished:
+            self._has_turned()
+            self.put_best(running.run.root)
 
-    @override
-    def before_batches(self) -> None:
-        if self._last_weights:
-            with running.run.evaluation_weights():  # Those are what it kept.
-                self._put(self._last_weights)
-            self._last_weights = {}
+    def put_best(self, root: Piece) -> None:
+        """Also after the run of ``root``. If that goes on, it does so from its last weights.
+
+        :meta private:
+        """
+        if self._best_weights and not self._last_weights:
+            tensors = kept_weights.live(Inventory(root), root)
+            self._last_weights = kept_weights.copy(tensors, but=kept_weights.frozen_names(tensors))
+            self._put(self._best_weights, root)
 
     def forget_best(self) -> None:
         self.best, self._waited, self._best_weights = None, 0, {}
 
-    def _tensors(self) -> dict[str, Tensor]:
-        root = self.context.root
-        tensors, saver = Inventory(root).tensors() if root else {}, running.run.saver
-        frozen = saver.left_out() if saver else ()  # Or each checkpoint would hold them after all.
-        return {name: local(tensor.detach()) for name, tensor in tensors.items() if id(tensor) not in frozen}
+    def _copy_weights(self) -> Weights:
+        with running.run.evaluation_weights():
+            tensors = kept_weights.of_the_run()
+            unchanged = kept_weights.frozen_names(tensors) & self._best_weights.keys()
+            return kept_weights.copy(tensors, but=unchanged) | {name: self._best_weights[name] for name in unchanged}
 
-    def _copy_weights(self) -> dict[str, Tensor]:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
-
-    def _put(self, weights: dict[str, Tensor]) -> None:
-        distant = Inventory(running.run.root).distant  # An early release did not look that far.
-        tensors = {k: v for k, v in self._tensors().items() if k in weights or k.partition(":")[0] not in distant}
-        if any(name not in weights or weights[name].shape != tensor.shape for name, tensor in tensors.items()):
+    def _put(self, weights: Weights, root: Piece) -> None:
+        inventory = Inventory(root)
+        tensors = kept_weights.live(inventory, root)
+        near = inventory.modules.keys() - inventory.distant
+        needed = {
+            name for name, x in tensors.items() if isinstance(x, nn.Parameter) and name.rpartition(":")[0] in near
+        }
+        lacking = needed - weights.keys() - kept_weights.frozen_names(tensors)
+        if lacking or not all(kept_weights.fits(weights[name], tensors[name]) for name in weights.keys() & tensors):
             warn("EarlyStop cannot put back the weights that it kept: the modules have changed since.")
-            return
-        with torch.no_grad():
-            for name, tensor in tensors.items():
-                tensor.copy_(weights[name])
+        else:
+            kept_weights.put(weights, tensors)
 
     def get_extra_state(self) -> Any:
-        return keys.EARLY_STOP.pack(self.best, self._waited, self._best_weights, self._last_weights)
+        witness = self._witness.weights if running.run.root is None or self._witness.is_needed() else {}
+        best = self._best_weights
+        if running.run.saver is not None and (best or witness):  # Or each checkpoint would hold them after all.
+            frozen = kept_weights.frozen_names(kept_weights.of_the_run())
+            best, witness = ({name: x for name, x in kept.items() if name not in frozen} for kept in (best, witness))
+        state = keys.EARLY_STOP.pack(self.best, self._waited, best, self._last_weights)
+        return state | {
+            keys.EARLY_STOP_MODE: self._best_by,
+            State.WITNESS: keys.WITNESS.pack(self._witness.step, witness),
+        }
 
     def set_extra_state(self, state: Any) -> None:
         self.best, self._waited, self._best_weights, self._last_weights = keys.EARLY_STOP.unpack(state)
+        self._best_by = state.get(keys.EARLY_STOP_MODE, self.mode or "min")
+        self._witness.step, self._witness.weights = None, {}
+        if State.WITNESS in state:
+            self._witness.step, self._witness.weights = keys.WITNESS.unpack(state[State.WITNESS])
 
     def extra_repr(self) -> str:
-        options = (", mode='max'" if self.mode == "max" else "") + (", restore=True" if self.restore else "")
+        options = (f", mode={self.mode!r}" if self.mode else "") + (", restore=True" if self.restore else "")
         return f"{self.monitor!r}, patience={self.patience}{options}"
+
+
+def _with_frozen(weights: Weights) -> Weights:
+    """A checkpoint may lack the frozen tensors, and the run may yet train them."""
+    if not weights:
+        return weights
+    tensors = kept_weights.of_the_run()
+    lacking = kept_weights.frozen_names(tensors) - weights.keys()
+    return weights | kept_weights.copy({name: tensors[name] for name in lacking})

@@ -6,12 +6,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..base.errors import PipeError
+from ..base.errors import PipeError, warn
 from ..core.context.context import running
 from ..core.piece.piece import Op
 from ..core.piece.slot import role
 from ..drivers.optimize.scheduler_calls import after_epoch, needs_value, require_effect
-from . import watch
+from . import direction, watch
 
 
 @role(same_on_ranks=("monitor",))
@@ -22,7 +22,8 @@ class Schedule(Op):
 
     Args:
         scheduler: A learning-rate scheduler. One whose ``step`` needs the epoch, as timm's do, gets the epochs done.
-        monitor: The name whose value the scheduler takes, as ``ReduceLROnPlateau`` does.
+        monitor: The name whose value the scheduler takes, as ``ReduceLROnPlateau`` does. That one goes by its own
+            ``mode``, as in a plain loop.
 
     >>> halve = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.5)
     >>> report = (train | ts.Epoch(2) | ts.Schedule(halve)).run(verbose=False)
@@ -32,6 +33,8 @@ class Schedule(Op):
 
     placement = "copied"
     needs_records = True
+    run_only = ("_has_compared",)
+    _has_compared = False
 
     def __init__(self, scheduler: Any, monitor: str | None = None) -> None:
         super().__init__()
@@ -59,12 +62,34 @@ class Schedule(Op):
             if getattr(record, "ends_epoch", True):
                 after_epoch(self.scheduler, epochs, steps)
         elif (value := watch.read(self, self.monitor, record)) is not None:
+            if not self._has_compared:
+                self._compare_modes(self.monitor, record)
             after_epoch(self.scheduler, epochs, steps, value)
 
-    def forget_best(self) -> None:
+    def _plateau(self) -> ReduceLROnPlateau | None:
         scheduler = getattr(self.scheduler, "lr_scheduler", self.scheduler)  # as timm wraps it
-        if isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
+        return scheduler if isinstance(scheduler, ReduceLROnPlateau) else None
+
+    def _compare_modes(self, name: str, record: Mapping[str, Any]) -> None:
+        """The scheduler is the script's, and a default mode cannot be told from one that was meant. So it stays."""
+        self._has_compared, plateau = True, self._plateau()
+        if plateau is None or self.context.rank:
+            return
+        if (mode := direction.known_mode(name, record)) not in (None, plateau.mode):
+            warn(
+                f"{name!r} is better when it is {'higher' if mode == 'max' else 'lower'}, but "
+                f"{type(self.scheduler).__name__} has mode={plateau.mode!r}, so it lowers the rate while the value "
+                f"improves. Build it with mode={mode!r}."
+            )
+
+    def stated_mode(self) -> direction.Stated:
+        """:meta private:"""
+        plateau = self._plateau()
+        return direction.Stated(self.monitor, None if plateau is None else plateau.mode, may_be_default=True)
+
+    def forget_best(self) -> None:
+        if (plateau := self._plateau()) is not None:
+            plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
 
     def teardown(self) -> None:
         """Raise if ``monitor`` never came."""

@@ -4,17 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import PipeError, did_you_mean
+from ..base.errors import PipeError, check_choice, did_you_mean
 from ..base.tensors import describe
 from ..core.context.context import running
 from ..core.piece.piece import Piece
 from ..core.piece.slot import label_of
+from ..core.results.state import Loop
 
 
 def check_name(argument: str, name: Any) -> str:
     if not isinstance(name, str):
         raise PipeError(f'{argument} must be the name of a value, such as "valid/loss", not {name!r}.')
     return name
+
+
+def check_mode(mode: Any) -> str | None:
+    return None if mode is None else str(check_choice("mode", mode, ("min", "max")))
 
 
 def begin(name: str) -> None:
@@ -55,6 +60,22 @@ def require_seen(piece: Piece, name: str) -> None:
 def _never(piece: Piece, name: str, record: Mapping[str, Any]) -> PipeError:
     names = dict.fromkeys([*running.run.state.history.names(), *record])
     return PipeError(f"{label_of(piece)} watches {name!r}, which no record has held. {did_you_mean(name, names)}")
+
+
+def latest(name: str) -> float | None:
+    """Its latest value, if a stage that does not train has given it and no update has followed."""
+    state = running.run.state
+    if name not in state.history.columns or any(loop.updates for loop in loops_of(name)):
+        return None
+    values, steps, *_ = state.history.columns[name]
+    return values.last() if steps.last() == state.step else None
+
+
+def loops_of(name: str) -> list[Loop]:
+    """Those among whose names this one would be."""
+    loops = [loop for loop in running.run.loops if not loop.prefix or f"{name}/".startswith(f"{loop.prefix}/")]
+    longest = max((len(loop.prefix) for loop in loops), default=0)
+    return [loop for loop in loops if len(loop.prefix) == longest]
 
 
 def improves(value: float, best: float | None, mode: str, by: float = 0) -> bool:
