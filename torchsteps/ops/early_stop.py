@@ -180,10 +180,11 @@ class EarlyStop(Op):
             frozen = kept_weights.frozen_names(kept_weights.of_the_run())
             best, witness = ({name: x for name, x in kept.items() if name not in frozen} for kept in (best, witness))
         state = keys.EARLY_STOP.pack(self.best, self._waited, best, self._last_weights)
-        return state | {
-            keys.EARLY_STOP_MODE: self._best_by,
-            State.WITNESS: keys.WITNESS.pack(self._witness.step, witness),
-        }
+        if self._best_by != "min":
+            state[keys.EARLY_STOP_MODE] = self._best_by
+        if witness or self._witness.step is not None:
+            state[State.WITNESS] = keys.WITNESS.pack(self._witness.step, witness)
+        return state
 
     def set_extra_state(self, state: Any) -> None:
         self.best, self._waited, self._best_weights, self._last_weights = keys.EARLY_STOP.unpack(state)
