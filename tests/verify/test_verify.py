@@ -235,16 +235,40 @@ def test_files_that_the_run_makes_are_removed_and_earlier_ones_are_named(verify)
     assert "still there: log.txt." in output and sorted(os.listdir()) == ["log.txt", "train.py"]
 
 
-@pytest.mark.parametrize(
-    "line", ["import shutil; shutil.rmtree('out')", "os.remove('out/a')", "os.replace('out/a', 'b')"]
-)
-def test_a_script_is_stopped_before_it_removes_a_file(line, verify):
+def test_a_script_only_seems_to_remove_a_file(verify):
     Path("out").mkdir()
     Path("out/a").write_text("mine")
-    status, output = verify(script(before=line))
+    status, output = verify(
+        script(before="import shutil; shutil.rmtree('out', True); assert not os.path.exists('out')")
+    )
 
-    assert (status, Path("out/a").read_text()) == (2, "mine")
-    assert "At train.py:15 the script was about to remove or replace" in output
+    assert (status, Path("out/a").read_text()) == (0, "mine"), output
+
+
+def test_a_script_is_stopped_before_it_writes_past_the_scratch_folder(verify):
+    Path("a").write_text("mine")
+    status, output = verify(script(before="import io; io.FileIO('a', 'w')"))
+
+    assert (status, Path("a").read_text()) == (2, "mine")
+    assert "At train.py:15 the script was about to change a," in output
+
+
+RELOADS = """
+    from os import listdir
+    from torch import load, save
+    def go_back(record):
+        if "first.pt" not in listdir():
+            save(model.state_dict(), "first.pt")
+        model.load_state_dict(load("first.pt"))
+    (run | go_back).run(epochs=3, verbose=False)
+"""
+
+
+def test_a_resumed_process_finds_the_files_of_the_one_before(verify):
+    status, output = verify(script(run=RELOADS))
+
+    assert (status, "have warned" in output, "left out" in output) == (0, False, False), output
+    assert os.listdir() == ["train.py"]
 
 
 @pytest.mark.parametrize("words", [[], ["verify"], ["verify", "--steps", "1", "a.py"], ["verify", "--steps=x", "a.py"]])

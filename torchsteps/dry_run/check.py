@@ -17,6 +17,7 @@ from ..core.piece.updater import Updater, trained_by
 from ..core.results.report import Report
 from ..core.results.values import Record
 from ..storage import plain
+from .detours import files_shadowed
 from .undo import undone
 
 _MOST_NAMES = 5
@@ -25,7 +26,7 @@ _MOST_NAMES = 5
 def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
     """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
     trial, inspector = copy_for_pipe(pipeline), Inspector()
-    with undone(trial, "check()"):
+    with undone(trial, "check()"), files_shadowed():
         runner = Runner(trial, observer=inspector, alone=alone, dry=True)
         runner.execute()
         report = runner.context.report()

@@ -14,7 +14,7 @@ from ..base.errors import CheckpointError
 from ..checkpoint.checkpoint import Checkpoint, also_and_ignore
 from ..core.context.active_run import ActiveRun
 from ..core.context.context import running
-from .files import Guard
+from ..dry_run.detours import Detours
 from .probe import Probe
 from .trace import Order, Trace
 
@@ -24,9 +24,8 @@ class Verifier(rehearsal.Director):
 
     def __init__(self, order: Order) -> None:
         self._order, self._trace, self._process = order, Trace(), os.getpid()
-        self._guard = Guard(order.scratch, order.began, self._refuse)
+        self._detours = Detours(order.shadow)
         self._run: ActiveRun | None = None
-        self._files_before: set[str] | None = None
         self._read: set[Path] = set()
 
     def run_script(self) -> NoReturn:
@@ -34,7 +33,9 @@ class Verifier(rehearsal.Director):
         sys.argv = [script, *self._order.arguments]
         sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
         warnings.showwarning = self._note_warning  # type: ignore[assignment]
-        self._guard.install()
+        self._order.shadow.keeps_new = True
+        self._detours.install()
+        sys.addaudithook(self._audit)
         try:
             runpy.run_path(script, run_name="__main__")
         except BaseException as error:
@@ -52,7 +53,8 @@ class Verifier(rehearsal.Director):
             self._give_up(f"At {self._trace.line} the script trains by calling or looping over a pipe. Use run().")
         if run.ranks.size > 1:
             self._give_up("The script runs on several ranks. Start verify in one process, without a launcher.")
-        self._run, self._files_before = run, set(self._guard.new)
+        self._run, self._order.shadow.keeps_new = run, False
+        self._detours.install()
         own = next((place.piece for place in run.places if isinstance(place.piece, Checkpoint)), None)
         checkpoint = Checkpoint(self._order.run_folder) if own is None else own
         if own is None:
@@ -86,11 +88,12 @@ class Verifier(rehearsal.Director):
             self._trace.warnings.append(str(message).replace(str(self._order.run_folder), "the scratch folder"))
         sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
 
-    def _refuse(self, path: str) -> NoReturn:
-        self._give_up(
-            f"At {_line_of_caller()} the script was about to remove or replace {path}, and was stopped. Give it "
-            "another place for its output. In a piece, leave that out when self.context.dry is true."
-        )
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and args[2] & (os.O_TRUNC | os.O_APPEND) and self._detours.misses(args[0]):
+            self._give_up(
+                f"At {_line_of_caller()} the script was about to change {args[0]}, and was stopped. Give it "
+                "another place for its output. In a piece, leave that out when self.context.dry is true."
+            )
 
     def _fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, SystemExit):
@@ -109,9 +112,7 @@ class Verifier(rehearsal.Director):
 
     def _end(self) -> NoReturn:
         """No exception, which the script could catch, and no exit handlers."""
-        self._trace.new_files = [path for path in self._guard.new if os.path.exists(path)]
-        if (before := self._files_before) is not None:
-            self._trace.files_of_run = [path for path in self._trace.new_files if path not in before]
+        self._trace.shadow = self._order.shadow
         if os.getpid() == self._process or self._trace.obstacle:
             self._order.trace_file.write_bytes(pickle.dumps(self._trace))
         for stream in (sys.stdout, sys.stderr):

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ..base import launch, rehearsal
 from ..base.terminal import message, say
+from ..dry_run.shadow import Shadow
 from .comparing import Comparison, listed
 from .trace import Moment, Order, Trace
 
@@ -34,7 +34,7 @@ class Verdict(Exception):
 def verify(script: str, arguments: list[str], steps: int) -> int:
     """Print the findings, and return the exit status."""
     with tempfile.TemporaryDirectory(prefix="torchsteps-verify-", ignore_cleanup_errors=True) as scratch:
-        trial = _Trial(Order(script, arguments, steps, Path(scratch), time.time()))
+        trial = _Trial(Order(script, arguments, steps, Path(scratch), Shadow(scratch)))
         try:
             verdict = trial.judge()
         except Verdict as early:
@@ -91,7 +91,6 @@ def run_child(environment: dict[str, str], output: Path) -> int:
 class _Trial:
     def __init__(self, order: Order) -> None:
         self._order = order
-        self._new_files: list[str] = []
         self.warnings: list[str] = []
         self.notes: list[str] = []
         if any(word.partition("=")[0] == "--steps" for word in order.arguments):
@@ -105,7 +104,8 @@ class _Trial:
         try:
             return self._compare()
         finally:
-            if files := [path for path in dict.fromkeys(self._new_files) if os.path.exists(path)]:
+            self._order.shadow.clear()
+            if files := list(filter(os.path.isfile, self._order.shadow.kept)):
                 shown = ", ".join(map(os.path.relpath, files[:5])) + f" and {len(files) - 5} more" * (len(files) > 5)
                 self.notes.append(
                     f"The script's own code has made these files before run(), which are still there: {shown}."
@@ -162,6 +162,7 @@ class _Trial:
     def _unbroken(self, title: str) -> Trace:
         trace, output = self._start(title, self._order)
         shutil.rmtree(self._order.run_folder, ignore_errors=True)
+        self._order.shadow.clear()
         if trace.failed and not (trace.has_read_folder and self._order.folder is None):
             cut = ["Its passes were cut short. If it cannot do with that, give more --steps."] * bool(trace.cut)
             raise Verdict(UNKNOWN, "COULD NOT TELL: the script has failed.", cut, output)
@@ -180,9 +181,7 @@ class _Trial:
         trace: Trace = pickle.loads(order.trace_file.read_bytes())
         self.notes += trace.notes
         self.warnings += trace.warnings
-        self._new_files += trace.new_files
-        for path in trace.files_of_run:
-            Path(path).unlink(missing_ok=True)
+        self._order.shadow = trace.shadow or order.shadow
         if trace.obstacle:
             raise Verdict(UNKNOWN, "COULD NOT TELL.", [trace.obstacle], output)
         return trace, output

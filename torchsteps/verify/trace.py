@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from ..dry_run.shadow import Shadow
+
 
 class Sort(enum.IntEnum):
     """What a value is, in the order in which it is suspected of a difference."""
@@ -54,7 +56,7 @@ class Order:
     arguments: list[str]
     steps: int
     scratch: Path
-    began: float  # Files from before this time are the user's.
+    shadow: Shadow  # what the earlier processes of this run have done to files
     folder: Path | None = None  # the one that the script gives its Checkpoint, once that is known
     stop: Key | None = None
     steps_in_pass: dict[tuple[str, int], int] = field(default_factory=dict)  # so far, by stage and pass
@@ -82,8 +84,7 @@ class Trace:
     cut: set[str] = field(default_factory=set)  # the stages whose passes were ended early
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    new_files: list[str] = field(default_factory=list)
-    files_of_run: list[str] = field(default_factory=list)  # those of them that were made after run() had begun
+    shadow: Shadow | None = None  # as this process has left it
     failed: bool = False  # with an error, which is in the output
     obstacle: str | None = None  # why the script cannot be verified
 

@@ -1,0 +1,195 @@
+"""A view of the disk in which changes go to a scratch folder, while the user's files stay as they are."""
+
+import errno
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_NOT_FILES = re.compile("/(dev(?!/shm)|proc|sys)/")
+# Libraries remember what they have put there, and load it from compiled code.
+_CACHES = (".cache", ".triton", "__pycache__", "torchinductor_")
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+_MOST_LINKS = 40
+
+
+@dataclass
+class Shadow:
+    """Says where each path really leads. Paths are absolute, and as :meth:`resolve` gives them.
+
+    A file that is changed or made gets a stand-in in ``scratch``, and one that is removed gets a stand-in that does
+    not exist. New folders are real, with the new files in them, so that other programs find them too.
+
+    Attributes:
+        keeps_new: Whether new files and folders are real and stay, as a data set that is downloaded should.
+        kept: Those.
+        stand_ins: By folder and name.
+        made: The real files and folders that :meth:`clear` removes.
+        exempt: The folders and files that are no user's: caches, and what ``tempfile`` makes.
+    """
+
+    scratch: str
+    keeps_new: bool = False
+    kept: dict[str, None] = field(default_factory=dict)
+    stand_ins: dict[str, dict[str, str]] = field(default_factory=dict)
+    made: set[str] = field(default_factory=set)
+    exempt: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.scratch, self._temporary = os.path.realpath(self.scratch), os.path.realpath(tempfile.gettempdir())
+        self._around_us = {Path.cwd(), *Path.cwd().parents, Path(self._temporary)}  # These are no caches.
+        self.exempt |= {self.scratch, *(os.path.realpath(os.environ[x]) for x in _CACHE_VARIABLES if x in os.environ)}
+
+    def resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
+        """Like ``os.path.realpath``. Without ``follow``, a link at the end stays."""
+        folder, name = os.path.split(path)
+        if folder == path or _NOT_FILES.match(path):
+            return path
+        folder = self.resolve(folder, links=links)
+        path = os.path.normpath(os.path.join(folder, name))
+        if follow and links < _MOST_LINKS and os.path.islink(self.to_read(path)):
+            return self.resolve(os.path.join(folder, os.readlink(self.to_read(path))), links=links + 1)
+        return path
+
+    def to_read(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        return self.stand_ins.get(folder, {}).get(name, path)
+
+    def to_write(self, path: str, keeps_content: bool = True) -> str:
+        """Where to change or make this file."""
+        place, folder = self.to_read(path), os.path.dirname(path)
+        if self.is_ours(path):
+            return path
+        if not os.path.isdir(self.to_read(folder)):
+            raise _error(errno.ENOENT, path)
+        if place != path:
+            return place
+        if not os.path.lexists(path):
+            is_real = folder in self.made or (self.keeps_new and self.to_read(folder) == folder)
+            return self._make(path) if is_real else self._stand_in(path)
+        if not os.path.isfile(path) and not os.path.islink(path):  # a folder, a pipe or a device
+            return path
+        place = self._stand_in(path)
+        shutil.copy2(path, place, follow_symlinks=False) if keeps_content else Path(place).touch()
+        return place
+
+    def to_create(self, path: str, is_private: bool = False) -> str:
+        """Where to make a folder, or a file that must be new. It cannot be in anybody's way, so it is real."""
+        folder = os.path.dirname(path)
+        if os.path.lexists(self.to_read(path)):
+            return self.to_read(path)  # The caller gets its error there.
+        if is_private and folder == self._temporary:
+            self.exempt.add(path)
+        if self._is_exempt(path) or self.to_read(path) != path or self.to_read(folder) != folder:
+            return self.to_write(path)
+        return self._make(path)
+
+    def is_ours(self, path: str) -> bool:
+        """Whether the real thing may be changed."""
+        return path in self.made or path in self.kept or self._is_exempt(path)
+
+    def names_in(self, folder: str) -> list[str]:
+        names = dict.fromkeys(os.listdir(self.to_read(folder)))
+        for name, place in self.stand_ins.get(folder, {}).items():
+            if os.path.lexists(place):
+                names[name] = None
+            else:
+                names.pop(name, None)
+        return list(names)
+
+    def remove(self, path: str) -> None:
+        if self._is_users(path) and os.path.lexists(path) and not _is_folder(path):
+            self._stand_in(path)
+        elif self._is_users(path):
+            raise _error(errno.EISDIR if _is_folder(path) else errno.ENOENT, path)
+        else:
+            os.remove(self.to_read(path))
+            self.made.discard(path)
+
+    def remove_folder(self, path: str) -> None:
+        if self.names_in(path):
+            raise _error(errno.ENOTEMPTY, path)
+        if self._is_users(path):
+            self._stand_in(path)
+        else:
+            os.rmdir(self.to_read(path))
+            self.made.discard(path)
+
+    def move(self, source: str, target: str) -> None:
+        place = self.to_read(source)
+        os.lstat(place)  # It must be there.
+        if source == target or (self._is_exempt(source) and self._is_exempt(target)):
+            os.replace(place, place if source == target else target)
+        elif _is_folder(place):
+            self._move_folder(source, target)
+        elif _is_folder(self.to_read(target)):
+            raise _error(errno.EISDIR, target)
+        else:
+            new = self.to_write(target, keeps_content=False)
+            with suppress(FileNotFoundError):
+                os.remove(new)
+            shutil.move(self.to_write(source), new)  # The scratch folder may be on another disk.
+            self.made.discard(source)
+
+    def link(self, source: str, target: str) -> None:
+        """A copy serves, as a write through a hard link would reach the user's file."""
+        if os.path.lexists(self.to_read(target)):
+            raise _error(errno.EEXIST, target)
+        if self._is_exempt(source) and self._is_exempt(target):
+            os.link(source, target)
+        else:
+            shutil.copy2(self.to_read(source), self.to_write(target))
+
+    def clear(self) -> None:
+        """Forget all changes, and remove what was made. A folder stays if others have put something in."""
+        for path in sorted(self.made, reverse=True):
+            with suppress(OSError):
+                os.rmdir(path) if _is_folder(path) else os.remove(path)
+        self.made.clear()
+        self.stand_ins.clear()
+
+    def _move_folder(self, source: str, target: str) -> None:
+        if target.startswith(source + os.sep):
+            raise _error(errno.EINVAL, target)
+        if os.path.lexists(self.to_read(target)):
+            self.remove_folder(target)
+        os.mkdir(self.to_create(target))
+        for name in self.names_in(source):
+            self.move(os.path.join(source, name), os.path.join(target, name))
+        self.remove_folder(source)
+
+    def _make(self, path: str) -> str:
+        if self.keeps_new:
+            self.kept[path] = None
+        else:
+            self.made.add(path)
+        return path
+
+    def _stand_in(self, path: str) -> str:
+        """It has the file's name, which ``torch.save`` writes into the file."""
+        folder, name = os.path.split(path)
+        os.mkdir(home := os.path.join(self.scratch, uuid.uuid4().hex))
+        self.stand_ins.setdefault(folder, {})[name] = place = os.path.join(home, name)
+        return place
+
+    def _is_users(self, path: str) -> bool:
+        """Whether the real thing is still in view, and must be left alone."""
+        return not self.is_ours(path) and self.to_read(path) == path
+
+    def _is_exempt(self, path: str) -> bool:
+        if _NOT_FILES.match(path) or path.endswith(".lock"):  # A lock works only if all see it.
+            return True
+        places = {Path(path), *Path(path).parents} - self._around_us
+        return any(str(place) in self.exempt or place.name.startswith(_CACHES) for place in places)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _error(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
