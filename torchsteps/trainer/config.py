@@ -3,20 +3,18 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 
 from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive, did_you_mean, warn
-from ..base.keys import File
 from ..changes.keeper import check_also, check_ignore
 from ..core.engine.epochs import check_length
 from ..core.piece.piece import Op
 from ..ops.watch import check_name
 from ..storage import store
-from ..storage.own_files import saved_config
+from . import config_file
 from .logger import as_callbacks
 
 TRACKERS = ("csv", "jsonl", "tensorboard", "mlflow", "wandb")
@@ -104,10 +102,10 @@ class TrainConfig:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
-        """The config of a run, from its folder or its ``config.json``.
+        """The config of a run, from its folder or its ``config.json``; or that in any JSON file of settings.
 
-        Keys that name no setting are the ``facts`` of a ``ts.ConfigHandler``, and are not read. One that looks like a
-        setting which the file lacks gets a warning.
+        Settings that the file lacks have their defaults. A key that names no setting gets a warning, unless it may be
+        one of the ``facts`` that a ``ts.ConfigHandler`` has written.
 
         Args:
             path: That folder or file.
@@ -120,30 +118,30 @@ class TrainConfig:
         True
         """
         place = store.check_folder("TrainConfig.load", path)
-        file = (place.parent, place.name) if place.is_file() else (place, File.CONFIG)
-        if not (saved := saved_config(*file)[1]):
-            raise PipeError(
-                f"{place} holds no config of a Trainer. Give the folder of a run, or its {File.CONFIG}. If that was "
-                "edited, it must still be valid JSON, and have all its keys."
-            )
         names = [item.name for item in fields(cls)]
-        for name in changes.keys() - names:
-            raise PipeError(f"TrainConfig has no setting {name!r}. {did_you_mean(name, names)}")
-        settings = {name: saved[name] for name in names if name in saved}
-        lacking = [name for name in names if name not in saved and name not in changes]
-        for key in (key for key in saved if key not in names):
-            for name in get_close_matches(key.lower(), lacking, n=1, cutoff=0.85):
-                warn(f"The config in {place} has {key!r}, which is no setting and is not read. Did you mean {name!r}?")
+        for name in changes:
+            if name not in names:
+                raise PipeError(f"TrainConfig has no setting {name!r}. {did_you_mean(name, names)}")
+        file, saved = config_file.find(place, names)
+        _warn_of_unread(file, saved, names, changes)
+        settings = {name: _as_given(name, saved[name]) for name in names if name in saved and name not in changes}
         lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
-        lost += ["trackers"] * any(name not in TRACKERS for name in as_list(settings["trackers"] or []))
-        if lost := [name for name in lost if name not in changes]:
+        if not all(str(name).islower() for name in as_list(settings.get("trackers") or [])):  # A writer's class
+            lost.append("trackers")
+        if lost:
             given = ", ".join(f"{name}=..." for name in lost)
             raise PipeError(
                 f"The run in {place} had {' and '.join(lost)}, which a file cannot hold. Give that again, or None: "
                 f"TrainConfig.load(path, {given})."
             )
         length = {"steps": None} if "epochs" in changes else {"epochs": 1} if changes.get("steps") else {}
-        return cls(**{**settings, "checkpoint_also": None, **length, **changes})
+        try:
+            return cls(**{**settings, "checkpoint_also": None, **length, **changes})
+        except PipeError as error:
+            name = str(error).partition(" ")[0]  # A check begins with the name of its setting.
+            if name in changes:
+                raise
+            raise PipeError(f"{config_file.place_of(file, name)}: {error}") from None
 
     def __post_init__(self) -> None:
         for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also"}:  # That holds the user's objects.
@@ -202,3 +200,21 @@ class TrainConfig:
             raise PipeError("restore_best belongs to early stopping. Add patience=n.")
         if twice := [name for name in TRACKERS if list(self.trackers).count(name) > 1]:
             raise PipeError(f"trackers names {twice[0]!r} twice, and both would write to one log. Name it once.")
+
+
+def _warn_of_unread(file: Path, saved: dict[str, Any], names: list[str], changes: Mapping[str, Any]) -> None:
+    may_have_facts = 2 * len(saved.keys() & names) > len(names)  # A run writes all settings.
+    for key in saved:
+        if key in names:
+            continue
+        meant = config_file.nearest(key, names)
+        is_slip = meant is not None and meant not in saved and meant not in changes
+        if is_slip or not may_have_facts:
+            place = config_file.place_of(file, key)
+            warn(f"{place} has {key!r}, which is no setting and is not read. {did_you_mean(meant or key, names)}")
+
+
+def _as_given(name: str, value: Any) -> Any:
+    """JSON has one kind of number, so 1e4 is a count."""
+    is_count = name in (*_COUNTS, *_OPTIONAL_COUNTS) and isinstance(value, float) and value.is_integer()
+    return int(value) if is_count else value
