@@ -115,7 +115,7 @@ def test_collect_warns_of_time_first():
 
 def test_a_table_explains_a_metric_that_it_has_no_column_for(tmp_path):
     pairs = [(torch.tensor([0, 1]), torch.tensor([0, 0]))]
-    stage = over(pairs) | {"f1": MulticlassF1Score(3, average=None), "all": ts.Select(0) | ts.Collect()}
+    stage = over(pairs) | {"f1": MulticlassF1Score(257, average=None), "all": ts.Select(0) | ts.Collect()}
     with pytest.warns(UserWarning, match="no column for 'f1'.*ClasswiseWrapper") as said:
         quiet(stage | ts.Epoch(2) | ts.writers.CSV(tmp_path / "log.csv"))
     assert len(said) == 1

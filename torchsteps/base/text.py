@@ -14,6 +14,8 @@ def format_value(value: Any, name: object = "") -> str:
     value = to_python(value)
     if isinstance(value, float):
         return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e4 else f"{value:.3e}"
+    if isinstance(value, complex):
+        return f"{format_value(value.real)}{'-' if value.imag < 0 else '+'}{format_value(abs(value.imag))}j"
     if isinstance(value, Tensor):
         return f"tensor{tuple(value.shape)}"
     if isinstance(value, (tuple, list)):

@@ -9,14 +9,15 @@ from queue import Empty, SimpleQueue
 from typing import Any, TextIO
 
 from ..base.hardware.transfers import Arrivals, is_remote
-from ..base.tensors import as_scalar, is_scalar, to_python
+from ..base.tensors import as_scalar
 from ..base.terminal import message, printable
 from ..base.text import format_seconds, format_value, format_values
 from ..core.context.active_run import ActiveRun
 from ..core.context.context import running
 from ..core.piece.piece import Op
 from ..core.piece.slot import Kind, kind_of
-from ..core.results.values import Record, unread
+from ..core.results.parts import is_number, whole_of
+from ..core.results.values import Record, to_number, unread
 from .console import Console
 
 _BAR_SECONDS = 0.2
@@ -73,8 +74,10 @@ class _Screen:
 
     def take(self, record: Record) -> None:
         run = self._run
-        values = ((name, as_scalar(value)) for name, value in unread(record).items())
-        scalars = {name: value for name, value in values if is_scalar(value)}
+        values = (
+            (name, as_scalar(value)) for name, value in unread(record).items() if not whole_of(name, unread(record))
+        )
+        scalars = {name: value for name, value in values if is_number(value)}
         nested = [loop.prefix for loop in run.loops if loop.is_nested]
         if record.ends_epoch:
             now = time.monotonic()
@@ -206,7 +209,7 @@ class _Screen:
 
 
 def _on_host(scalars: dict[str, Any]) -> dict[str, Any]:
-    return {name: to_python(value) if is_remote(value) else value for name, value in scalars.items()}
+    return {name: to_number(value) for name, value in scalars.items()}
 
 
 def _short(path: str) -> str:

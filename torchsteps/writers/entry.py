@@ -14,6 +14,7 @@ from torch import Tensor
 from ..base import secrets
 from ..base.errors import PipeError
 from ..base.tensors import as_scalar, describe, is_scalar, to_python
+from ..core.results.parts import complex_parts, is_complex
 
 BINS = 64
 GRID = 64  # the most pictures of a batch that are shown
@@ -36,7 +37,7 @@ class Entry:
         index: How many records came before it in the run.
         epoch: The epoch that it comes from, counted from 0.
         step: The optimizer steps made so far.
-        scalars: The numbers, by name.
+        scalars: The numbers, by name. A complex one is there as ``name/real`` and ``name/imag``.
         texts: The strings, by name. A list of them has one on each line.
 
     >>> entry = ts.writers.Entry({"loss": torch.tensor(0.5), "errors": torch.arange(8.0)}, step=4)
@@ -56,11 +57,13 @@ class Entry:
             if is_scalar(value := as_scalar(value)):
                 number = to_python(value)
                 self.scalars[name] = int(number) if isinstance(number, numbers.Integral) else float(number)
+            elif is_complex(value):
+                self.scalars.update(complex_parts(name, complex(value)))
             elif isinstance(value, str):
                 self.texts[name] = _encodable(secrets.masked_text(name, value))
             elif isinstance(value, (list, tuple)) and value and all(isinstance(item, str) for item in value):
                 self.texts[name] = _encodable(secrets.masked_text(name, "\n".join(value)))
-            elif value is not None:
+            elif value is not None and f"{name}/0" not in values:  # That is the first of its classes.
                 self._others[name] = value
 
     @cached_property

@@ -16,6 +16,7 @@ from ..base import keys
 from ..base.errors import PipeError, warn
 from ..core.context.context import running
 from ..core.piece.slot import slot_of
+from ..core.results.parts import MOST_CLASSES
 from ..core.results.values import join
 from .entry import Entry, not_numbers
 from .writer import Writer, check_path, draws_nothing, unreserved
@@ -199,8 +200,8 @@ class CSV(_File):
             if name not in self._explained and any(f"{name}/".startswith(f"{join(*x.scope.path)}/") for x in places):
                 self._explained = (*self._explained, name)
                 warn(
-                    f"{self!r} has no column for {name!r}, which is several numbers. For one column a class, use "
-                    "torchmetrics' ClasswiseWrapper. report.last has the value as it is."
+                    f"{self!r} has no column for {name!r}, which is a matrix or more than {MOST_CLASSES} numbers. "
+                    "For a column a class, use torchmetrics' ClasswiseWrapper. report.last has the value as it is."
                 )
 
     def _widen(self, names: list[str]) -> None:

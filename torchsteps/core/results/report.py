@@ -22,7 +22,7 @@ class Report(table.Results):
     """What ``run()`` returns. Scalars are Python numbers. It prints as a table, also in Jupyter.
 
     Attributes:
-        history: For each name, all its scalar values in order.
+        history: For each name, all its scalar values in order. The classes of a metric are ``name/0``, ``name/1``, ...
         steps: For each name, the optimizer step at which each of those values came.
         epochs: For each name, the epoch, from 0, in which each of those values came.
         last: For each name, its latest value. Images and collected tensors are only here.
@@ -119,12 +119,12 @@ class Report(table.Results):
     @classmethod
     def _of(cls, state: RunState, **rest: Any) -> "Report":
         kept = state.history
-        history = kept.read("values")
+        history = kept.read_whole("values")
         others = {name: value for name, value in kept.others.items() if value is not None}
         return cls(
             history=history,
-            steps=kept.read("steps"),
-            epochs=kept.read("epochs"),
+            steps=kept.read_whole("steps"),
+            epochs=kept.read_whole("epochs"),
             last={**{name: values[-1] for name, values in history.items()}, **others},
             state_loss_map=LossMap(kept.losses.tensor()),
             seed=state.seed,

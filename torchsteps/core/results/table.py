@@ -8,6 +8,7 @@ from typing import Any
 from ...base.terminal import message, printable
 from ...base.text import format_value
 from ...progress import LoopProgress
+from .parts import whole_of
 
 _HEAD = ("name", "last", "min", "max", "values")
 _WIDEST = 40
@@ -72,8 +73,11 @@ def _title(report: Results) -> str:
 def _rows(report: Results) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for name, last in report.last.items():
+        if whole_of(name, report.last):
+            continue
         values = report.history.get(name, [])
-        ordered = [value for value in values if value == value]  # NaN has no place in an order.
+        # NaN and complex numbers have no place in an order.
+        ordered = [value for value in values if value == value and not isinstance(value, complex)]
         extremes = (_cell(min(ordered)), _cell(max(ordered))) if ordered else ("", "")
         rows.append((printable(str(name)), _cell(last, name), *extremes, str(len(values) or "")))
     return rows
