@@ -12,7 +12,7 @@ from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_co
 from ..changes.keeper import check_also, check_ignore
 from ..core.engine.epochs import check_length
 from ..core.piece.piece import Op
-from ..ops.watch import check_name
+from ..ops.watch import check_mode, check_name
 from ..storage import store
 from . import config_file
 from .logger import as_callbacks
@@ -38,7 +38,7 @@ class TrainConfig:
     Attributes:
         epochs: How many. With None the run continues until something stops it.
         steps: In place of ``epochs``: end after this many optimizer steps, as in ``ts.Epoch``.
-        seed: Seeds Python, NumPy and torch when the run starts. With None one is drawn from torch's generator.
+        seed: Seeds Python, NumPy and torch for the run. With None the run goes by the script's seed, or else draws one.
         folder: Where checkpoints, logs and a copy of this config go. With None nothing is written.
         resume: Whether a run that the folder holds is resumed, as in ``ts.Checkpoint``.
         accumulate: The batches in one update.
@@ -58,10 +58,11 @@ class TrainConfig:
         keep: How many of the latest checkpoints to keep. The default is that of ``ts.Checkpoint``.
         watch: The value that tells the best checkpoint and when to stop early. The default is ``"valid/loss"``,
             or ``"train/loss"`` with no validation.
-        mode: ``"min"`` or ``"max"``: which way is better for it.
+        mode: ``"min"`` or ``"max"``: which way is better for it. By default its metric's ``higher_is_better`` tells.
         patience: Stop once this many of its values in a row have brought no improvement.
         min_delta: By how much a value must beat the best to count as better.
-        restore_best: With ``patience``, whether the run ends on the weights that gave the best value.
+        restore_best: With ``patience``, whether ``fit`` ends on the weights that gave the best value, also after
+            Ctrl-C.
         trackers: Any of ``"csv"``, ``"jsonl"``, ``"tensorboard"``, ``"mlflow"`` and ``"wandb"``, or writers.
         callbacks: As for ``ts.Logger``.
         verbose: Whether to show a bar and a line for each epoch.
@@ -86,7 +87,7 @@ class TrainConfig:
     checkpoint_minutes: float | None = None
     keep: int | None = None
     watch: str | None = None
-    mode: str = "min"
+    mode: str | None = None
     patience: int | None = None
     min_delta: float = 0.0
     restore_best: bool = False
@@ -165,7 +166,7 @@ class TrainConfig:
             raise PipeError(f"seed must be below 2**64, not {self.seed}.")
         check_positive("min_delta", self.min_delta, or_zero=True)
         check_choice("precision", self.precision, tuple(PRECISIONS))
-        check_choice("mode", self.mode, ("min", "max"))
+        check_mode(self.mode)
         for name, choices in _FLAGS.items():
             object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
         if self.watch is not None:
