@@ -104,7 +104,10 @@ def test_pruning_keeps_the_newest_and_the_best_and_touches_nothing_else(tmp_path
     def score(record):
         weights.append(model[0].weight.detach().clone())
         if record.epoch == 3:
-            (next(tmp_path.glob("checkpoint-*-step-6"), tmp_path) / "sample.png").write_text("picture")
+            try:  # It is being pruned about now.
+                (tmp_path / "checkpoint-000001-step-6/sample.png").write_text("picture")
+            except FileNotFoundError:
+                (tmp_path / "sample.png").write_text("picture")
         return {"score": [1, 5, 2, float("nan"), 3][record.epoch]}
 
     (run | ts.Checkpoint(tmp_path, keep=2, best="score", mode="max") | score).run(verbose=False)

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import tempfile
+import threading
 import warnings
 
 import pytest
@@ -15,7 +16,7 @@ from tests.forking import alone, on_ranks
 from tests.long_runs.kit import build, diverging, go, weights
 from tests.resuming import StopAt, network, outcome, unbroken
 from torchsteps.__main__ import main
-from torchsteps.storage import remote
+from torchsteps.storage import client, remote
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
@@ -42,7 +43,7 @@ def server(started, tmp_path):
 
 def there(variables, scratch, function, *arguments):
     os.environ.update(variables)
-    tempfile.tempdir, remote.PAUSES = str(scratch), (0.01,) * 4
+    tempfile.tempdir, client.PAUSES = str(scratch), (0.01,) * 4
     warnings.filterwarnings("error", category=UserWarning)
     return function(*arguments)
 
@@ -101,9 +102,28 @@ def test_a_kill_in_mid_upload_loses_nothing(server):
     server.rule = kill
     variables = {**server.variables, "TELL_PID": str(server.scratch / "pid")}
     assert alone(there, variables, server.scratch, train, "s3://runs/kill") == "exit status -9"
-    assert [name for name in names(server, "kill") if "step-8" in name] == ["checkpoint-000003-step-8/state.pt"]
+    assert [name for name in names(server, "kill") if "step-8/" in name] == ["checkpoint-000003-step-8/state.pt"]
     server.rule = lambda method, path: None
     assert call(server, train, "s3://runs/kill") == (unbroken(build)[0], "s3://runs/kill/checkpoint-000002-step-6")
+    assert not [name for name in names(server, "kill") if "step-8" in name or "partial" in name]
+
+
+def impatient(url):
+    client.ANSWER_SECONDS = 2
+    return train(url)
+
+
+def test_an_upload_that_gets_no_answer_is_made_again(server):
+    def stall(method, path):
+        if method == "PUT" and path.endswith("step-4/state.pt") and not stalled:
+            stalled.append(path)
+            over.wait()
+            return "400 Late"
+
+    stalled, over, server.rule = [], threading.Event(), stall
+    found = call(server, impatient, "s3://runs/stall")
+    over.set()
+    assert stalled and found[0] == unbroken(build)[0]
 
 
 def test_uploads_are_tried_again_and_a_lasting_failure_is_raised(server):
@@ -123,7 +143,7 @@ def test_uploads_are_tried_again_and_a_lasting_failure_is_raised(server):
 
 def taken_over(url):
     def start_another(record):
-        remote.Mirror(remote.Url(url)).take()
+        remote.Mirror(client.Url(url)).take()
 
     go(build()[0] | start_another | ts.Checkpoint(url))
 

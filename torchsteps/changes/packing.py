@@ -60,6 +60,8 @@ def class_name(kind: type) -> str:
 
 
 def can_be_built(kind: type) -> bool:
+    if hasattr(kind, "__del__"):
+        return False
     if issubclass(kind, enum.Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return True
     is_record = dataclasses.is_dataclass(kind) and not any("__call__" in vars(base) for base in kind.__mro__)
@@ -67,9 +69,7 @@ def can_be_built(kind: type) -> bool:
         is_record or search.is_users(kind.__module__) or f"{kind.__module__}.{kind.__name__}".startswith(_RECORDS)
     )
     plain_news = (object.__new__, types.SimpleNamespace.__new__, *(base.__new__ for base in kinds.MUTABLE))
-    return (
-        is_trusted and kind.__new__ in plain_news and not hasattr(kind, "__del__") and not issubclass(kind, nn.Module)
-    )
+    return is_trusted and kind.__new__ in plain_news and not issubclass(kind, nn.Module)
 
 
 class Packer:

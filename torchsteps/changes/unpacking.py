@@ -25,6 +25,7 @@ from ..storage import plain
 from . import kinds, views
 from .packing import CONTAINERS, FACTORIES, can_be_built, kind_name, users_method
 
+_HOLDS_OBJECTS = "A saved array claims to hold Python objects, so the checkpoint is not ours."
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
@@ -82,7 +83,9 @@ class Unpacker:
                 )
             return thing
         if tag == Packed.METHOD:
-            if (method := users_method(self.unpack(first), rest[0])) is None:
+            # Only of a thing that the script has made, never of one that the file has put together.
+            owner = self.unpack(first) if type(first) is list and first[0] == Packed.KNOWN else None
+            if (method := users_method(owner, rest[0])) is None:
                 raise Misfit(f"the method {rest[0]} is not in this script")
             return method
         if tag == Packed.PLAIN:
@@ -102,9 +105,11 @@ class Unpacker:
             generator = self._generator(first, rest[0])
             randomness.set_state(generator, self.unpack(rest[1]))
             return generator
-        kind = self._class(first, enum.Enum if tag == Packed.ENUM else tuple)
-        if tag == Packed.ENUM or kind.__module__ == "torch.return_types":
-            return kind(self.unpack(rest[0]) if tag == Packed.ENUM else list(map(self.unpack, rest[0])))
+        if tag == Packed.ENUM:
+            return _member(self._class(first, enum.Enum), self.unpack(rest[0]))
+        kind = self._class(first, tuple)
+        if kind.__module__ == "torch.return_types":
+            return kind(list(map(self.unpack, rest[0])))
         if len(kind._fields) != len(rest[0]):
             raise Misfit(f"a {kind.__name__} has {len(rest[0])} fields in the checkpoint, and {len(kind._fields)} here")
         return tuple.__new__(kind, map(self.unpack, rest[0]))
@@ -113,11 +118,15 @@ class Unpacker:
         """If the script has made the thing around it in another way, the saved values count."""
         base = self._things(packed[1]) if packed[0] == Packed.KNOWN else self.unpack(packed)
         fits = (is_array(base) or (isinstance(base, Tensor) and is_dense(base))) and views.layout(base) == layout
+        if is_array(copy) and copy.dtype.hasobject:  # Its bytes would be taken for addresses.
+            raise CheckpointError(_HOLDS_OBJECTS)
         return views.inside(base, copy, *where) if fits else copy
 
     def _holder(self, tag: str, rest: list[Any], number: int | None) -> Any:
         name, names, values, contents = rest if tag == Packed.OBJECT else (None, (), (), [tag, *rest])
         kind = CONTAINERS[tag] if name is None else self._class(name, object)
+        if issubclass(kind, (tuple, enum.Enum)):  # Their __new__ is code of their own.
+            raise Misfit(f"it holds a {kind.__name__}, which is no longer a class of plain values")
         thing = kind.__new__(kind)
         if number is not None:
             self._made[number] = thing  # Its parts may lead back to it.
@@ -159,7 +168,7 @@ class Unpacker:
         return nn.Parameter(tensor, trained == 3) if trained > 1 else tensor.requires_grad_(trained == 1)
 
     def _small(self, dtype: str, shape: list[int], start: int, size: int) -> Tensor:
-        if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):
+        if not isinstance(kind := vars(torch).get(dtype), torch.dtype):
             raise Misfit(f"this torch has no dtype {dtype}")
         data: Tensor = self._data
         return data[start : start + size].clone().view(kind).view(shape).detach()
@@ -169,7 +178,7 @@ class Unpacker:
 
         dtype = numpy.dtype(dtype if isinstance(dtype, str) else list(map(tuple, dtype)))
         if dtype.hasobject:
-            raise CheckpointError("A saved array claims to hold Python objects, so the checkpoint is not ours.")
+            raise CheckpointError(_HOLDS_OBJECTS)
         flat = numpy.frombuffer(self._bytes[start : start + size], dtype) if size else numpy.zeros(shape, dtype)
         return flat.reshape(shape, order=order).copy(order)
 
@@ -182,6 +191,16 @@ class Unpacker:
             raise Misfit(f"it holds a random generator of the unknown kind {name}")
         bits = getattr(numpy.random, name)(0)
         return numpy.random.RandomState(bits) if kind == Packed.LEGACY_NUMPY else numpy.random.Generator(bits)
+
+
+def _member(kind: Any, value: Any) -> Any:
+    """Calling the class would hand an unknown value to its own code."""
+    for member in kind.__members__.values():
+        if member.value is value or member.value == value:
+            return member
+    if issubclass(kind, enum.Flag) and type(value) is int:  # It is several members in one.
+        return kind(value)
+    raise Misfit(f"it holds the value {value!r}, and {kind.__name__} has no such member")
 
 
 def _subclasses(root: type) -> list[type]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..base import keys
+from ..base import keys, secrets
 from ..base.errors import PipeError, as_builtin, is_config
 from ..base.keys import Manifest, Setting
 from ..base.modules import is_optimizer, plain_namer
@@ -50,6 +50,7 @@ def describe(inventory: Inventory) -> Traits:
                 f"{label_of(piece)}.resume_settings must return a dict of numbers, strings, booleans, None and lists "
                 f"of those, not {own!r}."
             ) from None
+        traits[name] = secrets.masked_values(traits[name])
     return json.loads(json.dumps({**traits, **settings(inventory)}))  # type: ignore[no-any-return]
 
 
@@ -115,6 +116,7 @@ def differences(
                 Setting.CLASS in old and "absent" in (was, value) and Setting.TENSORS not in key
             )
             excused |= ranks != manifest[Manifest.RANKS] and key in _FOLLOW_RANKS
+            excused |= secrets.masked_values({key: was}) == {key: value}  # An older manifest has it unmasked.
             if value not in (was, latest.get(key, was)) and not excused:
                 found[name, key] = f"{name}: {key} was {was}, and is now {value}"
     return found

@@ -96,7 +96,7 @@ def put(module: nn.Module, saved: dict[str, Any], devices: Devices) -> None:
             continue
         here = next(module.parameters(), live)
         device = devices(device) if devices.are_alike or here is None else here.device
-        empty = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        empty = torch.empty(shape, dtype=vars(torch)[dtype], device=device)
         empty = empty if 0 in strides else empty.new_empty_strided(shape, strides)
         if fits or (live is not None and name in torch_private.buffers(part) and live.device == empty.device):
             live.data = empty

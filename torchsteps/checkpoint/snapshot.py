@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..base import keys
+from ..base import keys, secrets
 from ..base.keys import Manifest, State, Tag
 from ..base.modules import is_optimizer, members, parameters_of, plain_namer
 from ..base.tensors import is_sharded, local
@@ -259,13 +259,13 @@ def _summary(inventory: Inventory) -> dict[str, Any]:
         if slot_of(place.piece).makes is Kind.STAGE and place.scope.loop:
             found = {path: inventory.name_of(member) for path, member in members(place.piece.module)}
             stages[place.scope.loop.stage] = {path: name for path, name in found.items() if name}
-    last = state.history.last()
+    last, reason = state.history.last(), running.run.stops.reason
     return {
         Manifest.RUN_ID: state.run_id,
         Manifest.EPOCH: state.epoch,
         Manifest.STEP: state.step,
         Manifest.METRICS: {name: value if math.isfinite(value) else str(value) for name, value in last.items()},
-        Manifest.STOP_REASON: running.run.stops.reason,
+        Manifest.STOP_REASON: reason and secrets.masked(reason),
         Manifest.FINISHED: running.run.stops.finished,
         Manifest.RANKS: running.run.ranks.size,
         Manifest.STAGES: stages,

@@ -1,6 +1,5 @@
 """Reading saved weights, and putting them into modules."""
 
-import warnings
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from ..base import keys, torch_private
 from ..base.errors import CheckpointError
-from ..base.keys import File, Manifest
+from ..base.keys import Manifest
 from ..base.modules import plain_namer
 from ..base.tensors import is_dense, is_sharded
 from ..core.piece import attached_state
@@ -37,18 +36,15 @@ class Shards:
         wanted = None if only is None else set(map(id, only))
         tensors = {key: tensor for key, tensor in self._empty.items() if wanted is None or id(tensor) in wanted}
         if tensors:
-            from torch.distributed.checkpoint.state_dict_loader import load
+            from ..storage import shards  # It imports torch.distributed.checkpoint, which is slow.
 
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # It remarks on being used by one process.
-                path = self._saved.path / File.SHARDS
-                load(tensors, checkpoint_id=path, process_group=self._group, no_dist=self._group is None)
+            shards.fill(self._saved, tensors, self._group)
 
 
 def read(saved: store.Saved, name: str, rest: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The state of one module. ``rest`` is what the checkpoint's state file holds of all modules."""
     file, same_as, _ = keys.MODULE_ENTRY.unpack(saved.manifest[Manifest.MODULES][name])
-    weights = {**(safetensors.read(saved.path / file) if file else {}), **rest.get(name, {})}
+    weights = {**(safetensors.read(saved.file(file)) if file else {}), **rest.get(name, {})}
     others = {x: weights if x == name else read(saved, x, rest) for x in {other for other, _ in same_as.values()}}
     return weights | {key: others[other][there] for key, (other, there) in same_as.items()}
 

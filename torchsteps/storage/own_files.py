@@ -18,7 +18,8 @@ def own_file(folder: Path, name: str, is_ours: Callable[[dict[str, Any]], bool])
     while True:
         path = folder / name
         with suppress(OSError, ValueError):
-            if not path.is_symlink() and isinstance(found := json.loads(path.read_bytes()), dict) and is_ours(found):
+            found = json.loads(path.read_bytes()) if path.is_file() and not path.is_symlink() else None
+            if isinstance(found, dict) and is_ours(found):
                 return path, found
         name = File.IF_TAKEN.format(name)
         if not os.path.lexists(path) and not (folder / name).exists():

@@ -140,7 +140,10 @@ def decode(value: Any, more: Mapping[str, Callable[[Any], Any]] | None = None) -
     """
     if type(value) is dict:
         if Tag.TYPE in value:
-            return {**_DECODERS, **(more or {})}[value[Tag.TYPE]](decode(value[Tag.VALUE], more))
+            decoder = {**_DECODERS, **(more or {})}.get(value[Tag.TYPE])
+            if decoder is None:
+                raise CheckpointError(f"A saved value has the type {value[Tag.TYPE]!r}, which torchsteps never writes.")
+            return decoder(decode(value[Tag.VALUE], more))
         return {key: decode(item, more) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(decode(item, more) for item in value)

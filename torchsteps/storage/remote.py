@@ -2,6 +2,9 @@
 
 That folder holds the manifests and the small JSON files, so the code for folders on disk can choose and prune in it.
 The other files are fetched when a checkpoint is verified. Nothing up there counts before its manifest is there.
+
+Before a checkpoint is uploaded or deleted, a note is put beside it that lists its files. A later start learns from the
+notes which names are in use, and which files it may clear away. It deletes no others.
 """
 
 import json
@@ -9,40 +12,20 @@ import os
 import re
 import shutil
 import tempfile
-import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from threading import Thread
-from typing import Any, TypeVar
 
-from ..base import background, randomness
-from ..base.errors import CheckpointError, PipeError
+from ..base.errors import CheckpointError
 from ..base.keys import File, Manifest
-from . import secrets
+from .client import Client, Url
+from .manifest import is_file_name
 
-T = TypeVar("T")
-PAUSES = (0.5, 2, 8, 16, 32, 64)  # seconds between the tries of a write; a read has only the first three
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _SMALL = [form.format(name) for name in (File.RUN, File.STARTS, File.CONFIG) for form in ("{}", File.IF_TAKEN)]
+_NOTE = re.compile(rf"{re.escape(File.PARTIAL)}({File.CHECKPOINT_PATTERN})\.[0-9a-f]+")
 _mirrors: "weakref.WeakValueDictionary[Path, Mirror]" = weakref.WeakValueDictionary()
-
-
-@dataclass(frozen=True, repr=False)
-class Url:
-    """It prints without its password."""
-
-    text: str
-
-    def __repr__(self) -> str:
-        return secrets.masked(self.text)
-
-    def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.text}/{name}")
 
 
 def mirror_of(path: Path) -> "Mirror | None":
@@ -55,177 +38,148 @@ def shown(path: Path) -> str:
     return str(path if mirror is None else mirror.url if path == mirror.path else mirror.url / path.name)
 
 
-def file_system(url: Url) -> tuple[Any, str]:
-    with randomness.preserved(devices=False):
-        import fsspec
-
-        try:
-            return fsspec.core.url_to_fs(url.text)  # type: ignore[no-any-return]
-        except ImportError as error:
-            package = _PACKAGES.get(url.text.partition(":")[0])
-            cure = f" Run: pip install {package}" if package else ""
-            raise ImportError(f"{url} needs a package that is missing ({error}).{cure}") from error
-        except ValueError as error:
-            raise PipeError(f"fsspec cannot open {url}: {secrets.masked(str(error))}.") from None
+def taken_over(place: Path | Url) -> CheckpointError:
+    return CheckpointError(f"Another run has been started on {place} since this one, and has taken it over.")
 
 
 class Mirror:
-    """Its folder goes when it does."""
+    """Its folder goes when it does.
+
+    Attributes:
+        unfinished: The names of the checkpoints up there that have no manifest, or are about to be uploaded.
+    """
 
     def __init__(self, url: Url) -> None:
-        self.url, (self._fs, self._root) = url, file_system(url)
-        self._is_async = getattr(self._fs, "async_impl", False)  # as the clients of object stores are
+        self.url, self._client = url, Client(url)
         scratch = Path(tempfile.mkdtemp(prefix="torchsteps-"))
         self.path = scratch / "run"
         self.close = weakref.finalize(self, _remove, scratch, os.getpid())
+        self.unfinished: set[str] = set()
         self._whole: dict[str, list[str]] = {}  # the checkpoints up there, and their files
-        self._unfinished: set[str] = set()
+        self._notes: dict[str, str] = {}  # for each, the name of its checkpoint
         self._small: dict[str, bytes] = {}
-        self._token = uuid.uuid4().hex.encode()
+        self._token = uuid.uuid4().hex
+        self._earlier_token: bytes | None = None  # until this start changes something
         _mirrors[self.path] = self
-
-    def _try(self, what: str, action: Callable[[], T], is_write: bool = False) -> T:
-        """In a thread, as the client draws random numbers. A missing file is no failure of a read."""
-        result: Future[T] = Future()
-
-        def work() -> None:
-            if self._is_async:
-                self._fs.loop.call_soon_threadsafe(background.mark_thread)
-            try:
-                with background.own_random_numbers():
-                    value = self._again_and_again(what, action, is_write)
-                result.set_result(value)
-            except BaseException as error:
-                result.set_exception(error)
-
-        Thread(target=work, name="torchsteps-storage", daemon=True).start()
-        return result.result()
-
-    def _again_and_again(self, what: str, action: Callable[[], T], is_write: bool) -> T:
-        pauses = list(PAUSES if is_write else PAUSES[:3])
-        while True:
-            try:
-                self._fs.invalidate_cache()
-                return action()
-            except Exception as error:
-                if isinstance(error, FileNotFoundError) and not is_write:
-                    raise
-                is_final = isinstance(error, (FileNotFoundError, PermissionError, NotImplementedError))
-                if is_final or "Credentials" in type(error).__name__ or not pauses:
-                    cause = secrets.masked(f"{type(error).__name__}: {error}")
-                    raise CheckpointError(
-                        f"{what} {self.url} has failed ({cause}). Check the URL, the credentials and the network."
-                    ) from None
-            time.sleep(pauses.pop(0))
-
-    def _read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return self._try("Reading", lambda: self._fs.cat_file(f"{self._root}/{name}"))  # type: ignore[no-any-return]
-        return None
 
     def pull(self) -> None:
         """Learn what is up there."""
         try:
-            entries = self._try("Reading", lambda: self._fs.ls(self._root, detail=True))
+            names = self._client.names()
         except FileNotFoundError:
             return
         self.path.mkdir(exist_ok=True)
-        for entry in entries:
-            name = entry["name"].rstrip("/").rpartition("/")[2]
+        for name in names:
             if re.fullmatch(File.CHECKPOINT_PATTERN, name):
-                if (manifest := self._read(f"{name}/{File.MANIFEST}")) is None:
-                    self._unfinished.add(name)
-                else:
-                    (self.path / name).mkdir(exist_ok=True)
-                    (self.path / name / File.MANIFEST).write_bytes(manifest)
-                    self._whole[name] = _files_in(manifest)
-            elif name in (*_SMALL, File.MANIFEST) and (content := self._read(name)) is not None:
-                (self.path / name).write_bytes(self._small.setdefault(name, content))
+                self._pull_checkpoint(name)
+            elif note := _NOTE.fullmatch(name):
+                self._notes[name] = note[1]
+                self.unfinished.add(note[1])
+            elif name in (*_SMALL, File.MANIFEST) and (content := self._client.read(name)) is not None:
+                self._small[name] = content
+                (self.path / name).write_bytes(content)
             elif re.fullmatch(r"[a-z-]+-\d+", name):  # Checkpoints that are set aside need a name that is free.
                 (self.path / name).mkdir(exist_ok=True)
 
-    def fetch(self, checkpoint: Path, names: Iterable[str]) -> None:
+    def _pull_checkpoint(self, name: str) -> None:
+        if (manifest := self._client.read(f"{name}/{File.MANIFEST}")) is None:
+            self.unfinished.add(name)
+        else:
+            (self.path / name).mkdir(exist_ok=True)
+            (self.path / name / File.MANIFEST).write_bytes(manifest)
+            self._whole[name] = _files_in(manifest)
+
+    def fetch(self, checkpoint: Path, sizes: Mapping[str, int]) -> None:
         """A file that is missing up there stays missing here. If the whole checkpoint has gone, it goes here too."""
         there = "" if checkpoint == self.path else f"{checkpoint.name}/"
-        draft = self.path.with_name("arriving")
-        for name in names:
-            if ".." in Path(name).parts or Path(name).is_absolute() or (checkpoint / name).exists():
+        for name, size in sizes.items():
+            if (checkpoint / name).exists():
                 continue
             (checkpoint / name).parent.mkdir(exist_ok=True)
             try:
-                self._try("Reading", lambda name=name: self._fs.get_file(f"{self._root}/{there}{name}", str(draft)))  # type: ignore[misc]
-                draft.replace(checkpoint / name)
+                self._client.download(there + name, checkpoint / name, size)
             except FileNotFoundError:
-                if there and self._read(there + File.MANIFEST) is None:
+                if there and self._client.read(there + File.MANIFEST) is None:
                     shutil.rmtree(checkpoint)
-                    return self.pull()
-        return None
+                    self.pull()
+                    return
 
     def sizes(self, checkpoint: Path) -> dict[str, int]:
-        top = self._root if checkpoint == self.path else f"{self._root}/{checkpoint.name}"
-        found = self._try("Reading", lambda: self._fs.find(top, detail=True))
-        return {name.removeprefix(f"{top}/"): entry["size"] for name, entry in found.items()}
-
-    def _room_for(self, name: str) -> str:
-        target = f"{self._root}/{name}"
-        if not self._is_async:  # On an object store this could make a bucket.
-            self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-        return target
-
-    def _write(self, name: str, content: bytes | Path) -> None:
-        def put() -> None:
-            if isinstance(content, Path):
-                self._fs.put_file(str(content), self._room_for(name))
-            else:
-                self._fs.pipe_file(self._room_for(name), content)
-
-        self._try("Writing to", put, is_write=True)
-
-    def _delete(self, name: str, files: Iterable[str]) -> None:
-        """Files of a checkpoint, its manifest first. One by one, as ``rm`` would take a bracket for a pattern."""
-
-        def remove() -> None:
-            for file in dict.fromkeys((File.MANIFEST, *files)):
-                with suppress(FileNotFoundError):
-                    self._fs.rm_file(f"{self._root}/{name}/{file}")
-            for folder in () if self._is_async else (f"{name}/{File.HISTORY}", f"{name}/{File.SHARDS}", name):
-                with suppress(OSError):
-                    self._fs.rmdir(f"{self._root}/{folder}")
-
-        self._try("Deleting from", remove, is_write=True)
+        return self._client.sizes("" if checkpoint == self.path else checkpoint.name)
 
     def take(self) -> None:
         """There is no lock. The latest start owns the folder, and an earlier one learns that when it next saves."""
-        self._write(File.LOCK, self._token)
+        self._earlier_token = self._client.read(File.LOCK)
+        self._client.write(File.LOCK, self._token.encode())
         self.path.mkdir(exist_ok=True)
         self.pull()
-        while self._unfinished:
-            self._delete(name := self._unfinished.pop(), self.sizes(self.path / name))
 
-    def require_ours(self) -> None:
-        def token() -> Any:
-            with suppress(FileNotFoundError):
-                return self._fs.cat_file(f"{self._root}/{File.LOCK}")
+    def give_back(self) -> None:
+        """A start that has changed nothing, as one that was refused, lets the earlier one go on."""
+        with suppress(CheckpointError):
+            if self._earlier_token is not None and self._is_ours():
+                self._client.write(File.LOCK, self._earlier_token)
 
-        if self._try("Writing to", token, is_write=True) not in (self._token, None):
-            raise CheckpointError(f"Another run has been started on {self.url} since this one, and has taken it over.")
+    def _is_ours(self) -> bool:
+        return self._client.read(File.LOCK, for_a_write=True) in (self._token.encode(), None)
+
+    def _note_of(self, name: str) -> str:
+        return f"{File.PARTIAL}{name}.{self._token}"
+
+    def _write_note(self, name: str, files: Iterable[str]) -> None:
+        self._notes[self._note_of(name)] = name
+        self._client.write(self._note_of(name), json.dumps({Manifest.FILES: list(files)}).encode())
+
+    def _delete_note(self, note: str) -> None:
+        self._client.delete(note)
+        del self._notes[note]
+
+    def begin(self, name: str, files: Iterable[str]) -> None:
+        """Reserve a checkpoint's name. Either we see a later start's token here, or that start sees the note."""
+        self._earlier_token = None
+        self._write_note(name, files)
+        if not self._is_ours():
+            self._delete_note(self._note_of(name))
+            raise taken_over(self.url)
 
     def upload(self, name: str, draft: Path, files: Iterable[str]) -> None:
         for file in files:
-            self._write(f"{name}/{file}", draft / file)
+            self._client.write(f"{name}/{file}", draft / file)
 
     def complete(self, name: str, draft: Path) -> None:
-        self.require_ours()
-        self.upload(name, draft, [File.MANIFEST])
-        self._whole[name] = _files_in((draft / File.MANIFEST).read_bytes())
+        files = _files_in((draft / File.MANIFEST).read_bytes())
+        if self._is_ours():
+            self.upload(name, draft, [File.MANIFEST])
+            # If that took long, a later start may have cleared the other files away.
+            if self._is_ours() or self._client.sizes(name).keys() >= set(files):
+                self._whole[name] = files
+                return
+        self._delete(name, files)
+        raise taken_over(self.url)
+
+    def clear_leftovers(self) -> None:
+        """Of uploads and deletions that were cut short. Call it after a save: an earlier run has then given up."""
+        for note, name in list(self._notes.items()):
+            if name not in self._whole and self._client.read(f"{name}/{File.MANIFEST}") is None:
+                self._delete_files(name, _files_in(self._client.read(note) or b""))
+                self._client.delete(f"{name}/{File.MANIFEST}")  # It may have arrived meanwhile.
+            self._delete_note(note)
 
     def push(self) -> None:
         """Do up there what was done here: to the small files, and to checkpoints that were pruned or set aside."""
-        for name in _SMALL:
-            if (self.path / name).is_file() and (content := (self.path / name).read_bytes()) != self._small.get(name):
-                self._write(name, content)
-                self._small[name] = content
-        for name in sorted(name for name in self._whole if not (self.path / name).exists()):
+        small = {name: (self.path / name).read_bytes() for name in _SMALL if (self.path / name).is_file()}
+        changed = {name: content for name, content in small.items() if content != self._small.get(name)}
+        gone = sorted(name for name in self._whole if not (self.path / name).exists())
+        if not (changed or gone or self._notes):
+            return
+        if not self._is_ours():  # The later start may be resuming from what we would prune.
+            raise taken_over(self.url)
+        if changed or gone:
+            self._earlier_token = None
+        for name, content in changed.items():
+            self._client.write(name, content)
+            self._small[name] = content
+        for name in gone:
             if aside := next(self.path.glob(f"*/{name}"), None):
                 self._move(name, aside.parent.name)
             else:
@@ -233,17 +187,27 @@ class Mirror:
             del self._whole[name]
 
     def _move(self, name: str, into: str) -> None:
-        def copy(file: str) -> None:
-            self._fs.cp_file(f"{self._root}/{name}/{file}", self._room_for(f"{into}/{name}/{file}"))
+        sizes = self._client.sizes(name)
+        for file in sorted(sizes, key=lambda file: file == File.MANIFEST):
+            self._client.copy(f"{name}/{file}", f"{into}/{name}/{file}", sizes[file])
+        self._delete(name, list(sizes))
 
-        for file in sorted(files := self.sizes(self.path / name), key=lambda file: file == File.MANIFEST):
-            self._try("Writing to", lambda file=file: copy(file), is_write=True)  # type: ignore[misc]
-        self._delete(name, files)
+    def _delete(self, name: str, files: list[str]) -> None:
+        self._write_note(name, files)
+        self._delete_files(name, files)
+        self._delete_note(self._note_of(name))
+
+    def _delete_files(self, name: str, files: list[str]) -> None:
+        for file in dict.fromkeys((File.MANIFEST, *files)):
+            self._client.delete(f"{name}/{file}")
+        for folder in (f"{name}/{File.HISTORY}", f"{name}/{File.SHARDS}", name):
+            self._client.delete_if_empty(folder)
 
 
-def _files_in(manifest: bytes) -> list[str]:
+def _files_in(listing: bytes) -> list[str]:
+    """Those that a manifest or a note lists."""
     with suppress(ValueError, KeyError, TypeError):
-        return [name for name in json.loads(manifest)[Manifest.FILES] if ".." not in name.split("/")]
+        return [name for name in json.loads(listing)[Manifest.FILES] if is_file_name(name)]
     return []
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import pickle
 import re
 import warnings
 from collections.abc import Callable
@@ -22,7 +23,8 @@ from ..base.errors import CheckpointError, PipeError, warn
 from ..base.keys import File, Manifest, State, Tag
 from ..base.ranks import Ranks
 from . import devices, journal, plain, remote, safetensors
-from .remote import Url
+from .client import Url
+from .manifest import fault_of
 
 FORMAT = 2  # A checkpoint that holds nothing which format 1 lacks is written as format 1.
 _NAME = re.compile(File.CHECKPOINT_PATTERN)
@@ -90,7 +92,7 @@ def check_folder(name: str, folder: Any) -> Path:
 def is_checkpoint(path: Path) -> bool:
     """Whether this is one checkpoint, whatever its name. A run's folder may hold a manifest of the user's."""
     with suppress(OSError, ValueError, TypeError):
-        found = set(json.loads((path / File.MANIFEST).read_bytes()))
+        found = set(_read_manifest(path))
         if {Manifest.FORMAT, Manifest.FILES, Manifest.SHA256, Manifest.RUN_ID, Manifest.EXPERIMENT} <= found:
             return True
     return bool(serial_of(path)) and ((path / File.STATE).exists() or (path / File.MANIFEST).exists())
@@ -106,10 +108,11 @@ def _size(entry: dict[str, Any]) -> int:
     return int(keys.FILE_ENTRY.unpack(entry)[0])
 
 
-def seal(manifest: dict[str, Any]) -> str:
-    """The checksum of a manifest's own content."""
-    content = {key: value for key, value in manifest.items() if key != Manifest.SHA256}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def _read_manifest(path: Path) -> Any:
+    file = path / File.MANIFEST
+    if not file.is_file():  # Reading a pipe or a device would never end.
+        raise FileNotFoundError(file)
+    return json.loads(file.read_bytes())
 
 
 @dataclass(frozen=True)
@@ -123,8 +126,9 @@ class Saved:
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
+        """Every checkpoint that is read comes through here. Its manifest then names only files inside it."""
         try:
-            manifest = json.loads((path / File.MANIFEST).read_bytes())
+            manifest = _read_manifest(path)
             version = int(manifest[Manifest.FORMAT])
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"its {File.MANIFEST} cannot be read") from error
@@ -133,8 +137,8 @@ class Saved:
                 f"{remote.shown(path)} is in checkpoint format {version}, and this torchsteps reads formats up to "
                 f"{FORMAT}. Upgrade torchsteps to open it."
             )
-        if manifest.get(Manifest.SHA256) != seal(manifest):
-            raise Damaged(f"its {File.MANIFEST} does not match its checksum")
+        if fault := fault_of(manifest):
+            raise Damaged(f"its {File.MANIFEST} {fault}")
         return cls.of(path, manifest)
 
     @classmethod
@@ -146,15 +150,29 @@ class Saved:
         files, faults = sorted(self.manifest[Manifest.FILES].items()), []
         files = [pair for pair in files if with_weights or pair[0].split("/")[0] in (File.STATE, File.HISTORY)]
         if self.mirror is not None:
-            self.mirror.fetch(self.path, (name for name, _ in files))
+            self.mirror.fetch(self.path, {name: _size(entry) for name, entry in files})
         for name, entry in files[ranks.rank :: ranks.size]:
             try:
-                if file_entry(self.path / name, _size(entry) if name == File.JOURNAL else math.inf) != entry:
+                if not (self.path / name).is_file():
+                    faults.append(f"{name} is missing")
+                elif file_entry(self.path / name, _size(entry) if name == File.JOURNAL else math.inf) != entry:
                     faults.append(f"{name} does not match its checksum")
-            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            except FileNotFoundError:  # A live run has pruned it.
                 faults.append(f"{name} is missing")
         if faults := [fault for share in ranks.gather(faults) for fault in share]:
             raise Damaged(", ".join(faults))
+
+    def file(self, name: str) -> Path:
+        """Only what the manifest lists has been checked."""
+        if name not in self.manifest[Manifest.FILES]:
+            raise self.refusal(f"its {File.MANIFEST} does not list {name}")
+        return self.path / name
+
+    def refusal(self, cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.place} is not as torchsteps writes a checkpoint: {cause}. Nothing in it was run. Use another "
+            "checkpoint, or get this one again from its source."
+        )
 
     def read(
         self, name: str = File.STATE, shard: Callable[[Any], Any] = lambda value: None, home: torch.device | None = None
@@ -181,7 +199,14 @@ class Saved:
     def _load(self, name: str, mmap: bool) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Validating sparse tensor")  # The user has no choice in that.
-            return torch.load(self.path / name, map_location="cpu", weights_only=True, mmap=mmap)
+            try:
+                content = torch.load(self.file(name), map_location="cpu", weights_only=True, mmap=mmap)
+            except pickle.UnpicklingError:  # torch's message would advise loading it with no protection.
+                raise self.refusal(f"{name} holds more than plain data") from None
+        run_id = self.manifest[Manifest.RUN_ID]
+        if content.get(State.RUN, {}).get(Manifest.RUN_ID, run_id) != run_id:
+            raise self.refusal(f"{name} belongs to another run")
+        return content
 
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
         """A saved run's state, with the parts of its history that have files of their own."""

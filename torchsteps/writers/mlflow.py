@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..base import keys
+from ..base import keys, secrets
 from ..base.errors import PipeError, as_builtin
 from .entry import Entry
 from .writer import Writer, check_text, need
@@ -65,7 +65,8 @@ class MLflow(Writer):
         self.tracking_uri = check_text("tracking_uri", tracking_uri)
         if not isinstance(tags, Mapping | None):
             raise PipeError(f"tags must be a mapping of names to values, not {tags!r}.")
-        self.tags = {_legal(str(key)): str(value) for key, value in (as_builtin(tags) or {}).items()}
+        masked = secrets.masked_values(as_builtin(tags) or {})
+        self.tags = {_legal(str(key)): str(value) for key, value in masked.items()}
         need("mlflow", "mlflow", "PIL")
 
     def extra_repr(self) -> str:

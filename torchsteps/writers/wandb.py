@@ -3,11 +3,12 @@
 import html
 import os
 import signal
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base import keys
+from ..base import keys, secrets
 from ..base.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
 from ..core.context import signals
 from .entry import Entry
@@ -111,6 +112,11 @@ class WandB(Writer):
             self.folder.mkdir(parents=True, exist_ok=True)
         options: dict[str, Any] = {"project": self.project, "name": self.name, "mode": self.mode, **self.options}
         options |= {"project": None, "entity": None} if _is_trial() else {"id": self.context.run_id}
+        if secrets.masked_arguments(sys.argv) != sys.argv:  # W&B would store the command line as it is.
+            given = options.get("settings") or {}
+            given = given if isinstance(given, dict) else given.model_dump(include=given.model_fields_set)
+            options["settings"] = {**given, "x_disable_meta": True}
+        options |= secrets.masked_values({name: options[name] for name in ("notes", "tags") if name in options})
         self._tracker = wandb.init(
             resume="allow", reinit="create_new", dir=self.folder, config=self.hyperparameters, **options
         )

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,11 +32,6 @@ def sync(path: Path) -> None:
 def partial(path: Path) -> Path:
     """Where a checkpoint lies while it is being written or removed."""
     return path.with_name(File.PARTIAL + path.name)
-
-
-def clear_partials(folder: Path) -> None:
-    for path in folder.glob(f"{File.PARTIAL}checkpoint-*"):
-        shutil.rmtree(path, ignore_errors=True)  # It refuses a link.
 
 
 def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:

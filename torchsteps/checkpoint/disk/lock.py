@@ -5,10 +5,11 @@ import os
 import struct
 import sys
 import threading
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ...base.errors import CheckpointError, warn
+from ...base.errors import CheckpointError
 from ...base.keys import File
 
 _open: set["Lock"] = set()
@@ -18,6 +19,9 @@ class Lock:
     """The system drops it when the process dies, however it dies.
 
     It belongs to our open file, and not to the process, which would lose it whenever a backup closes that file.
+
+    Some file systems have no locks, or keep them for each machine. So the file also names the latest start, and an
+    earlier one gives way, as at a URL.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -26,10 +30,13 @@ class Lock:
         self._closing = threading.Lock()
         for other in [other for other in list(_open) if other._path == self._path and other._held_until]:
             other.release(after=other._held_until, wait=True)
-        self._take()
+        self._open_and_lock()
+        self._earlier_token = self._read()  # until this start saves
+        self._write(uuid.uuid4().hex.encode())
 
-    def _take(self) -> None:
+    def _open_and_lock(self) -> None:
         self._file = self._path.open("ab", buffering=0)
+        self._file.seek(0)
         try:
             _lock(self._file.fileno())
         except OSError as error:
@@ -39,17 +46,38 @@ class Lock:
                     f"Another live run is using {self._folder}. Wait until it ends, stop it, or give this run another "
                     "folder."
                 ) from None
-            if self not in _open:
-                warn(f"The file system of {self._folder} has no locks ({error}). Let only one run use the folder.")
         _open.add(self)
 
+    def _read(self) -> bytes | None:
+        """A network disk shows what others have written only to a file that is opened again."""
+        with suppress(FileNotFoundError), self._path.open("rb", buffering=0) as file:
+            file.seek(1)  # Windows lets nobody else read the first byte, which is locked.
+            return file.read()
+        return None
+
+    def _write(self, token: bytes) -> None:
+        self._token = token
+        try:
+            self._file.truncate(0)
+            is_whole = self._file.write(b"\n" + token) > len(token)
+            os.fsync(self._file.fileno())
+        except OSError:
+            is_whole = False
+        if not is_whole:  # The disk may have room again by the first save.
+            self._token = self._read() or b""
+
+    def is_ours(self) -> bool:
+        return self._read() in (self._token, None)
+
     def renew(self) -> None:
-        """Take the lock again if its file was deleted or replaced."""
+        """Before a save: take the lock again if its file was deleted or replaced."""
+        self._earlier_token = None
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
                 return
         self._file.close()
-        self._take()
+        self._open_and_lock()
+        self._write(self._token)
 
     def release(self, after: threading.Event | None = None, wait: bool = False) -> None:
         """Let go. If a checkpoint is still being written, do so once ``after`` is set."""
@@ -60,6 +88,8 @@ class Lock:
         if after is not None:
             after.wait()
         with self._closing:  # A second close() would return while the first still holds the lock.
+            if not self._file.closed and self._earlier_token is not None and self.is_ours():
+                self._write(self._earlier_token)  # A start that has saved nothing lets the earlier one go on.
             self._file.close()
         _open.discard(self)
 
@@ -71,6 +101,8 @@ def is_held(folder: Path) -> bool | None:
     import fcntl
 
     try:
+        if not (folder / File.LOCK).is_file():
+            return False
         with (folder / File.LOCK).open("rb") as file:
             answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
     except OSError as error:

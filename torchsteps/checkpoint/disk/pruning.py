@@ -1,17 +1,15 @@
 """Removing the checkpoints that are no longer needed, and nothing else."""
 
-import itertools
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.errors import CheckpointError
-from ...base.keys import File, Manifest
+from ...base.keys import Manifest
 from ...core.context.active_run import REACH
 from ...storage import store
-from . import folder
+from . import removing
 
 _SCAN_SHARE = 50  # A folder with n checkpoints is read again at every (n / 50)th prune, so a save does not slow down.
 
@@ -53,13 +51,13 @@ class Pruner:
             failures, surplus = [(self._folder, error)], []
         for kept in surplus:
             try:
-                self._litter.append(_retire(self._folder / kept.name))
+                self._litter.append(removing.retire(self._folder / kept.name))
                 self._ours.remove(kept)
             except OSError as error:
                 failures.append((self._folder / kept.name, error))
         for path in list(self._litter):
             try:
-                _remove(path)
+                removing.remove(path)
                 self._litter.remove(path)
             except OSError as error:
                 failures.append((path, error))
@@ -105,41 +103,3 @@ def _entry(saved: store.Saved) -> _Kept:
     is_best_by = store.best_of(saved) if saved.manifest[Manifest.IS_BEST] else None
     facts = saved.manifest[Manifest.FINITE], Manifest.MILESTONE in saved.manifest, saved.manifest[Manifest.STEP]
     return _Kept(saved.path.name, is_best_by, *facts)
-
-
-def _written_by_us(path: Path) -> tuple[list[Path], bool]:
-    """What we wrote in a checkpoint, each folder after its files, and whether that is all. A link is never ours."""
-    files = {File.MANIFEST, *store.Saved.open(path).manifest[Manifest.FILES]}
-    ours, is_all = [], True
-    for folder_name, folders, names in os.walk(path, topdown=False):
-        for item in (Path(folder_name, name) for name in (*names, *folders)):
-            name = item.relative_to(path).as_posix()
-            is_ours = not item.is_symlink() and (name in files or name in (File.HISTORY, File.SHARDS))
-            ours += [item] if is_ours else []
-            is_all &= is_ours
-    return sorted(ours, key=lambda item: item == path / File.MANIFEST), is_all
-
-
-def _retire(path: Path) -> Path:
-    """Rename it first, so that half a checkpoint is never taken for a damaged one."""
-    if path.is_symlink() or not path.exists():
-        return folder.partial(path)
-    try:
-        if _written_by_us(path)[1]:
-            return path.rename(folder.partial(path))
-    except store.Damaged as fault:
-        raise OSError(str(fault)) from None
-    names = (f"left-in-{path.name}{f'-{number}' if number else ''}" for number in itertools.count())
-    return path.rename(next(aside for name in names if not os.path.lexists(aside := path.with_name(name))))
-
-
-def _remove(path: Path) -> None:
-    if not path.name.startswith(File.PARTIAL):
-        with suppress(store.Damaged):
-            for item in _written_by_us(path)[0]:
-                if not item.is_dir():
-                    item.unlink()
-                elif not any(item.iterdir()):
-                    item.rmdir()
-    elif path.exists():
-        shutil.rmtree(path)

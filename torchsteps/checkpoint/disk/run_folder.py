@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 from ...base import rehearsal
 from ...base.errors import CheckpointError
+from ...base.keys import File
 from ...core.context.context import running
 from ...storage import store
-from ...storage.remote import Mirror, Url
-from . import folder
+from ...storage.client import Url
+from ...storage.remote import Mirror
+from . import folder, removing
 from .lock import Lock
 from .pruning import Pruner
 from .writing import Uploader, Writer
@@ -19,16 +21,22 @@ T = TypeVar("T")
 
 
 class RunFolder:
-    """Rank 0 alone changes it. For a URL, ``path`` is this rank's mirror."""
+    """Rank 0 alone changes it. For a URL, ``path`` is this rank's mirror.
+
+    Attributes:
+        last_serial: The highest that an earlier start has begun to write. It may be alive, so that is not used again.
+    """
 
     def __init__(self, given: Path | Url) -> None:
         self.given = given
         self._lock: Lock | None = None
+        self.last_serial = 0
         self.mirror = Mirror(given) if isinstance(given, Url) and not rehearsal.director.is_rehearsal else None
         self.path = self.mirror.path if self.mirror else rehearsal.director.to_write(Path(str(given)).absolute())
 
     def take(self) -> None:
-        self.on_first_rank(self._take, pushes=False)
+        unfinished = self.on_first_rank(self._take, pushes=False)
+        self.last_serial = max(map(store.serial_of, unfinished), default=0)
         self.refresh()
 
     def refresh(self) -> None:
@@ -36,7 +44,8 @@ class RunFolder:
         if self.mirror is not None and running.run.ranks.rank:
             self.mirror.pull()
 
-    def _take(self) -> None:
+    def _take(self) -> list[str]:
+        """Returns the names of the checkpoints that were begun and not finished."""
         if self.mirror is not None:
             self.mirror.pull()
         if store.is_checkpoint(self.path):
@@ -48,10 +57,13 @@ class RunFolder:
             )
         if self.mirror is not None:
             self.mirror.take()
-            return
+            return list(self.mirror.unfinished)
         self.path.mkdir(parents=True, exist_ok=True)
+        for path in (self.path / File.LOCK, self.path / File.UNANNOUNCED):
+            if path.is_symlink() or path.is_fifo():  # The folder may be someone else's, and we write to these.
+                path.unlink()
         self._lock = Lock(self.path)
-        folder.clear_partials(self.path)
+        return removing.clear_drafts(self.path)
 
     def on_first_rank(self, action: Callable[[], T], pushes: bool = True) -> T:
         """Change the folder on rank 0. All ranks get the result, or the error."""
@@ -84,4 +96,5 @@ class RunFolder:
         if self._lock is not None:
             self._lock.release(after)
         if self.mirror is not None and (after is None or after.is_set()):
+            self.mirror.give_back()
             self.mirror.close()

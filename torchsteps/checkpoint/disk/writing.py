@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from ...base.keys import File, Manifest
 from ...base.ranks import Ranks
 from ...storage import remote, safetensors, store
 from ...storage.journal import Journal
+from ...storage.manifest import seal
 from ...storage.remote import Mirror
 from ..snapshot import Snapshot
 from . import folder
@@ -27,6 +28,7 @@ from .lock import Lock
 from .pruning import Pruner
 
 T = TypeVar("T")
+Together = Callable[[Callable[[], None]], Any]  # does something on all ranks, and raises on all if one fails
 
 
 class Writer:
@@ -101,13 +103,14 @@ class Writer:
             if shards is not None:  # Those are written over the same connections.
                 self.joined.set()
                 concurrent.futures.wait([shards])
-            together(self._keep_folder)
+            together(lambda: self._keep_folder(draft))
             self.joined.set()
             facts = snapshot.losses, snapshot.needs_format_2
             shares = together(lambda: (self._write_files(path, snapshot, shards), _is_finite(snapshot), *facts))
             entries, finite, losses, needs_2 = zip(*shares, strict=True)
             self.losses += [loss for share in losses[1:] for loss in share] if ranks.rank == 0 else []
             files = {name: entry for share in entries for name, entry in share.items()}
+            self._send(path, entries, together)
             content = {**snapshot.manifest, Manifest.FINITE: all(finite), Manifest.FILES: files}
             content = {Manifest.FORMAT: 2 if any(needs_2) else 1, **content}
             # No rank may leave run() before the checkpoint can be read.
@@ -115,22 +118,39 @@ class Writer:
         except BaseException as error:
             self.error = error
             if ranks.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
+                self._discard(draft)
         finally:
             self.joined.set()
             self.done.set()
 
-    def _keep_folder(self) -> None:
+    def _discard(self, draft: Path) -> None:
+        try:
+            self._require_ours()
+        except CheckpointError as error:  # That is the true cause, and the draft may be the later start's.
+            self.error = error
+        except OSError:
+            pass  # The next start removes it.
+        else:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _require_ours(self) -> None:
+        if self._lock is not None and not self._lock.is_ours():
+            raise remote.taken_over(self._folder)
+
+    def _keep_folder(self, draft: Path) -> None:
         if self._lock is not None:
             if not self._folder.exists():
                 self._folder.mkdir(parents=True)
                 self._is_named = False
                 self.warnings.append(f"{self._folder} was removed or renamed during the run, and is made again.")
             self._lock.renew()
+            draft.mkdir(exist_ok=True)  # Either we now see a later start's token, or that start sees the draft.
+            self._require_ours()
 
     def _write_files(self, path: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
         rank, draft, files = self._ranks.rank, folder.partial(path), {}
-        draft.mkdir(exist_ok=True)
+        if rank:
+            draft.mkdir(exist_ok=True)
         written = [File.STATE if rank == 0 else File.RANK.format(rank), *snapshot.weights]
         if shards is not None:
             shards.result()
@@ -162,14 +182,17 @@ class Writer:
         if self._latest is None or name not in self._latest.manifest[Manifest.FILES]:
             return None
         try:
-            os.link(self._latest.path / name, draft / name)
+            os.link((self._latest.path / name).resolve(), draft / name)
         except OSError:
             return None
         return self._latest.manifest[Manifest.FILES][name]
 
+    def _send(self, path: Path, shares: Sequence[dict[str, Any]], together: Together) -> None:
+        """Bring the files of each rank to where the checkpoint will be. On a disk they are there."""
+
     def _complete(self, path: Path, content: dict[str, Any]) -> None:
         draft, manifest = folder.partial(path), json.loads(json.dumps(content))
-        manifest[Manifest.SHA256] = store.seal(manifest)
+        manifest[Manifest.SHA256] = seal(manifest)
         (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
             folder.sync(item)
@@ -182,6 +205,7 @@ class Writer:
         self.warnings += self._pruner.prune(self._latest)
 
     def _publish(self, draft: Path, path: Path) -> None:
+        self._require_ours()
         draft.rename(path)
 
 
@@ -198,18 +222,16 @@ class Uploader(Writer):
         return f"{paths[0].name} is the newest one there." if paths else "What was there before is unchanged."
 
     @override
-    def _keep_folder(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        if self._ranks.rank == 0:
-            self._mirror.require_ours()
+    def _keep_folder(self, draft: Path) -> None:
+        draft.mkdir(parents=True, exist_ok=True)
 
     @override
-    def _write_files(self, path: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
-        files = super()._write_files(path, snapshot, shards)
-        self._mirror.upload(path.name, folder.partial(path), files)
-        if self._ranks.rank:
-            shutil.rmtree(folder.partial(path))
-        return files
+    def _send(self, path: Path, shares: Sequence[dict[str, Any]], together: Together) -> None:
+        rank, names = self._ranks.rank, [name for share in shares for name in share]
+        together(lambda: self._mirror.begin(path.name, names) if rank == 0 else None)
+        together(lambda: self._mirror.upload(path.name, folder.partial(path), shares[rank]))
+        if rank:
+            shutil.rmtree(folder.partial(path), ignore_errors=True)
 
     @override
     def _publish(self, draft: Path, path: Path) -> None:
@@ -225,6 +247,7 @@ class Uploader(Writer):
                 file.unlink()
         try:
             self._mirror.push()
+            self._mirror.clear_leftovers()
         except CheckpointError as error:
             self.warnings.append(f"{path.name} is saved, but Checkpoint could not prune. {error}")
 

@@ -14,7 +14,7 @@ from ...base.keys import File, Manifest
 from ...core.context.context import running
 from ...core.piece.inventory import Inventory
 from ...storage import store
-from ...storage.remote import Url
+from ...storage.client import Url
 from ..disk import folder
 from ..disk.run_folder import RunFolder
 from .edits import Changes
@@ -56,7 +56,7 @@ def _pin(start_from: Path | Url, copy: Path) -> tuple[str, str]:
             for name in (File.MANIFEST, *saved.manifest[Manifest.FILES]):
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    os.link(saved.path / name, copy / name)
+                    os.link((saved.path / name).resolve(), copy / name)
                 except OSError:  # An open file lasts as well, on another disk.
                     unlinked[name] = stack.enter_context((saved.path / name).open("rb"))
             for name, source in unlinked.items():

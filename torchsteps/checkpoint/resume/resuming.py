@@ -44,7 +44,7 @@ class Resumer:
         if names and not self._settings.resume and memory.latest is None:
             place.set_aside(names, "earlier-run")
             names = []
-        memory.serial = max(memory.serial, *map(store.serial_of, names), 0)
+        memory.serial = max(memory.serial, *map(store.serial_of, names), place.last_serial)
         if not names:
             if self._settings.resume and not run.state.has_begun:
                 run.state.run_id = run.ranks.first(folder.unsaved_run(place.path)) or run.state.run_id

@@ -1,0 +1,77 @@
+"""Reading the files of ``torch.distributed.checkpoint`` as data. torch itself would unpickle anything in them."""
+
+import pickle
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from typing_extensions import override
+
+from ..base.keys import File, Manifest
+from .store import Saved
+
+_METADATA = f"{File.SHARDS}/.metadata"
+# BytesStorageMetadata is left out: it marks an item that is a pickle of its own, and we store only tensors.
+_ADMITTED = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    @override
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name in ("Path", "PosixPath", "WindowsPath"):
+            return lambda *parts: None  # where the shards were written, which nothing needs
+        if name not in _ADMITTED.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, which is not among torch's own classes")
+        return super().find_class(module, name)
+
+
+class _Reader(FileSystemReader):
+    def __init__(self, saved: Saved, metadata: Metadata) -> None:
+        super().__init__(saved.path / File.SHARDS)
+        self._metadata = metadata
+
+    @override
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata
+
+
+def fill(saved: Saved, tensors: dict[str, Tensor], group: Any) -> None:
+    """Read the shards of these keys into the tensors. With a process group, all its ranks call this."""
+    path = saved.file(_METADATA)
+    try:
+        with path.open("rb") as file:
+            metadata = _Unpickler(file).load()
+        _check(metadata, saved, tensors)
+    except Exception as error:  # A broken pickle can raise any kind.
+        raise saved.refusal(f"{_METADATA} cannot be used: {error}") from None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It remarks on being used by one process.
+        load(tensors, storage_reader=_Reader(saved, metadata), process_group=group, no_dist=group is None)
+
+
+def _check(metadata: Metadata, saved: Saved, tensors: dict[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        entry = metadata.state_dict_metadata.get(key)
+        if not isinstance(entry, TensorStorageMetadata) or entry.size != tensor.shape:
+            raise ValueError(f"it has no tensor {key!r} of the shape {tuple(tensor.shape)}")
+    for place in metadata.storage_data.values():
+        if f"{File.SHARDS}/{place.relative_path}" not in saved.manifest[Manifest.FILES]:
+            raise ValueError(f"it points to {place.relative_path!r}, which is not among the checkpoint's files")
+        if place.transform_descriptors:
+            raise ValueError("it asks for an extension of torch's")
