@@ -23,6 +23,7 @@ from ...storage import store
 from ...storage.devices import Devices
 from .. import experiment, forms, schedules, weights
 from ..snapshot import parameter_names
+from .other_ranks import hand_over
 
 _TRAINERS_LOSS = re.compile(rf"(^|/)({keys.Piece.TRAIN_STEP}|{keys.Piece.SEARCH_STEP})/criterion:")
 Changes = Collection[tuple[str, str]]  # the things and traits in which the user has chosen to differ
@@ -146,9 +147,10 @@ class Resume:
                 if self._known.strides and not changes:
                     forms.put_own_buffers(piece, state[State.PIECES][name])
                 own = changes if name in changed or reshapes else ()
-                _load_piece(name, piece, state[State.PIECES][name], self._saved.manifest[Manifest.RANKS], own)
+                _load_piece(name, piece, dict(state[State.PIECES][name]), self._saved.manifest[Manifest.RANKS], own)
         for name, module in inventory.metrics.items() if self._same_ranks else ():
             attached_state.load_metric_states(module, state[State.METRICS].get(name, {}))
+        hand_over(inventory, self._saved, state)
         if run.ranks.rank == 0:
             self._warn_of_gaps({*changed, *added})
         run.state.load_state_dict(self._saved.run_state(state[State.RUN]))

@@ -184,6 +184,6 @@ class Resumer:
             warn(
                 f"{saved.place} was written by {ranks} rank{'s' * (ranks > 1)}, and there are now "
                 f"{context.world_size}. Weights, optimizers and the place in the data are kept, but the run is no "
-                "longer exact: an unfinished accumulation window is dropped, and the metrics of this pass cover only "
-                "the rest of it."
+                "longer exact: an unfinished accumulation window is dropped, and accumulators of your own cover only "
+                "the rest of this pass."
             )
