@@ -11,6 +11,7 @@ from ..base.modules import find_members, members, unwrap
 from ..base.tensors import describe
 from ..storage import store
 from . import weights
+from .best import has_part
 
 M = TypeVar("M")
 
@@ -22,8 +23,9 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
         folder: The folder or URL of a run, or of one checkpoint in it.
         module: A module, or a tuple or dict of them laid out as it was for ``Iteration``. Leave out what you do not
             need: a key of the dict, or None in the tuple.
-        best: Take the best checkpoint, and not the newest.
-        stage: The stage whose modules to take, if the stages have different ones. The default is the first that fits.
+        best: Take the weights that gave the best value, and not the newest.
+        stage: The stage whose modules to take, if the stages have different ones. The default is the first that fits,
+            and with ``best`` the one that gave the value.
 
     >>> report = (train | ts.Epoch(2) | ts.Checkpoint("runs/load")).run(verbose=False)
     >>> trained = ts.load("runs/load", torch.nn.Linear(4, 3))
@@ -46,13 +48,15 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
         raise CheckpointError(f"{saved.place} has no stage {stage!r}. {did_you_mean(stage, stages)}")
     shards = weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
     in_state = any(keys.MODULE_ENTRY.unpack(entry)[-1] for entry in saved.manifest[Manifest.MODULES].values())
-    rest = saved.read(shard=shards)[State.MODULES] if in_state else {}
+    has_others = best and has_part(saved, State.BEST_WEIGHTS)
+    content = saved.read(shard=shards) if in_state or has_others else {}
+    rest, measured = content.get(State.MODULES, {}), content[State.BEST_WEIGHTS] if has_others else {}
     faults, other_base = list[str](), list[str]()
-    for layout in [stages[stage]] if stage is not None else stages.values():
+    for layout in [stages[stage]] if stage is not None else _in_order(stages, saved, best):
         fitting = []
         for names in _candidates(targets, layout):
             bases = {path: weights.of_the_base(saved, name, targets[path]) for path, name in names.items()}
-            states = {path: bases[path][0] | weights.read(saved, name, rest) for path, name in names.items()}
+            states = {path: bases[path][0] | _read(saved, name, rest, measured) for path, name in names.items()}
             found = [
                 f"{names[path]}: {m}" for path, state in states.items() for m in weights.misfits(targets[path], state)
             ]
@@ -77,6 +81,18 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
         faults = [f"it has {_parts(targets)}, and {layouts}"]
     lines = "".join(f"\n  - {fault}" for fault in faults[:12]) + "\n  - and more" * (len(faults) > 12)
     raise CheckpointError(f"The weights in {saved.place} do not fit this module. Build it as it was trained:{lines}")
+
+
+def _in_order(stages: dict[str, dict[str, str]], saved: store.Saved, best: bool) -> list[dict[str, str]]:
+    """For the best weights, the stage that gave the value comes first. It may have an average of the trained module."""
+    watched = store.best_of(saved) if best else None
+    own = [stage for stage in stages if watched and f"{watched[0]}/".startswith(f"{stage}/")]
+    return [stages[stage] for stage in dict.fromkeys([*sorted(own, key=len, reverse=True), *stages])]
+
+
+def _read(saved: store.Saved, name: str, rest: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
+    """A module's state, with what it held when the best value was measured."""
+    return {key: measured.get(f"{name}:{key}", value) for key, value in weights.read(saved, name, rest).items()}
 
 
 def _candidates(targets: dict[str, nn.Module], layout: dict[str, str]) -> list[dict[str, str]]:

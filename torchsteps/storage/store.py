@@ -241,7 +241,10 @@ def choose(
                 return choose(folder, ranks, best, with_weights)
             damaged[path] = str(fault)
             continue
-        if saved.manifest[Manifest.FINITE]:
+        # The update that followed the best value may have ruined only the weights to resume with.
+        if saved.manifest[Manifest.FINITE] or (
+            best and State.BEST_WEIGHTS in saved.manifest.get(Manifest.OTHER_WEIGHTS, ())
+        ):
             chosen = saved
             break
         not_finite = not_finite or saved
