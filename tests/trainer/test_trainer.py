@@ -80,21 +80,14 @@ def test_fit_its_pipeline_and_the_plain_loop_agree_bit_for_bit(descent):
 
 
 @pytest.mark.parametrize("descent", [D.Adam(), D.GradientFree("SPSA"), D.GradientFree("OnePlusOne")], ids=repr)
-def test_a_drawn_seed_repeats_the_run(descent):
+def test_a_seed_repeats_the_run(descent):
     first, second, third = (fresh() for _ in range(3))
-    torch.manual_seed(3)
-    report = trainer(descent).train(first, criterion, dataset(), 8)
-    other = trainer(descent).train(second, criterion, dataset(), 8)
+    report = trainer(descent, seed=3).train(first, criterion, dataset(), 8)
+    other = trainer(descent, seed=4).train(second, criterion, dataset(), 8)
+    torch.manual_seed(9)
     again = trainer(descent, seed=report.seed).train(third, criterion, dataset(), 8)
     assert_same(weights(third), weights(first))
     assert again.state_loss_map == report.state_loss_map != other.state_loss_map
-    torch.manual_seed(3)
-    assert trainer(descent).train(fresh_keeping_rng(), criterion, dataset(), 8).seed == report.seed != other.seed
-
-
-def fresh_keeping_rng():
-    with torch.random.fork_rng():
-        return classifier()
 
 
 def test_a_pipeline_that_goes_on_is_not_seeded_again():

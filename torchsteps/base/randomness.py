@@ -23,7 +23,7 @@ class _Home(threading.local):
 
 home = _Home()
 _last_seed: int | None = None
-_own_seed: int | None = None
+_first_seed = torch.initial_seed()
 
 
 def seed(n: int) -> None:
@@ -35,10 +35,10 @@ def seed(n: int) -> None:
     >>> torch.equal(torch.rand(1), first)
     True
     """
-    global _last_seed, _own_seed
+    global _last_seed
     if check_count("The seed", n, least=0) >= 2**64:
         raise PipeError(f"The seed must be below 2**64, not {n}.")
-    _last_seed, _own_seed = int(n), None
+    _last_seed = int(n)
     seed_host(_last_seed)
     torch.manual_seed(_last_seed)
 
@@ -48,17 +48,22 @@ def last_seed() -> int | None:
     return _last_seed if _last_seed == torch.initial_seed() else None
 
 
-def seed_for_user(n: int) -> None:
-    """Seed with a number that :func:`chosen_seed` does not give."""
-    global _own_seed
-    seed(n)
-    _own_seed = n
+def seed_for_a_while(n: int) -> None:
+    """Seed what :func:`preserved` can put back. An idle accelerator would keep the seed for when it starts."""
+    seed_host(n)
+    if hardware.started():
+        torch.manual_seed(n)
 
 
 def chosen_seed() -> int | None:
     """The seed that the script has given torch, in whichever way. One that torch draws itself is far above 2**32."""
     current = torch.initial_seed()
-    return current if (current == _last_seed or current < 2**32) and current != _own_seed else None
+    return current if current == _last_seed or current < 2**32 else None
+
+
+def is_seeded() -> bool:
+    """Whether the script has given torch a seed, of any size."""
+    return chosen_seed() is not None or torch.initial_seed() != _first_seed
 
 
 def seed_host(n: int) -> None:
@@ -116,7 +121,7 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor):
         return torch.equal(a, b)
     if isinstance(a, dict):
-        return all(same(item, b[key]) for key, item in a.items())
+        return all(key in b and same(item, b[key]) for key, item in a.items())
     if isinstance(a, list):
         return len(a) == len(b) and all(map(same, a, b))
     return bool(a.tobytes() == b.tobytes() if hasattr(a, "tobytes") else a == b)

@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 import numbers
 import os
+import secrets
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from typing_extensions import override
 
@@ -50,8 +51,9 @@ _finished: dict[Path, _Run] = {}  # the runs that this process has finished, by 
 class ConfigHandler(Op):
     """Turns a config into the ops that follow ``Epoch``, and is the first of them.
 
-    Building it writes nothing. When a new run starts it seeds the generators. Once the folder has accepted the
-    run, it saves ``config.json`` there, with the seed that the run has.
+    Building it writes nothing. When a new run starts it seeds the generators, unless the config has no seed and the
+    script has seeded them. Generators that it seeds are put back afterwards. Once the folder has accepted the run,
+    it saves ``config.json`` there, with the seed that the run has.
 
     Args:
         config: The settings.
@@ -69,6 +71,8 @@ class ConfigHandler(Op):
 
     placement = "copied"
     needs_records = True
+    run_only = ("_borrowed",)
+    _borrowed: ExitStack
 
     def __init__(self, config: TrainConfig, model: nn.Module | None = None, facts: Mapping[str, Any] | None = None):
         super().__init__()
@@ -118,16 +122,27 @@ class ConfigHandler(Op):
         """Seed a run that has not begun. A checkpoint then replaces both the seed and the generators' states."""
         context, seed = self.context, self.config.seed
         if self.folder is not None and seed is not None and self.config.resume is True and not context.dry:
-            if (saved := running.run.ranks.first(_saved_seed(self.folder))) not in (None, seed):
+            if (saved := running.run.ranks.first(_saved_seed(self.folder, seed))) != seed:
                 raise CheckpointError(
-                    f"{self.folder} holds another experiment: its seed was {saved}, and is now {seed}. Use another "
-                    "folder, or start anew with resume=False."
+                    f"{self.folder} holds another experiment: its config's seed was {saved}, and is now {seed}. Use "
+                    "another folder, or start anew with resume=False."
                 )
-        if not running.run.state.has_begun and not running.run.state.interrupted and not running.run.dry:
-            if seed is None:
-                seed = running.run.ranks.first(int(torch.randint(2**31, (), device="cpu")))
-            randomness.seed_for_user(int(seed))
-            running.run.state.seed = int(seed)
+        self._borrowed = ExitStack()
+        if not running.run.dry:
+            self._seed()
+
+    def _seed(self) -> None:
+        state, seed = running.run.state, self.config.seed
+        if seed is None:
+            seed = running.run.ranks.first(None if randomness.is_seeded() else secrets.randbelow(2**31))
+        if seed is not None:
+            self._borrowed.enter_context(randomness.preserved())
+            self._borrowed.callback(_share_what_is_put_back, randomness.capture(devices=False))
+            state.interrupted |= state.has_begun  # More epochs go on with the run's own generators.
+        if not (state.has_begun or state.interrupted):
+            state.seed = None if seed is None else int(seed)  # The script's own would not repeat the run from here.
+            if state.seed is not None:
+                randomness.seed_for_a_while(state.seed)
 
     @override
     def before_batches(self) -> None:
@@ -139,8 +154,9 @@ class ConfigHandler(Op):
             folders.write_json(saved_config(self.folder)[0], content, indent=2)
 
     def teardown(self) -> None:
-        """Remember that the folder holds this model's finished run."""
+        """Put the generators back, and remember that the folder holds this model's finished run."""
         context, model = self.context, self._held.model
+        self._borrowed.close()
         self._tell_seed()  # A run that resumes as finished has no before_batches, but may still complete its logs.
         if self.folder and self.config.folder and model is not None and context.finished and not context.dry:
             _finished[_absolute(self.folder)] = _Run(
@@ -184,14 +200,19 @@ class ConfigHandler(Op):
         return f"seed={self.config.seed}" + (f", folder={str(self.folder)!r}" if self.folder else "")
 
 
+def _share_what_is_put_back(found: randomness.RandomState) -> None:
+    """A run on several ranks ends by giving each the shared generators."""
+    if running.run.ranks.size > 1:
+        running.run.ranks.shared_random = found
+
+
 def _absolute(folder: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(Path(folder).expanduser()))
 
 
-def _saved_seed(folder: Path) -> int | None:
-    """The seed of the run that would be resumed from this folder."""
-    seed = saved_config(folder)[1].get(keys.CONFIG_SEED) if store.checkpoints(folder) else None
-    return seed if isinstance(seed, int) else None
+def _saved_seed(folder: Path, default: int) -> Any:
+    """The seed of the run that would be resumed from this folder. It is None if that went by the script's."""
+    return saved_config(folder)[1].get(keys.CONFIG_SEED, default) if store.checkpoints(folder) else default
 
 
 def _plain(value: Any) -> Any:

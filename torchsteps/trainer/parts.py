@@ -21,6 +21,7 @@ from ..ops.select import Select
 from ..ops.totals import Mean, mean_loss
 from ..pipes.pipeline import pipe
 from ..steps import Step
+from .samples import are_samples
 
 BATCH_SIZE = 64
 
@@ -81,7 +82,7 @@ def check_model(model: Any, *loss_fn: Any) -> None:
         raise PipeError(f"loss_fn must be a function (outputs, targets), not {describe(*loss_fn)}. {order}")
 
 
-def batches_of(data: Any, batch_size: int | None, shuffle: bool) -> Any:
+def batches_of(data: Any, model: nn.Module, batch_size: int | None, shuffle: bool) -> Any:
     """A loader for a dataset or for tensors. Anything else yields batches already."""
     size = BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
     if data is None:
@@ -96,7 +97,9 @@ def batches_of(data: Any, batch_size: int | None, shuffle: bool) -> Any:
         return Batches(*data, batch_size=size, shuffle=shuffle)
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)
-    if inspection.is_map_style(data) or (isinstance(data, list) and batch_size is not None):
+    holds_samples = isinstance(data, list) and batch_size is not None
+    holds_samples |= isinstance(data, (list, tuple)) and are_samples(data, model)
+    if holds_samples or inspection.is_map_style(data):
         if not len(data):
             raise PipeError(f"The dataset ({type(data).__name__}) is empty. Check how it was made.")
         return DataLoader(data, size, shuffle=shuffle)

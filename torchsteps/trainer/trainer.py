@@ -10,10 +10,12 @@ from torch import nn
 from ..base import launch
 from ..base.errors import PipeError, warn
 from ..base.tensors import describe
+from ..core.engine.runner import Runner
 from ..core.piece.piece import Piece
 from ..core.results.report import Report
 from ..core.results.values import Record
 from ..descent import Adam, Descent
+from ..display.bar import Display
 from ..drivers.autocast import Autocast
 from ..drivers.capture.capture import Capture
 from ..drivers.epoch import Epoch
@@ -23,11 +25,12 @@ from ..drivers.optimize.optimize import Optimize
 from ..drivers.search.base import Searcher
 from ..drivers.search.search import Search
 from ..ops.collect import Collect
+from ..ops.early_stop import EarlyStop
 from ..ops.select import Select
 from ..ops.totals import mean_loss
 from ..pipes.pipeline import Pipeline, pipe
 from ..progress import LoopProgress
-from . import losses, parts
+from . import generators, losses, parts
 from .config import PRECISIONS, TrainConfig
 from .handler import ConfigHandler
 from .monitor import Monitor
@@ -39,10 +42,10 @@ class Trainer:
     """Builds and runs the pipe for a model, a loss and data. It has no loop of its own.
 
     Data is a dataset, a tuple of tensors, or anything that yields batches. The first two are cut into batches of
-    ``batch_size``, 64 by default, and shuffled for training. A list holds batches, or samples if there is a
-    ``batch_size``. Each metric is a torchmetrics metric, a function ``(outputs, targets)`` whose mean is taken,
-    or ops for the whole output of :meth:`step`. ``weight`` says how much a batch counts, as in ``ts.Iteration``.
-    The loss function's own parameters are trained with the model's.
+    ``batch_size``, 64 by default, and shuffled for training. A list holds samples if their shapes show that, or if
+    there is a ``batch_size``; otherwise batches. Each metric is a torchmetrics metric, a function
+    ``(outputs, targets)`` whose mean is taken, or ops for the whole output of :meth:`step`. ``weight`` says how much a
+    batch counts, as in ``ts.Iteration``. The loss function's own parameters are trained with the model's.
 
     Args:
         descent: How to update the weights. The default is ``ts.descent.Adam()``.
@@ -53,6 +56,7 @@ class Trainer:
     Attributes:
         progress: The counts of the latest ``"train"``, ``"valid"``, ``"test"`` and ``"predict"`` stage.
         folder: The folder of the latest pipeline, or None.
+        report: The report of the latest :meth:`fit`, also if Ctrl-C has ended it, or None.
 
     >>> trainer = ts.Trainer(ts.descent.SGD(lr=0.1), config=ts.TrainConfig(epochs=3, verbose=False))
     >>> report = trainer.train(model, criterion, dataset, batch_size=8)
@@ -76,6 +80,7 @@ class Trainer:
         self.config = TrainConfig() if config is None else config
         self.progress: dict[str, LoopProgress] = {}
         self.folder: Path | None = None
+        self.report: Report | None = None
 
     def step(self, model: nn.Module, loss_fn: Any, batch: Any) -> Any:
         """The loss, outputs and targets of one batch, which is on the device. Override it for other batches."""
@@ -98,7 +103,8 @@ class Trainer:
 
     def train(self, model: nn.Module, loss_fn: Any, dataset: Any, batch_size: int = 64) -> Report:
         """Train on a dataset, with no validation."""
-        return self.fit(model, loss_fn, parts.batches_of(dataset, batch_size, shuffle=True))
+        self._check_arguments(model, loss_fn)
+        return self.fit(model, loss_fn, parts.batches_of(dataset, model, batch_size, shuffle=True))
 
     def fit(
         self,
@@ -111,8 +117,26 @@ class Trainer:
         batch_size: int | None = None,
         weight: Weight = None,
     ) -> Report:
-        """Run :meth:`pipeline`."""
-        return self._run(self.pipeline(model, loss_fn, train, valid, metrics, batch_size=batch_size, weight=weight))
+        """Run :meth:`pipeline`. After Ctrl-C, ``restore_best`` still holds, and ``self.report`` has the report."""
+        self.report = None
+        pipeline = self.pipeline(model, loss_fn, train, valid, metrics, batch_size=batch_size, weight=weight)
+        runner = Runner(pipeline, observer=Display() if self.config.verbose else None)
+        with generators.borrowed_for_training(model):
+            try:
+                runner.execute()
+            except (KeyboardInterrupt, SystemExit) as stop:
+                self._end_fit(pipeline, runner.context.report())
+                stop.add_note("torchsteps: trainer.report has the run so far.")
+                raise
+            return self._end_fit(pipeline, runner.context.report())
+
+    def _end_fit(self, pipeline: Pipeline, report: Report) -> Report:
+        """A stopped pipe keeps its last weights, to go on from. Nobody can go on with this one."""
+        self.report = report
+        self.progress.update(report.progress)
+        if EarlyStop in pipeline:
+            pipeline[EarlyStop].put_best(pipeline)
+        return report
 
     def validate(
         self,
@@ -125,7 +149,7 @@ class Trainer:
         weight: Weight = None,
     ) -> Report:
         """Make one pass without training. The names in the report start with ``valid/``."""
-        return self._run(pipe({"valid": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
+        return self._evaluate(pipe({"valid": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
 
     def test(
         self,
@@ -138,7 +162,7 @@ class Trainer:
         weight: Weight = None,
     ) -> Report:
         """Make one pass without training. The names in the report start with ``test/``."""
-        return self._run(pipe({"test": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
+        return self._evaluate(pipe({"test": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
 
     def predict(self, model: nn.Module, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for all the data, joined in its order, on the CPU."""
@@ -148,7 +172,8 @@ class Trainer:
             self._capture(self._cast(step)) | self._iteration(model, data, batch_size, shuffle=False) | Collect("cpu")
         )
         self.progress["predict"] = stage[Iteration].progress
-        return stage()
+        with generators.borrowed_for_evaluation(stage[Iteration].data):
+            return stage()
 
     def pipeline(
         self,
@@ -213,7 +238,7 @@ class Trainer:
     def _iteration(
         self, model: nn.Module, data: Any, batch_size: int | None, shuffle: bool, weight: Any = None
     ) -> Iteration:
-        batches = parts.batches_of(data, batch_size, shuffle)
+        batches = parts.batches_of(data, model, batch_size, shuffle)
         return Iteration(model, batches, weight=weight, reread=self.config.reread, set_epoch=self.config.set_epoch)
 
     def _has_own_step(self) -> bool:
@@ -244,8 +269,9 @@ class Trainer:
             warn(f"Gradient-free training has no use for {' and '.join(unused)}, and goes on without.")
         return Search(optimizer)
 
-    def _run(self, pipeline: Pipeline) -> Report:
-        report = pipeline.run(verbose=self.config.verbose)
+    def _evaluate(self, pipeline: Pipeline) -> Report:
+        with generators.borrowed_for_evaluation(pipeline[Iteration].data):
+            report = pipeline.run(verbose=self.config.verbose)
         self.progress.update(report.progress)
         return report
 
