@@ -1,6 +1,7 @@
 """A user's script: ``script.py job folder [step at which it is killed]``. Each rank saves what it ends with."""
 
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -29,7 +30,10 @@ def train(name, loss_fn, batch_size, **settings):
     model = nn.Linear(4, 3).double()
     descent = DESCENTS[name]() if name in DESCENTS else ts.descent.GradientFree(name)
     trainer = ts.Trainer(descent, "cpu", config=ts.TrainConfig(verbose=False, **settings))
+    found = torch.get_rng_state(), random.getstate()
     report = trainer.train(model, loss_fn, iris(), batch_size)
+    trainer.test(model, loss_fn, iris())
+    assert torch.equal(torch.get_rng_state(), found[0]) and random.getstate() == found[1]
     return {"weights": model.state_dict(), "losses": list(report.state_loss_map.values()), "seed": report.seed}
 
 
