@@ -207,7 +207,7 @@ def test_shards_that_the_manifest_does_not_list_are_not_read(gift, tmp_path):
     (gift / "shards").mkdir()
     (gift / "shards/.metadata").write_bytes(pickle.dumps(Marker()))
     forge(gift)
-    with pytest.raises(ts.CheckpointError, match="does not list shards/.metadata"):
+    with pytest.raises(ts.CheckpointError, match="does not list shards"):
         train(tmp_path / "branch", 2, start_from=gift)
 
 

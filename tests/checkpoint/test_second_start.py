@@ -1,4 +1,4 @@
-"""At whatever moment of a save a second start comes, each checkpoint stays whole, and the run ends as an unbroken one."""
+"""At whatever moment of a save a second start comes, each checkpoint stays whole, and the result is the same."""
 
 import errno
 import itertools

@@ -93,5 +93,5 @@ def test_a_copy_that_has_only_begun_does_not_count(connect):
 
 
 def test_a_query_does_not_become_part_of_a_name():
-    with pytest.raises(ts.CheckpointError, match="query .* Leave it out"):
+    with pytest.raises(ts.CheckpointError, match=r"query .* Leave it out"):
         ts.Report.load("memory://run?x=1")
