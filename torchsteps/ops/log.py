@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.errors import PipeError, check_choice, check_count
+from ..base.terminal import printable
 from ..base.text import format_value, format_values
 from ..core.piece.piece import Op
 from ..core.piece.slot import role
@@ -44,5 +45,5 @@ class Log(Op):
         if context.rank == 0 and not context.dry and self.logger.isEnabledFor(self.level):
             value = by_key(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
             text = format_values(value) if isinstance(value, Mapping) else format_value(value)
-            stage = f"{context.stage}, " if context.stage else ""
+            stage = f"{printable(context.stage)}, " if context.stage else ""
             self.logger.log(self.level, "%sepoch %d, step %d: %s", stage, context.epoch + 1, context.step, text)

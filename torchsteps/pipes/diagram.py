@@ -7,6 +7,7 @@ all else is a translucent tint, so one picture suits light and dark themes.
 from html import escape
 from typing import Any
 
+from ..base import terminal
 from ..core.piece import tree
 from ..core.piece.piece import Piece
 from ..core.piece.slot import Kind, kind_of, label_of, slot_of
@@ -19,7 +20,8 @@ _ROW = "display:flex;flex-wrap:wrap;align-items:center;gap:6px;min-width:0"
 
 def diagram(piece: Piece) -> str:
     style = "font:13px/1.35 system-ui,sans-serif;display:flex;overflow-x:auto;padding:4px 0"
-    return f'<div class="torchsteps-pipe" style="{style}">{_draw(piece)}</div>'
+    # Two of the classes keep MathJax from reading a name with dollar signs as a formula.
+    return f'<div class="torchsteps-pipe tex2jax_ignore mathjax_ignore" style="{style}">{_draw(piece)}</div>'
 
 
 def _box(style: str, *content: str) -> str:
@@ -68,7 +70,7 @@ def _frame(name: str, detail: str, row: list[str], border: str) -> str:
 
 
 def _chip(piece: Piece) -> str:
-    name, text = label_of(piece), repr(piece)
+    name, text = label_of(piece), terminal.message(repr(piece))
     detail = text[len(name) + 1 : -1] if text.startswith(f"{name}(") else ""
     tint = _ACCUMULATOR if slot_of(piece).accumulates else _TINTS.get(kind_of(piece), _OP)
     style = f"border:1px solid rgba({tint},.7);background:rgba({tint},.15);border-radius:6px;padding:3px 8px"

@@ -3,6 +3,7 @@
 import textwrap
 from typing import Any
 
+from ..base import terminal
 from ..core.piece import tree
 from ..core.piece.slot import declared, label_of, slot_of
 
@@ -17,7 +18,9 @@ def layout(piece: Any, room: int = _WIDTH) -> str:
     if is_row(piece):
         parts = [layout(part, room - 2) for part in tree.parts(piece)]
         return _fitted(" | ".join(parts), room) or "\n| ".join(parts)
-    return _call(label_of(piece), piece.printed_arguments(), room) if slot_of(piece).arranges else repr(piece)
+    if slot_of(piece).arranges:
+        return _call(label_of(piece), piece.printed_arguments(), room)
+    return terminal.message(repr(piece))
 
 
 def is_row(piece: Any) -> bool:
