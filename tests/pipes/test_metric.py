@@ -95,3 +95,9 @@ def test_joining_makes_no_large_matrix_in_deterministic_mode():
     finally:
         torch.use_deterministic_algorithms(False)
     assert sum(sizes) == 30 * 64 and max(sizes) <= 3 * 64
+
+
+def test_a_tracker_gives_the_value_of_each_pass():
+    pairs = [(torch.tensor([0, 1, 1]), torch.tensor([0, 0, 0])), (torch.tensor([1]), torch.tensor([1]))]
+    tracker = torchmetrics.MetricTracker(c.MulticlassAccuracy(2, average="micro"), maximize=True)
+    assert quiet(over(pairs) | {"accuracy": tracker} | ts.Epoch(2)).history == {"accuracy": [0.5, 0.5]}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..base import keys
-from ..base.errors import PipeError, warn
+from ..base.errors import PipeError
 from ..base.modules import is_metric
 from ..core.context.place import Scope
 from ..core.engine.chains import Wire
@@ -52,10 +52,7 @@ def adapt(part: Any) -> Piece:
         name = part.__name__
         raise PipeError(f"{name} is a class, and a pipe needs an instance of it. Write {name}(...) in place of {name}.")
     if is_metric(part, ("MetricTracker",)):
-        warn(
-            "A MetricTracker is no Metric, so the pipe calls it as a function: it reports each batch's value, and "
-            "nothing calls increment(). Give the pipe the metric itself: report.history keeps each epoch's value."
-        )
+        return Metric(next(part.children()))  # The history does the tracking.
     if callable(part):
         return Function(part)
     raise PipeError(f"An object of type {type(part).__name__} cannot stand in a pipe. {_cure(part)}")
