@@ -18,6 +18,7 @@ from ..core.results.state import RunState
 from ..core.results.values import NOTHING, Named, to_number
 from ..display.bar import Display
 from ..dry_run.check import dry_run
+from ..dry_run.detours import files_shadowed
 from .branches import to_pieces
 from .composite import Composite
 from .grammar import kind_of_row, require_runnable
@@ -88,9 +89,9 @@ class Pipeline(Composite):
         in a run. Warnings name trainable parameters that are in no optimizer or get no gradient, and stages that
         were left out because their data can be read only once.
 
-        Checkpoints and writers write nothing; a piece of your own can ask ``self.context.dry``. Weights, optimizers,
-        random generators, data and the attributes of your pieces are put back from copies in host memory, so the
-        run that follows is bit-identical.
+        Checkpoints and writers write nothing; what your own pieces write goes to a scratch folder. Weights,
+        optimizers, random generators, data and the attributes of your pieces are put back from copies in host memory,
+        so the run that follows is bit-identical.
 
         Args:
             verbose: Whether to print one line with the result.
@@ -113,8 +114,8 @@ class Pipeline(Composite):
         """Put the model as the saved run had it after ``step`` optimizer steps, and return the next training batch.
 
         It loads the nearest earlier checkpoint, trains on from there, and holds each loss against the saved one. It
-        writes nothing, so the run may be live. At the run's last step there is no batch, and it returns None. A later
-        ``run()`` resumes from the newest checkpoint.
+        writes nothing, and what your own pieces write goes to a scratch folder, so the run may be live. At the run's
+        last step there is no batch, and it returns None. A later ``run()`` resumes from the newest checkpoint.
 
         Args:
             step: The batch that gave ``report.state_loss_map[n]`` comes after step ``n - 1``.
@@ -131,7 +132,8 @@ class Pipeline(Composite):
         if (make := next(makers, None)) is None:
             raise PipeError("seek needs the checkpoints of a run. Add the run's | ts.Checkpoint(folder) to the pipe.")
         seeker = make(check_count("step", step, least=0))
-        Runner(self, observer=seeker, alone=check_flag("alone", alone), is_silent=True).execute()
+        with files_shadowed():
+            Runner(self, observer=seeker, alone=check_flag("alone", alone), is_silent=True).execute()
         return seeker.batch
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

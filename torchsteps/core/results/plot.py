@@ -63,7 +63,8 @@ def plot(
         for stage, name in curves.items():
             values = report.history[name]
             style, width = (".-", 1.6) if len(values) <= _MARKED else ("-", 1.2)
-            positions, options = _positions(report, name, x), {"color": colors[stage], "linewidth": width}
+            positions = _positions(report, name, x)
+            options: dict[str, Any] = {"color": colors[stage], "linewidth": width}
             if any(isinstance(value, complex) for value in values):
                 axes.plot(positions, [value.real for value in values], style, label=f"{name}/{REAL}", **options)
                 axes.plot(positions, [value.imag for value in values], ".--", label=f"{name}/{IMAGINARY}", **options)
@@ -86,7 +87,8 @@ def plot(
 
 def _panels(report: Results, wanted: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each metric, the whole name that each stage has for it."""
-    stages, split, called = list(report.progress), {}, {}
+    stages, split = list(report.progress), {}
+    called: dict[str, tuple[str, ...]] = {}  # the words that choose each name
     for name in report.history:
         if whole := whole_of(name, report.last):  # The classes of a metric share a panel, in place of its stages.
             split[name] = name.rpartition("/")[2], whole
