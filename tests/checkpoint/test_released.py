@@ -28,6 +28,8 @@ ADDED = re.compile(
     r"|\['opening'\]\['attributes'\]|config\.json\['(checkpoint_also|checkpoint_ignore|reread|set_epoch)'\]"
     r"|starts\.json"
 )
+# A Trainer's mode is found from its metric, and it draws no seed if the script has one.
+NEW_DEFAULTS = re.compile(r"((?:config\.json|\['hyperparameters'\]|\['run'\])\['(?:mode|seed)'\]) = .*")
 
 
 def differences(found, known, tolerance, path="outcome"):
@@ -49,8 +51,7 @@ def assert_same_names(name, fresh, stored):
     now, then = names_in(fresh), names_in(stored)
     if make.versions() != running.expected(name)["versions"]:
         now, then = ({line for line in lines if not FOREIGN.search(line)} for lines in (now, then))
-    if name == "trainer-search":  # Its script has a seed, so it no longer draws one.
-        now = {line.replace("['seed'] = None", "['seed'] = <number>") for line in now}
+    now, then = ({NEW_DEFAULTS.sub(r"\1", line) for line in lines} for lines in (now, then))
     new = sorted(line for line in now - then if not ADDED.search(line))
     assert {"lost": sorted(then - now), "new": new} == {"lost": [], "new": []}
 

@@ -14,6 +14,7 @@ from ..data import inspection
 from ..drivers.epoch import Epoch
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.optimize.optimize import Optimize
+from ..dry_run.detours import files_shadowed
 from ..dry_run.undo import undone
 from ..pipes.pipeline import Pipeline, pipe
 
@@ -82,7 +83,7 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
     start, end, steps = float(start), float(end), check_count("steps", steps, least=2)
     lrs = [start * (end / start) ** (step / (steps - 1)) for step in range(steps)]
     trial = pipe(*_training_pieces(stage), Epoch(None), _Raise(lrs))
-    with undone(trial, "find_lr"):
+    with undone(trial, "find_lr"), files_shadowed():
         trial[Optimize].schedulers = []
         runner = Runner(trial, is_trial=True)
         runner.execute()

@@ -47,7 +47,8 @@ def borrowed_for_evaluation(data: Any) -> Iterator[None]:
 
     Such draws stay, as in a plain loop. If not, each call would give the same dropout or augmentation.
     """
-    is_alone = launch.launched()[1] == 1
+    ranks = launch.join()
+    is_alone = ranks.size == 1
     found = randomness.capture()
     randomness.move_on()
     after_the_loader = randomness.capture(devices=is_alone)
@@ -59,7 +60,7 @@ def borrowed_for_evaluation(data: Any) -> Iterator[None]:
         raise
     now = randomness.capture(devices=is_alone)
     is_unused = randomness.same(now, found) or randomness.same(now, after_the_loader)
-    if is_unused and not inspection.workers_of(data):
+    if ranks.first(is_unused and not inspection.workers_of(data)):
         randomness.restore(found)
     elif not is_alone:  # The run has given each rank other generators than it had.
         randomness.restore(found)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import numbers
 import os
-import secrets
+import random
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -15,17 +15,17 @@ from torch import nn
 from typing_extensions import override
 
 from .. import writers as trackers
-from ..base import keys, randomness
+from ..base import keys, randomness, secrets
 from ..base.errors import CheckpointError, PipeError, as_builtin, refusing, warn
 from ..base.keys import File
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.disk import folder as folders
 from ..core.context.context import running
 from ..core.piece.piece import Op, Piece
 from ..core.piece.slot import role
 from ..ops.early_stop import EarlyStop
 from ..storage import store
 from ..storage.own_files import saved_config
+from . import config_file
 from .config import TrainConfig
 from .logger import Callback, Logger
 
@@ -82,6 +82,7 @@ class ConfigHandler(Op):
             raise PipeError(f"model must be the nn.Module that is trained, or None, not {model!r}.")
         with refusing("facts cannot be read", "Give a mapping of names to values"):
             self.facts = {str(name): value for name, value in dict(() if facts is None else as_builtin(facts)).items()}
+        self.facts = secrets.masked_values(self.facts)
         self.config = config
         self._held = _Held(model)
         self.folder = None if config.folder is None else self._choose_folder(Path(config.folder).expanduser(), model)
@@ -134,7 +135,7 @@ class ConfigHandler(Op):
     def _seed(self) -> None:
         state, seed = running.run.state, self.config.seed
         if seed is None:
-            seed = running.run.ranks.first(None if randomness.is_seeded() else secrets.randbelow(2**31))
+            seed = running.run.ranks.first(None if randomness.is_seeded() else random.SystemRandom().getrandbits(31))
         if seed is not None:
             self._borrowed.enter_context(randomness.preserved())
             self._borrowed.callback(_share_what_is_put_back, randomness.capture(devices=False))
@@ -151,7 +152,7 @@ class ConfigHandler(Op):
         if self.folder is not None and context.rank == 0 and not context.dry:
             self.folder.mkdir(parents=True, exist_ok=True)
             content = {**self.settings(), keys.CONFIG_SEED: running.run.state.seed}
-            folders.write_json(saved_config(self.folder)[0], content, indent=2)
+            config_file.save(self.folder, content)
 
     def teardown(self) -> None:
         """Put the generators back, and remember that the folder holds this model's finished run."""
