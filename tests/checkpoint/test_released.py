@@ -29,7 +29,7 @@ ADDED = re.compile(
     r"|starts\.json"
 )
 # A Trainer's mode is found from its metric, and it draws no seed if the script has one.
-NEW_DEFAULTS = re.compile(r"((?:config\.json|\['hyperparameters'\]|\['run'\])\['(?:mode|seed)'\]) = .*")
+NEW_DEFAULTS = re.compile(r"((?:config\.json|\['run'\])\['(?:mode|seed)'\]) = .*")
 
 
 def differences(found, known, tolerance, path="outcome"):

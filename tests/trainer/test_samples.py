@@ -38,7 +38,8 @@ def test_every_method_cuts_samples_into_the_batches_of_a_loader(kind):
 
     trainer().fit(expected := fresh(), loss, DataLoader(samples, 64, shuffle=True))
     for method, data in (trainer().train, samples), (trainer().fit, samples), (trainer().fit, tuple(samples)):
-        assert len(method(model := fresh(), loss, data).state_loss_map) == 2
+        model = fresh()
+        assert len(method(model, loss, data).state_loss_map) == 2
         assert_same(weights(model), weights(expected))
     inputs, targets = next(iter(DataLoader(samples, 70)))
     torch.testing.assert_close(trainer().predict(model, samples), model(inputs).detach())

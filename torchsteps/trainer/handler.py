@@ -186,7 +186,10 @@ class ConfigHandler(Op):
         folder = self.folder or Path()
         left_out = {"folder", "resume", "trackers", "callbacks", "verbose"}
         left_out |= {"checkpoint_also", "checkpoint_ignore", "reread", "set_epoch", "capture"}
-        settings = {key: value for key, value in self.settings().items() if key not in left_out and value is not None}
+        settings = self.settings()
+        if self.config.watch is None:
+            settings["mode"] = "min"  # It watches a loss.
+        settings = {key: value for key, value in settings.items() if key not in left_out and value is not None}
         settings.setdefault("seed", None)  # The run fills it in.
         builders = {
             "csv": lambda: trackers.CSV(folder / File.CSV, hyperparameters=settings),
