@@ -19,7 +19,11 @@ from ..core.piece.slot import slot_of
 from ..core.results.parts import MOST_CLASSES
 from ..core.results.values import join
 from .entry import Entry, not_numbers
+from .links import keep_inside
 from .writer import Writer, check_path, draws_nothing, unreserved
+
+_FORMULA = re.compile(r"[\t\r']|[\s\x00-\x1f]*+[=+\-@\uff1d\uff0b\uff0d\uff20]")  # also in full width
+_NUMBER_OR_DATE = re.compile(r"[\s($.]*+\d[\d\s.,:/%)e+-]*+|true|false", re.IGNORECASE)
 
 
 class _File(Writer):
@@ -40,6 +44,8 @@ class _File(Writer):
 
     def open(self) -> int:
         """Make the file this run's, and cut off what was written after the checkpoint."""
+        if _owner(self.path.resolve()) != self.context.run_id:
+            keep_inside(self.path)
         path = self.path.resolve()
         _claim(path, self.context.run_id, self.hyperparameters)
         try:
@@ -180,7 +186,7 @@ class CSV(_File):
         held = super().open()
         self._file.seek(0)
         header = next(self._rows(self._file), b"").decode("utf-8-sig")
-        self._columns = dict.fromkeys(next(csv.reader([header]), []))
+        self._columns = dict.fromkeys(_cells(header))
         return held
 
     def write(self, entry: Entry) -> None:
@@ -188,7 +194,7 @@ class CSV(_File):
         self._explain(not_numbers(entry))
         values = {**entry.scalars, **{name: _as_text(text) for name, text in entry.texts.items()}}
         if values:
-            row = _when(entry) | {_as_text(unreserved(name)): value for name, value in values.items()}
+            row = _when(entry) | {_no_formula(unreserved(name)): value for name, value in values.items()}
             if new := [name for name in row if name not in self._columns]:
                 self._widen(new)
             self._append(_line(row.get(name, "") for name in self._columns))
@@ -230,7 +236,7 @@ class CSV(_File):
 
     def _index(self, row: str, number: int) -> int | None:
         is_quoted = '"' in row or number == 0
-        cells = next(csv.reader([row], strict=True)) if is_quoted else row.rstrip("\r\n").split(",")
+        cells = _cells(row) if is_quoted else row.rstrip("\r\n").split(",")
         if number == 0:
             self._columns = dict.fromkeys(cells)
             if tuple(cells[:3]) != keys.LOG_ROW.names or len(self._columns) != len(cells):
@@ -260,14 +266,27 @@ def _line(cells: Iterable[Any]) -> bytes:
     return text.getvalue().encode()
 
 
-def _as_text(cell: str) -> str:
+def _cells(row: str) -> list[str]:
+    limit = csv.field_size_limit(max(len(row), csv.field_size_limit()))  # A text may be longer than csv expects.
+    try:
+        return next(csv.reader([row], strict=True), [])
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _no_formula(cell: str) -> str:
     """The apostrophe keeps a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if cell.startswith(("\t", "\r", "'")) or cell.lstrip().startswith(tuple("=+-@")) else cell
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if _NUMBER_OR_DATE.fullmatch(cell) else _no_formula(cell)
 
 
 def _draft(path: Path, parts: Iterable[bytes]) -> Path:
     draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
+    draft.unlink(missing_ok=True)  # It may be a link.
+    with draft.open("xb") as file:
         file.writelines(parts)
         file.flush()
         os.fsync(file.fileno())
@@ -310,6 +329,6 @@ def _claim(path: Path, run_id: str, hyperparameters: Mapping[str, Any]) -> None:
         warn(f"{_label(path)} was not written by torchsteps, so it is now {aside.name}.")
     label = json.dumps(keys.LOG_LABEL.pack(run_id, hyperparameters), indent=2)
     _draft(_label(path), [f"{label}\n".encode()]).replace(_label(path))
-    if _owner(own := _aside(path, run_id)) == run_id and own.exists():
+    if _owner(own := _aside(path, run_id)) == run_id and own.exists() and not own.is_symlink():
         own.replace(path)
         _label(own).unlink()

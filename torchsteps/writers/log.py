@@ -9,6 +9,7 @@ from typing import Any
 from ..base import randomness
 from ..base.errors import warn
 from ..core.context.context import running
+from ..core.context.signals import CutShort
 from ..core.piece.slot import label_of
 from ..core.results.history import History
 from ..core.results.values import Record
@@ -29,7 +30,7 @@ class Log:
         self.waiting: Waiting | None = None  # only for a writer that goes by nothing but its entry
         self.writer, self.history = writer, running.run.state.history
         self._is_thinned, self._draws, self._seconds = is_thinned, draws, (flush_seconds, retry_seconds)
-        self.is_open = False
+        self.is_open = self._is_cut_short = False
         self.due = -math.inf  # when to open the log, or to flush it
         self._held = self._failures = 0  # The records below the first number are in the log.
         self._refused: set[str] = set()
@@ -84,8 +85,15 @@ class Log:
         return Entry(record, record.epoch, record.step, record.index)
 
     def do(self, action: Callable[[], None], draws: bool = True, needs_history: bool = False) -> None:
+        if self._is_cut_short:
+            return
         with randomness.preserved() if draws else nullcontext():
-            if warning := self.attempt(action):
+            try:
+                warning = running.run.signals.with_time_limit(self.attempt, action, is_last=action == self._complete)
+            except CutShort:
+                self._is_cut_short = True
+                warning = f"{self.writer!r} was still busy after the signal, so its log may be incomplete."
+            if warning:
                 warn(warning)
 
     def attempt(self, action: Callable[[], None]) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .entry import Entry, png
+from .links import keep_inside
 from .writer import Writer, check_path, draws_nothing, need
 
 _HEAD, _TAIL = 12, 4  # bytes around an event: its length and a checksum, and another checksum
@@ -44,8 +45,9 @@ class TensorBoard(Writer):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         run_id, now = self.context.run_id, int(time.time())
-        pattern = f"events.out.tfevents.*.{run_id}"
-        earlier = sorted(self.folder.glob(pattern)) or sorted(self.folder.glob(f"*/{pattern}"))
+        earlier = _files_of(run_id, self.folder)
+        if not earlier:
+            keep_inside(self.folder)
         folder, held, stored = self.folder, 0, None
         for path in earlier:
             for value in _cut(path, self.context.records):
@@ -86,6 +88,13 @@ class TensorBoard(Writer):
 
         self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._file.flush()
+
+
+def _files_of(run_id: str, folder: Path) -> list[Path]:
+    """Without links, which could lead to any file."""
+    pattern = f"events.out.tfevents.*.{run_id}"
+    found = sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}"))
+    return [path for path in found if not path.is_symlink()]
 
 
 def _cut(path: Path, records: int) -> Iterator[Any]:
