@@ -144,12 +144,14 @@ def _is_secret(value: str, risk: _Risk) -> bool:
 
 def _masked_url(found: re.Match[str]) -> str:
     rest = found[0].removeprefix("://")
-    login, has_login, after = rest.partition("@")
+    login, has_login, _ = rest.partition("@")
     user, has_password, _ = login.partition(":")
     names_a_container = not has_password and found.string.endswith(("abfs", "abfss", "wasbs"), 0, found.start())
     if has_login and "/" not in user and not names_a_container and not _HOST_AND_PORT.match(rest):
-        host, slash, path = after.partition("/")  # A password may hold both / and @.
-        rest = f"{user + ':' if has_password else ''}{MASK}@{host.rpartition('@')[2]}{slash}{path}"
+        if has_password:  # It may hold both / and @.
+            rest = f"{user}:{MASK}@{rest.rpartition('@')[2]}"
+        else:
+            rest = MASK + rest.removeprefix(login)
     return f"://{_IN_QUERY.sub(_masked_query, rest)}"
 
 

@@ -127,7 +127,7 @@ class TrainConfig:
         _warn_of_unread(file, saved, names, changes)
         settings = {name: _as_given(name, saved[name]) for name in names if name in saved and name not in changes}
         lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
-        if not all(str(name).islower() for name in as_list(settings.get("trackers") or [])):  # A writer's class
+        if _is_whole(saved, names) and any(name not in TRACKERS for name in as_list(settings.get("trackers") or [])):
             lost.append("trackers")
         if lost:
             given = ", ".join(f"{name}=..." for name in lost)
@@ -203,14 +203,18 @@ class TrainConfig:
             raise PipeError(f"trackers names {twice[0]!r} twice, and both would write to one log. Name it once.")
 
 
+def _is_whole(saved: dict[str, Any], names: list[str]) -> bool:
+    """Whether a run has written it. Then it may also hold facts, and the names of writers."""
+    return 2 * len(saved.keys() & names) > len(names)
+
+
 def _warn_of_unread(file: Path, saved: dict[str, Any], names: list[str], changes: Mapping[str, Any]) -> None:
-    may_have_facts = 2 * len(saved.keys() & names) > len(names)  # A run writes all settings.
     for key in saved:
         if key in names:
             continue
         meant = config_file.nearest(key, names)
         is_slip = meant is not None and meant not in saved and meant not in changes
-        if is_slip or not may_have_facts:
+        if is_slip or not _is_whole(saved, names):
             place = config_file.place_of(file, key)
             warn(f"{place} has {key!r}, which is no setting and is not read. {did_you_mean(meant or key, names)}")
 

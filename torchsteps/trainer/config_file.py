@@ -91,6 +91,8 @@ def _read(file: Path, other_cure: str) -> dict[str, Any]:
 
 def _mistake(error: json.JSONDecodeError) -> str:
     text, place = error.doc, error.pos
+    if not text.strip():
+        return 'It is empty. Write settings such as {"epochs": 10}.'
     before = text[:place].rstrip()
     if before.endswith(",") and text.startswith(("}", "]"), place):  # Python before 3.13 points behind it.
         error = json.JSONDecodeError("No comma may follow the last item", text, len(before) - 1)
