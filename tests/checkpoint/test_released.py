@@ -26,7 +26,7 @@ FOREIGN = re.compile(
 ADDED = re.compile(
     r"manifest\.json\['(seed|schedules|data_samples|finished)'\]|\.pt\['(attributes|forms|gradients)'\]|\['prints'\]"
     r"|\['opening'\]\['attributes'\]|config\.json\['(checkpoint_also|checkpoint_ignore|reread|set_epoch)'\]"
-    r"|starts\.json"
+    r"|starts\.json|\['counted_in'\]|\['(losses|tallies)'\]\['[^']*'\]\['samples'\]"
 )
 # A Trainer's mode is found from its metric, and it draws no seed if the script has one.
 NEW_DEFAULTS = re.compile(r"((?:config\.json|\['run'\])\['(?:mode|seed)'\]) = .*")

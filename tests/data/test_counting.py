@@ -1,4 +1,4 @@
-"""A batch counts as many as it has samples, or a warning says that this is not clear."""
+"""Where no loss says otherwise, a batch counts as many as it has samples."""
 
 import dataclasses
 import random
@@ -73,6 +73,9 @@ COMMON = {
     "names first": lambda s: (["name"] * len(s), padded(s)),
     "two views": lambda s: ([torch.zeros(len(s), 3, 4, 4)] * 2, labels(s)),
     "crops": lambda s: [torch.zeros(len(s), 3, side, side) for side in (8, 8, 4, 4, 4)],
+    "many crops": lambda s: [torch.zeros(len(s), 3, 4, 4)] * 18,
+    "many crops and labels": lambda s: ([torch.zeros(len(s), 3, 4, 4)] * 18, labels(s)),
+    "crops of sounds and labels": lambda s: ([torch.zeros(len(s), 2, time) for time in (8, 8, 4, 4)], labels(s)),
     "two loaders": lambda s: ({"x": padded(s), "y": labels(s)}, {"x": padded(s), "y": labels(s)}),
     "detection": lambda s: (images(s), boxes(s)),
     "detection in tuples": lambda s: (tuple(images(s)), tuple(boxes(s))),
@@ -103,6 +106,8 @@ OTHERS = {
     "images and joined boxes": lambda s: (torch.zeros(len(s), 3, 4, 4), torch.zeros(sum(s) % 7, 6)),
     "a graph in parts": lambda s: (torch.zeros(sum(s), 3), torch.zeros(2, 40), torch.zeros(sum(s)), labels(s)),
     "points": lambda s: (*[torch.zeros(sum(s), 3)] * 3, labels(s)),
+    "crops of sounds": lambda s: [torch.zeros(len(s), 2, time) for time in (8, 8, 4, 4)],
+    "joined crops and labels": lambda s: (torch.zeros(2 * len(s), 3, 4, 4), labels(s)),
     "clips and their tokens": lambda s: (clips(s), tokens(s)),
 }
 
@@ -143,14 +148,16 @@ def test_with_a_loader_every_layout_is(name):
         assert counted(loader) == (list(map(len, in_batches(samples, size))), []), seed
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_without_one_the_count_is_right_or_warns_once(name):
-    for seed in range(60):
-        groups = in_batches(*draw(seed))
-        weights, said = counted(list(map(OTHERS[name], groups)))
-        assert all(weights) and len(said) <= 1
-        if len({weight / len(group) for weight, group in zip(weights, groups, strict=True)}) > 1:
-            assert said and "weight=" in said[0], seed
+def test_joined_crops_count_alike_in_each_batch():
+    for seed in range(30):
+        samples, size = draw(seed)
+        weights, _ = counted(DataLoader(samples, size, collate_fn=lambda s: torch.zeros(2 * len(s), 3, 4, 4)))
+        assert len({weight / len(group) for weight, group in zip(weights, in_batches(samples, size), strict=True)}) == 1
+
+
+def test_a_collate_that_drops_samples_is_believed():
+    loader = DataLoader(range(10), 4, collate_fn=lambda ids: torch.zeros(len([n for n in ids if n != 5]), 7))
+    assert counted(loader) == ([4, 3, 2], [])
 
 
 def test_parts_that_disagree_by_one_factor_change_nothing():
@@ -158,12 +165,9 @@ def test_parts_that_disagree_by_one_factor_change_nothing():
     assert counted(data) == ([9, 9, 4], [])
 
 
-def test_a_given_weight_or_a_stage_that_has_no_use_for_one_is_silent():
+def test_a_given_weight_wins():
     data = list(map(OTHERS["points"], [[2, 3], [9]]))
-    assert counted(data)[1] and counted(data, weight=lambda batch: len(batch[3])) == ([2, 1], [])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        (eval_step(lambda module, batch: batch[3]) | ts.Iteration(None, data) | ts.Collect())()
+    assert counted(data, weight=lambda batch: len(batch[3])) == ([2, 1], [])
 
 
 def test_what_earlier_batches_have_shown_survives_a_resume(tmp_path):
@@ -183,10 +187,6 @@ def test_time_first_in_a_stream():
 
     loader = DataLoader(Stream(), 4, collate_fn=lambda ids: (torch.zeros(9 + ids[0], len(ids), 5),) * 2)
     assert counted(loader) == ([4, 4, 2], [])
-
-
-def test_one_sample_with_its_label_is_not_counted_by_its_rows_in_silence():
-    assert "say [5, 1]" in counted([(torch.zeros(rows, 4), torch.tensor(1)) for rows in (3, 5)])[1][0]
 
 
 def test_any_error_of_len_means_no_length():

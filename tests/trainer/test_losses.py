@@ -118,15 +118,15 @@ def test_a_step_of_ones_own_needs_no_loss_function():
         ts.Trainer().fit(model, None, data)
 
 
-def test_a_step_of_ones_own_with_class_weights_warns_if_updates_depend_on_it():
+def test_a_step_of_ones_own_is_counted_by_its_loss_too():
     class Own(ts.Trainer):
-        def step(self, *arguments):
-            return super().step(*arguments)
+        def step(self, model, loss_fn, batch):
+            return loss_fn(model(batch["x"]), batch["y"])
 
-    def fit_with(accumulate, **options):
-        trainer = Own(config=ts.TrainConfig(accumulate=accumulate, verbose=False, trackers=None, callbacks=None))
-        trainer.fit(nn.Linear(4, 3), nn.CrossEntropyLoss(torch.ones(3)), build()[2], **options)
-
-    fit_with(1), fit_with(2, weight=lambda batch: 1)
-    with pytest.warns(UserWarning, match="cannot tell how much a batch counts.*weight="):
-        fit_with(2)
+    ts.seed(0)
+    model, loss = nn.Linear(4, 3), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 30.0]))
+    inputs, targets = torch.randn(16, 4), labels(16)
+    expected = model.weight - torch.autograd.grad(loss(model(inputs), targets), model.weight)[0]
+    data = [{"x": x, "y": y} for x, y in zip(inputs.split(3), targets.split(3), strict=True)]
+    Own(ts.descent.SGD(lr=1), config=ts.TrainConfig(accumulate=6, verbose=False)).fit(model, loss, data)
+    torch.testing.assert_close(model.weight, expected)

@@ -79,7 +79,7 @@ class Setting:
 class Layout:
     """What a stage has learnt of its batches."""
 
-    KEY, SAMPLES, TIME_FIRST = "layout", "samples", "time first"
+    KEY, SAMPLES, FIELDS, TIME_FIRST = "layout", "samples", "fields", "time first"
 
 
 class Random:
@@ -154,6 +154,7 @@ SPSA = Fields("drawn", "last")
 ASK_TELL = Fields("start", "told", "task", "level", "mark", "budget")
 
 WEIGHTED_SUM = Fields("sum", "weight", "values", "weights")
+UNIT, SAMPLES = "counted_in", "samples"  # beside a weighted sum or a window
 TOTAL = Fields("tallies", "turns")
 SECONDS = "seconds"
 METRIC, METRIC_UPDATED = Fields("held"), "updated"

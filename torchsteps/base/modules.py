@@ -86,6 +86,11 @@ def takes_hooks(optimizer: Any) -> bool:
     return True
 
 
+def is_second_order(optimizer: Any) -> bool:
+    """Whether the optimizer differentiates the gradients again, as timm's Adahessian says that it does."""
+    return bool(getattr(optimizer, "is_second_order", False))
+
+
 def has_modes(optimizer: Any) -> bool:
     """Whether the optimizer keeps other weights for evaluation than for training, as schedule-free ones do."""
     return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))

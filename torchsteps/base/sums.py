@@ -8,6 +8,7 @@ from torch import Tensor
 from . import keys
 from .hardware.devices import widest_float
 from .hardware.transfers import upload
+from .tensors import to_python
 
 _BUFFER_SIZE = 128
 
@@ -46,6 +47,15 @@ class ScalarBuffer:
         self.count = count + 1
         return True
 
+    def put_one_more(self, value: Tensor) -> bool:
+        """:meth:`put` in few calls, for a tensor with no graph. False if it is not like the CPU scalars before it."""
+        count = self.count
+        if 0 < count < _BUFFER_SIZE and value.dtype is self._dtype and self._is_cpu and value.is_cpu and not value.ndim:
+            self._slots[count].copy_(value)
+            self.count = count + 1
+            return True
+        return False
+
     def peek(self) -> Tensor:
         return self._buffer[: self.count].clone()
 
@@ -64,21 +74,21 @@ class ScalarBuffer:
 
 
 class WeightedSum:
-    """A weighted sum in double precision, and the sum of the weights."""
+    """A weighted sum in double precision, and the sum of the weights. A weight may be a tensor on a device."""
 
     def __init__(self) -> None:
         self._pending = ScalarBuffer()
         self.clear()
 
     def clear(self) -> None:
-        self.weight: float = 0
+        self.weight: Any = 0
         self._sum: Any = 0
-        self._weights: list[float] = []
+        self._weights: list[Any] = []
         self._pending.count = 0
 
-    def add(self, value: Any, weight: float = 1) -> None:
+    def add(self, value: Any, weight: float | Tensor = 1) -> None:
         """Count a Python number or a tensor with no dimensions."""
-        self.weight += weight
+        self.weight = self.weight + weight
         if not isinstance(value, Tensor):
             self._sum = self._sum + value * weight
             return
@@ -86,23 +96,6 @@ class WeightedSum:
             self._fold()
             self._pending.put(value)
         self._weights.append(weight)
-
-    def add_one_more(self, value: Tensor, weight: float) -> bool:
-        """:meth:`add` in few calls, for a tensor with no graph. False if it is not like the CPU scalars before it."""
-        pending = self._pending
-        count = pending.count
-        if (
-            0 < count < _BUFFER_SIZE
-            and value.dtype is pending._dtype
-            and pending._is_cpu
-            and value.is_cpu
-            and not value.ndim
-        ):
-            pending._slots[count].copy_(value)
-            pending.count, self.weight = count + 1, self.weight + weight
-            self._weights.append(weight)
-            return True
-        return False
 
     def total(self) -> Any:
         self._fold()
@@ -115,8 +108,12 @@ class WeightedSum:
         wide = widest_float(values.device)
         if is_whole(values) and all(type(weight) is int for weight in self._weights):
             wide = torch.int64
-        weights = upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
-        terms = values.to(wide.to_complex() if values.is_complex() else wide) * weights
+        values = values.to(wide.to_complex() if values.is_complex() else wide)
+        if any(isinstance(weight, Tensor) for weight in self._weights):
+            weights = torch.stack([_on(values.device, wide, weight) for weight in self._weights])
+        else:
+            weights = upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
+        terms = torch.where(weights > 0, values * weights, 0)  # A loss that has counted nothing is NaN.
         self._weights = []
         if terms.is_cpu and not is_whole(terms):
             # From left to right, so that the bits are those of `total += loss.item() * n`.
@@ -132,14 +129,11 @@ class WeightedSum:
         self.clear()
         total, whole_weight, values, weights = keys.WEIGHTED_SUM.unpack(state)
         for value, weight in zip(values.to(device), weights, strict=True):
-            self.add(value, weight)
-        self._sum, self.weight = total, whole_weight
+            self.add(value, to_python(weight))
+        self._sum, self.weight = total, to_python(whole_weight)
 
-    def add_saved(self, state: dict[str, Any]) -> None:
-        """Count all that another sum held when it was saved."""
-        other = WeightedSum()
-        other.load_state_dict(state)
-        total = other.total()
-        # As a Python number, it can be added to a tensor on any device.
-        self._sum = self._sum + (total.item() if isinstance(total, Tensor) else total)
-        self.weight += other.weight
+
+def _on(device: torch.device, dtype: torch.dtype, number: float | Tensor) -> Tensor:
+    return (
+        number.to(device, dtype) if isinstance(number, Tensor) else torch.full((), number, dtype=dtype, device=device)
+    )

@@ -64,6 +64,12 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
     return next(module.children()) if inner is None and type(module).__name__ == "OptimizedModule" else inner
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether calling the module runs compiled code."""
+    calls = vars(module).get("_compiled_call_impl"), vars(module).get("forward"), type(module).forward
+    return compiled_module(module) is not None or any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
+
+
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own buffers, also those that are None."""
     try:
@@ -222,6 +228,55 @@ def acts_on_gradient(tensor: Tensor) -> bool:
 def global_hooks() -> list[Any]:
     """The dicts of the hooks that run around every module."""
     return [table for name, table in vars(nn.modules.module).items() if name.endswith("hooks") and "global" in name]
+
+
+# Seeing how a loss counts its batch needs these. Without the kernels, the functions themselves are wrapped.
+
+is_transformed = _either(lambda: torch._C._are_functorch_transforms_active, bool)
+
+
+def home_of_kernel(name: str) -> Any:
+    """The module in which ``torch.nn.functional`` looks a kernel up, or None."""
+    return _either(lambda: torch._C._nn if hasattr(torch._C._nn, name) else torch, None)
+
+
+def arguments_of(kernel: str) -> tuple[str, ...]:
+    overloads = getattr(torch.ops.aten, kernel)
+    return tuple(argument.name for argument in getattr(overloads, overloads.overloads()[0])._schema.arguments)
+
+
+def script_as_kernel(wrapper: Any, kernel: str) -> None:
+    """TorchScript cannot compile a wrapper, and is to call the kernel in its place."""
+    torch.jit._builtins._register_builtin(wrapper, f"aten::{kernel}")
+
+
+def let_compiler_list_functions() -> None:
+    """It lists torch's functions once, by their names, and must not find wrappers there."""
+    with suppress(ImportError, AttributeError):
+        importlib.import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+
+
+def is_compiling_a_region() -> bool:
+    """Whether the compiler is inside a part that it traces apart, such as one under activation checkpointing."""
+    try:
+        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        return translator.output.current_tracer.parent is not None
+    except (KeyError, AttributeError):
+        return False
+
+
+is_compiling_a_region._dynamo_marked_constant = True  # type: ignore[attr-defined]  # The compiler calls it as it traces.
+
+
+def make_plain(tensor: Tensor) -> None:
+    """Give a tensor of a subclass, which a weak reference has led to, the class ``Tensor``."""
+    tensor.__class__ = Tensor
+    _either(lambda: tensor._fix_weakref(), None)
+
+
+def gives_scalar(node: Any) -> bool:
+    """Whether an autograd node is that of a single number."""
+    return bool(_either(lambda: not node._input_metadata[0].shape, False))
 
 
 # Capture needs these. Without the first it replays nothing, and says so.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.errors import PipeError
+from ..base.hardware.devices import widest_float
 from ..base.modules import parameters_of
 from ..base.ranks import Ranks
 from ..base.tensors import is_sharded
@@ -21,7 +22,7 @@ _ONE_BUCKET = 2**20  # DDP sends this many bytes in one message, so there is not
 class Outcome(NamedTuple):
     """What all ranks together put into an update."""
 
-    surplus: float  # how far their mean weight lies above the expected one
+    surplus: Any  # how far their mean weight lies above the expected one
     counted: bool  # some rank had a batch with weight
     skipped: bool  # some rank skipped its batch
     loss: Any  # the mean of their weighted loss sums
@@ -58,6 +59,7 @@ class GradientSync:
         self._ddp: Any = None
         self._note: Tensor | None = None
         self._facts: list[float] = []
+        self._surplus: Tensor | None = None
         self._sent: Any = None  # the facts on their way between the hosts
 
     def close(self) -> None:
@@ -65,14 +67,16 @@ class GradientSync:
         self._ddp = self._note = self._sent = None
         self._is_armed = False
 
-    def arm(self, parameters: list[Tensor], surplus: float, counted: bool, skipped: bool) -> None:
+    def arm(self, parameters: list[Tensor], surplus: float | Tensor, counted: bool, skipped: bool) -> None:
         """Call this before the last backward pass of an update, with this rank's part of the :class:`Outcome`."""
         wanted = [parameter for parameter in parameters if parameter.requires_grad and not is_sharded(parameter)]
         if self._note is None or len(wanted) != len(self._parameters) or any(map(_differ, wanted, self._parameters)):
             self._build(wanted, parameters[0].device)
-        self._facts = [surplus, counted, skipped]
+        # A surplus that lies on the device travels with the gradients, and the hosts only learn that it does.
+        self._surplus = surplus if isinstance(surplus, Tensor) and not parameters[0].is_cpu else None
+        self._facts = [float(surplus) if self._surplus is None else 0, counted, skipped]
         if not parameters[0].is_cpu:
-            self._sent = self._start_mean([*self._facts, *running.run.stops.vote()])
+            self._sent = self._start_mean([self._surplus is not None, *self._facts, *running.run.stops.vote()])
         if self._ddp is not None:
             self._reached, self._is_armed = set(), True
             with torch.enable_grad():
@@ -87,8 +91,14 @@ class GradientSync:
             loss, *numbers = (self._through_ddp(note) if self._ddp else self._in_one_message(note)).tolist()
         else:
             any_used = self._start_mean(used)
-            loss = self._through_ddp(torch.zeros_like(self._note).fill_(loss))[0]
-            numbers = self._sent() + (used if all(used) else any_used())
+            note = torch.zeros_like(self._note)
+            note[0].fill_(loss)
+            note[1].fill_(0 if self._surplus is None else self._surplus)
+            note = self._through_ddp(note)
+            is_on_device, *numbers = self._sent() + (used if all(used) else any_used())
+            loss = note[0]
+            if is_on_device:
+                numbers[0] = note[1].to(widest_float(note.device)) + numbers[0]
         surplus, any_counted, any_skipped, requests, elapsed, *were_used = numbers
         stops.count_votes(requests, elapsed * self._ranks.size)
         for parameter, was_used in zip(self._parameters, were_used, strict=True):

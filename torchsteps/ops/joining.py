@@ -71,7 +71,7 @@ def _hold_samples(parts: list[Any], sizes: list[int | None]) -> bool:
         return True
     if set(sizes) != {size} or not counting.are_alike(last):
         return False
-    lengths = {part.counts[0] for row in parts for item in row for part in counting.parts_of(item)}
+    lengths = {part.lengths[0] for row in parts for item in row for part in counting.parts_of(item)}
     if lengths - {size} or (not lengths and (is_list or size > 3)):
         return True
     if len(parts) > 1 and (is_list or not lengths or size > 3) and size > 1:

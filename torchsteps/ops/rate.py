@@ -16,7 +16,7 @@ from ..core.results.values import NOTHING, Named
 from .totals import Total
 
 
-@role(weighs=True, reads_clock=True, only_observes=True)
+@role(reads_clock=True, only_observes=True)
 class Rate(Total):
     """Samples or tokens a second, of all ranks together. The time of other stages does not count.
 

@@ -9,8 +9,10 @@ from typing_extensions import override
 from ..base import keys
 from ..base.errors import PipeError, check_choice, check_count
 from ..base.hardware.devices import widest_float
+from ..base.losses.counts import LossCounts
+from ..base.losses.weights import BatchMean, joined
 from ..base.precision import widened
-from ..base.sums import WeightedSum, is_whole
+from ..base.sums import is_whole
 from ..base.tensors import describe, is_scalar
 from ..core.context.context import running
 from ..core.piece.piece import Accumulator
@@ -21,7 +23,7 @@ from ..core.results.values import NOTHING, Named, to_number
 
 class _Sums:
     def __init__(self) -> None:
-        self.by_name: dict[str, WeightedSum] = {}
+        self.by_name: dict[str, BatchMean] = {}
         self.turns = 0
 
 
@@ -63,13 +65,15 @@ class Total(Accumulator):
         sums.turns = sums.turns or run.state.step - run.loop.stepped + 1  # the first step of the window
         return self.finish() if run.state.step // every > (sums.turns - 1) // every else None
 
-    def _add(self, value: Any, weight: float, name: str = "") -> None:
+    def _add(self, value: Any, weight: float, counts: LossCounts | None = None, name: str = "") -> None:
+        """With ``counts``, a value that is a loss counts as they say."""
+        count = None if counts is None else counts.of(value)
         if isinstance(value, Tensor):
             if value.ndim:
                 value = self._reduce(widened(value))
         elif isinstance(value, dict) and not name:
             for key, item in value.items():
-                self._add(item, weight, str(key))
+                self._add(item, weight, counts, str(key))
             return
         elif is_scalar(value) or is_complex(value):
             value = to_number(value)
@@ -79,18 +83,17 @@ class Total(Accumulator):
             cure = "the step returned nothing" if value is None else "put a Select before it, such as ts.Select(0)"
             raise PipeError(f"{label_of(self)} takes a number or a tensor, but got {describe(value)}: {cure}.")
         sums = self._sums.by_name
-        (sums.get(name) or sums.setdefault(name, WeightedSum())).add(value, weight)
+        (sums.get(name) or sums.setdefault(name, BatchMean())).add_batch(value, count, weight)
 
     def finish(self) -> Any:
         """Return the result, over all ranks, and start again."""
-        own = {name: (total.total(), total.weight) for name, total in self._sums.by_name.items() if total.weight}
+        own = {name: total.share() for name, total in self._sums.by_name.items() if total.samples}
         for total in self._sums.by_name.values():
             total.clear()
         self._sums.turns = 0
         shares, results = self.context.gather(own), Named()
         for name in dict.fromkeys(name for share in shares for name in share):
-            totals, weights = zip(*(share[name] for share in shares if name in share), strict=True)
-            results[name] = self._result(sum(totals[1:], totals[0]), sum(weights))
+            results[name] = self._result(*joined([share[name] for share in shares if name in share]))
         return results.get("", results) if results else NOTHING
 
     def get_extra_state(self) -> Any:
@@ -102,19 +105,20 @@ class Total(Accumulator):
         device = self.context.device if self.context.root else None  # Outside a run, it is not known.
         sums, self._sums.turns = keys.TOTAL.unpack(state)
         for name, saved in sums.items():
-            self._sums.by_name.setdefault(name, WeightedSum()).load_state_dict(saved, device)
+            self._sums.by_name.setdefault(name, BatchMean()).load_state_dict(saved, device)
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         for state in saved:
             sums, _ = keys.TOTAL.unpack(state[keys.EXTRA_STATE])
             for name, part in sums.items():
-                self._sums.by_name.setdefault(name, WeightedSum()).add_saved(part)
+                self._sums.by_name.setdefault(name, BatchMean()).add_saved(part)
 
 
-@role(weighs=True)
 class Mean(Total):
     """The mean over a pass, in which each batch counts by its weight. A tensor counts as the mean of its entries.
+
+    A loss counts by what it divides by, such as its target tokens, and any other value by the batch's samples.
 
     Args:
         every: Emit the mean of each ``every`` batches as they pass, and that of the rest when the pass ends.
@@ -125,14 +129,11 @@ class Mean(Total):
     {'running': [2, 4], 'loss': [4]}
     """
 
-    _is_loss = False
-
     def forward(self, value: Any, *more: Any) -> Any:
         """Take in one batch's value."""
         loop = running.run.loop
-        weight = loop.weight * loop.loss_share if self._is_loss else loop.weight
-        if value is not NOTHING and weight:
-            self._add((value, *more) if more else value, weight)
+        if value is not NOTHING and loop.weight:
+            self._add((value, *more) if more else value, loop.weight, loop.counts if loop.counts.is_used else None)
         return None if self.every is None else self._end_turn(self.every)
 
     def _reduce(self, value: Tensor) -> Tensor:
@@ -144,11 +145,7 @@ class Mean(Total):
         return total / weight
 
 
-def mean_loss(every: int | None = None) -> Mean:
-    """A mean in which each batch counts as its loss does."""
-    mean = Mean(every)
-    mean._is_loss = True
-    return mean
+mean_loss = Mean
 
 
 class Sum(Total):

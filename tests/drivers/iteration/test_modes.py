@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from tests.common import Check, Kit, Learn, classifier, eval_step, quiet, train_step
+from tests.common import Check, Kit, Learn, assert_same, classifier, eval_step, quiet, train_step, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -57,15 +57,93 @@ def test_a_teacher_is_left_alone(holder):
 def test_a_teacher_in_train_mode_is_warned_of_once():
     kit = Kit()
     step = train_step(lambda nets, batch: kit.loss(batch)) | ts.Optimize(kit.optimizer)
-    with pytest.warns(UserWarning, match=r"not trained here, but is in train mode.*\.eval\(\)") as caught:
+    with pytest.warns(UserWarning, match=r"nothing changes the weights of Sequential.*\.eval\(\)") as caught:
         quiet(step | ts.Iteration((kit.model, classifier()), kit.data) | ts.Epoch(3))
     assert [warning.filename.endswith("common.py") for warning in caught] == [True]
 
 
-def test_a_trained_block_in_eval_mode_is_warned_of():
+@pytest.mark.parametrize("where", ["step", "batch", "epoch"])
+def test_a_momentum_teacher_is_not(where):
+    kit, teacher = Kit(), classifier().requires_grad_(False)
+
+    def follow(*_):
+        for theirs, ours in zip(teacher.parameters(), kit.model.parameters(), strict=True):
+            theirs.lerp_(ours.detach(), 0.01)
+
+    def forward(nets, batch):
+        if where == "step":
+            follow()
+        return (nets[0](batch[0]) - nets[1](batch[0])).square().mean()
+
+    stage = train_step(forward) | ts.Optimize(kit.optimizer) | ts.Iteration((kit.model, teacher), kit.data)
+    quiet(ts.pipe(stage, *[follow] * (where == "batch"), ts.Epoch(2), *[follow] * (where == "epoch")))
+    assert teacher[1].num_batches_tracked == 12
+
+
+def test_a_block_that_was_put_in_eval_mode_stays_there():
     kit = Kit(lambda: nn.Sequential(classifier().eval(), nn.Linear(3, 3)))
-    with pytest.warns(UserWarning, match=r"Sequential\.0 is trained, but is in eval mode"):
-        quiet(kit.train())
+    kit.model[0][3].train()
+    norm, dropout = watch(kit.model[0][1]), watch(kit.model[0][3])
+    quiet(kit.train() | ts.Epoch(2))
+    assert (norm, dropout) == ({(True, False)}, {(True, True)})
+
+
+class FrozenNorm(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval()
+        return self
+
+
+class AlwaysDropping(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[3].train()
+        return self
+
+
+class FrozenNormWeights(nn.Sequential):
+    def train(self, mode=True):
+        self[1].requires_grad_(False)
+        return super().train(mode)
+
+
+class OwnEval(nn.Sequential):
+    def eval(self):
+        self[0].bias.data.add_(1)
+        return super().eval()
+
+
+@pytest.mark.parametrize("kind", [FrozenNorm, AlwaysDropping, FrozenNormWeights, OwnEval])
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("begins_in_eval", [False, True])
+def test_a_modules_own_train_and_eval_are_called_as_in_the_plain_loop(kind, is_inner, begins_in_eval):
+    def make():
+        model = nn.Sequential(kind(*classifier())) if is_inner else kind(*classifier())
+        return model.eval() if begins_in_eval else model
+
+    plain = Kit(make)
+    for _ in range(2):
+        plain.model.train()
+        for batch in plain.data:
+            plain.loss(batch).backward()
+            plain.optimizer.step()
+            plain.optimizer.zero_grad()
+        plain.model.eval()
+        with torch.no_grad():
+            losses = [plain.loss(batch).item() * len(batch[1]) for batch in plain.held_out]
+    kit = Kit(make)
+    report = quiet({"train": kit.train(), "valid": kit.valid()} | ts.Epoch(2))
+    assert_same(weights(kit.model), weights(plain.model))
+    assert report.last["valid/loss"] == pytest.approx(sum(losses) / 9)
+
+
+def test_a_mode_set_by_hand_stays_beside_those_of_train():
+    kit = Kit(lambda: FrozenNorm(*classifier()))
+    kit.model[3].eval()
+    before, norm, dropout = modes(kit.model), watch(kit.model[1]), watch(kit.model[3])
+    quiet(kit.train() | ts.Epoch(2))
+    assert norm == dropout == {(True, False)} and modes(kit.model) == before
 
 
 def test_modes_come_back_after_an_error():

@@ -44,26 +44,40 @@ def test_what_the_user_has_frozen_in_it_stays_frozen(freeze):
     assert kit.model[0][1].num_batches_tracked == 0
 
 
-def test_a_norm_that_may_be_meant_to_stay_frozen_is_named():
+def test_a_norm_whose_weights_alone_are_frozen_learns_statistics_as_after_train():
     kit = Kit(wrapped)
     kit.model[0][1].requires_grad_(False)
-    with pytest.warns(UserWarning, match="frozen BatchNorm layers learn.*Call train") as said:
-        quiet(kit.train() | ts.Epoch(2))
-    assert (len(said), kit.model[0][1].num_batches_tracked) == (1, 12)
+    quiet(kit.train() | ts.Epoch(2))
+    assert kit.model[0][1].num_batches_tracked == 12
 
 
-@pytest.mark.parametrize("method", ["run", "check"])
-def test_a_validation_with_gradients_does_not_teach_batch_norm_unnoticed(method):
+def test_a_loaded_part_that_its_holder_keeps_in_eval_mode_stays_there():
+    class Holder(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    kit = Kit(lambda: Holder(*wrapped()))
+    quiet(kit.train())
+    assert kit.model[0][1].num_batches_tracked == 0
+
+
+def test_a_validation_with_gradients_is_in_eval_mode():
     def run(**options):
         kit = Kit()
         valid = Learn(kit.criterion) | ts.Iteration(kit.model, loader(12), **options)
-        getattr({"train": kit.train(), "valid": valid} | ts.Epoch(2), method)(verbose=False)
+        quiet({"train": kit.train(), "valid": valid} | ts.Epoch(2))
         return kit.model[1].num_batches_tracked
 
-    with pytest.warns(UserWarning, match="'valid' updates no weights.*BatchNorm has learnt.*mode=") as said:
-        run()
+    assert (run(), run(mode="train")) == (12, 18)
+
+
+def test_a_lone_pass_with_gradients_does_not_teach_batch_norm_unnoticed():
+    kit = Kit()
+    with pytest.warns(UserWarning, match="nothing changes the weights.*BatchNorm keeps learning.*mode=") as said:
+        quiet(Learn(kit.criterion) | ts.Iteration(kit.model, loader(12)) | ts.Epoch(3))
     assert len(said) == 1
-    assert (run(mode="eval"), run(mode="train")) == ((12, 18) if method == "run" else (0, 0))
 
 
 def test_a_step_that_updates_by_itself_is_no_validation():

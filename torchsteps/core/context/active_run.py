@@ -79,7 +79,7 @@ class ActiveRun:
         self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
 
         self.moves: list[Callable[[], None]] = []  # each puts a stage's modules on the device that its step names
-        self.gradient_owners: dict[Loop | None, list[Callable[[], None]]] = {}  # each clears what it would not use
+        self.gradient_owners: dict[Loop | None, list[Callable[[], Any]]] = {}  # each takes them off its parameters
 
         self.dry = False  # it is check()
         self.is_trial = False  # all that it does is undone afterwards

@@ -38,7 +38,6 @@ class Slot:
     collects: bool = False  # its result has an entry for each sample
     takes_16_bits: bool = False  # it computes nothing from such tensors, or widens them itself
     seeds: bool = False  # it seeds a new run
-    weighs: bool = False  # it goes by the weight of each batch
     reads_clock: bool = False  # its values differ from run to run
     must_report: bool = False  # it is a mistake if no batch of a whole run reaches this accumulator
     goes_first: bool = False  # it is set up first, and names what it holds first

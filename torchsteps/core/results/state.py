@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...base import keys, randomness
+from ...base.losses.counts import LossCounts
 from ...progress import LoopProgress
 from ...storage import plain
 from .history import History
@@ -32,8 +33,8 @@ class Loop:
     batches_in_pass: int | None = None  # batches in this pass
     batches_left: int | None = None  # batches in the data after this one
     samples: int = 1  # in this batch
-    weight: float = 1
-    loss_share: float = 1  # how much the loss counts for each unit of the weight
+    weight: float = 1  # its samples, unless the user gives another
+    counts: LossCounts = field(default_factory=LossCounts)  # how its losses count it
     keeps_empty: bool = True  # A batch of weight 0 is empty, and not one that the user wants left out.
     stepped: bool = False
     loss: Any = None  # of the latest batch

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from ...base import torch_private
 from ...base.errors import PipeError, check_flag, warn
+from ...base.modules import is_second_order
 from ...core.context.context import running
 from ...core.context.place import Place, Scope
 from ...core.engine.chains import Wire
@@ -143,6 +144,8 @@ class Capture(Driver):
                 return f"it cannot look into {label_of(updater)}. Put it before that, right after the step"
             if updater.closure:
                 return f"{type(updater.optimizer).__name__} calls the step through a closure"
+            if any(map(is_second_order, updater.optimizers)):
+                return f"{type(updater.optimizer).__name__} needs the graph of its gradients"
             if not is_plain_phase(updater, "backward"):
                 return f"{label_of(updater)} has a backward method of its own"
         around = running.run.place_of(self)

@@ -12,11 +12,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...base import randomness, search, torch_private
+from ...base.hardware.devices import widest_float
 from ...base.keys import Random
-from ...base.tensors import copy_into, detach, map_leaves, named_items
+from ...base.losses.counts import LossCount, Number
+from ...base.tensors import copy_into, detach, is_tensordict, map_leaves, named_items
 from ...core.context.context import running
-from ...core.results.values import NOTHING
+from ...core.results.values import NOTHING, loss_of
+from ..optimize.accumulation import ALONE
 from ..optimize.checks import loss_in
+from ..optimize.window import Plan, divided, divisor_from
 from .graph import Graph, Tracer, is_plain, memory_of, tensors_in
 from .watching import Refusal, Watch
 
@@ -34,6 +38,7 @@ class Evaluation:
     loss: Tensor | None = None
     leaves: Sequence[Tensor] | None = None
     gradients: Sequence[Any] = ()
+    count: LossCount | None = None  # of the loss
 
     def backward(self, _: Tensor) -> None:
         """Add the gradients, as a backward pass would."""
@@ -54,14 +59,31 @@ def signature(value: Any, tensors: list[Tensor]) -> Any:
         return kind, *[signature(item, tensors) for item in value]
     if kind in _ATOMS:
         return kind, repr(value)
-    if (items := named_items(value)) is not None:
+    if (items := named_items(value)) is not None and not is_tensordict(value):
         return kind, *[(key, signature(item, tensors)) for key, item in items.items()]
     raise Refusal(f"gets a batch that holds a {kind.__name__}", "Make it of tensors, in tuples, lists or dicts")
 
 
-@functools.lru_cache(maxsize=256)
-def seed_of(divisor: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def seeds_for(plan: Plan, count: LossCount | None, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """The gradient that reaches the loss. If that depends on the batch's values, the terms to compute it from."""
+    if plan is ALONE:
+        return [_seed_of(1, dtype, device)]
+    if count is None or count.source is None:
+        return [seed_of(plan.divisor(count), dtype, device)]
+    terms = plan.terms(count)
+    return [x if isinstance(x, Tensor) else torch.full((), x, dtype=widest_float(device), device=device) for x in terms]
+
+
+def seed_of(divisor: Number, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The gradient that reaches a loss which is divided by that number."""
+    if isinstance(divisor, Tensor):
+        wide = torch.promote_types(dtype, torch.float32)
+        return divided(torch.ones((), dtype=wide, device=device), divisor).to(dtype)
+    return _seed_of(divisor, dtype, device)
+
+
+@functools.lru_cache(maxsize=256)
+def _seed_of(divisor: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False), torch.enable_grad():
         loss = torch.ones((), dtype=dtype, device=device, requires_grad=True)
         return torch.autograd.grad(loss / divisor, loss)[0]
@@ -92,13 +114,18 @@ def _logging_apart() -> Iterator[dict[str, Any]]:
         records.logged = outer
 
 
-def real(call: Callable[..., Any], args: tuple[Any, ...], divisor: float | None, watch: Watch | None) -> Evaluation:
-    """The step as it is. With a divisor also its backward pass, unless the watch has already seen enough."""
+def real(call: Callable[..., Any], args: tuple[Any, ...], plan: Plan | None, watch: Watch | None) -> Evaluation:
+    """The step as it is. With a plan also its backward pass, unless the watch has already seen enough."""
     watching, watch = watch.on if watch else nullcontext, watch or Watch()
+    counts = running.run.loop.counts
     with _logging_apart() as logged:
         with watching():
             output = call(*args)
-        if divisor is None or output is NOTHING or watch.refusal is not None:
+        counts.settle(loss_of, output)
+        if plan is None or output is NOTHING or watch.refusal is not None:
+            return Evaluation(output, logged)
+        if _has_left_gradients():
+            watch.refusal = Refusal("gives parameters their gradients itself", "Return the loss")
             return Evaluation(output, logged)
         loss = loss_in(output)
         try:
@@ -106,7 +133,9 @@ def real(call: Callable[..., Any], args: tuple[Any, ...], divisor: float | None,
         except Refusal as refusal:
             watch.refusal = refusal
             return Evaluation(output, logged)
-        earlier, seed = [leaf.grad for leaf in leaves], seed_of(divisor, loss.dtype, loss.device).clone()
+        count = counts.of(loss)
+        seed = seed_of(1 if plan is ALONE else plan.divisor(count), loss.dtype, loss.device).clone()
+        earlier = [leaf.grad for leaf in leaves]
         try:
             for leaf in leaves:
                 leaf.grad = None
@@ -116,7 +145,14 @@ def real(call: Callable[..., Any], args: tuple[Any, ...], divisor: float | None,
         finally:
             for leaf, gradient in zip(leaves, earlier, strict=True):
                 leaf.grad = gradient
-    return Evaluation(detach(output), logged, loss.detach(), leaves, gradients)
+    return Evaluation(detach(output), logged, loss.detach(), leaves, gradients, count)
+
+
+def _has_left_gradients() -> bool:
+    found = [pair for take in running.run.gradient_owners.get(running.run.loop, ()) for pair in take()]
+    for parameter, gradient in found:
+        parameter.grad = gradient
+    return bool(found)
 
 
 class Output:
@@ -155,9 +191,10 @@ class _HiddenReads(TorchFunctionMode):
 
 @dataclass
 class Trace:
-    """The graph's inputs are the batch's tensors, the values of schedules, the seed, and the tensors that last.
+    """The graph's inputs are the batch's tensors, the values of schedules, the seeds, and the tensors that last.
 
-    Its outputs are those of ``template``, the loss, the gradients of ``leaves``, and those of its assumptions.
+    Its outputs are those of ``template``, the divisors of ``counts``, the loss, the gradients of ``leaves``, and those
+    of its assumptions.
     """
 
     graph: Graph
@@ -166,10 +203,12 @@ class Trace:
     schedules: list[Callable[[int], float]]
     leaves: list[Tensor | int]  # A number is that of a tensor of the batch.
     loss: tuple[torch.dtype, torch.device] | None
+    count: LossCount | None  # of the loss
+    counts: list[tuple[int, LossCount]]  # by the number of an output; a divisor may be an Output
 
 
 def traced(
-    call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], divisor: float | None, watch: Watch
+    call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], plan: Plan | None, watch: Watch
 ) -> Trace:
     """Call the step once more, to see its kernels. What they write is undone; the random numbers are not.
 
@@ -177,7 +216,7 @@ def traced(
         call: The step.
         args: The module, and what makes up the batch.
         flags: Whether each of the batch's tensors required a gradient when it came.
-        divisor: That of the loss, or None for no backward pass.
+        plan: That of the batch, or None for no backward pass.
         watch: That of the real call.
     """
     tracer, run, schedules = Tracer(), running.run, list[Callable[[int], float]]()
@@ -199,6 +238,8 @@ def traced(
             return tracer.give(make(value))
 
     args, run.on_schedule = (args[0], *map_leaves(twin, args[1:])), schedule
+    counts = run.loop.counts
+    counts.is_traced = True
     try:
         with (
             _logging_apart() as logged,
@@ -207,23 +248,46 @@ def traced(
             _HiddenReads(tracer) if _HiddenReads.is_needed(watch) else nullcontext(),
         ):
             output, outputs, leaves = call(*args), list[Tensor](), list[Any]()
+            counts.settle(loss_of, output)
             template = map_leaves(functools.partial(_slot, outputs), (detach(output), logged))
-            slots, loss = len(outputs), None if divisor is None else loss_in(output)
-            if loss is not None and divisor is not None:
+            counted = _counts_among(outputs)
+            slots, loss = len(outputs), None if plan is None else loss_in(output)
+            count = counts.of(loss)
+            if loss is not None and plan is not None:
                 outputs.append(loss.detach())
-                leaves = _backward(
-                    tracer, loss, divisor, outputs, [x for x, had in zip(given, flags, strict=True) if not had]
-                )
+                unasked = [x for x, had in zip(given, flags, strict=True) if not had]
+                leaves = _backward(tracer, loss, _seed(tracer, plan, count, loss), outputs, unasked)
         graph = tracer.finish(outputs)
     finally:
-        run.on_schedule = None
+        run.on_schedule, counts.is_traced = None, False
         for tensor, original in reversed(tracer.originals):
             overwrite(tensor, original)
     if graph.draws and watch.rewinds is not None:
         raise watch.rewinds
     places = {id(tensor): number for number, tensor in enumerate(given)}
     leaves = [places.get(id(leaf), leaf) for leaf in leaves]
-    return Trace(graph, template, slots, schedules, leaves, None if loss is None else (loss.dtype, loss.device))
+    form = None if loss is None else (loss.dtype, loss.device)
+    return Trace(graph, template, slots, schedules, leaves, form, count, counted)
+
+
+def _counts_among(outputs: list[Tensor]) -> list[tuple[int, LossCount]]:
+    """The outputs that are losses. Divisors that depend on the batch's values become further outputs."""
+    counted = []
+    for number, output in enumerate(list(outputs)):
+        if (count := running.run.loop.counts.of(output)) is not None:
+            if count.source is not None:
+                count = LossCount(count.kind, _slot(outputs, count.divisor))
+            counted.append((number, count))
+    return counted
+
+
+def _seed(tracer: Tracer, plan: Plan, count: LossCount | None, loss: Tensor) -> Tensor:
+    with tracer.paused():
+        seeds = [tracer.give(seed.clone()) for seed in seeds_for(plan, count, loss.dtype, loss.device)]
+    if len(seeds) == 1:
+        return seeds[0]
+    assert count is not None and isinstance(count.divisor, Tensor)
+    return seed_of(divisor_from(seeds[0], seeds[1], count.divisor), loss.dtype, loss.device)
 
 
 def _slot(outputs: list[Tensor], leaf: Any) -> Any:
@@ -235,12 +299,8 @@ def _slot(outputs: list[Tensor], leaf: Any) -> Any:
     raise Refusal(f"returns or logs a {type(leaf).__name__}", "Return tensors, in tuples, lists, dicts or dataclasses")
 
 
-def _backward(
-    tracer: Tracer, loss: Tensor, divisor: float, outputs: list[Tensor], unasked: list[Tensor]
-) -> list[Tensor]:
+def _backward(tracer: Tracer, loss: Tensor, seed: Tensor, outputs: list[Tensor], unasked: list[Tensor]) -> list[Tensor]:
     """Add the gradients to the outputs, and return whose they are. Those of ``unasked`` would go nowhere."""
-    with tracer.paused():
-        seed = tracer.give(seed_of(divisor, loss.dtype, loss.device).clone())
     found, leaves = _leaves_of(loss), []
     for leaf, gradient in zip(found, torch.autograd.grad(loss, found, seed, allow_unused=True), strict=True):
         if gradient is not None and tracer.is_input(leaf) and not any(leaf is other for other in unasked):

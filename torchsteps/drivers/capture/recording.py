@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ...base import torch_private
+from ...base.losses.counts import LossCount
 from ...base.tensors import map_leaves
 from ...core.context.context import running
-from .evaluation import Evaluation, Output, Snapshot, Trace, seed_of
+from ...core.results.values import loss_of
+from ..optimize.window import Plan
+from .evaluation import Evaluation, Output, Snapshot, Trace, seeds_for
 from .guards import Guards
 from .programs import Program, in_python
 from .watching import NO_CURE, Refusal
@@ -41,16 +44,14 @@ class Recording:
         self._audits, self.unaudited = self._audits + 1, 0
         self.until_audit = 0 if self._audits < _FIRST_AUDITS else min(4 ** (self._audits - 1), _LONGEST_GAP)
 
-    def inputs(self, batch: list[Tensor], divisor: float | None) -> list[Tensor]:
+    def inputs(self, batch: list[Tensor], plan: Plan | None) -> list[Tensor]:
         trace = self.trace
         inputs = (
             batch + [running.context.by_step(schedule) for schedule in trace.schedules] if trace.schedules else batch
         )
-        return (
-            [*inputs, seed_of(divisor, *trace.loss), *trace.graph.lasting]
-            if trace.loss
-            else inputs + trace.graph.lasting
-        )
+        if plan is None or trace.loss is None:
+            return inputs + trace.graph.lasting
+        return inputs + seeds_for(plan, trace.count, *trace.loss) + trace.graph.lasting
 
     def snapshot(self, inputs: list[Tensor]) -> Snapshot:
         """Of all that a replay changes."""
@@ -75,12 +76,18 @@ class Recording:
             if assumption.read(outputs[number]) != assumption.value:
                 return self._undone(before, assumption.refusal)
         output, logged = self._build(outputs)
+        counts = running.run.loop.counts
+        for number, count in trace.counts:
+            if type(count.divisor) is Output:
+                count = LossCount(count.kind, counts.number(outputs[count.divisor.number]))
+            counts.note_settled(outputs[number], count)
         if trace.loss is None:
             return Evaluation(output, logged)
         leaves: Any = trace.leaves
         if self._has_batch_leaves:
             leaves = [inputs[leaf] if isinstance(leaf, int) else leaf for leaf in leaves]
-        return Evaluation(output, logged, outputs[trace.slots], leaves, outputs[trace.slots + 1 :])
+        count = counts.of(loss_of(output))
+        return Evaluation(output, logged, outputs[trace.slots], leaves, outputs[trace.slots + 1 :], count)
 
     @staticmethod
     def _undone(before: Snapshot | None, refusal: Refusal) -> Refusal:

@@ -10,6 +10,8 @@ from ...base.errors import PipeError, warn
 from ...base.tensors import map_leaves
 from ...core.context.context import running
 from ...core.results.values import NOTHING
+from ..optimize.accumulation import ALONE
+from ..optimize.window import Plan
 from . import evaluation, programs
 from .compiler import Compiler
 from .evaluation import Evaluation, Snapshot, signature
@@ -54,15 +56,15 @@ class Replayer:
     def end(self) -> None:
         del self._call, self._pieces
 
-    def __call__(self, args: tuple[Any, ...], divisor: float | None) -> Evaluation:
-        """``args`` are the module and the batch. With a divisor for the loss, there may be gradients too."""
+    def __call__(self, args: tuple[Any, ...], plan: Plan | None) -> Evaluation:
+        """``args`` are the module and the batch. With a plan for the loss, there may be gradients too."""
         self._tally.calls += 1
         if self._is_aside or not args:
             self._tally.real_calls += 1
             return Evaluation(self._call(*args), {})
         batch: list[Tensor] = []
         try:
-            kind = id(args[0]), *[signature(part, batch) for part in args[1:]]
+            kind = id(args[0]), plan is ALONE, *[signature(part, batch) for part in args[1:]]
         except Refusal as refusal:
             return self._without(args, refusal, for_good=True)
         recordings, miss, loop = self._recordings.get(kind, ()), None, running.run.loop
@@ -71,24 +73,22 @@ class Replayer:
             is_due = not recording.until_audit or (is_late and recording.unaudited > 4 and _is_at_the_end())
             result: Evaluation | Refusal | None = recording.guards.broken(thoroughly=is_due)
             if result is None:
-                inputs = recording.inputs(batch, divisor)
+                inputs = recording.inputs(batch, plan)
                 if not is_due:
                     result = recording.replay(recording.compiled or recording.exact, inputs)
                     recording.until_audit -= 1
                     recording.unaudited += type(result) is Evaluation
                 else:
-                    result = self._audit(recording, args, inputs, divisor)
+                    result = self._audit(recording, args, inputs, plan)
                 if isinstance(result, Evaluation):
                     self._replays += 1
                     if miss is not None and recording in recordings:
                         self._recordings[kind].sort(key=lambda other: other is not recording)
                     return result
             miss = miss or result
-        return self._miss(kind, args, batch, divisor, miss)
+        return self._miss(kind, args, batch, plan, miss)
 
-    def _miss(
-        self, kind: Any, args: tuple[Any, ...], batch: list[Tensor], divisor: float | None, miss: Any
-    ) -> Evaluation:
+    def _miss(self, kind: Any, args: tuple[Any, ...], batch: list[Tensor], plan: Plan | None, miss: Any) -> Evaluation:
         if kind not in self._recordings and len(self._recordings) >= MOST_KINDS:
             cause = f"gets more than {MOST_KINDS} kinds of batch, which differ in shapes, or in numbers or strings"
             cure = "Pad the batches to a few shapes, and keep only tensors in them"
@@ -96,7 +96,7 @@ class Replayer:
         self._misses += miss is not None
         if miss is not None and self._misses > _FREE_MISSES + self._replays / _REPLAYS_PER_MISS:
             return self._without(args, miss, for_good=True)
-        result, found = self._record(args, batch, divisor)
+        result, found = self._record(args, batch, plan)
         if isinstance(found, Recording):
             if self._strikes and self._compiler is not None:
                 self._compiler.note_uncompiled_batch()
@@ -127,23 +127,23 @@ class Replayer:
             )
 
     def _record(
-        self, args: tuple[Any, ...], batch: list[Tensor], divisor: float | None
+        self, args: tuple[Any, ...], batch: list[Tensor], plan: Plan | None
     ) -> tuple[Evaluation, Recording | Refusal | None]:
         """Run the real step. If it has changed nothing but tensors, go back, trace it, and compare a replay."""
         surroundings, watch = Surroundings([args[0], *self._pieces], self._variables), Watch()
         on_device, flags = running.run.loop.device.type != "cpu", [tensor.requires_grad for tensor in batch]
         generators = [torch.default_generator, *surroundings.generators]
         before, kind = Snapshot(batch + _smallest(surroundings.tensors), generators, on_device), _containers(args[1:])
-        real = evaluation.real(self._call, args, divisor, watch)
+        real = evaluation.real(self._call, args, plan, watch)
         self._tally.real_calls += 1
-        if real.output is NOTHING and divisor is not None:
+        if real.output is NOTHING and plan is not None:
             return real, watch.refusal
         try:
             if watch.refusal is not None:
                 raise watch.refusal
             if kind != _containers(args[1:]):
                 raise Refusal("changes the list or dict that it gets as its batch", "Make a new one")
-            if any(tensor.grad_fn for tensor in batch) or (divisor is None and _has_graph(real.output)):
+            if any(tensor.grad_fn for tensor in batch) or (plan is None and _has_graph(real.output)):
                 raise Refusal("gets or gives tensors with an autograd graph, for later use", "Detach them")
             self._variables = (guards := Guards(watch)).variables
             surroundings.require_unchanged(guards, watch)
@@ -154,10 +154,10 @@ class Replayer:
         after = Snapshot([tensor for tensor, _ in before.copies], generators, on_device)
         try:
             before.restore()
-            trace = evaluation.traced(self._call, args, flags, divisor, watch)
+            trace = evaluation.traced(self._call, args, flags, plan, watch)
             guards.seal(trace.graph.found)
             recording = Recording(trace, guards, on_device)
-            inputs = recording.inputs(batch, divisor)
+            inputs = recording.inputs(batch, plan)
             if any(id(inputs[number]) not in copied for number in trace.graph.written):
                 raise Refusal("changes a large tensor in place, or one that Capture cannot find", "Do that in an op")
             after.restore()
@@ -191,14 +191,14 @@ class Replayer:
         raise result  # type: ignore[misc]
 
     def _audit(
-        self, recording: Recording, args: tuple[Any, ...], inputs: list[Tensor], divisor: float | None
+        self, recording: Recording, args: tuple[Any, ...], inputs: list[Tensor], plan: Plan | None
     ) -> Evaluation | Refusal:
         before = recording.snapshot(inputs)
         replayed, state = recording.replay(recording.exact, inputs), recording.snapshot(inputs)
         if isinstance(replayed, Refusal):
             return replayed
         before.restore()
-        real = evaluation.real(self._call, args, divisor, None)
+        real = evaluation.real(self._call, args, plan, None)
         if part := difference(replayed, real, (state, recording.snapshot(inputs)), _tolerance()):
             self._recordings.clear()
             if recording.unaudited:

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 from ...base import search
+from ...base.losses import counts
 from ...core.context.context import Context
 from ...core.piece.piece import Piece
+from ..iteration import loss_functions
+from ..optimize import own_backward
 
 BY_STEP = "For a number that follows the step, use self.context.by_step(lambda step: ...)"
 TO_AN_OP = "Return what it needs, or give that to self.context.log, and do the rest in an op after Iteration"
@@ -22,6 +25,7 @@ _STEADY = {"epoch", "epochs", "stage", "weight", "device", "rank", "world_size",
 _OUTSIDE = {"time", "datetime", "io", "posix", "nt", "socket", "thread", "queue", "sqlite3", "subprocess"}
 _READS_VALUES = {"tolist", "numpy", "data_ptr"}
 _CONTEXT_FILE, _GET_CONTEXT = Context.log.__code__.co_filename, vars(Piece)["context"].fget.__code__
+_OBSERVERS = {module.__file__ for module in (counts, loss_functions, own_backward)}  # Their code is no part of a step.
 
 
 class Refusal(Exception):
@@ -89,7 +93,7 @@ class Watch:
             code = frame.f_code
             if code.co_filename == _CONTEXT_FILE:
                 self._see_context(frame)
-            elif code not in self.codes and self._schedule is None:
+            elif code not in self.codes and self._schedule is None and code.co_filename not in _OBSERVERS:
                 self.codes[code] = frame.f_globals
                 self._see_code(frame)
         elif event == "c_call" and not _module_of(frame).startswith("torchsteps."):
@@ -130,7 +134,9 @@ class Watch:
     @staticmethod
     def _is_ours(frame: types.FrameType | None) -> bool:
         """Whether a call of torch comes from us."""
-        while frame is not None and _module_of(frame).partition(".")[0] == "torch":
+        while frame is not None and (
+            _module_of(frame).split(".")[0] == "torch" or frame.f_code.co_filename in _OBSERVERS
+        ):
             frame = frame.f_back
         return frame is not None and _module_of(frame).startswith("torchsteps.")
 

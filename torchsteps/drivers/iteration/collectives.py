@@ -17,8 +17,8 @@ from ...core.piece.piece import Driver
 from ...core.piece.slot import label_of
 
 _CURE = (
-    "Give every rank the same number of batches, all of one size: use drop_last=True, or a DistributedSampler if it "
-    "may repeat samples. If each rank has its own data, cut all to the same length."
+    "Give every rank the same number of batches, all of one size: use drop_last=True, or a DistributedSampler and "
+    "Iteration(..., sharded=True) if samples may repeat. If each rank has its own data, cut all to the same length."
 )
 
 

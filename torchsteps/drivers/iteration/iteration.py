@@ -29,7 +29,6 @@ from .losses import Losses
 from .one_pass import Pass
 from .participants import Participants
 from .position import Position
-from .weighing import LossShare
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.
@@ -44,7 +43,8 @@ class Iteration(Driver):
         data: An iterable of batches, a function that returns one, or None together with ``batches``.
         batches: End a pass after this many. The next continues from there, and starts the data again at its end.
         limit: Take only the first so many batches of the data, and so the same ones in each pass.
-        weight: A function from a batch to how much it counts. The default is its number of samples.
+        weight: A function from a batch to how much it counts. The default is what its loss divides by, such as its
+            target tokens, or else its number of samples.
         mode: ``"train"`` or ``"eval"``, to put all modules in that mode for the pass whatever the step is.
         progress: A ``LoopProgress`` to count in, or a subclass of it.
         seed_batches: Load each batch under a seed of its own. A resume then skips ahead exactly, even with
@@ -196,6 +196,11 @@ class Iteration(Driver):
         elif ranks_before != ranks.size:
             self._position.cursor.change_ranks(ranks_before, ranks)
 
+    def take_over(self, saved: list[dict[str, Any]]) -> None:
+        """:meta private:"""
+        for state in saved:
+            self._position.losses.add_saved(state[keys.EXTRA_STATE][keys.LOSSES])
+
     def wire_around(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
         run, loop = wiring.run, self._position.loop
         assert run is not None
@@ -299,7 +304,7 @@ def _check_arguments(module: Any, data: Any, batches: Any, weight: Any, progress
         raise PipeError("With no data, Iteration must be told the length of a pass. Add batches=n.")
     if weight is not None and not callable(weight):
         raise PipeError(f"weight must be a function from a batch to a number, not {weight!r}.")
-    if weight is not None and not isinstance(weight, LossShare):
+    if weight is not None:
         check_takes("weight", weight, "batch")
     if inspection.is_factory(data):
         check_takes("A function that makes the data", data)

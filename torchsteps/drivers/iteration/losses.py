@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...base.hardware.transfers import kept
+from ...base.losses.weights import BatchMean, is_empty, joined
 from ...base.ranks import Ranks
-from ...base.sums import WeightedSum
 from ...base.tensors import to_python
 from ...core.results.state import Loop
 from ...core.results.values import NOTHING, Named, Outputs, join, loss_of
@@ -17,14 +17,14 @@ class Losses:
     """The mean loss of a pass, for each branch of steps."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, WeightedSum] = {}
+        self._sums: dict[str, BatchMean] = {}
 
     def note(self, output: Any, loop: Loop, add: bool, name: str = "", is_plain: bool = False) -> None:
         """Show the output's loss on the loop, if it has one, and with ``add`` count it.
 
-        ``is_plain`` says that the output is a tensor with no graph.
+        ``is_plain`` says that the output is a tensor with no graph, and that no loss function was called.
         """
-        if is_plain and (total := self._sums.get(name)) and total.add_one_more(output, loop.weight * loop.loss_share):
+        if is_plain and (total := self._sums.get(name)) and total.add_one_more(output, loop.weight):
             loop.loss = output
             return
         if type(output) is Outputs:
@@ -32,6 +32,7 @@ class Losses:
                 self.note(item, loop, add, branch)
             return
         loss = output if type(output) is Tensor else None if output is NOTHING else loss_of(output)
+        count = loop.counts.of(loss) if loop.counts.is_used else None
         if isinstance(loss, Tensor):
             if loss.ndim:
                 if loss.numel() != 1 or not (
@@ -47,24 +48,29 @@ class Losses:
                 loss = kept(loss)
         elif not isinstance(loss, float):
             return
-        loop.loss = loss
+        if count is None or not is_empty(count):
+            loop.loss = loss
         if add:
-            total = self._sums.get(name) or self._sums.setdefault(name, WeightedSum())
-            total.add(loss, loop.weight * loop.loss_share)
+            (self._sums.get(name) or self._sums.setdefault(name, BatchMean())).add_batch(loss, count, loop.weight)
 
     def means(self, ranks: Ranks) -> Named:
         """The means over all ranks."""
-        own = {name: (to_python(total.total()), total.weight) for name, total in self._sums.items()}
+        own = {name: total.share() for name, total in self._sums.items() if total.samples}
         shares, means = ranks.gather(own), Named()
         for name in sorted({name for share in shares for name in share}):
-            totals, weights = zip(*(share[name] for share in shares if name in share), strict=True)
-            means[join(name, "loss")] = sum(totals) / sum(weights)
+            total, weight = map(to_python, joined([share[name] for share in shares if name in share]))
+            if weight:
+                means[join(name, "loss")] = total / weight
         return means
+
+    def add_saved(self, state: dict[str, Any]) -> None:
+        for name, part in state.items():
+            self._sums.setdefault(name, BatchMean()).add_saved(part)
 
     def save(self) -> dict[str, Any]:
         return {name: total.state_dict() for name, total in self._sums.items()}
 
     def load(self, state: dict[str, Any], device: torch.device | None) -> None:
-        self._sums = {name: WeightedSum() for name in state}
+        self._sums = {name: BatchMean() for name in state}
         for name, total in self._sums.items():
             total.load_state_dict(state[name], device)

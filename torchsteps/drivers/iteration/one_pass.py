@@ -18,8 +18,10 @@ from ...core.context.context import running
 from ...core.context.stops import OutOfSteps
 from ...core.engine import error_notes
 from ...core.engine.chains import Wire
-from ...core.results.values import NOTHING, Named, Outputs, as_named
-from . import dry, modes, placing
+from ...core.piece.updater import Updater
+from ...core.results.values import NOTHING, Named, Outputs, as_named, loss_of
+from . import dry, loss_functions, modes, placing
+from .forgotten_eval import ForgottenEval
 from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
 from .losses import Losses
@@ -50,6 +52,8 @@ class Pass:
         self.step, self.ops, self.nested = step, ops, ops.nested if ops else None
         self.loop, self.cursor, self.records, self.module = position.loop, position.cursor, run.records, settings.module
         self.weigh = weigher(settings.weight, position, run)
+        self.observes = settings.weight is None  # how the losses count the batch
+        self.forgotten_eval: ForgottenEval | None = None
         self.move: Callable[[Any], Any] | None = None
         # Only a caller who streams the outputs of a step with no optimizer has a use for their graph.
         self.detaches = not step.detached and (participants.updates or not run.streaming)
@@ -69,6 +73,7 @@ class Pass:
     def turn(self) -> Any:
         """Take one batch through the pipe. Returns what comes out at its end, or ``END`` if the pass is over."""
         loop = self.loop
+        losses = loop.counts
 
         # 1. Load it.
         batch = self._next_batch() if loop.batches_done < self.limit else END
@@ -84,18 +89,22 @@ class Pass:
             loop.weight = self.weigh(batch)
             moved = batch if self.move is None else self.move(batch)
             counts.increment_started()
+            losses.is_on, losses.follows = self.observes, True
             output = self.step.call(self.module, moved)
         except BaseException as error:
             self._take_back(batch, error)
             raise
         del batch, moved
+        losses.follows = False
+        if losses.is_used:
+            losses.settle(loss_of, output)
         loop.batches_done += 1
         if output is not None:
             is_plain = type(output) is Tensor and not output.requires_grad
             if self.detaches and not is_plain:
                 output = detach(output)
-            if self.notes_loss and loop.weight and loop.loss_share:
-                self.position.losses.note(output, loop, not self.accumulates, "", is_plain)
+            if self.notes_loss and loop.weight:
+                self.position.losses.note(output, loop, not self.accumulates, "", is_plain and not losses.is_used)
         if self.participants.stepped_by_hand:
             self._count_users_step()
         if loop.batches_left == 0:
@@ -105,6 +114,9 @@ class Pass:
         # 3. Call the ops after Iteration.
         if self.ops is not None:
             output = self.ops.call(output)
+        losses.is_on = False
+        if losses.is_used:
+            losses.clear()
         counts.increment_completed()
 
         # 4. Send what they report, and what was logged, to the ops after Epoch.
@@ -123,8 +135,15 @@ class Pass:
     def _take_back(self, batch: Any, error: BaseException) -> None:
         """The next ``run()`` tries this batch again."""
         error_notes.add_note(error, self.run, self.loop.batches_done + 1, "Iteration")
+        self._forget_losses()
         self.loop.batches_begun -= 1
         self.cursor.give_back(batch)
+
+    def _forget_losses(self) -> None:
+        losses = self.loop.counts
+        losses.is_on = losses.follows = False
+        losses.settle(loss_of, None)
+        losses.clear()
 
     def _count_users_step(self) -> None:
         self.participants.stepped_by_hand = False
@@ -308,17 +327,30 @@ class Pass:
             self.left_out = dry.must_leave_out(self.settings, self.participants.steps, self.run)
         if self.run.between_stages.progress is self.loop.progress:
             self.run.between_stages.device = device
+        if not self.loop.trains:
+            is_whole = not (self.settings.batches or self.settings.limit)
+            self.cursor.read_each_sample_once(self.run.ranks, may_reorder=is_whole)
         self.loading.prepare(cleanup)
         self.participants.count_steps_by_hand(self.loop, cleanup)
+        if self.observes:
+            cleanup.enter_context(loss_functions.observed(self.participants.has_compiled_code()))
+        if any(place.owner and isinstance(place.piece, Updater) for place in self.participants.places):
+            self.step = _with_clear_gradients(self.step, self.run)
+        cleanup.callback(self._judge_modes)
         if self.lockstep is not None:
             self.step, self.ops = self.lockstep.prepare(self.step, self.ops, cleanup)
             weigh = self.weigh
             self.weigh = lambda batch: 0 if self.loop.idle else weigh(batch)
 
+    def _judge_modes(self) -> None:
+        if self.forgotten_eval is not None and self.run.error is None and not self.loop.in_pass:
+            self.forgotten_eval.judge()
+
     def __enter__(self) -> Self:
         run, loop, position = self.run, self.loop, self.position
         with ExitStack() as stack:
             stack.callback(run.clear_gradients)
+            stack.callback(self._forget_losses)
             stack.callback(setattr, run, "loop", run.loop)
             stack.callback(setattr, run, "only_last", run.only_last)
             run.loop, self.ending, run.only_last = loop, False, False
@@ -330,10 +362,9 @@ class Pass:
                 self.lockstep.align()
             stack.enter_context(modes.of_pass(self.participants, self.settings.mode, run))
             run.clear_gradients()
-            if not position.warned and self.settings.mode is None:
-                position.warned = True
-                modes.warn_of_surprise(self.participants, run)
-                stack.enter_context(modes.expecting_updates(self.participants, run))
+            self._judge_modes()
+            if not position.warned and self.settings.mode is None and not loop.in_pass:
+                position.warned, self.forgotten_eval = True, ForgottenEval(self.participants, run)
             loop.entries, loop.origin = loop.entries + 1, time.monotonic()
             if loop.in_pass:
                 position.resume_pass()
@@ -353,3 +384,13 @@ class Pass:
     def _note_error(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
             error_notes.add_note(error, self.run, None if self.ending else self.loop.batches_done or None)
+
+
+def _with_clear_gradients(step: Wire, run: ActiveRun) -> Wire:
+    """An ``Optimize`` that the step holds takes all gradients that it finds for the step's own."""
+
+    def call(module: Any, batch: Any) -> Any:
+        run.clear_gradients()
+        return step.call(module, batch)
+
+    return Wire(step.piece, call, detached=step.detached, shows_loss=step.shows_loss)

@@ -4,24 +4,29 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from ...base.errors import PipeError
 from ...base.hardware.transfers import kept
-from ...base.tensors import is_sharded
+from ...base.losses.counts import LossCount, Number
+from ...base.losses.weights import STORED, Unit, is_empty, quotient
+from ...base.tensors import is_sharded, local, to_python
 from ...core.context.context import running
 from ..gradient_sync import GradientSync
+from . import own_backward
 from .scaling import Scaling, gradients_of
-from .strays import Strays
-from .window import Window
+from .window import Plan, Window, divided
 
 Backward: TypeAlias = Callable[[Tensor], None]
+ALONE = Plan(1, None, 1)  # A batch that is an update by itself needs no weight.
 
 
 class GradientAccumulator:
-    """Weights each batch's loss, runs backward, and leaves the mean gradient on the parameters when a window is full.
+    """Weights each batch's loss, runs backward, and leaves the window's gradient on the parameters when it is full.
 
-    Its methods return the update's mean loss, or None if there is no update to make, and whether the batch counts.
+    That is the gradient of one batch made of them all. The methods return the loss of that batch, or None if there is
+    no update to make, and whether this turn's batch counts.
 
     Args:
         unreached: The error message for a first backward pass that reaches none of the parameters.
@@ -31,112 +36,162 @@ class GradientAccumulator:
         self.window = Window()
         self.scaling = Scaling()
         self.sync: GradientSync | None = None
-        self.strays = Strays()
         self.last_turn = -1
         self._unreached: str | None = unreached
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sync": None}
 
-    def add(self, loss: Tensor | None, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
+    def add(
+        self, loss: Tensor | None, count: LossCount | None, parameters: list[Tensor], size: int, backward: Backward
+    ) -> tuple[Any, bool]:
         """Give a batch its turn in a window of ``size``, which the end of the data cuts short."""
         loop, window = running.run.loop, self.window
-        if window.turns == 0:
-            window.size = size if loop.batches_left is None else min(size, loop.batches_left + 1)
-        window.turns += 1
         self.last_turn = loop.batches_begun
-        full = window.turns >= size or loop.batches_left == 0
-        return self._take(loss, parameters, backward, size, full, skips=loss is None and not loop.idle)
-
-    def divisor(self, size: int) -> float:
-        """What :meth:`add` will divide the next batch's loss by, in one process; 0 if that batch does not count."""
-        loop, window = running.run.loop, self.window
-        weight = loop.weight * loop.loss_share
-        if size == 1 or not weight:
-            return 1 if weight else 0
-        size = window.size if window.turns else size if loop.batches_left is None else min(size, loop.batches_left + 1)
-        return size * (window.unit if window.losses.weight else weight) / weight
-
-    def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
-        """End a window that is not yet full."""
-        return self._take(None, parameters, backward, size, full=True, skips=False)
-
-    def _take(
-        self, loss: Tensor | None, parameters: list[Tensor], backward: Backward, size: int, full: bool, skips: bool
-    ) -> tuple[Any, bool]:
-        window, sync, loop = self.window, self.sync, running.run.loop
-        weight = 0 if loss is None else loop.weight * loop.loss_share
-        is_empty = loss is not None and not weight and loop.keeps_empty  # Opacus must still add its noise.
-        if (stray := window.lend(parameters)) is not None and loss is not None:
-            self.strays.found(stray)
+        if self.scaling.options is not None and loss is not None:
+            own_backward.refuse_unscaled(parameters)
         try:
-            awaited = False  # the other ranks wait for this rank's backward pass
-            if sync is None:
-                if not window.losses.weight:
-                    window.unit = weight
-            else:
-                window.unit = window.unit or max(running.context.gather(weight))
-                awaited = any(map(is_sharded, parameters)) and (loss is not None or skips)
-                if awaited and any(running.context.gather(skips)):
-                    loss, weight, skips = None, 0, True
-                if full:
-                    total = window.losses.weight + weight
-                    counts = (is_empty and loss is not None) or _counts(total, parameters)
-                    sync.arm(parameters, total - window.expected, counts, skips and size == 1)
-            if is_empty and loss is not None and size == 1 and sync is None:
-                self._backward(loss, window.expected or 1, parameters, backward)
-            elif loss is not None and (weight or awaited or is_empty):
-                self._backward(loss, weight, parameters, backward)
-                if weight:
-                    loop.loss = value = kept(loss)
-                    if full and window.turns == 1 and sync is None:
-                        window.turns = 0
-                        return value, True
-                    # One batch on the CPU needs no buffer: its loss is about to be read for the other ranks.
-                    window.losses.add(value.item() if sync and size == 1 and value.is_cpu else value, weight)
-            if not full:
-                window.keep(parameters)
-                return None, not skips
-            mean, skips = self._close(parameters, skips)
+            if size == 1 and self.sync is None and not window.turns:
+                return self._take_alone(loss, count, parameters, backward), loss is not None
+            if not window.turns:
+                window.size = _size_of_next(size)
+            window.turns += 1
+            full = window.turns >= size or loop.batches_left == 0
+            return self._take(loss, count, parameters, backward, size, full, skips=loss is None and not loop.idle)
         except BaseException:
             window.discard(parameters)  # Its gradients are half made.
             raise
-        if mean is None:
+
+    def plan(self, size: int) -> Plan | None:
+        """What :meth:`add` will go by for the next batch in one process, or None if that cannot be told."""
+        window, samples = self.window, running.run.loop.weight
+        unit = window.unit if window.has_weight else None
+        if not samples or (unit is not None and unit.kind == STORED):
+            return None
+        if window.turns:
+            return Plan(window.size, unit, samples)
+        return ALONE if size == 1 else Plan(_size_of_next(size), None, samples)
+
+    def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
+        """End a window that is not yet full."""
+        try:
+            return self._take(None, None, parameters, backward, size, full=True, skips=False)
+        except BaseException:
+            self.window.discard(parameters)
+            raise
+
+    def _take_alone(
+        self, loss: Tensor | None, count: LossCount | None, parameters: list[Tensor], backward: Backward
+    ) -> Any:
+        loop = running.run.loop
+        if loss is None or not (loop.weight or loop.keeps_empty):
+            self.window.discard(parameters)
+            return None
+        self._backward(loss, parameters, backward)
+        if loop.weight and not is_empty(count):
+            loop.loss = value = kept(loss)
+            return value
+        return math.nan if gradients_of(parameters) else None  # Opacus must still add its noise.
+
+    def _take(
+        self,
+        loss: Tensor | None,
+        count: LossCount | None,
+        parameters: list[Tensor],
+        backward: Backward,
+        size: int,
+        full: bool,
+        skips: bool,
+    ) -> tuple[Any, bool]:
+        window, sync, loop = self.window, self.sync, running.run.loop
+        samples = 0 if loss is None or is_empty(count) else loop.weight
+        self._choose_unit(count, samples)
+        # The other ranks wait for this rank's backward pass.
+        is_awaited = sync is not None and any(map(is_sharded, parameters)) and (loss is not None or skips)
+        if is_awaited and any(running.context.gather(skips)):
+            loss, samples, skips = None, 0, True
+        plan = Plan(window.size, window.unit, samples)
+        weight, divisor = plan.weight(count), plan.divisor(count)
+        if is_awaited and loss is not None and any(p.grad is not None for p in parameters if is_sharded(p)):
+            own_backward.refuse_unequal_shards(weight)
+        is_kept_empty = loss is not None and not samples and loop.keeps_empty
+        window.lend(parameters, divisor if samples or is_kept_empty else None)
+        if sync is not None and full:
+            counts = bool(samples) or is_kept_empty or self._makes_update(parameters)
+            sync.arm(parameters, window.losses.weight + weight - window.expected, counts, skips and size == 1)
+        if loss is not None and (samples or is_kept_empty or is_awaited):
+            self._backward(divided(loss, divisor), parameters, backward)
+        if loss is not None and samples:
+            loop.loss = value = kept(loss)
+            # One batch on the CPU needs no buffer: its loss is about to be read for the other ranks.
+            window.losses.add(value.item() if sync and size == 1 and value.is_cpu else value, weight)
+            window.has_weight = True
+        if not full:
+            window.keep(parameters)
+            return None, not skips
+        whole, skips = self._close(parameters, skips)
+        if whole is None:
             window.discard(parameters)
         else:
             window.clear()
-        return mean, not skips
+        return whole, not skips
 
-    def _backward(self, loss: Tensor, weight: float, parameters: list[Tensor], backward: Backward) -> None:
-        # Equal batches come to `loss / n`, as in the plain loop; the rest is put right when the window is full.
-        if not weight:
-            loss = loss * 0
-        elif weight != self.window.expected and self.window.expected:
-            loss = loss / (self.window.expected / weight)
+    def _choose_unit(self, count: LossCount | None, samples: float) -> None:
+        """One process takes it from each window's first batch. Ranks agree on one, and keep it to the data's end."""
+        window = self.window
+        if self.sync is None:
+            earlier = window.unit if window.has_weight else None
+            window.unit = Unit.after(earlier, count, samples) if samples else earlier
+        elif window.unit is None or window.unit.kind == STORED:
+            own = Unit.after(window.unit, count, samples) if samples else None
+            units = [x._replace(first=to_python(x.first)) for x in running.context.gather(own) if x is not None]
+            window.unit = max(units, key=lambda unit: (unit.first, unit.kind), default=window.unit)
+
+    def _backward(self, loss: Tensor, parameters: list[Tensor], backward: Backward) -> None:
         backward(loss if self.scaling.options is None else self.scaling.scale(loss, parameters[0].device))
         if self._unreached is not None:
             if not gradients_of(parameters):
                 raise PipeError(self._unreached)
             self._unreached = None
 
+    def _makes_update(self, parameters: list[Tensor]) -> bool:
+        """Empty batches do, unless the user has given them no weight."""
+        return self.window.has_weight or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
+
     def _close(self, parameters: list[Tensor], skips: bool) -> tuple[Any, bool]:
-        """Bring the gradients to the window's true weight. Returns its mean loss, and whether the batch is skipped."""
-        expected, weight, total = self.window.expected, self.window.losses.weight, self.window.losses.total()
+        """Bring the gradients to the window's true weight. Returns its loss, and whether the batch is skipped."""
+        window = self.window
+        expected, weight, total = window.expected, window.losses.weight, window.losses.total()
         if self.sync is None:
-            counts = _counts(weight, parameters)
+            counts = self._makes_update(parameters)
         else:
             outcome = self.sync.complete(total)
             counts = outcome.counted and not outcome.skipped
-            weight = expected + outcome.surplus if counts else 0
-            total, skips = outcome.loss, skips or outcome.skipped
-        if weight <= 1e-6 * expected:  # The ranks' mean is rounded.
-            return math.nan if counts else None, skips
-        if weight != expected:
-            for gradient in gradients_of(parameters):
-                gradient.mul_(expected / weight)
+            weight, total, skips = expected + outcome.surplus, outcome.loss, skips or outcome.skipped
+        if not counts:
+            return None, skips
+        if window.is_summed:
+            ranks = running.run.ranks.size  # They have averaged what is to be added.
+            _multiply(parameters, ranks)
+            return total * ranks, skips
+        if isinstance(weight, Tensor):
+            _multiply(parameters, torch.where(weight > 1e-6 * expected, quotient(expected, weight), 1))
+        elif weight <= 1e-6 * expected:  # The ranks' mean is rounded.
+            return math.nan, skips
+        else:
+            _multiply(parameters, expected / weight)
         return total / weight, skips
 
 
-def _counts(weight: float, parameters: list[Tensor]) -> bool:
-    """Whether a window makes an update. Empty batches do, unless the user has given them no weight."""
-    return weight > 0 or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
+def _size_of_next(size: int) -> int:
+    left = running.run.loop.batches_left
+    return size if left is None else min(size, left + 1)
+
+
+def _multiply(parameters: list[Tensor], factor: Number) -> None:
+    if isinstance(factor, Tensor):
+        for gradient in gradients_of(parameters):
+            local(gradient).mul_(factor.to(gradient.device))
+    elif factor != 1:
+        for gradient in gradients_of(parameters):
+            gradient.mul_(factor)

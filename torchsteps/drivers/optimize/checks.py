@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...base import search
 from ...base.errors import PipeError, as_builtin, signature_of, warn
 from ...base.modules import parameters_of
 from ...base.tensors import describe
@@ -19,7 +18,6 @@ from ...core.piece.updater import Updater, scope_of
 from ...core.results.values import loss_of
 from ...steps import Step
 from ..iteration.iteration import Iteration, bare_tensors
-from ..iteration.participants import optimizers_of
 
 
 def as_optimizers(given: Any) -> list[Optimizer]:
@@ -139,14 +137,24 @@ def is_small(optimizers: list[Optimizer]) -> bool:
     return sum(map(Tensor.numel, weights)) < 30_000 * len(weights) and all(x.ndim < 4 for x in weights)
 
 
-def has_optimizers_by_hand(optimize: Updater) -> bool:
-    """Whether the user steps one in this stage, whose backward pass may well reach other parameters."""
+def modules_of_stage(optimize: Updater) -> list[nn.Module]:
     loop = scope_of(optimize).loop
     pieces = [place.piece for place in running.run.places if place.scope.loop is loop]
-    held = [(piece, x) for piece in pieces for near in (True, False) for x in optimizers_of(piece, near).values()]
-    everywhere = (place.piece for place in running.run.places if isinstance(place.piece, Updater))
-    owned = {id(optimizer) for updater in everywhere for optimizer in optimizers_of(updater).values()}
-    return any(id(optimizer) not in owned and not search.is_given(type(piece).__module__) for piece, optimizer in held)
+    return [held.item for piece in pieces for held in stateful_attributes(piece) if _is_plain_module(held.item)]
+
+
+def allow_second_order(optimizer: Optimizer, accumulate: int, is_scaled: bool) -> None:
+    """It differentiates the gradients again, so they must be what their graph says."""
+    begins = f"{type(optimizer).__name__} needs the graph of its gradients"
+    if is_scaled:
+        raise PipeError(f"{begins}, which the loss scaling of float16 would falsify. Use Autocast(torch.bfloat16).")
+    if running.run.ranks.size > 1:
+        raise PipeError(f"{begins}, which ranks cannot exchange, so their weights would drift apart. Use one process.")
+    if accumulate > 1 and running.run.saver is not None:
+        raise PipeError(
+            f"{begins}, which a checkpoint cannot hold in the middle of a window. Drop accumulate, and use larger "
+            "batches: they take no more memory, as a window has to keep all its graphs."
+        )
 
 
 def explain_missing_rates(optimizers: list[Optimizer]) -> None:

@@ -1,5 +1,6 @@
 """The driver that trains with gradients."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -14,23 +15,26 @@ from typing_extensions import override
 
 from ...base import keys, torch_private
 from ...base.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
-from ...base.modules import TrainingWeights, parameters_of
+from ...base.losses.counts import LossCount
+from ...base.modules import TrainingWeights, is_second_order, parameters_of
 from ...base.tensors import detach
 from ...core.context.active_run import Guard
 from ...core.context.context import running
 from ...core.piece.piece import Driver, Piece
 from ...core.piece.slot import role, slot_of
 from ...core.piece.updater import Updater, counts_of, name_in_loop, scope_of
-from ...core.results.values import NOTHING, join
+from ...core.results.values import NOTHING, join, loss_of
 from ...progress import OptimizerProgress
 from ..gradient_sync import GradientSync
 from ..run_length import counting_repeats, total_steps
-from . import checks, stepping
-from .accumulation import GradientAccumulator
+from . import checks, own_backward, stepping
+from .accumulation import Backward, GradientAccumulator
+from .clipping import ModelOrder
 from .closures import closure_for
-from .scaling import gradient_norm
+from .scaling import gradient_norm, gradients_of
 from .scheduler_calls import after_update, require_effect
 from .schedulers import PlannedScheduler, as_schedulers, scheduler_name
+from .window import Plan
 
 # The phases, and what the profiler calls them.
 _PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": "optimizer", "schedule": "scheduler"}
@@ -39,7 +43,7 @@ _PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": 
 class Shortcuts(NamedTuple):
     """What ``Capture`` puts in place of phases."""
 
-    evaluate: Callable[[tuple[Any, ...], float], Any]  # the step and its backward pass, for a divisor of the loss
+    evaluate: Callable[[tuple[Any, ...], Plan], Any]  # the step and its backward pass
     update: Callable[[], bool] | None  # clip and step, unless it returns False
 
 
@@ -47,8 +51,8 @@ class Shortcuts(NamedTuple):
 class Optimize(Updater):
     """Calls the step, updates the weights from its loss, and emits the output detached.
 
-    The phases are methods that a subclass can override: :meth:`backward`, :meth:`clip`, :meth:`step`,
-    :meth:`schedule` and :meth:`zero_grad`.
+    Gradients from a ``backward()`` inside the step are learned from too. The phases are methods that a subclass can
+    override: :meth:`backward`, :meth:`clip`, :meth:`step`, :meth:`schedule` and :meth:`zero_grad`.
 
     Args:
         optimizer: An optimizer, or a list of them that share one backward pass and one clip.
@@ -69,6 +73,9 @@ class Optimize(Updater):
     """
 
     run_only = ("__name", "__whole_name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard")
+    run_only += ("__in_order", "__is_second_order")
+    __in_order: Callable[[list[Tensor]], list[Tensor]] = list
+    __is_second_order = False
     __name = ""  # among the updaters of its loop
     __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
     __phases: Any = None
@@ -121,28 +128,26 @@ class Optimize(Updater):
             return NOTHING
         if self.closure:
             return self.__with_closure(lambda: self.body(*args, **kwargs))
-        if self.__accumulator.strays.are_kept:
-            self.__drop_gradients()
-        if self.__shortcuts is None or kwargs or not (divisor := self.__accumulator.divisor(self.accumulate)):
+        self.__take_gradients()  # Whatever is found after the step is then its own.
+        if self.__shortcuts is None or kwargs or (plan := self.__accumulator.plan(self.accumulate)) is None:
             output = self.body(*args, **kwargs) if kwargs else self.body(*args)
         else:
-            result = self.__shortcuts.evaluate(args, divisor)
+            result = self.__shortcuts.evaluate(args, plan)
             if result.logged:
                 running.run.records.logged.update(result.logged)
             if result.leaves is not None:
-                return result.output if self.__learn(result.loss, result.backward) else NOTHING
+                return result.output if self.__learn(result.loss, result.count, result.backward) else NOTHING
             output = result.output
-        return detach(output) if self.__learn(None if output is NOTHING else checks.loss_in(output)) else NOTHING
+        return detach(output) if self.__learn(*self.__lesson_in(output)) else NOTHING
 
     def update(self, loss: Tensor) -> None:
         """Learn from a loss that a step has computed itself. The step holds this ``Optimize`` as an attribute."""
         if self.closure:
             raise PipeError(checks.no_closure_in_update(self.optimizer))
-        if self.__accumulator.strays.are_kept:
-            self.__drop_gradients()
         device = loss.device.type if isinstance(loss, Tensor) else "cpu"
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):  # type: ignore[attr-defined]
-            self.__learn(None if self.__guard is not None and self.__guard.leaves_out() else checks.loss_in(loss))
+            is_left_out = self.__guard is not None and self.__guard.leaves_out()
+            self.__learn(*self.__lesson_in(NOTHING if is_left_out else loss))
             return
         with torch.autocast(device, enabled=False):
             self.update(loss)
@@ -150,12 +155,17 @@ class Optimize(Updater):
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of ``loss``, which is already weighted and scaled."""
-        torch_private.backward(loss)
+        if not self.__is_second_order:
+            torch_private.backward(loss)
+            return
+        with warnings.catch_warnings():  # torch warns of a leak, which clearing the gradients prevents.
+            warnings.filterwarnings("ignore", "Using backward.. with create_graph=True")
+            loss.backward(create_graph=True)  # type: ignore[no-untyped-call]
 
     def clip(self) -> None:
         """Clip the gradients of the whole update, which are no longer scaled."""
         if self.clip_norm is not None:
-            clip_grad_norm_(parameters_of(self.optimizers), self.clip_norm)
+            clip_grad_norm_(self.__in_order(parameters_of(self.optimizers)), self.clip_norm)
         if self.clip_value is not None:
             clip_grad_value_(parameters_of(self.optimizers), self.clip_value)
 
@@ -182,37 +192,62 @@ class Optimize(Updater):
 
     def finish(self) -> None:
         """Apply a window that is not yet full."""
-        if self.__accumulator.window.turns:
+        accumulator = self.__accumulator
+        if accumulator.window.turns:
             backward = (self.__phases or self).backward
-            mean, _ = self.__accumulator.flush(parameters_of(self.optimizers), self.accumulate, backward)
-            if mean is not None:
-                self.__apply_update(mean)
+            whole, _ = accumulator.flush(parameters_of(self.optimizers), self.accumulate, backward)
+            if whole is not None:
+                self.__apply_update(whole)
+        accumulator.window.unit = None
 
-    def __gather(self, loss: Tensor | None, backward: Callable[[Tensor], None] | None = None) -> tuple[Any, bool]:
+    def __lesson_in(self, output: Any) -> tuple[Tensor | None, LossCount | None, Backward | None]:
+        """The output's loss, how that counts the batch, and what takes the place of its backward pass."""
+        if output is NOTHING:
+            return None, None, None
+        counts, count = running.run.loop.counts, None
+        if counts.is_used:
+            counts.settle(loss_of, output)
+        loss = loss_of(output)
+        if counts.is_used:
+            count = counts.of(loss)
+        if counts.freed or not getattr(loss, "requires_grad", False):
+            finished = own_backward.finished_loss(output, parameters_of(self.optimizers))
+            if finished is not None:
+                return finished, count, lambda loss: None
+        return checks.loss_in(loss if type(loss) is Tensor else output), count, None
+
+    def __gather(self, loss: Tensor | None, count: LossCount | None, backward: Backward | None) -> tuple[Any, bool]:
         backward = backward or (self.__phases or self).backward
-        return self.__accumulator.add(loss, parameters_of(self.optimizers), self.accumulate, backward)
+        return self.__accumulator.add(loss, count, parameters_of(self.optimizers), self.accumulate, backward)
 
-    def __learn(self, loss: Tensor | None, backward: Callable[[Tensor], None] | None = None) -> bool:
+    def __learn(self, loss: Tensor | None, count: LossCount | None = None, backward: Backward | None = None) -> bool:
         """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
-        mean, taken = self.__gather(loss, backward)
-        if mean is not None:
-            taken &= self.__apply_update(mean)
+        owners = running.run.gradient_owners.get(running.run.loop, ())
+        others = [take for take in owners if take != self.__take_gradients] if len(owners) > 1 else []
+        # A backward pass of the step that has reached these parameters was for them, and not for other optimizers'.
+        is_theirs = bool(others) and not gradients_of(parameters_of(self.optimizers))
+        theirs = [pair for take in others for pair in take()] if is_theirs else []
+        whole, taken = self.__gather(loss, count, backward)
+        if whole is not None:
+            taken &= self.__apply_update(whole)
         elif self.__guard is not None and loss is not None and taken:
             taken = self.__guard.passes(loss)
-        if len(owners := running.run.gradient_owners.get(running.run.loop, ())) > 1:
-            for clear in owners:  # This loss may have reached another optimizer's parameters.
-                if clear != self.__clear_strays:
-                    clear()
+        for take in others:  # This loss may have reached their parameters.
+            take()
+        for parameter, gradient in theirs:
+            parameter.grad = gradient
         return taken
 
-    def __drop_gradients(self) -> None:
-        for parameter in parameters_of(self.optimizers):
-            if parameter.grad is not None:
-                parameter.grad = None
-
-    def __clear_strays(self) -> None:
-        if self.__accumulator.strays.is_watching and type(self).zero_grad is Optimize.zero_grad:
-            self.__drop_gradients()
+    def __take_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """Take them off the parameters."""
+        taken = []
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        taken.append((parameter, parameter.grad))
+                        parameter.grad = None
+        return taken
 
     def __apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> bool:
         """False if a ``Recover`` leaves it out."""
@@ -254,9 +289,10 @@ class Optimize(Updater):
         """Evaluate once, and let the optimizer evaluate again as often as it likes."""
 
         def evaluate() -> tuple[Any, Any]:
+            self.__take_gradients()
             output = call()
             with torch.enable_grad():  # An optimizer may call its closure under no_grad.
-                loss, taken = self.__gather(None if output is NOTHING else checks.loss_in(output))
+                loss, taken = self.__gather(*self.__lesson_in(output))
             return loss, detach(output) if taken else NOTHING
 
         first, output = evaluate()
@@ -291,7 +327,7 @@ class Optimize(Updater):
                 if rate is not None:
                     logged[name] = rate.clone() if isinstance(rate, Tensor) else float(rate)
         if "grad_norm" in self.log:
-            logged[join(self.__name, "grad_norm")] = gradient_norm(parameters_of(self.optimizers))
+            logged[join(self.__name, "grad_norm")] = gradient_norm(self.__in_order(parameters_of(self.optimizers)))
 
     @override
     def trained_parameters(self) -> list[Tensor]:
@@ -329,12 +365,9 @@ class Optimize(Updater):
         for piece in scope.around if planned else ():
             if isinstance(piece, Driver) and not slot_of(piece).makes:
                 self.__cleanup.enter_context(counting_repeats(piece))
-        strays = self.__accumulator.strays
-        strays.are_kept = not (
-            all(map(torch_private.clears_gradients, self.optimizers)) and is_plain_phase(self, "zero_grad")
-        )
-        strays.is_watching = not (self.closure or checks.has_optimizers_by_hand(self))
-        run.gradient_owners.setdefault(scope.loop, []).append(self.__clear_strays)
+        run.gradient_owners.setdefault(scope.loop, []).append(self.__take_gradients)
+        self.__cleanup.enter_context(own_backward.observed())
+        self.__in_order = ModelOrder(checks.modules_of_stage(self))
         checks.explain_missing_rates(self.optimizers if "lr" in self.log else [])
         for scheduler in self.schedulers:
             require_effect(
@@ -350,6 +383,10 @@ class Optimize(Updater):
     @override
     def before_batches(self) -> None:
         self.__guard, self.__whole_name = running.run.guard, join(running.run.loop.stage, self.__name)
+        for optimizer in self.optimizers:
+            if is_second_order(optimizer):
+                checks.allow_second_order(optimizer, self.accumulate, self.__accumulator.scaling.options is not None)
+                self.__is_second_order = True
         if self.__resting is not None:
             self.__resting.put_back()
             running.run.training_optimizers = [*running.run.training_optimizers, *self.__resting.optimizers]
@@ -360,8 +397,7 @@ class Optimize(Updater):
         if self.__accumulator.sync is not None:
             self.__accumulator.sync.close()
         self.__accumulator.sync = None
-        for parameter in parameters_of(self.optimizers):
-            parameter.grad = None
+        self.__take_gradients()
         run = running.run
         if training := [optimizer for optimizer in self.optimizers if optimizer in run.training_optimizers]:
             run.training_optimizers = [optimizer for optimizer in run.training_optimizers if optimizer not in training]

@@ -10,6 +10,8 @@ from typing_extensions import override
 
 from ...base import randomness, torch_private
 from ...base.errors import PipeError
+from ...base.losses.counts import SUMMED
+from ...base.losses.weights import Unit, is_empty
 from ...base.modules import members, parameters_of
 from ...base.tensors import describe, detach, is_scalar, map_leaves
 from ...core.context.context import running
@@ -96,12 +98,23 @@ class Search(Updater):
         """The loss over all ranks, or None if the batch does not count; and whether a rank has skipped it."""
         loop = running.run.loop
         skips = output is NOTHING and not loop.idle
-        weight = 0 if output is NOTHING else loop.weight * loop.loss_share
-        shares = self.context.gather((_number(output) if weight else 0.0, weight, skips))
-        skipped, total = any(share[2] for share in shares), sum(share[1] for share in shares)
-        if skipped or not total:
-            return None, skipped
-        return sum(loss * (weight / total) for loss, weight, _ in shares), False
+        samples, count = 0 if output is NOTHING else loop.weight, None
+        if loop.counts.is_used:
+            loop.counts.settle(loss_of, output)
+            count = loop.counts.of(loss_of(output))
+        own = None
+        if samples and not is_empty(count):
+            unit = Unit.of(count, samples)
+            own = _number(output), float(unit.first), samples, unit.kind
+        shares, skipped = zip(*self.context.gather((own, skips)), strict=True)
+        shares = tuple(share for share in shares if share is not None)
+        if any(skipped) or not shares:
+            return None, any(skipped)
+        losses, counted, sizes, kinds = zip(*shares, strict=True)
+        if set(kinds) == {SUMMED.kind}:
+            return sum(losses), False
+        weights = counted if len(set(kinds)) == 1 else sizes
+        return sum(loss * (weight / sum(weights)) for loss, weight in zip(losses, weights, strict=True)), False
 
     def setup(self) -> None:
         """Check the optimizer against the pipe, and tell it how long the run is."""

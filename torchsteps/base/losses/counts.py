@@ -1,0 +1,201 @@
+"""Following the results of loss functions through a step, to the values that it returns.
+
+An evaluation has no autograd graph to read. So while the step runs, a result of a loss function has the class
+``_Followed``, which hands its count on to the numbers that are computed from it. When the step returns, all of them
+are plain tensors again. No other tensor is touched, and no kernel changes.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from .. import torch_private
+from ..hardware.devices import widest_float
+
+Number: TypeAlias = float | Tensor  # It is a tensor if it lies on a device, as reading it would wait.
+
+
+@dataclass(slots=True, eq=False)
+class LossCount:
+    """How a loss has reduced its batch."""
+
+    kind: str  # Only the divisors of one kind can be compared.
+    divisor: Number = 1
+    source: Any = None  # the tensor whose values decide the divisor
+
+
+SUMMED = LossCount("sum")
+_MIXED = LossCount("mixed")  # terms that count differently, so that no weight is right for all
+_KEEPS_A_SUM = {"add", "sub", "neg", "sum", "stack", "to", "float", "double", "type_as", "cpu", "clone", "detach"}
+_KEEPS_A_SUM |= {"item", "get", "contiguous", "reshape", "view", "squeeze", "unsqueeze"}
+_DIVIDES = {"div", "divide", "true_divide"}
+
+
+@dataclass(slots=True)
+class _Note:
+    tensor: weakref.ref[Tensor]  # A loss that the step drops must free its graph.
+    count: LossCount
+    counts: "LossCounts"
+
+
+_followed: dict[int, _Note] = {}  # by the id of each tensor that has the class _Followed
+
+
+class _Followed(Tensor):
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        terms = list(_followed_in([args, kwargs]))
+        if not terms:
+            return Tensor.__torch_function__(function, (), args, kwargs)
+        notes = [_followed[id(term)] for term in terms]
+        for term in terms:
+            term.__class__ = Tensor
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            for term in terms:
+                term.__class__ = _Followed
+        counts, name = notes[0].counts, function.__name__.strip("_")
+        if type(result) is _Followed:  # It was changed in place.
+            result.__class__ = Tensor
+        if type(result) is float or (type(result) is Tensor and _is_a_loss(result, name)):
+            count: LossCount | None = _joined([note.count for note in notes])
+            if count is SUMMED and name not in _KEEPS_A_SUM:
+                is_divided = name in _DIVIDES and len(terms) == 1 and len(args) == 2 and args[0] is terms[0]
+                count = counts.divided_by(args[1]) if is_divided else None
+            if count is not None:
+                counts.note(result, count)
+        return result
+
+
+def _followed_in(value: Any) -> Iterator[Tensor]:
+    if type(value) is _Followed:
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _followed_in(item)
+
+
+def _is_a_loss(tensor: Tensor, made_by: str) -> bool:
+    return tensor.is_floating_point() and (tensor.numel() == 1 or made_by == "stack")
+
+
+def _joined(counts: list[LossCount]) -> LossCount:
+    first = counts[0]
+    return first if all(_agree(first, other) for other in counts[1:]) else _MIXED
+
+
+def _agree(a: LossCount, b: LossCount) -> bool:
+    """Whether they count every batch alike. No value of a tensor is read for it."""
+    if a is b:
+        return True
+    if a.kind != b.kind:
+        return False
+    if a.source is None or b.source is None:
+        return a.source is b.source and bool(a.divisor == b.divisor)
+    return bool(a.source.shape == b.source.shape and a.source.data_ptr() == b.source.data_ptr())
+
+
+class LossCounts:
+    """The counts of the losses that one loop has computed for its current batch.
+
+    Attributes:
+        is_on: Set during a batch's turn, unless the user gives the weights.
+        follows: Set while the step runs.
+        is_traced: Set while ``Capture`` records kernels, when no value may be read.
+        is_used: Whether there is anything to :meth:`settle` or to :meth:`clear`.
+        compiled: What compiled code has left: its one loss and the count, or False if it has computed several.
+        freed: The autograd nodes at which the step has begun a backward pass that has freed its graph.
+    """
+
+    def __init__(self) -> None:
+        self.is_on = self.follows = self.is_traced = self.is_used = False
+        self.compiled: Any = None
+        self.freed: list[Any] = []
+        self._open: list[int] = []
+        self._tensors: dict[int, tuple[Tensor, LossCount]] = {}  # by address, which a detached tensor keeps
+        self._floats: dict[float, LossCount] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LossCounts, ()
+
+    def note(self, value: Tensor | float, count: LossCount) -> None:
+        self.is_used = True
+        if not isinstance(value, Tensor):
+            self._floats[value] = count
+        elif self.follows:
+            _followed[id(value)] = _Note(weakref.ref(value), count, self)
+            self._open.append(id(value))
+            value.__class__ = _Followed
+        else:
+            self.note_settled(value, count)
+
+    def note_settled(self, tensor: Tensor, count: LossCount) -> None:
+        self._tensors[tensor.data_ptr()], self.is_used = (tensor, count), True
+
+    def number(self, divisor: Tensor) -> Number:
+        """A divisor in the form that weights have."""
+        if divisor.is_cpu and not self.is_traced:
+            return divisor.item()
+        return divisor.detach().reshape(()).to(widest_float(divisor.device), copy=True)
+
+    def divided_by(self, divisor: Any) -> LossCount | None:
+        """The count of a summed loss that the step has made a mean of."""
+        if type(divisor) is Tensor and divisor.numel() == 1:
+            return None if divisor.requires_grad else LossCount("divided", self.number(divisor.abs()), divisor)
+        if isinstance(divisor, (int, float)) and divisor > 0:
+            return LossCount("divided", divisor)
+        return None
+
+    def settle(self, find_loss: Callable[[Any], Any], output: Any) -> None:
+        """Make the followed tensors plain again. ``find_loss`` gives the loss in the step's output."""
+        for key in self._open:
+            note = _followed.get(key)
+            if note is not None and note.counts is self:
+                del _followed[key]
+                if type(tensor := note.tensor()) is _Followed:
+                    torch_private.make_plain(tensor)
+                    self._tensors[tensor.data_ptr()] = tensor, note.count
+        self._open.clear()
+        if self.compiled is not None:
+            self._settle_compiled(find_loss(output))
+
+    def _settle_compiled(self, loss: Any) -> None:
+        """Compiled code cannot be followed. If it has computed just one mean, the step's loss comes from that."""
+        compiled, self.compiled = self.compiled, None
+        if not compiled:
+            return
+        result, kind, divisor = compiled
+        count = SUMMED if kind == SUMMED.kind else LossCount(kind, divisor)
+        if isinstance(divisor, Tensor):
+            count = LossCount(kind, self.number(divisor), divisor)
+        if count is not SUMMED and type(loss) is Tensor and not self._tensors:
+            self._tensors[loss.data_ptr()] = loss, count
+        self._tensors[result.data_ptr()] = result, count
+
+    def of(self, value: Any) -> LossCount | None:
+        """The count of a settled value, or None if that shows none."""
+        count = None
+        if type(value) is Tensor:
+            if not value.ndim or value.numel() == 1:
+                count = self._tensors.get(value.data_ptr(), (None, None))[1]
+        elif type(value) is float:
+            count = self._floats.get(value) or self._of_number(value)
+        return None if count is _MIXED else count
+
+    def _of_number(self, value: float) -> LossCount | None:
+        """An op may have read the loss with ``item()``."""
+        for tensor, count in self._tensors.values():
+            if tensor.is_cpu and tensor.numel() == 1 and tensor.item() == value:
+                return count
+        return None
+
+    def clear(self) -> None:
+        self.is_used = False
+        self._tensors.clear()
+        self._floats.clear()
+        self.freed.clear()

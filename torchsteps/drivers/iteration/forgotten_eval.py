@@ -1,0 +1,53 @@
+"""Noticing a network that runs in train mode though nothing changes its weights."""
+
+from typing import Any
+
+from torch import nn
+
+from ...base import torch_private
+from ...base.errors import warn
+from ...base.tensors import checksum, is_dense, spread
+from ...core.context.active_run import ActiveRun
+from . import modes
+from .participants import Participants
+
+
+class ForgottenEval:
+    """It goes by the weights, so a momentum teacher and an update by hand are no cause, wherever they are made.
+
+    Make it in the stage's first pass, once the modes are set.
+    """
+
+    def __init__(self, participants: Participants, run: ActiveRun) -> None:
+        self._run, self._stage, self._step = run, run.loop.stage, run.state.step
+        self._updates = participants.updates
+        self._samples: dict[nn.Module, list[int]] = {}
+        # The caller of a stream may update the weights later, and a check may end before an update is due.
+        if participants.has_gradients and not (run.streaming or run.dry or run.ranks.rank):
+            trained = modes.trained_in(run) | participants.trained()
+            for network in modes.networks(participants.modules()[0]):
+                if not modes.is_trained(network, trained) and any(map(_acts_as_in_training, network.modules())):
+                    self._samples[network] = _sample(network)
+
+    def judge(self) -> None:
+        """Call this when an epoch has passed, or the run is over."""
+        if self._updates and self._run.state.step < self._step + 2:  # A teacher may still equal its student.
+            return
+        samples, self._samples = self._samples, {}
+        for network, sample in samples.items():
+            if sample and _sample(network) == sample:
+                warn(
+                    f"In stage {self._stage!r} nothing changes the weights of {type(network).__name__}, but it is in "
+                    "train mode, so its Dropout is on and its BatchNorm keeps learning. Call .eval() on it, or pass "
+                    'mode="train" to Iteration if that is meant.'
+                )
+
+
+def _acts_as_in_training(module: Any) -> bool:
+    if isinstance(module, torch_private.BATCH_NORMS):
+        return bool(module.training and module.track_running_stats)
+    return isinstance(module, torch_private.DROPOUTS) and module.training and module.p > 0
+
+
+def _sample(network: nn.Module) -> list[int]:
+    return [checksum(spread(tensor, 256)) for tensor in network.parameters() if is_dense(tensor)]

@@ -1,0 +1,36 @@
+"""The order in which the norm of the gradients is summed."""
+
+from torch import Tensor, nn
+
+
+class ModelOrder:
+    """Puts parameters in the order of ``model.parameters()``, as the plain loop clips them.
+
+    An optimizer's groups have another order, and a sum of floats depends on its order. Several modules follow each
+    other as they do in the optimizer.
+    """
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._ids: list[int] = []
+        self._ordered: list[Tensor] = []
+
+    def __call__(self, parameters: list[Tensor]) -> list[Tensor]:
+        ids = list(map(id, parameters))
+        if ids != self._ids:  # A run may add parameters.
+            self._ids, self._ordered = ids, self._sorted(parameters)
+        return self._ordered
+
+    def _sorted(self, parameters: list[Tensor]) -> list[Tensor]:
+        places: dict[int, tuple[int, int]] = {}
+        contents = [list(module.parameters()) for module in self._modules]
+        for held in sorted(contents, key=len, reverse=True):  # A whole model comes before a part of it.
+            for number, parameter in enumerate(held):
+                places.setdefault(id(parameter), (id(held), number))
+        first_seen: dict[int, int] = {}
+
+        def place(parameter: Tensor) -> tuple[int, int]:
+            holder, number = places.get(id(parameter), (id(parameter), 0))
+            return first_seen.setdefault(holder, len(first_seen)), number
+
+        return sorted(parameters, key=place)

@@ -1,0 +1,101 @@
+"""A step that calls ``backward()`` itself."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base import torch_private
+from ...base.errors import PipeError
+from ...base.patching import StandIn, standing_in
+from ...base.tensors import local
+from ...core.context.context import running
+from ...core.results.values import loss_of
+from .scaling import gradients_of
+
+
+def observed() -> AbstractContextManager[None]:
+    """Inside, the running loop learns of each graph that a step's backward pass has freed."""
+    return standing_in([_stand_in()])
+
+
+@functools.cache
+def _stand_in() -> StandIn:
+    original = torch.autograd.backward
+
+    def backward(
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: Any = None,
+        create_graph: bool = False,
+        *args: Any,
+        **more: Any,
+    ) -> None:
+        original(tensors, grad_tensors, retain_graph, create_graph, *args, **more)
+        counts = running.run.loop.counts
+        if counts.follows and not (retain_graph or create_graph):
+            for root in tensors if isinstance(tensors, (tuple, list)) else [tensors]:
+                if isinstance(root, Tensor) and root.numel() == 1 and root.grad_fn is not None:
+                    counts.freed.append(root.grad_fn)
+                    counts.is_used = True
+
+    return StandIn(torch.autograd, "backward", original, backward)
+
+
+def finished_loss(output: Any, parameters: list[Tensor]) -> Tensor | None:
+    """The output's loss if the step has made its whole backward pass, so that the loss is only to be reported."""
+    loss = loss_of(output)
+    if isinstance(loss, float):
+        return torch.tensor(loss, dtype=torch.float64, device="cpu") if gradients_of(parameters) else None
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or (loss.requires_grad and not _is_freed(loss)):
+        return None
+    if gradients_of(parameters):
+        return loss.detach().reshape(())
+    if loss.requires_grad:
+        raise PipeError(
+            "The step has called backward() on the loss that it returns, and those gradients have been cleared since, "
+            "by zero_grad() or by the update of another optimizer. Compute the loss again, or call "
+            "backward(retain_graph=True). For one loss and several optimizers, write Optimize([first, second])."
+        )
+    return None
+
+
+def _is_freed(loss: Tensor) -> bool:
+    """Whether all its terms have been through a backward pass, alone or as terms of another loss."""
+    freed, nodes = set(), list(running.run.loop.counts.freed)
+    while nodes:
+        node = nodes.pop()
+        if node not in freed and node.next_functions:
+            freed.add(node)
+            nodes += [term for term, _ in node.next_functions if term is not None and torch_private.gives_scalar(term)]
+    nodes, seen = [loss.grad_fn], set()
+    while nodes:
+        node = nodes.pop()
+        if node is None or not node.next_functions:  # A parameter is reached.
+            return False
+        if node not in freed and node not in seen:
+            seen.add(node)
+            nodes += [term for term, _ in node.next_functions if term is not None]
+    return True
+
+
+def refuse_unscaled(parameters: list[Tensor]) -> None:
+    """Under float16. Scaling the step's backward pass would also scale what the step reads of its gradients."""
+    if any(bool(local(g.to_dense()).any()) for g in gradients_of(parameters)):
+        raise PipeError(
+            "The step calls backward() itself. Under float16 those gradients miss the loss scaling, and small ones "
+            "would be lost. Use Autocast(torch.bfloat16), which needs no scaling, or return the sum of all terms. If "
+            "the call is only for the gradient of an input, use torch.autograd.grad."
+        )
+
+
+def refuse_unequal_shards(weight: Any) -> None:
+    """A sharded model has already averaged the step's gradients over the ranks, with no weights."""
+    if len({float(other) for other in running.context.gather(weight)}) > 1:
+        raise PipeError(
+            "The step calls backward() on a sharded model, which averages over the ranks at once, but their batches "
+            "count differently. Return the sum of all terms, or give Iteration weight=lambda batch: 1 and data with "
+            "drop_last=True."
+        )
