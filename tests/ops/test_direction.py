@@ -65,6 +65,8 @@ PIPES = {
     "a member's dict": (lambda: valid() | MetricCollection([classwise(), BinaryHammingDistance()]), "v/class1", max),
     "wrapper": (lambda: valid() | {"m": wrappers.MinMaxMetric(BinaryAccuracy())}, "v/m/raw", max),
     "tasks": (lambda: valid() | by_task | wrappers.MultitaskWrapper(both()), "v/up", max),
+    "percent": (lambda: valid() | {"x": 100 * BinaryAccuracy()}, "v/x", max),
+    "errors": (lambda: valid() | {"x": (1 - BinaryAccuracy()) / 2}, "v/x", min),
     "no opinion": (lambda: valid() | share | MeanMetric(), "v", min),
     "function": (lambda: valid() | {"f": marked | ts.Mean()}, "v/f", max),
     "an op that looks": (lambda: valid() | both() | (lambda values: None), "v/up", max),
@@ -108,7 +110,9 @@ def test_a_plateau_scheduler_keeps_its_mode_and_is_told_if_that_is_the_wrong_way
     assert len(caught) == 1 and (scheduler.best, run[ts.EarlyStop].best) == pytest.approx((0.2, 0.8))
 
 
-@pytest.mark.parametrize("metric", [lambda: ts.pipe(BinaryAccuracy(), lambda x: 1 - x), lambda: 100 * BinaryAccuracy()])
+@pytest.mark.parametrize(
+    "metric", [lambda: ts.pipe(BinaryAccuracy(), lambda x: 1 - x), lambda: BinaryAccuracy() - BinaryAccuracy()]
+)
 def test_a_value_that_is_computed_from_an_accuracy_needs_a_mode(metric):
     stage = valid() | {"x": metric()}
     with pytest.raises(ts.PipeError, match=r"cannot tell which way 'x' gets better.*Give mode="):

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..base.errors import PipeError
 from ..base.modules import is_metric
 from ..base.tensors import as_scalar, is_scalar
@@ -156,8 +158,26 @@ def _in_metric(metric: Any, sought: _Sought, numbers: set[str]) -> Iterator[_Sou
         yield _Source(_says(metric), not key, sought.is_altered or sought.may_be_altered)
     elif isinstance(metric, wrappers.abstract.WrapperMetric):
         yield from _in_metric(inner[0], sought, numbers)
-    else:  # It computes with other metrics, as `1 - accuracy` does.
+    elif _is_arithmetic(metric):  # such as `1 - accuracy`
+        for source in _in_metric(inner[0], sought, numbers):
+            if source.higher_is_better is not None:
+                source = source._replace(higher_is_better=source.higher_is_better == _rises(metric))
+            yield source
+    else:  # It computes with other metrics.
         yield _Source(any(map(_says, inner)), not key, is_altered=True)
+
+
+def _is_arithmetic(metric: Any) -> bool:
+    if getattr(metric, "op", None) not in (torch.add, torch.sub, torch.mul, torch.true_divide):
+        return False
+    return is_scalar(metric.metric_a) or is_scalar(metric.metric_b)
+
+
+def _rises(composition: Any) -> bool:
+    """Whether torchmetrics' arithmetic on one metric and a number gives more as the metric does."""
+    sides = composition.metric_a, composition.metric_b
+    results = composition.op(*(torch.tensor([1.0, 2.0]) if is_metric(side) else float(side) for side in sides))
+    return bool(results[1] > results[0])
 
 
 def _members(metric: Any) -> dict[str, Any]:

@@ -125,8 +125,8 @@ class ConfigHandler(Op):
         if self.folder is not None and seed is not None and self.config.resume is True and not context.dry:
             if (saved := running.run.ranks.first(_saved_seed(self.folder, seed))) != seed:
                 raise CheckpointError(
-                    f"{self.folder} holds another experiment: its config's seed was {saved}, and is now {seed}. Use "
-                    "another folder, or start anew with resume=False."
+                    f"{self.folder} holds another experiment: its seed was {saved}, and is now {seed}. Use another "
+                    "folder, or start anew with resume=False."
                 )
         self._borrowed = ExitStack()
         if not running.run.dry:

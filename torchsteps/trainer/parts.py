@@ -18,7 +18,7 @@ from ..core.results.values import join
 from ..data import inspection
 from ..data.batches import Batches, is_plain_tensor_dataset
 from ..ops.select import Select
-from ..ops.totals import Mean, mean_loss
+from ..ops.totals import Mean
 from ..pipes.pipeline import pipe
 from ..steps import Step
 from .samples import are_samples
@@ -122,13 +122,15 @@ def metric_branches(metrics: Any) -> dict[str, Any]:
         metrics = {getattr(metric, "__name__", type(metric).__name__): metric for metric in several}
         if len(metrics) < len(several):
             raise PipeError('Two of the metrics have the same name. Name them in a dict: {"accuracy": metric, ...}.')
-    return {"loss": Select(0) | mean_loss(), **{name: _branch(metric) for name, metric in metrics.items()}}
+    return {"loss": Select(0) | Mean(), **{name: _branch(metric) for name, metric in metrics.items()}}
 
 
 def _branch(metric: Any) -> Any:
     if isinstance(metric, (Piece, Mapping)) and not is_metric(metric):
         return metric
-    return pipe(Select(1, 2), metric) if is_metric(metric) else pipe(Select(1, 2), metric, Mean())
+    if is_metric(metric, ("Metric", "MetricCollection", "MetricTracker")):
+        return pipe(Select(1, 2), metric)
+    return pipe(Select(1, 2), metric, Mean())
 
 
 def check_watched(name: str, stages: Mapping[str, Any]) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base import launch
 from ..base.errors import PipeError, warn
 from ..base.tensors import describe
 from ..core.engine.runner import Runner
 from ..core.piece.piece import Piece
+from ..core.piece.tree import all_pieces
 from ..core.results.report import Report
 from ..core.results.values import Record
 from ..descent import Adam, Descent
@@ -27,7 +27,7 @@ from ..drivers.search.search import Search
 from ..ops.collect import Collect
 from ..ops.early_stop import EarlyStop
 from ..ops.select import Select
-from ..ops.totals import mean_loss
+from ..ops.totals import Mean
 from ..pipes.pipeline import Pipeline, pipe
 from ..progress import LoopProgress
 from . import generators, losses, parts
@@ -134,8 +134,9 @@ class Trainer:
         """A stopped pipe keeps its last weights, to go on from. Nobody can go on with this one."""
         self.report = report
         self.progress.update(report.progress)
-        if EarlyStop in pipeline:
-            pipeline[EarlyStop].put_best(pipeline)
+        for piece in all_pieces(pipeline):
+            if isinstance(piece, EarlyStop):
+                piece.put_best(pipeline)
         return report
 
     def validate(
@@ -210,9 +211,7 @@ class Trainer:
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
     ) -> Pipeline:
         self._check_arguments(model, loss_fn)
-        iteration = self._iteration(model, data, batch_size, True, self._weight(weight, loss_fn))
-        if weight is None and self._has_own_step() and (self.config.accumulate > 1 or launch.launched()[1] > 1):
-            losses.warn_of_own_step(loss_fn)
+        iteration = self._iteration(model, data, batch_size, True, weight)
         trained = list(model.to(self.torch_device).parameters())
         if isinstance(loss_fn, nn.Module):
             trained += losses.own_parameters(loss_fn.to(self.torch_device), model)
@@ -224,7 +223,7 @@ class Trainer:
         ) | iteration
         branches, running = parts.metric_branches(metrics), self._running()
         if running:
-            branches = {"loss": Select(0) | mean_loss(), **branches, **running}
+            branches = {"loss": Select(0) | Mean(), **branches, **running}
         return stage | branches if branches else stage
 
     def _evaluation(
@@ -232,7 +231,7 @@ class Trainer:
     ) -> Pipeline:
         self._check_arguments(model, loss_fn)
         step = self._capture(self._cast(parts.EvalStep(self.step, loss_fn, False, self.torch_device)))
-        stage = step | self._iteration(model, data, batch_size, False, self._weight(weight, loss_fn))
+        stage = step | self._iteration(model, data, batch_size, False, weight)
         return stage if metrics is None else stage | parts.metric_branches(metrics)
 
     def _iteration(
@@ -248,11 +247,8 @@ class Trainer:
     def _check_arguments(self, model: nn.Module, loss_fn: Any) -> None:
         parts.check_model(model, *[] if loss_fn is None and self._has_own_step() else [loss_fn])
 
-    def _weight(self, given: Weight, loss_fn: Any) -> Any:
-        return given if given is not None or self._has_own_step() else losses.share_of(loss_fn)
-
     def _running(self) -> dict[str, Piece]:
-        return {"running_loss": Select(0) | mean_loss(self.config.log_every)} if self.config.log_every else {}
+        return {"running_loss": Select(0) | Mean(self.config.log_every)} if self.config.log_every else {}
 
     def _cast(self, step: Piece) -> Piece:
         dtype = PRECISIONS[str(self.config.precision)]
