@@ -13,7 +13,7 @@ from ..base.keys import Manifest
 from ..base.modules import plain_namer
 from ..base.tensors import is_dense, is_sharded
 from ..core.piece import attached_state
-from ..storage import safetensors, store
+from ..storage import safetensors, shards, store
 from . import frozen
 from .experiment import in_words
 
@@ -36,8 +36,6 @@ class Shards:
         wanted = None if only is None else set(map(id, only))
         tensors = {key: tensor for key, tensor in self._empty.items() if wanted is None or id(tensor) in wanted}
         if tensors:
-            from ..storage import shards  # It imports torch.distributed.checkpoint, which is slow.
-
             shards.fill(self._saved, tensors, self._group)
 
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader, Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.state_dict_loader import load
 from typing_extensions import override
 
 from ..base.keys import File, Manifest
@@ -41,18 +39,17 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(FileSystemReader):
-    def __init__(self, saved: Saved, metadata: Metadata) -> None:
-        super().__init__(saved.path / File.SHARDS)
-        self._metadata = metadata
-
-    @override
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self._metadata
-
-
 def fill(saved: Saved, tensors: dict[str, Tensor], group: Any) -> None:
     """Read the shards of these keys into the tensors. With a process group, all its ranks call this."""
+    # These are slow to import, and some builds of torch lack them.
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    class Reader(FileSystemReader):
+        @override
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            return metadata
+
     path = saved.file(_METADATA)
     try:
         with path.open("rb") as file:
@@ -62,13 +59,13 @@ def fill(saved: Saved, tensors: dict[str, Tensor], group: Any) -> None:
         raise saved.refusal(f"{_METADATA} cannot be used: {error}") from None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It remarks on being used by one process.
-        load(tensors, storage_reader=_Reader(saved, metadata), process_group=group, no_dist=group is None)
+        load(tensors, storage_reader=Reader(path.parent), process_group=group, no_dist=group is None)
 
 
-def _check(metadata: Metadata, saved: Saved, tensors: dict[str, Tensor]) -> None:
+def _check(metadata: Any, saved: Saved, tensors: dict[str, Tensor]) -> None:
     for key, tensor in tensors.items():
         entry = metadata.state_dict_metadata.get(key)
-        if not isinstance(entry, TensorStorageMetadata) or entry.size != tensor.shape:
+        if getattr(entry, "size", None) != tensor.shape:
             raise ValueError(f"it has no tensor {key!r} of the shape {tuple(tensor.shape)}")
     for place in metadata.storage_data.values():
         if f"{File.SHARDS}/{place.relative_path}" not in saved.manifest[Manifest.FILES]:

@@ -36,6 +36,7 @@ def partial(path: Path) -> Path:
 
 def write_json(path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
     draft = partial(path)
+    draft.unlink(missing_ok=True)  # It may be a link that someone else has left.
     draft.write_text(json.dumps(content, indent=indent) + "\n", encoding="utf-8")
     sync(draft)
     draft.replace(path)
