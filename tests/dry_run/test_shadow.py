@@ -1,13 +1,16 @@
 """``seek`` and ``check`` let the user's code write, and change none of the user's files."""
 
+import functools
 import os
 import random
 import shutil
 import tempfile
 import threading
+import warnings
 from os import remove
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch import load, nn, save
@@ -155,6 +158,28 @@ def test_save_pretrained_and_parquet_are_led_aside():
         parquet.write_table(table({"a": [2]}), "a.parquet")
         assert torch.equal(transformers.GPT2Model.from_pretrained("model").wte.weight, new.wte.weight)
         assert parquet.read_table("a.parquet").to_pydict() == {"a": [2]}
+    assert seen() == before
+
+
+def test_a_function_that_was_stored_before_is_refused():
+    Path("a").write_text("mine")
+    for stored in (functools.partial(open, mode="w"), functools.partial(os.remove)):
+        with pytest.raises(ts.PipeError, match="about to change a"), files_shadowed():
+            stored("a")
+    assert seen() == {"a": b"mine"}
+
+
+def test_numpy_and_torchscript_are_led_aside():
+    def export(value):
+        numpy.savetxt("a.txt", [value])
+        with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
+            torch.jit.save(torch.jit.trace(lambda x: x + value, torch.zeros(())), "a.pt")
+            return float(numpy.loadtxt("a.txt")), float(torch.jit.load("a.pt")(torch.zeros(())))
+
+    export(1)
+    before = seen()
+    with files_shadowed():
+        assert export(2) == (2, 2)
     assert seen() == before
 
 

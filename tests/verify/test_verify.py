@@ -250,7 +250,7 @@ def test_a_script_is_stopped_before_it_writes_past_the_scratch_folder(verify):
     status, output = verify(script(before="import io; io.FileIO('a', 'w')"))
 
     assert (status, Path("a").read_text()) == (2, "mine")
-    assert "At train.py:15 the script was about to change a," in output
+    assert "was about to change a in a way" in output
 
 
 RELOADS = """

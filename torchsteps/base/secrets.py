@@ -148,10 +148,8 @@ def _masked_url(found: re.Match[str]) -> str:
     user, has_password, _ = login.partition(":")
     names_a_container = not has_password and found.string.endswith(("abfs", "abfss", "wasbs"), 0, found.start())
     if has_login and "/" not in user and not names_a_container and not _HOST_AND_PORT.match(rest):
-        if has_password:  # It may hold both / and @.
-            rest = f"{user}:{MASK}@{rest.rpartition('@')[2]}"
-        else:
-            rest = MASK + rest.removeprefix(login)
+        # A password may hold both / and @.
+        rest = f"{user}:{MASK}@{rest.rpartition('@')[2]}" if has_password else MASK + rest.removeprefix(login)
     return f"://{_IN_QUERY.sub(_masked_query, rest)}"
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import operator
 import os
 import stat
@@ -15,28 +14,40 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+from ..base.errors import PipeError
 from .shadow import Shadow
 
 # Functions that take one path: for each module, their names, and the path's position and keywords.
 _READERS = {
     "os": dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), (0, "path")),
-    "torch": {"load": (0, "f"), "jit.load": (0, "f")},
+    "torch": {"load": (0, "f"), "jit.load": (0, "f"), "PyTorchFileReader.__init__": (1, "")},
+    "numpy": dict.fromkeys(("loadtxt", "genfromtxt"), (0, "fname")),
     "safetensors": {"safe_open": (0, "filename")},
     "torchvision.io": {"read_file": (0, "path"), "decode_image": (0, "input")},
     "pyarrow.parquet": {"read_table": (0, "source")},
     "cv2": {"imread": (0, "filename")},
 }
 _EDITORS = {"os": dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), (0, "path"))}
-_WRITERS = {  # All of these write from compiled code.
-    "torch": {"PyTorchFileWriter.__init__": (1, ""), "ScriptModule.save": (1, "filename")},
+_WRITERS = {  # These write from compiled code, or keep an open of their own.
+    "torch": {
+        "PyTorchFileWriter.__init__": (1, ""),
+        "ScriptModule.save": (1, "filename"),
+        "ScriptFunction.save": (1, "filename"),
+    },
+    "numpy": {"savetxt": (0, "fname")},
     "safetensors": {"serialize_file": (1, "filename")},
     "torchvision.io": {"write_file": (0, "filename")},
     "pyarrow.parquet": {"ParquetWriter.__init__": (1, "where")},
     "h5py.h5f": {"create": (0, "name")},
     "cv2": {"imwrite": (0, "filename")},
 }
+_LIBRARIES = {*_READERS, *_WRITERS}
+_PACKAGES = {name.partition(".")[0] for name in _LIBRARIES}
+_CHANGES = {"open": 1, "os.remove": 1, "os.rename": 2, "os.truncate": 1}  # audit events, and their numbers of paths
 _OF_THE_IMPORT_SYSTEM = ("posix", "nt", "_io", __name__)
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+_installed: dict["Detours", None] = {}
 
 
 @contextmanager
@@ -59,22 +70,36 @@ class Detours:
     def __init__(self, shadow: Shadow) -> None:
         self.shadow = shadow
         self._others, self._process = set(threading.enumerate()) - {threading.current_thread()}, os.getpid()
-        self._is_installed, self._busy = False, threading.local()
+        self._busy = threading.local()
         self._detours: dict[int, _Detour] = {}  # by the id of the real function
         self._methods: dict[tuple[type, str], Any] = {}
         self._folders: dict[int, str] = {}  # by descriptor
         self._logs: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def applies(self) -> bool:
-        if not self._is_installed or vars(self._busy) or threading.current_thread() in self._others:
+        if self not in _installed or vars(self._busy) or threading.current_thread() in self._others:
             return False
         with self.aside():  # A loader's worker may outlive the scratch folder.
             return os.getpid() == self._process or os.path.isdir(self.shadow.scratch)
 
-    def misses(self, file: Any) -> bool:
-        """Whether this is a file of the user's that is being opened past us, as by ``io.FileIO``."""
-        if not self.applies():
-            return False
+    def audit(self, event: str, args: tuple[Any, ...]) -> None:
+        """Follow a library that is imported late, and refuse a change that goes past the detours."""
+        if event == "import":
+            package = args[0].partition(".")[0]
+            is_new = args[0] in _LIBRARIES or (package in _PACKAGES and package not in sys.modules)
+            if is_new and args[1] is None and self.applies():  # With a file, it is being loaded already.
+                importlib.import_module(args[0])
+                self.install()
+            return
+        is_change = event != "open" or args[2] & _WRITES
+        for file in args[: _CHANGES[event]]:
+            if is_change and self.applies() and self._is_users(file):
+                raise PipeError(
+                    f"This run is only a trial, and its code was about to change {file} in a way that cannot be led to "
+                    "a scratch folder. In a piece, leave that out when self.context.dry is true."
+                )
+
+    def _is_users(self, file: Any) -> bool:
         with self.aside():
             path = self._path(file, follow=True)
             return path is not None and not self.shadow.is_ours(path) and os.path.isfile(path)
@@ -89,25 +114,24 @@ class Detours:
             del self._busy.is_so
 
     def install(self) -> None:
-        """Call it again for the libraries that have been imported since."""
-        if importlib.util.find_spec("safetensors"):  # Libraries import it only when they save.
-            importlib.import_module("safetensors")
         own = {"open": self._os_open, "listdir": self._listdir, "scandir": self._scandir, "mkdir": self._mkdir}
         own |= {"remove": self._remove, "unlink": self._remove, "rmdir": self._rmdir, "symlink": self._symlink}
         own |= {"rename": self._move, "replace": self._move, "link": self._link}
         for name, handler in own.items():
             self._add("os", name, handler)
         self._add("io", "open", self._open)
+        self._add("h5py.h5f", "open", self._open_hdf5)
         overwrite = functools.partial(self.shadow.to_write, keeps_content=False)
         for table, locate in ((_READERS, self.shadow.to_read), (_EDITORS, self.shadow.to_write), (_WRITERS, overwrite)):
             for module, functions in table.items():
                 for name, (position, keyword) in functions.items():
                     self._add(module, name, functools.partial(self._with_path, locate, position, keyword))
         _rebind(self._detours)
-        self._is_installed = True
+        _listen()
+        _installed[self] = None
 
     def uninstall(self) -> None:
-        self._is_installed = False
+        _installed.pop(self, None)
         _rebind({id(detour): detour.real for detour in self._detours.values()})
         for (owner, name), real in self._methods.items():
             setattr(owner, name, real)
@@ -168,6 +192,10 @@ class Detours:
             if path is not None and (path in self.shadow.made or self.shadow.to_read(path) != path):
                 self._logs[opened] = path
         return opened
+
+    def _open_hdf5(self, real: Any, /, name: bytes, flags: int = 1, *args: Any, **kwargs: Any) -> Any:
+        locate = self.shadow.to_write if flags & 1 else self.shadow.to_read  # 1 is ACC_RDWR.
+        return self._with_path(locate, 0, "", real, name, flags, *args, **kwargs)
 
     def _os_open(self, real: Any, /, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         with self.aside():
@@ -307,6 +335,18 @@ class _Listing(Iterator[_Entry]):
 
     def close(self) -> None:
         self._entries = iter(())
+
+
+@functools.cache
+def _listen() -> None:
+    """Once, as Python takes no audit hook away."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if _installed and (event in _CHANGES or event == "import") and sys._getframe(1).f_globals is not globals():
+            for detours in list(_installed):
+                detours.audit(event, args)
+
+    sys.addaudithook(hook)
 
 
 def _rebind(new: dict[int, Any]) -> None:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from contextlib import suppress
@@ -42,7 +43,8 @@ class Shadow:
     def __post_init__(self) -> None:
         self.scratch, self._temporary = os.path.realpath(self.scratch), os.path.realpath(tempfile.gettempdir())
         self._around_us = {Path.cwd(), *Path.cwd().parents, Path(self._temporary)}  # These are no caches.
-        self.exempt |= {self.scratch, *(os.path.realpath(os.environ[x]) for x in _CACHE_VARIABLES if x in os.environ)}
+        caches = filter(None, [sys.pycache_prefix, *map(os.environ.get, _CACHE_VARIABLES)])
+        self.exempt |= {self.scratch, *map(os.path.realpath, caches)}
 
     def resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
         """Like ``os.path.realpath``. Without ``follow``, a link at the end stays."""

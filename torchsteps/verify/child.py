@@ -24,7 +24,6 @@ class Verifier(rehearsal.Director):
 
     def __init__(self, order: Order) -> None:
         self._order, self._trace, self._process = order, Trace(), os.getpid()
-        self._detours = Detours(order.shadow)
         self._run: ActiveRun | None = None
         self._read: set[Path] = set()
 
@@ -34,8 +33,7 @@ class Verifier(rehearsal.Director):
         sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
         warnings.showwarning = self._note_warning  # type: ignore[assignment]
         self._order.shadow.keeps_new = True
-        self._detours.install()
-        sys.addaudithook(self._audit)
+        Detours(self._order.shadow).install()
         try:
             runpy.run_path(script, run_name="__main__")
         except BaseException as error:
@@ -54,7 +52,6 @@ class Verifier(rehearsal.Director):
         if run.ranks.size > 1:
             self._give_up("The script runs on several ranks. Start verify in one process, without a launcher.")
         self._run, self._order.shadow.keeps_new = run, False
-        self._detours.install()
         own = next((place.piece for place in run.places if isinstance(place.piece, Checkpoint)), None)
         checkpoint = Checkpoint(self._order.run_folder) if own is None else own
         if own is None:
@@ -87,13 +84,6 @@ class Verifier(rehearsal.Director):
         if "torchsteps.base.errors" in callers:
             self._trace.warnings.append(str(message).replace(str(self._order.run_folder), "the scratch folder"))
         sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
-
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and args[2] & (os.O_TRUNC | os.O_APPEND) and self._detours.misses(args[0]):
-            self._give_up(
-                f"At {_line_of_caller()} the script was about to change {args[0]}, and was stopped. Give it "
-                "another place for its output. In a piece, leave that out when self.context.dry is true."
-            )
 
     def _fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, SystemExit):
