@@ -101,6 +101,14 @@ def test_weights_that_are_swapped_in_for_a_validation_are_the_ones(tmp_path):
     assert model.weight.item() == ts.load(tmp_path, number(), best=True).weight.item() == -0.0625
 
 
+def test_a_lazy_layer_is_kept_although_it_had_no_weights_before_the_first_batch():
+    model, seen = nn.LazyLinear(1), []
+    step = train_step(lambda module, batch: module(torch.ones(1)).sum())
+    stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 1.0, maximize=True)) | ts.Iteration(model, [0])
+    quiet(stage | ts.Epoch(3) | (lambda _: seen.append(weights(model))) | ts.EarlyStop("loss", 9, restore=True))
+    assert_same(weights(model), seen[0])
+
+
 def test_a_value_that_an_op_adds_after_epoch_goes_with_the_weights_then():
     model = number()
     run = descend(model) | ts.Epoch(5) | (lambda _: {"x": size(model, 0)}) | ts.EarlyStop("x", 9, restore=True)

@@ -102,7 +102,8 @@ class EarlyStop(Op):
         if self._improves(value, record):
             self.best, self._best_by, self._waited = value, self._mode(record), 0
             if self.restore:
-                self._best_weights = weights or self._copy_weights()
+                is_whole = weights and self._best_weights  # A lazy layer has none before its first batch.
+                self._best_weights = weights if is_whole else self._copy_weights(known=weights)
             return
         if running.run.is_closing:  # A longer run has no record here.
             return
@@ -154,11 +155,12 @@ class EarlyStop(Op):
     def forget_best(self) -> None:
         self.best, self._waited, self._best_weights = None, 0, {}
 
-    def _copy_weights(self) -> Weights:
+    def _copy_weights(self, known: Weights | None = None) -> Weights:
         with running.run.evaluation_weights():
             tensors = kept_weights.of_the_run()
             unchanged = kept_weights.frozen_names(tensors) & self._best_weights.keys()
-            return kept_weights.copy(tensors, but=unchanged) | {name: self._best_weights[name] for name in unchanged}
+            known = {name: self._best_weights[name] for name in unchanged} | (known or {})
+            return kept_weights.copy(tensors, but=known) | known
 
     def _put(self, weights: Weights, root: Piece) -> None:
         inventory = Inventory(root)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..base.modules import parameters_of
-from ..base.tensors import local
+from ..base.tensors import copy_into, is_dense, local
 from ..core.context.context import running
 from ..core.piece.inventory import Inventory
 from ..core.piece.piece import Piece
@@ -67,7 +67,9 @@ def put(weights: Weights, tensors: Weights) -> None:
     with torch.no_grad():
         for name in weights.keys() & tensors.keys():
             value, tensor = weights[name], tensors[name]
-            if value.shape == local(tensor).shape:
-                local(tensor.detach()).copy_(value)
-            else:
+            if value.shape != local(tensor).shape:
                 tensor.data = value.to(tensor.device, copy=True)
+            elif is_dense(value):
+                copy_into(local(tensor.detach()), value)
+            else:
+                local(tensor.detach()).copy_(value)
