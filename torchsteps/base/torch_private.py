@@ -64,12 +64,6 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
     return next(module.children()) if inner is None and type(module).__name__ == "OptimizedModule" else inner
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether calling the module runs compiled code."""
-    calls = vars(module).get("_compiled_call_impl"), vars(module).get("forward"), type(module).forward
-    return compiled_module(module) is not None or any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
-
-
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own buffers, also those that are None."""
     try:
@@ -250,10 +244,27 @@ def script_as_kernel(wrapper: Any, kernel: str) -> None:
     torch.jit._builtins._register_builtin(wrapper, f"aten::{kernel}")
 
 
-def let_compiler_list_functions() -> None:
-    """It lists torch's functions once, by their names, and must not find wrappers there."""
-    with suppress(ImportError, AttributeError):
-        importlib.import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+def has_compiled() -> bool:
+    """Whether the script has called ``torch.compile``."""
+    return bool(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None))
+
+
+@contextmanager
+def compiler_looking_into(functions: list[Any]) -> Iterator[None]:
+    """Inside, the compiler traces the Python of these functions of torch, which it would take as they are."""
+    try:
+        rules: Any = importlib.import_module("torch._dynamo.trace_rules")
+        table, traced = rules.get_torch_obj_rule_map(), rules.UserFunctionVariable
+    except (ImportError, AttributeError):
+        table, traced = {}, None
+    before = {function: table.pop(function) for function in functions if function in table}
+    table.update(dict.fromkeys(functions, traced))
+    try:
+        yield
+    finally:
+        for function in functions:
+            table.pop(function, None)
+        table.update(before)
 
 
 def is_compiling_a_region() -> bool:

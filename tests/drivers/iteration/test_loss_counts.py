@@ -52,17 +52,23 @@ MEANS = {
     "in place": in_place,
     "two heads": lambda x, y: torch.stack([cross_entropy(x, y), 0.4 * cross_entropy(2 * x, y.view_as(y))]).sum(),
     "a sum by its tokens": lambda x, y: cross_entropy(x, y, reduction="sum") / (y >= 0).sum(),
-    "a sum by its rows": lambda x, y: (F.mse_loss(x, soft(y), reduction="sum") + x.sum()) / len(x),
+    "a sum by its rows": lambda x, y: (F.l1_loss(x, soft(y), reduction="sum") + x.sum()) / len(x),
+    "a mask": lambda x, y: (cross_entropy(x, y, reduction="none") * (y >= 0)).sum() / (y >= 0).sum(),
+    "picked": lambda x, y: cross_entropy(x, y, reduction="none")[y >= 0].mean(),
+    "by rows": lambda x, y: (cross_entropy(x, y, reduction="none").sum(1) / (y >= 0).sum(1)).mean(),
+    "by classes": lambda x, y: F.l1_loss(x, soft(y), reduction="none").mean(0).mean(),
+    "own weights": lambda x, y: (cross_entropy(x, y, reduction="none") * torch.full_like(y, 1) / len(y)).sum(),
     "batchmean": lambda x, y: F.kl_div(x.log_softmax(1), soft(y), reduction="batchmean"),
     "entries": lambda x, y: F.l1_loss(valid_rows(x, y), valid_rows(soft(y), y)),
     "rows": lambda x, y: F.multilabel_soft_margin_loss(valid_rows(x, y), valid_rows(soft(y), y)),
-    "terms that disagree": lambda x, y: cross_entropy(x[..., 0], y[:, 0]) + F.mse_loss(x, soft(y)),
+    "terms that disagree": lambda x, y: cross_entropy(x[..., 0], y[:, 0]) + F.l1_loss(x, soft(y)),
     "no loss function": lambda x, y: (x - soft(y)).square().mean(),
     "recomputed": lambda x, y: checkpoint(cross_entropy, x, y, use_reentrant=False),
 }
 SUMS = {
     "a sum": nn.CrossEntropyLoss(reduction="sum"),
     "an l1 sum": lambda x, y: F.l1_loss(x, soft(y), reduction="sum"),
+    "summed by hand": lambda x, y: cross_entropy(x, y, reduction="none").flatten().sum(),
     "a Gaussian sum": lambda x, y: F.gaussian_nll_loss(x, soft(y), torch.ones_like(x), reduction="sum"),
     "a VAE": lambda x, y: F.binary_cross_entropy(x.sigmoid(), soft(y), reduction="sum") - 0.5 * torch.sum(1 - x**2),
 }
@@ -143,7 +149,7 @@ def test_so_do_ranks(ranks, accumulate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["a module", "class weights", "a sum"])
+@pytest.mark.parametrize("name", ["tokens", "class weights", "a sum"])
 def test_so_does_a_compiled_step(name):
     compiled = ts.Compile(backend="aot_eager", fullgraph=True)
     assert_as_one_large_batch(in_parts(name, [7, 7], before=[compiled]), name)
@@ -162,7 +168,9 @@ def test_and_a_compiled_model_that_computes_its_loss():
     torch.testing.assert_close(weights(model), one_large_batch("tokens")[0], rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", ["tokens", "class weights", "a sum by its tokens", "a sum by its rows", "a VAE"])
+@pytest.mark.parametrize(
+    "name", ["tokens", "class weights", "a sum by its tokens", "a sum by its rows", "a mask", "a VAE"]
+)
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_capture_keeps_the_bits(name, accumulate):
     def run(*capture):

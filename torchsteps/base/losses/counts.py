@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch.compiler import disable, is_dynamo_compiling
 
 from .. import torch_private
 from ..hardware.devices import widest_float
@@ -28,9 +29,15 @@ class LossCount:
 
 
 SUMMED = LossCount("sum")
+EACH = LossCount("each")  # of reduction="none", which the step may yet reduce
+_SCALED = LossCount("scaled")  # Such losses times a mask or weights. Their sum may be a sum or a mean.
 _MIXED = LossCount("mixed")  # terms that count differently, so that no weight is right for all
-_KEEPS_A_SUM = {"add", "sub", "neg", "sum", "stack", "to", "float", "double", "type_as", "cpu", "clone", "detach"}
-_KEEPS_A_SUM |= {"item", "get", "contiguous", "reshape", "view", "squeeze", "unsqueeze"}
+
+# Names of torch's operations, without underscores.
+_MOVES = {"clone", "contiguous", "cpu", "detach", "double", "flatten", "float", "get", "item", "reshape", "squeeze"}
+_MOVES |= {"to", "type_as", "unsqueeze", "view", "view_as"}
+_ADDS = _MOVES | {"add", "neg", "stack", "sub", "sum"}
+_PICKS = {"getitem", "masked_fill", "masked_select", "where"}
 _DIVIDES = {"div", "divide", "true_divide"}
 
 
@@ -47,29 +54,32 @@ _followed: dict[int, _Note] = {}  # by the id of each tensor that has the class 
 class _Followed(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        terms = list(_followed_in([args, kwargs]))
-        if not terms:
-            return Tensor.__torch_function__(function, (), args, kwargs)
-        notes = [_followed[id(term)] for term in terms]
+        follow = disable(_follow) if is_dynamo_compiling() else _follow
+        return follow(function, args, kwargs or {})
+
+
+def _follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the function on plain tensors, and hand their count on to its result."""
+    terms = list(_followed_in([args, kwargs]))
+    if not terms:
+        return Tensor.__torch_function__(function, (), args, kwargs)
+    notes = [_followed[id(term)] for term in terms]
+    for term in terms:
+        term.__class__ = Tensor
+    shape = terms[0].shape if len(terms) == 1 and args and args[0] is terms[0] else None
+    try:
+        result = function(*args, **kwargs)
+    finally:
         for term in terms:
-            term.__class__ = Tensor
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            for term in terms:
-                term.__class__ = _Followed
-        counts, name = notes[0].counts, function.__name__.strip("_")
-        if type(result) is _Followed:  # It was changed in place.
-            result.__class__ = Tensor
-        if type(result) is float or (type(result) is Tensor and _is_a_loss(result, name)):
-            count: LossCount | None = _joined([note.count for note in notes])
-            if count is SUMMED and name not in _KEEPS_A_SUM:
-                is_divided = name in _DIVIDES and len(terms) == 1 and len(args) == 2 and args[0] is terms[0]
-                count = counts.divided_by(args[1]) if is_divided else None
-            if count is not None:
-                counts.note(result, count)
-        return result
+            term.__class__ = _Followed
+    if any(result is term for term in terms):  # It may have been changed in place.
+        result.__class__ = Tensor
+    if type(result) is float or (type(result) is Tensor and result.is_floating_point()):
+        counts, joined = notes[0].counts, _joined([note.count for note in notes])
+        count = counts.after(function.__name__.strip("_"), joined, shape, args[1:], result)
+        if count is not None:
+            counts.note(result, count)
+    return result
 
 
 def _followed_in(value: Any) -> Iterator[Tensor]:
@@ -80,13 +90,11 @@ def _followed_in(value: Any) -> Iterator[Tensor]:
             yield from _followed_in(item)
 
 
-def _is_a_loss(tensor: Tensor, made_by: str) -> bool:
-    return tensor.is_floating_point() and (tensor.numel() == 1 or made_by == "stack")
-
-
 def _joined(counts: list[LossCount]) -> LossCount:
-    first = counts[0]
-    return first if all(_agree(first, other) for other in counts[1:]) else _MIXED
+    reduced = [count for count in counts if count is not EACH and count is not _SCALED]
+    if not reduced:
+        return EACH if all(count is EACH for count in counts) else _SCALED
+    return reduced[0] if all(_agree(reduced[0], other) for other in reduced[1:]) else _MIXED
 
 
 def _agree(a: LossCount, b: LossCount) -> bool:
@@ -131,7 +139,7 @@ class LossCounts:
             _followed[id(value)] = _Note(weakref.ref(value), count, self)
             self._open.append(id(value))
             value.__class__ = _Followed
-        else:
+        elif count is not EACH:
             self.note_settled(value, count)
 
     def note_settled(self, tensor: Tensor, count: LossCount) -> None:
@@ -143,8 +151,26 @@ class LossCounts:
             return divisor.item()
         return divisor.detach().reshape(()).to(widest_float(divisor.device), copy=True)
 
-    def divided_by(self, divisor: Any) -> LossCount | None:
-        """The count of a summed loss that the step has made a mean of."""
+    def after(self, name: str, count: LossCount, shape: Any, others: Any, result: Any) -> LossCount | None:
+        """The count of an operation's result. ``shape`` is that of its first argument, if that alone was followed."""
+        is_number = type(result) is float or not result.ndim
+        if count is not SUMMED and count is not EACH and count is not _SCALED:
+            return count if is_number or result.numel() == 1 or name == "stack" else None
+        if name in _DIVIDES and shape is not None and others and (count is SUMMED or not shape):
+            return self._divided_by(others[0])
+        if count is SUMMED:
+            return count if name in _ADDS and (is_number or result.numel() == 1 or name == "stack") else None
+        if name == "mean" and shape:
+            if is_number:
+                return LossCount("mean", shape.numel())
+            return _SCALED if len(result) == shape[0] else None
+        if name == "sum" and is_number and count is EACH:
+            return SUMMED
+        if name in _MOVES or name == "sum" or (name in _PICKS and not is_number):
+            return count
+        return _SCALED if name in ("add", "mul", *_DIVIDES) else None
+
+    def _divided_by(self, divisor: Any) -> LossCount | None:
         if type(divisor) is Tensor and divisor.numel() == 1:
             return None if divisor.requires_grad else LossCount("divided", self.number(divisor.abs()), divisor)
         if isinstance(divisor, (int, float)) and divisor > 0:
@@ -159,7 +185,8 @@ class LossCounts:
                 del _followed[key]
                 if type(tensor := note.tensor()) is _Followed:
                     torch_private.make_plain(tensor)
-                    self._tensors[tensor.data_ptr()] = tensor, note.count
+                    if note.count is not EACH and note.count is not _SCALED:
+                        self._tensors[tensor.data_ptr()] = tensor, note.count
         self._open.clear()
         if self.compiled is not None:
             self._settle_compiled(find_loss(output))
@@ -185,7 +212,7 @@ class LossCounts:
                 count = self._tensors.get(value.data_ptr(), (None, None))[1]
         elif type(value) is float:
             count = self._floats.get(value) or self._of_number(value)
-        return None if count is _MIXED else count
+        return None if count is _MIXED or count is _SCALED or count is EACH else count
 
     def _of_number(self, value: float) -> LossCount | None:
         """An op may have read the loss with ``item()``."""

@@ -6,8 +6,8 @@ the call however the script has imported the function, and costs the step's othe
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from ...base import torch_private
 from ...base.errors import signature_of
-from ...base.losses.counts import SUMMED, LossCount
+from ...base.losses.counts import EACH, SUMMED, LossCount
 from ...base.patching import StandIn, standing_in
 from ...core.context.context import running
 
 # From a call's first argument, all its arguments by name, and whether values may be read, to its mean's divisor.
 Divisor: TypeAlias = Callable[[Tensor, dict[str, Any], bool], int | Tensor]
-_MEAN, _SUM = ("mean", 1), ("sum", 2)  # as functions and as kernels take them
+_NONE, _MEAN, _SUM = ("none", 0), ("mean", 1), ("sum", 2)  # as functions and as kernels take them
 _MOST_LISTED = 512  # So few targets are counted sooner in Python than by any kernel.
 
 
@@ -81,36 +81,35 @@ _LOSSES: list[tuple[str, str | None, Divisor]] = [
 ]
 
 
-def observed(has_compiled_code: bool) -> AbstractContextManager[None]:
-    """Inside, each loss that is computed for a batch is noted in the ``counts`` of the running loop."""
-    always, for_the_compiler = _stand_ins()
-    if not has_compiled_code:
-        return standing_in(always)
-    torch_private.let_compiler_list_functions()
-    return standing_in(always + for_the_compiler)
+@contextmanager
+def observed(compiles: bool) -> Iterator[None]:
+    """Inside, each loss that is computed for a batch is noted in the ``counts`` of the running loop.
+
+    ``compiles`` says that code is going to be compiled, though the script may not have asked for any so far.
+    """
+    functions = [getattr(nn.functional, kind) for kind, kernel, _ in _LOSSES if kernel]
+    is_compiled = compiles or torch_private.has_compiled()
+    with torch_private.compiler_looking_into(functions) if is_compiled else nullcontext(), standing_in(_stand_ins()):
+        yield
 
 
 @functools.cache
-def _stand_ins() -> tuple[list[StandIn], list[StandIn]]:
-    """The compiler does not look into torch's functions, so for it the function itself is wrapped."""
-    always, for_the_compiler = [], []
+def _stand_ins() -> list[StandIn]:
+    stand_ins = []
     for kind, kernel, divisor_of in _LOSSES:
-        function = getattr(nn.functional, kind, None)
-        if function is None:  # It is newer than this release of torch.
-            continue
         owner = torch_private.home_of_kernel(kernel) if kernel else None
-        names = tuple(signature_of(function).parameters)
-        wrapper = _wrapped(function, names, kind, divisor_of, only_compiled=owner is not None)
-        (always if owner is None else for_the_compiler).append(StandIn(nn.functional, kind, function, wrapper))
         if owner is not None and kernel is not None:
             original = getattr(owner, kernel)
-            wrapper = _wrapped(original, torch_private.arguments_of(kernel), kind, divisor_of, only_compiled=False)
+            wrapper = _wrapped(original, torch_private.arguments_of(kernel), kind, divisor_of)
             torch_private.script_as_kernel(wrapper, kernel)
-            always.append(StandIn(owner, kernel, original, wrapper))
-    return always, for_the_compiler
+            stand_ins.append(StandIn(owner, kernel, original, wrapper))
+        elif function := getattr(nn.functional, kind, None):  # One may be newer than this release of torch.
+            wrapper = _wrapped(function, tuple(signature_of(function).parameters), kind, divisor_of)
+            stand_ins.append(StandIn(nn.functional, kind, function, wrapper))
+    return stand_ins
 
 
-def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divisor, only_compiled: bool) -> Any:
+def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divisor) -> Any:
     is_compiling, is_transformed = torch.compiler.is_dynamo_compiling, torch_private.is_transformed
 
     def loss_function(*args: Any, **kwargs: Any) -> Any:
@@ -120,20 +119,20 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
             return result
         given = dict(zip(names, args), **kwargs)  # noqa: B905 - arguments may be left out
         reduction, inputs = given.get("reduction", "mean"), given.get(names[0])
-        if inputs is None or result.ndim or (reduction not in _MEAN and reduction not in _SUM):
+        if inputs is None:
             return result
         if is_compiling():
-            if not torch_private.is_compiling_a_region():  # There, the compiler allows no effect on the outside.
+            # In a region that it traces apart, the compiler allows no effect on the outside.
+            if reduction not in _NONE and not torch_private.is_compiling_a_region():
                 entry = (SUMMED.kind, 1) if reduction in _SUM else (kind, divisor_of(inputs, given, False))
                 counts.compiled = (result.detach(), *entry) if counts.compiled is None else False
                 counts.is_used = True
-        elif not only_compiled:
-            if reduction in _SUM:
-                counts.note(result, SUMMED)
-                return result
+        elif reduction in _MEAN:
             divisor = divisor_of(inputs, given, not counts.is_traced)
             source = given["target"] if divisor_of is _targets and not given["target"].is_floating_point() else None
             counts.note(result, LossCount(kind, divisor if type(divisor) is int else counts.number(divisor), source))
+        elif reduction in _SUM or reduction in _NONE:
+            counts.note(result, SUMMED if reduction in _SUM else EACH)
         return result
 
     loss_function.__name__ = original.__name__

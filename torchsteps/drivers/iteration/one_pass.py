@@ -20,6 +20,7 @@ from ...core.engine import error_notes
 from ...core.engine.chains import Wire
 from ...core.piece.updater import Updater
 from ...core.results.values import NOTHING, Named, Outputs, as_named, loss_of
+from ..compile import Compile
 from . import dry, loss_functions, modes, placing
 from .forgotten_eval import ForgottenEval
 from .loading import END, INTERRUPTED, Loading
@@ -333,7 +334,8 @@ class Pass:
         self.loading.prepare(cleanup)
         self.participants.count_steps_by_hand(self.loop, cleanup)
         if self.observes:
-            cleanup.enter_context(loss_functions.observed(self.participants.has_compiled_code()))
+            compiles = any(isinstance(driver, Compile) for driver in self.participants.drivers)
+            cleanup.enter_context(loss_functions.observed(compiles))
         if any(place.owner and isinstance(place.piece, Updater) for place in self.participants.places):
             self.step = _with_clear_gradients(self.step, self.run)
         cleanup.callback(self._judge_modes)

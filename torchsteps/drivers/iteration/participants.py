@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...base import search, torch_private
+from ...base import search
 from ...base.errors import PipeError
 from ...base.modules import find_members, is_metric, is_optimizer, members, parameters_of, takes_hooks
 from ...base.tensors import available
@@ -21,7 +21,6 @@ from ...core.piece.updater import Updater, trained_by
 from ...core.results.state import Loop
 from ...progress import OptimizerProgress
 from ...steps import Step
-from ..compile import Compile
 
 
 def optimizers_of(piece: Piece, near: bool = True) -> dict[str, Optimizer]:
@@ -82,11 +81,6 @@ class Participants:
         trained = self.trained() if not all(is_near for _, is_near in held) else set()
         own: Any = dict.fromkeys(x for x, near in held if near or not trained.isdisjoint(map(id, x.parameters())))
         return list(own), list(dict.fromkeys(module for module, _ in held if module not in own))
-
-    def has_compiled_code(self) -> bool:
-        holders = [*self.modules()[0], *self.steps]
-        has_compile = any(isinstance(driver, Compile) for driver in self.drivers)
-        return has_compile or any(torch_private.is_compiled(part) for holder in holders for part in holder.modules())
 
     def tensors(self) -> list[Tensor]:
         """The parameters that are updated here."""
