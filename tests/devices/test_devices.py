@@ -14,6 +14,7 @@ from tests.devices import standin
 ROOT = Path(__file__).parents[2]
 REAL = [torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else []
 TESTS = ["tests/test_contract.py", "tests/drivers/test_plain_loop.py", "tests/devices/on_device/test_paths.py"]
+TESTS += ["tests/devices/on_device/test_counts.py"]
 
 
 @pytest.mark.slow

@@ -282,7 +282,7 @@ is_compiling_a_region._dynamo_marked_constant = True  # type: ignore[attr-define
 def make_plain(tensor: Tensor) -> None:
     """Give a tensor of a subclass, which a weak reference has led to, the class ``Tensor``."""
     tensor.__class__ = Tensor
-    _either(lambda: tensor._fix_weakref(), None)
+    _either(lambda: tensor._fix_weakref(), None)  # type: ignore[attr-defined]
 
 
 def gives_scalar(node: Any) -> bool:

@@ -145,9 +145,6 @@ class Mean(Total):
         return total / weight
 
 
-mean_loss = Mean
-
-
 class Sum(Total):
     """The sum over a pass, with no weights. A tensor counts as the sum of its entries.
 

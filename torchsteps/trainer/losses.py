@@ -7,14 +7,6 @@ from torch import nn
 from ..base.errors import warn
 
 
-def share_of(loss_fn: Any) -> None:
-    return None
-
-
-def warn_of_own_step(loss_fn: Any) -> None:
-    pass
-
-
 def own_parameters(loss_fn: Any, model: nn.Module) -> list[nn.Parameter]:
     """Those to train with the model's. A network in eval mode, as in a perceptual loss, is probably meant to stay."""
     known, trained, resting = set(map(id, model.parameters())), [], []

@@ -10,6 +10,7 @@ import torchsteps as ts
 from tests import forking, resuming
 from tests.common import Echo, quiet, train_step
 from tests.devices.chosen import DEVICE, IS_LIKE_MPS
+from tests.drivers.iteration import test_loss_counts as counts
 from torchsteps.base import launch
 from torchsteps.base.ranks import Ranks
 
@@ -28,6 +29,21 @@ def test_two_ranks_equal_one_process_on_the_device_or_without_collectives_on_the
     for kind, *found in forking.on_ranks(2, train, 2):
         assert kind == ("cpu" if IS_LIKE_MPS else DEVICE.type)
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def count_losses(names):
+    os.environ["LOCAL_RANK"] = "0"
+    return [([weight.cpu() for weight in found], losses) for found, losses in counts.on_each_rank(names, 2)]
+
+
+def test_counts_that_lie_on_the_device_reach_the_other_rank():
+    names = ["class weights", "a sum"]
+    for outcomes in forking.on_ranks(2, count_losses, names):
+        if IS_LIKE_MPS:
+            assert "no collectives" in outcomes.text
+            continue
+        for name, (found, losses) in zip(names, outcomes, strict=True):
+            counts.assert_as_one_large_batch(([weight.to(DEVICE) for weight in found], losses), name)
 
 
 def where_it_runs():

@@ -61,6 +61,14 @@ def test_no_batch_waits_but_in_the_users_metric(where, tmp_path):
     assert [float(row["train/grad_norm"]) for row in rows[:-1]] == report.history["train/grad_norm"]
 
 
+def test_counting_the_targets_of_a_window_waits_for_nothing():
+    kit, lines = Kit(), []
+    kit.criterion = torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2.5, 4.0]), ignore_index=1)
+    quiet(kit.train(accumulate=2) | Waits(lines))
+    quiet(kit.valid() | {"loss": ts.Select(0) | ts.Mean()} | Waits(lines))
+    assert lines == []
+
+
 def test_a_step_that_reads_its_loss_is_seen_to_wait():
     kit, lines = Kit(), []
     quiet(kit.train() | (lambda output: output[0].item()) | Waits(lines))

@@ -191,6 +191,15 @@ def test_capture_keeps_the_bits(name, accumulate):
     assert_same(run(ts.Capture()), run())
 
 
+@pytest.mark.slow
+def test_a_compiled_function_may_take_a_loss():
+    halve = torch.compile(lambda loss: (0.5 * loss + 1) / 3, backend="aot_eager")
+    model, inputs, labels = task()
+    stage = eval_step(lambda module, batch: halve(cross_entropy(module(batch[0]), batch[1])))
+    last = quiet(stage | ts.Iteration(model, cut(inputs, labels, 7))).last
+    assert last["loss"] == pytest.approx(one_large_batch("arithmetic")[1], rel=1e-5)
+
+
 def test_equal_counts_give_the_bits_of_dividing_by_the_window():
     model, inputs, labels = task()
     data, plain = cut(inputs[:12], labels[:12].clamp(min=0), 4), copy.deepcopy(model)

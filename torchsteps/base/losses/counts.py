@@ -62,7 +62,7 @@ def _follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call the function on plain tensors, and hand their count on to its result."""
     terms = list(_followed_in([args, kwargs]))
     if not terms:
-        return Tensor.__torch_function__(function, (), args, kwargs)
+        return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
     notes = [_followed[id(term)] for term in terms]
     for term in terms:
         term.__class__ = Tensor
@@ -145,8 +145,10 @@ class LossCounts:
     def note_settled(self, tensor: Tensor, count: LossCount) -> None:
         self._tensors[tensor.data_ptr()], self.is_used = (tensor, count), True
 
-    def number(self, divisor: Tensor) -> Number:
+    def number(self, divisor: Number) -> Number:
         """A divisor in the form that weights have."""
+        if not isinstance(divisor, Tensor):
+            return divisor
         if divisor.is_cpu and not self.is_traced:
             return divisor.item()
         return divisor.detach().reshape(()).to(widest_float(divisor.device), copy=True)
@@ -197,9 +199,7 @@ class LossCounts:
         if not compiled:
             return
         result, kind, divisor = compiled
-        count = SUMMED if kind == SUMMED.kind else LossCount(kind, divisor)
-        if isinstance(divisor, Tensor):
-            count = LossCount(kind, self.number(divisor), divisor)
+        count = SUMMED if kind == SUMMED.kind else LossCount(kind, self.number(divisor))
         if count is not SUMMED and type(loss) is Tensor and not self._tensors:
             self._tensors[loss.data_ptr()] = loss, count
         self._tensors[result.data_ptr()] = result, count

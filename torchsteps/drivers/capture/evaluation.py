@@ -204,7 +204,7 @@ class Trace:
     leaves: list[Tensor | int]  # A number is that of a tensor of the batch.
     loss: tuple[torch.dtype, torch.device] | None
     count: LossCount | None  # of the loss
-    counts: list[tuple[int, LossCount]]  # by the number of an output; a divisor may be an Output
+    counts: list[tuple[int, LossCount, int | None]]  # an output, its count, and the output that has its divisor
 
 
 def traced(
@@ -270,14 +270,12 @@ def traced(
     return Trace(graph, template, slots, schedules, leaves, form, count, counted)
 
 
-def _counts_among(outputs: list[Tensor]) -> list[tuple[int, LossCount]]:
+def _counts_among(outputs: list[Tensor]) -> list[tuple[int, LossCount, int | None]]:
     """The outputs that are losses. Divisors that depend on the batch's values become further outputs."""
     counted = []
     for number, output in enumerate(list(outputs)):
         if (count := running.run.loop.counts.of(output)) is not None:
-            if count.source is not None:
-                count = LossCount(count.kind, _slot(outputs, count.divisor))
-            counted.append((number, count))
+            counted.append((number, count, None if count.source is None else _slot(outputs, count.divisor).number))
     return counted
 
 

@@ -77,10 +77,9 @@ class Recording:
                 return self._undone(before, assumption.refusal)
         output, logged = self._build(outputs)
         counts = running.run.loop.counts
-        for number, count in trace.counts:
-            if type(count.divisor) is Output:
-                count = LossCount(count.kind, counts.number(outputs[count.divisor.number]))
-            counts.note_settled(outputs[number], count)
+        for number, noted, divisor in trace.counts:
+            noted = noted if divisor is None else LossCount(noted.kind, counts.number(outputs[divisor]))
+            counts.note_settled(outputs[number], noted)
         if trace.loss is None:
             return Evaluation(output, logged)
         leaves: Any = trace.leaves

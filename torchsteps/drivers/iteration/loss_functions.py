@@ -44,14 +44,14 @@ def _targets(inputs: Tensor, given: dict[str, Any], may_read: bool) -> int | Ten
         return math.prod(inputs.shape[:1] + inputs.shape[2:]) if inputs.ndim > 1 else 1
     ignored = -100 if ignored is None else ignored
     if weights is None and may_read and targets.is_cpu and targets.ndim == 1 and targets.numel() <= _MOST_LISTED:
-        labels = targets.tolist()
+        labels: list[int] = targets.tolist()
         return len(labels) - labels.count(ignored)
     targets = targets.long()
-    counted = targets != ignored
+    counted: Tensor = targets != ignored
     if weights is None:
-        return counted.sum()  # type: ignore[no-any-return]
+        return counted.sum()
     weights = weights.detach().to(torch.promote_types(weights.dtype, torch.float32))
-    return (weights[targets * counted] * counted).sum()  # type: ignore[no-any-return]
+    return torch.sum(weights[targets * counted] * counted)
 
 
 # Each loss function, its kernel if it has one, and what its mean divides by.

@@ -72,8 +72,10 @@ class Optimize(Updater):
     10
     """
 
-    run_only = ("__name", "__whole_name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard")
-    run_only += ("__in_order", "__is_second_order")
+    run_only = (
+        *("__name", "__whole_name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard"),
+        *("__in_order", "__is_second_order"),
+    )
     __in_order: Callable[[list[Tensor]], list[Tensor]] = list
     __is_second_order = False
     __name = ""  # among the updaters of its loop
