@@ -149,7 +149,7 @@ def test_save_pretrained_and_parquet_are_led_aside():
     transformers, parquet = pytest.importorskip("transformers"), pytest.importorskip("pyarrow.parquet")
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
     old, new = transformers.GPT2Model(config), transformers.GPT2Model(config)
-    table = pytest.importorskip("pyarrow").table
+    table, pandas = pytest.importorskip("pyarrow").table, pytest.importorskip("pandas")
     old.save_pretrained("model", max_shard_size="2KB")
     parquet.write_table(table({"a": [1]}), "a.parquet")
     before = seen()
@@ -158,6 +158,8 @@ def test_save_pretrained_and_parquet_are_led_aside():
         parquet.write_table(table({"a": [2]}), "a.parquet")
         assert torch.equal(transformers.GPT2Model.from_pretrained("model").wte.weight, new.wte.weight)
         assert parquet.read_table("a.parquet").to_pydict() == {"a": [2]}
+        pandas.DataFrame({"a": [3]}).to_parquet("a.parquet")
+        assert pandas.read_parquet("a.parquet")["a"].tolist() == [3]
     assert seen() == before
 
 

@@ -235,16 +235,6 @@ def test_files_that_the_run_makes_are_removed_and_earlier_ones_are_named(verify)
     assert "still there: log.txt." in output and sorted(os.listdir()) == ["log.txt", "train.py"]
 
 
-def test_a_script_only_seems_to_remove_a_file(verify):
-    Path("out").mkdir()
-    Path("out/a").write_text("mine")
-    status, output = verify(
-        script(before="import shutil; shutil.rmtree('out', True); assert not os.path.exists('out')")
-    )
-
-    assert (status, Path("out/a").read_text()) == (0, "mine"), output
-
-
 def test_a_script_is_stopped_before_it_writes_past_the_scratch_folder(verify):
     Path("a").write_text("mine")
     status, output = verify(script(before="import io; io.FileIO('a', 'w')"))
@@ -254,6 +244,7 @@ def test_a_script_is_stopped_before_it_writes_past_the_scratch_folder(verify):
 
 
 RELOADS = """
+    import shutil; shutil.rmtree("out", ignore_errors=True); assert not os.path.exists("out")
     from os import listdir
     from torch import load, save
     def go_back(record):
@@ -264,11 +255,13 @@ RELOADS = """
 """
 
 
-def test_a_resumed_process_finds_the_files_of_the_one_before(verify):
+def test_a_resumed_process_finds_the_files_of_the_one_before_and_none_is_really_removed(verify):
+    Path("out").mkdir()
+    Path("out/a").write_text("mine")
     status, output = verify(script(run=RELOADS))
 
     assert (status, "have warned" in output, "left out" in output) == (0, False, False), output
-    assert os.listdir() == ["train.py"]
+    assert sorted(os.listdir()) == ["out", "train.py"] and Path("out/a").read_text() == "mine"
 
 
 @pytest.mark.parametrize("words", [[], ["verify"], ["verify", "--steps", "1", "a.py"], ["verify", "--steps=x", "a.py"]])

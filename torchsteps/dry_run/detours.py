@@ -25,6 +25,7 @@ _READERS = {
     "safetensors": {"safe_open": (0, "filename")},
     "torchvision.io": {"read_file": (0, "path"), "decode_image": (0, "input")},
     "pyarrow.parquet": {"read_table": (0, "source")},
+    "pandas": {"read_parquet": (0, "path")},
     "cv2": {"imread": (0, "filename")},
 }
 _EDITORS = {"os": dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), (0, "path"))}
@@ -38,6 +39,7 @@ _WRITERS = {  # These write from compiled code, or keep an open of their own.
     "safetensors": {"serialize_file": (1, "filename")},
     "torchvision.io": {"write_file": (0, "filename")},
     "pyarrow.parquet": {"ParquetWriter.__init__": (1, "where")},
+    "pandas": {"DataFrame.to_parquet": (1, "path")},
     "h5py.h5f": {"create": (0, "name")},
     "cv2": {"imwrite": (0, "filename")},
 }
@@ -114,6 +116,7 @@ class Detours:
             del self._busy.is_so
 
     def install(self) -> None:
+        own: dict[str, Callable[..., Any]]
         own = {"open": self._os_open, "listdir": self._listdir, "scandir": self._scandir, "mkdir": self._mkdir}
         own |= {"remove": self._remove, "unlink": self._remove, "rmdir": self._rmdir, "symlink": self._symlink}
         own |= {"rename": self._move, "replace": self._move, "link": self._link}
@@ -169,7 +172,9 @@ class Detours:
     def _with_path(
         self, locate: Callable[[str], str], position: int, keyword: str, real: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        given = args[position] if position < len(args) else kwargs.get(keyword)
+        given: Any = args[position] if position < len(args) else kwargs.get(keyword)
+        if isinstance(given, str):
+            given = os.path.expanduser(given)  # as pandas does
         follow = kwargs.get("follow_symlinks", getattr(real, "__name__", "") not in ("lstat", "readlink"))
         with self.aside():
             path = self._path(given, kwargs.get("dir_fd"), follow)

@@ -221,5 +221,5 @@ def _warn_of_unread(file: Path, saved: dict[str, Any], names: list[str], changes
 
 def _as_given(name: str, value: Any) -> Any:
     """JSON has one kind of number, so 1e4 is a count."""
-    is_count = name in (*_COUNTS, *_OPTIONAL_COUNTS) and isinstance(value, float) and value.is_integer()
+    is_count = name in ("seed", *_COUNTS, *_OPTIONAL_COUNTS) and isinstance(value, float) and value.is_integer()
     return int(value) if is_count else value

@@ -27,12 +27,13 @@ _LONGEST_LINE = 100
 
 
 def save(folder: Path, settings: Mapping[str, Any]) -> None:
-    """A file with other settings is kept under another name, as it may hold the user's edits."""
+    """A file with other values is kept under another name, as it may hold the user's edits."""
     content = secrets.masked_values(settings) | {"folder": settings["folder"]}  # Its name is there for all to see.
     path, found = saved_config(folder)
-    if json.dumps(found, sort_keys=True) == json.dumps(content, sort_keys=True):
-        return
-    if found:
+    lost = {key for key, value in found.items() if key not in content or json.dumps(value) != json.dumps(content[key])}
+    if found.get("watch") is None:  # A loss has only one direction.
+        lost.discard("mode")
+    if lost:
         names = (path.with_stem(f"{path.stem}.earlier-{number}") for number in itertools.count(1))
         next(name for name in names if not os.path.lexists(name)).write_bytes(path.read_bytes())
     write_json(path, content, indent=2)
