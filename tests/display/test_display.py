@@ -89,6 +89,12 @@ def test_data_with_no_length(terminal):
         assert screen.lines() == ["loss 1.5000"]
 
 
+def test_an_escape_code_in_a_name_is_spelt_out(terminal):
+    with terminal() as screen:
+        ({"a\x1b[2J": pausing(lambda: screen.bar(r"a\\x1b\[2J +50%"))} | ts.Epoch(1)).run()
+        assert screen.lines() == [r"epoch 1/1  a\x1b[2J/loss 2.0000"]
+
+
 def test_the_bar_never_wraps(terminal):
     with terminal(columns=30) as screen:
         (pausing(lambda: screen.bar("50%")) | ts.Epoch(1)).run()
