@@ -7,6 +7,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${PYTHON:-python3}
 venv=.venv
 constraints=constraints.txt
+with_torch=  # a package that must come from the same index as torch
 if [[ -n ${TORCH:-} ]]; then
     if [[ ! $TORCH =~ ^(oldest|newest|[0-9]+\.[0-9][0-9a-z.+]*)$ ]]; then
         echo "TORCH is '$TORCH'. It must be oldest, newest or a version such as 2.9.1." >&2
@@ -32,10 +33,16 @@ prepare() {
         "$python" -m venv "$venv"
     fi
     echo "Installing into $venv; the first time takes a few minutes."
-    if [[ -n ${TORCH:-} && $constraints == constraints.txt ]]; then
+    if [[ -n ${TORCH:-} && $constraints != "$venv"/* ]]; then
         install_torch
     fi
     pip_install -c "$constraints" "$@"
+}
+
+# Go over to the zoo's environment, and fill it. It has torchvision, and so a torch that fits that.
+prepare_zoo() {
+    venv+=-zoo constraints=tests/zoo/constraints.txt with_torch=torchvision
+    prepare -e '.[zoo]'
 }
 
 # torch comes first and is then pinned, so that pip cannot swap it for one that an optional library prefers.
@@ -45,7 +52,7 @@ install_torch() {
         oldest) wanted=torch==$(sed -n 's/^ *torch>=//p' setup.cfg) ;;
         newest) wanted=torch ;;
     esac
-    pip_install --upgrade ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$wanted"
+    pip_install --upgrade ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$wanted" ${with_torch:+"$with_torch"}
     constraints=$venv/constraints.txt
     {
         grep -v '^torch==' constraints.txt

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 
+PRELOADED = ["torch", "torch._dynamo", "torchmetrics", "torchsteps.trainer.trainer", "pytest"]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "torchsteps.trainer.trainer", "pytest"])
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def _main(function, args, environment, result, seconds):
