@@ -77,6 +77,24 @@ VISION = [
         replays=False,
         noise=BEFORE_NORMS,
     ),
+    Row(
+        "segmentation.build",
+        "MONAI: `RandSpatialCropd` with no workers",
+        {"spatial": {"workers": 0, "balanced": False}},
+        cells={
+            "resume": Fault(
+                "A checkpoint cannot save the slices that this crop keeps, and then leaves out its generator too.",
+                ENDS_ELSEWHERE,
+                without={"balanced": True},
+            ),
+            "no_warning": Fault(
+                "The checkpoint warns of those slices.",
+                "holds an object of the class slice",
+            ),
+        },
+        replays=False,
+        noise=BEFORE_NORMS,
+    ),
     Row("dino.build", "DINO: a momentum teacher, several crops, scheduled weight decay", replays=False),
     Row("byol.build", "BYOL: a momentum target with a schedule of its own"),
     Row("moco.build", "MoCo: a queue of keys in plain attributes", replays=False),
@@ -193,7 +211,7 @@ DATA = [
         replays=False,
     ),
     Row("with_tensordict.as_outputs", "tensordict: a `TensorDict` as an output, and in `Collect`", replays=False),
-    Row("with_tensordict.of_a_tensorclass", "tensordict: a tensorclass as a batch"),
+    Row("with_tensordict.of_a_tensorclass", "tensordict: a tensorclass as a batch", replays=False),
     Row(
         "graphs.whole_graphs",
         "torch_geometric: graph classification, with its `DataLoader` and `DynamicBatchSampler`",

@@ -38,13 +38,15 @@ class Validate(ts.steps.Eval):
         return dice_scores(model, batch)
 
 
-def build(workers):
+def build(workers, balanced=True):
+    """Balanced crops lie as often on the organ as beside it. The other kind gives one crop, anywhere."""
     set_determinism(0)
     prepare = [transforms.EnsureChannelFirstd(KEYS, channel_dim="no_channel"), transforms.ScaleIntensityd("image")]
-    augment = [
-        transforms.RandCropByPosNegLabeld(KEYS, "label", CROP, num_samples=2),
-        transforms.RandRotate90d(KEYS, prob=0.5),
-    ]
+    if balanced:
+        crop = transforms.RandCropByPosNegLabeld(KEYS, "label", CROP, num_samples=2)
+    else:
+        crop = transforms.RandSpatialCropd(KEYS, CROP)
+    augment = [crop, transforms.RandRotate90d(KEYS, prob=0.5)]
     seen = CacheDataset(list(scans(7)), transforms.Compose([*prepare, *augment]), progress=False)
     held_out = CacheDataset(list(scans(2)), transforms.Compose(prepare), progress=False)
     train_data = DataLoader(seen, batch_size=2, shuffle=True, num_workers=workers)
