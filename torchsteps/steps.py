@@ -85,7 +85,9 @@ class Step(Piece):
             if before is not self.gradient:
                 _set_grad_enabled(self.gradient)
             try:
-                return forward(*args, **kwargs) if kwargs else forward(*args)
+                if len(args) == 2 and not kwargs:  # Python makes such a call much more quickly.
+                    return forward(args[0], args[1])
+                return forward(*args, **kwargs)
             finally:
                 if _is_grad_enabled() is not before:
                     _set_grad_enabled(before)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import torchsteps as ts
 from tests.common import eval_step, quiet
+from tests.forking import on_ranks
 from tests.resuming import assert_exact_at_every_stop
 
 
@@ -195,3 +196,13 @@ def test_any_error_of_len_means_no_length():
             raise ValueError
 
     assert counted(DataLoader(torch.zeros(4), batch_sampler=Uneven([[0], [1, 2, 3]])))[0] == [1, 3]
+
+
+def count_lists():
+    loader = DataLoader([{"x": torch.zeros(4)}] * 14, 4, collate_fn=list)
+    return counted(loader)[0]
+
+
+@pytest.mark.slow
+def test_the_rank_that_gets_the_short_last_batch_knows_it():
+    assert on_ranks(2, count_lists) == [[4, 4], [4, 2]]

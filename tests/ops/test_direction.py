@@ -141,3 +141,20 @@ def test_a_run_that_has_gone_the_wrong_way_is_resumed_the_right_way(tmp_path):
     assert_same(weights(model, ts.load(tmp_path / "run", linear(), best=True)), seen[1] * 2)
     with pytest.warns(UserWarning, match="already finished"), pytest.warns(UserWarning, match="is not the best"):
         saved_run(tmp_path / "finished", 2)
+
+
+def test_a_plain_function_that_rises_as_the_loss_falls_is_not_minimized_in_silence():
+    def fit(sign):
+        ts.seed(0)
+        inputs = torch.randn(64, 2)
+        config = ts.TrainConfig(epochs=9, watch="valid/score", patience=4, verbose=False)
+        data, metrics = (inputs, inputs.sum(1, True)), {"score": lambda a, b: sign * (a - b).abs().mean()}
+        ts.Trainer(ts.descent.SGD(lr=0.1), config=config).fit(
+            torch.nn.Linear(2, 1), torch.nn.MSELoss(), data, data, metrics
+        )
+
+    with pytest.warns(UserWarning, match="has risen as 'valid/loss' fell"):
+        fit(-1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fit(1)

@@ -3,7 +3,7 @@
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -84,6 +84,36 @@ def takes_hooks(optimizer: Any) -> bool:
     except AttributeError:
         return False
     return True
+
+
+def hookable_parts(optimizer: Any) -> list[Any]:
+    """It and the optimizer inside it, as far as they take hooks. A wrapper such as SAM steps that by other methods."""
+    inside = [item for item in search.attributes(optimizer).values() if isinstance(item, Optimizer)]
+    return [part for part in dict.fromkeys([optimizer, *inside[:1]]) if takes_hooks(part)]
+
+
+@contextmanager
+def around_steps(optimizer: Any, before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Inside, these are called once for each step, whether it goes through a wrapper or past it."""
+    depth = 0
+
+    def enter(*_: Any) -> None:
+        nonlocal depth
+        depth += 1
+        if depth == 1:
+            before()
+
+    def leave(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+        if not depth:
+            after()
+
+    with ExitStack() as hooks:
+        for part in hookable_parts(optimizer):
+            hooks.enter_context(part.register_step_pre_hook(enter))
+            hooks.enter_context(part.register_step_post_hook(leave))
+        yield
 
 
 def is_second_order(optimizer: Any) -> bool:

@@ -47,15 +47,6 @@ class ScalarBuffer:
         self.count = count + 1
         return True
 
-    def put_one_more(self, value: Tensor) -> bool:
-        """:meth:`put` in few calls, for a tensor with no graph. False if it is not like the CPU scalars before it."""
-        count = self.count
-        if 0 < count < _BUFFER_SIZE and value.dtype is self._dtype and self._is_cpu and value.is_cpu and not value.ndim:
-            self._slots[count].copy_(value)
-            self.count = count + 1
-            return True
-        return False
-
     def peek(self) -> Tensor:
         return self._buffer[: self.count].clone()
 
@@ -97,6 +88,23 @@ class WeightedSum:
             self._pending.put(value)
         self._weights.append(weight)
 
+    def add_one_more(self, value: Tensor, weight: float) -> bool:
+        """:meth:`add` in few calls, for a tensor with no graph. False if it is not like the CPU scalars before it."""
+        pending = self._pending
+        count = pending.count
+        if (
+            0 < count < _BUFFER_SIZE
+            and value.dtype is pending._dtype
+            and pending._is_cpu
+            and value.is_cpu
+            and not value.ndim
+        ):
+            pending._slots[count].copy_(value)
+            pending.count, self.weight = count + 1, self.weight + weight
+            self._weights.append(weight)
+            return True
+        return False
+
     def total(self) -> Any:
         self._fold()
         return self._sum
@@ -109,11 +117,11 @@ class WeightedSum:
         if is_whole(values) and all(type(weight) is int for weight in self._weights):
             wide = torch.int64
         values = values.to(wide.to_complex() if values.is_complex() else wide)
-        if any(isinstance(weight, Tensor) for weight in self._weights):
+        if isinstance(self.weight, Tensor):
             weights = torch.stack([_on(values.device, wide, weight) for weight in self._weights])
+            terms = torch.where(weights > 0, values * weights, 0)  # A loss that has counted nothing is NaN.
         else:
-            weights = upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
-        terms = torch.where(weights > 0, values * weights, 0)  # A loss that has counted nothing is NaN.
+            terms = values * upload(torch.tensor(self._weights, dtype=wide, device="cpu"), values.device)
         self._weights = []
         if terms.is_cpu and not is_whole(terms):
             # From left to right, so that the bits are those of `total += loss.item() * n`.
@@ -129,7 +137,7 @@ class WeightedSum:
         self.clear()
         total, whole_weight, values, weights = keys.WEIGHTED_SUM.unpack(state)
         for value, weight in zip(values.to(device), weights, strict=True):
-            self.add(value, to_python(weight))
+            self.add(value if weight else torch.zeros_like(value), to_python(weight))
         self._sum, self.weight = total, to_python(whole_weight)
 
 

@@ -279,10 +279,8 @@ def is_compiling_a_region() -> bool:
 is_compiling_a_region._dynamo_marked_constant = True  # type: ignore[attr-defined]  # The compiler calls it as it traces.
 
 
-def make_plain(tensor: Tensor) -> None:
-    """Give a tensor of a subclass, which a weak reference has led to, the class ``Tensor``."""
-    tensor.__class__ = Tensor
-    _either(lambda: tensor._fix_weakref(), None)  # type: ignore[attr-defined]
+# Call this for a tensor that a weak reference has led to.
+own_again: Any = _either(lambda: Tensor._fix_weakref, id)  # type: ignore[attr-defined]
 
 
 def gives_scalar(node: Any) -> bool:
@@ -428,7 +426,8 @@ _optimizers = sys.modules[Optimizer.__module__]
 _STEP_WRAPPER = _either(lambda: Optimizer.profile_hook_step(lambda: None).__code__, object())
 _SCHEDULERS_WRAPPER = "LRScheduler.__init__.<locals>.patch_track_step_called.<locals>.wrap_step.<locals>.wrapper"
 _BACKWARD = Tensor.backward
-_run_engine = _either(lambda: torch.autograd.graph._engine_run_backward, None)
+# torch's wrapper around it hands a context to the threads of devices, which the CPU has no use for.
+_run_engine = _either(lambda: torch.autograd.Variable._execution_engine.run_backward, None)
 _ones: dict[torch.dtype, Tensor] = {}
 
 

@@ -327,6 +327,8 @@ class Checkpoint(Op):
                 self._cleanup.close()
         if self.best is not None:
             watch.require_seen(self, self.best)
+            if self.context.finished:
+                direction.doubt_assumed_mode(self.best)
 
     def _save_the_end(self, writer: Writer) -> None:
         """This asks over the connections for saving, which an error in another piece's teardown leaves open."""

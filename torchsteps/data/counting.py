@@ -114,27 +114,28 @@ class Counter:
 
     Attributes:
         layout: What the batches have shown of how they are laid out. A later one may not show it.
-        rows_are_samples: Whether a batch that is one tensor needs no further look.
+        is_stacked: Whether torch's own collate makes the batches.
+        rows_are_samples: Whether a batch that holds just one tensor needs no further look.
     """
 
     def __init__(self) -> None:
         self.layout: str | None = None
-        self.rows_are_samples = self._is_stacked = False
+        self.rows_are_samples = self.is_stacked = False
         self._full = self._rest = 0
 
     def begin(self, source: Any) -> None:
         """Take what the loader knows."""
         sampler = source.batch_sampler if isinstance(source, DataLoader) else None
-        self._is_stacked = isinstance(source, Batches) or (sampler is not None and source.collate_fn is default_collate)
+        self.is_stacked = isinstance(source, Batches) or (sampler is not None and source.collate_fn is default_collate)
         size = getattr(sampler, "batch_size", None)
         self._full = size if type(size) is int else 0
         samples = inspection.length_of(getattr(sampler, "sampler", None)) if self._full else None
         self._rest = samples % self._full if samples and not getattr(sampler, "drop_last", False) else 0
-        self.rows_are_samples = self._is_stacked or not (self._full or self.layout)
+        self.rows_are_samples = self.is_stacked or not (self._full or self.layout)
 
     def count(self, batch: Any, is_last: bool | None) -> int:
         """``is_last`` is None if that is not known."""
-        if self._is_stacked:
+        if self.is_stacked:
             return _stacked(batch)
         rows = None if self.layout or is_last else _rows_of_all(batch)
         if rows is not None and self._full in (0, rows):
@@ -147,8 +148,8 @@ class Counter:
         parts = _parts_of_fields(batch, 0) if is_list else parts_of(batch)
         if is_list and self._holds_samples(batch, _trusted(parts), sizes):
             return len(batch)
-        if self.layout == Layout.TIME_FIRST and sizes and is_last is not None:
-            return sizes[0]
+        if self.layout == Layout.TIME_FIRST and is_last and self._rest:
+            return self._rest
         return self._count_parts(parts, sizes)
 
     def _holds_samples(self, batch: Any, parts: list[Part], sizes: list[int]) -> bool:
@@ -167,6 +168,7 @@ class Counter:
         elif type(batch) is list and len(batch) > 2 and self.layout is None:
             are_images = isinstance(first, Tensor) and _look_like_samples(batch) and len({x.shape for x in batch}) > 1
             self.layout = Layout.SAMPLES if has_label or are_images or not agreed else Layout.FIELDS
+        self.rows_are_samples &= self.layout != Layout.SAMPLES
         return self.layout == Layout.SAMPLES
 
     def _count_parts(self, every: list[Part], sizes: list[int]) -> int:

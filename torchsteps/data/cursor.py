@@ -66,6 +66,7 @@ class DataCursor:
         self.of_the_function: Generators | None = None  # Another stage may draw from them too.
         self.iterator: Iterator[Any] | None = None
         self.length: int | None = None  # turns in this cycle, counted like `taken`
+        self.last_of_data: int | None = None  # the turn in which this rank gets the data's last batch, or 0 if never
         self.even_turns = 0  # those in which every rank is known to get a full batch
         self.cycle = 0
         self.taken = 0  # turns made in this cycle
@@ -178,7 +179,12 @@ class DataCursor:
         lengths = self._lengths(ranks, self._before, None if self._touched else loop.stage)
         self._to_load, self._touched = {}, True
         self.length, self.even_turns = (max(lengths), min(lengths) - 1) if lengths else (None, 0)
+        self.last_of_data = self._turn_of_last_batch(self.sharing(ranks)) if lengths else None
         return failure
+
+    def _turn_of_last_batch(self, sharing: Ranks) -> int:
+        turn, rank = divmod((inspection.length_of(self._source) or 0) - self._before - 1, sharing.size)
+        return turn + 1 if rank == sharing.rank else 0
 
     def mark(self, ranks: Ranks, with_position: bool, opens: bool = False) -> Mark:
         """What :meth:`rewind` needs to undo the reading that comes next."""

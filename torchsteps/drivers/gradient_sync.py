@@ -180,7 +180,7 @@ def _differ(a: Tensor, b: Tensor) -> bool:
     return a is not b
 
 
-def average_before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+def average_before_step(optimizer: Any) -> None:
     """Average, by weight, the gradients of an optimizer that a user's piece steps by itself."""
     context = running.context
     parameters = [p for p in parameters_of([optimizer]) if p.requires_grad and not is_sharded(p)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..base.errors import PipeError
+from ..base.errors import PipeError, warn
 from ..base.modules import is_metric
 from ..base.tensors import as_scalar, is_scalar
 from ..core.context.context import running
@@ -66,6 +66,21 @@ def mode_of(watcher: str, name: str, record: Mapping[str, Any]) -> str:
     else:
         return "min"
     raise PipeError(f'{watcher} cannot tell which way {name!r} gets better: {cause}. Give mode="max" or mode="min".')
+
+
+def doubt_assumed_mode(name: str) -> None:
+    """At the end of a run. A plain function says nothing of its direction, but its values may speak against "min"."""
+    run = running.run
+    loss, history = join(name.rpartition("/")[0], "loss"), run.state.history
+    if run.error is not None or run.ranks.rank or name not in history.columns or loss not in history.columns:
+        return
+    values, losses = (history.columns[key][0].tensor() for key in (name, loss))
+    if len(values) == len(losses) > 2 and losses[-1] < losses[0] and known_mode(name, {}) is None:
+        if torch.corrcoef(torch.stack([values, losses]))[0, 1] < -0.8:
+            warn(
+                f"Nothing says which way {name!r} gets better, so its lowest value was taken for the best. But it has "
+                f'risen as {loss!r} fell. Give mode="max" if higher is better, and else mode="min".'
+            )
 
 
 def known_mode(name: str, record: Mapping[str, Any]) -> str | None:

@@ -139,6 +139,7 @@ class EarlyStop(Op):
         self._hooks.close()
         watch.require_seen(self, self.monitor)
         if self.context.finished:
+            direction.doubt_assumed_mode(self.monitor)
             self._has_turned()
             self.put_best(running.run.root)
 

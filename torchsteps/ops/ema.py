@@ -8,7 +8,7 @@ from torch import nn
 
 from ..base import keys
 from ..base.errors import PipeError, check_count, check_flag, check_positive
-from ..base.modules import members, parameters_of, takes_hooks, unwrap
+from ..base.modules import hookable_parts, members, parameters_of, takes_hooks, unwrap
 from ..base.tensors import describe, is_sharded
 from ..core.context.context import running
 from ..core.piece.piece import Op
@@ -117,7 +117,7 @@ class EMA(Op):
             )
         self._follow()
         source.depth = 0
-        for optimizer in dict.fromkeys(optimizers):
+        for optimizer in dict.fromkeys(part for held in optimizers for part in hookable_parts(held)):
             source.hooks += [
                 optimizer.register_step_pre_hook(self._before_step),
                 optimizer.register_step_post_hook(self._after_step),

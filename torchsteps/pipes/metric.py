@@ -63,9 +63,11 @@ class Metric(Accumulator):
         held = self._held
         if len(args) == 1 and not kwargs and self._needs > 1:
             args, kwargs = self._spread(args[0])
-        if self._widens:
+        is_like_the_last = held.layout is not None and _layout(args, kwargs) == held.layout
+        if self._widens and not is_like_the_last:  # The last had been widened.
             args, kwargs = widened(args), kwargs and widened(kwargs)
-        if held.layout is not None and _layout(args, kwargs) == held.layout:
+            is_like_the_last = held.layout is not None and _layout(args, kwargs) == held.layout
+        if is_like_the_last:
             preds, target = args or (kwargs["preds"], kwargs["target"])
             held.size += preds.nbytes + target.nbytes
             held.cells += target.numel() * self._cells
@@ -218,7 +220,7 @@ def _layout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     shape, target_shape = preds.shape, target.shape
     if not shape or not target_shape or shape[0] != target_shape[0]:
         return None
-    return shape[1:], target_shape[1:], preds.dtype, target.dtype
+    return (*shape,)[1:], (*target_shape,)[1:], preds.dtype, target.dtype  # Slicing a torch.Size is slow.
 
 
 def _counts_samples(metric: Any) -> bool:

@@ -58,6 +58,7 @@ MEANS = {
     "by rows": lambda x, y: (cross_entropy(x, y, reduction="none").sum(1) / (y >= 0).sum(1)).mean(),
     "by classes": lambda x, y: F.l1_loss(x, soft(y), reduction="none").mean(0).mean(),
     "own weights": lambda x, y: (cross_entropy(x, y, reduction="none") * torch.full_like(y, 1) / len(y)).sum(),
+    "a sum times a share": lambda x, y: F.l1_loss(x, soft(y), reduction="sum") * (1 / x.numel()),
     "batchmean": lambda x, y: F.kl_div(x.log_softmax(1), soft(y), reduction="batchmean"),
     "entries": lambda x, y: F.l1_loss(valid_rows(x, y), valid_rows(soft(y), y)),
     "rows": lambda x, y: F.multilabel_soft_margin_loss(valid_rows(x, y), valid_rows(soft(y), y)),
@@ -69,6 +70,7 @@ SUMS = {
     "a sum": nn.CrossEntropyLoss(reduction="sum"),
     "an l1 sum": lambda x, y: F.l1_loss(x, soft(y), reduction="sum"),
     "summed by hand": lambda x, y: cross_entropy(x, y, reduction="none").flatten().sum(),
+    "half a sum": lambda x, y: 0.5 * F.l1_loss(x, soft(y), reduction="sum") + x.sum(),
     "a Gaussian sum": lambda x, y: F.gaussian_nll_loss(x, soft(y), torch.ones_like(x), reduction="sum"),
     "a VAE": lambda x, y: F.binary_cross_entropy(x.sigmoid(), soft(y), reduction="sum") - 0.5 * torch.sum(1 - x**2),
 }

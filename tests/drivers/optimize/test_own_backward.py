@@ -298,3 +298,37 @@ def test_gradients_from_elsewhere_are_not_learned_from():
         train = learn | ts.Iteration(model, DATA) | pollute | {"nested": ts.Every(2, attack)}
         quiet({"train": train, "attack": attack} | ts.Epoch(2))
     assert model.weight.item() == -16
+
+
+class TwoPhases(torch.optim.Optimizer):
+    """As SAM is written: the script calls a method that steps the optimizer inside."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.SGD(self.param_groups, 1.0)
+
+    def second_phase(self):
+        self.inner.step()
+        self.zero_grad()
+
+    def step(self):
+        self.second_phase()
+
+
+def step_by_hand(method):
+    class ByHand(WithOptimizer):
+        def forward(self, module, batch):
+            module(batch).sum().backward()
+            getattr(self.optimizer, method)()
+
+    model = line()[0]
+    ema, data = ts.EMA(model), [DATA[0], 3 * DATA[0]] * 2
+    report = quiet(ByHand(TwoPhases(model.parameters())) | ts.Iteration(model, data) | ema)
+    return model.weight.item(), len(report.state_loss_map), ema.updates
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["step", "second_phase"])
+def test_a_step_of_the_optimizer_inside_a_wrapper_is_an_update(method):
+    assert step_by_hand(method) == (-8, 4, 4)
+    assert on_ranks(2, step_by_hand, method) == [(-4, 2, 2)] * 2

@@ -5,8 +5,9 @@ An evaluation has no autograd graph to read. So while the step runs, a result of
 are plain tensors again. No other tensor is touched, and no kernel changes.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -41,14 +42,8 @@ _PICKS = {"getitem", "masked_fill", "masked_select", "where"}
 _DIVIDES = {"div", "divide", "true_divide"}
 
 
-@dataclass(slots=True)
-class _Note:
-    tensor: weakref.ref[Tensor]  # A loss that the step drops must free its graph.
-    count: LossCount
-    counts: "LossCounts"
-
-
-_followed: dict[int, _Note] = {}  # by the id of each tensor that has the class _Followed
+# By the id of each tensor that has the class _Followed. It is held weakly, so that a dropped loss frees its graph.
+_followed: dict[int, tuple[weakref.ref[Tensor], LossCount, "LossCounts"]] = {}
 
 
 class _Followed(Tensor):
@@ -63,7 +58,7 @@ def _follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     terms = list(_followed_in([args, kwargs]))
     if not terms:
         return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
-    notes = [_followed[id(term)] for term in terms]
+    _, shown, (counts, *_) = zip(*(_followed[id(term)] for term in terms), strict=True)
     for term in terms:
         term.__class__ = Tensor
     shape = terms[0].shape if len(terms) == 1 and args and args[0] is terms[0] else None
@@ -75,8 +70,7 @@ def _follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(result is term for term in terms):  # It may have been changed in place.
         result.__class__ = Tensor
     if type(result) is float or (type(result) is Tensor and result.is_floating_point()):
-        counts, joined = notes[0].counts, _joined([note.count for note in notes])
-        count = counts.after(function.__name__.strip("_"), joined, shape, args[1:], result)
+        count = counts.after(function.__name__.strip("_"), _joined(shown), shape, args[1:], result)
         if count is not None:
             counts.note(result, count)
     return result
@@ -90,11 +84,18 @@ def _followed_in(value: Any) -> Iterator[Tensor]:
             yield from _followed_in(item)
 
 
-def _joined(counts: list[LossCount]) -> LossCount:
+def _joined(counts: Sequence[LossCount]) -> LossCount:
     reduced = [count for count in counts if count is not EACH and count is not _SCALED]
     if not reduced:
         return EACH if all(count is EACH for count in counts) else _SCALED
     return reduced[0] if all(_agree(reduced[0], other) for other in reduced[1:]) else _MIXED
+
+
+def _is_a_strength(factor: Any) -> bool:
+    """Whether a sum times this is still a sum. One over a whole number may make a mean, and 0.5 hardly ever does."""
+    if not isinstance(factor, (int, float)) or not factor:
+        return False
+    return abs(factor) >= 0.5 or not math.isclose(1 / factor, round(1 / factor))
 
 
 def _agree(a: LossCount, b: LossCount) -> bool:
@@ -112,7 +113,7 @@ class LossCounts:
     """The counts of the losses that one loop has computed for its current batch.
 
     Attributes:
-        is_on: Set during a batch's turn, unless the user gives the weights.
+        is_on: False if the user gives the weights.
         follows: Set while the step runs.
         is_traced: Set while ``Capture`` records kernels, when no value may be read.
         is_used: Whether there is anything to :meth:`settle` or to :meth:`clear`.
@@ -124,20 +125,20 @@ class LossCounts:
         self.is_on = self.follows = self.is_traced = self.is_used = False
         self.compiled: Any = None
         self.freed: list[Any] = []
-        self._open: list[int] = []
+        self._unsettled: list[int] = []
         self._tensors: dict[int, tuple[Tensor, LossCount]] = {}  # by address, which a detached tensor keeps
         self._floats: dict[float, LossCount] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LossCounts, ()
 
-    def note(self, value: Tensor | float, count: LossCount) -> None:
+    def note(self, value: Any, count: LossCount) -> None:
         self.is_used = True
-        if not isinstance(value, Tensor):
+        if type(value) is float:
             self._floats[value] = count
         elif self.follows:
-            _followed[id(value)] = _Note(weakref.ref(value), count, self)
-            self._open.append(id(value))
+            _followed[key := id(value)] = weakref.ref(value), count, self
+            self._unsettled.append(key)
             value.__class__ = _Followed
         elif count is not EACH:
             self.note_settled(value, count)
@@ -147,11 +148,11 @@ class LossCounts:
 
     def number(self, divisor: Number) -> Number:
         """A divisor in the form that weights have."""
-        if not isinstance(divisor, Tensor):
+        if not isinstance(divisor, Tensor) or self.is_traced:
             return divisor
-        if divisor.is_cpu and not self.is_traced:
+        if divisor.is_cpu:
             return divisor.item()
-        return divisor.detach().reshape(()).to(widest_float(divisor.device), copy=True)
+        return divisor.to(widest_float(divisor.device), copy=True)
 
     def after(self, name: str, count: LossCount, shape: Any, others: Any, result: Any) -> LossCount | None:
         """The count of an operation's result. ``shape`` is that of its first argument, if that alone was followed."""
@@ -160,6 +161,8 @@ class LossCounts:
             return count if is_number or result.numel() == 1 or name == "stack" else None
         if name in _DIVIDES and shape is not None and others and (count is SUMMED or not shape):
             return self._divided_by(others[0])
+        if count is SUMMED and name == "mul" and shape is not None and others:
+            return count if _is_a_strength(others[0]) else None
         if count is SUMMED:
             return count if name in _ADDS and (is_number or result.numel() == 1 or name == "stack") else None
         if name == "mean" and shape:
@@ -174,22 +177,22 @@ class LossCounts:
 
     def _divided_by(self, divisor: Any) -> LossCount | None:
         if type(divisor) is Tensor and divisor.numel() == 1:
-            return None if divisor.requires_grad else LossCount("divided", self.number(divisor.abs()), divisor)
+            return (
+                None if divisor.requires_grad else LossCount("divided", self.number(divisor.abs().reshape(())), divisor)
+            )
         if isinstance(divisor, (int, float)) and divisor > 0:
             return LossCount("divided", divisor)
         return None
 
     def settle(self, find_loss: Callable[[Any], Any], output: Any) -> None:
         """Make the followed tensors plain again. ``find_loss`` gives the loss in the step's output."""
-        for key in self._open:
-            note = _followed.get(key)
-            if note is not None and note.counts is self:
-                del _followed[key]
-                if type(tensor := note.tensor()) is _Followed:
-                    torch_private.make_plain(tensor)
-                    if note.count is not EACH and note.count is not _SCALED:
-                        self._tensors[tensor.data_ptr()] = tensor, note.count
-        self._open.clear()
+        while self._unsettled:
+            reference, count, _ = _followed.pop(self._unsettled.pop(), (None, None, None))
+            if reference is not None and count is not None and type(tensor := reference()) is _Followed:
+                tensor.__class__ = Tensor
+                torch_private.own_again(tensor)
+                if count is not EACH and count is not _SCALED:
+                    self._tensors[tensor.data_ptr()] = tensor, count
         if self.compiled is not None:
             self._settle_compiled(find_loss(output))
 
@@ -209,7 +212,7 @@ class LossCounts:
         count = None
         if type(value) is Tensor:
             if not value.ndim or value.numel() == 1:
-                count = self._tensors.get(value.data_ptr(), (None, None))[1]
+                _, count = self._tensors.get(value.data_ptr(), (None, None))
         elif type(value) is float:
             count = self._floats.get(value) or self._of_number(value)
         return None if count is _MIXED or count is _SCALED or count is EACH else count

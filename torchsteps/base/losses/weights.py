@@ -101,32 +101,34 @@ class BatchMean(WeightedSum):
     def clear(self) -> None:
         super().clear()
         self.unit: Unit | None = None
-        self.samples: float = 0
+        self._samples: float = 0
+
+    @property
+    def is_in_samples(self) -> bool:
+        """If so, :meth:`add` takes a value that shows no count."""
+        return self.unit is not None and self.unit.kind == SAMPLES
+
+    @property
+    def samples(self) -> float:
+        return self.weight if self.is_in_samples else self._samples  # type: ignore[no-any-return]
 
     def add_batch(self, value: Any, count: LossCount | None, samples: float) -> None:
-        if count is not None and is_empty(count):
+        if count is not None and type(count.divisor) is not Tensor and not count.divisor:
             return
         unit = self.unit
         if unit is None or unit.kind == STORED:
             unit = self.unit = Unit.after(unit, count, samples)
-        self.samples += samples
-        if unit.kind == SAMPLES and count is not SUMMED:
-            self.add(value, samples)
-        elif count is not SUMMED:
-            self.add(value, unit.weigh(count, samples))
+        self._samples += samples
+        if count is None or count.kind != unit.kind:
+            weight = unit.weigh(None, samples)
         else:
-            before, weight = self.weight, unit.weigh(count, samples)
-            self.add(value, weight / samples)
-            self.weight = before + weight
-
-    def add_one_more(self, value: Tensor, samples: float) -> bool:
-        """:meth:`add_batch` in few calls, for a value that shows no count. False if it takes more than those."""
-        if self.unit is None or self.unit.kind != SAMPLES or not self._pending.put_one_more(value):
-            return False
-        self.weight += samples
-        self.samples += samples
-        self._weights.append(samples)
-        return True
+            weight = samples if count is SUMMED else count.divisor
+        if count is not SUMMED:
+            self.add(value, weight)
+            return
+        before = self.weight
+        self.add(value, weight / samples)
+        self.weight = before + weight
 
     def share(self) -> Share:
         return Share(self.total(), self.weight, self.samples, self.unit.kind if self.unit else SAMPLES)
@@ -138,7 +140,7 @@ class BatchMean(WeightedSum):
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None = None) -> None:
         super().load_state_dict(state, device)
-        self.samples = state.get(keys.SAMPLES, self.weight)
+        self._samples = state.get(keys.SAMPLES, self.weight)
         self.unit = Unit.load(state.get(keys.UNIT), self._weights[-1] if self._weights else self.weight)
 
     def add_saved(self, state: dict[str, Any]) -> None:
@@ -154,7 +156,7 @@ class BatchMean(WeightedSum):
             total = total * (weight / other.weight)
         # As a Python number, it can be added to a tensor on any device.
         self._sum = self._sum + (total.item() if isinstance(total, Tensor) else total)
-        self.weight, self.samples = self.weight + weight, self.samples + other.samples
+        self.weight, self._samples = self.weight + weight, self._samples + other.samples
 
 
 def joined(shares: Sequence[Share]) -> tuple[Any, Any]:

@@ -285,7 +285,7 @@ def _seed(tracer: Tracer, plan: Plan, count: LossCount | None, loss: Tensor) -> 
     if len(seeds) == 1:
         return seeds[0]
     assert count is not None and isinstance(count.divisor, Tensor)
-    return seed_of(divisor_from(seeds[0], seeds[1], count.divisor), loss.dtype, loss.device)
+    return seed_of(divisor_from(seeds[0], seeds[1], count.divisor.to(seeds[0].dtype)), loss.dtype, loss.device)
 
 
 def _slot(outputs: list[Tensor], leaf: Any) -> Any:

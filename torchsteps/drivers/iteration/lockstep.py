@@ -1,5 +1,6 @@
 """Keeping the ranks of an iteration in step, whatever data each has."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...base import randomness, torch_private
 from ...base.errors import as_builtin
+from ...base.modules import around_steps
 from ...base.tensors import is_sharded
 from ...core.context.active_run import ActiveRun
 from ...core.engine.chains import Wire
@@ -76,7 +78,9 @@ class Lockstep:
                 cleanup.enter_context(part.no_sync())  # type: ignore[no-untyped-call]
                 part.require_forward_param_sync = False
         for optimizer in participants.user_optimizers.values():
-            cleanup.enter_context(optimizer.register_step_pre_hook(average_before_step))
+            cleanup.enter_context(
+                around_steps(optimizer, functools.partial(average_before_step, optimizer), lambda: None)
+            )
         # Where the forward pass itself talks to other ranks, an idle rank has to make it too.
         self._needs_stand_in = bool(
             participants.user_optimizers

@@ -6,6 +6,8 @@ the call however the script has imported the function, and costs the step's othe
 
 import functools
 import math
+import operator
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
@@ -19,39 +21,37 @@ from ...base.losses.counts import EACH, SUMMED, LossCount
 from ...base.patching import StandIn, standing_in
 from ...core.context.context import running
 
-# From a call's first argument, all its arguments by name, and whether values may be read, to its mean's divisor.
-Divisor: TypeAlias = Callable[[Tensor, dict[str, Any], bool], int | Tensor]
+Divisor: TypeAlias = Callable[..., Any]  # takes the arguments of _targets, and gives what a mean divides by
 _NONE, _MEAN, _SUM = ("none", 0), ("mean", 1), ("sum", 2)  # as functions and as kernels take them
 _MOST_LISTED = 512  # So few targets are counted sooner in Python than by any kernel.
 
 
-def _entries(inputs: Tensor, given: dict[str, Any], may_read: bool) -> int:
+def _entries(inputs: Tensor, *_: Any) -> int:
     return inputs.numel()
 
 
-def _rows(inputs: Tensor, given: dict[str, Any], may_read: bool) -> int:
+def _rows(inputs: Tensor, *_: Any) -> int:
     return math.prod(inputs.shape[:-1])
 
 
-def _sequences(inputs: Tensor, given: dict[str, Any], may_read: bool) -> int:
+def _sequences(inputs: Tensor, *_: Any) -> int:
     return math.prod(inputs.shape[1:-1])
 
 
-def _targets(inputs: Tensor, given: dict[str, Any], may_read: bool) -> int | Tensor:
+def _targets(inputs: Tensor, targets: Tensor, weights: Tensor | None, ignored: int | None, may_read: bool) -> Any:
     """The targets that are not ignored, each by the weight of its class."""
-    targets, weights, ignored = given["target"], given.get("weight"), given.get("ignore_index")
+    ignored = -100 if ignored is None else ignored
     if targets.is_floating_point():  # probabilities, whose mean takes no account of weights
         return math.prod(inputs.shape[:1] + inputs.shape[2:]) if inputs.ndim > 1 else 1
-    ignored = -100 if ignored is None else ignored
     if weights is None and may_read and targets.is_cpu and targets.ndim == 1 and targets.numel() <= _MOST_LISTED:
-        labels: list[int] = targets.tolist()
+        labels = targets.tolist()
         return len(labels) - labels.count(ignored)
     targets = targets.long()
-    counted: Tensor = targets != ignored
+    counted = targets != ignored
     if weights is None:
         return counted.sum()
     weights = weights.detach().to(torch.promote_types(weights.dtype, torch.float32))
-    return torch.sum(weights[targets * counted] * counted)
+    return (weights[targets * counted] * counted).sum()
 
 
 # Each loss function, its kernel if it has one, and what its mean divides by.
@@ -95,6 +95,8 @@ def observed(compiles: bool) -> Iterator[None]:
 
 @functools.cache
 def _stand_ins() -> list[StandIn]:
+    if hasattr(os, "register_at_fork"):  # A loader's worker has no turns, at whose end its losses would be let go.
+        os.register_at_fork(after_in_child=lambda: setattr(running.run.loop.counts, "is_on", False))
     stand_ins = []
     for kind, kernel, divisor_of in _LOSSES:
         owner = torch_private.home_of_kernel(kernel) if kernel else None
@@ -110,26 +112,33 @@ def _stand_ins() -> list[StandIn]:
 
 
 def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divisor) -> Any:
-    is_compiling, is_transformed = torch.compiler.is_dynamo_compiling, torch_private.is_transformed
+    """``names`` are those of the original's arguments."""
+    is_compiling = torch.compiler.is_dynamo_compiling
+    wanted = (names[0], "target", "weight", "ignore_index", "reduction")
+    places = [names.index(name) if name in names else 0 for name in wanted]
+    pick, last = operator.itemgetter(*places), max(places)
 
     def loss_function(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         counts = running.run.loop.counts
-        if not counts.is_on or type(result) is not Tensor or is_transformed():
+        if not counts.is_on or type(result) is not Tensor:
             return result
-        given = dict(zip(names, args), **kwargs)  # noqa: B905 - arguments may be left out
-        reduction, inputs = given.get("reduction", "mean"), given.get(names[0])
-        if inputs is None:
+        if len(args) > last and not is_compiling():
+            inputs, targets, weights, ignored, reduction = pick(args)
+        else:
+            given = {"reduction": "mean", **dict(zip(names, args, strict=False)), **kwargs}
+            inputs, targets, weights, ignored, reduction = [given.get(name) for name in wanted]
+        if inputs is None or torch_private.is_transformed():
             return result
         if is_compiling():
             # In a region that it traces apart, the compiler allows no effect on the outside.
             if reduction not in _NONE and not torch_private.is_compiling_a_region():
-                entry = (SUMMED.kind, 1) if reduction in _SUM else (kind, divisor_of(inputs, given, False))
-                counts.compiled = (result.detach(), *entry) if counts.compiled is None else False
-                counts.is_used = True
+                divisor = 1 if reduction in _SUM else divisor_of(inputs, targets, weights, ignored, False)
+                entry = result.detach(), SUMMED.kind if reduction in _SUM else kind, divisor
+                counts.compiled, counts.is_used = entry if counts.compiled is None else False, True
         elif reduction in _MEAN:
-            divisor = divisor_of(inputs, given, not counts.is_traced)
-            source = given["target"] if divisor_of is _targets and not given["target"].is_floating_point() else None
+            divisor = divisor_of(inputs, targets, weights, ignored, not counts.is_traced)
+            source = targets if divisor_of is _targets and not targets.is_floating_point() else None
             counts.note(result, LossCount(kind, divisor if type(divisor) is int else counts.number(divisor), source))
         elif reduction in _SUM or reduction in _NONE:
             counts.note(result, SUMMED if reduction in _SUM else EACH)

@@ -14,25 +14,24 @@ from ...core.results.values import NOTHING, Named, Outputs, join, loss_of
 
 
 class Losses:
-    """The mean loss of a pass, for each branch of steps."""
+    """The mean loss of a pass, for each branch of steps.
+
+    Attributes:
+        by_samples: That of a single step, once it is known to count by samples.
+    """
 
     def __init__(self) -> None:
         self._sums: dict[str, BatchMean] = {}
+        self.by_samples: BatchMean | None = None
 
-    def note(self, output: Any, loop: Loop, add: bool, name: str = "", is_plain: bool = False) -> None:
-        """Show the output's loss on the loop, if it has one, and with ``add`` count it.
-
-        ``is_plain`` says that the output is a tensor with no graph, and that no loss function was called.
-        """
-        if is_plain and (total := self._sums.get(name)) and total.add_one_more(output, loop.weight):
-            loop.loss = output
-            return
+    def note(self, output: Any, loop: Loop, add: bool, name: str = "") -> None:
+        """Show the output's loss on the loop, if it has one, and with ``add`` count it."""
         if type(output) is Outputs:
             for branch, item in reversed(output.items()):  # The first branch's loss is the one left on the loop.
                 self.note(item, loop, add, branch)
             return
         loss = output if type(output) is Tensor else None if output is NOTHING else loss_of(output)
-        count = loop.counts.of(loss) if loop.counts.is_used else None
+        shown = loss
         if isinstance(loss, Tensor):
             if loss.ndim:
                 if loss.numel() != 1 or not (
@@ -40,6 +39,7 @@ class Losses:
                 ):
                     if not loop.trains:  # What looked like a loss was the prediction for a batch of one.
                         self._sums.pop(name, None)
+                        self.by_samples = None
                     return
                 loss = loss.reshape(())
             if not loss.dtype.is_floating_point:
@@ -48,10 +48,14 @@ class Losses:
                 loss = kept(loss)
         elif not isinstance(loss, float):
             return
+        count = loop.counts.of(shown) if loop.counts.is_used else None
         if count is None or not is_empty(count):
             loop.loss = loss
         if add:
-            (self._sums.get(name) or self._sums.setdefault(name, BatchMean())).add_batch(loss, count, loop.weight)
+            total = self._sums.get(name) or self._sums.setdefault(name, BatchMean())
+            total.add_batch(loss, count, loop.weight)
+            if self.by_samples is None and not name and total.is_in_samples:
+                self.by_samples = total
 
     def means(self, ranks: Ranks) -> Named:
         """The means over all ranks."""
@@ -71,6 +75,6 @@ class Losses:
         return {name: total.state_dict() for name, total in self._sums.items()}
 
     def load(self, state: dict[str, Any], device: torch.device | None) -> None:
-        self._sums = {name: BatchMean() for name in state}
+        self._sums, self.by_samples = {name: BatchMean() for name in state}, None
         for name, total in self._sums.items():
             total.load_state_dict(state[name], device)

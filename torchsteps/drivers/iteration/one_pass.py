@@ -52,8 +52,7 @@ class Pass:
         self.settings, self.position, self.run, self.participants = settings, position, run, participants
         self.step, self.ops, self.nested = step, ops, ops.nested if ops else None
         self.loop, self.cursor, self.records, self.module = position.loop, position.cursor, run.records, settings.module
-        self.weigh = weigher(settings.weight, position, run)
-        self.observes = settings.weight is None  # how the losses count the batch
+        self.weigh = weigher(settings.weight, position)
         self.forgotten_eval: ForgottenEval | None = None
         self.move: Callable[[Any], Any] | None = None
         # Only a caller who streams the outputs of a step with no optimizer has a use for their graph.
@@ -74,13 +73,12 @@ class Pass:
     def turn(self) -> Any:
         """Take one batch through the pipe. Returns what comes out at its end, or ``END`` if the pass is over."""
         loop = self.loop
-        losses = loop.counts
 
         # 1. Load it.
         batch = self._next_batch() if loop.batches_done < self.limit else END
         if batch is END:
             return END
-        counts = loop.progress.batches
+        counts, loss_counts = loop.progress.batches, loop.counts
         counts.increment_ready()
         loop.batches_begun += 1
         loop.stepped = False
@@ -90,22 +88,26 @@ class Pass:
             loop.weight = self.weigh(batch)
             moved = batch if self.move is None else self.move(batch)
             counts.increment_started()
-            losses.is_on, losses.follows = self.observes, True
+            loss_counts.follows = True
             output = self.step.call(self.module, moved)
         except BaseException as error:
             self._take_back(batch, error)
             raise
         del batch, moved
-        losses.follows = False
-        if losses.is_used:
-            losses.settle(loss_of, output)
+        loss_counts.follows = False
+        if loss_counts.is_used:
+            loss_counts.settle(loss_of, output)
         loop.batches_done += 1
         if output is not None:
             is_plain = type(output) is Tensor and not output.requires_grad
             if self.detaches and not is_plain:
                 output = detach(output)
             if self.notes_loss and loop.weight:
-                self.position.losses.note(output, loop, not self.accumulates, "", is_plain and not losses.is_used)
+                mean = self.position.losses.by_samples if is_plain and not loss_counts.is_used else None
+                if mean is not None and mean.add_one_more(output, loop.weight):
+                    loop.loss = output
+                else:
+                    self.position.losses.note(output, loop, not self.accumulates)
         if self.participants.stepped_by_hand:
             self._count_users_step()
         if loop.batches_left == 0:
@@ -115,9 +117,8 @@ class Pass:
         # 3. Call the ops after Iteration.
         if self.ops is not None:
             output = self.ops.call(output)
-        losses.is_on = False
-        if losses.is_used:
-            losses.clear()
+        if loss_counts.is_used:
+            loss_counts.clear()
         counts.increment_completed()
 
         # 4. Send what they report, and what was logged, to the ops after Epoch.
@@ -141,10 +142,9 @@ class Pass:
         self.cursor.give_back(batch)
 
     def _forget_losses(self) -> None:
-        losses = self.loop.counts
-        losses.is_on = losses.follows = False
-        losses.settle(loss_of, None)
-        losses.clear()
+        self.loop.counts.follows = False
+        self.loop.counts.settle(loss_of, None)
+        self.loop.counts.clear()
 
     def _count_users_step(self) -> None:
         self.participants.stepped_by_hand = False
@@ -333,7 +333,8 @@ class Pass:
             self.cursor.read_each_sample_once(self.run.ranks, may_reorder=is_whole)
         self.loading.prepare(cleanup)
         self.participants.count_steps_by_hand(self.loop, cleanup)
-        if self.observes:
+        self.loop.counts.is_on = self.settings.weight is None
+        if self.loop.counts.is_on:
             compiles = any(isinstance(driver, Compile) for driver in self.participants.drivers)
             cleanup.enter_context(loss_functions.observed(compiles))
         if any(place.owner and isinstance(place.piece, Updater) for place in self.participants.places):

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...base import search
 from ...base.errors import PipeError
-from ...base.modules import find_members, is_metric, is_optimizer, members, parameters_of, takes_hooks
+from ...base.modules import around_steps, find_members, is_metric, is_optimizer, members, parameters_of
 from ...base.tensors import available
 from ...core.context.context import running
 from ...core.context.place import Place
@@ -54,7 +53,7 @@ class Participants:
     def count_steps_by_hand(self, loop: Loop, cleanup: ExitStack) -> None:
         """Until ``cleanup``, count the steps that the user's own pieces make in this loop."""
 
-        def count(name: str, *args: Any) -> None:
+        def count(name: str) -> None:
             if running.run.loop is loop:
                 self.stepped_by_hand = True
                 running.run.clear_gradients()  # The backward pass was for this optimizer, wherever else it has reached.
@@ -65,10 +64,7 @@ class Participants:
         distant = {name: item for step in self.steps for name, item in optimizers_of(step, near=False).items()}
         others = {name: item for name, item in distant.items() if self.has_gradients and item not in self.optimizers}
         for name, optimizer in {**others, **self.user_optimizers}.items():
-            # A wrapper that takes no hooks steps the optimizer inside it.
-            inside = [item for item in search.attributes(optimizer).values() if isinstance(item, Optimizer)]
-            if (hooked := next(filter(takes_hooks, [optimizer, *inside]), None)) is not None:
-                cleanup.enter_context(hooked.register_step_post_hook(functools.partial(count, name)))
+            cleanup.enter_context(around_steps(optimizer, lambda: None, functools.partial(count, name)))
 
     def modules(self) -> tuple[list[nn.Module], list[nn.Module]]:
         """The iteration's modules and those that its steps hold; and apart from them, the bystanders.

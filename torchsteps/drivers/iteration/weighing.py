@@ -8,23 +8,27 @@ from torch import Tensor
 
 from ...base.errors import PipeError
 from ...base.tensors import to_python
-from ...core.context.active_run import ActiveRun
 from .position import Position
 
 
-def weigher(given: Any, position: Position, run: ActiveRun) -> Callable[[Any], float]:
+def weigher(given: Any, position: Position) -> Callable[[Any], float]:
     """A function from a batch to its weight. It also tells the loop the samples."""
     loop, cursor, counter = position.loop, position.cursor, position.counter
-    loop.keeps_empty, is_alone = given is None, run.ranks.size == 1
+    loop.keeps_empty = given is None
 
     def count(batch: Any) -> int:
         kind = type(batch)
-        if kind is Tensor and counter.rows_are_samples:
-            samples = batch.size(0) if batch.ndim else 1
-        elif kind is int or batch is None:
-            samples = 1
+        if kind is int or batch is None:
+            loop.samples = 1
+            return 1
+        # The usual batches, in few calls: one tensor, or a list whose first tensor is sure to have a row a sample.
+        is_wrapped = (kind is list or kind is tuple) and (counter.is_stacked or len(batch) == 1) and batch
+        first = batch[0] if is_wrapped else batch
+        if type(first) is Tensor and counter.rows_are_samples and not first.is_nested:
+            shape = first.shape
+            samples = shape[0] if shape else 1
         else:
-            samples = counter.count(batch, cursor.taken == cursor.length if is_alone and cursor.length else None)
+            samples = counter.count(batch, None if cursor.last_of_data is None else cursor.taken == cursor.last_of_data)
         loop.samples = samples
         return samples  # type: ignore[no-any-return]
 

@@ -87,7 +87,10 @@ class GradientAccumulator:
         if loss is None or not (loop.weight or loop.keeps_empty):
             self.window.discard(parameters)
             return None
-        self._backward(loss, parameters, backward)
+        if self._unreached is None and self.scaling.options is None:
+            backward(loss)
+        else:
+            self._backward(loss, parameters, backward)
         if loop.weight and not is_empty(count):
             loop.loss = value = kept(loss)
             return value

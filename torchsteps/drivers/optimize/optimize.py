@@ -38,6 +38,7 @@ from .window import Plan
 
 # The phases, and what the profiler calls them.
 _PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": "optimizer", "schedule": "scheduler"}
+Gradients = list[tuple[Tensor, Tensor]]  # each after its parameter
 
 
 class Shortcuts(NamedTuple):
@@ -206,17 +207,16 @@ class Optimize(Updater):
         """The output's loss, how that counts the batch, and what takes the place of its backward pass."""
         if output is NOTHING:
             return None, None, None
-        counts, count = running.run.loop.counts, None
+        counts = running.run.loop.counts
         if counts.is_used:
             counts.settle(loss_of, output)
-        loss = loss_of(output)
-        if counts.is_used:
-            count = counts.of(loss)
-        if counts.freed or not getattr(loss, "requires_grad", False):
-            finished = own_backward.finished_loss(output, parameters_of(self.optimizers))
-            if finished is not None:
-                return finished, count, lambda loss: None
-        return checks.loss_in(loss if type(loss) is Tensor else output), count, None
+        loss = output[0] if type(output) is tuple and output else loss_of(output)
+        count = counts.of(loss) if counts.is_used else None
+        if type(loss) is Tensor and loss.requires_grad and not (loss.ndim or counts.freed):
+            return loss, count, None
+        if (finished := own_backward.finished_loss(output, parameters_of(self.optimizers))) is not None:
+            return finished, count, lambda loss: None
+        return checks.loss_in(output), count, None
 
     def __gather(self, loss: Tensor | None, count: LossCount | None, backward: Backward | None) -> tuple[Any, bool]:
         backward = backward or (self.__phases or self).backward
@@ -225,22 +225,26 @@ class Optimize(Updater):
     def __learn(self, loss: Tensor | None, count: LossCount | None = None, backward: Backward | None = None) -> bool:
         """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
         owners = running.run.gradient_owners.get(running.run.loop, ())
-        others = [take for take in owners if take != self.__take_gradients] if len(owners) > 1 else []
-        # A backward pass of the step that has reached these parameters was for them, and not for other optimizers'.
-        is_theirs = bool(others) and not gradients_of(parameters_of(self.optimizers))
-        theirs = [pair for take in others for pair in take()] if is_theirs else []
+        theirs = self.__set_aside(owners) if len(owners) > 1 else None
         whole, taken = self.__gather(loss, count, backward)
         if whole is not None:
             taken &= self.__apply_update(whole)
         elif self.__guard is not None and loss is not None and taken:
             taken = self.__guard.passes(loss)
-        for take in others:  # This loss may have reached their parameters.
-            take()
-        for parameter, gradient in theirs:
-            parameter.grad = gradient
+        if theirs is not None:
+            self.__take_from_others(owners)  # This loss may have reached their parameters.
+            for parameter, gradient in theirs:
+                parameter.grad = gradient
         return taken
 
-    def __take_gradients(self) -> list[tuple[Tensor, Tensor]]:
+    def __set_aside(self, owners: Sequence[Callable[[], Gradients]]) -> Gradients:
+        """What the step has gathered for other optimizers. If it has reached these parameters too, it was for them."""
+        return [] if gradients_of(parameters_of(self.optimizers)) else self.__take_from_others(owners)
+
+    def __take_from_others(self, owners: Sequence[Callable[[], Gradients]]) -> Gradients:
+        return [pair for take in owners if take != self.__take_gradients for pair in take()]
+
+    def __take_gradients(self) -> Gradients:
         """Take them off the parameters."""
         taken = []
         for optimizer in self.optimizers:

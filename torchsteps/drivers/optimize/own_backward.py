@@ -65,6 +65,8 @@ def finished_loss(output: Any, parameters: list[Tensor]) -> Tensor | None:
 def _is_freed(loss: Tensor) -> bool:
     """Whether all its terms have been through a backward pass, alone or as terms of another loss."""
     freed, nodes = set(), list(running.run.loop.counts.freed)
+    if not nodes:
+        return False
     while nodes:
         node = nodes.pop()
         if node not in freed and node.next_functions:

@@ -1,5 +1,6 @@
 """An optimizer's step without the Python that a small model would spend most of its time in."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch.optim import Adam, AdamW, Optimizer
 from ...base import torch_private
 from ...base.torch_private import lists
 
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _MOST_WEIGHTS = 2**18  # With more, the Python is no matter, and one tensor after another suits the cache.
 
 
@@ -38,7 +38,10 @@ def adam(optimizer: Optimizer, fuses: bool = False) -> bool:
                     return False
                 if gradient.dtype is not torch.float32 or (fuses and gradient.stride() != state["exp_avg"].stride()):
                     return False
-                rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+                count = state["step"]
+                if type(count) is not Tensor or count.dtype is not torch.float32 or not count.is_cpu:
+                    return False
+                rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], count))
         if Tensor in map(type, (group["lr"], *group["betas"], group["weight_decay"])):
             return False
         if rows:
@@ -50,7 +53,8 @@ def adam(optimizer: Optimizer, fuses: bool = False) -> bool:
     torch_private.set_grad_enabled(False)
     try:
         for function, group, columns in calls:
-            lists.add_(columns[-1], _ONE, alpha=1.0)
+            for count in columns[-1]:  # A kernel for each of these would take as long as the fused update.
+                ctypes.c_float.from_address(count.data_ptr()).value += 1
             function(group, *columns)
     finally:
         torch_private.set_grad_enabled(was_enabled)
@@ -68,16 +72,22 @@ def _fused(group: dict[str, Any], weights: Any, gradients: Any, means: Any, squa
 def _unfused(group: dict[str, Any], weights: Any, gradients: Any, means: Any, squares: Any, steps: Any) -> None:
     (first, second), rate, decay = group["betas"], group["lr"], group["weight_decay"]
     if decay and group["decoupled_weight_decay"]:
-        lists.mul_(weights, 1 - rate * decay)
+        lists.mul_(weights, _scalar(1 - rate * decay))
     elif decay:
         gradients = lists.add(gradients, weights, alpha=decay)
     lists.lerp_(means, gradients, 1 - first)
-    lists.mul_(squares, second)
+    lists.mul_(squares, _scalar(second))
     lists.addcmul_(squares, gradients, gradients, 1 - second)
     counts, roots = list(map(Tensor.item, steps)), lists.sqrt(squares)
-    lists.div_(roots, [(1 - second**count) ** 0.5 for count in counts])
-    lists.add_(roots, group["eps"])
+    lists.div_(roots, [_scalar((1 - second**count) ** 0.5) for count in counts])
+    lists.add_(roots, [_scalar(group["eps"])] * len(roots))
     lists.addcdiv_(weights, means, roots, [-(rate / (1 - first**count)) for count in counts])
+
+
+@functools.lru_cache(maxsize=64)
+def _scalar(number: float) -> Tensor:
+    """Given the number itself, a kernel makes two such tensors for each tensor of its list."""
+    return torch.scalar_tensor(number, dtype=torch.float32, device="cpu")
 
 
 @functools.cache
