@@ -39,6 +39,10 @@ def run_for_real(text):
 
 EXACT = {
     "attributes": {"in_step": "self.n = getattr(self, 'n', 0) + 1\nloss = loss * self.n"},
+    "a Python module in a dict": {
+        "before": "kit = {'F': torch.nn.functional}",
+        "in_step": "loss = kit['F'].relu(loss)",
+    },
     "windows": {"before": "accumulate = 3"},
     "workers": {"before": "data = DataLoader(TensorDataset(inputs, targets), 4, shuffle=True, num_workers=1)"},
     "one epoch": {"before": "epochs = 1"},

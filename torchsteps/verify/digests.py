@@ -4,6 +4,7 @@ import collections
 import enum
 import hashlib
 import numbers
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -69,6 +70,8 @@ def _text(value: Any, above: dict[int, Any]) -> Any:
     if isinstance(value, (list, tuple, collections.deque, set, frozenset)):
         parts = [_text(item, above) for item in value]
         return _hash(sorted(map(repr, parts)) if isinstance(value, (set, frozenset)) else parts)
+    if isinstance(value, types.ModuleType):
+        return value.__name__
     if isinstance(value, kinds.CODE):
         return getattr(value, "__qualname__", kind.__name__)
     if kinds.is_owner(value) or kinds.is_dataset(value) or kinds.is_machinery(value) or isinstance(value, Iterator):
