@@ -11,7 +11,7 @@ import torchsteps as ts
 from tests.changes.trials import Fit, assert_exact, go, run_of, seeded
 from torchsteps.base.tensors import map_leaves
 from torchsteps.storage.devices import Devices
-from torchsteps.storage.store import seal
+from torchsteps.storage.manifest import seal
 
 pytestmark = pytest.mark.filterwarnings("error")
 
