@@ -75,7 +75,8 @@ def doubt_assumed_mode(name: str) -> None:
     if run.error is not None or run.ranks.rank or name not in history.columns or loss not in history.columns:
         return
     values, losses = (history.columns[key][0].tensor() for key in (name, loss))
-    if len(values) == len(losses) > 2 and losses[-1] < losses[0] and known_mode(name, {}) is None:
+    is_a_metric = bool(_sources_of(name, {})) and known_mode(name, {}) is None
+    if is_a_metric and len(values) == len(losses) > 2 and losses[-1] < losses[0]:
         if torch.corrcoef(torch.stack([values, losses]))[0, 1] < -0.8:
             warn(
                 f"Nothing says which way {name!r} gets better, so its lowest value was taken for the best. But it has "

@@ -1,13 +1,16 @@
 """The order in which the norm of the gradients is summed."""
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...base.modules import parameters_of
 
 
 class ModelOrder:
     """Puts parameters in the order of ``model.parameters()``, as the plain loop clips them.
 
-    An optimizer's groups have another order, and a sum of floats depends on its order. Several modules follow each
-    other as they do in the optimizer.
+    An optimizer's groups have another order, and a sum of floats depends on its order. Several optimizers follow
+    each other, and so do the modules in one optimizer.
     """
 
     def __init__(self, modules: list[nn.Module]) -> None:
@@ -15,10 +18,11 @@ class ModelOrder:
         self._ids: list[int] = []
         self._ordered: list[Tensor] = []
 
-    def __call__(self, parameters: list[Tensor]) -> list[Tensor]:
-        ids = list(map(id, parameters))
+    def __call__(self, optimizers: list[Optimizer]) -> list[Tensor]:
+        ids = list(map(id, parameters_of(optimizers)))
         if ids != self._ids:  # A run may add parameters.
-            self._ids, self._ordered = ids, self._sorted(parameters)
+            self._ids = ids
+            self._ordered = [x for optimizer in optimizers for x in self._sorted(parameters_of([optimizer]))]
         return self._ordered
 
     def _sorted(self, parameters: list[Tensor]) -> list[Tensor]:

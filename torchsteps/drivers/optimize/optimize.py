@@ -77,7 +77,7 @@ class Optimize(Updater):
         *("__name", "__whole_name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard"),
         *("__in_order", "__is_second_order"),
     )
-    __in_order: Callable[[list[Tensor]], list[Tensor]] = list
+    __in_order: ModelOrder | None = None
     __is_second_order = False
     __name = ""  # among the updaters of its loop
     __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
@@ -168,9 +168,12 @@ class Optimize(Updater):
     def clip(self) -> None:
         """Clip the gradients of the whole update, which are no longer scaled."""
         if self.clip_norm is not None:
-            clip_grad_norm_(self.__in_order(parameters_of(self.optimizers)), self.clip_norm)
+            clip_grad_norm_(self.__in_model_order(), self.clip_norm)
         if self.clip_value is not None:
             clip_grad_value_(parameters_of(self.optimizers), self.clip_value)
+
+    def __in_model_order(self) -> list[Tensor]:
+        return (self.__in_order or parameters_of)(self.optimizers)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Step the optimizers."""
@@ -333,7 +336,7 @@ class Optimize(Updater):
                 if rate is not None:
                     logged[name] = rate.clone() if isinstance(rate, Tensor) else float(rate)
         if "grad_norm" in self.log:
-            logged[join(self.__name, "grad_norm")] = gradient_norm(self.__in_order(parameters_of(self.optimizers)))
+            logged[join(self.__name, "grad_norm")] = gradient_norm(self.__in_model_order())
 
     @override
     def trained_parameters(self) -> list[Tensor]:
