@@ -5,7 +5,6 @@ An evaluation has no autograd graph to read. So while the step runs, a result of
 are plain tensors again. No other tensor is touched, and no kernel changes.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -91,13 +90,6 @@ def _joined(counts: Sequence[LossCount]) -> LossCount:
     return reduced[0] if all(_agree(reduced[0], other) for other in reduced[1:]) else _MIXED
 
 
-def _is_a_strength(factor: Any) -> bool:
-    """Whether a sum times this is still a sum. One over a whole number may make a mean, and 0.5 hardly ever does."""
-    if not isinstance(factor, (int, float)) or not factor:
-        return False
-    return abs(factor) >= 0.5 or not math.isclose(1 / factor, round(1 / factor))
-
-
 def _agree(a: LossCount, b: LossCount) -> bool:
     """Whether they count every batch alike. No value of a tensor is read for it."""
     if a is b:
@@ -162,7 +154,8 @@ class LossCounts:
         if name in _DIVIDES and shape is not None and others and (count is SUMMED or not shape):
             return self._divided_by(others[0])
         if count is SUMMED and name == "mul" and shape is not None and others:
-            return count if _is_a_strength(others[0]) else None
+            # A smaller factor may be one over a count, or make the sum a penalty beside a mean.
+            return count if isinstance(others[0], (int, float)) and abs(others[0]) >= 0.5 else None
         if count is SUMMED:
             return count if name in _ADDS and (is_number or result.numel() == 1 or name == "stack") else None
         if name == "mean" and shape:
@@ -177,9 +170,9 @@ class LossCounts:
 
     def _divided_by(self, divisor: Any) -> LossCount | None:
         if type(divisor) is Tensor and divisor.numel() == 1:
-            return (
-                None if divisor.requires_grad else LossCount("divided", self.number(divisor.abs().reshape(())), divisor)
-            )
+            if divisor.requires_grad:
+                return None
+            return LossCount("divided", self.number(divisor.abs().reshape(())), divisor)
         if isinstance(divisor, (int, float)) and divisor > 0:
             return LossCount("divided", divisor)
         return None
@@ -187,8 +180,9 @@ class LossCounts:
     def settle(self, find_loss: Callable[[Any], Any], output: Any) -> None:
         """Make the followed tensors plain again. ``find_loss`` gives the loss in the step's output."""
         while self._unsettled:
-            reference, count, _ = _followed.pop(self._unsettled.pop(), (None, None, None))
-            if reference is not None and count is not None and type(tensor := reference()) is _Followed:
+            note: Any = _followed.pop(self._unsettled.pop(), None)  # An id may have come twice.
+            tensor, count = (note[0](), note[1]) if note else (None, EACH)
+            if tensor is not None and type(tensor) is not Tensor:
                 tensor.__class__ = Tensor
                 torch_private.own_again(tensor)
                 if count is not EACH and count is not _SCALED:

@@ -41,7 +41,7 @@ class Losses:
                         self._sums.pop(name, None)
                         self.by_samples = None
                     return
-                loss = loss.reshape(())
+                loss = loss.squeeze()
             if not loss.dtype.is_floating_point:
                 return
             if loss.requires_grad or not loss.is_cpu:
