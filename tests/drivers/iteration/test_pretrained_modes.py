@@ -73,6 +73,17 @@ def test_a_validation_with_gradients_is_in_eval_mode():
     assert (run(), run(mode="train")) == (12, 18)
 
 
+def test_one_that_turns_out_to_update_by_hand_is_named():
+    kit = Kit()
+
+    def forward(module, batch):
+        kit.loss(batch).backward()
+        module[0].weight.data -= module[0].weight.grad
+
+    with pytest.warns(UserWarning, match="'more' changes the weights.*ran in eval mode"):
+        quiet({"train": kit.train(), "more": train_step(forward) | ts.Iteration(kit.model, kit.data)} | ts.Epoch(2))
+
+
 def test_a_lone_pass_with_gradients_does_not_teach_batch_norm_unnoticed():
     kit = Kit()
     with pytest.warns(UserWarning, match="nothing changes the weights.*BatchNorm keeps learning.*mode=") as said:

@@ -46,7 +46,7 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
         run: It records what is switched.
     """
     (modules, bystanders), trained = participants.modules(), participants.trained()
-    if mode is None and (not participants.has_gradients or _validates(participants, modules, run)):
+    if mode is None and (not participants.has_gradients or validates(participants, run)):
         mode = "eval"
     if mode == "eval":
         modules += bystanders
@@ -72,12 +72,12 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
             del run.modes_at_rest[part]
 
 
-def _validates(participants: Participants, modules: list[nn.Module], run: ActiveRun) -> bool:
+def validates(participants: Participants, run: ActiveRun) -> bool:
     """Whether a stage with gradients only looks at what another one trains, as under an attack."""
-    if participants.updates:
+    if participants.updates or not participants.has_gradients:
         return False
     elsewhere = trained_in(run)
-    return any(is_trained(module, elsewhere) for module in modules)
+    return any(is_trained(module, elsewhere) for module in participants.modules()[0])
 
 
 def _restore(modes: Modes) -> None:

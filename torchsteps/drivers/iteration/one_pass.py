@@ -22,13 +22,13 @@ from ...core.piece.updater import Updater
 from ...core.results.values import NOTHING, Named, Outputs, as_named, loss_of
 from ..compile import Compile
 from . import dry, loss_functions, modes, placing
-from .forgotten_eval import ForgottenEval
 from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
 from .losses import Losses
 from .participants import Participants
 from .position import Position
 from .weighing import weigher
+from .wrong_modes import ForgottenEval, expecting_no_update
 
 
 class Pass:
@@ -368,6 +368,7 @@ class Pass:
             self._judge_modes()
             if not position.warned and self.settings.mode is None and not loop.in_pass:
                 position.warned, self.forgotten_eval = True, ForgottenEval(self.participants, run)
+                stack.enter_context(expecting_no_update(self.participants, run))
             loop.entries, loop.origin = loop.entries + 1, time.monotonic()
             if loop.in_pass:
                 position.resume_pass()

@@ -1,5 +1,7 @@
-"""Noticing a network that runs in train mode though nothing changes its weights."""
+"""Noticing a network whose mode does not fit what happens to its weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -26,7 +28,7 @@ class ForgottenEval:
         if participants.has_gradients and not (run.streaming or run.dry or run.ranks.rank):
             trained = modes.trained_in(run) | participants.trained()
             for network in modes.networks(participants.modules()[0]):
-                if not modes.is_trained(network, trained) and any(map(_acts_as_in_training, network.modules())):
+                if not modes.is_trained(network, trained) and _acts_as_in_training(network):
                     self._samples[network] = _sample(network)
 
     def judge(self) -> None:
@@ -43,10 +45,29 @@ class ForgottenEval:
                 )
 
 
-def _acts_as_in_training(module: Any) -> bool:
+@contextmanager
+def expecting_no_update(participants: Participants, run: ActiveRun) -> Iterator[None]:
+    """Around a pass with gradients that is in eval mode, as it seemed to update nothing."""
+    is_watched = modes.validates(participants, run) and not run.ranks.rank
+    networks = modes.networks(participants.modules()[0]) if is_watched else []
+    samples = {network: _sample(network) for network in networks if any(map(_depends_on_mode, network.modules()))}
+    yield
+    for network, sample in samples.items():
+        if _sample(network) != sample:
+            warn(
+                f"Stage {run.loop.stage!r} changes the weights of {type(network).__name__}, but holds no optimizer, so "
+                'it was taken for a validation and ran in eval mode. Pass mode="train" to Iteration, or mode="eval".'
+            )
+
+
+def _acts_as_in_training(network: nn.Module) -> bool:
+    return any(part.training and _depends_on_mode(part) for part in network.modules())
+
+
+def _depends_on_mode(module: Any) -> bool:
     if isinstance(module, torch_private.BATCH_NORMS):
-        return bool(module.training and module.track_running_stats)
-    return isinstance(module, torch_private.DROPOUTS) and module.training and module.p > 0
+        return bool(module.track_running_stats)
+    return isinstance(module, torch_private.DROPOUTS) and module.p > 0
 
 
 def _sample(network: nn.Module) -> list[int]:
