@@ -202,7 +202,9 @@ def test_a_trainer_keeps_the_highest_accuracy(tmp_path):
 
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.parametrize("is_saved", [False, True])
-def test_ctrl_c_in_fit_loses_neither_them_nor_the_report(presses, is_saved, tmp_path):
+def test_ctrl_c_in_fit_loses_neither_them_nor_the_report(presses, is_saved, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     whole, seen = Kit(linear).model, []
     expected = fit(whole, callbacks=[lambda record: seen.append(weights(whole))])[1]().history["valid/loss"]
 
