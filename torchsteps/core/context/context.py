@@ -196,6 +196,8 @@ class _OfAutograd:
         self._read = read
 
     def __get__(self, running: Any, kind: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # In torch 2.9 it comes here even if the thread has its own.
+            return self._read(running.own_context)
         contexts = list(_under_way.values())
         on_device = (context for context in reversed(contexts) if context.device.type != "cpu")
         return self._read(next(on_device, None) or Context())
@@ -216,7 +218,7 @@ class _Running(threading.local):
             self.switch_to(Context())
 
     def switch_to(self, context: Context) -> None:
-        self.context, self.run = context, context._run
+        self.context, self.run, self.own_context = context, context._run, context
         if context.root is None:
             _under_way.pop(threading.get_ident(), None)
         else:
