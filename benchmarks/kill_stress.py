@@ -26,7 +26,7 @@ from pathlib import Path
 import torch
 import torch.distributed.run
 
-from torchsteps.base.ranks import Ranks
+from torchsteps.ranks.group import Ranks
 from torchsteps.storage import store
 
 sys.path.insert(0, str(Path(__file__).parent))

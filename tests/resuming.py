@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
 import torchsteps as ts
-from torchsteps.core.piece.slot import role
+from torchsteps.engine.pieces.slot import role
 
 
 class Learn(ts.steps.Train):

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 import torchsteps as ts
 from tests.common import Kit, Learn, assert_same, dataset, linear, loader, quiet, weights
-from torchsteps.storage import plain
+from torchsteps.state import codec
 
 REFUSALS = (ts.PipeError, ts.CheckpointError, ImportError)
 ODD = [
@@ -312,7 +312,7 @@ class TestNumPyAndOmegaConf:
 
     def test_a_config_is_saved_as_plain_data(self):
         config = DictConfig({"a": 1, "b": ["${a}", {"c": 2}]})
-        assert plain.decode(plain.encode([config, config.b])) == [{"a": 1, "b": [1, {"c": 2}]}, [1, {"c": 2}]]
+        assert codec.decode(codec.encode([config, config.b])) == [{"a": 1, "b": [1, {"c": 2}]}, [1, {"c": 2}]]
 
     @staticmethod
     def trained(folder, epochs, betas=(0.8, 0.9), milestone=3):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from tests.changes.trials import Fit, go, run_of
 from tests.resuming import Check, Learn, assert_exact_at_every_stop, loader, network, tensors
+from tests.state.trials import Fit, go, run_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

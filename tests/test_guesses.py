@@ -8,8 +8,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampl
 
 import torchsteps as ts
 from tests.common import Echo, Kit, StopAt, dataset, eval_step, linear, quiet
-from torchsteps.base.ranks import Ranks
 from torchsteps.data.cursor import DataCursor, Options
+from torchsteps.ranks.group import Ranks
 
 
 class Prefetcher:

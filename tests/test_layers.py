@@ -20,8 +20,10 @@ OPTIONAL = "IPython PIL matplotlib mlflow nevergrad pandas sklearn tensorboard t
 
 
 # `a | b` builds a Pipeline, and Context.root is one.
-UPWARD_LINKS = {(f"torchsteps.core.{name}.{name}", "torchsteps.pipes.pipeline") for name in ("piece", "context")}
-CORE = ("results", "context", "piece", "engine")
+UPWARD_LINKS = {
+    (f"torchsteps.engine.{name}", "torchsteps.engine.pipes.pipeline") for name in ("pieces.piece", "context.context")
+}
+CORE = ("context", "pieces", "running", "display", "trials", "pipes")
 # Documented in spite of their underscores; and two of other libraries, which are only written or tried.
 NOT_PRIVATE = {
     "_fields",
@@ -115,7 +117,7 @@ def test_every_form_of_import_is_found():
         "    from ..trainer.config import TrainConfig\n"
     )
 
-    assert parts_imported(source, "torchsteps.core") == {"__init__", "steps", "core", "ops", "trainer"}
+    assert parts_imported(source, "torchsteps.engine") == {"__init__", "steps", "engine", "ops", "trainer"}
 
 
 def test_every_part_has_a_layer():
@@ -127,7 +129,7 @@ def test_every_part_has_a_layer():
 def test_imports_point_down():
     def height(module):
         part, *rest = module.split(".")[1:]
-        return layers().get(part, sys.maxsize), CORE.index(rest[0]) if part == "core" and rest[0] in CORE else 0
+        return layers().get(part, sys.maxsize), CORE.index(rest[0]) if part == "engine" and rest[0] in CORE else 0
 
     wrong = [
         f"{module} imports {other}"
@@ -144,7 +146,7 @@ def test_no_files_import_each_other_in_a_circle():
     graph = import_graph()
 
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
-    assert "torchsteps.core.piece.slot" in graph["torchsteps.core.piece.piece"]
+    assert "torchsteps.engine.pieces.slot" in graph["torchsteps.engine.pieces.piece"]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_every_way_to_a_private_name_is_found():
 
 def test_outside_the_core_no_file_reads_the_private_name_of_another():
     outside = [
-        module for module in FILES if not module.startswith(("torchsteps.core.", "torchsteps.base.torch_private"))
+        module for module in FILES if not module.startswith(("torchsteps.engine.", "torchsteps.support.torch_private"))
     ]
     found = {module: foreign_private_names(source_of(module)) for module in outside}
 
@@ -207,7 +209,7 @@ def test_the_private_names_of_torch_are_in_one_file():
         words |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
         found[module] = (words - own) & theirs
 
-    assert [module for module, names in found.items() if names] == ["torchsteps.base.torch_private"]
+    assert [module for module, names in found.items() if names] == ["torchsteps.support.torch_private"]
 
 
 @pytest.mark.slow

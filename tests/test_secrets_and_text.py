@@ -13,7 +13,7 @@ from torch import nn
 
 import torchsteps as ts
 from torchsteps.__main__ import main
-from torchsteps.base import secrets
+from torchsteps.support import secrets
 
 SECRET = "Dummy7secret"
 

@@ -5,18 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import descent, progress, steps, writers
-    from .base.errors import CheckpointError, PipeError
-    from .base.randomness import seed
+    from .capture.capture import Capture
     from .checkpoint.checkpoint import Checkpoint
     from .checkpoint.loading import load
-    from .core.context.context import Context
-    from .core.piece.piece import Accumulator, Driver, Op, Piece
-    from .core.piece.updater import Updater
-    from .core.results.report import Report
-    from .core.results.values import NOTHING, Args, Record
     from .data.batches import Batches
     from .drivers.autocast import Autocast
-    from .drivers.capture.capture import Capture
     from .drivers.compile import Compile
     from .drivers.epoch import Epoch
     from .drivers.every import Every
@@ -25,18 +18,25 @@ if TYPE_CHECKING:
     from .drivers.search.ask_tell import AskTell, Nevergrad
     from .drivers.search.search import Search
     from .drivers.search.spsa import SPSA
+    from .engine.context.context import Context
+    from .engine.pieces.piece import Accumulator, Driver, Op, Piece
+    from .engine.pieces.updater import Updater
+    from .engine.pipes.branches import Branches
+    from .engine.pipes.pipeline import Pipeline, pipe
     from .ops.collect import Collect
     from .ops.early_stop import EarlyStop
     from .ops.ema import EMA
     from .ops.log import Log
     from .ops.rate import Rate
+    from .ops.recovery.recover import Recover
     from .ops.schedule import Schedule
     from .ops.select import Select
-    from .ops.stops import StopOnNaN, TimeLimit
+    from .ops.stop_rules import StopOnNaN, TimeLimit
     from .ops.totals import Mean, Sum
-    from .pipes.branches import Branches
-    from .pipes.pipeline import Pipeline, pipe
-    from .recovery.recover import Recover
+    from .results.report import Report
+    from .results.values import NOTHING, Args, Record
+    from .support.errors import CheckpointError, PipeError
+    from .support.randomness import seed
     from .trainer.config import TrainConfig
     from .trainer.find_lr import find_lr
     from .trainer.handler import ConfigHandler
@@ -105,18 +105,18 @@ __all__ = [
 # A name is loaded when it is first used, so a script pays only for the pieces that it has.
 _HOMES = {
     ".": "descent progress steps writers",
-    ".base.errors": "CheckpointError PipeError",
-    ".base.randomness": "seed",
+    ".support.errors": "CheckpointError PipeError",
+    ".support.randomness": "seed",
     ".checkpoint.checkpoint": "Checkpoint",
     ".checkpoint.loading": "load",
-    ".core.context.context": "Context",
-    ".core.piece.piece": "Accumulator Driver Op Piece",
-    ".core.piece.updater": "Updater",
-    ".core.results.report": "Report",
-    ".core.results.values": "NOTHING Args Record",
+    ".engine.context.context": "Context",
+    ".engine.pieces.piece": "Accumulator Driver Op Piece",
+    ".engine.pieces.updater": "Updater",
+    ".results.report": "Report",
+    ".results.values": "NOTHING Args Record",
     ".data.batches": "Batches",
     ".drivers.autocast": "Autocast",
-    ".drivers.capture.capture": "Capture",
+    ".capture.capture": "Capture",
     ".drivers.compile": "Compile",
     ".drivers.epoch": "Epoch",
     ".drivers.every": "Every",
@@ -132,11 +132,11 @@ _HOMES = {
     ".ops.rate": "Rate",
     ".ops.schedule": "Schedule",
     ".ops.select": "Select",
-    ".ops.stops": "StopOnNaN TimeLimit",
+    ".ops.stop_rules": "StopOnNaN TimeLimit",
     ".ops.totals": "Mean Sum",
-    ".pipes.branches": "Branches",
-    ".pipes.pipeline": "Pipeline pipe",
-    ".recovery.recover": "Recover",
+    ".engine.pipes.branches": "Branches",
+    ".engine.pipes.pipeline": "Pipeline pipe",
+    ".ops.recovery.recover": "Recover",
     ".trainer.config": "TrainConfig",
     ".trainer.find_lr": "find_lr",
     ".trainer.handler": "ConfigHandler",

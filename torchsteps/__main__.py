@@ -5,12 +5,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from .base.errors import CheckpointError
-from .base.terminal import message, say
-from .shell import compare, show
-from .shell.printing import as_json
-from .shell.runs import Run
-from .verify.command import LEAST_STEPS, verify
+from .commands import compare, show
+from .commands.printing import as_json
+from .commands.runs import Run
+from .commands.verify.command import LEAST_STEPS, verify
+from .support.errors import CheckpointError
+from .support.terminal import message, say
 
 
 def _steps(text: str) -> int:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .base.errors import PipeError, as_builtin, check_count, check_options, refusing
-from .base.hardware.devices import FUSED_DTYPES
-from .base.modules import parameters_of
 from .drivers.search.ask_tell import Nevergrad
 from .drivers.search.spsa import SPSA
+from .support.devices import FUSED_DTYPES
+from .support.errors import PipeError, as_builtin, check_count, check_options, refusing
+from .support.modules import parameters_of
 
 __all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Descent", "GradientFree", "Torch"]
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from .base import torch_private
-from .base.errors import PipeError, check_flag, signature_of
-from .base.tensors import check_device, describe
-from .core.context.place import Level, Scope
-from .core.engine.chains import Wire
-from .core.engine.wiring import Wiring
-from .core.piece.piece import Piece
-from .core.piece.slot import ClassOnly, Kind, label_of, role, slot_of
-from .core.results.values import NOTHING
+from .engine.context.place import Level, Scope
+from .engine.pieces.piece import Piece
+from .engine.pieces.slot import ClassOnly, Kind, label_of, role, slot_of
+from .engine.running.chains import Wire
+from .engine.running.wiring import Wiring
+from .results.values import NOTHING
+from .support import torch_private
+from .support.errors import PipeError, check_flag, signature_of
+from .support.tensors import check_device, describe
 
 __all__ = ["Eval", "Step", "Train"]
 

@@ -14,7 +14,7 @@ import torchsteps as ts
 from tests.checkpoint.fixtures.make import EXPECTED, experiment, long_run, plain_state
 from tests.long_runs.kit import spoiled
 from tests.resuming import Check, Learn, loader, network
-from torchsteps.core.results import history
+from torchsteps.results import history
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -12,8 +12,8 @@ from tests.common import quiet
 from tests.forking import alone, on_ranks
 from tests.resuming import outcome, simple, unbroken
 from tests.writers import logs
-from torchsteps.core.context import signals
-from torchsteps.writers import remote
+from torchsteps.engine.context import signals
+from torchsteps.writers import sender
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +78,7 @@ class Witness(ts.Op):
 
 
 def stopped(folder, kinds, at, writers_first):
-    signals.LAST_SECONDS, signals._CALL_SECONDS, remote._MOST_WAITING, remote._LAST_SECONDS = 0.2, 0.2, 1, 1e9
+    signals.LAST_SECONDS, signals._CALL_SECONDS, sender._MOST_WAITING, sender._LAST_SECONDS = 0.2, 0.2, 1, 1e9
     seen, saver = [], [ts.Checkpoint(folder, each_epoch=False)]
     writers = [Witness(folder, seen), *(kind() for kind in kinds), ts.writers.CSV(folder / "log.csv")]
     ops = [*writers, *saver] if writers_first else [*saver, *writers]
@@ -116,7 +116,7 @@ def finished(folder):
             terminate()
             hang()
 
-    signals.LAST_SECONDS, remote._LAST_SECONDS = 0.2, 1e9
+    signals.LAST_SECONDS, sender._LAST_SECONDS = 0.2, 1e9
     with pytest.warns(UserWarning, match="may be incomplete"):
         quiet(simple()[0] | WaitsForTheSave() | ts.Checkpoint(folder, each_epoch=False))
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from tests.changes.trials import Fit, assert_exact, go, run_of, seeded
-from torchsteps.base.tensors import map_leaves
-from torchsteps.storage.devices import Devices
+from tests.state.trials import Fit, assert_exact, go, run_of, seeded
 from torchsteps.storage.manifest import seal
+from torchsteps.storage.saved_devices import Devices
+from torchsteps.support.tensors import map_leaves
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import torchsteps as ts
-from tests.changes.trials import Fit, go, run_of, seeded
 from tests.common import assert_same, weights
 from tests.resuming import StopAt, outcome, unbroken
+from tests.state.trials import Fit, go, run_of, seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
 

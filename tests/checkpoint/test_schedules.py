@@ -11,7 +11,7 @@ from torch.optim.swa_utils import SWALR
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import torchsteps as ts
-from tests.changes.trials import Fit, go, listening, pairs, run_of, seeded
+from tests.state.trials import Fit, go, listening, pairs, run_of, seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
 

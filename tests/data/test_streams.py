@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
 import torchsteps as ts
-from tests.changes.trials import Fit, assert_exact, go, listening, pairs, run_of, seeded
 from tests.resuming import assert_exact_at_every_stop, unbroken, with_stops
+from tests.state.trials import Fit, assert_exact, go, listening, pairs, run_of, seeded
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create")
 

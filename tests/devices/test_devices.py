@@ -36,4 +36,4 @@ def test_only_one_folder_names_a_kind_of_device():
     named = re.compile(r"torch\.(cuda|mps|xpu)\b|\bis_(cuda|mps)\b|[\"'](cuda|mps|nccl)\b")
     files = [path for path in (ROOT / "torchsteps").rglob("*.py") if named.search(path.read_text(encoding="utf-8"))]
 
-    assert [path.relative_to(ROOT).as_posix() for path in files] == ["torchsteps/base/hardware/devices.py"]
+    assert [path.relative_to(ROOT).as_posix() for path in files] == ["torchsteps/support/devices.py"]

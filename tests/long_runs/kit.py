@@ -9,7 +9,7 @@ from torch import nn
 
 import torchsteps as ts
 from tests.resuming import Check, Learn, loader, metrics, network, tensors
-from torchsteps.core.piece.slot import role
+from torchsteps.engine.pieces.slot import role
 
 
 def cosine(optimizer, total):

@@ -16,7 +16,7 @@ from torch import nn
 import torchsteps as ts
 from tests.long_runs.kit import build, cosine, go, weights
 from tests.resuming import Check, Learn, StopAt, loader, outcome, unbroken, with_stops
-from torchsteps.base import secrets
+from torchsteps.support import secrets
 
 pytestmark = pytest.mark.filterwarnings("error")
 

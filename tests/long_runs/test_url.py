@@ -16,7 +16,7 @@ from tests.forking import alone, on_ranks
 from tests.long_runs.kit import build, diverging, go, weights
 from tests.resuming import StopAt, network, outcome, unbroken
 from torchsteps.__main__ import main
-from torchsteps.storage import client, remote
+from torchsteps.storage import client, url_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
@@ -143,7 +143,7 @@ def test_uploads_are_tried_again_and_a_lasting_failure_is_raised(server):
 
 def taken_over(url):
     def start_another(record):
-        remote.Mirror(client.Url(url)).take()
+        url_folder.Mirror(client.Url(url)).take()
 
     go(build()[0] | start_another | ts.Checkpoint(url))
 

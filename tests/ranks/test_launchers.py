@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import torchsteps as ts
 from tests.common import eval_step, over, quiet
 from tests.forking import on_ranks
-from torchsteps.base import launch
-from torchsteps.base.hardware import devices
+from torchsteps.ranks import launch
+from torchsteps.support import devices
 
 ROOT = Path(__file__).parents[2]
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}

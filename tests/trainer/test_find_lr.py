@@ -7,7 +7,7 @@ from torch import nn
 
 import torchsteps as ts
 from tests.common import Kit, StopAt, assert_same, linear, loader, quiet, train_step, weights
-from torchsteps.base import randomness
+from torchsteps.support import randomness
 
 
 def bowl(curvature):

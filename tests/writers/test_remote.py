@@ -9,7 +9,7 @@ import pytest
 import torchsteps as ts
 from tests.forking import alone
 from tests.writers import logs
-from torchsteps.writers import remote
+from torchsteps.writers import sender
 
 
 class Slow(ts.writers.Writer):
@@ -40,7 +40,7 @@ def test_training_goes_on_and_the_log_is_completed_later(most_waiting, monkeypat
             writer.answers.set()
         return {"drawn": random.random()}
 
-    monkeypatch.setattr(remote, "_MOST_WAITING", most_waiting)
+    monkeypatch.setattr(sender, "_MOST_WAITING", most_waiting)
     writer = Slow()
     report = (logs.stages(3) | draw | writer).run(verbose=False)
     assert [index for index, _ in writer.indices] == [*range(21)]
@@ -56,7 +56,7 @@ def silent_server():
         if not held:
             held.append(server.accept()[0])
 
-    remote._LAST_SECONDS, held = 0.2, []
+    sender._LAST_SECONDS, held = 0.2, []
     with socket.create_server(("127.0.0.1", 0)) as server, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         writer = ts.writers.MLflow("test", tracking_uri=f"http://127.0.0.1:{server.getsockname()[1]}")

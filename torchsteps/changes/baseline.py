@@ -11,14 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from ..base import keys, randomness, search, torch_private
-from ..base.contents import marks, tables
-from ..base.modules import is_optimizer, parameters_of, plain_namer, unwrap
-from ..base.tensors import hooks_on
-from ..core.piece.inventory import Inventory, free_name
-from ..core.piece.piece import Piece
-from ..core.piece.slot import declared, is_piece
-from ..data import inspection, parts
+from ..data import components, inspection
+from ..engine.pieces.inventory import Inventory, free_name
+from ..engine.pieces.piece import Piece
+from ..engine.pieces.slot import declared, is_piece
+from ..integrations import pandas_tables
+from ..state import marks, walk
+from ..support import keys, randomness, torch_private
+from ..support.modules import is_optimizer, parameters_of, plain_namer, unwrap
+from ..support.tensors import hooks_on
 from . import kinds, logs, packing, sealed, unpacking
 from .items import WHOLE, Contents, Entries, Item, Items, Samples, Unit, subscript
 
@@ -41,7 +42,7 @@ def owners_of(inventory: Inventory) -> dict[str, Any]:
 
 def _is_library(thing: Any) -> bool:
     module = type(thing).__module__
-    return not (search.is_users(module) or search.is_given(module))
+    return not (walk.is_users(module) or walk.is_given(module))
 
 
 class Baseline:
@@ -93,7 +94,7 @@ class Baseline:
                 self._seen[id(source)] = source
         for owner in owners.values():
             self._leave_out_tensors(owner)
-        self._data = {id(part): name for name, source in data.items() for _, part in parts.parts_of(source)}
+        self._data = {id(part): name for name, source in data.items() for _, part in components.parts_of(source)}
         for name, thing in also.items():
             self._add_variable(name, thing, is_named=True)
         # What a step shares with its data is the step's, and does not go back with the data to the start of a cycle.
@@ -103,7 +104,7 @@ class Baseline:
         self._follow_code()
         self._add_data(data, samplers=False)
         for item in self.items:
-            if (isinstance(item, Items) or tables.is_table(item.thing)) and item.unit and item.unit.is_outside:
+            if (isinstance(item, Items) or pandas_tables.is_table(item.thing)) and item.unit and item.unit.is_outside:
                 item.unit.is_read |= id(item.thing) in self._read or f".{item.path.rpartition('.')[2]}" in self._read
         for item in self._closed:
             if not logs.is_only_told(self._name(item.owner).rpartition("/")[2] + item.path, self._uses):
@@ -121,7 +122,7 @@ class Baseline:
 
     def _add_data(self, data: Mapping[str, Any], samplers: bool) -> None:
         for self._stage, source in data.items():
-            found = [(name, part) for name, part in parts.parts_of(source) if name.endswith("sampler")]
+            found = [(name, part) for name, part in components.parts_of(source) if name.endswith("sampler")]
             for name, part in reversed(found) if samplers else [(keys.DATA, source)]:
                 self._walk(part, self._stage, name.removeprefix(keys.DATA), Unit(self._stage, ""))
             self._follow_code()
@@ -130,7 +131,7 @@ class Baseline:
     def _add_owner(self, owner: Any) -> None:
         self._seen[id(owner)] = owner
         if not kinds.has_plain_attributes(owner) or self._is_ignored(self._names[id(owner)]):
-            self._code += [owner.factory] if search.is_ours(owner) and hasattr(owner, "factory") else []
+            self._code += [owner.factory] if walk.is_ours(owner) and hasattr(owner, "factory") else []
             return
         read = functools.partial(kinds.entries_of, owner, kinds.left_out_of(owner))
         item = self._add(Entries(owner, owner, "", read=read))
@@ -143,7 +144,7 @@ class Baseline:
         elif is_optimizer(owner):
             self._add_hooks(hooks_on(owner))
         for name, value in item.before.items():
-            if type(value) not in search.ATOMS:
+            if type(value) not in walk.ATOMS:
                 self._walk(value, owner, f".{name}", item.unit_of(name))
 
     def _add_parameter(self, parameter: nn.Parameter, owner: Any, path: str) -> None:
@@ -159,7 +160,7 @@ class Baseline:
         self._code += hooks
         for hook in hooks:
             if isinstance(hook, types.FunctionType):
-                found = *(_Cell(cell).get("") for cell in hook.__closure__ or ()), *search.globals_of(hook).values()
+                found = *(_Cell(cell).get("") for cell in hook.__closure__ or ()), *walk.globals_of(hook).values()
                 self._hooks_variables.update(id(value) for value in found if isinstance(value, dict))
             else:
                 self._hooks_variables.add(id(hook))
@@ -214,7 +215,7 @@ class Baseline:
         # For each thing that is looked into: its path, its unit, whether it is in a dataset, and what to leave out.
         inside: dict[int, tuple[str, Unit, bool, frozenset[str] | None]] = {}
 
-        def enters(found: search.Found) -> bool:
+        def enters(found: walk.Found) -> bool:
             here = path, unit, False
             if found.holder is not None:
                 *above, left_out = inside[id(found.holder)]
@@ -230,16 +231,16 @@ class Baseline:
                 kept.append(found)
             return within is not None
 
-        kept: list[search.Found] = []
-        for _ in search.search(root, enters, long=float("inf")):
+        kept: list[walk.Found] = []
+        for _ in walk.search(root, enters, long=float("inf")):
             pass
 
     def _visit(
-        self, found: search.Found, owner: Any, path: str, unit: Unit, in_dataset: bool
+        self, found: walk.Found, owner: Any, path: str, unit: Unit, in_dataset: bool
     ) -> tuple[Unit, bool, frozenset[str] | None] | None:
         """Add one thing. To have it looked into, return what holds for the things in it."""
         thing = found.thing
-        if type(thing) in search.ATOMS:
+        if type(thing) in walk.ATOMS:
             return None
         if kinds.is_owner(thing):
             if id(unwrap(thing) if isinstance(thing, nn.Module) else thing) not in self.owners:
@@ -294,38 +295,35 @@ class Baseline:
                 self._add_contents(thing, owner, path, unit, in_dataset)
             return None
         is_log = unit.is_outside and type(thing) is list
-        if (
-            len(thing) > (_MOST_WEIGHTS if isinstance(first, Tensor) else _LONG)
-            and search.plain_data(thing) is not None
-        ):
+        if len(thing) > (_MOST_WEIGHTS if isinstance(first, Tensor) else _LONG) and walk.plain_data(thing) is not None:
             if is_log:
                 self._add(Items(thing, owner, path, unit))
             else:
                 self._add_contents(thing, owner, path, unit, in_dataset)
             return None
         item = self._add(Items(thing, owner, path, unit))
-        if type(thing) not in search.CONTAINERS and hasattr(thing, "__dict__"):
-            self._add(Entries(thing, owner, f"{path}.__dict__", unit, read=lambda: search.attributes(thing)))
+        if type(thing) not in walk.CONTAINERS and hasattr(thing, "__dict__"):
+            self._add(Entries(thing, owner, f"{path}.__dict__", unit, read=lambda: walk.attributes(thing)))
         if isinstance(thing, collections.defaultdict) and isinstance(thing.default_factory, types.FunctionType):
             self._walk(thing.default_factory, owner, f"{path}.default_factory", unit)
         return None if WHOLE in item.changed else (unit, in_dataset, frozenset())
 
     def _visit_object(
-        self, found: search.Found, owner: Any, path: str, unit: Unit, in_dataset: bool
+        self, found: walk.Found, owner: Any, path: str, unit: Unit, in_dataset: bool
     ) -> tuple[Unit, bool, frozenset[str] | None] | None:
         thing = found.thing
         own = (
             unit if unit.is_library else Unit(owner, path, unit.is_outside, False, unit.is_limited, _is_library(thing))
         )
-        is_closed = kinds.is_opaque(thing) or not search.is_open(found)
+        is_closed = kinds.is_opaque(thing) or not walk.is_open(found)
         if kinds.is_environment(thing) and (is_closed or kinds.is_remote(thing)):
             self._add(Contents(sealed.environment(thing), owner, path, own))
         elif (isinstance(thing, Iterator) and is_closed) or kinds.is_machinery(thing):
-            is_watched = not search.is_live(thing) and not unit.is_library
+            is_watched = not walk.is_live(thing) and not unit.is_library
             self._add(Contents(thing, owner, path, own) if is_watched else Item(thing, owner, path, unit))
         elif is_closed:
             self._add(Item(thing, owner, path, unit))
-            if self._stage is None and not in_dataset and not search.is_given(type(thing).__module__):
+            if self._stage is None and not in_dataset and not walk.is_given(type(thing).__module__):
                 self._closed += [] if isinstance(thing, enum.Enum) else [Item(thing, owner, path, own)]
             if kinds.is_opaque(thing) and not in_dataset:
                 unit.hidden.append((path, type(thing).__name__))
@@ -334,7 +332,7 @@ class Baseline:
         else:
             left_out = kinds.left_out_of(thing)
             if isinstance(thing, DataLoader):
-                left_out |= set(search.running_workers(thing))
+                left_out |= set(walk.running_workers(thing))
             self._add(Entries(thing, owner, path, own, read=functools.partial(kinds.entries_of, thing, left_out)))
             self._code.append(type(thing))
             return own, kinds.is_dataset(thing) or (in_dataset and not callable(thing)), left_out
@@ -357,11 +355,11 @@ class Baseline:
             code = self._code.popleft()
             if isinstance(code, type):
                 for kind in code.__mro__:
-                    if search.is_users(kind.__module__) and self._is_new(kind):
+                    if walk.is_users(kind.__module__) and self._is_new(kind):
                         self._add_class(kind)
             elif not isinstance(code, types.FunctionType):
                 name = getattr(code, "__name__", type(code).__name__)
-                if search.is_users(getattr(code, "__module__", None)) or isinstance(code, functools.partial):
+                if walk.is_users(getattr(code, "__module__", None)) or isinstance(code, functools.partial):
                     self._add_variable(name, code)
             elif self._is_new(code):
                 self._add_function(code)
@@ -388,19 +386,19 @@ class Baseline:
                 value = _Cell(cell).get(name)
                 if isinstance(value, types.FunctionType):
                     self._code.append(value)
-                elif kinds.is_owner(value) and not search.is_given(function.__globals__.get("__name__")):
+                elif kinds.is_owner(value) and not walk.is_given(function.__globals__.get("__name__")):
                     self._add_variable(type(value).__name__ if name == "self" else name, value)
             return
         for name, cell in cells.items():
             self._watch(name, _Cell(cell), name, (id(cell), name))
         for name in [name for name in vars(function) if not name.startswith("_")]:
             self._watch(f"{function.__name__}.{name}", vars(function), name, (id(function), name))
-        for name, value in search.globals_of(function).items():
+        for name, value in walk.globals_of(function).items():
             self._watch(name, function.__globals__, name, (id(function.__globals__), name))
-            if isinstance(value, types.ModuleType) and search.is_users(value.__name__):
+            if isinstance(value, types.ModuleType) and walk.is_users(value.__name__):
                 for key in (key for key in function.__code__.co_names if key in vars(value)):
                     self._watch(f"{name}.{key}", vars(value), key, (id(vars(value)), key))
-        variables = {name: _Cell(cell).get(name) for name, cell in cells.items()} | search.globals_of(function)
+        variables = {name: _Cell(cell).get(name) for name, cell in cells.items()} | walk.globals_of(function)
         self._uses |= logs.uses_in(function.__code__)
         self._read |= (read := logs.read_in(function.__code__))
         self._read |= {id(variables[name]) for name in read & variables.keys()}
@@ -421,10 +419,10 @@ class Baseline:
             self._add_variable(name, value)
 
     def _add_variable(self, name: str, value: Any, is_named: bool = False) -> None:
-        if type(value) in search.ATOMS or id(value) in self._seen:
+        if type(value) in walk.ATOMS or id(value) in self._seen:
             return
         is_code = isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
-        if is_code and not search.is_users(value.__module__) and "<locals>" not in value.__qualname__:
+        if is_code and not walk.is_users(value.__module__) and "<locals>" not in value.__qualname__:
             return
         owner = free_name(f"{keys.OUTSIDE}/{name}", self._variables)
         self._variables.add(owner)

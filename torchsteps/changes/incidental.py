@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.errors import CheckpointError
-from ..base.modules import is_optimizer, parameters_of
-from ..base.tensors import checksum, map_leaves
-from ..core.piece import attached_state
-from ..core.piece.inventory import Inventory
 from ..drivers.iteration.iteration import Iteration, position_of
-from ..storage import plain
+from ..engine.pieces import attached_state
+from ..engine.pieces.inventory import Inventory
+from ..state import codec
+from ..support.errors import CheckpointError
+from ..support.modules import is_optimizer, parameters_of
+from ..support.tensors import checksum, map_leaves
 
 
 class Incidentals:
@@ -65,6 +65,6 @@ def fingerprint(inventory: Inventory, name: str, values: bool = True) -> bytes |
         return values and not (tensor.is_meta or nn.parameter.is_lazy(tensor)) and checksum(tensor)
 
     try:
-        return hashlib.sha256(_as_bytes(plain.encode((state, gradients), tensor=mark))).digest()
+        return hashlib.sha256(_as_bytes(codec.encode((state, gradients), tensor=mark))).digest()
     except CheckpointError:
         return None

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..base import search
-from ..base.contents import marks, tables
-from ..base.keys import Packed
-from ..core.context.context import running
+from ..engine.context.context import running
+from ..integrations import pandas_tables
+from ..state import marks, walk
+from ..support.keys import Packed
 from .sealed import Sealed
 
 WHOLE = ("whole",)  # in place of a key: all the contents
@@ -88,7 +88,7 @@ class Contents(Item):
         thing = self.thing
         self._watch = marks.Watch(thing.mark, tuple) if isinstance(thing, Sealed) else marks.watch(thing, self.briefly)
         self.shape = getattr(thing, "shape", None)
-        self.addresses = tables.addresses(thing) if tables.is_table(thing) else []
+        self.addresses = pandas_tables.addresses(thing) if pandas_tables.is_table(thing) else []
 
     def _must_be_sure(self) -> bool:
         """In what the user has named, and in the last save of a run."""
@@ -171,6 +171,6 @@ class Items(Entries):
 
 def subscript(container: Any, key: Any) -> str:
     """A key that is some object has no stable text, and goes by its position."""
-    if type(key) in search.ATOMS or (type(key) is tuple and search.ATOMS.issuperset(map(type, key))):
+    if type(key) in walk.ATOMS or (type(key) is tuple and walk.ATOMS.issuperset(map(type, key))):
         return f"[{key!r}]"
     return f"[#{next((number for number, other in enumerate(container) if other is key), '')}]"

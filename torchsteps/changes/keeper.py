@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from ..base import keys
-from ..base.contents.generators import Generators
-from ..base.errors import PipeError, warn
-from ..base.tensors import describe
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory, free_name
-from ..core.piece.slot import Kind, is_piece, kind_of
-from ..core.results.values import join
 from ..data import inspection
 from ..drivers.iteration.iteration import Iteration, position_of
-from ..storage.devices import Devices
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory, free_name
+from ..engine.pieces.slot import Kind, is_piece, kind_of
+from ..results.values import join
+from ..state.generators import Generators
+from ..storage.saved_devices import Devices
+from ..support import keys
+from ..support.errors import PipeError, warn
+from ..support.tensors import describe
 from .incidental import Incidentals
 from .putting import DataMemory, Plan, undo_all_but
 from .tracker import Found, Loss, Names, Tracker, shown

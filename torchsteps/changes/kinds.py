@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..base import randomness, search, torch_private
-from ..base.contents import tables
-from ..base.modules import is_metric, is_optimizer
-from ..base.tensors import is_array
-from ..core.piece.slot import SLOT, is_piece, slot_of
 from ..data.batches import Batches
+from ..engine.pieces.slot import SLOT, is_piece, slot_of
+from ..integrations import pandas_tables
+from ..state import walk
+from ..support import randomness, torch_private
+from ..support.modules import is_metric, is_optimizer
+from ..support.tensors import is_array
 
 MUTABLE = (dict, list, set, collections.deque)
 CODE = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial, type)
@@ -47,20 +48,20 @@ def has_state_dict(thing: Any) -> bool:
 
 def is_owner(thing: Any) -> bool:
     """Whether the thing has a name of its own in a checkpoint."""
-    return has_state_dict(thing) and not isinstance(thing, (*search.DATA, *search.CONTAINERS))
+    return has_state_dict(thing) and not isinstance(thing, (*walk.DATA, *walk.CONTAINERS))
 
 
 def has_plain_attributes(owner: Any) -> bool:
     """Whether an owner's ``state_dict`` is known to leave some out. Any other object's is taken at its word."""
     if is_piece(owner):
         return not slot_of(owner).arranges and (not slot_of(owner).only_observes or _steers(type(owner)))
-    is_scheduler = hasattr(owner, "optimizer") and hasattr(owner, "step") and not search.is_ours(owner)
+    is_scheduler = hasattr(owner, "optimizer") and hasattr(owner, "step") and not walk.is_ours(owner)
     return isinstance(owner, nn.Module) or is_optimizer(owner) or is_scheduler
 
 
 def _steers(kind: type) -> bool:
     """Whether the user has taught a writer or a monitor to do more than watch."""
-    methods = (method for base in kind.__mro__ if search.is_users(base.__module__) for _, method in functions_of(base))
+    methods = (method for base in kind.__mro__ if walk.is_users(base.__module__) for _, method in functions_of(base))
     return any(not _STEERING.isdisjoint(method.__code__.co_names) for method in methods)
 
 
@@ -70,7 +71,7 @@ def is_dataset(thing: Any) -> bool:
 
 def has_contents(thing: Any) -> bool:
     """Whether it can change in place, in no attribute and no item that we look at."""
-    is_values = isinstance(thing, (Tensor, bytearray)) or is_array(thing) or tables.is_table(thing)
+    is_values = isinstance(thing, (Tensor, bytearray)) or is_array(thing) or pandas_tables.is_table(thing)
     return is_values or randomness.is_generator(thing)
 
 
@@ -81,9 +82,7 @@ def is_environment(thing: Any) -> bool:
 def is_remote(thing: Any) -> bool:
     """Whether it holds a process or a connection, behind which its state may be."""
     held = (
-        x
-        for value in search.attributes(thing).values()
-        for x in (value[:1] if type(value) in (list, tuple) else [value])
+        x for value in walk.attributes(thing).values() for x in (value[:1] if type(value) in (list, tuple) else [value])
     )
     names = ("multiprocessing.connection", "multiprocessing.context", "subprocess", "socket")
     return any(type(value).__module__ in names for value in held)
@@ -94,9 +93,7 @@ def is_machinery(thing: Any) -> bool:
     module = f"{type(thing).__module__}."
     is_tool = module.startswith(_MACHINERY) and not module.startswith(_NOT_MACHINERY)
     is_tokenizer = any(base.__name__ == "PreTrainedTokenizerBase" for base in type(thing).__mro__)
-    return (
-        is_tool or is_tokenizer or search.is_live(thing) or module.startswith(("logging.", "concurrent.", "asyncio."))
-    )
+    return is_tool or is_tokenizer or walk.is_live(thing) or module.startswith(("logging.", "concurrent.", "asyncio."))
 
 
 def is_opaque(thing: Any) -> bool:
@@ -105,13 +102,13 @@ def is_opaque(thing: Any) -> bool:
     if isinstance(thing, (*CODE, enum.Enum, types.ModuleType)) or is_machinery(thing):
         return False
     is_extension = not kind.__dictoffset__ and not hasattr(kind, "__slots__")
-    return is_extension and (kind.__name__ == "SwigPyObject" or not search.is_given(kind.__module__))
+    return is_extension and (kind.__name__ == "SwigPyObject" or not walk.is_given(kind.__module__))
 
 
 def entries_of(thing: Any, left_out: frozenset[str]) -> dict[str, Any]:
     """The plain attributes of an object."""
     if not isinstance(thing, nn.Module):
-        return {name: value for name, value in search.attributes(thing).items() if name not in left_out}
+        return {name: value for name, value in walk.attributes(thing).items() if name not in left_out}
     entries = {name: value for name, value in vars(thing).items() if name not in left_out}
     if passing := torch_private.unsaved_buffers(thing):
         entries.update({name: item for name, item in torch_private.buffers(thing).items() if name in passing})
@@ -125,10 +122,10 @@ def public_entries(thing: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(thing).items() if not name.startswith("_")}
 
 
-def is_lookup(found: search.Found) -> bool:
+def is_lookup(found: walk.Found) -> bool:
     """Whether this is a dict or a set of a user's dataset, and no cache that loading a sample fills."""
     kind: Any = type(found.holder.thing if found.holder else None)
-    is_own = isinstance(found.thing, (dict, set)) and issubclass(kind, Dataset) and search.is_users(kind.__module__)
+    is_own = isinstance(found.thing, (dict, set)) and issubclass(kind, Dataset) and walk.is_users(kind.__module__)
     return is_own and not _fills_containers(kind)
 
 
@@ -136,7 +133,7 @@ def is_lookup(found: search.Found) -> bool:
 def _fills_containers(dataset: type) -> bool:
     methods = {name: function for base in reversed(dataset.__mro__) for name, function in functions_of(base)}
     for name in (names := ["__getitem__", "__getitems__", "__iter__"]):
-        for item in search.instructions(methods[name].__code__) if name in methods else ():
+        for item in walk.instructions(methods[name].__code__) if name in methods else ():
             if item.opname == "STORE_SUBSCR" or (isinstance(item.argval, str) and item.argval in _GROWERS):
                 return True
             if isinstance(item.argval, str) and item.argval in methods and item.argval not in names:
@@ -152,9 +149,9 @@ def left_out_of(thing: Any) -> frozenset[str]:
         return names | slot_of(thing).run_only
     if is_metric(thing, ("Metric",)):
         return names | {*thing.metric_state}
-    if is_dataset(thing) and not search.is_users(type(thing).__module__):
-        return names | {name for name in search.attributes(thing) if name.startswith("_")}
-    if has_state_dict(thing) and not (isinstance(thing, (nn.Module, *search.DATA)) or is_optimizer(thing)):
+    if is_dataset(thing) and not walk.is_users(type(thing).__module__):
+        return names | {name for name in walk.attributes(thing) if name.startswith("_")}
+    if has_state_dict(thing) and not (isinstance(thing, (nn.Module, *walk.DATA)) or is_optimizer(thing)):
         return (
             names | {*state, *(f"_{key}" for key in state)} if isinstance(state := thing.state_dict(), dict) else names
         )
@@ -190,14 +187,14 @@ def _written_by(functions: Iterable[types.FunctionType]) -> set[str]:
 def _written_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(
         first.argval
-        for first, second in itertools.pairwise(search.instructions(code))
+        for first, second in itertools.pairwise(walk.instructions(code))
         if first.opname == "STORE_ATTR" or (first.opname == "LOAD_ATTR" and str(second.argval) in _GROWERS)
     )
 
 
 def _goes_by_counters(functions: list[types.FunctionType]) -> bool:
     """Whether all that they write is like ``self.calls += 1``, and they read that elsewhere too."""
-    code = [item for function in functions for item in search.instructions(function.__code__)]
+    code = [item for function in functions for item in walk.instructions(function.__code__)]
     triples = zip(code, code[1:], code[2:], strict=False)
     counted = [c.argval for a, _, c in triples if c.opname == "STORE_ATTR" and a.argrepr in ("+=", "-=")]
     reads = sum(item.opname == "LOAD_ATTR" and item.argval in counted for item in code)
@@ -216,4 +213,4 @@ def functions_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
 
 def is_users_function(function: Any) -> bool:
     """A decorator copies ``__module__`` onto its own function."""
-    return isinstance(function, types.FunctionType) and search.is_users(function.__globals__.get("__name__"))
+    return isinstance(function, types.FunctionType) and walk.is_users(function.__globals__.get("__name__"))

@@ -7,9 +7,9 @@ import re
 import types
 from typing import Any
 
-from ..base import search
-from ..base.contents import tables
-from ..base.keys import Packed
+from ..integrations import pandas_tables
+from ..state import walk
+from ..support.keys import Packed
 from .items import Change, Item, Items
 
 _ASKING = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST", "LOAD_FAST")
@@ -19,7 +19,7 @@ _APPENDERS = ("append", "extend", "setdefault")
 @functools.lru_cache(maxsize=4096)
 def read_in(code: types.CodeType) -> frozenset[str]:
     """The variables and ``.attributes`` with which the code does more than append, or take their length."""
-    items, read = [item for item in search.instructions(code) if item.opname != "EXTENDED_ARG"], set()
+    items, read = [item for item in walk.instructions(code) if item.opname != "EXTENDED_ARG"], set()
     for number, item in enumerate(items):
         is_attribute = item.opname == "LOAD_ATTR"
         if item.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or is_attribute:
@@ -38,7 +38,7 @@ def uses_in(code: types.CodeType) -> frozenset[tuple[str, bool]]:
 
     It takes nothing in a statement such as ``tracker.log(loss)``, or by asking whether there is a tracker.
     """
-    items, uses = [item for item in search.instructions(code) if item.opname != "EXTENDED_ARG"], set()
+    items, uses = [item for item in walk.instructions(code) if item.opname != "EXTENDED_ARG"], set()
     for number, item in enumerate(items):
         if item.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"):
             name = f".{item.argval}" if item.opname == "LOAD_ATTR" else item.argval
@@ -72,7 +72,7 @@ class Logs:
     def is_logging(self, change: Change) -> bool:
         item = change.item
         if not isinstance(item, Items):
-            return tables.is_table(item.thing) and item.shape[0] == 0
+            return pandas_tables.is_table(item.thing) and item.shape[0] == 0
         if type(item.thing) is list:
             return self._has_only_grown(item.thing, list(item.before.values()))
         if not isinstance(item.thing, dict) or change.what == Packed.DELETE:

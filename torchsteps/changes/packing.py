@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base import keys, randomness, search
-from ..base.contents import tables
-from ..base.keys import Packed
-from ..base.tensors import is_array, is_dense, is_sharded, raw_bytes
-from ..storage import plain
+from ..integrations import pandas_tables
+from ..state import codec, walk
+from ..support import keys, randomness
+from ..support.keys import Packed
+from ..support.tensors import is_array, is_dense, is_sharded, raw_bytes
 from . import kinds, views
 
 MOST_BYTES, MOST_VALUES = 2**28, 1_000_000
@@ -40,7 +40,7 @@ CONTAINERS: dict[str, Any] = {
     )
 }
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str, tuple, bool, collections.deque)}
-_RECORDS = ("types.SimpleNamespace", "argparse.Namespace", "torchsteps.core.results.", "torch.distributions.")
+_RECORDS = ("types.SimpleNamespace", "argparse.Namespace", "torchsteps.results.", "torch.distributions.")
 
 
 class Unsaveable(Exception):
@@ -66,7 +66,7 @@ def can_be_built(kind: type) -> bool:
         return True
     is_record = dataclasses.is_dataclass(kind) and not any("__call__" in vars(base) for base in kind.__mro__)
     is_trusted = (
-        is_record or search.is_users(kind.__module__) or f"{kind.__module__}.{kind.__name__}".startswith(_RECORDS)
+        is_record or walk.is_users(kind.__module__) or f"{kind.__module__}.{kind.__name__}".startswith(_RECORDS)
     )
     plain_news = (object.__new__, types.SimpleNamespace.__new__, *(base.__new__ for base in kinds.MUTABLE))
     return is_trusted and kind.__new__ in plain_news and not issubclass(kind, nn.Module)
@@ -127,8 +127,8 @@ class Packer:
             return self._immutable(value)
         if kind.__module__ == "numpy" and not is_array(value) and hasattr(value, "flags"):
             return [Packed.SCALAR, *self._array(value)[1:]]
-        if not (kinds.has_contents(value) or isinstance(value, (*kinds.MUTABLE, Mapping))) and plain.is_plain(value):
-            self._others.append(plain.encode(value))
+        if not (kinds.has_contents(value) or isinstance(value, (*kinds.MUTABLE, Mapping))) and codec.is_plain(value):
+            self._others.append(codec.encode(value))
             return [Packed.PLAIN, len(self._others) - 1]
         number = len(self._table)
         self._places[id(value)] = number, value
@@ -143,7 +143,7 @@ class Packer:
         if is_array(value):
             is_objects = value.dtype == object
             return [Packed.OBJECT_ARRAY, value.shape, self._all(value.ravel())] if is_objects else self._array(value)
-        if tables.is_table(value):
+        if pandas_tables.is_table(value):
             return self._pandas(value)
         if isinstance(value, bytearray):
             return [Packed.BYTEARRAY, *self._keep(value, len(value))]
@@ -193,7 +193,7 @@ class Packer:
             return contents
         if isinstance(value, Iterator) or not can_be_built(kind):
             raise _refusal(value)
-        attributes = search.attributes(value)
+        attributes = walk.attributes(value)
         return [Packed.OBJECT, class_name(kind), list(attributes), self._all(attributes.values()), contents]
 
     def _option(self, container: Any) -> Any:
@@ -203,9 +203,9 @@ class Packer:
         return next((name for name, known in FACTORIES.items() if known is factory), None) or self.pack(factory)
 
     def _pandas(self, table: Any) -> Any:
-        parts = tables.take_apart(table)
+        parts = pandas_tables.take_apart(table)
         try:
-            again = tables.put_together(*parts)
+            again = pandas_tables.put_together(*parts)
         except (TypeError, ValueError, ImportError):
             again = None
         if type(again) is not type(table) or not table.equals(again):
@@ -275,7 +275,7 @@ def _refusal(value: Any) -> Unsaveable:
 
 def users_method(owner: Any, name: str) -> Any:
     function = getattr(type(owner), name, None)
-    is_users = isinstance(function, types.FunctionType) and search.is_users(function.__module__)
+    is_users = isinstance(function, types.FunctionType) and walk.is_users(function.__module__)
     return types.MethodType(function, owner) if is_users else None  # type: ignore[arg-type]
 
 

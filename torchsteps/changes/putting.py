@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base import search, torch_private
-from ..base.contents import tables
-from ..base.keys import Packed
-from ..base.tensors import is_array
-from ..core.piece.slot import is_piece
-from ..storage.devices import Devices
+from ..engine.pieces.slot import is_piece
+from ..integrations import pandas_tables
+from ..state import walk
+from ..storage.saved_devices import Devices
+from ..support import torch_private
+from ..support.keys import Packed
+from ..support.tensors import is_array
 from . import kinds, unpacking
 from .items import WHOLE, Change, Contents, Entries, Item, Items, Samples
 from .packing import CONTAINERS
@@ -58,8 +59,8 @@ class Plan:
                 value, old = unpacker.unpack(packed), item.before.get(key)
                 if what == Packed.FILL and type(was) is int:
                     value = _in_order(item, was, value.tolist())
-                if what == Packed.FILL and tables.is_table(value):
-                    value = tables.Refill(value, was)
+                if what == Packed.FILL and pandas_tables.is_table(value):
+                    value = pandas_tables.Refill(value, was)
                 if not device.are_alike and type(value) is torch.Tensor and isinstance(old, torch.Tensor):
                     value = value.to(old.device)
                 self._changes.append(Change(item, what, key, value))
@@ -145,7 +146,7 @@ class DataMemory:
         finally:
             for change in tracker.find(tracker.names()).changes:
                 # The data may go on using an object that it has just made.
-                is_new_object = change.what != Packed.FILL and type(change.value) not in search.ATOMS
+                is_new_object = change.what != Packed.FILL and type(change.value) not in walk.ATOMS
                 if change.item.stage is None and change.what != Packed.OPTIONAL:
                     if isinstance(change.item, Items) or not is_new_object:
                         _undo(change)

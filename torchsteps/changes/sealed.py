@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..base import search
-from ..base.contents import marks
-from ..base.tensors import is_array
+from ..state import marks, walk
+from ..support.tensors import is_array
 from . import kinds
 
 WRAP = "Keep it in an object whose state_dict and load_state_dict save it in some way"
@@ -45,7 +44,7 @@ def cache(function: Any, trained: set[int]) -> Sealed:
     def is_state() -> bool:
         if function.cache_info().misses == first and not seen:
             return False
-        held = [found.thing for found in search.search(gc.get_referents(function), _is_in_cache, code=True)]
+        held = [found.thing for found in walk.search(gc.get_referents(function), _is_in_cache, code=True)]
         results = [x for x in held if isinstance(x, Tensor) or is_array(x)]
         has_changed = [seen.setdefault(id(x), (x, marks.mark(x)))[1] != marks.mark(x) for x in results[:_MOST_RESULTS]]
         return any(has_changed) or _goes_by_the_run(function.__wrapped__, held, trained)
@@ -54,21 +53,21 @@ def cache(function: Any, trained: set[int]) -> Sealed:
     return Sealed(is_state, cause, "Keep them in a dict on a step or an op")
 
 
-def _is_in_cache(found: search.Found) -> bool:
-    return isinstance(found.thing, search.CONTAINERS)
+def _is_in_cache(found: walk.Found) -> bool:
+    return isinstance(found.thing, walk.CONTAINERS)
 
 
 def _goes_by_the_run(function: types.FunctionType, held: list[Any], trained: set[int]) -> bool:
     """As far as its code shows. ``held`` are the cache's arguments and results."""
     functions, modules, names, keys = list[Any]([function]), list[Any](), set[str](), set[str]()
     for own in functions:
-        code = list(search.instructions(own.__code__))
+        code = list(walk.instructions(own.__code__))
         names |= {item.argval for item in code if item.opname.startswith(_LOADS)}
         keys |= {item.argval for item in code if isinstance(item.argval, str)}
         cells = (value for cell in own.__closure__ or () for value in gc.get_referents(cell))
         members = (getattr(thing, name, None) for thing in held if isinstance(thing, nn.Module) for name in names)
-        helpers = (x for x in held if search.is_users(type(x).__module__) and not isinstance(x, nn.Module))
-        for value in _reached([*search.globals_of(own).values(), *cells, *members, *helpers], keys):
+        helpers = (x for x in held if walk.is_users(type(x).__module__) and not isinstance(x, nn.Module))
+        for value in _reached([*walk.globals_of(own).values(), *cells, *members, *helpers], keys):
             value = getattr(value, "__func__", value)
             functions += [value] if kinds.is_users_function(value) and value not in functions else []
             modules += [value] if isinstance(value, _WEIGHTS) else []
@@ -81,18 +80,18 @@ def _goes_by_the_run(function: types.FunctionType, held: list[Any], trained: set
 def _reached(values: list[Any], keys: set[str]) -> Iterator[Any]:
     """Those, and what code that has these names and strings may take out of them."""
 
-    def enters(found: search.Found) -> bool:
-        if isinstance(thing := found.thing, search.CONTAINERS) and found.holder and len(thing) > _LONG:
+    def enters(found: walk.Found) -> bool:
+        if isinstance(thing := found.thing, walk.CONTAINERS) and found.holder and len(thing) > _LONG:
             first = next(iter(thing.values() if isinstance(thing, dict) else thing))
             return is_used(found) and isinstance(first, _WEIGHTS)  # If not, they are samples.
         return is_used(found) and not callable(thing) and not kinds.is_machinery(thing)
 
-    def is_used(found: search.Found) -> bool:
+    def is_used(found: walk.Found) -> bool:
         holder = found.holder.thing if found.holder else None
         is_mixed = isinstance(holder, dict) and not all(isinstance(x, _WEIGHTS) for x in holder.values())
         return found.key in keys or not (found.is_attribute or is_mixed)
 
-    return (found.thing for found in search.search(values, enters) if is_used(found))
+    return (found.thing for found in walk.search(values, enters) if is_used(found))
 
 
 def library_object(thing: Any) -> Sealed:
@@ -112,7 +111,7 @@ class _Summing(pickle.Pickler):
         self.sum = zlib.crc32(data, self.sum)
 
     def persistent_id(self, thing: Any) -> Any:
-        if type(thing) in search.ATOMS or type(thing) in search.CONTAINERS:
+        if type(thing) in walk.ATOMS or type(thing) in walk.CONTAINERS:
             return None
         if isinstance(thing, Tensor) or type(thing).__name__ == "ndarray":
             return None if thing.dtype == object else repr(marks.mark(thing))
@@ -121,7 +120,7 @@ class _Summing(pickle.Pickler):
         return type(thing).__name__ if is_apart and not is_number else None
 
     def reducer_override(self, thing: Any) -> Any:
-        if attributes := search.attributes(thing):  # Its own way may well refuse, for the sake of a lock.
+        if attributes := walk.attributes(thing):  # Its own way may well refuse, for the sake of a lock.
             return dict, (), None, None, iter(attributes.items())
         return NotImplemented
 

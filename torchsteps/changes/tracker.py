@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributions.utils import lazy_property
 
-from ..base import keys, search, torch_private
-from ..base.contents import marks, tables
-from ..base.keys import Packed
-from ..base.tensors import is_dense
-from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Piece
-from ..core.piece.slot import is_piece, slot_of
+from ..engine.pieces.inventory import Inventory
+from ..engine.pieces.piece import Piece
+from ..engine.pieces.slot import is_piece, slot_of
+from ..integrations import pandas_tables
+from ..state import marks, walk
+from ..support import keys, torch_private
+from ..support.keys import Packed
+from ..support.tensors import is_dense
 from . import kinds
 from .baseline import Baseline, owners_of
 from .items import WHOLE, Change, Contents, Entries, Item, Samples, Unit
@@ -277,7 +278,7 @@ def _naming(name: str, unit: Unit) -> str:
 
 def _is_users_hook(hook: Any) -> bool:
     hook = hook.func if isinstance(hook, functools.partial) else hook
-    return search.is_users(
+    return walk.is_users(
         hook.__module__ if isinstance(hook, types.FunctionType | types.MethodType) else type(hook).__module__
     )
 
@@ -285,7 +286,7 @@ def _is_users_hook(hook: Any) -> bool:
 def _is_private(change: Change) -> bool:
     thing = change.item.thing
     return (
-        isinstance(thing, nn.Module) and str(change.key).startswith("_") and not search.is_users(type(thing).__module__)
+        isinstance(thing, nn.Module) and str(change.key).startswith("_") and not walk.is_users(type(thing).__module__)
     )
 
 
@@ -313,7 +314,7 @@ def _registered(module: nn.Module) -> set[str]:
 def _is_made_again(change: Change) -> bool:
     """Whether the run has opened a file, a bar or the like, which is no state; or made a module that has none."""
     value = change.value
-    if change.what != Packed.SET or type(value) in search.ATOMS or isinstance(value, search.CONTAINERS):
+    if change.what != Packed.SET or type(value) in walk.ATOMS or isinstance(value, walk.CONTAINERS):
         return False
     if isinstance(value, nn.Module):
         return change.item.before.get(change.key) is None and not value.state_dict()
@@ -330,8 +331,8 @@ def _pack(change: Change, packer: Packer, names: Names) -> list[Any]:
         was, packed = len(item.first), packer.pack(torch.tensor(order, device="cpu"))
     else:
         packed = packer.contents(value) if what == Packed.FILL else packer.pack(value)
-    if isinstance(item, Contents) and tables.is_table(value):
-        was = [bool(now) and now in item.addresses[n : n + 1] for n, now in enumerate(tables.addresses(value))]
+    if isinstance(item, Contents) and pandas_tables.is_table(value):
+        was = [bool(now) and now in item.addresses[n : n + 1] for n, now in enumerate(pandas_tables.addresses(value))]
     place = names.of(item.owner), item.path, type(item.thing).__name__, _is_per_rank(item.owner)
     return [*place, what, None if key is WHOLE else key, was, packed]
 

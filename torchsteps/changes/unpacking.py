@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base import keys, randomness, search
-from ..base.contents import tables
-from ..base.errors import CheckpointError
-from ..base.keys import Packed
-from ..base.tensors import copy_into, is_array, is_dense, raw_bytes, with_strides
-from ..storage import plain
+from ..integrations import pandas_tables
+from ..state import codec, walk
+from ..support import keys, randomness
+from ..support.errors import CheckpointError
+from ..support.keys import Packed
+from ..support.tensors import copy_into, is_array, is_dense, raw_bytes, with_strides
 from . import kinds, views
 from .packing import CONTAINERS, FACTORIES, can_be_built, kind_name, users_method
 
@@ -89,9 +89,9 @@ class Unpacker:
                 raise Misfit(f"the method {rest[0]} is not in this script")
             return method
         if tag == Packed.PLAIN:
-            return plain.decode(self._others[first])
+            return codec.decode(self._others[first])
         if tag == Packed.TABLE:
-            return tables.put_together(*map(self.unpack, first))
+            return pandas_tables.put_together(*map(self.unpack, first))
         if tag == Packed.VIEW:
             return self._view(self.unpack(first), *rest)
         if tag == Packed.BYTEARRAY:
@@ -151,7 +151,7 @@ class Unpacker:
                 kind for kind in (*_subclasses(object), *self._classes.values()) if kind.__qualname__ == qualified
             ]
             others = [kind for kind in others if kind.__module__ == module] or [
-                kind for kind in others if search.is_users(kind.__module__)
+                kind for kind in others if walk.is_users(kind.__module__)
             ]
             if not (isinstance(found, type) or others):
                 raise Misfit(f"it holds a {qualified}, and this script has no such class")
@@ -231,8 +231,8 @@ def fill(thing: Any, contents: Any) -> None:
                 thing.data = contents.to(thing.device)
     elif is_array(thing):
         thing[...] = contents
-    elif tables.is_table(thing):
-        tables.fill(thing, *contents)
+    elif pandas_tables.is_table(thing):
+        pandas_tables.fill(thing, *contents)
     elif randomness.is_generator(thing):
         randomness.set_state(thing, randomness.get_state(contents))
     else:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..base.tensors import is_array, is_dense
+from ..support.tensors import is_array, is_dense
 
 
 class _Span(NamedTuple):

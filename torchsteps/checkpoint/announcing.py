@@ -5,12 +5,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..base import randomness
-from ..base.errors import PipeError, check_takes
-from ..base.keys import File, Manifest
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory
 from ..storage import store
+from ..support import randomness
+from ..support.errors import PipeError, check_takes
+from ..support.keys import File, Manifest
 from .disk.run_folder import RunFolder
 from .disk.writing import Writer
 

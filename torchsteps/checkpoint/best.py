@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base import keys
-from ..base.errors import CheckpointError, warn
-from ..base.keys import Manifest, Setting, State
-from ..core.context.context import running
-from ..core.piece.slot import declared
 from ..data import inspection
 from ..drivers.iteration.position import Position
+from ..engine.context.context import running
+from ..engine.pieces.slot import declared
 from ..ops import direction, watch
 from ..ops.kept_weights import Weights
 from ..ops.witness import Witness
 from ..storage import store
+from ..support import keys
+from ..support.errors import CheckpointError, warn
+from ..support.keys import Manifest, Setting, State
 from . import other_weights
 
 _LENGTHS = (Setting.LENGTH_IN_BATCHES, Setting.LENGTH_IN_SAMPLES)

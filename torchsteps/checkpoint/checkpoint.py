@@ -8,8 +8,17 @@ from typing import Any, Literal
 
 from typing_extensions import override
 
-from ..base import torch_private
-from ..base.errors import (
+from ..changes.keeper import check_also, check_ignore
+from ..changes.tracker import Loss
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import role, slot_of
+from ..ops import direction, watch
+from ..ops.kept_weights import Weights
+from ..storage import store
+from ..support import torch_private
+from ..support.errors import (
     CheckpointError,
     PipeError,
     as_list,
@@ -19,17 +28,8 @@ from ..base.errors import (
     check_positive,
     warn,
 )
-from ..base.keys import Manifest
-from ..changes.keeper import check_also, check_ignore
-from ..changes.tracker import Loss
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Op
-from ..core.piece.slot import role, slot_of
-from ..ops import direction, watch
-from ..ops.kept_weights import Weights
-from ..storage import store
-from . import announcing, experiment, other_weights, snapshot
+from ..support.keys import Manifest
+from . import announcing, experiment, other_weights, staging
 from .best import weights_in
 from .disk import folder, starts
 from .disk.run_folder import RunFolder
@@ -87,7 +87,7 @@ class Checkpoint(Op):
     needs_records = True
     run_only = ("_writer", "_stager", "_resumer", "_cleanup", "_hooks")
     _writer: Writer | None = None
-    _stager: snapshot.Stager
+    _stager: staging.Stager
     _resumer: Resumer
     _cleanup: ExitStack | None = None
     _hooks: ExitStack
@@ -209,7 +209,7 @@ class Checkpoint(Op):
         if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in run.places):
             raise PipeError("A run can go on from one folder only. Use one Checkpoint, with every= and best=.")
         inventory = Inventory(run.root)
-        snapshot.require_saveable(inventory)
+        staging.require_saveable(inventory)
         for name, position in positions(inventory).items() if context.rank == 0 and memory.latest is None else ():
             position.cursor.warn_if_inexact(position.loop.stage or name)
         if self.best is not None:
@@ -247,7 +247,7 @@ class Checkpoint(Op):
                 starts.record(place.path, memory.given.config)
 
         place.on_first_rank(write_down)
-        self._stager, run.saver, memory.seconds = snapshot.Stager(), self, 0.0
+        self._stager, run.saver, memory.seconds = staging.Stager(), self, 0.0
         self._go_on_from(saved)
         if run.guard is not None and memory.due_at is None and not (saved and Manifest.TURN in saved.manifest):
             memory.due_at = 1  # By then lazy layers and most attributes are there.
@@ -357,7 +357,7 @@ class Checkpoint(Op):
     def _save(self, writer: Writer) -> None:
         context, memory = self.context, self._memory
         self._wait(writer)  # Its copy is used again, so there is never more than one.
-        taken = snapshot.take(memory, self._stager, writer.journal)
+        taken = staging.take(memory, self._stager, writer.journal)
         run, is_best = running.run, memory.best.is_new
         begins_a_branch = memory.parent is not None and memory.latest is None and self.keep_every is not None
         unknown_to_format_1 = {

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..base import keys, secrets
-from ..base.errors import PipeError, as_builtin, is_config
-from ..base.keys import Manifest, Setting
-from ..base.modules import is_optimizer, plain_namer
-from ..base.tensors import to_python
-from ..core.piece.inventory import Inventory
-from ..core.piece.slot import declared, label_of
+from ..engine.pieces.inventory import Inventory
+from ..engine.pieces.slot import declared, label_of
+from ..support import keys, secrets
+from ..support.errors import PipeError, as_builtin, is_config
+from ..support.keys import Manifest, Setting
+from ..support.modules import is_optimizer, plain_namer
+from ..support.tensors import to_python
 
 Traits = dict[str, dict[str, Any]]
 

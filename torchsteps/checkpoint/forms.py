@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ..base import keys, torch_private
-from ..base.modules import plain_namer, unwrap
-from ..base.tensors import is_dense, is_sharded
-from ..core.piece.inventory import Inventory
-from ..storage.devices import Devices
+from ..engine.pieces.inventory import Inventory
+from ..storage.saved_devices import Devices
+from ..support import keys, torch_private
+from ..support.modules import plain_namer, unwrap
+from ..support.tensors import is_dense, is_sharded
 
 Forms = dict[str, dict[str, Any]]  # by module: the class of each "part.", and the layout of each tensor
 

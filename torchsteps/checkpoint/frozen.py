@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.errors import warn
-from ..base.modules import parameters_of
-from ..base.tensors import checksum, is_dense, is_sharded, raw_bytes
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory
-from ..core.piece.updater import Updater, trained_by
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory
+from ..engine.pieces.updater import Updater, trained_by
+from ..support.errors import warn
+from ..support.modules import parameters_of
+from ..support.tensors import checksum, is_dense, is_sharded, raw_bytes
 
 _LEAST_BUFFER = 4096  # A smaller one is saved, as another machine may compute it with other rounding.
 

@@ -4,13 +4,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..base import keys
-from ..base.errors import CheckpointError, as_builtin, check_flag, did_you_mean, warn
-from ..base.keys import Manifest, State
-from ..base.modules import find_members, members, unwrap
-from ..base.tensors import describe
+from ..state.members import find_members, members
 from ..storage import store
-from . import weights
+from ..support import keys
+from ..support.errors import CheckpointError, as_builtin, check_flag, did_you_mean, warn
+from ..support.keys import Manifest, State
+from ..support.modules import unwrap
+from ..support.tensors import describe
+from . import saved_weights
 from .best import has_part
 
 M = TypeVar("M")
@@ -46,7 +47,7 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
             warn(f"{saved.place} holds no weights for {path}, which stays as it is.")
     if stage is not None and stage not in stages:
         raise CheckpointError(f"{saved.place} has no stage {stage!r}. {did_you_mean(stage, stages)}")
-    shards = weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
+    shards = saved_weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
     in_state = any(keys.MODULE_ENTRY.unpack(entry)[-1] for entry in saved.manifest[Manifest.MODULES].values())
     has_others = best and has_part(saved, State.BEST_WEIGHTS)
     content = saved.read(shard=shards) if in_state or has_others else {}
@@ -55,10 +56,12 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
     for layout in [stages[stage]] if stage is not None else _in_order(stages, saved, best):
         fitting = []
         for names in _candidates(targets, layout):
-            bases = {path: weights.of_the_base(saved, name, targets[path]) for path, name in names.items()}
+            bases = {path: saved_weights.of_the_base(saved, name, targets[path]) for path, name in names.items()}
             states = {path: bases[path][0] | _read(saved, name, rest, measured) for path, name in names.items()}
             found = [
-                f"{names[path]}: {m}" for path, state in states.items() for m in weights.misfits(targets[path], state)
+                f"{names[path]}: {m}"
+                for path, state in states.items()
+                for m in saved_weights.misfits(targets[path], state)
             ]
             other = [line for _, lines in bases.values() for line in lines]
             other_base = other_base or ([] if found else other)
@@ -72,10 +75,10 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
         if fitting:
             shards.fill(value for state in fitting[0].values() for value in state.values())
             for path, state in fitting[0].items():
-                weights.put(targets[path], state)
+                saved_weights.put(targets[path], state)
             return module
     if other_base:
-        raise weights.other_base(saved, other_base)
+        raise saved_weights.other_base(saved, other_base)
     if not faults:
         layouts = "; ".join(f"stage {name!r} has {_parts(layout)}" for name, layout in stages.items())
         faults = [f"it has {_parts(targets)}, and {layouts}"]
@@ -92,7 +95,7 @@ def _in_order(stages: dict[str, dict[str, str]], saved: store.Saved, best: bool)
 
 def _read(saved: store.Saved, name: str, rest: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
     """A module's state, with what it held when the best value was measured."""
-    return {key: measured.get(f"{name}:{key}", value) for key, value in weights.read(saved, name, rest).items()}
+    return {key: measured.get(f"{name}:{key}", value) for key, value in saved_weights.read(saved, name, rest).items()}
 
 
 def _candidates(targets: dict[str, nn.Module], layout: dict[str, str]) -> list[dict[str, str]]:

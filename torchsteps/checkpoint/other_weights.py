@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.keys import Tag
-from ..base.modules import plain_namer
-from ..base.tensors import is_dense, is_sharded, local
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory
 from ..ops import kept_weights
 from ..ops.kept_weights import Weights
-from ..storage import plain, store
-from .weights import Shards, like
+from ..state import codec
+from ..storage import store
+from ..support.keys import Tag
+from ..support.modules import plain_namer
+from ..support.tensors import is_dense, is_sharded, local
+from .saved_weights import Shards, like
 
 
 def copy() -> Weights:
@@ -49,7 +50,7 @@ def stage(weights: Weights, shards: dict[str, Tensor]) -> dict[str, Any]:
             key = str(len(shards))
             shards[key] = torch.empty_like(tensor.detach())
             local(shards[key]).copy_(weights[name])
-            staged[name] = plain.tagged(Tag.SHARD, (key, tuple(tensor.shape), tensor.dtype))
+            staged[name] = codec.tagged(Tag.SHARD, (key, tuple(tensor.shape), tensor.dtype))
         elif name in weights:
             staged[name] = weights[name]
     by_id = {id(tensors[name]): value for name, value in staged.items()}

@@ -14,22 +14,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..base import keys, search
-from ..base.errors import as_builtin, is_config
-from ..base.keys import Setting
-from ..base.modules import is_optimizer
-from ..base.tensors import to_python
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory, free_name
-from ..core.piece.piece import Piece
-from ..core.piece.slot import label_of
-from ..core.piece.updater import counts_of, name_in_loop
-from ..core.results.values import join
 from ..drivers.optimize import scheduler_calls as calls
 from ..drivers.optimize.optimize import Optimize
 from ..drivers.optimize.schedulers import PlannedScheduler
-from ..dry_run.undo import undone
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory, free_name
+from ..engine.pieces.piece import Piece
+from ..engine.pieces.slot import label_of
+from ..engine.pieces.updater import counts_of, name_in_loop
 from ..ops.schedule import Schedule
+from ..results.values import join
+from ..state import walk
+from ..state.undo import undone
+from ..support import keys
+from ..support.errors import as_builtin, is_config
+from ..support.keys import Setting
+from ..support.modules import is_optimizer
+from ..support.tensors import to_python
 
 # A copy makes so many steps one by one, and then jumps on to so many later ones.
 _STEPS, _JUMPS, _FURTHEST = 1024, 64, 2**24
@@ -46,7 +47,7 @@ class Held:
     def optimizers(self) -> list[Any]:
         own = getattr(self.scheduler, "optimizer", None)
         found = (
-            item.thing for item in search.search(self.scheduler, lambda item: not item.holder or search.is_helper(item))
+            item.thing for item in walk.search(self.scheduler, lambda item: not item.holder or walk.is_helper(item))
         )
         return [own] if is_optimizer(own) else list(filter(is_optimizer, found))
 
@@ -98,10 +99,10 @@ def _trial(held: Held, total: int | None) -> tuple[Any, list[dict[str, Any]]]:
         built = calls.build(scheduler.factory, stand_in := _StandIn(scheduler.optimizer, groups), total or 1)
         return built, getattr(built, "optimizer", stand_in).param_groups
     memo: dict[int, Any] = {}
-    for found in search.search(scheduler, lambda item: not item.holder or search.is_helper(item)):
+    for found in walk.search(scheduler, lambda item: not item.holder or walk.is_helper(item)):
         thing = found.thing
-        is_large = isinstance(thing, (nn.Module, *search.DATA)) or (isinstance(thing, Tensor) and thing.numel() > 1)
-        if found.holder and not is_optimizer(thing) and (is_large or search.is_ours(thing) or search.is_live(thing)):
+        is_large = isinstance(thing, (nn.Module, *walk.DATA)) or (isinstance(thing, Tensor) and thing.numel() > 1)
+        if found.holder and not is_optimizer(thing) and (is_large or walk.is_ours(thing) or walk.is_live(thing)):
             memo[id(thing)] = thing
     groups = []
     for optimizer in held.optimizers:
@@ -112,7 +113,7 @@ def _trial(held: Held, total: int | None) -> tuple[Any, list[dict[str, Any]]]:
 
 
 def _counters(scheduler: Any) -> dict[tuple[int, str], tuple[Any, int]]:
-    parts = [found.thing for found in search.search(scheduler, search.is_helper) if hasattr(found.thing, "__dict__")]
+    parts = [found.thing for found in walk.search(scheduler, walk.is_helper) if hasattr(found.thing, "__dict__")]
     return {(id(x), name): (x, value) for x in parts for name, value in vars(x).items() if type(value) is int}
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..base.errors import PipeError, check_count, check_flag
-from ..base.hardware.transfers import upload
-from ..base.ranks import Ranks
-from ..base.tensors import describe, is_tensordict
+from ..ranks.group import Ranks
+from ..support.errors import PipeError, check_count, check_flag
+from ..support.tensors import describe, is_tensordict
+from ..support.transfers import upload
 
 
 class Batches:

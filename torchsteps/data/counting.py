@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
-from ..base import search
-from ..base.keys import Layout
-from ..base.tensors import named_items
+from ..state import walk
+from ..support.keys import Layout
+from ..support.tensors import named_items
 from . import inspection
 from .batches import Batches
 
@@ -36,7 +36,7 @@ def parts_of(value: Any, depth: int = 0) -> list[Part]:
     items = named_items(value)
     if isinstance(shape := getattr(value, "shape", None), tuple) and (shape or items is None):
         return [Part((int(shape[0]),), _PLAIN, int(shape[1]) if shape[1:] else None)] if shape else []
-    parts = _parts_of_fields((search.attributes(value) if items is None else items).values(), depth)
+    parts = _parts_of_fields((walk.attributes(value) if items is None else items).values(), depth)
     length = inspection.length_of(value) if items is None else None
     return parts if length is None else [*parts, Part((length,), _WEAK)]
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..base import keys, randomness, search
-from ..base.contents.generators import Generators
-from ..base.errors import CheckpointError, warn
-from ..base.keys import Setting
-from ..base.ranks import Ranks
-from ..core.results.state import Loop
-from ..storage import plain
-from . import inspection, parts, samplers
+from ..ranks.group import Ranks
+from ..results.run_state import Loop
+from ..state import codec, walk
+from ..state.generators import Generators
+from ..support import keys, randomness
+from ..support.errors import CheckpointError, warn
+from ..support.keys import Setting
+from . import components, inspection, samplers
 from .draws import Draws
 from .prints import Prints
 from .reading import Reader, Request, can_skip
@@ -109,7 +109,7 @@ class DataCursor:
 
     def sharing(self, ranks: Ranks) -> Ranks:
         """The ranks among which we share the data out."""
-        done = parts.is_shared_out(self._source, ranks.size) if self.sharded is None else self.sharded
+        done = components.is_shared_out(self._source, ranks.size) if self.sharded is None else self.sharded
         return Ranks() if done or self.data is None else ranks
 
     def whole_cycle(self, ranks: Ranks) -> int | None:
@@ -206,7 +206,7 @@ class DataCursor:
             self._anchor.clear()
             self._reader.forget_workers()
             if isinstance(self._source, torch.utils.data.DataLoader):
-                vars(self._source).update(dict.fromkeys(search.running_workers(self._source)))
+                vars(self._source).update(dict.fromkeys(walk.running_workers(self._source)))
 
     def warn_if_inexact(self, stage: str) -> None:
         cause = inspection.why_inexact(self._source, self.seeded, self.options.reread)
@@ -277,11 +277,11 @@ class DataCursor:
             if self._may_reorder is not None:
                 self._source = samplers.each_sample_once(self._source, ranks, self._may_reorder)
         if ranks.size > 1 and self.sharing(ranks) is ranks and not self._touched:
-            parts.load_own_state(self._source, ranks.first(parts.own_state(self._source, helpers=False)))
+            components.load_own_state(self._source, ranks.first(components.own_state(self._source, helpers=False)))
             if self._opening:
-                self._opening[keys.DATA] = parts.own_state(self._source)
+                self._opening[keys.DATA] = components.own_state(self._source)
         if self.options.set_epoch:
-            parts.tell_epoch(self._source, 0 if self.options.limit else self.cycle)
+            components.tell_epoch(self._source, 0 if self.options.limit else self.cycle)
 
     def _read(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> None:
         source, sharing = self._source, self.sharing(ranks)
@@ -339,7 +339,7 @@ class DataCursor:
     def _start_persistent_workers(self, ranks: Ranks) -> None:
         """A loader draws a seed when it starts its workers. The unbroken run did so in its first cycle only."""
         source = self._source
-        if self.cycle and inspection.has_persistent_workers(source) and not search.running_workers(source):
+        if self.cycle and inspection.has_persistent_workers(source) and not walk.running_workers(source):
             if not (inspection.is_indexed_loader(source) and (self.seeded or self.sharing(ranks).size > 1)):
                 now = self._generators(ranks)
                 iter(source)
@@ -349,7 +349,7 @@ class DataCursor:
         if inspection.is_sequence(self.data) or self.data is None:
             return {}
         shared = ranks.shared_random if ranks.size > 1 else None
-        state = keys.CYCLE_START.pack(randomness.capture(), shared, parts.own_state(self._source))
+        state = keys.CYCLE_START.pack(randomness.capture(), shared, components.own_state(self._source))
         if with_attributes and self.attributes is not None:
             state[keys.DATA_ATTRIBUTES] = self.attributes.capture()
         if self.of_the_function is not None and (states := self.of_the_function.capture()):
@@ -365,12 +365,12 @@ class DataCursor:
             ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
             if keys.DATA_ATTRIBUTES in state and self.attributes is not None:
                 self.attributes.restore(state[keys.DATA_ATTRIBUTES])
-            parts.load_own_state(self._source, data)
+            components.load_own_state(self._source, data)
             if self.of_the_function is not None:
                 self.of_the_function.restore(state.get(keys.OF_THE_FUNCTION, {}))
 
     def _source_state(self, with_data: bool = True) -> dict[str, Any]:
-        state = {keys.DATA: parts.own_state(self._source)} if with_data else {}
+        state = {keys.DATA: components.own_state(self._source)} if with_data else {}
         if keys.DATA_POSITION in self._to_load:
             return {**self._to_load, **state}
         keeper = self._keeper(self._source)
@@ -394,13 +394,13 @@ class DataCursor:
         state = keys.CURSOR.pack(*counts, self._seed, self._opening, self._draws.marks, self._source_state())
         if not self._draws.overflowed and (prints := self._prints.state_dict()):
             state[keys.BATCH_PRINTS] = prints
-        return plain.encode(state, "The state of the data")  # type: ignore[no-any-return]
+        return codec.encode(state, "The state of the data")  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._draws, self._prints, self.iterator = Draws(), Prints(state.get(keys.BATCH_PRINTS)), None
-        *counts, self._seed, self._opening, self._draws.marks, self._to_load = keys.CURSOR.unpack(plain.decode(state))
+        *counts, self._seed, self._opening, self._draws.marks, self._to_load = keys.CURSOR.unpack(codec.decode(state))
         self.cycle, self.taken, self._before, self._stride, self._saved_batch_size = counts
-        parts.load_own_state(self._source, self._to_load[keys.DATA])
+        components.load_own_state(self._source, self._to_load[keys.DATA])
 
     def change_ranks(self, before: int, ranks: Ranks) -> None:
         """Keep the place in the data, which ``before`` ranks had reached."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..base import randomness
-from ..base.contents.generators import Generators
-from ..base.errors import warn
+from ..state.generators import Generators
+from ..support import randomness
+from ..support.errors import warn
 
 LIMIT = 1000
 

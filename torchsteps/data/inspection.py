@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..base import search, torch_private
-from ..base.errors import PipeError
-from ..base.tensors import is_dense, map_leaves, spread
+from ..state import walk
+from ..support import torch_private
+from ..support.errors import PipeError
+from ..support.tensors import is_dense, map_leaves, spread
 from .batches import Batches, is_plain_tensor_dataset, sample_count, tensors_of
 
 _SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler, torch_data.WeightedRandomSampler
@@ -107,7 +108,7 @@ def has_a_loader(function: Any) -> bool:
     """Whether a function that makes the data names one, or makes one."""
     if not is_factory(function):
         return False
-    things = [found.thing for found in search.reachable(function, but=lambda thing: isinstance(thing, nn.Module))]
+    things = [found.thing for found in walk.reachable(function, but=lambda thing: isinstance(thing, nn.Module))]
     names = {name for thing in things if inspect.isfunction(thing) for name in thing.__code__.co_names}
     return any(isinstance(x, (DataLoader, Batches)) and length_of(x) for x in things) or bool(
         names & {"DataLoader", "Batches"}
@@ -156,10 +157,10 @@ def hugging_face_stream(source: Any) -> Any:
 
 
 def has_shuffle_buffer(stream: Any) -> bool:
-    def enters(found: search.Found) -> bool:
+    def enters(found: walk.Found) -> bool:
         return isinstance(found.thing, (list, tuple)) or type(found.thing).__module__ == type(stream).__module__
 
-    return any("BufferShuffled" in type(found.thing).__name__ for found in search.search(stream, enters))
+    return any("BufferShuffled" in type(found.thing).__name__ for found in walk.search(stream, enters))
 
 
 def sample_of(source: Any) -> list[float] | None:

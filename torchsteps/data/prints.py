@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.errors import warn
-from ..base.tensors import is_array, is_dense, named_items, raw_bytes, spread
+from ..support.errors import warn
+from ..support.tensors import is_array, is_dense, named_items, raw_bytes, spread
 
 _ELEMENTS, _PARTS = 64, 16
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ..base import randomness, search
-from ..base.ranks import Ranks
+from ..ranks.group import Ranks
+from ..state import walk
+from ..support import randomness
 from . import inspection
 from .batches import Batches, draw_seed, share_of
 
@@ -126,9 +127,7 @@ def _copy_of(loader: DataLoader[Any], seeded: bool) -> DataLoader[Any]:
     if seeded:
         changes = {"dataset": _SeededBatches(loader), "sampler": _Keys(), "batch_sampler": None, "collate_fn": _as_is}
         changes["worker_init_fn"] = loader.worker_init_fn and _InitWorker(loader.worker_init_fn)
-    vars(own).update(
-        changes, **dict.fromkeys(search.running_workers(loader))
-    )  # A DataLoader refuses to have these set.
+    vars(own).update(changes, **dict.fromkeys(walk.running_workers(loader)))  # A DataLoader refuses to have these set.
     return own
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from ..base import randomness, search
-from ..base.ranks import Ranks
-from . import inspection, parts
+from ..ranks.group import Ranks
+from ..state import walk
+from ..support import randomness
+from . import components, inspection
 
 
 def each_sample_once(source: Any, ranks: Ranks, may_reorder: bool) -> Any:
@@ -19,7 +20,7 @@ def each_sample_once(source: Any, ranks: Ranks, may_reorder: bool) -> Any:
     """
     sampler = _sampler_of(source)
     own = None
-    if parts.takes_a_share(sampler, ranks.size):
+    if components.takes_a_share(sampler, ranks.size):
         with randomness.preserved(devices=False):
             own = list(sampler)
     is_indices = own is not None and all(isinstance(index, int) for index in own)
@@ -56,5 +57,5 @@ def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
     if batches is not None:
         batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
     # A DataLoader refuses to have these set.
-    vars(own).update(sampler=sampler, batch_sampler=batches, **dict.fromkeys(search.running_workers(loader)))
+    vars(own).update(sampler=sampler, batch_sampler=batches, **dict.fromkeys(walk.running_workers(loader)))
     return own

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from ..base.errors import PipeError, check_choice, check_count, check_options, refusing
-from ..core.context.place import Scope
-from ..core.engine.chains import Wire
-from ..core.engine.wiring import Wiring
-from ..core.piece.piece import Driver, Piece
-from ..core.piece.slot import Kind, declared, label_of, role
-from ..core.piece.updater import Updater
+from ..engine.context.place import Scope
+from ..engine.pieces.piece import Driver, Piece
+from ..engine.pieces.slot import Kind, declared, label_of, role
+from ..engine.pieces.updater import Updater
+from ..engine.running.chains import Wire
+from ..engine.running.wiring import Wiring
+from ..support.errors import PipeError, check_choice, check_count, check_options, refusing
 
 
 @role(takes=Kind.STEP)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..base.errors import check_options, refusing
-from ..core.piece.slot import role
+from ..engine.pieces.slot import role
+from ..support.errors import check_options, refusing
 from .autocast import AroundStep
 
 # The compiler would take each value of these counts for a constant, and compile again for the next.

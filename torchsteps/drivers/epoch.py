@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..base.errors import PipeError
-from ..core.context.context import running
-from ..core.context.place import Level, Scope
-from ..core.engine.chains import Wire
-from ..core.engine.epochs import check_length, run_epochs
-from ..core.engine.wiring import Wiring
-from ..core.piece.piece import Driver, Piece
-from ..core.piece.slot import Kind, role, slot_of
+from ..engine.context.context import running
+from ..engine.context.place import Level, Scope
+from ..engine.pieces.piece import Driver, Piece
+from ..engine.pieces.slot import Kind, role, slot_of
+from ..engine.running.chains import Wire
+from ..engine.running.epochs import check_length, run_epochs
+from ..engine.running.wiring import Wiring
+from ..support.errors import PipeError
 
 _NOT_GIVEN: Any = ...
 

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..base import randomness
-from ..base.errors import PipeError, check_choice, check_count, check_flag, warn
-from ..base.keys import Stage
-from ..core.context.context import running
-from ..core.context.place import Level, Scope
-from ..core.engine.chains import Wire
-from ..core.engine.wiring import Wiring
-from ..core.piece.copying import copy_for_pipe
-from ..core.piece.piece import Piece, Pipeable
-from ..core.piece.slot import Kind, kind_of, slot_of
-from ..core.piece.updater import Updater
-from ..core.results.state import Loop
-from ..core.results.values import NOTHING, Named, Record, as_named, join, unread
-from ..pipes.branches import to_piece
-from ..pipes.composite import Composite
+from ..engine.context.context import running
+from ..engine.context.place import Level, Scope
+from ..engine.pieces.copying import copy_for_pipe
+from ..engine.pieces.piece import Piece, Pipeable
+from ..engine.pieces.slot import Kind, kind_of, slot_of
+from ..engine.pieces.updater import Updater
+from ..engine.pipes.branches import to_piece
+from ..engine.pipes.composite import Composite
+from ..engine.running.chains import Wire
+from ..engine.running.wiring import Wiring
+from ..results.run_state import Loop
+from ..results.values import NOTHING, Named, Record, as_named, join, unread
+from ..support import randomness
+from ..support.errors import PipeError, check_choice, check_count, check_flag, warn
+from ..support.keys import Stage
 
 
 class Every(Composite):

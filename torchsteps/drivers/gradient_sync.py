@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.errors import PipeError
-from ..base.hardware.devices import widest_float
-from ..base.modules import parameters_of
-from ..base.ranks import Ranks
-from ..base.tensors import is_sharded
-from ..core.context.context import running
+from ..engine.context.context import running
+from ..ranks.group import Ranks
+from ..support.devices import widest_float
+from ..support.errors import PipeError
+from ..support.modules import parameters_of
+from ..support.tensors import is_sharded
 
 _ONE_BUCKET = 2**20  # DDP sends this many bytes in one message, so there is nothing to overlap.
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from ..base.errors import PipeError, check_count, warn
-from ..core.context.context import running
-from ..core.engine.chains import Wire
-from ..core.piece.piece import Driver
-from ..core.piece.slot import declared, label_of, slot_of
-from ..core.piece.updater import Updater
+from ..engine.context.context import running
+from ..engine.pieces.piece import Driver
+from ..engine.pieces.slot import declared, label_of, slot_of
+from ..engine.pieces.updater import Updater
+from ..engine.running.chains import Wire
+from ..support.errors import PipeError, check_count, warn
 from .every import Every
 from .iteration.iteration import Iteration, position_of
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ..base import torch_private
-from ..base.errors import PipeError
+from ..support import torch_private
+from ..support.errors import PipeError
 
 _COARSE = (torch.float16, torch.bfloat16)
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import keys
-from ..base.errors import PipeError, warn
-from ..base.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
-from ..core.context.context import running
-from ..core.piece.piece import Accumulator
-from ..core.piece.slot import role
-from ..core.results.values import NOTHING, by_key
+from ..engine.context.context import running
+from ..engine.pieces.piece import Accumulator
+from ..engine.pieces.slot import role
+from ..results.values import NOTHING, by_key
+from ..support import keys
+from ..support.errors import PipeError, warn
+from ..support.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
 from . import joining
 
 

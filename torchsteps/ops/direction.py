@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..base.errors import PipeError, warn
-from ..base.modules import is_metric
-from ..base.tensors import as_scalar, is_scalar
-from ..core.context.context import running
-from ..core.piece import tree
-from ..core.piece.piece import Driver, Op, Piece
-from ..core.piece.slot import Kind, declared, slot_of
-from ..core.results.values import join
-from ..pipes.adapters import Function
-from ..pipes.metric import Metric
+from ..engine.context.context import running
+from ..engine.pieces import tree
+from ..engine.pieces.piece import Driver, Op, Piece
+from ..engine.pieces.slot import Kind, declared, slot_of
+from ..engine.pipes.adapters import Function
+from ..engine.pipes.metric import Metric
+from ..results.values import join
+from ..support.errors import PipeError, warn
+from ..support.modules import is_metric
+from ..support.tensors import as_scalar, is_scalar
 from .log import Log
 from .select import Select
 from .totals import Total

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 from typing_extensions import override
 
-from ..base import keys
-from ..base.errors import check_count, check_flag, check_positive, warn
-from ..base.keys import State
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Op, Piece
-from ..core.piece.slot import role
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory
+from ..engine.pieces.piece import Op, Piece
+from ..engine.pieces.slot import role
+from ..support import keys
+from ..support.errors import check_count, check_flag, check_positive, warn
+from ..support.keys import State
 from . import direction, kept_weights, watch
 from .kept_weights import Weights
 from .witness import Witness

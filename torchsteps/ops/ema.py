@@ -6,16 +6,17 @@ from typing import Any, Self
 
 from torch import nn
 
-from ..base import keys
-from ..base.errors import PipeError, check_count, check_flag, check_positive
-from ..base.modules import hookable_parts, members, parameters_of, takes_hooks, unwrap
-from ..base.tensors import describe, is_sharded
-from ..core.context.context import running
-from ..core.piece.piece import Op
-from ..core.piece.slot import Kind, kind_of
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.iteration.participants import optimizers_of
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import Kind, kind_of
+from ..state.members import members
+from ..support import keys
+from ..support.errors import PipeError, check_count, check_flag, check_positive
+from ..support.modules import hookable_parts, parameters_of, takes_hooks, unwrap
+from ..support.tensors import describe, is_sharded
 from .averaging import Averager
 
 

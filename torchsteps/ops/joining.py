@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import PipeError, warn
-from ..base.tensors import is_array, map_leaves, named_items, rebuild
-from ..core.results.values import Args
 from ..data import counting
+from ..results.values import Args
+from ..support.errors import PipeError, warn
+from ..support.tensors import is_array, map_leaves, named_items, rebuild
 
 
 def may_hold_samples(value: Any, samples: int) -> bool:

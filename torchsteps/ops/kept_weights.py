@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..base.modules import parameters_of
-from ..base.tensors import copy_into, is_dense, local
-from ..core.context.context import running
-from ..core.piece.inventory import Inventory
-from ..core.piece.piece import Piece
-from ..core.piece.tree import all_pieces
-from ..core.piece.updater import Updater, trained_by
 from ..drivers.iteration.iteration import Iteration, bare_tensors
+from ..engine.context.context import running
+from ..engine.pieces.inventory import Inventory
+from ..engine.pieces.piece import Piece
+from ..engine.pieces.tree import all_pieces
+from ..engine.pieces.updater import Updater, trained_by
 from ..steps import Step
+from ..support.modules import parameters_of
+from ..support.tensors import copy_into, is_dense, local
 
 Weights = dict[str, Tensor]
 

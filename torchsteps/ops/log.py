@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import PipeError, check_choice, check_count
-from ..base.terminal import printable
-from ..base.text import format_value, format_values
-from ..core.piece.piece import Op
-from ..core.piece.slot import role
-from ..core.results.values import by_key
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import role
+from ..results.values import by_key
+from ..support.errors import PipeError, check_choice, check_count
+from ..support.readable import format_value, format_values
+from ..support.terminal import printable
 
 
 @role(takes_16_bits=True)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
-from ..base import keys
-from ..core.context.context import running
-from ..core.context.place import Level
-from ..core.piece.slot import role, slot_of
-from ..core.results.values import NOTHING, Named
+from ..engine.context.context import running
+from ..engine.context.place import Level
+from ..engine.pieces.slot import role, slot_of
+from ..results.values import NOTHING, Named
+from ..support import keys
 from .totals import Total
 
 

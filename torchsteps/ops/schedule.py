@@ -6,11 +6,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..base.errors import PipeError, warn
-from ..core.context.context import running
-from ..core.piece.piece import Op
-from ..core.piece.slot import role
 from ..drivers.optimize.scheduler_calls import after_epoch, needs_value, require_effect
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import role
+from ..support.errors import PipeError, warn
 from . import direction, watch
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.errors import PipeError, as_builtin, did_you_mean
-from ..base.tensors import describe, is_scalar, named_items
-from ..core.context.context import running
-from ..core.piece.piece import Op
-from ..core.piece.slot import role
-from ..core.results.values import NOTHING, Args, Named, Record, by_key, loss_of
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import role
+from ..results.values import NOTHING, Args, Named, Record, by_key, loss_of
+from ..support.errors import PipeError, as_builtin, did_you_mean
+from ..support.tensors import describe, is_scalar, named_items
 
 
 @role(takes_16_bits=True)

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from ..base import keys
-from ..base.errors import PipeError, check_choice, check_count
-from ..base.hardware.devices import widest_float
-from ..base.losses.counts import LossCounts
-from ..base.losses.weights import BatchMean, joined
-from ..base.precision import widened
-from ..base.sums import is_whole
-from ..base.tensors import describe, is_scalar
-from ..core.context.context import running
-from ..core.piece.piece import Accumulator
-from ..core.piece.slot import label_of, role
-from ..core.results.parts import is_complex
-from ..core.results.values import NOTHING, Named, to_number
+from ..engine.context.context import running
+from ..engine.pieces.piece import Accumulator
+from ..engine.pieces.slot import label_of, role
+from ..results.value_parts import is_complex
+from ..results.values import NOTHING, Named, to_number
+from ..support import keys
+from ..support.devices import widest_float
+from ..support.errors import PipeError, check_choice, check_count
+from ..support.loss_counts import LossCounts
+from ..support.loss_weights import BatchMean, joined
+from ..support.precision import widened
+from ..support.sums import is_whole
+from ..support.tensors import describe, is_scalar
 
 
 class _Sums:

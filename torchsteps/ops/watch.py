@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import PipeError, check_choice, did_you_mean
-from ..base.tensors import describe
-from ..core.context.context import running
-from ..core.piece.piece import Piece
-from ..core.piece.slot import label_of
-from ..core.results.state import Loop
+from ..engine.context.context import running
+from ..engine.pieces.piece import Piece
+from ..engine.pieces.slot import label_of
+from ..results.run_state import Loop
+from ..support.errors import PipeError, check_choice, did_you_mean
+from ..support.tensors import describe
 
 
 def check_name(argument: str, name: Any) -> str:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ..base.tensors import as_scalar, is_scalar
-from ..core.context.context import running
-from ..core.context.place import Level
-from ..core.piece.slot import slot_of
-from ..core.results.state import Loop
-from ..core.results.values import Named, as_named, join
 from ..drivers.iteration.iteration import Iteration, position_of
-from ..pipes.metric import Metric
+from ..engine.context.context import running
+from ..engine.context.place import Level
+from ..engine.pieces.slot import slot_of
+from ..engine.pipes.metric import Metric
+from ..results.run_state import Loop
+from ..results.values import Named, as_named, join
+from ..support.tensors import as_scalar, is_scalar
 from . import direction, watch
 from .kept_weights import Weights
 from .select import Select

@@ -12,8 +12,8 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
-from ..base import background, randomness, secrets
-from ..base.errors import CheckpointError, PipeError
+from ..support import background, randomness, secrets
+from ..support.errors import CheckpointError, PipeError
 
 T = TypeVar("T")
 PAUSES = (0.5, 2, 8, 16, 32, 64)  # seconds between the tries of a write; a read has only the first three

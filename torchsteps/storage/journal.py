@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import keys
-from ..base.keys import File
-from ..base.tensors import raw_bytes
+from ..support import keys
+from ..support.keys import File
+from ..support.tensors import raw_bytes
 
 FIELDS = 1 + len(keys.COLUMNS)  # float64 numbers in a row: the number of the name, and one for each column
 

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from ..base import keys
-from ..base.keys import File, Manifest
+from ..support import keys
+from ..support.keys import File, Manifest
 
 # No system reads another folder, a drive or a stream into such a name. Windows drops a dot at the end.
 _FILE_NAME = re.compile(rf"({File.HISTORY}/|{File.SHARDS}/)?[A-Za-z0-9_.-]*[A-Za-z0-9_-]")

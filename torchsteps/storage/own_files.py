@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..base import keys
-from ..base.keys import File
+from ..support import keys
+from ..support.keys import File
 
 _OF_A_CONFIG = {keys.CONFIG_SEED, "validate_every", "checkpoint_minutes", "restore_best", "trackers"}
 

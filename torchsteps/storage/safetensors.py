@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.tensors import raw_bytes
+from ..support.tensors import raw_bytes
 
 _CODES = {
     torch.float64: "F64",

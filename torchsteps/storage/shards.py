@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from ..base.keys import File, Manifest
+from ..support.keys import File, Manifest
 from .store import Saved
 
 _METADATA = f"{File.SHARDS}/.metadata"

@@ -18,11 +18,12 @@ from typing import Any
 
 import torch
 
-from ..base import keys, rehearsal
-from ..base.errors import CheckpointError, PipeError, warn
-from ..base.keys import File, Manifest, State, Tag
-from ..base.ranks import Ranks
-from . import devices, journal, plain, remote, safetensors
+from ..ranks.group import Ranks
+from ..state import codec
+from ..support import keys, rehearsal
+from ..support.errors import CheckpointError, PipeError, warn
+from ..support.keys import File, Manifest, State, Tag
+from . import journal, safetensors, saved_devices, url_folder
 from .client import Url
 from .manifest import fault_of
 
@@ -122,7 +123,7 @@ class Saved:
     path: Path
     manifest: dict[str, Any]
     place: str  # as the user knows it
-    mirror: remote.Mirror | None  # which must last as long as this
+    mirror: url_folder.Mirror | None  # which must last as long as this
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
@@ -134,7 +135,7 @@ class Saved:
             raise Damaged(f"its {File.MANIFEST} cannot be read") from error
         if version > FORMAT:
             raise CheckpointError(
-                f"{remote.shown(path)} is in checkpoint format {version}, and this torchsteps reads formats up to "
+                f"{url_folder.shown(path)} is in checkpoint format {version}, and this torchsteps reads formats up to "
                 f"{FORMAT}. Upgrade torchsteps to open it."
             )
         if fault := fault_of(manifest):
@@ -143,7 +144,7 @@ class Saved:
 
     @classmethod
     def of(cls, path: Path, manifest: dict[str, Any]) -> "Saved":
-        return cls(path, manifest, remote.shown(path), remote.mirror_of(path))
+        return cls(path, manifest, url_folder.shown(path), url_folder.mirror_of(path))
 
     def verify(self, ranks: Ranks, with_weights: bool = True) -> None:
         """Check every file, or only those that a report needs. The ranks share the work."""
@@ -188,13 +189,14 @@ class Saved:
         if home is not None and State.DEVICES in content:
             then, places = keys.DEVICES.unpack(content[State.DEVICES])
             content |= {
-                part: devices.moved(content[part], places[part], devices.Devices(then, home)) for part in places
+                part: saved_devices.moved(content[part], places[part], saved_devices.Devices(then, home))
+                for part in places
             }
-        return plain.decode(content, {Tag.SHARD: shard})
+        return codec.decode(content, {Tag.SHARD: shard})
 
     def peek(self, part: str) -> Any:
         """One part of the state file. The tensors of the others are not read."""
-        return plain.decode(self._load(File.STATE, mmap=True)[part], {Tag.SHARD: lambda value: None})
+        return codec.decode(self._load(File.STATE, mmap=True)[part], {Tag.SHARD: lambda value: None})
 
     def _load(self, name: str, mmap: bool) -> Any:
         with warnings.catch_warnings():
@@ -251,23 +253,23 @@ def choose(
     faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
     if damaged and not (chosen or not_finite):
         raise CheckpointError(
-            f"Every {'best ' * best}checkpoint in {remote.shown(folder)} is damaged ({faults}). Restore one from a "
+            f"Every {'best ' * best}checkpoint in {url_folder.shown(folder)} is damaged ({faults}). Restore one from a "
             "backup, or start anew with Checkpoint(..., resume=False) or in another folder."
         )
     if ranks.rank == 0:
         if damaged:
             used: Any = chosen or not_finite
-            warn(f"A checkpoint in {remote.shown(folder)} is damaged ({faults}). Using {used.path.name}.")
+            warn(f"A checkpoint in {url_folder.shown(folder)} is damaged ({faults}). Using {used.path.name}.")
         if chosen and not_finite:
             warn(f"The weights in {not_finite.place} are not finite. Using {chosen.path.name}, the last finite one.")
     return chosen or not_finite, list(damaged)
 
 
-def to_read(folder: PathLike | Url) -> tuple[Path, remote.Mirror | None]:
+def to_read(folder: PathLike | Url) -> tuple[Path, url_folder.Mirror | None]:
     """The folder on this machine. For a URL that lasts as long as the mirror."""
     try:
         place = check_place("This", folder)
-        mirror = remote.Mirror(place) if isinstance(place, Url) else None
+        mirror = url_folder.Mirror(place) if isinstance(place, Url) else None
     except PipeError as error:
         raise CheckpointError(str(error)) from None
     if mirror is None:
@@ -284,12 +286,12 @@ def require(folder: PathLike | Url, best: bool = False, with_weights: bool = Tru
         return saved
     if best and names_in(path):
         raise CheckpointError(
-            f"{remote.shown(path)} holds no best checkpoint. If you have renamed or moved that one, give its own path. "
-            'If not, train with Checkpoint(..., best="valid/loss"), or leave best=False.'
+            f"{url_folder.shown(path)} holds no best checkpoint. If you have renamed or moved that one, give its own "
+            'path. If not, train with Checkpoint(..., best="valid/loss"), or leave best=False.'
         )
     raise no_checkpoint(path)
 
 
 def no_checkpoint(path: Path) -> CheckpointError:
     cause = "holds no checkpoint" if path.is_dir() else "is no folder"
-    return CheckpointError(f"{remote.shown(path)} {cause}. Give the folder that a run's Checkpoint wrote to.")
+    return CheckpointError(f"{url_folder.shown(path)} {cause}. Give the folder that a run's Checkpoint wrote to.")

@@ -8,12 +8,21 @@ from typing import Any, Literal, Self
 
 import torch
 
-from ..base.errors import PipeError, as_builtin, as_list, check_choice, check_count, check_positive, did_you_mean, warn
 from ..changes.keeper import check_also, check_ignore
-from ..core.engine.epochs import check_length
-from ..core.piece.piece import Op
+from ..engine.pieces.piece import Op
+from ..engine.running.epochs import check_length
 from ..ops.watch import check_mode, check_name
 from ..storage import store
+from ..support.errors import (
+    PipeError,
+    as_builtin,
+    as_list,
+    check_choice,
+    check_count,
+    check_positive,
+    did_you_mean,
+    warn,
+)
 from . import config_file
 from .logger import as_callbacks
 

@@ -10,11 +10,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ..base import secrets
-from ..base.errors import PipeError
-from ..base.keys import File
 from ..checkpoint.disk.folder import write_json
 from ..storage.own_files import saved_config
+from ..support import secrets
+from ..support.errors import PipeError
+from ..support.keys import File
 
 _CURES = {  # by what stands where the parser has given up
     "//|/\\*|#": "JSON has no comments",

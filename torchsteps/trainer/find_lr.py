@@ -4,19 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..base.errors import PipeError, check_count, check_positive, require
-from ..core.context.context import running
-from ..core.engine.runner import Runner
-from ..core.piece import tree
-from ..core.piece.piece import Op
-from ..core.piece.tree import all_pieces
 from ..data import inspection
 from ..drivers.epoch import Epoch
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.optimize.optimize import Optimize
-from ..dry_run.detours import files_shadowed
-from ..dry_run.undo import undone
-from ..pipes.pipeline import Pipeline, pipe
+from ..engine.context.context import running
+from ..engine.pieces import tree
+from ..engine.pieces.piece import Op
+from ..engine.pieces.tree import all_pieces
+from ..engine.pipes.pipeline import Pipeline, pipe
+from ..engine.running.runner import Runner
+from ..engine.trials.detours import files_shadowed
+from ..state.undo import undone
+from ..support.errors import PipeError, check_count, check_positive, require
 
 _DIVERGED = 4  # times the size of the first loss above the lowest
 
@@ -41,7 +41,7 @@ class Sweep:
         """Draw the loss against the learning rate, and return the figure. It needs the extra ``plot``."""
         if ax is None:
             pyplot = require("matplotlib.pyplot", "plot")
-            from ..core.results.plot import Curves
+            from ..results.plot import Curves
 
             ax = pyplot.figure(figsize=(6, 3.5), layout="constrained", FigureClass=Curves).add_subplot()
         ax.plot(self.lrs, self.losses, color="C0", alpha=0.3, label="loss")

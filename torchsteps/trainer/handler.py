@@ -15,16 +15,16 @@ from torch import nn
 from typing_extensions import override
 
 from .. import writers as trackers
-from ..base import keys, randomness, secrets
-from ..base.errors import CheckpointError, PipeError, as_builtin, refusing, warn
-from ..base.keys import File
 from ..checkpoint.checkpoint import Checkpoint
-from ..core.context.context import running
-from ..core.piece.piece import Op, Piece
-from ..core.piece.slot import role
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op, Piece
+from ..engine.pieces.slot import role
 from ..ops.early_stop import EarlyStop
 from ..storage import store
 from ..storage.own_files import saved_config
+from ..support import keys, randomness, secrets
+from ..support.errors import CheckpointError, PipeError, as_builtin, refusing, warn
+from ..support.keys import File
 from . import config_file
 from .config import TrainConfig
 from .logger import Callback, Logger

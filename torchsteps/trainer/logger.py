@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from ..base.errors import PipeError, as_list, check_choice, check_count, signature_of
-from ..base.tensors import describe
-from ..core.context.context import running
-from ..core.piece.piece import Op, Piece
-from ..core.piece.slot import slot_of
-from ..core.results.state import Loop
-from ..core.results.values import Named, Record, as_named, join
 from ..drivers.iteration.iteration import Iteration, position_of
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op, Piece
+from ..engine.pieces.slot import slot_of
+from ..results.run_state import Loop
+from ..results.values import Named, Record, as_named, join
+from ..support.errors import PipeError, as_list, check_choice, check_count, signature_of
+from ..support.tensors import describe
 
 POINTS = tuple(f"{what}_{when}" for what in ("run", "epoch", "batch", "validation") for when in ("start", "end"))
 

@@ -2,11 +2,11 @@
 
 from typing import Any, ClassVar
 
-from ..core.context.context import running
-from ..core.piece.piece import Op
-from ..core.piece.slot import ClassOnly, role
-from ..core.results.report import Report
-from ..core.results.values import Record
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import ClassOnly, role
+from ..results.report import Report
+from ..results.values import Record
 
 
 @role(only_observes=True)

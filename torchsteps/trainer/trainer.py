@@ -7,30 +7,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.errors import PipeError, warn
-from ..base.tensors import describe
-from ..core.engine.runner import Runner
-from ..core.piece.piece import Piece
-from ..core.piece.tree import all_pieces
-from ..core.results.report import Report
-from ..core.results.values import Record
+from ..capture.capture import Capture
 from ..descent import Adam, Descent
-from ..display.bar import Display
 from ..drivers.autocast import Autocast
-from ..drivers.capture.capture import Capture
 from ..drivers.epoch import Epoch
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.optimize.optimize import Optimize
-from ..drivers.search.base import Searcher
 from ..drivers.search.search import Search
+from ..drivers.search.searcher import Searcher
+from ..engine.display.bar import Display
+from ..engine.pieces.piece import Piece
+from ..engine.pieces.tree import all_pieces
+from ..engine.pipes.pipeline import Pipeline, pipe
+from ..engine.running.runner import Runner
 from ..ops.collect import Collect
 from ..ops.early_stop import EarlyStop
 from ..ops.select import Select
 from ..ops.totals import Mean
-from ..pipes.pipeline import Pipeline, pipe
 from ..progress import LoopProgress
-from . import generators, losses, parts
+from ..results.report import Report
+from ..results.values import Record
+from ..support.errors import PipeError, warn
+from ..support.tensors import describe
+from . import arguments, global_generators, loss_parameters
 from .config import PRECISIONS, TrainConfig
 from .handler import ConfigHandler
 from .monitor import Monitor
@@ -75,7 +75,7 @@ class Trainer:
         _check("monitor", monitor, Monitor, "an instance of a subclass of ts.Monitor")
         _check("config", config, TrainConfig, "ts.TrainConfig(epochs=10)")
         self.descent = Adam() if descent is None else descent
-        self.torch_device = parts.choose_device(torch_device)
+        self.torch_device = arguments.choose_device(torch_device)
         self.monitor = monitor
         self.config = TrainConfig() if config is None else config
         self.progress: dict[str, LoopProgress] = {}
@@ -104,7 +104,7 @@ class Trainer:
     def train(self, model: nn.Module, loss_fn: Any, dataset: Any, batch_size: int = 64) -> Report:
         """Train on a dataset, with no validation."""
         self._check_arguments(model, loss_fn)
-        return self.fit(model, loss_fn, parts.batches_of(dataset, model, batch_size, shuffle=True))
+        return self.fit(model, loss_fn, arguments.batches_of(dataset, model, batch_size, shuffle=True))
 
     def fit(
         self,
@@ -121,7 +121,7 @@ class Trainer:
         self.report = None
         pipeline = self.pipeline(model, loss_fn, train, valid, metrics, batch_size=batch_size, weight=weight)
         runner = Runner(pipeline, observer=Display() if self.config.verbose else None)
-        with generators.borrowed_for_training(model):
+        with global_generators.borrowed_for_training(model):
             try:
                 runner.execute()
             except (KeyboardInterrupt, SystemExit) as stop:
@@ -167,13 +167,13 @@ class Trainer:
 
     def predict(self, model: nn.Module, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for all the data, joined in its order, on the CPU."""
-        parts.check_model(model)
-        step = parts.PredictStep(self.predict_step, None, False, self.torch_device)
+        arguments.check_model(model)
+        step = arguments.PredictStep(self.predict_step, None, False, self.torch_device)
         stage = (
             self._capture(self._cast(step)) | self._iteration(model, data, batch_size, shuffle=False) | Collect("cpu")
         )
         self.progress["predict"] = stage[Iteration].progress
-        with generators.borrowed_for_evaluation(stage[Iteration].data):
+        with global_generators.borrowed_for_evaluation(stage[Iteration].data):
             return stage()
 
     def pipeline(
@@ -192,8 +192,8 @@ class Trainer:
         if valid is not None:
             stages["valid"] = self._evaluation(model, loss_fn, valid, metrics, batch_size, weight)
         if config.watch and type(self).log is Trainer.log and type(self).step is Trainer.step:
-            names = list(parts.metric_branches(metrics)) or ["loss"]
-            parts.check_watched(config.watch, {**dict.fromkeys(stages, names), "train": [*names, *self._running()]})
+            names = list(arguments.metric_branches(metrics)) or ["loss"]
+            arguments.check_watched(config.watch, {**dict.fromkeys(stages, names), "train": [*names, *self._running()]})
         branches: dict[str, Piece] = dict(stages)
         if valid is not None and config.validate_every > 1:
             branches["valid"] = Every(config.validate_every, stages["valid"], last=config.steps is not None)
@@ -214,14 +214,14 @@ class Trainer:
         iteration = self._iteration(model, data, batch_size, True, weight)
         trained = list(model.to(self.torch_device).parameters())
         if isinstance(loss_fn, nn.Module):
-            trained += losses.own_parameters(loss_fn.to(self.torch_device), model)
+            trained += loss_parameters.own_parameters(loss_fn.to(self.torch_device), model)
         updater = self._updater(self.descent.get_optimizer(iter(trained)))
-        kind = parts.SearchStep if isinstance(updater, Search) else parts.TrainStep
+        kind = arguments.SearchStep if isinstance(updater, Search) else arguments.TrainStep
         step = self._cast(kind(self.step, loss_fn, True, self.torch_device))
         stage = (
-            self._capture(step) | updater if kind is parts.SearchStep else self._capture(step | updater)
+            self._capture(step) | updater if kind is arguments.SearchStep else self._capture(step | updater)
         ) | iteration
-        branches, running = parts.metric_branches(metrics), self._running()
+        branches, running = arguments.metric_branches(metrics), self._running()
         if running:
             branches = {"loss": Select(0) | Mean(), **branches, **running}
         return stage | branches if branches else stage
@@ -230,14 +230,14 @@ class Trainer:
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
     ) -> Pipeline:
         self._check_arguments(model, loss_fn)
-        step = self._capture(self._cast(parts.EvalStep(self.step, loss_fn, False, self.torch_device)))
+        step = self._capture(self._cast(arguments.EvalStep(self.step, loss_fn, False, self.torch_device)))
         stage = step | self._iteration(model, data, batch_size, False, weight)
-        return stage if metrics is None else stage | parts.metric_branches(metrics)
+        return stage if metrics is None else stage | arguments.metric_branches(metrics)
 
     def _iteration(
         self, model: nn.Module, data: Any, batch_size: int | None, shuffle: bool, weight: Any = None
     ) -> Iteration:
-        batches = parts.batches_of(data, model, batch_size, shuffle)
+        batches = arguments.batches_of(data, model, batch_size, shuffle)
         return Iteration(model, batches, weight=weight, reread=self.config.reread, set_epoch=self.config.set_epoch)
 
     def _has_own_step(self) -> bool:
@@ -245,7 +245,7 @@ class Trainer:
         return type(self).step is not Trainer.step or "step" in vars(self)
 
     def _check_arguments(self, model: nn.Module, loss_fn: Any) -> None:
-        parts.check_model(model, *[] if loss_fn is None and self._has_own_step() else [loss_fn])
+        arguments.check_model(model, *[] if loss_fn is None and self._has_own_step() else [loss_fn])
 
     def _running(self) -> dict[str, Piece]:
         return {"running_loss": Select(0) | Mean(self.config.log_every)} if self.config.log_every else {}
@@ -266,7 +266,7 @@ class Trainer:
         return Search(optimizer)
 
     def _evaluate(self, pipeline: Pipeline) -> Report:
-        with generators.borrowed_for_evaluation(pipeline[Iteration].data):
+        with global_generators.borrowed_for_evaluation(pipeline[Iteration].data):
             report = pipeline.run(verbose=self.config.verbose)
         self.progress.update(report.progress)
         return report

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import secrets
-from ..base.errors import PipeError
-from ..base.tensors import as_scalar, describe, is_scalar, to_python
-from ..core.results.parts import complex_parts, is_complex
+from ..results.value_parts import complex_parts, is_complex
+from ..support import secrets
+from ..support.errors import PipeError
+from ..support.tensors import as_scalar, describe, is_scalar, to_python
 
 BINS = 64
 GRID = 64  # the most pictures of a batch that are shown

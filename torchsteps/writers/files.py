@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
-from ..base import keys
-from ..base.errors import PipeError, warn
-from ..core.context.context import running
-from ..core.piece.slot import slot_of
-from ..core.results.parts import MOST_CLASSES
-from ..core.results.values import join
+from ..engine.context.context import running
+from ..engine.pieces.slot import slot_of
+from ..results.value_parts import MOST_CLASSES
+from ..results.values import join
+from ..support import keys
+from ..support.errors import PipeError, warn
 from .entry import Entry, not_numbers
 from .links import keep_inside
 from .writer import Writer, check_path, draws_nothing, unreserved

@@ -4,8 +4,8 @@ import itertools
 import os
 from pathlib import Path
 
-from ..base.errors import warn
-from ..core.context.context import running
+from ..engine.context.context import running
+from ..support.errors import warn
 
 
 def keep_inside(path: Path) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..base import keys, secrets
-from ..base.errors import PipeError, as_builtin
+from ..support import keys, secrets
+from ..support.errors import PipeError, as_builtin
 from .entry import Entry
 from .writer import Writer, check_text, need
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..base.hardware.transfers import Arrivals, is_remote
-from ..base.tensors import is_scalar
-from ..core.results.values import Record, unread, with_values
+from ..results.values import Record, unread, with_values
+from ..support.tensors import is_scalar
+from ..support.transfers import Arrivals, is_remote
 
 
 class Waiting:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base import keys, secrets
-from ..base.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
-from ..core.context import signals
+from ..engine.context import signals
+from ..support import keys, secrets
+from ..support.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
 from .entry import Entry
 from .wandb_files import Journal, steps
 from .wandb_shared import SharedRun

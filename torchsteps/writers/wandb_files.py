@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..base import keys
+from ..support import keys
 from .entry import Entry, Histogram, png
 
 _BLOCK, _HEADER = 32768, 7  # An offline run is a LevelDB log, behind a header of its own.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..base import keys
+from ..support import keys
 from .entry import Entry
 from .wandb_files import values_of
 

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from ..base import randomness, secrets
-from ..base.errors import PipeError, as_builtin, require
-from ..base.tensors import describe, to_python
-from ..core.context.context import running
-from ..core.piece.piece import Op
-from ..core.piece.slot import ClassOnly, declared, label_of, role
-from ..core.results.values import Record
+from ..engine.context.context import running
+from ..engine.pieces.piece import Op
+from ..engine.pieces.slot import ClassOnly, declared, label_of, role
+from ..results.values import Record
+from ..support import randomness, secrets
+from ..support.errors import PipeError, as_builtin, require
+from ..support.tensors import describe, to_python
 from .entry import Entry, flatten
-from .log import Log
-from .remote import RemoteLog
+from .open_log import Log
+from .sender import RemoteLog
 from .waiting import Waiting
 
 W = TypeVar("W", bound=type)

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torchsteps as ts
 from tests import resuming
+from tests.capture import test_capture as captures
 from tests.common import Check, Kit, Learn, assert_same, classifier, linear, quiet, weights
 from tests.devices.chosen import DEVICE
-from tests.drivers.capture import test_capture as captures
 from tests.long_runs.kit import Poisoned, spoiled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -11,8 +11,8 @@ from tests import forking, resuming
 from tests.common import Echo, quiet, train_step
 from tests.devices.chosen import DEVICE, IS_LIKE_MPS
 from tests.drivers.iteration import test_loss_counts as counts
-from torchsteps.base import launch
-from torchsteps.base.ranks import Ranks
+from torchsteps.ranks import launch
+from torchsteps.ranks.group import Ranks
 
 
 def train(batch_size, device=None):

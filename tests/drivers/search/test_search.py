@@ -11,7 +11,7 @@ from torch import nn
 import torchsteps as ts
 from tests import resuming
 from tests.common import Check, Learn, assert_same, classifier, eval_step, linear, loader, quiet, weights
-from torchsteps.base import randomness
+from torchsteps.support import randomness
 
 
 class Guess:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...base import keys
-from ...base.keys import File, Manifest
 from ...storage import store
 from ...storage.own_files import own_file
+from ...support import keys
+from ...support.keys import File, Manifest
 
 
 def sync(path: Path) -> None:

@@ -9,8 +9,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ...base.errors import CheckpointError
-from ...base.keys import File
+from ...support.errors import CheckpointError
+from ...support.keys import File
 
 _open: set["Lock"] = set()
 

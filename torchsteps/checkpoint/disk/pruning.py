@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...base.errors import CheckpointError
-from ...base.keys import Manifest
-from ...core.context.active_run import REACH
+from ...engine.context.active_run import REACH
 from ...storage import store
+from ...support.errors import CheckpointError
+from ...support.keys import Manifest
 from . import removing
 
 _SCAN_SHARE = 50  # A folder with n checkpoints is read again at every (n / 50)th prune, so a save does not slow down.

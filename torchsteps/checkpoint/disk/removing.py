@@ -9,9 +9,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ...base.errors import CheckpointError
-from ...base.keys import File, Manifest
 from ...storage import store
+from ...support.errors import CheckpointError
+from ...support.keys import File, Manifest
 from . import folder
 
 

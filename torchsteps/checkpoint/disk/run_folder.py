@@ -5,13 +5,13 @@ from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
-from ...base import rehearsal
-from ...base.errors import CheckpointError
-from ...base.keys import File
-from ...core.context.context import running
+from ...engine.context.context import running
 from ...storage import store
 from ...storage.client import Url
-from ...storage.remote import Mirror
+from ...storage.url_folder import Mirror
+from ...support import rehearsal
+from ...support.errors import CheckpointError
+from ...support.keys import File
 from . import folder, removing
 from .lock import Lock
 from .pruning import Pruner

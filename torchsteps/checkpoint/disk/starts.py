@@ -13,18 +13,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...base import keys, secrets
-from ...base.errors import PipeError, as_builtin, warn
-from ...base.hardware import devices
-from ...base.tensors import describe, to_python
-from ...core.context.context import running
-from ...core.context.place import Level
-from ...core.piece.attached_state import has_extra_state
-from ...core.piece.inventory import free_name
-from ...core.piece.piece import Piece
-from ...core.piece.slot import slot_of
-from ...core.results.values import join
+from ...engine.context.context import running
+from ...engine.context.place import Level
+from ...engine.pieces.attached_state import has_extra_state
+from ...engine.pieces.inventory import free_name
+from ...engine.pieces.piece import Piece
+from ...engine.pieces.slot import slot_of
+from ...results.values import join
 from ...storage.own_files import saved_starts
+from ...support import devices, keys, secrets
+from ...support.errors import PipeError, as_builtin, warn
+from ...support.tensors import describe, to_python
 from . import folder
 
 _LIBRARIES = "torchsteps torch numpy torchmetrics transformers peft datasets timm torchvision"

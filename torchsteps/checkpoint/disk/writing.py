@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from ...base.errors import CheckpointError, warn
-from ...base.keys import File, Manifest
-from ...base.ranks import Ranks
-from ...storage import remote, safetensors, store
+from ...ranks.group import Ranks
+from ...storage import safetensors, store, url_folder
 from ...storage.journal import Journal
 from ...storage.manifest import seal
-from ...storage.remote import Mirror
-from ..snapshot import Snapshot
+from ...storage.url_folder import Mirror
+from ...support.errors import CheckpointError, warn
+from ...support.keys import File, Manifest
+from ..staging import Snapshot
 from . import folder
 from .lock import Lock
 from .pruning import Pruner
@@ -74,7 +74,7 @@ class Writer:
             cause = error.__context__ if is_wrapped else error
             cure = "Fix the cause, such as a full disk, and run again." if isinstance(cause, OSError) else "Run again."
             raise CheckpointError(
-                f"A checkpoint could not be written to {remote.shown(self._folder)}: {str(cause).rstrip('.')}. "
+                f"A checkpoint could not be written to {url_folder.shown(self._folder)}: {str(cause).rstrip('.')}. "
                 f"{self._what_is_left()} {cure}"
             ) from error
 
@@ -135,7 +135,7 @@ class Writer:
 
     def _require_ours(self) -> None:
         if self._lock is not None and not self._lock.is_ours():
-            raise remote.taken_over(self._folder)
+            raise url_folder.taken_over(self._folder)
 
     def _keep_folder(self, draft: Path) -> None:
         if self._lock is not None:

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...base import keys
-from ...base.errors import CheckpointError, PipeError
-from ...base.keys import File, Manifest
-from ...core.context.context import running
-from ...core.piece.inventory import Inventory
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
 from ...storage import store
 from ...storage.client import Url
+from ...support import keys
+from ...support.errors import CheckpointError, PipeError
+from ...support.keys import File, Manifest
 from ..disk import folder
 from ..disk.run_folder import RunFolder
 from .edits import Changes

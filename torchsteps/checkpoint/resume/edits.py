@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...base import keys
-from ...base.keys import Manifest, Setting, State
-from ...core.context.context import running
-from ...core.piece.inventory import Inventory
 from ...data import inspection
 from ...drivers.iteration.iteration import Iteration, position_of, restart_pass
 from ...drivers.optimize.optimize import Optimize
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
+from ...support import keys
+from ...support.keys import Manifest, Setting, State
 
 Changes = dict[tuple[str, str], str]
 _OF_A_VALIDATION = {Setting.BATCH_SIZE, Setting.BATCHES, Setting.LIMIT}

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ...base import keys
-from ...base.keys import File, Manifest, State
-from ...core.context.context import running
-from ...core.piece.inventory import Inventory
-from ...core.piece.slot import declared
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
+from ...engine.pieces.slot import declared
 from ...storage import store
+from ...support import keys
+from ...support.keys import File, Manifest, State
 
 
 def hand_over(inventory: Inventory, saved: store.Saved, first: dict[str, Any]) -> None:

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...base import keys, torch_private
-from ...base.errors import warn
-from ...base.keys import File, Manifest, Setting, State
-from ...base.modules import is_optimizer, parameters_of, plain_namer
-from ...base.tensors import laid_out_like, local
 from ...changes.keeper import Keeper
-from ...core.context.context import running
-from ...core.piece import attached_state
-from ...core.piece.inventory import Inventory
-from ...core.piece.piece import Piece
-from ...core.piece.slot import declared, slot_of
+from ...engine.context.context import running
+from ...engine.pieces import attached_state
+from ...engine.pieces.inventory import Inventory
+from ...engine.pieces.piece import Piece
+from ...engine.pieces.slot import declared, slot_of
 from ...storage import store
-from ...storage.devices import Devices
-from .. import experiment, forms, schedules, weights
-from ..snapshot import parameter_names
+from ...storage.saved_devices import Devices
+from ...support import keys, torch_private
+from ...support.errors import warn
+from ...support.keys import File, Manifest, Setting, State
+from ...support.modules import is_optimizer, parameters_of, plain_namer
+from ...support.tensors import laid_out_like, local
+from .. import experiment, forms, saved_weights, schedules
+from ..staging import parameter_names
 from .other_ranks import hand_over
 
 _TRAINERS_LOSS = re.compile(rf"(^|/)({keys.Piece.TRAIN_STEP}|{keys.Piece.SEARCH_STEP})/criterion:")
@@ -41,7 +41,10 @@ class Resume:
 
     def __init__(self, inventory: Inventory, saved: store.Saved, keeper: Keeper) -> None:
         run, self._inventory, self._saved, self._keeper = running.run, inventory, saved, keeper
-        shards, home = weights.Shards(saved, inventory.tensors().values(), run.ranks.control), run.between_stages.device
+        shards, home = (
+            saved_weights.Shards(saved, inventory.tensors().values(), run.ranks.control),
+            run.between_stages.device,
+        )
         self.state = state = saved.read(shard=shards, home=home)
         shards.fill()
         self._devices = Devices(keys.DEVICES.unpack(state[State.DEVICES])[0] if State.DEVICES in state else None, home)
@@ -58,10 +61,10 @@ class Resume:
         self.other_base: list[str] = []
         for name, module in inventory.modules.items():
             if name in saved.manifest[Manifest.MODULES]:
-                (base, others), own = weights.of_the_base(saved, name, module), self.forms.get(name, {})
-                self._weights[name] = base | weights.read(saved, name, state[State.MODULES])
+                (base, others), own = saved_weights.of_the_base(saved, name, module), self.forms.get(name, {})
+                self._weights[name] = base | saved_weights.read(saved, name, state[State.MODULES])
                 self.other_base += others
-                self._misfits[name] = weights.misfits(module, self._weights[name], forms.buffers_in(module, own))
+                self._misfits[name] = saved_weights.misfits(module, self._weights[name], forms.buffers_in(module, own))
                 self._misfits[name] += forms.misfits(module, own)
         self._plan = keeper.plan(state.get(State.ATTRIBUTES), inventory, self._devices, self._same_ranks)
         self._held = {*saved.manifest[Manifest.MODULES], *state[State.OBJECTS], *state[State.METRICS]}
@@ -138,7 +141,7 @@ class Resume:
             name, saved = self._weights.popitem()
             if name not in changed:
                 forms.put(inventory.modules[name], self.forms.get(name, {}), self._devices)
-            weights.put(inventory.modules[name], saved, resize=name not in changed)
+            saved_weights.put(inventory.modules[name], saved, resize=name not in changed)
         _set_switches(inventory, {**(first_switches or {}), **state[State.SWITCHES]})
         self._load_objects(changes, but=replay.held)
         self._keeper.put(self._plan, self._held, self._saved.place, goes_back=first_switches is not None)
@@ -265,7 +268,7 @@ def _load_optimizer(
     for number, (parameter, name) in enumerate(now):
         entry = state["state"].get(saved_ids.get(name, saved_ids.get(unnamed[number])))
         if entry is not None and name not in reshaped:
-            new["state"][number] = {key: weights.like(value, parameter) for key, value in entry.items()}
+            new["state"][number] = {key: saved_weights.like(value, parameter) for key, value in entry.items()}
     for number, (group, old) in enumerate(zip(new["param_groups"], state["param_groups"], strict=False)):
         ours = {key for key in group if experiment.setting_name(key, number) in keep}
         ours |= {"params", "param_names", *experiment.KERNEL_FLAGS}

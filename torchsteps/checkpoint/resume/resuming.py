@@ -3,18 +3,18 @@
 from contextlib import ExitStack
 from typing import Any
 
-from ...base import keys
-from ...base.errors import CheckpointError, warn
-from ...base.keys import Manifest, Setting, State
-from ...core.context.context import running
-from ...core.piece.inventory import Inventory
-from ...core.piece.slot import slot_of
 from ...data import inspection
 from ...drivers.iteration.iteration import Iteration, position_of
 from ...drivers.iteration.position import Position
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
+from ...engine.pieces.slot import slot_of
 from ...ops.early_stop import EarlyStop
 from ...storage import store
-from .. import experiment, forms, schedules, snapshot, weights
+from ...support import keys
+from ...support.errors import CheckpointError, warn
+from ...support.keys import Manifest, Setting, State
+from .. import experiment, forms, saved_weights, schedules, staging
 from ..disk import folder
 from ..disk.run_folder import RunFolder
 from ..memory import Memory
@@ -77,7 +77,7 @@ class Resumer:
             slot_of(run.root).late = tuple(dict.fromkeys(late))
         inventory = memory.keeper.begin(self._cleanup)
         if memory.latest is None:
-            memory.experiment, memory.switches = experiment.describe(inventory), snapshot.switches(inventory)
+            memory.experiment, memory.switches = experiment.describe(inventory), staging.switches(inventory)
             memory.forms, memory.seed = forms.describe(inventory), run.state.chosen_seed
             memory.schedules = {name: schedules.describe(held) for name, held in schedules.find(inventory).items()}
             memory.best.begin(positions(inventory))
@@ -99,7 +99,7 @@ class Resumer:
         changes, edited = run.ranks.first(self._compare(saved, resume, inventory, held) if compares else ({}, Edits()))
         misfits, other_base = zip(*run.ranks.gather((resume.misfits(changes), resume.other_base)), strict=True)
         if other_base[0] and self._settings.resume != "force":
-            raise weights.other_base(saved, other_base[0])
+            raise saved_weights.other_base(saved, other_base[0])
         lines = [line for share in (*misfits, other_base[0]) for line in share]
         self._allow(saved, branching.unfit(changes, inventory) if is_branch else changes, lines, is_branch)
         edited.before_loading(inventory, resume.state)

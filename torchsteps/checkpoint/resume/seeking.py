@@ -4,18 +4,18 @@ import itertools
 import math
 from typing import Any
 
-from ...base import keys
-from ...base.errors import CheckpointError, PipeError, warn
-from ...base.hardware.transfers import mover
-from ...base.keys import Manifest, State
-from ...core.context.context import running
-from ...core.piece.inventory import Inventory
-from ...core.piece.piece import Op
-from ...core.results.state import RunState
 from ...drivers.iteration.iteration import Iteration, position_of, watch_batches
 from ...drivers.optimize.schedulers import PlannedScheduler
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
+from ...engine.pieces.piece import Op
+from ...results.run_state import RunState
 from ...storage import store
 from ...storage.own_files import saved_starts
+from ...support import keys
+from ...support.errors import CheckpointError, PipeError, warn
+from ...support.keys import Manifest, State
+from ...support.transfers import mover
 from .resuming import Resumer
 
 _ROUNDING = 1e-3

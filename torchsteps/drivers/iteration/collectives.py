@@ -9,12 +9,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ...base.errors import PipeError
-from ...core.context.active_run import ActiveRun
-from ...core.engine.chains import Wire
-from ...core.engine.error_notes import piece_in
-from ...core.piece.piece import Driver
-from ...core.piece.slot import label_of
+from ...engine.context.active_run import ActiveRun
+from ...engine.pieces.piece import Driver
+from ...engine.pieces.slot import label_of
+from ...engine.running.chains import Wire
+from ...engine.running.error_notes import piece_in
+from ...support.errors import PipeError
 
 _CURE = (
     "Give every rank the same number of batches, all of one size: use drop_last=True, or a DistributedSampler and "

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ...base import search
-from ...base.errors import warn
-from ...base.tensors import map_leaves
-from ...core.context.active_run import ActiveRun
-from ...core.piece.slot import is_piece, slot_of
+from ...engine.context.active_run import ActiveRun
+from ...engine.pieces.slot import is_piece, slot_of
+from ...state import walk
+from ...support.errors import warn
+from ...support.tensors import map_leaves
 
 BATCHES = 2
 
@@ -26,7 +26,7 @@ def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
 
 def _iterator_in(roots: list[Any]) -> Any:
     """An iterator that the roots lead to, or None. Nothing can put back what is read from one."""
-    found = search.reachable(roots, but=lambda thing: is_piece(thing) and slot_of(thing).arranges)
+    found = walk.reachable(roots, but=lambda thing: is_piece(thing) and slot_of(thing).arranges)
     iterators = (item.thing for item in found if isinstance(item.thing, Iterator))
     # A file that is merely held is mostly written to, or read by position.
     return next((item for item in iterators if not isinstance(item, io.IOBase) or item is roots[0]), None)

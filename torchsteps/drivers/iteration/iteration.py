@@ -8,27 +8,28 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from ...base import keys
-from ...base.errors import PipeError, as_builtin, check_choice, check_count, check_flag, check_takes, is_config, warn
-from ...base.keys import Setting
-from ...base.modules import find_members, members, unwrap
-from ...core.context.context import running
-from ...core.context.place import Level, Scope
-from ...core.engine.chains import Wire
-from ...core.engine.epochs import end_epoch
-from ...core.engine.wiring import Wiring
-from ...core.piece.piece import Driver, Piece
-from ...core.piece.slot import Kind, role, slot_of
-from ...core.results.state import Loop
-from ...core.results.values import NOTHING, join
 from ...data import inspection
 from ...data.cursor import DataCursor, Options
+from ...engine.context.context import running
+from ...engine.context.place import Level, Scope
+from ...engine.pieces.piece import Driver, Piece
+from ...engine.pieces.slot import Kind, role, slot_of
+from ...engine.running.chains import Wire
+from ...engine.running.epochs import end_epoch
+from ...engine.running.wiring import Wiring
 from ...progress import LoopProgress
+from ...results.run_state import Loop
+from ...results.values import NOTHING, join
+from ...state.members import find_members, members
+from ...support import keys
+from ...support.errors import PipeError, as_builtin, check_choice, check_count, check_flag, check_takes, is_config, warn
+from ...support.keys import Setting
+from ...support.modules import unwrap
 from .loading import END
-from .losses import Losses
 from .one_pass import Pass
 from .participants import Participants
 from .position import Position
+from .step_losses import Losses
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.

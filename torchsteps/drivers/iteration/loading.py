@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Final
 
-from ...base import torch_private
-from ...core.context.active_run import ActiveRun
-from ...core.results.state import Loop
 from ...data.cursor import DataCursor, GaveUp
+from ...engine.context.active_run import ActiveRun
+from ...results.run_state import Loop
+from ...support import torch_private
 
 END: Final = object()  # in place of a batch: the data has no more
 INTERRUPTED: Final = object()  # a signal has kept this rank, or another, from loading one

@@ -8,16 +8,16 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...base import randomness, torch_private
-from ...base.errors import as_builtin
-from ...base.modules import around_steps
-from ...base.tensors import is_sharded
-from ...core.context.active_run import ActiveRun
-from ...core.engine.chains import Wire
-from ...core.engine.same_pipes import require_same
-from ...core.piece.slot import declared, slot_of
-from ...core.piece.updater import Updater
-from ...core.results.values import NOTHING
+from ...engine.context.active_run import ActiveRun
+from ...engine.pieces.slot import declared, slot_of
+from ...engine.pieces.updater import Updater
+from ...engine.running.chains import Wire
+from ...engine.running.same_pipes import require_same
+from ...results.values import NOTHING
+from ...support import randomness, torch_private
+from ...support.errors import as_builtin
+from ...support.modules import around_steps
+from ...support.tensors import is_sharded
 from ..gradient_sync import average_before_step
 from .collectives import CollectiveGuard
 from .loading import END, INTERRUPTED

@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ...base import torch_private
-from ...base.errors import signature_of
-from ...base.losses.counts import EACH, SUMMED, LossCount
-from ...base.patching import StandIn, standing_in
-from ...core.context.context import running
+from ...engine.context.context import running
+from ...support import torch_private
+from ...support.errors import signature_of
+from ...support.loss_counts import EACH, SUMMED, LossCount
+from ...support.patching import StandIn, standing_in
 
 Divisor: TypeAlias = Callable[..., Any]  # takes the arguments of _targets, and gives what a mean divides by
 _NONE, _MEAN, _SUM = ("none", 0), ("mean", 1), ("sum", 2)  # as functions and as kernels take them

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ...base.modules import has_modes
-from ...core.context.active_run import ActiveRun
-from ...core.piece.updater import Updater, trained_by
+from ...engine.context.active_run import ActiveRun
+from ...engine.pieces.updater import Updater, trained_by
+from ...support.modules import has_modes
 from .participants import Participants
 
 Modes = dict[nn.Module, bool]

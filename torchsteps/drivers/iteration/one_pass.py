@@ -8,25 +8,25 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ...base.errors import PipeError
-from ...base.hardware import devices
-from ...base.hardware.transfers import mover
-from ...base.keys import Stage
-from ...base.tensors import detach
-from ...core.context.active_run import ActiveRun
-from ...core.context.context import running
-from ...core.context.stops import OutOfSteps
-from ...core.engine import error_notes
-from ...core.engine.chains import Wire
-from ...core.piece.updater import Updater
-from ...core.results.values import NOTHING, Named, Outputs, as_named, loss_of
+from ...engine.context.active_run import ActiveRun
+from ...engine.context.context import running
+from ...engine.context.stops import OutOfSteps
+from ...engine.pieces.updater import Updater
+from ...engine.running import error_notes
+from ...engine.running.chains import Wire
+from ...results.values import NOTHING, Named, Outputs, as_named, loss_of
+from ...support import devices
+from ...support.errors import PipeError
+from ...support.keys import Stage
+from ...support.tensors import detach
+from ...support.transfers import mover
 from ..compile import Compile
 from . import dry, loss_functions, modes, placing
 from .loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
-from .losses import Losses
 from .participants import Participants
 from .position import Position
+from .step_losses import Losses
 from .weighing import weigher
 from .wrong_modes import ForgottenEval, expecting_no_update
 

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...base.errors import PipeError
-from ...base.modules import around_steps, find_members, is_metric, is_optimizer, members, parameters_of
-from ...base.tensors import available
-from ...core.context.context import running
-from ...core.context.place import Place
-from ...core.piece.attached_state import stateful_attributes
-from ...core.piece.piece import Driver, Piece
-from ...core.piece.slot import is_piece, slot_of
-from ...core.piece.updater import Updater, trained_by
-from ...core.results.state import Loop
+from ...engine.context.context import running
+from ...engine.context.place import Place
+from ...engine.pieces.attached_state import stateful_attributes
+from ...engine.pieces.piece import Driver, Piece
+from ...engine.pieces.slot import is_piece, slot_of
+from ...engine.pieces.updater import Updater, trained_by
 from ...progress import OptimizerProgress
+from ...results.run_state import Loop
+from ...state.members import find_members, members
 from ...steps import Step
+from ...support.errors import PipeError
+from ...support.modules import around_steps, is_metric, is_optimizer, parameters_of
+from ...support.tensors import available
 
 
 def optimizers_of(piece: Piece, near: bool = True) -> dict[str, Optimizer]:

@@ -3,18 +3,18 @@
 import torch
 from torch import nn
 
-from ...base import search
-from ...base.errors import PipeError
-from ...base.tensors import is_sharded
-from ...core.context.active_run import ActiveRun
-from ...core.piece.slot import is_piece
-from ...core.results.state import Loop
+from ...engine.context.active_run import ActiveRun
+from ...engine.pieces.slot import is_piece
+from ...results.run_state import Loop
+from ...state import walk
+from ...support.errors import PipeError
+from ...support.tensors import is_sharded
 
 
 def move_users_pieces(loop: Loop, run: ActiveRun) -> None:
     """The parameters, buffers and layers of the user's ops and drivers in this stage, which meet its batches."""
     for piece in (place.piece for place in run.places if place.scope.loop is loop):
-        if search.is_given(type(piece).__module__) or any(is_piece(part) for part in piece.children()):
+        if walk.is_given(type(piece).__module__) or any(is_piece(part) for part in piece.children()):
             continue
         tensors = [*piece.parameters(), *piece.buffers()]
         if tensors and all(tensor.is_cpu and not is_sharded(tensor) for tensor in tensors):

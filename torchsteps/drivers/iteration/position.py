@@ -3,12 +3,12 @@
 import copy
 from typing import Any
 
-from ...base import keys
-from ...core.context.context import running
-from ...core.results.state import Loop
 from ...data.counting import Counter
 from ...data.cursor import DataCursor
-from .losses import Losses
+from ...engine.context.context import running
+from ...results.run_state import Loop
+from ...support import keys
+from .step_losses import Losses
 
 
 class Position:

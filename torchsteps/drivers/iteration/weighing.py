@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...base.errors import PipeError
-from ...base.tensors import to_python
+from ...support.errors import PipeError
+from ...support.tensors import to_python
 from .position import Position
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ...base import torch_private
-from ...base.errors import warn
-from ...base.tensors import checksum, is_dense, spread
-from ...core.context.active_run import ActiveRun
+from ...engine.context.active_run import ActiveRun
+from ...support import torch_private
+from ...support.errors import warn
+from ...support.tensors import checksum, is_dense, spread
 from . import modes
 from .participants import Participants
 

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ...base.errors import PipeError
-from ...base.hardware.transfers import kept
-from ...base.losses.counts import LossCount, Number
-from ...base.losses.weights import STORED, Unit, is_empty, quotient
-from ...base.tensors import is_sharded, local, to_python
-from ...core.context.context import running
+from ...engine.context.context import running
+from ...support.errors import PipeError
+from ...support.loss_counts import LossCount, Number
+from ...support.loss_weights import STORED, Unit, is_empty, quotient
+from ...support.tensors import is_sharded, local, to_python
+from ...support.transfers import kept
 from ..gradient_sync import GradientSync
 from . import own_backward
 from .scaling import Scaling, gradients_of

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...base.modules import parameters_of
+from ...support.modules import parameters_of
 
 
 class ModelOrder:

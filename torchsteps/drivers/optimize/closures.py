@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...base.errors import PipeError
+from ...support.errors import PipeError
 
 
 def closure_for(

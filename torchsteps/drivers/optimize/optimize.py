@@ -13,21 +13,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from ...base import keys, torch_private
-from ...base.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
-from ...base.losses.counts import LossCount
-from ...base.modules import TrainingWeights, is_second_order, parameters_of
-from ...base.tensors import detach
-from ...core.context.active_run import Guard
-from ...core.context.context import running
-from ...core.piece.piece import Driver, Piece
-from ...core.piece.slot import role, slot_of
-from ...core.piece.updater import Updater, counts_of, name_in_loop, scope_of
-from ...core.results.values import NOTHING, join, loss_of
+from ...engine.context.active_run import Guard
+from ...engine.context.context import running
+from ...engine.pieces.piece import Driver, Piece
+from ...engine.pieces.slot import role, slot_of
+from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
 from ...progress import OptimizerProgress
+from ...results.values import NOTHING, join, loss_of
+from ...support import keys, torch_private
+from ...support.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
+from ...support.loss_counts import LossCount
+from ...support.modules import TrainingWeights, is_second_order, parameters_of
+from ...support.tensors import detach
 from ..gradient_sync import GradientSync
 from ..run_length import counting_repeats, total_steps
-from . import checks, own_backward, stepping
+from . import own_backward, refusals, stepping
 from .accumulation import Backward, GradientAccumulator
 from .clipping import ModelOrder
 from .closures import closure_for
@@ -97,21 +97,21 @@ class Optimize(Updater):
         closure: bool | None = None,
     ) -> None:
         super().__init__()
-        self.optimizers = checks.as_optimizers(optimizer)
+        self.optimizers = refusals.as_optimizers(optimizer)
         self.accumulate = check_count("accumulate", accumulate)
         self.clip_norm = None if clip_norm is None else check_positive("clip_norm", clip_norm)
         self.clip_value = None if clip_value is None else check_positive("clip_value", clip_value)
         self.log = tuple(check_choice("A name in log", name, ("lr", "grad_norm")) for name in as_list(log))
-        needs_closure = any(map(checks.needs_closure, self.optimizers))
+        needs_closure = any(map(refusals.needs_closure, self.optimizers))
         self.closure = needs_closure if closure is None else check_flag("closure", closure)
         if self.closure:
-            checks.allow_closure(self.optimizers, self.accumulate)
+            refusals.allow_closure(self.optimizers, self.accumulate)
         self.schedulers = as_schedulers(scheduler, self.optimizers)
         Optimize.after_copy(self)
 
     @override
     def after_copy(self) -> None:
-        self.__accumulator = GradientAccumulator(checks.unreached(self.optimizer))
+        self.__accumulator = GradientAccumulator(refusals.unreached(self.optimizer))
         self.__resting: TrainingWeights | None = None
         self.__orphans: list[int] = []  # parameters that no module of the pipe holds
         self.schedulers = [
@@ -146,7 +146,7 @@ class Optimize(Updater):
     def update(self, loss: Tensor) -> None:
         """Learn from a loss that a step has computed itself. The step holds this ``Optimize`` as an attribute."""
         if self.closure:
-            raise PipeError(checks.no_closure_in_update(self.optimizer))
+            raise PipeError(refusals.no_closure_in_update(self.optimizer))
         device = loss.device.type if isinstance(loss, Tensor) else "cpu"
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):  # type: ignore[attr-defined]
             is_left_out = self.__guard is not None and self.__guard.leaves_out()
@@ -219,7 +219,7 @@ class Optimize(Updater):
             return loss, count, None
         if (finished := own_backward.finished_loss(output, parameters_of(self.optimizers))) is not None:
             return finished, count, lambda loss: None
-        return checks.loss_in(output), count, None
+        return refusals.loss_in(output), count, None
 
     def __gather(self, loss: Tensor | None, count: LossCount | None, backward: Backward | None) -> tuple[Any, bool]:
         backward = backward or (self.__phases or self).backward
@@ -357,17 +357,17 @@ class Optimize(Updater):
     @override
     def check_left(self, pieces: Sequence[Piece]) -> None:
         super().check_left(pieces)
-        checks.require_training_step(pieces, self)
+        refusals.require_training_step(pieces, self)
 
     def setup(self) -> None:
         """Check the optimizer against the pipe, and build the schedulers that need the length of the run."""
         run, scope = running.run, scope_of(self)
         self.__name, self.__counting, self.__cleanup = name_in_loop(scope), (None, []), ExitStack()
-        self.__orphans = checks.check_in_pipe(self.optimizers)
+        self.__orphans = refusals.check_in_pipe(self.optimizers)
         if scope.loop and scope.loop.trains:
             self.__all_counts()
         for optimizer in self.optimizers:
-            checks.follow_parameters(optimizer)
+            refusals.follow_parameters(optimizer)
         planned = [scheduler for scheduler in self.schedulers if isinstance(scheduler, PlannedScheduler)]
         for scheduler in planned:
             scheduler.plan(total_steps(scope.around, self.accumulate))
@@ -376,8 +376,8 @@ class Optimize(Updater):
                 self.__cleanup.enter_context(counting_repeats(piece))
         run.gradient_owners.setdefault(scope.loop, []).append(self.__take_gradients)
         self.__cleanup.enter_context(own_backward.observed())
-        self.__in_order = ModelOrder(checks.modules_of_stage(self))
-        checks.explain_missing_rates(self.optimizers if "lr" in self.log else [])
+        self.__in_order = ModelOrder(refusals.modules_of_stage(self))
+        refusals.explain_missing_rates(self.optimizers if "lr" in self.log else [])
         for scheduler in self.schedulers:
             require_effect(
                 scheduler.scheduler if isinstance(scheduler, PlannedScheduler) else scheduler, by_epoch=False
@@ -386,7 +386,7 @@ class Optimize(Updater):
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
             self.__phases = SimpleNamespace(**timed)
-            if not (self.closure or self.__accumulator.sync) and checks.is_small(self.optimizers):
+            if not (self.closure or self.__accumulator.sync) and refusals.is_small(self.optimizers):
                 run.profiler.small_stages.append(run.loop.stage)
 
     @override
@@ -394,7 +394,7 @@ class Optimize(Updater):
         self.__guard, self.__whole_name = running.run.guard, join(running.run.loop.stage, self.__name)
         for optimizer in self.optimizers:
             if is_second_order(optimizer):
-                checks.allow_second_order(optimizer, self.accumulate, self.__accumulator.scaling.options is not None)
+                refusals.allow_second_order(optimizer, self.accumulate, self.__accumulator.scaling.options is not None)
                 self.__is_second_order = True
         if self.__resting is not None:
             self.__resting.put_back()

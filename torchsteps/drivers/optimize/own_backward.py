@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base import torch_private
-from ...base.errors import PipeError
-from ...base.patching import StandIn, standing_in
-from ...base.tensors import local
-from ...core.context.context import running
-from ...core.results.values import loss_of
+from ...engine.context.context import running
+from ...results.values import loss_of
+from ...support import torch_private
+from ...support.errors import PipeError
+from ...support.patching import StandIn, standing_in
+from ...support.tensors import local
 from .scaling import gradients_of
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
-from ...base.modules import parameters_of
-from ...base.tensors import is_sharded
+from ...support.modules import parameters_of
+from ...support.tensors import is_sharded
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:

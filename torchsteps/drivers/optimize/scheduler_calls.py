@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ...base.errors import PipeError, signature_of
-from ...core.context.context import running
+from ...engine.context.context import running
+from ...support.errors import PipeError, signature_of
 
 _EPOCH = ("epoch", "epochs", "current_epoch")
 _STEP = ("step", "steps", "num_updates", "num_steps", "global_step", "current_step", "iteration", "t")

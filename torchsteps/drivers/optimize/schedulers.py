@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ...base import keys
-from ...base.errors import PipeError, as_builtin, refusing, warn
-from ...core.context.context import running
+from ...engine.context.context import running
+from ...support import keys
+from ...support.errors import PipeError, as_builtin, refusing, warn
 from ..run_length import unknown_length
 from . import scheduler_calls as calls
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from ...base import torch_private
-from ...base.torch_private import lists
+from ...support import torch_private
+from ...support.torch_private import lists
 
 _MOST_WEIGHTS = 2**18  # With more, the Python is no matter, and one tensor after another suits the cache.
 

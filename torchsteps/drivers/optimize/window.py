@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...base import keys
-from ...base.losses.counts import SUMMED, LossCount, Number
-from ...base.losses.weights import Unit, is_empty, quotient
-from ...base.sums import WeightedSum
-from ...base.tensors import is_sharded, laid_out_like, local, to_python
+from ...support import keys
+from ...support.loss_counts import SUMMED, LossCount, Number
+from ...support.loss_weights import Unit, is_empty, quotient
+from ...support.sums import WeightedSum
+from ...support.tensors import is_sharded, laid_out_like, local, to_python
 
 
 class Plan(NamedTuple):

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base import keys, randomness
-from ...base.errors import PipeError, check_count, check_positive, check_takes, refusing, require, warn
-from ...base.modules import parameters_of
-from .base import Closure, Searcher, as_real
+from ...support import keys, randomness
+from ...support.errors import PipeError, check_count, check_positive, check_takes, refusing, require, warn
+from ...support.modules import parameters_of
+from .searcher import Closure, Searcher, as_real
 
 WORST = 1e20  # Nevergrad warns of NaN and of losses much above this.
 _COMMON = ("CMA", "DiagonalCMA", "OnePlusOne", "DE", "TwoPointsDE", "PSO", "TBPSA")

@@ -8,20 +8,21 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from ...base import randomness, torch_private
-from ...base.errors import PipeError
-from ...base.losses.counts import SUMMED
-from ...base.losses.weights import Unit, is_empty
-from ...base.modules import members, parameters_of
-from ...base.tensors import describe, detach, is_scalar, map_leaves
-from ...core.context.context import running
-from ...core.piece.slot import role
-from ...core.piece.updater import Updater, counts_of, name_in_loop, scope_of
-from ...core.results.values import NOTHING, loss_of
+from ...engine.context.context import running
+from ...engine.pieces.slot import role
+from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
+from ...results.values import NOTHING, loss_of
+from ...state.members import members
 from ...steps import Step
+from ...support import randomness, torch_private
+from ...support.errors import PipeError
+from ...support.loss_counts import SUMMED
+from ...support.loss_weights import Unit, is_empty
+from ...support.modules import parameters_of
+from ...support.tensors import describe, detach, is_scalar, map_leaves
 from ..iteration.iteration import Iteration
 from ..run_length import total_steps
-from .base import Searcher
+from .searcher import Searcher
 
 
 @role(detaches=True, takes_idle_turns=True)

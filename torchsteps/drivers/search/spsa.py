@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from ...base import keys, randomness
-from ...base.errors import check_count, check_positive
-from ...base.hardware import devices
-from ...base.hardware.transfers import upload
-from .base import Closure, Searcher, as_real
+from ...support import devices, keys, randomness
+from ...support.errors import check_count, check_positive
+from ...support.transfers import upload
+from .searcher import Closure, Searcher, as_real
 
 
 class SPSA(Searcher):

@@ -1,0 +1,158 @@
+"""State on parameters, in a dataset's dicts, in queues, and in what the data changes as it is read."""
+
+import array
+import queue
+import time
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import torchsteps as ts
+from tests.state.trials import Fit, assert_exact, go, listening, pairs, run_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.mark.parametrize("made_by_the_script", [False, True])
+def test_an_attribute_of_a_parameter_comes_back(made_by_the_script, tmp_path):
+    def build():
+        model = nn.Linear(4, 2)
+        if made_by_the_script:
+            model.weight.history = torch.zeros(())
+
+        def scale(step):
+            model.weight.history = getattr(model.weight, "history", torch.zeros(())).add_(1)
+            return model.weight.history
+
+        return run_of(Fit(scale), model)
+
+    assert_exact(build, tmp_path)
+
+
+class Relabelled(Dataset):
+    def __init__(self):
+        self.inputs, self.targets, self.pseudo = *pairs(), {}
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.pseudo.get(index, self.targets[index])
+
+
+class Cached(Relabelled):
+    def __getitem__(self, index):
+        return self.load(index)
+
+    def load(self, index):
+        self.pseudo[index] = object()
+        return self.inputs[index], self.targets[index]
+
+
+def test_labels_in_a_dict_of_the_dataset_come_back(tmp_path):
+    def build():
+        dataset = Relabelled()
+        run, model = run_of(Fit(), data=DataLoader(dataset, 2, shuffle=True))
+        return run | (lambda record: dataset.pseudo.update({record.epoch: torch.randn(2)})), model
+
+    assert_exact(build, tmp_path)
+
+
+def test_a_cache_that_loading_fills_is_no_state(tmp_path):
+    assert_exact(lambda: run_of(Fit(), data=DataLoader(Cached(), 2, shuffle=True)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [(queue.Queue, lambda pool: pool.put(1)), (lambda: array.array("d"), lambda pool: pool.append(1))],
+)
+def test_a_change_in_a_queue_or_an_array_of_python_warns(make, change, tmp_path):
+    go(run_of(Fit(pool=make()))[0], tmp_path / "unchanged")
+    with pytest.warns(UserWarning, match="Fit.pool has changed in a .*Use a deque"):
+        go(run_of(Fit(lambda step: change(step.pool) or 0, pool=make()))[0], tmp_path / "changed")
+
+
+def test_reading_again_does_not_change_the_step_twice(tmp_path):
+    def build():
+        step = Fit(lambda step: step.served + sum(step.marks), served=0, marks=[])
+
+        def batches():
+            for batch in ts.Batches(*pairs(), batch_size=2):
+                step.served += 1
+                step.marks.append(0.25)
+                yield batch
+
+        return run_of(step, data=batches)
+
+    assert_exact(build, tmp_path)
+
+
+def test_a_variable_that_the_user_sets_after_an_error_is_no_change(tmp_path):
+    def scale(step):
+        return 1 / (not (is_broken and step.context.step == 4))
+
+    is_broken, run = True, run_of(Fit(scale))[0] | ts.Checkpoint(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        run.run(verbose=False)
+    is_broken = False
+    with listening() as said:
+        assert len(run.run(verbose=False).state_loss_map) == 9
+    assert said == []
+
+
+@pytest.mark.parametrize("where", ["a list", "a dict", "an object"])
+def test_a_list_outside_that_training_reads_is_no_log_and_comes_back(where, tmp_path):
+    def build():
+        losses, logs = [], {"loss": []}
+
+        def from_list(step):
+            losses.append(torch.rand(()).item())
+            return sum(losses[-4:])
+
+        def from_dict(step):
+            logs["loss"].append(torch.rand(()).item())
+            return sum(logs["loss"][-4:])
+
+        def from_object(step):
+            book.values.append(torch.rand(()).item())
+            return sum(book.values[-4:])
+
+        book = types.SimpleNamespace(values=[])
+        return run_of(Fit({"a list": from_list, "a dict": from_dict, "an object": from_object}[where]))
+
+    assert_exact(build, tmp_path)
+
+
+@pytest.mark.parametrize("anew", [False, True])
+def test_an_iterator_that_the_data_keeps_from_pass_to_pass_warns(anew, tmp_path):
+    def forever():
+        while True:
+            yield from torch.arange(4.0)
+
+    def build():
+        shifts = forever()
+
+        def data():
+            batches = zip(ts.Batches(*pairs(), batch_size=2), forever() if anew else shifts, strict=False)
+            return ((inputs + shift, targets) for (inputs, targets), shift in batches)
+
+        return run_of(Fit(), data=data)
+
+    if anew:
+        assert_exact(build, tmp_path)
+    else:
+        with pytest.warns(UserWarning, match="shifts is an iterator.*Make it inside the data's function"):
+            go(build()[0], tmp_path)
+
+
+def test_a_variable_that_holds_the_time_is_no_state(tmp_path):
+    def scale(step):
+        nonlocal began
+        began = time.time()
+        return 0
+
+    began = time.time()
+    assert go(run_of(Fit(scale))[0], tmp_path).stop_reason is None

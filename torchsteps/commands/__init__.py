@@ -1,0 +1,1 @@
+"""The commands of the terminal: ``verify``, ``show`` and ``compare``."""

@@ -1,0 +1,92 @@
+"""What the command tells each process of the script, and what that tells it back."""
+
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ...engine.trials.shadow import Shadow
+
+
+class Sort(enum.IntEnum):
+    """What a value is, in the order in which it is suspected of a difference."""
+
+    WEIGHTS = enum.auto()
+    STATE = enum.auto()
+    GENERATOR = enum.auto()
+    # A difference in these three may explain another, but is none by itself.
+    IGNORED = enum.auto()
+    LOG = enum.auto()
+    DATA = enum.auto()
+    BATCHES = enum.auto()
+    HISTORY = enum.auto()
+
+
+class Name(NamedTuple):
+    sort: Sort
+    text: str
+
+
+Values = dict[Name, bytes]  # digests
+Key = tuple[int, ...]  # tells one batch boundary of a run from all others
+
+
+@dataclass
+class Moment:
+    """A batch boundary."""
+
+    key: Key
+    step: int
+    epoch: int
+    stage: str  # empty between stages
+    batch: int
+    trains: bool
+    stepped: bool
+    values: Values  # of attributes, only those that are no longer as the script made them
+
+    def __str__(self) -> str:
+        if not self.stage:
+            return f"step {self.step} ({f'the end of epoch {self.epoch}' if self.epoch else 'the start'})"
+        return f"step {self.step} (epoch {self.epoch + 1}, batch {self.batch} of stage {self.stage!r})"
+
+
+@dataclass
+class Order:
+    script: str
+    arguments: list[str]
+    steps: int
+    scratch: Path
+    shadow: Shadow  # what the earlier processes of this run have done to files
+    folder: Path | None = None  # the one that the script gives its Checkpoint, once that is known
+    stop: Key | None = None
+    steps_in_pass: dict[tuple[str, int], int] = field(default_factory=dict)  # so far, by stage and pass
+
+    @property
+    def run_folder(self) -> Path:
+        return self.scratch / "run"
+
+    @property
+    def trace_file(self) -> Path:
+        return self.scratch / "trace"
+
+
+@dataclass
+class Trace:
+    """What one process has seen."""
+
+    line: str = ""  # where the script calls run()
+    first: Values = field(default_factory=dict)  # the attributes as the script made them
+    moments: list[Moment] = field(default_factory=list)  # The first is before any batch, and after a resume.
+    steps_in_pass: dict[tuple[str, int], int] = field(default_factory=dict)
+    folder: Path | None = None
+    has_read_folder: bool = False  # before it was known to be the run's
+    stages: list[str] = field(default_factory=list)
+    cut: set[str] = field(default_factory=set)  # the stages whose passes were ended early
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    shadow: Shadow | None = None  # as this process has left it
+    failed: bool = False  # with an error, which is in the output
+    obstacle: str | None = None  # why the script cannot be verified
+
+    def value(self, moment: Moment, name: Name) -> bytes | None:
+        return moment.values.get(name, self.first.get(name))

@@ -1,0 +1,170 @@
+"""Everything in a pipeline that has state, each thing once, under names that outlast small changes to the pipe."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ...results.values import join
+from ...support import torch_private
+from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
+from . import attached_state, tree
+from .attached_state import Held
+from .piece import Piece
+from .slot import slot_of
+
+
+class Inventory:
+    """A name is made of the branches above a piece and its class, so stateless ops come and go freely.
+
+    Attributes:
+        pieces: The pieces with parameters, buffers or extra state of their own.
+        modules: The models, criteria and other plain modules, without compile or data-parallel wrappers.
+        metrics: The torchmetrics, and the modules that hold some.
+        objects: All else with a ``state_dict``: optimizers, schedulers, and whatever users' pieces hold.
+        comparable: The pieces that have settings for a resume to compare.
+        distant: The names of what was found deep in containers, or in helper objects.
+        incidental: Those of them that may have nothing to do with the run, which is all but an iteration's modules.
+
+    Args:
+        root: The pipeline.
+        outside: More things with a ``state_dict``, by name. They are incidental.
+    """
+
+    def __init__(self, root: Piece, outside: Mapping[str, Any] | None = None) -> None:
+        self.pieces: dict[str, Piece] = {}
+        self.modules: dict[str, nn.Module] = {}
+        self.metrics: dict[str, nn.Module] = {}
+        self.objects: dict[str, Any] = {}
+        self.comparable: dict[str, Piece] = {}
+        self.distant: set[str] = set()
+        self.incidental: set[str] = set()
+        self._names: dict[int, str] = {}
+        self._taken: set[str] = set()
+        # An iteration names its own module, even if a step holds that module too.
+        self._found = found = sorted(_walk(root, ""), key=lambda entry: not slot_of(entry[1]).goes_first)
+        for stage in slot_of(root).late:
+            found.sort(key=lambda entry: f"{entry[0]}/".startswith(f"{stage}/"))
+        for near in (True, False):  # What is near keeps its name, whichever helper object also leads to it.
+            for path, piece, held in found:
+                self._add(path, piece, [entry for entry in held if entry.is_near is near])
+        self._outside = outside or {}
+        for name, item in self._outside.items():
+            if id(item := _plain(item)) not in self._names and _has_state(item):
+                self.incidental.add(name := self._add_thing(name, item))
+                self.distant.add(name)
+
+    def owners(self) -> dict[str, Any]:
+        """Every piece, and all with a ``state_dict``, whether it has state or not. A function goes by its own name."""
+        owners = {**self.modules, **self.metrics, **self.objects}
+        named = set(map(id, owners.values()))
+
+        def add(name: str, thing: Any) -> str:
+            if id(thing) not in named:
+                named.add(id(thing))
+                owners[name := free_name(name, owners)] = thing
+            return name
+
+        for path, piece, held in self._found:
+            slot = slot_of(piece)
+            if not slot.arranges:
+                name = add(join(path, slot.label), piece)
+                for key, item, _ in held:
+                    add(join(path if slot.goes_first else name, key), _plain(item))
+        for name, item in self._outside.items():
+            add(name, _plain(item))
+        return owners
+
+    @property
+    def optimizers(self) -> dict[str, Any]:
+        return {name: item for name, item in self.objects.items() if is_optimizer(item)}
+
+    def leave_out(self, names: Iterable[str]) -> None:
+        for name in names:
+            for things in (self.modules, self.metrics, self.objects):
+                things.pop(name, None)
+
+    def name_of(self, thing: Any) -> str | None:
+        return self._names.get(id(_plain(thing)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Each tensor of the modules' state and of the pieces' own parameters once, as ``owner:name``."""
+        named: list[tuple[str, Any]] = []
+        for owner, module in self.modules.items():
+            rename = plain_namer(module)
+            named += [(f"{owner}:{rename(key)}", value) for key, value in module.state_dict(keep_vars=True).items()]
+        for owner, piece in self.pieces.items():
+            named += [(f"{owner}:{key}", value) for key, value in piece.named_parameters(recurse=False)]
+        unique = {id(value): (name, value) for name, value in named}
+        return {name: value for name, value in unique.values() if isinstance(value, Tensor) and not is_lazy(value)}
+
+    def _add(self, path: str, piece: Piece, held: list[Held]) -> None:
+        slot = slot_of(piece)
+        held = [entry._replace(item=_plain(entry.item)) for entry in held]
+        held = [entry for entry in held if id(entry.item) not in self._names and _has_state(entry.item)]
+        has_tensors = any(True for _ in piece.parameters(recurse=False)) or torch_private.buffers(piece)
+        has_own = has_tensors or attached_state.has_extra_state(piece)
+        has_settings = type(piece).resume_settings is not Piece.resume_settings
+        if slot.arranges or not (held or has_own or has_settings):
+            return
+        own_name = slot.label if slot.accumulates else slot.saved_as  # A torchmetric goes by its own class.
+        key = self._names.get(id(piece)) or self._claim(join(path, own_name), piece)
+        if has_own:
+            self.pieces[key] = piece
+        if has_settings:
+            self.comparable[key] = piece
+        for name, item, is_near in held:
+            if id(item) in self._names:
+                continue
+            name = self._add_thing(join(path if slot.goes_first else key, name), item)
+            if not is_near:
+                self.distant.add(name)
+                self.incidental |= set() if slot.goes_first and isinstance(item, nn.Module) else {name}
+
+    def _add_thing(self, name: str, item: Any) -> str:
+        name = self._claim(name, item)
+        if not isinstance(item, nn.Module):
+            self.objects[name] = item
+            return name
+        if attached_state.metric_states(item):
+            self.metrics[name] = item
+        if not is_metric(item):
+            self.modules[name] = item
+        return name
+
+    def _claim(self, name: str, thing: Any) -> str:
+        key = self._names[id(thing)] = free_name(name, self._taken)
+        self._taken.add(key)
+        return key
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    key, count = name, 1
+    while key in taken:
+        count += 1
+        key = f"{name}#{count}"
+    return key
+
+
+def _plain(item: Any) -> Any:
+    return unwrap(item) if isinstance(item, nn.Module) else item
+
+
+def _walk(piece: Piece, path: str) -> Iterator[tuple[str, Piece, list[Held]]]:
+    """Each piece with the branches and attributes above it, and what it holds besides pieces."""
+    held = attached_state.stateful_attributes(piece)
+    yield path, piece, [entry for entry in held if not _is_only_pieces(entry.item)]
+    inner = [pair for name, item, _ in held for pair in tree.pieces_in(name, item)]
+    unnamed = slot_of(piece).arranges and not slot_of(piece).branches
+    for name, child in tree.branches(piece).items() or inner:
+        yield from _walk(child, path if unnamed else join(path, name))
+
+
+def _is_only_pieces(item: Any) -> bool:
+    is_holder = isinstance(item, (nn.ModuleList, nn.ModuleDict))
+    return all(isinstance(child, Piece) for child in item.children()) if is_holder else isinstance(item, Piece)
+
+
+def _has_state(item: Any) -> bool:
+    return not isinstance(item, nn.Module) or bool(item.state_dict() or attached_state.metric_states(item))

@@ -1,0 +1,124 @@
+"""A dry run: ``run.check()``."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...results.report import Report
+from ...results.values import Record
+from ...state import codec
+from ...state.undo import undone
+from ...support.errors import CheckpointError, warn
+from ...support.modules import parameters_of, takes_hooks
+from ...support.terminal import say
+from ..context.context import running
+from ..pieces.copying import copy_for_pipe
+from ..pieces.inventory import Inventory
+from ..pieces.piece import Op, Piece
+from ..pieces.updater import Updater, trained_by
+from ..running.runner import Runner
+from .detours import files_shadowed
+
+_MOST_NAMES = 5
+
+
+def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
+    """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
+    trial, inspector = copy_for_pipe(pipeline), Inspector()
+    with undone(trial, "check()"), files_shadowed():
+        runner = Runner(trial, observer=inspector, alone=alone, dry=True)
+        runner.execute()
+        report = runner.context.report()
+    if inspector.through:
+        report.stop_reason = None
+    else:
+        inspector.findings.append(f"The check did not get to the end of the epoch: {report.stop_reason}.")
+    for finding in inspector.findings if runner.context.rank == 0 else ():
+        warn(finding)
+    if verbose and runner.context.rank == 0:
+        say(_summary(report, inspector))
+    return report
+
+
+def _summary(report: Report, inspector: "Inspector") -> str:
+    counts = {stage: progress.total_batches_processed for stage, progress in report.progress.items()}
+    stages = ", ".join(f"{stage} {count}" for stage, count in counts.items())
+    clean = inspector.through and not inspector.findings and all(counts.values())
+    return f"check {'passed' if clean else 'ended with warnings'} (batches: {stages}); nothing was trained or written"
+
+
+class Inspector(Op):
+    """Watches a dry run from the end of the pipe, and ends it after one epoch."""
+
+    goes_last = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: list[str] = []
+        self.through = False
+        self._can_be_saved = True
+        self._stepped: set[int] = set()  # parameters whose optimizer has stepped
+        self._reached: set[int] = set()  # those that had a gradient then
+
+    def _inventory(self) -> Inventory:
+        assert self.context.root is not None
+        return Inventory(self.context.root)
+
+    def _optimizers(self) -> list[Optimizer]:
+        return list(self._inventory().optimizers.values())
+
+    def setup(self) -> None:
+        # The hooks go when the optimizers are put back. With a closure, gradients come only during the step.
+        for optimizer in self._optimizers():
+            if takes_hooks(optimizer) and getattr(optimizer, "uses_gradients", True):
+                optimizer.register_step_pre_hook(self._note_gradients)
+                optimizer.register_step_post_hook(self._note_gradients)
+
+    def _note_gradients(self, optimizer: Optimizer, *_: Any) -> None:
+        parameters = parameters_of([optimizer])
+        self._stepped.update(id(parameter) for parameter in parameters if parameter.requires_grad)
+        self._reached.update(id(parameter) for parameter in parameters if parameter.grad is not None)
+
+    def between_batches(self) -> None:
+        context = self.context
+        if self._can_be_saved and context.root is not None:
+            try:
+                codec.encode(context.root.state_dict(), "run.state_dict()", tensor=lambda tensor: tensor)
+            except CheckpointError as error:
+                self._can_be_saved = False
+                self.findings.append(f"A Checkpoint could not save this run. {error}")
+
+    def forward(self, record: Record) -> None:
+        if record.ends_epoch:
+            self.through = True
+            self._look_at_parameters()
+            self.context.stop("checked")
+
+    def _look_at_parameters(self) -> None:
+        inventory = self._inventory()
+        trainable = {name: tensor for name, tensor in inventory.tensors().items() if tensor.requires_grad}
+        own = [name for name in trainable if name.partition(":")[0] not in inventory.distant]
+        updated: list[Tensor] = parameters_of(self._optimizers())
+        for place in running.run.places:
+            updated += trained_by(place.piece) if isinstance(place.piece, Updater) else []
+        held = set(map(id, updated))
+        reached = self.context.gather({name for name, tensor in trainable.items() if id(tensor) in self._reached})
+        if held and (self._stepped or inventory.optimizers.keys() - inventory.distant or not inventory.optimizers):
+            self._find(
+                [name for name in own if id(trainable[name]) not in held],
+                "are trainable but in no optimizer, so they will never change",
+                "Hand them to an optimizer, or freeze them with requires_grad_(False), which also saves time.",
+            )
+        stepped = [name for name, tensor in trainable.items() if id(tensor) in self._stepped]
+        self._find(
+            [name for name in stepped if not any(name in names for names in reached)],
+            "are in an optimizer but got no gradient",
+            "Look for a layer that forward does not use, or a .detach() or torch.no_grad() on the way to the loss.",
+        )
+
+    def _find(self, names: list[str], fault: str, cure: str) -> None:
+        if names:
+            shown = ", ".join(name.replace(":", ".") for name in names[:_MOST_NAMES])
+            more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+            self.findings.append(f"These parameters {fault}: {shown}{more}. {cure}")

@@ -1,1 +1,0 @@
-"""The commands that look at runs: ``show`` and ``compare``."""

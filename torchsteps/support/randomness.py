@@ -1,0 +1,168 @@
+"""The states of random number generators: the global ones, and those that an object owns."""
+
+import hashlib
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import devices as hardware
+from .errors import PipeError, check_count
+from .keys import Random
+
+RandomState = dict[str, Any]
+
+
+class _Home(threading.local):
+    index: int | None = None  # of the device of this thread's run
+
+
+home = _Home()
+_last_seed: int | None = None
+_first_seed = torch.initial_seed()
+
+
+def seed(n: int) -> None:
+    """Seed Python, NumPy and torch, on every device.
+
+    >>> ts.seed(0)
+    >>> first = torch.rand(1)
+    >>> ts.seed(0)
+    >>> torch.equal(torch.rand(1), first)
+    True
+    """
+    global _last_seed
+    if check_count("The seed", n, least=0) >= 2**64:
+        raise PipeError(f"The seed must be below 2**64, not {n}.")
+    _last_seed = int(n)
+    seed_host(_last_seed)
+    torch.manual_seed(_last_seed)
+
+
+def last_seed() -> int | None:
+    """The argument of the latest :func:`seed`, unless torch was seeded otherwise since."""
+    return _last_seed if _last_seed == torch.initial_seed() else None
+
+
+def seed_for_a_while(n: int) -> None:
+    """Seed what :func:`preserved` can put back. An idle accelerator would keep the seed for when it starts."""
+    seed_host(n)
+    if hardware.started():
+        torch.manual_seed(n)
+
+
+def chosen_seed() -> int | None:
+    """The seed that the script has given torch, in whichever way. One that torch draws itself is far above 2**32."""
+    current = torch.initial_seed()
+    return current if current == _last_seed or current < 2**32 else None
+
+
+def is_seeded() -> bool:
+    """Whether the script has given torch a seed, of any size."""
+    return chosen_seed() is not None or torch.initial_seed() != _first_seed
+
+
+def seed_host(n: int) -> None:
+    """Seed the generators on the CPU."""
+    random.seed(n)
+    torch.default_generator.manual_seed(n)
+    if numpy := _numpy_random():
+        numpy.seed(n % 2**32)
+
+
+def derive(*parts: object) -> int:
+    """A seed that depends on ``parts`` alone."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def _numpy_random() -> Any:
+    # torch imports NumPy wherever it is installed.
+    return getattr(sys.modules.get("numpy"), "random", None)
+
+
+def capture(*, devices: bool = True) -> RandomState:
+    """The states of the global generators."""
+    state: RandomState = {Random.PYTHON: random.getstate(), Random.TORCH: torch.get_rng_state()}
+    if numpy := _numpy_random():
+        state[Random.NUMPY] = numpy.get_state(legacy=False)
+    if devices and (module := hardware.started()):
+        state[Random.DEVICES] = [module.get_rng_state(index) for index in range(module.device_count())]
+        state |= {} if home.index is None else {Random.HOME: home.index}
+    return state
+
+
+def restore(state: RandomState) -> None:
+    """Put back those global generators that ``state`` names."""
+    if Random.PYTHON in state:
+        random.setstate(state[Random.PYTHON])
+    if Random.TORCH in state:
+        torch.set_rng_state(state[Random.TORCH].cpu())
+    if Random.NUMPY in state and (numpy := _numpy_random()):
+        numpy.set_state(state[Random.NUMPY])
+    if Random.DEVICES in state and (module := hardware.started()):
+        then = state.get(Random.HOME, home.index)
+        swap = {} if home.index is None else {then: home.index, home.index: then}  # The run may be on another device.
+        for index, device_state in enumerate(state[Random.DEVICES]):
+            if swap.get(index, index) < module.device_count():
+                module.set_rng_state(device_state.cpu(), swap.get(index, index))
+
+
+def move_on() -> None:
+    """Draw once from torch's generator."""
+    torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two states of one generator are equal."""
+    if isinstance(a, torch.Tensor):
+        return torch.equal(a, b)
+    if isinstance(a, dict):
+        return all(key in b and same(item, b[key]) for key, item in a.items())
+    if isinstance(a, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return bool(a.tobytes() == b.tobytes() if hasattr(a, "tobytes") else a == b)
+
+
+@contextmanager
+def preserved(*, devices: bool = True) -> Iterator[None]:
+    """Whatever is drawn inside is forgotten afterwards."""
+    state = capture(devices=devices)
+    try:
+        yield
+    finally:
+        restore(state)
+        if devices and Random.DEVICES not in state:
+            hardware.rewind_generators()
+
+
+def is_generator_class(kind: type) -> bool:
+    if issubclass(kind, (torch.Generator, random.Random)):
+        return not issubclass(kind, random.SystemRandom)
+    return str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
+
+
+def is_generator(value: Any) -> bool:
+    return is_generator_class(type(value))
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(legacy=False)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
