@@ -83,6 +83,12 @@ class Keeper:
         assert self._tracker is not None
         return self._tracker
 
+    def inventory(self) -> Inventory:
+        return self.tracker.inventory()
+
+    def is_ignored(self, name: str) -> bool:
+        return self.tracker.is_ignored(name)
+
     def begin(self, cleanup: ExitStack) -> Inventory:
         """Take note of how the script has made things. Returns the inventory with what is outside the pipe."""
         run, iterations = running.run, iterations_by_name()
