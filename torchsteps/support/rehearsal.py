@@ -1,34 +1,44 @@
-"""What the package does otherwise in a process that ``torchsteps verify`` has started."""
+"""The old spellings of run_mode.py, until all callers have switched."""
 
-import os
+import sys
+import types
 from pathlib import Path
 from typing import Any
 
+from . import run_mode
 from .errors import PipeError
 
-VARIABLE = "TORCHSTEPS_REHEARSAL"  # Set for the script, so that the processes which it starts know too.
+VARIABLE = run_mode.VERIFY_VARIABLE
 
 
 class Director:
-    """Has a say in each run. This one changes nothing; ``verify`` puts its own in ``director``."""
-
     is_rehearsal = False
 
     def join(self, run: Any) -> list[Any]:
-        """More pieces for a run that has been wired."""
-        if VARIABLE in os.environ:
-            raise PipeError("torchsteps verify follows only the script's own process, and this is one that it started.")
-        return []
+        raise PipeError("torchsteps verify follows only the script's own process, and this is one that it started.")
 
     def leave(self, run: Any, error: BaseException | None) -> None:
-        """Called when the run has been torn down."""
+        pass
 
     def to_write(self, folder: Path) -> Path:
-        """Where a run's folder really is."""
         return folder
 
     def to_read(self, folder: Path) -> Path:
         return folder
 
 
-director = Director()
+class _Forwarding(types.ModuleType):
+    @property
+    def director(self) -> Any:
+        supervisor: Any = run_mode.of_process().supervisor
+        if supervisor is None:
+            return Director()
+        return types.SimpleNamespace(is_rehearsal=True, to_write=supervisor.to_write, to_read=supervisor.to_read)
+
+    @director.setter
+    def director(self, supervisor: Any) -> None:
+        run_mode.verify_process(supervisor)
+
+
+director: Any
+sys.modules[__name__].__class__ = _Forwarding

@@ -1,6 +1,6 @@
 """What the engine and the built-in pieces share during one call of ``run()``."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn, Protocol
 
@@ -9,10 +9,11 @@ from torch import nn
 from ...ranks.group import Ranks
 from ...results.run_state import Loop, RunState
 from ...state.generators import Generators
-from ...support import keys, randomness
+from ...support import keys, randomness, run_mode
 from ...support.keys import Stage
 from ...support.modules import evaluation_weights
 from ...support.torch_private import hook_counter
+from ..protocols import Saver
 from .finished_stages import FinishedStages
 from .place import Place
 from .profile import Profiler
@@ -36,26 +37,6 @@ class Guard(Protocol):
         """Whether a batch inside a window may count in metrics."""
 
 
-class Saver(Protocol):
-    """What the run asks of the piece that saves it, when the run ends or something has failed."""
-
-    def before_teardowns(self) -> None: ...
-
-    def save_if_due(self) -> None: ...
-
-    def wait_for_other_ranks(self, seconds: float) -> bool:
-        """Whether all ranks have begun to write the latest checkpoint, so that it no longer needs their training."""
-
-    def left_out(self) -> Container[int]:
-        """The ids of the frozen tensors that it does not save."""
-
-    def turns_saved(self) -> list[int]:
-        """The :attr:`ActiveRun.turn` of each checkpoint that the run can go back to."""
-
-    def go_back(self, turn: int) -> None:
-        """Load the newest checkpoint of that turn, and set the later ones aside."""
-
-
 def _no_generators() -> Generators:
     return Generators(None)
 
@@ -64,6 +45,7 @@ class ActiveRun:
     """Built-in pieces reach it as ``running.run``. Users' pieces see it through ``Context``."""
 
     def __init__(self, root: Any, state: RunState, ranks: Ranks) -> None:
+        self.mode = run_mode.RUN
         self.root, self.state, self.ranks = root, state, ranks  # Outside a run, root is None.
         self.stops = Stops(state, ranks)
         self.signals = Signals(self.stops)
@@ -81,9 +63,7 @@ class ActiveRun:
         self.moves: list[Callable[[], None]] = []  # each puts a stage's modules on the device that its step names
         self.gradient_owners: dict[Loop | None, list[Callable[[], Any]]] = {}  # each takes them off its parameters
 
-        self.dry = False  # it is check()
-        self.is_trial = False  # all that it does is undone afterwards
-        self.is_silent = False  # no piece is to write anything
+        self.owns_random = False  # the generators' states are the run's own
         self.streaming = False  # one pass that is called or iterated over by hand, so more may follow
 
         self.is_inner = False  # a piece of another run has started it
@@ -103,6 +83,23 @@ class ActiveRun:
         self.find_generators: Callable[[], Generators] = _no_generators  # those of the stages' steps, data and ops
         self.rehook: Callable[[], None] = lambda: None
         self._hooks_seen = hook_counter.next_id
+
+    @property
+    def dry(self) -> bool:
+        return self.mode.is_check
+
+    @property
+    def is_trial(self) -> bool:
+        return self.mode.is_undone
+
+    @property
+    def is_silent(self) -> bool:
+        return not self.mode.writes
+
+    def note_random(self) -> None:
+        """Put the present states of the global generators into ``state``."""
+        if self.owns_random:
+            self.state.random = keys.GENERATORS.pack(randomness.capture(), self.ranks.shared_random, self.ranks.size)
 
     @property
     def turn(self) -> int:

@@ -269,10 +269,21 @@ class Driver(Piece):
                 f"{label_of(self)} is a driver, and has nothing on its left to call. Pipe a step into it, and call "
                 "or run the pipeline."
             )
-        return body.call  # type: ignore[no-any-return]
+        return body.call
 
     def finish(self) -> None:
         """Called on a driver inside an iteration when the data or the run ends, for work that it has put off."""
 
     def check_left(self, pieces: Sequence[Piece]) -> None:
         """Called by ``|`` with all pieces on the left, those in branches too. Raise ``PipeError`` to refuse them."""
+
+
+def repeats_of(driver: Driver) -> Any:
+    """``repeats`` as the driver's class gives it. An attribute of the instance is the user's."""
+    repeats = type(driver).repeats
+    return repeats.__get__(driver, type(driver)) if hasattr(repeats, "__get__") else repeats
+
+
+def only_watches(piece: nn.Module) -> bool:
+    """Whether the piece's class sets ``watches_only``."""
+    return isinstance(piece, Op) and type(piece).watches_only is True

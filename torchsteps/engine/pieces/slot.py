@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ...results.run_state import RunState
+from ..context.active_run import ActiveRun
+from ..wire import Call, Wire
+
 C = TypeVar("C", bound=type)
 SLOT, _ROLE = "_torchsteps", "__torchsteps__"
 
 
-class Kind(enum.Enum):
+class PieceKind(enum.Enum):
     """What a piece, or a row of pieces, can be called with."""
 
     STEP = "a step"  # a module and a batch
@@ -23,16 +27,18 @@ class Kind(enum.Enum):
     DRIVER = "a driver with nothing on its left"
 
 
-@dataclass(eq=False)
-class Slot:
-    label: str  # in messages and pictures
-    saved_as: str  # in the names of its state
-    run_only: frozenset[str]  # as its class and all bases list them
+Kind = PieceKind
 
-    # What its class does; see role().
-    kind: Kind = Kind.OP
-    takes: Kind | None = None  # for a driver: a step or a stage, or with None either
-    makes: Kind | None = None  # for a driver: a stage or a run, or with None what it takes
+
+@dataclass(frozen=True)
+class Role:
+    """The facts of a class of pieces, as :func:`role` declares them."""
+
+    saved_as: str  # in the names of its state
+    run_only: frozenset[str]  # as the class and all its bases list them
+    kind: PieceKind = PieceKind.OP  # unless it arranges other pieces, which then decide
+    takes: PieceKind | None = None  # for a driver: a step or a stage, or with None either
+    makes: PieceKind | None = None  # for a driver: a stage or a run, or with None what it takes
     arranges: bool = False  # it only arranges other pieces
     accumulates: bool = False
     collects: bool = False  # its result has an entry for each sample
@@ -47,7 +53,14 @@ class Slot:
     takes_idle_turns: bool = False  # a rank with no batch may call it with NOTHING
     only_observes: bool = False  # no attribute of it, or of a subclass, is state of the training
 
-    # How it was made.
+
+@dataclass(eq=False)
+class Slot:
+    """How one piece was made, and what it is wired to."""
+
+    role: Role
+    label: str  # in messages and pictures
+    kind: PieceKind
     given: tuple[Any, ...] = ()  # its arguments, which copies share
     written: tuple[str, ...] = ()  # those, as it prints
     made: tuple[Any, ...] = ()  # the helper objects that are its own, which copies do not share
@@ -59,16 +72,21 @@ class Slot:
     after_epoch: bool | None = None  # of a copy: whether it was made for a place after Epoch
     template: Any = None  # of a copy that has run: what further copies are made from
     late: tuple[str, ...] = ()  # of a pipeline: the stages that were added on a resume, and name their things last
-    run_state: Any = None  # of a pipeline that has run
+    run_state: RunState | None = None  # of a pipeline that has run
 
     # For one run.
-    body: Any = None  # the wire of what is on a driver's left
-    call: Callable[..., Any] | None = None  # what a piece that arranges others comes to
-    runner: Any = None
+    body: Wire | None = None  # what is on a driver's left
+    call: Call | None = None  # what a piece that arranges others comes to
+    runner: ActiveRun | None = None  # of a pipeline that is running
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Role.__annotations__:
+            raise AttributeError(name)
+        return getattr(self.role, name)
 
 
 def role(**facts: Any) -> Callable[[C], C]:
-    """Declare fields of the slot for a class. Subclasses inherit all but ``saved_as`` and ``takes_idle_turns``."""
+    """Declare fields of a class's ``Role``. Subclasses inherit all but ``saved_as`` and ``takes_idle_turns``."""
 
     def declare(cls: C) -> C:
         setattr(cls, _ROLE, facts)
@@ -80,7 +98,8 @@ def role(**facts: Any) -> Callable[[C], C]:
 def new_slot(cls: type) -> Slot:
     facts = {name: fact for base in reversed(cls.__mro__) for name, fact in vars(base).get(_ROLE, {}).items()}
     own = {"saved_as": cls.__name__, "takes_idle_turns": False, **vars(cls).get(_ROLE, {})}
-    return Slot(cls.__name__, run_only=_run_only(cls), **{**facts, **own})
+    declared = Role(run_only=_run_only(cls), **{**facts, **own})
+    return Slot(declared, cls.__name__, declared.kind)
 
 
 def is_piece(thing: Any) -> bool:
@@ -91,7 +110,18 @@ def slot_of(piece: nn.Module) -> Slot:
     return piece.__dict__[SLOT]  # type: ignore[no-any-return]
 
 
-def kind_of(piece: nn.Module) -> Kind:
+def role_of(piece: nn.Module) -> Role:
+    return slot_of(piece).role
+
+
+def body_of(driver: nn.Module) -> Wire:
+    """The wire of all that is on the left of a driver that has been wired."""
+    body = slot_of(driver).body
+    assert body is not None
+    return body
+
+
+def kind_of(piece: nn.Module) -> PieceKind:
     return slot_of(piece).kind
 
 

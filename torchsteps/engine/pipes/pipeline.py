@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 from ...results.report import Report
 from ...results.run_state import RunState
 from ...results.values import NOTHING, Named, to_number
+from ...support import run_mode
 from ...support.errors import PipeError, as_builtin, check_count, check_flag, did_you_mean
 from ..context.place import Scope
 from ..display.bar import Display
@@ -133,7 +134,7 @@ class Pipeline(Composite):
             raise PipeError("seek needs the checkpoints of a run. Add the run's | ts.Checkpoint(folder) to the pipe.")
         seeker = make(check_count("step", step, least=0))
         with files_shadowed():
-            Runner(self, observer=seeker, alone=check_flag("alone", alone), is_silent=True).execute()
+            Runner(self, observer=seeker, alone=check_flag("alone", alone), mode=run_mode.SEEK).execute()
         return seeker.batch
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,34 +1,12 @@
-"""Wires, and the calls that take a value along a row of them."""
+"""The calls that take a value along a row of wires."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...results.values import NOTHING, Args, Named, Record, with_values
 from ..context.context import running
-from ..pieces.piece import Piece
-
-Call = Callable[..., Any]
-
-
-@dataclass(eq=False, slots=True)
-class Wire:
-    """The calls of one piece or row.
-
-    ``call`` is made in each turn, ``finish`` at the end of a pass, and ``nested`` once a turn is over, for the
-    passes of other iterations that are then due.
-    """
-
-    piece: Piece
-    call: Call
-    finish: Call | None = None
-    nested: Call | None = None
-    takes_raw_input: bool = False  # it takes NOTHING and Args as they are
-    none_is_nothing: bool = False  # and not "pass the input on"
-    accumulates: bool = False
-    detached: bool = False  # its output has no autograd graph
-    shows_loss: bool = False  # it has put the loss on the loop
+from ..wire import Call, Wire
 
 
 def op_row(wires: Sequence[Wire]) -> Wire:

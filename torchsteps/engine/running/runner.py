@@ -10,8 +10,9 @@ from ...ranks import group, launch
 from ...results.values import NOTHING, Record
 from ...state import walk
 from ...state.generators import Generators
-from ...support import devices, keys, randomness, rehearsal, transfers
+from ...support import devices, keys, randomness, run_mode, transfers
 from ...support.errors import PipeError, warn
+from ...support.run_mode import Mode
 from ...support.torch_private import profiler_enabled
 from ..context import signals
 from ..context.active_run import ActiveRun
@@ -38,9 +39,7 @@ class Runner:
         steps: The same.
         observer: An op that sees each record after all others, such as the display.
         by_hand: Whether the pipeline is being called or iterated over, in place of ``run()``.
-        dry: Whether this is ``check()``.
-        is_trial: Whether all that the run does is undone afterwards.
-        is_silent: Whether no piece is to write anything.
+        mode: How it differs from a plain run.
     """
 
     def __init__(
@@ -53,9 +52,8 @@ class Runner:
         profile: bool = False,
         alone: bool = False,
         by_hand: bool = False,
-        dry: bool = False,
+        mode: Mode = run_mode.RUN,
         is_trial: bool = False,
-        is_silent: bool = False,
     ) -> None:
         slot = self._slot = slot_of(root)
         if slot.runner is not None:
@@ -66,8 +64,9 @@ class Runner:
         self._observer, self._by_hand, self._fresh = observer, by_hand, slot.run_state is None
         self.context = Context(root, slot.run_state, group.Ranks() if alone else launch.join())
         self._run = run = self.context._run
-        run.dry, run.streaming = dry, by_hand and slot.kind is not Kind.RUN
-        run.is_trial, run.is_silent = dry or is_trial, dry or is_silent or rehearsal.director.is_rehearsal
+        run.mode = (run_mode.FIND_LR if is_trial else mode).within(run_mode.of_process())
+        run.stops.heeds_requests = run.mode.heeds_stops
+        run.streaming = by_hand and slot.kind is not Kind.RUN
         if profile or (profiler_enabled and profiler_enabled()):
             run.profiler = Profiler(timing=profile)
         self._wiring, self._outer = Wiring(run), running.context
@@ -76,7 +75,6 @@ class Runner:
         self._first_random: tuple[Any, Any] | None = None  # with several ranks: this one's, and the shared
         self._must_move_on = False
         self._home = randomness.home.index
-        self._owns_random = False  # the generators' states are the run's own
 
     def execute(self) -> Any:
         """Run to the end, or to a stop."""
@@ -136,7 +134,7 @@ class Runner:
 
     def _begin(self) -> Wire:
         run, state = self._run, self._run.state
-        self._outer, self._slot.run_state, self._slot.runner = running.context, state, self
+        self._outer, self._slot.run_state, self._slot.runner = running.context, state, run
         running.switch_to(self.context)
         wire = self._wire()
         order = _in_order(run.places)
@@ -184,7 +182,7 @@ class Runner:
         wire = wiring.wire_piece(root, Scope(Level.STAGE))
         if self._by_hand and self._slot.call:  # The call has already gone through the hooks.
             wire = Wire(root, self._slot.call, nested=wire.nested)
-        for guest in (*rehearsal.director.join(run), *([] if self._observer is None else [self._observer])):
+        for guest in (*self._guests(), *([] if self._observer is None else [self._observer])):
             wiring.place(guest, Scope(Level.RECORD))
         if wiring.record_ops or self._observer is not None:
             run.records.ops = self._pass_record
@@ -194,6 +192,12 @@ class Runner:
         main = next((loop for loop in run.loops if loop.trains), run.loops[0])
         run.between_stages.progress, run.between_stages.device = main.progress, main.device
         return wire
+
+    def _guests(self) -> list[Piece]:
+        supervisor = self._run.mode.supervisor
+        if supervisor is None and run_mode.VERIFY_VARIABLE in os.environ:
+            raise PipeError("torchsteps verify follows only the script's own process, and this is one that it started.")
+        return supervisor.join(self._run) if supervisor else []
 
     def _pass_record(self, record: Record) -> Record:
         run, ops = self._run, self._wiring.record_ops
@@ -222,13 +226,8 @@ class Runner:
                 randomness.seed_host(seed)
                 if group.device or self._run.between_stages.device.type != "cpu":
                     devices.seed(seed)
-        self._owns_random = True
+        self._run.owns_random = True
         self._first_random = (randomness.capture(), group.shared_random) if group.size > 1 else None
-
-    def note_random(self) -> None:
-        if self._owns_random:
-            group = self._run.ranks
-            self._run.state.random = keys.GENERATORS.pack(randomness.capture(), group.shared_random, group.size)
 
     def _warn_finished(self) -> None:
         state, stops = self._run.state, self._run.stops
@@ -243,7 +242,7 @@ class Runner:
 
     def _fail(self, error: BaseException) -> None:
         run = self._run
-        if self._owns_random:
+        if self._run.owns_random:
             run.state.failed_mid_batch |= not run.at_rest
             error_notes.add_note(error, run)
         self._leave_the_ranks(error)
@@ -260,8 +259,8 @@ class Runner:
     def _end(self) -> None:
         run = self._run
         run.stops.remember_if_final()
-        self.note_random()
-        had_begun, self._owns_random = self._owns_random, False
+        run.note_random()
+        had_begun, self._run.owns_random = self._run.owns_random, False
         if had_begun:
             # After a stop, the next run() continues with the generators where this one left them.
             run.state.interrupted = not run.stops.finished and not (self._by_hand and run.stops.agreed is None)
@@ -284,7 +283,8 @@ class Runner:
         if self._fresh and not had_begun:
             self._slot.run_state = None
         last, run.error = run.error, None
-        rehearsal.director.leave(run, last)
+        if run.mode.supervisor is not None:
+            run.mode.supervisor.leave(run, last)
         if last is not first and last is not None:
             raise last
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,24 @@ from ..pieces.copying import keep_template
 from ..pieces.piece import Accumulator, Driver, Op, Piece
 from ..pieces.slot import Kind, declared, kind_of, label_of, slot_of
 from ..pieces.tree import inside
-from .chains import Call, Wire, op_row, record_row
+from ..wire import Call, Wire
+from .chains import op_row, record_row
+
+
+class WiresItself:
+    """A built-in piece that needs more than a call of its ``forward``."""
+
+    @abstractmethod
+    def wire_into(self, wiring: "Wiring", scope: Scope) -> Wire:
+        """Make its own wire."""
+
+
+class WiresAround:
+    """A built-in driver that needs more than a call of its ``forward``."""
+
+    @abstractmethod
+    def wire_around(self, wiring: "Wiring", scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
+        """Make one wire of itself and the pieces on both its sides."""
 
 
 class Wiring:

@@ -9,6 +9,7 @@ from ...results.report import Report
 from ...results.values import Record
 from ...state import codec
 from ...state.undo import undone
+from ...support import run_mode
 from ...support.errors import CheckpointError, warn
 from ...support.modules import parameters_of, takes_hooks
 from ...support.terminal import say
@@ -27,7 +28,7 @@ def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
     """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
     trial, inspector = copy_for_pipe(pipeline), Inspector()
     with undone(trial, "check()"), files_shadowed():
-        runner = Runner(trial, observer=inspector, alone=alone, dry=True)
+        runner = Runner(trial, observer=inspector, alone=alone, mode=run_mode.CHECK)
         runner.execute()
         report = runner.context.report()
     if inspector.through:
