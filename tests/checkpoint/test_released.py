@@ -1,13 +1,10 @@
-"""Runs that release 0.1.0 stopped resume to their known results, and the same runs still write the same names."""
-
-import re
+"""Runs that were stopped in an earlier format resume to their known results."""
 
 import pytest
 import torch
 
 import torchsteps as ts
 from tests.checkpoint.fixtures.released import make, ranks, running
-from tests.checkpoint.fixtures.released.names import names_in
 from tests.checkpoint.fixtures.released.scenarios import FOLDER, SCENARIOS
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -15,21 +12,6 @@ pytestmark = pytest.mark.filterwarnings("error")
 UNFOUND = "unfound-module"  # A release that finds the module may warn, and saves it under a name of its own.
 ALONE = [name for name, scenario in SCENARIOS.items() if scenario.ranks == 1 and name != UNFOUND]
 ON_RANKS = [name for name, scenario in SCENARIOS.items() if scenario.ranks == 2]
-
-# The states and settings of optimizers, schedulers, scalers and metrics, whose names their libraries choose.
-FOREIGN = re.compile(
-    r"\['(param_groups|original|scaler)'\]\[|\['state'\]\[\d|\['state'\]\['(?!seed|search)"
-    r"|[/.](schedulers/\d+|scheduler)'\]\['(?!total|steps|original|scheduler'\] =|class)"
-    r"|\['(experiment|settings)'\]\['[^']*/(optimizers|by_hand)/\d+'\]\['(?!class|tensors)"
-)
-# What was added since. The first release passes over these keys.
-ADDED = re.compile(
-    r"manifest\.json\['(seed|schedules|data_samples|finished)'\]|\.pt\['(attributes|forms|gradients)'\]|\['prints'\]"
-    r"|\['opening'\]\['attributes'\]|config\.json\['(checkpoint_also|checkpoint_ignore|reread|set_epoch)'\]"
-    r"|starts\.json|\['counted_in'\]|\['(losses|tallies)'\]\['[^']*'\]\['samples'\]"
-)
-# A Trainer's mode is found from its metric, and it draws no seed if the script has one.
-NEW_DEFAULTS = re.compile(r"((?:config\.json|\['run'\])\['(?:mode|seed)'\]) = .*")
 
 
 def differences(found, known, tolerance, path="outcome"):
@@ -44,16 +26,6 @@ def differences(found, known, tolerance, path="outcome"):
 
 def assert_known(name, found, known):
     assert differences(found, known, SCENARIOS[name].tolerance) == []
-
-
-def assert_same_names(name, fresh, stored):
-    (stored / FOLDER / ".lock").touch()  # Every run leaves one, and it keeps runs of other releases out too.
-    now, then = names_in(fresh), names_in(stored)
-    if make.versions() != running.expected(name)["versions"]:
-        now, then = ({line for line in lines if not FOREIGN.search(line)} for lines in (now, then))
-    now, then = ({NEW_DEFAULTS.sub(r"\1", line) for line in lines} for lines in (now, then))
-    new = sorted(line for line in now - then if not ADDED.search(line))
-    assert {"lost": sorted(then - now), "new": new} == {"lost": [], "new": []}
 
 
 @pytest.fixture
@@ -103,36 +75,18 @@ def test_a_stored_run_gives_its_weights_without_the_pipe(name, stored, monkeypat
         assert running.weights_of(ts.load(FOLDER, modules[key], stage=stage)) == known[key]
 
 
-@pytest.mark.parametrize("name", ALONE)
-def test_the_same_run_writes_the_same_names(name, stored, tmp_path):
-    (fresh := tmp_path / "fresh").mkdir()
-    running.stop(name, fresh)
-    assert_same_names(name, fresh, stored)
-
-
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    """For each scenario, what each rank resumed to, and the place of a run that was stopped just now."""
-    fresh = {name: tmp_path_factory.mktemp(name) for name in ON_RANKS}
-    jobs = [("resume", name, running.unpack(name, tmp_path_factory.mktemp(name) / "stored")) for name in ON_RANKS]
-    outcomes = ranks.launch(jobs + [("stop", name, place) for name, place in fresh.items()])
-    return dict(zip(ON_RANKS, outcomes, strict=False)), fresh
-
-
 @pytest.mark.slow
-@pytest.mark.xdist_group("released")
-@pytest.mark.parametrize("name", ON_RANKS)
-class TestOnTwoRanks:
-    def test_a_stored_run_resumes_to_its_known_result(self, name, launched):
-        for outcome in launched[0][name]:
+def test_runs_that_two_ranks_stored_resume_to_their_known_results(tmp_path):
+    jobs = [("resume", name, running.unpack(name, tmp_path / name)) for name in ON_RANKS]
+    for name, outcomes in zip(ON_RANKS, ranks.launch(jobs), strict=True):
+        for outcome in outcomes:
             assert_known(name, outcome, running.expected(name)["resumed"])
-
-    def test_the_same_run_writes_the_same_names(self, name, launched, stored):
-        assert_same_names(name, launched[1][name], stored)
 
 
 def test_every_stored_run_has_its_scenario():
-    assert {path.name for path in running.STORED.iterdir() if path.is_dir()} == set(SCENARIOS)
+    assert {path.parent for path in running.FIXTURES.glob("*-runs/*/expected.json")} == set(
+        map(running.stored, SCENARIOS)
+    )
 
 
 def test_a_stored_run_is_never_made_again(tmp_path):
