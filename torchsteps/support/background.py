@@ -1,43 +1,49 @@
-"""Keeping the clients of trackers and of storage off Python's global random generator."""
+"""Keeping the clients of trackers and of storage off Python's global random generator.
+
+They draw from it for the pause before a retry, and take no other generator. They work in threads beside the training,
+so its state cannot be put back afterwards. So during a request, the functions of ``random`` go by the calling thread.
+"""
 
 import random
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-_own = threading.local()
-_users = 0
-_lock = threading.Lock()
-_SHARED = {
-    name: item for name, item in vars(random).items() if isinstance(getattr(item, "__self__", None), random.Random)
-}
+from ..integrations import botocore
+from .patching import StandIn, standing_in
 
 
-def _by_thread(name: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        own = getattr(_own, "random", None)
-        return (_SHARED[name] if own is None else getattr(own, name))(*args, **kwargs)
+class _ClientThread(threading.local):
+    generator: random.Random | None = None
 
-    return call
+
+_thread = _ClientThread()
+
+
+def _by_thread(name: str, shared: Callable[..., Any]) -> StandIn:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        function = shared if _thread.generator is None else getattr(_thread.generator, name)
+        return function(*args, **kwargs)
+
+    return StandIn(random, name, shared, draw)
+
+
+_FUNCTIONS = [
+    _by_thread(name, item)
+    for name, item in vars(random).items()
+    if isinstance(getattr(item, "__self__", None), random.Random)
+]
 
 
 def mark_thread() -> None:
     """This thread is to have its own numbers, for as long as any is inside :func:`own_random_numbers`."""
-    _own.random = getattr(_own, "random", None) or random.Random()
+    if _thread.generator is None:
+        _thread.generator = random.Random()
 
 
-@contextmanager
-def own_random_numbers() -> Iterator[None]:
-    """Clients draw from Python's global generator, as for the pause before a retry, which the run must not notice."""
-    global _users
+def own_random_numbers() -> AbstractContextManager[None]:
+    """Inside, this thread draws from a generator of its own."""
     mark_thread()
-    with _lock:
-        _users += 1
-        vars(random).update({name: _by_thread(name) for name in _SHARED})
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            vars(random).update({} if _users else _SHARED)
+    backoff = botocore.backoff_replacement()
+    return standing_in(_FUNCTIONS if backoff is None else [*_FUNCTIONS, StandIn(*backoff)])

@@ -11,6 +11,8 @@ from difflib import get_close_matches
 from types import ModuleType
 from typing import Any
 
+from ..integrations import numpy, omegaconf
+from ..integrations.omegaconf import is_config as is_config
 from . import terminal
 
 
@@ -53,23 +55,17 @@ def warn(message: str) -> None:
     warnings.warn(terminal.message(message), stacklevel=level)
 
 
-def is_config(value: Any) -> bool:
-    """Whether this is a list or a dict of OmegaConf. Whoever has one has imported that."""
-    return isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ()))
-
-
 def as_builtin(value: Any) -> Any:
     """NumPy's numbers and OmegaConf's lists and dicts as Python's own, at any depth. All else stays the same object."""
-    if is_config(value):
+    if omegaconf.is_config(value):
         with refusing("A config cannot be read", "Give each of its interpolations a value"):
-            value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
+            value = omegaconf.resolved(value)
     if type(value) in (list, tuple, dict):
         old = list(value.values()) if type(value) is dict else value
         new = [as_builtin(item) for item in old]
         if any(a is not b for a, b in zip(old, new, strict=True)):
             return dict(zip(value, new, strict=True)) if type(value) is dict else type(value)(new)
-    is_numpy = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 and hasattr(value, "item")
-    return value.item() if is_numpy and value.dtype.kind in "biufU" else value
+    return numpy.as_python(value)
 
 
 @contextmanager
@@ -89,17 +85,23 @@ def check_flag(name: str, value: Any) -> bool:
         return True
     is_number = isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and hasattr(value, "item"))
     if value is not None and (not is_number or isinstance(as_builtin(value), str) or value != value):
-        cure = " Convert text from a file or a command line first." * isinstance(value, str)
+        cure = " Convert text from a file or a command line first." if isinstance(value, str) else ""
         raise PipeError(f"{name} must be True or False, not {value!r}.{cure}")
     return bool(value)
 
 
-def check_options(function: Callable[..., Any], options: Mapping[str, Any], first: int = 0) -> dict[str, Any]:
-    """Keywords for another library's function, as it expects them. Its ``first`` arguments are ours to give."""
-    is_known = str(getattr(function, "__module__", "")).partition(".")[0] in ("torch", "torchsteps", "wandb")
+def check_options(
+    function: Callable[..., Any], options: Mapping[str, Any], first: int = 0, *, is_known: bool = False
+) -> dict[str, Any]:
+    """Keywords for another library's function, as it expects them. Its ``first`` arguments are ours to give.
+
+    With ``is_known``, as for torch's functions and ours, the default of each argument shows what type it takes.
+    """
+    is_known = is_known or str(getattr(function, "__module__", "")).partition(".")[0] in ("torch", "torchsteps")
     # Other code may go by the attributes of a config.
     checked = {
-        name: value if is_config(value) and not is_known else as_builtin(value) for name, value in options.items()
+        name: value if omegaconf.is_config(value) and not is_known else as_builtin(value)
+        for name, value in options.items()
     }
     try:
         arguments = {item.name: item for item in list(signature_of(function).parameters.values())[first:]}
@@ -116,17 +118,23 @@ def check_options(function: Callable[..., Any], options: Mapping[str, Any], firs
 
 
 def _check_option(argument: inspect.Parameter, value: Any, is_known: bool) -> Any:
-    default, hint = argument.default, str(argument.annotation)
-    if isinstance(default, bool) or (
-        default is None and "bool" in hint and "str" not in hint and "Literal" not in hint
-    ):
+    if _is_flag(argument):
         # A library that we do not know may take a word as well, such as "auto".
         is_no = isinstance(value, str) and value.lower() in ("false", "no", "off", "0", "none")
-        return check_flag(argument.name, value) if (is_known and value is not default) or is_no else value
+        return check_flag(argument.name, value) if (is_known and value is not argument.default) or is_no else value
+    if not is_known or not isinstance(argument.default, int | float):
+        return value
     is_number = isinstance(value, numbers.Real) or (hasattr(value, "numel") and value.numel() == 1)
-    if is_known and isinstance(default, int | float) and not is_number:
-        raise PipeError(f"{argument.name} must be a number, such as {default!r}, not {value!r}.")
-    return int(value) if is_known and isinstance(default, int | float) and isinstance(value, bool) else value
+    if not is_number:
+        raise PipeError(f"{argument.name} must be a number, such as {argument.default!r}, not {value!r}.")
+    return int(value) if isinstance(value, bool) else value
+
+
+def _is_flag(argument: inspect.Parameter) -> bool:
+    if argument.default is not None:
+        return isinstance(argument.default, bool)
+    hint = str(argument.annotation)
+    return "bool" in hint and "str" not in hint and "Literal" not in hint
 
 
 def signature_of(function: Callable[..., Any], **options: Any) -> inspect.Signature:
@@ -162,16 +170,18 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     """The choice that the value equals, so that 1 and NumPy's True come back as True."""
-    for choice in choices if getattr(value, "ndim", 0) == 0 else ():  # An array would compare item by item.
-        if choice is value or choice == value:
-            return choice
+    if getattr(value, "ndim", 0) == 0:  # An array would compare item by item.
+        for choice in choices:
+            if choice is value or choice == value:
+                return choice
     raise PipeError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def as_list(given: Any) -> list[Any]:
     """An argument that is one thing or several."""
-    is_one = isinstance(given, (str, bytes)) or not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
-    return [as_builtin(item) for item in ([given] if is_one else as_builtin(given))]
+    if isinstance(given, (str, bytes)) or not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0:
+        return [as_builtin(given)]
+    return [as_builtin(item) for item in as_builtin(given)]
 
 
 def did_you_mean(wanted: object, names: Iterable[object]) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +9,16 @@ from typing import Any
 
 import torch
 
+from ..integrations import numpy
 from . import devices as hardware
 from .errors import PipeError, check_count
-from .keys import Random
 
-RandomState = dict[str, Any]
+RandomState = dict[str, Any]  # by these keys, which are saved:
+PYTHON = "python"
+TORCH = "torch"
+NUMPY = "numpy"
+DEVICES = "devices"
+HOME = "home"  # the index of the device that the run was on
 
 
 class _Home(threading.local):
@@ -70,8 +74,8 @@ def seed_host(n: int) -> None:
     """Seed the generators on the CPU."""
     random.seed(n)
     torch.default_generator.manual_seed(n)
-    if numpy := _numpy_random():
-        numpy.seed(n % 2**32)
+    if generator := numpy.global_generator():
+        generator.seed(n % 2**32)
 
 
 def derive(*parts: object) -> int:
@@ -79,34 +83,30 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def _numpy_random() -> Any:
-    # torch imports NumPy wherever it is installed.
-    return getattr(sys.modules.get("numpy"), "random", None)
-
-
 def capture(*, devices: bool = True) -> RandomState:
     """The states of the global generators."""
-    state: RandomState = {Random.PYTHON: random.getstate(), Random.TORCH: torch.get_rng_state()}
-    if numpy := _numpy_random():
-        state[Random.NUMPY] = numpy.get_state(legacy=False)
+    state: RandomState = {PYTHON: random.getstate(), TORCH: torch.get_rng_state()}
+    if generator := numpy.global_generator():
+        state[NUMPY] = numpy.generator_state(generator)
     if devices and (module := hardware.started()):
-        state[Random.DEVICES] = [module.get_rng_state(index) for index in range(module.device_count())]
-        state |= {} if home.index is None else {Random.HOME: home.index}
+        state[DEVICES] = [module.get_rng_state(index) for index in range(module.device_count())]
+        if home.index is not None:
+            state[HOME] = home.index
     return state
 
 
 def restore(state: RandomState) -> None:
     """Put back those global generators that ``state`` names."""
-    if Random.PYTHON in state:
-        random.setstate(state[Random.PYTHON])
-    if Random.TORCH in state:
-        torch.set_rng_state(state[Random.TORCH].cpu())
-    if Random.NUMPY in state and (numpy := _numpy_random()):
-        numpy.set_state(state[Random.NUMPY])
-    if Random.DEVICES in state and (module := hardware.started()):
-        then = state.get(Random.HOME, home.index)
+    if PYTHON in state:
+        random.setstate(state[PYTHON])
+    if TORCH in state:
+        torch.set_rng_state(state[TORCH].cpu())
+    if NUMPY in state and (generator := numpy.global_generator()):
+        numpy.set_generator_state(generator, state[NUMPY])
+    if DEVICES in state and (module := hardware.started()):
+        then = state.get(HOME, home.index)
         swap = {} if home.index is None else {then: home.index, home.index: then}  # The run may be on another device.
-        for index, device_state in enumerate(state[Random.DEVICES]):
+        for index, device_state in enumerate(state[DEVICES]):
             if swap.get(index, index) < module.device_count():
                 module.set_rng_state(device_state.cpu(), swap.get(index, index))
 
@@ -135,14 +135,14 @@ def preserved(*, devices: bool = True) -> Iterator[None]:
         yield
     finally:
         restore(state)
-        if devices and Random.DEVICES not in state:
+        if devices and DEVICES not in state:
             hardware.rewind_generators()
 
 
 def is_generator_class(kind: type) -> bool:
     if issubclass(kind, (torch.Generator, random.Random)):
         return not issubclass(kind, random.SystemRandom)
-    return str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
+    return numpy.is_generator_class(kind)
 
 
 def is_generator(value: Any) -> bool:
@@ -154,7 +154,7 @@ def get_state(generator: Any) -> Any:
         return generator.get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(legacy=False)
+    return numpy.generator_state(generator)
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -162,7 +162,5 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state.cpu())
     elif isinstance(generator, random.Random):
         generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
     else:
-        generator.set_state(state)
+        numpy.set_generator_state(generator, state)

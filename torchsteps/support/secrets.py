@@ -59,7 +59,9 @@ _met: set[str] = set()  # in settings, so that they are known again after an opt
 
 def masked(text: str) -> str:
     """Without what :func:`masked_by_form` finds, and without the value in ``password=x`` and the like."""
-    text, parts, done, place = masked_by_form(text), [], 0, 0
+    text = masked_by_form(text)
+    parts: list[str] = []
+    done = place = 0
     while found := _NAME_AND_SIGN.search(text, place):
         place = found.end()
         is_prose = found["gap"] is not None and not found[1].startswith("--")
@@ -88,7 +90,8 @@ def masked_text(name: str, text: str) -> str:
 
 def masked_arguments(arguments: Iterable[str]) -> list[str]:
     """A command line, in which a value may follow its option."""
-    shown, risk = [], _Risk.NONE
+    shown = []
+    risk = _Risk.NONE  # by the option before the argument
     for argument in arguments:
         name, has_value, value = argument.partition("=")
         is_pair = has_value and re.fullmatch(r"[+\w./-]+", name)
@@ -113,6 +116,10 @@ def masked_values(value: Any, risk: _Risk = _Risk.NONE) -> Any:
         items = [masked_values(item, risk) for item in value]
         is_command = all(type(item) is str for item in items) and any(item.startswith("-") for item in items)
         return type(value)(masked_arguments(items) if is_command else items)
+    return _masked_leaf(value, risk)
+
+
+def _masked_leaf(value: Any, risk: _Risk) -> Any:
     is_number = isinstance(value, numbers.Number) or hasattr(value, "ndim")
     if is_number and risk is not _Risk.CERTAIN:
         return value

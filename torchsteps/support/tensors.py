@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import gc
 import numbers
-import sys
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -15,6 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ..integrations.numpy import is_array as is_array
+from ..integrations.numpy import is_real_number
+from ..integrations.tensordict import is_tensordict as is_tensordict
 from . import devices
 from .errors import PipeError, as_builtin
 
@@ -39,12 +41,6 @@ def rebuild(original: Any, items: Any) -> Any:
     return result
 
 
-def is_tensordict(value: Any) -> bool:
-    """A TensorDict or a tensorclass. Its length and its iteration go by samples, and it has no truth value."""
-    library = sys.modules.get("tensordict")
-    return library is not None and not isinstance(value, type) and bool(library.is_tensor_collection(value))
-
-
 def named_items(value: Any) -> Mapping[Any, Any] | None:
     """The items of a mapping or the fields of a dataclass."""
     if isinstance(value, Mapping):
@@ -66,13 +62,18 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if kind is PackedSequence:
         return function(value)
     if isinstance(value, (tuple, list)):
-        mapped = [map_leaves(function, item) for item in value]
-        return value if all(new is old for new, old in zip(mapped, value, strict=True)) else rebuild(value, mapped)
+        return _map_subclass(function, value)
     items = named_items(value)
     if items is None:
         return function(value)
     named = {key: map_leaves(function, item) for key, item in items.items()}
     return value if all(named[key] is item for key, item in items.items()) else rebuild(value, named)
+
+
+def _map_subclass(function: Callable[[Any], Any], sequence: Sequence[Any]) -> Any:
+    mapped = [map_leaves(function, item) for item in sequence]
+    is_same = all(new is old for new, old in zip(mapped, sequence, strict=True))
+    return sequence if is_same else rebuild(sequence, mapped)
 
 
 def _detach_leaf(value: Any) -> Any:
@@ -104,8 +105,7 @@ def is_scalar(value: Any) -> bool:
     """Whether ``value`` is one real number, in Python, NumPy or torch."""
     if isinstance(value, Tensor):
         return value.ndim == 0 and not value.is_complex()
-    kind = getattr(getattr(value, "dtype", None), "kind", "")
-    return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and kind in ("b", "i", "u", "f"))
+    return isinstance(value, numbers.Real) or is_real_number(value)
 
 
 def as_scalar(value: Any) -> Any:
@@ -149,7 +149,8 @@ def checksum(tensor: Tensor) -> int:
 
 def spread(tensor: Tensor, count: int) -> Tensor:
     """A copy of up to ``count`` elements from all over a tensor, on its device."""
-    tensor, size = local(tensor.detach()), local(tensor).numel()
+    tensor = local(tensor.detach())
+    size = tensor.numel()
     if size <= count:
         return tensor.flatten().clone()
     places = torch.arange(count, device=tensor.device) * (size - 1) // (count - 1)
@@ -162,12 +163,6 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether it has values, laid out in memory by strides."""
     has_values = not (nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
     return has_values and tensor.layout is torch.strided and not tensor.is_quantized
-
-
-def is_array(value: Any) -> bool:
-    """Whether this is a NumPy array. Whoever has one has imported NumPy."""
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, numpy.ndarray)
 
 
 def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:

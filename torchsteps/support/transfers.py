@@ -17,7 +17,7 @@ K = TypeVar("K")
 _MOST_HELD_BYTES = 2**28
 
 
-class _Held(threading.local):
+class _UnreadSources(threading.local):
     """Sources that the device may not have read yet."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class _Held(threading.local):
         self.size = 0
 
 
-_held = _Held()
+_held = _UnreadSources()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -35,7 +35,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type != "meta" and not devices.stages_uploads(device):
         if _held.size > _MOST_HELD_BYTES:
             release_uploads()
-        _held.tensors.append(tensor := tensor.clone())  # Its owner may fill it again.
+        tensor = tensor.clone()  # Its owner may fill it again.
+        _held.tensors.append(tensor)
         _held.size += tensor.nbytes + 1024
     return tensor.to(device, non_blocking=True)
 
@@ -43,7 +44,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def release_uploads() -> None:
     if _held.tensors:
         devices.synchronize()
-        _held.tensors, _held.size = [], 0
+        _held.tensors = []
+        _held.size = 0
 
 
 def mover(device: torch.device) -> Callable[[Any], Any]:
@@ -86,7 +88,8 @@ class Arrivals(Generic[K]):
         if is_remote(value):
             device = value.device
             host = torch.empty((), dtype=value.dtype, device="cpu", pin_memory=_can_pin(device))
-            value, event = host.copy_(value.detach(), non_blocking=True), torch.Event(device)  # type: ignore[attr-defined]
+            value = host.copy_(value.detach(), non_blocking=True)
+            event = torch.Event(device)  # type: ignore[attr-defined]
             event.record(torch.accelerator.current_stream(device))
         self._queue.append((key, value, event))
 

@@ -194,4 +194,4 @@ def _check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             )
         if name not in known:
             raise PipeError(f"wandb.init has no argument {name!r}. {did_you_mean(name, known)}")
-    return check_options(wandb.init, options)
+    return check_options(wandb.init, options, is_known=True)

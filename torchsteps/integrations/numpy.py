@@ -1,0 +1,50 @@
+"""NumPy's arrays, numbers and random generators."""
+
+import sys
+from typing import Any
+
+
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def is_real_number(value: Any) -> bool:
+    """Whether this is a scalar, or an array with no dimensions, of a real or boolean dtype."""
+    kind = getattr(getattr(value, "dtype", None), "kind", "")
+    return kind in ("b", "i", "u", "f") and getattr(value, "ndim", None) == 0
+
+
+def as_python(value: Any) -> Any:
+    """One real number or string of NumPy as Python's own. All else stays the same object."""
+    is_single = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 and hasattr(value, "item")
+    return value.item() if is_single and value.dtype.kind in "biufU" else value
+
+
+def concatenate(arrays: list[Any]) -> Any:
+    """Along the first dimension. An array with no dimensions counts as one row."""
+    numpy = sys.modules["numpy"]
+    return numpy.concatenate([numpy.atleast_1d(array) for array in arrays])
+
+
+def global_generator() -> Any:
+    """``numpy.random``, or None. torch imports NumPy wherever it is installed."""
+    return getattr(sys.modules.get("numpy"), "random", None)
+
+
+def is_generator_class(kind: type) -> bool:
+    return str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
+
+
+def generator_state(generator: Any) -> Any:
+    """That of a ``Generator``, of a ``RandomState`` or of ``numpy.random``."""
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
