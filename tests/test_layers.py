@@ -26,7 +26,9 @@ UPWARD_LINKS = {
 CORE = ("context", "pieces", "running", "display", "trials", "pipes")
 # Documented in spite of their underscores; and two of other libraries, which are only written or tried.
 NOT_PRIVATE = {
+    "_asdict",
     "_fields",
+    "_field_defaults",
     "_replace",
     "_getframe",
     "_exit",

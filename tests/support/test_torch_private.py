@@ -1,15 +1,16 @@
-"""The short ways give way to whatever needs the wrappers of torch, and each private name has a public fallback."""
+"""The short ways give way to whatever needs the wrappers of torch, and each private name is there."""
 
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import ExitStack
+from datetime import timedelta
 
-import pytest
 import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.resuming import simple, unbroken
-from torchsteps.support import torch_private as shortcuts
+from torchsteps.support import torch_private
 
 
 def test_optimizer_hooks_see_every_step():
@@ -49,27 +50,101 @@ def test_changing_a_gradient_in_place_does_not_reach_the_next_backward():
         weight = torch.ones((), requires_grad=True)
         loss = weight + 0
         loss.register_hook(lambda gradient: gradient.mul_(2))
-        shortcuts.backward(loss)
+        torch_private.backward(loss)
         assert weight.grad == 2
         weight.grad.zero_()
 
 
-FALLBACK_TESTS = [
-    "tests/drivers/test_plain_loop.py",
-    "tests/drivers/iteration/test_modes.py",
-    "tests/checkpoint/test_format.py",
-    "tests/checkpoint/test_changes.py",
-    "tests/engine/pipes/test_pipeline.py",
-    "tests/engine/pieces/test_protocol.py",
-    "tests/test_steps.py",
-    "tests/support/without_private_names.py",
-]
+def test_every_private_name_is_there():
+    """Those that are looked up only in a call. The others are there if the file can be imported."""
+    module, tensor = nn.BatchNorm1d(2), torch.ones(2, requires_grad=True)
+    module.register_buffer("cache", None, persistent=False)
+    module.child = nn.Identity()
+    assert not torch_private.may_have_hooks(module)
+    module.register_forward_pre_hook(print), module.register_full_backward_hook(repr)
+    assert torch_private.may_have_hooks(module) and set(torch_private.hooks_of(module)) == {print, repr}
+    assert torch_private.children(module) == {"child": module.child}
+    assert "cache" in torch_private.buffers(module) and set(torch_private.unsaved_buffers(module)) == {"cache"}
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(print in table.values() for table in torch_private.global_hooks())
+
+    tensor.register_hook(print)
+    assert not torch_private.acts_on_gradient(tensor)
+    tensor.register_post_accumulate_grad_hook(repr)
+    assert torch_private.acts_on_gradient(tensor) and torch_private.gradient_hooks(tensor) == [print, repr]
+    assert torch_private.version(torch.ones(1).add_(1)) == 1
+    assert torch_private.gives_scalar(tensor.sum().grad_fn) and not torch_private.gives_scalar((2 * tensor).grad_fn)
+    assert torch_private.gives_scalar(Same.apply(tensor.sum()).grad_fn)
+
+    assert torch_private.has_plain_iterator(torch.utils.data.DataLoader([0]))
+    assert callable(torch.utils.data._utils.signal_handling._set_SIGCHLD_handler)
+    assert torch_private.home_of_kernel("mse_loss").mse_loss and torch_private.home_of_kernel("kl_div") is torch
+    assert torch_private.arguments_of("mse_loss") == ("self", "target", "reduction")
+    assert torch_private.written_by(torch.ops.aten.add_.Tensor, ("first", "second"), {}) == ["first"]
+    add = torch_private.interpreted(["a"], [(torch.ops.aten.add.Tensor, ("a", "a"), {}, "b")], ["b"])
+    assert add(torch.ones(()))[0] == 2
+
+    optimizer = torch.optim.SGD([tensor])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert torch_private.skips_step_wrapper(optimizer)
+    delattr(optimizer, torch_private.STEPPED), optimizer.step()
+    assert getattr(optimizer, torch_private.STEPPED)
 
 
-@pytest.mark.slow
-def test_the_package_works_if_torch_renames_all_its_private_names():
-    """All but the names of pieces in torch's profiler, which then need run(profile=True)."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.without_private_names", *FALLBACK_TESTS]
-    options = ["-p", "no:cacheprovider", "-m", "not slow", "-k", "not names_in_the_torch_profiler"]
-    done = subprocess.run([*command, *options], cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:]
+class Same(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value):
+        return value.clone()
+
+
+def test_the_private_names_of_the_compiler_are_there():
+    seen = []
+
+    def inner(x):
+        return x + torch_private.is_compiling_a_region()
+
+    def outer(x):
+        return inner(x), torch.utils.checkpoint.checkpoint(inner, x, use_reentrant=False)
+
+    def backend(graph, inputs):
+        seen.append(torch_private.has_compiled())
+        return graph
+
+    assert torch.compile(outer, backend=backend, fullgraph=True)(torch.zeros((), requires_grad=True)) == (0, 1)
+    assert seen == [True]
+    module = nn.Linear(2, 2)
+    assert torch_private.compiled_module(torch.compile(module, backend="eager")) is module
+    assert torch_private.compiled_module(nn.Sequential(module)) is None
+    torch_private.mark_static([module.weight])
+
+
+def test_the_compiler_gets_its_rules_back_in_whatever_order_its_users_leave():
+    from torch._dynamo import trace_rules
+
+    functions, before = [nn.functional.mse_loss, unbroken], dict(trace_rules.get_torch_obj_rule_map())
+    first, second = ExitStack(), ExitStack()
+    for stack in (first, second):
+        stack.enter_context(torch_private.compiler_looking_into(functions))
+    first.close()
+    assert {trace_rules.get_torch_obj_rule_map()[item] for item in functions} == {trace_rules.UserFunctionVariable}
+    second.close()
+    assert trace_rules.get_torch_obj_rule_map() == before
+
+
+def test_collective_calls_are_seen_until_each_watch_leaves():
+    timeout, seen, value = timedelta(seconds=77), [], torch.ones(1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        assert torch_private.group_timeout(dist.group.WORLD, None) == timeout
+        assert torch_private.shared_store().compare_set("key", "", "word") == b"word"
+        stacks = [ExitStack(), ExitStack()]
+        for number, stack in enumerate(stacks):
+            stack.enter_context(
+                torch_private.before_collectives(lambda name, given, n=number: seen.append((n, name, given["tensor"])))
+            )
+        for stack in stacks:
+            stack.close()
+            dist.all_reduce(value)
+    finally:
+        dist.destroy_process_group()
+    assert seen == [(1, "all_reduce", value)]

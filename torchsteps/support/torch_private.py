@@ -1,11 +1,12 @@
-"""The one home of torch's private names. If a release of torch lacks one, a public call takes its place."""
+"""The one home of torch's private names. The tests check that each is there, in the oldest and the newest torch."""
 
 import functools
 import importlib
-import inspect
 import sys
+import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,129 +14,72 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from .tensors import checksum, hooks_on
+from .patching import StandIn, standing_in
 
+# Modules and tensors
 
-def _either(private: Callable[[], Any], public: Any) -> Any:
-    try:
-        return private()
-    except AttributeError:
-        return public
-
-
-set_grad_enabled = _either(lambda: torch._C._set_grad_enabled, torch.set_grad_enabled)
-# Without it, pieces are named in torch's profiler only under run(profile=True).
-profiler_enabled = _either(lambda: torch._C._autograd._profiler_enabled, None)
-BATCH_NORMS = _either(
-    lambda: nn.modules.batchnorm._BatchNorm, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-)
-DROPOUTS = _either(
-    lambda: nn.modules.dropout._DropoutNd,
-    (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),
-)
-# Its next_id grows whenever any hook is registered.
-hook_counter: Any = hooks.RemovableHandle if hasattr(hooks.RemovableHandle, "next_id") else SimpleNamespace(next_id=0)
+BATCH_NORMS = nn.modules.batchnorm._BatchNorm
+DROPOUTS = nn.modules.dropout._DropoutNd
+set_grad_enabled = torch._C._set_grad_enabled
+profiler_enabled = torch._C._autograd._profiler_enabled
+hook_counter = hooks.RemovableHandle  # Its next_id grows whenever any hook is registered.
 
 
 def may_have_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than calling its ``forward``."""
-    try:
-        own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-        shared = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-        hooked = any(own) or any(shared) or module._compiled_call_impl is not None
-        return hooked or hook_counter is not hooks.RemovableHandle
-    except AttributeError:
-        return True
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    shared = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    return any(own) or any(shared) or module._compiled_call_impl is not None
 
 
 def children(module: nn.Module) -> dict[str, Any]:
     """Like ``named_children``, but a child that is held twice comes twice."""
-    try:
-        return module._modules
-    except AttributeError:
-        return {name: part for name, part in module.named_modules(remove_duplicate=False) if name and "." not in name}
+    return module._modules
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:
     """The module that ``torch.compile`` has wrapped in this one."""
-    inner = children(module).get("_orig_mod")
-    return next(module.children()) if inner is None and type(module).__name__ == "OptimizedModule" else inner
+    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else None
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own buffers, also those that are None."""
-    try:
-        return module._buffers
-    except AttributeError:
-        # dir() lists every registered name, and of those only a buffer takes a plain tensor.
-        empty = [name for name in set(dir(module)) - {*dir(type(module)), *vars(module)} if _is_empty(module, name)]
-        return {**dict(module.named_buffers(recurse=False, remove_duplicate=False)), **dict.fromkeys(empty)}
-
-
-def _is_empty(module: nn.Module, name: str) -> bool:
-    if getattr(module, name) is not None:
-        return False
-    try:
-        setattr(module, name, torch.empty(0))
-    except TypeError:
-        return False
-    setattr(module, name, None)
-    return True
+    return module._buffers
 
 
 def unsaved_buffers(module: nn.Module) -> Collection[str]:
     """The names of the module's buffers that are not persistent."""
-    try:
-        return module._non_persistent_buffers_set
-    except AttributeError:
-        filled = dict(module.named_buffers(recurse=False, remove_duplicate=False))
-        return filled.keys() - nn.Module.state_dict(module).keys() if filled else ()
+    return module._non_persistent_buffers_set
 
 
 def before_loading(cls: type[nn.Module], prepare: Callable[[Any, dict[str, Any], str], list[str]]) -> None:
     """Have ``load_state_dict`` first call ``prepare(module, state, prefix)``, which returns the keys that it misses."""
-    parent: Any = nn.Module
 
-    def load_own(self: Any, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        args[2].extend(prepare(self, state, prefix))
-        super(cls, self)._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
+    def load(
+        self: Any, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
+    ) -> None:
+        missing.extend(prepare(self, state, prefix))
+        super(cls, self)._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)  # type: ignore[misc]
 
-    def load_all(self: Any, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        state, missing = dict(state_dict), []
-        for path, part in self.named_modules(remove_duplicate=False):
-            missing += prepare(part, state, f"{path}.".lstrip(".")) if isinstance(part, cls) else []
-        if strict and missing:
-            raise RuntimeError(f"Missing key(s) in state_dict: {', '.join(missing)}.")
-        return parent.load_state_dict(self, state, strict, assign)
-
-    private = hasattr(parent, "_load_from_state_dict")
-    setattr(cls, *(("_load_from_state_dict", load_own) if private else ("load_state_dict", load_all)))
+    cls._load_from_state_dict = load  # type: ignore[assignment,method-assign]
 
 
 def before_moving(cls: type[nn.Module], prepare: Callable[[Any, Callable[[Tensor], Tensor]], None]) -> None:
     """Have ``to`` and its kin first call ``prepare(module, convert)``."""
 
-    def move_own(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def move(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         prepare(self, fn)
         return super(cls, self)._apply(fn, recurse)  # type: ignore[misc]
 
-    def move_all(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for part in self.modules():
-            if isinstance(part, cls):
-                prepare(part, lambda tensor: tensor.to(*args, **kwargs))
-        return nn.Module.to(self, *args, **kwargs)
-
-    setattr(cls, *(("_apply", move_own) if hasattr(nn.Module, "_apply") else ("to", move_all)))
+    cls._apply = move  # type: ignore[method-assign]
 
 
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is changed in place."""
-    try:
-        return 0 if tensor.is_inference() else tensor._version
-    except AttributeError:
-        return checksum(tensor)
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
@@ -144,94 +88,92 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
 
 
-STEPPED = "_opt_called"  # A scheduler warns if it does not find this attribute on its optimizer.
-
-
-def has_plain_iterator(loader: DataLoader[Any]) -> bool:
-    """Whether the loader reads its data as torch's own class does."""
-    kind = type(loader)
-    plain = _either(lambda: kind._get_iterator is DataLoader._get_iterator, kind is DataLoader)
-    return bool(plain) and kind.__iter__ is DataLoader.__iter__
-
-
-def report_dead_workers() -> None:
-    """Set the handler of SIGCHLD that a loader sets once it has started its workers."""
-    _either(lambda: torch.utils.data._utils.signal_handling._set_SIGCHLD_handler(), None)
-
-
-def shared_store(group: Any) -> Any:
-    """A key-value store that all ranks of the process group reach."""
-    return _either(lambda: torch.distributed.distributed_c10d._get_default_store(), None) or group.get_group_store()
-
-
-def group_timeout(group: Any, device: torch.device | None) -> Any:
-    """The one that it was made with, or None for torch's default."""
-    for place in (torch.device("cpu"), device):
-        with suppress(RuntimeError, AttributeError, TypeError):
-            return group._get_backend(place).options._timeout
-    return None
-
-
-_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "recv", "reduce", "scatter", "send")
-
-
-@contextmanager
-def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Iterator[None]:
-    """Inside, ``watch`` gets the name and the arguments of each collective call of ``torch.distributed``."""
-    functions, check = torch.distributed.distributed_c10d, "_rank_not_in_group"  # They all begin with that check.
-
-    def replacing(name: str, original: Any) -> Any:
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            caller: Any = sys._getframe(1)
-            while caller.f_code is call.__code__:  # type: ignore[attr-defined]  # Each stage has a watch of its own.
-                caller = caller.f_back
-            if name != check:
-                watch(name, inspect.signature(original).bind(*args, **kwargs).arguments)
-            elif caller.f_code.co_name.startswith(_COLLECTIVES):
-                watch(caller.f_code.co_name, caller.f_locals)
-            return original(*args, **kwargs)
-
-        return call
-
-    # The public names serve too, but not for code that has imported the functions from there before.
-    public = [name for name, item in vars(torch.distributed).items() if type(item) is type(replacing)]
-    private = hasattr(functions, check)
-    with ExitStack() as stack:
-        for name in [check] if private else [name for name in public if name.startswith(_COLLECTIVES)]:
-            owner = functions if private else torch.distributed
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacing(name, getattr(owner, name)))
-        yield
-
-
-def gradient_hooks(tensor: Tensor) -> list[Any]:
-    """torch 2.9 hides them from :func:`hooks_on` while a graph holds the tensor."""
-    try:
-        tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    except AttributeError:
-        return hooks_on(tensor)
-    return [hook for table in tables if table for hook in table.values()]
-
-
-def acts_on_gradient(tensor: Tensor) -> bool:
-    """Whether a hook may run once the tensor has its gradient."""
-    return bool(_either(lambda: tensor._post_accumulate_grad_hooks, hooks_on(tensor)))
-
-
 def global_hooks() -> list[Any]:
     """The dicts of the hooks that run around every module."""
     return [table for name, table in vars(nn.modules.module).items() if name.endswith("hooks") and "global" in name]
 
 
-# Seeing how a loss counts its batch needs these. Without the kernels, the functions themselves are wrapped.
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """The functions that run when the tensor gets its gradient."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
 
-is_transformed = _either(lambda: torch._C._are_functorch_transforms_active, bool)
+
+def acts_on_gradient(tensor: Tensor) -> bool:
+    """Whether a hook may run once the tensor has its gradient."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+# Loaders
+
+
+def has_plain_iterator(loader: DataLoader[Any]) -> bool:
+    """Whether the loader reads its data as torch's own class does."""
+    kind = type(loader)
+    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+
+
+def report_dead_workers() -> None:
+    """Set the handler of SIGCHLD that a loader sets once it has started its workers."""
+    torch.utils.data._utils.signal_handling._set_SIGCHLD_handler()
+
+
+# Ranks
+
+
+def shared_store(group: Any = None) -> Any:
+    """A key-value store that all ranks reach."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def group_timeout(group: Any, device: torch.device | None) -> Any:
+    """The one that it was made with, or None for torch's default."""
+    for place in (torch.device("cpu"), device):
+        with suppress(RuntimeError, AttributeError, TypeError):  # It has no backend there, or one without options.
+            return group._get_backend(place).options._timeout
+    return None
+
+
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "recv", "reduce", "scatter", "send")
+_collective_watches: list[Callable[[str, Mapping[str, Any]], None]] = []
+
+
+@functools.cache
+def _watched_group_check() -> StandIn:
+    """Each collective call begins with this check."""
+    functions = torch.distributed.distributed_c10d
+    original = functions._rank_not_in_group
+
+    def check(group: Any) -> bool:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name.startswith(_COLLECTIVES):
+            for watch in _collective_watches[::-1]:
+                watch(caller.f_code.co_name, caller.f_locals)
+        return original(group)
+
+    return StandIn(functions, "_rank_not_in_group", original, check)
+
+
+@contextmanager
+def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Iterator[None]:
+    """Inside, ``watch`` gets the name and the arguments of each collective call of ``torch.distributed``."""
+    _collective_watches.append(watch)
+    try:
+        with standing_in([_watched_group_check()]):
+            yield
+    finally:
+        _collective_watches.remove(watch)
+
+
+# Seeing how a loss counts its batch
+
+is_transformed = torch._C._are_functorch_transforms_active
+own_again: Any = Tensor._fix_weakref  # type: ignore[attr-defined]  # for a tensor that a weak reference has led to
 
 
 def home_of_kernel(name: str) -> Any:
-    """The module in which ``torch.nn.functional`` looks a kernel up, or None."""
-    return _either(lambda: torch._C._nn if hasattr(torch._C._nn, name) else torch, None)
+    """The module in which ``torch.nn.functional`` looks a kernel up."""
+    return torch._C._nn if hasattr(torch._C._nn, name) else torch
 
 
 def arguments_of(kernel: str) -> tuple[str, ...]:
@@ -244,66 +186,70 @@ def script_as_kernel(wrapper: Any, kernel: str) -> None:
     torch.jit._builtins._register_builtin(wrapper, f"aten::{kernel}")
 
 
+def gives_scalar(node: Any) -> bool:
+    """Whether an autograd node is that of a single number."""
+    return not node._input_metadata[0].shape
+
+
 def has_compiled() -> bool:
     """Whether the script has called ``torch.compile``."""
-    return bool(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None))
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return bool(getattr(frames, "cached_backends", None))  # Another thread may be importing it.
+
+
+_rules_lock = threading.Lock()
+_rule_users: Counter[Any] = Counter()  # Stages, runs inside runs and threads share a rule, and leave in any order.
+_original_rules: dict[Any, Any] = {}
 
 
 @contextmanager
 def compiler_looking_into(functions: list[Any]) -> Iterator[None]:
     """Inside, the compiler traces the Python of these functions of torch, which it would take as they are."""
-    try:
-        rules: Any = importlib.import_module("torch._dynamo.trace_rules")
-        table, traced = rules.get_torch_obj_rule_map(), rules.UserFunctionVariable
-    except (ImportError, AttributeError):
-        table, traced = {}, None
-    before = {function: table.pop(function) for function in functions if function in table}
-    table.update(dict.fromkeys(functions, traced))
+    rules: Any = importlib.import_module("torch._dynamo.trace_rules")
+    with _rules_lock:
+        table = rules.get_torch_obj_rule_map()
+        for function in functions:
+            if not _rule_users[function] and function in table:
+                _original_rules[function] = table[function]
+            _rule_users[function] += 1
+            table[function] = rules.UserFunctionVariable
     try:
         yield
     finally:
-        for function in functions:
-            table.pop(function, None)
-        table.update(before)
+        with _rules_lock:
+            table = rules.get_torch_obj_rule_map()  # torch may have built it again.
+            for function in functions:
+                _rule_users[function] -= 1
+                if _rule_users[function]:
+                    continue
+                if function in _original_rules:
+                    table[function] = _original_rules.pop(function)
+                else:
+                    table.pop(function, None)
 
 
 def is_compiling_a_region() -> bool:
     """Whether the compiler is inside a part that it traces apart, such as one under activation checkpointing."""
-    try:
-        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-        return translator.output.current_tracer.parent is not None
-    except (KeyError, AttributeError):
-        return False
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return translator.output.current_tracer.parent is not None
 
 
 is_compiling_a_region._dynamo_marked_constant = True  # type: ignore[attr-defined]  # The compiler calls it as it traces.
 
 
-# Call this for a tensor that a weak reference has led to.
-own_again: Any = _either(lambda: Tensor._fix_weakref, id)  # type: ignore[attr-defined]
+# Capture
 
-
-def gives_scalar(node: Any) -> bool:
-    """Whether an autograd node is that of a single number."""
-    return bool(_either(lambda: not node._input_metadata[0].shape, False))
-
-
-# Capture needs these. Without the first it replays nothing, and says so.
-
-_MODE: Any = _either(lambda: torch.utils._python_dispatch.TorchDispatchMode, None)
-CAN_SEE_KERNELS = _MODE is not None
-READ_SCALAR = _either(lambda: torch.ops.aten._local_scalar_dense.default, None)
+CAN_SEE_KERNELS = True
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 # Unlike no_grad, this lets a kernel see that gradients are on, which an LSTM's goes by.
-without_autograd: Any = _either(lambda: torch._C._AutoDispatchBelowADInplaceOrView, torch.no_grad)
-
-
+without_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 _ENUMS = {torch.strided: 0, torch.contiguous_format: 0, torch.preserve_format: 1, torch.channels_last: 2}
 
 
 def kernels_through(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
     """A context in which ``call(op, args, kwargs)`` takes the place of each kernel."""
 
-    class Mode(_MODE):  # type: ignore[misc]
+    class ThroughCall(TorchDispatchMode):
         @classmethod
         def _should_skip_dynamo(cls) -> bool:  # That would import the compiler.
             return False
@@ -311,7 +257,7 @@ def kernels_through(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any])
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return call(op, args, kwargs or {})
 
-    return Mode()
+    return ThroughCall()
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -328,52 +274,65 @@ def kernel_of(op: Any) -> Any:
     return getattr(op, "_op", op)
 
 
+class _ScriptGraph:
+    """Builds a function for TorchScript's interpreter. Tensors go by names of the type that the inputs have."""
+
+    def __init__(self, inputs: list[Any]) -> None:
+        self._graph: Any = torch._C.Graph()
+        self._values = {name: self._graph.addInput() for name in inputs}
+        self._type_of_names = type(inputs[0])
+
+    def add_call(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        schema = op._schema
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        inputs = [self._value_of(given.get(item.name, item.default_value), item.type) for item in schema.arguments]
+        outputs = self._add_node(schema.name, inputs, [item.type for item in schema.returns])
+        results = result if len(outputs) > 1 else [result]
+        for names, value in zip(results, outputs, strict=True):
+            if isinstance(names, (list, tuple)):
+                items = self._add_node("prim::ListUnpack", [value], [value.type().getElementType()] * len(names))
+                self._values.update(zip(names, items, strict=True))
+            else:
+                self._values[names] = value
+
+    def to_function(self, outputs: list[Any]) -> Any:
+        results = [self._values[name] for name in outputs]
+        kind = torch._C.TupleType([result.type() for result in results])
+        self._graph.registerOutput(self._add_node("prim::TupleConstruct", results, [kind])[0])
+        return torch._C._create_function_from_graph("replay", self._graph)
+
+    def _add_node(self, kind: str, inputs: list[Any], types: list[Any]) -> list[Any]:
+        node = self._graph.insertNode(self._graph.create(kind, inputs, len(types)))
+        return [value.setType(own) for value, own in zip(node.outputs(), types, strict=True)]
+
+    def _value_of(self, item: Any, kind: Any) -> Any:
+        if kind.kind() == "OptionalType":
+            kind = kind.getElementType()
+        if isinstance(item, (list, tuple)):
+            parts = [self._value_of(part, kind.getElementType()) for part in item]
+            return self._add_node("prim::ListConstruct", parts, [kind])[0]
+        if type(item) is self._type_of_names:
+            return self._values[item]
+        if isinstance(item, (torch.memory_format, torch.layout)):
+            item = _ENUMS.get(item, item)
+        elif type(item) is int and kind.kind() == "FloatType":
+            item = float(item)
+        return self._graph.insertConstant(item)
+
+
 def interpreted(inputs: list[Any], calls: list[Any], outputs: list[Any]) -> Any:
-    """A function that makes the calls in TorchScript's interpreter, or None.
+    """A function that makes the calls in TorchScript's interpreter, or None if that cannot express one of them.
 
     Each call is an op, its arguments, its keywords and its results. Tensors go by names like those in ``inputs``.
     """
-
-    def add(kind: str, given: list[Any], types: list[Any]) -> list[Any]:
-        node = graph.insertNode(graph.create(kind, given, len(types)))
-        return [value.setType(own) for value, own in zip(node.outputs(), types, strict=True)]
-
-    def value_of(item: Any, kind: Any) -> Any:
-        kind = kind.getElementType() if kind.kind() == "OptionalType" else kind
-        if isinstance(item, (list, tuple)):
-            return add("prim::ListConstruct", [value_of(x, kind.getElementType()) for x in item], [kind])[0]
-        if type(item) is type(inputs[0]):
-            return values[item]
-        item = _ENUMS.get(item, item) if isinstance(item, (torch.memory_format, torch.layout)) else item
-        return graph.insertConstant(float(item) if type(item) is int and kind.kind() == "FloatType" else item)
-
     try:
-        graph: Any = torch._C.Graph()
-        values = {name: graph.addInput() for name in inputs}
+        graph = _ScriptGraph(inputs)
         for op, args, kwargs, result in calls:
-            schema = op._schema
-            given = {**dict(zip((x.name for x in schema.arguments), args, strict=False)), **kwargs}
-            given = [value_of(given.get(x.name, x.default_value), x.type) for x in schema.arguments]  # type: ignore[assignment]
-            made = add(schema.name, list(given), [x.type for x in schema.returns])
-            for names, value in zip(result if len(made) > 1 else [result], made, strict=True):
-                if isinstance(names, (list, tuple)):
-                    values.update(
-                        zip(
-                            names,
-                            add("prim::ListUnpack", [value], [value.type().getElementType()] * len(names)),
-                            strict=True,
-                        )
-                    )
-                else:
-                    values[names] = value
-        results = [values[name] for name in outputs]
-        graph.registerOutput(add("prim::TupleConstruct", results, [torch._C.TupleType([x.type() for x in results])])[0])
-        function, optimize = (
-            torch._C._create_function_from_graph("replay", graph),
-            torch._C._get_graph_executor_optimize,
-        )
+            graph.add_call(op, args, kwargs, result)
+        function = graph.to_function(outputs)
     except Exception:
         return None
+    optimize = torch._C._get_graph_executor_optimize
 
     def call(*tensors: Tensor) -> Any:
         before = optimize(False)  # Optimizing would change the bits.
@@ -389,45 +348,46 @@ def compile_graph(function: Callable[..., Any], inputs: list[Tensor], options: d
     """``torch.compile`` for a function of kernels alone, without its guards and wrappers where that is safe."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    try:
-        inductor: Any = importlib.import_module("torch._inductor.compile_fx")
-        compile_whole, compile_inner = inductor.compile_fx, inductor.compile_fx_inner
-    except (ImportError, AttributeError):
-        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-        compiled(*(tensor.detach().clone() for tensor in inputs))
-        return torch.no_grad()(compiled)
-    examples, made = [tensor.detach() for tensor in inputs], []
+    inductor: Any = importlib.import_module("torch._inductor.compile_fx")
+    examples = [tensor.detach() for tensor in inputs]
     module: Any = make_fx(function, tracing_mode="fake")(*examples)
+    inner_graphs = []  # the numbers of each one's inputs and outputs, and its code
 
-    def noting(inner: Any, own_inputs: Any, **more: Any) -> Any:
-        made.append(
-            (len(own_inputs), len(inner.graph.output_node().args[0]), code := compile_inner(inner, own_inputs, **more))
-        )
+    def compile_inner(inner: Any, inner_inputs: Any, **more: Any) -> Any:
+        sizes = len(inner_inputs), _count_outputs(inner)
+        code = inductor.compile_fx_inner(inner, inner_inputs, **more)
+        inner_graphs.append((sizes, code))
         return code
 
-    counts = len(inputs), len(module.graph.output_node().args[0])
+    sizes = len(inputs), _count_outputs(module)
     with importlib.import_module("torch._functorch.config").patch(enable_autograd_cache=False):  # It hides the inner.
-        whole = compile_whole(module, examples, inner_compile=noting, config_patches=options)
-    bare = getattr(made[0][2], "current_callable", None) if len(made) == 1 and made[0][:2] == counts else None
-    return torch.no_grad()(whole) if bare is None else lambda *tensors: bare([*tensors])
+        whole = inductor.compile_fx(module, examples, inner_compile=compile_inner, config_patches=options)
+    if len(inner_graphs) == 1 and inner_graphs[0][0] == sizes:
+        if bare := getattr(inner_graphs[0][1], "current_callable", None):  # A graph that does nothing has none.
+            return lambda *tensors: bare([*tensors])
+    return torch.no_grad()(whole)
+
+
+def _count_outputs(module: Any) -> int:
+    return len(module.graph.output_node().args[0])
 
 
 def mark_static(tensors: Collection[Tensor]) -> None:
     """Tell the compiler that these stay where they are, so that a CUDA graph need not copy them."""
-    with suppress(ImportError, AttributeError):
-        for tensor in tensors:
-            importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
+    for tensor in tensors:
+        importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
 
 
-# On a small model, the Python around backward, step and zero_grad costs more than all of this library. The functions
-# below leave it out where it would do nothing.
+# Updates. On a small model, the Python around backward, step and zero_grad costs more than all of this library. The
+# functions below leave it out where it would do nothing.
 
+STEPPED = "_opt_called"  # A scheduler warns if it does not find this attribute on its optimizer.
 _optimizers = sys.modules[Optimizer.__module__]
-_STEP_WRAPPER = _either(lambda: Optimizer.profile_hook_step(lambda: None).__code__, object())
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 _SCHEDULERS_WRAPPER = "LRScheduler.__init__.<locals>.patch_track_step_called.<locals>.wrap_step.<locals>.wrapper"
 _BACKWARD = Tensor.backward
 # torch's wrapper around it hands a context to the threads of devices, which the CPU has no use for.
-_run_engine = _either(lambda: torch.autograd.Variable._execution_engine.run_backward, None)
+_run_engine = torch.autograd.Variable._execution_engine.run_backward
 _ones: dict[torch.dtype, Tensor] = {}
 
 
@@ -439,7 +399,7 @@ def backward(loss: Tensor) -> None:
         _run_engine((loss,), (one,), False, False, (), allow_unreachable=True, accumulate_grad=True)
         return
     loss.backward()
-    if plain and _run_engine and loss.is_cpu and hasattr(loss, "_version"):
+    if plain and loss.is_cpu:
         _ones[loss.dtype] = torch.ones((), dtype=loss.dtype, device="cpu")
 
 
@@ -456,7 +416,7 @@ def skips_step_wrapper(optimizer: Optimizer) -> bool:
             or _optimizers._global_optimizer_post_hooks
             or torch.autograd.profiler._is_profiler_enabled
         )
-    except (AttributeError, KeyError):
+    except (AttributeError, KeyError):  # A wrapper around an optimizer has none of that.
         return False
     if "step" in own and not is_needed:
         if own["step"].__wrapped__ is not type(optimizer).step:
@@ -470,31 +430,26 @@ def step(optimizer: Optimizer) -> None:
     type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
 
 
-# Kernels for lists of tensors, or None.
-lists: Any = _either(
-    lambda: SimpleNamespace(
-        **{
-            name: getattr(torch, "_foreach_" + name)
-            for name in ["add", "add_", "mul_", "div_", "lerp_", "sqrt", "addcmul_", "addcdiv_", "copy_"]
-        },
-        adam=(torch._fused_adam_, torch._fused_adamw_),
-    ),
-    None,
+# Kernels for lists of tensors.
+lists = SimpleNamespace(
+    add=torch._foreach_add,
+    add_=torch._foreach_add_,
+    addcdiv_=torch._foreach_addcdiv_,
+    addcmul_=torch._foreach_addcmul_,
+    copy_=torch._foreach_copy_,
+    div_=torch._foreach_div_,
+    lerp_=torch._foreach_lerp_,
+    mul_=torch._foreach_mul_,
+    norm=torch._foreach_norm,
+    sqrt=torch._foreach_sqrt,
+    adam=(torch._fused_adam_, torch._fused_adamw_),
 )
-
-
-# It sets its second argument to 1 if a tensor of the list is not finite. Given 1 as its third, it changes none.
-find_non_finite: Any = _either(lambda: torch._amp_foreach_non_finite_check_and_unscale_, None)
-
-
-def clears_gradients(optimizer: Optimizer) -> bool:
-    """Whether its ``zero_grad`` is torch's own."""
-    return type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer)
+find_non_finite: Any = torch._amp_foreach_non_finite_check_and_unscale_
 
 
 def zero_grad(optimizer: Optimizer) -> None:
     """``optimizer.zero_grad()``."""
-    if clears_gradients(optimizer):
+    if type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer):
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None

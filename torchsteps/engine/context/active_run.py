@@ -78,6 +78,8 @@ class ActiveRun:
         self.on_schedule: Callable[..., Any] | None = None  # takes the place of context.by_step while a step is traced
         self.saver: Saver | None = None
         self.guard: Guard | None = None
+        self.may_go_back = False  # A Recover is in the pipe, so checkpoints to go back to are needed.
+        self.before_final_stop: Callable[[], None] | None = None  # It may raise GoBack.
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
         self.last_waits: list[tuple[Any, Callable[[], None]]] = []  # a piece, and what it waits for after all teardowns
         self.find_generators: Callable[[], Generators] = _no_generators  # those of the stages' steps, data and ops
@@ -126,6 +128,8 @@ class ActiveRun:
                         self.saver.save_if_due()
                 raise
             if self.stops.agreed is not None:
+                if self.stops.agreed.final and self.before_final_stop is not None:
+                    self.before_final_stop()
                 self.stop_here()
 
     def at_the_end(self, call: Callable[[], Any]) -> Any:
@@ -176,5 +180,6 @@ class ActiveRun:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
         self.root = self.saver = self.guard = self.records.ops = self.records.first_values = None
         self.find_generators = _no_generators
+        self.before_final_stop = None
         self.gradient_owners, self.records.mute, self.moves = {}, {}, []
         self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None

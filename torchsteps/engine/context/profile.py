@@ -67,7 +67,7 @@ class Profiler:
                 return call(*args, **kwargs)
             outer, self._inner, start = self._inner, 0.0, self._now()
             try:
-                if profiler_enabled and not profiler_enabled():
+                if not profiler_enabled():
                     return call(*args, **kwargs)
                 with torch.profiler.record_function(name):
                     return call(*args, **kwargs)

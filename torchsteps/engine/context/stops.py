@@ -98,6 +98,14 @@ class Stops:
         if self._ranks.size == 1:
             self.agreed = stop
 
+    def withdraw_final(self) -> None:
+        """Forget a final stop, as the steps that led to it are undone. A signal must still end the process."""
+        if self.request is not None and self.request.final:
+            self.request = Stop(self.request.reason, signal=self.request.signal) if self.request.signal else None
+            if self.agreed is not None:
+                self.agreed = self.request
+            self.requested_somewhere = self.agreed is not None
+
     def vote(self) -> tuple[float, float]:
         """Two numbers, to be summed over the ranks and handed to :meth:`count_votes`."""
         return self.request is not None, time.monotonic() - self._started if self._ranks.rank == 0 else 0.0

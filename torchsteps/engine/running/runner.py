@@ -67,7 +67,7 @@ class Runner:
         run.mode = (run_mode.FIND_LR if is_trial else mode).within(run_mode.of_process())
         run.stops.heeds_requests = run.mode.heeds_stops
         run.streaming = by_hand and slot.kind is not Kind.RUN
-        if profile or (profiler_enabled and profiler_enabled()):
+        if profile or profiler_enabled():
             run.profiler = Profiler(timing=profile)
         self._wiring, self._outer = Wiring(run), running.context
         run.is_inner, self._process = self._outer.root is not None, os.getpid()
