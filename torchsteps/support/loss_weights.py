@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from . import keys
 from .loss_counts import SUMMED, LossCount, Number
 from .sums import WeightedSum
 from .tensors import to_python
 
 SAMPLES = ""  # the kind of a value that shows no count
-STORED = "stored"  # that of a saved mean which names none
+UNKNOWN = "stored"  # that of a saved mean which names none; the next batch tells it
 
 
 class Unit(NamedTuple):
@@ -42,7 +41,7 @@ class Unit(NamedTuple):
         """The unit of a mean once this batch has joined it."""
         if unit is None:
             return cls.of(count, samples)
-        if unit.kind != STORED or not samples:
+        if unit.kind != UNKNOWN or not samples:
             return unit
         # It was counted by samples or by targets. Take the one that fits the weight of a saved batch.
         counted, saved = cls.of(count, samples), unit.first
@@ -65,7 +64,7 @@ class Unit(NamedTuple):
     def load(cls, saved: Sequence[Any] | None, weight: float) -> Self | None:
         """``weight`` is that of a batch in the saved mean, or 0 if it has none."""
         if saved is None:
-            return cls(STORED, weight, weight) if weight else None
+            return cls(UNKNOWN, weight, weight) if weight else None
         kind, first, samples = saved
         return cls(kind, to_python(first), samples)
 
@@ -92,6 +91,13 @@ class Share(NamedTuple):
     kind: str
 
 
+class _Counted(NamedTuple):
+    """What a saved :class:`BatchMean` holds beside its sum."""
+
+    counted_in: Any  # the fields of its Unit, or None
+    samples: float
+
+
 class BatchMean(WeightedSum):
     """The sum behind a mean over batches. A loss counts as it counts itself, and any other value by its samples.
 
@@ -116,7 +122,7 @@ class BatchMean(WeightedSum):
         if count is not None and type(count.divisor) is not Tensor and not count.divisor:
             return
         unit = self.unit
-        if unit is None or unit.kind == STORED:
+        if unit is None or unit.kind == UNKNOWN:
             unit = self.unit = Unit.after(unit, count, samples)
         self._samples += samples
         if count is None or count.kind != unit.kind:
@@ -134,14 +140,14 @@ class BatchMean(WeightedSum):
         return Share(self.total(), self.weight, self.samples, self.unit.kind if self.unit else SAMPLES)
 
     def state_dict(self) -> dict[str, Any]:
-        if self.unit is None or self.unit.kind == STORED:
-            return super().state_dict()
-        return super().state_dict() | {keys.UNIT: self.unit.save(), keys.SAMPLES: self.samples}
+        counted = _Counted(self.unit and self.unit.save(), self.samples)
+        return super().state_dict() | counted._asdict()
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None = None) -> None:
         super().load_state_dict(state, device)
-        self._samples = state.get(keys.SAMPLES, self.weight)
-        self.unit = Unit.load(state.get(keys.UNIT), self._weights[-1] if self._weights else self.weight)
+        counted = _Counted(state.get("counted_in"), state.get("samples", self.weight))
+        self._samples = counted.samples
+        self.unit = Unit.load(counted.counted_in, self._weights[-1] if self._weights else self.weight)
 
     def add_saved(self, state: dict[str, Any]) -> None:
         """Count all that another rank's mean held when it was saved."""

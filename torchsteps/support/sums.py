@@ -1,11 +1,10 @@
 """Keeping and summing scalars without reading them from their device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import keys
 from .devices import widest_float
 from .tensors import to_python
 from .transfers import upload
@@ -62,6 +61,15 @@ class ScalarBuffer:
         ScalarBuffer.__init__(self)
         for value in state["values"]:
             self.put(value)
+
+
+class SumState(NamedTuple):
+    """A saved :class:`WeightedSum`."""
+
+    sum: Any
+    weight: Any
+    values: Tensor  # those that are not yet in the sum
+    weights: list[Any]  # theirs
 
 
 class WeightedSum:
@@ -131,14 +139,14 @@ class WeightedSum:
 
     def state_dict(self) -> dict[str, Any]:
         # Not folded: saving must not change the order of the additions.
-        return keys.WEIGHTED_SUM.pack(self._sum, self.weight, self._pending.peek(), list(self._weights))
+        return SumState(self._sum, self.weight, self._pending.peek(), list(self._weights))._asdict()
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None = None) -> None:
         self.clear()
-        total, whole_weight, values, weights = keys.WEIGHTED_SUM.unpack(state)
-        for value, weight in zip(values.to(device), weights, strict=True):
+        saved = SumState(*(state[name] for name in SumState._fields))  # A subclass adds entries.
+        for value, weight in zip(saved.values.to(device), saved.weights, strict=True):
             self.add(value if weight else torch.zeros_like(value), to_python(weight))
-        self._sum, self.weight = total, to_python(whole_weight)
+        self._sum, self.weight = saved.sum, to_python(saved.weight)
 
 
 def _on(device: torch.device, dtype: torch.dtype, number: float | Tensor) -> Tensor:

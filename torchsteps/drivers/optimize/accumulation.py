@@ -1,8 +1,7 @@
 """From the losses of a window's batches to the gradient of one update."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,23 +9,23 @@ from torch import Tensor
 from ...engine.context.context import running
 from ...support.errors import PipeError
 from ...support.loss_counts import LossCount, Number
-from ...support.loss_weights import STORED, Unit, is_empty, quotient
+from ...support.loss_weights import UNKNOWN, Unit, is_empty, quotient
 from ...support.tensors import is_sharded, local, to_python
 from ...support.transfers import kept
 from ..gradient_sync import GradientSync
 from . import own_backward
-from .scaling import Scaling, gradients_of
+from .gradients import gradients_of
+from .update import Backward
 from .window import Plan, Window, divided
 
-Backward: TypeAlias = Callable[[Tensor], None]
 ALONE = Plan(1, None, 1)  # A batch that is an update by itself needs no weight.
 
 
 class GradientAccumulator:
     """Weights each batch's loss, runs backward, and leaves the window's gradient on the parameters when it is full.
 
-    That is the gradient of one batch made of them all. The methods return the loss of that batch, or None if there is
-    no update to make, and whether this turn's batch counts.
+    That is the gradient of one batch made of them all. The loss of a window is that of this batch, or None if there is
+    no update to make.
 
     Args:
         unreached: The error message for a first backward pass that reaches none of the parameters.
@@ -34,7 +33,6 @@ class GradientAccumulator:
 
     def __init__(self, unreached: str) -> None:
         self.window = Window()
-        self.scaling = Scaling()
         self.sync: GradientSync | None = None
         self.last_turn = -1
         self._unreached: str | None = unreached
@@ -45,11 +43,9 @@ class GradientAccumulator:
     def add(
         self, loss: Tensor | None, count: LossCount | None, parameters: list[Tensor], size: int, backward: Backward
     ) -> tuple[Any, bool]:
-        """Give a batch its turn in a window of ``size``, which the end of the data cuts short."""
+        """Give a batch its turn in a window of ``size``. Returns the window's loss, and whether the batch counts."""
         loop, window = running.run.loop, self.window
         self.last_turn = loop.batches_begun
-        if self.scaling.options is not None and loss is not None:
-            own_backward.refuse_unscaled(parameters)
         try:
             if size == 1 and self.sync is None and not window.turns:
                 return self._take_alone(loss, count, parameters, backward), loss is not None
@@ -57,7 +53,10 @@ class GradientAccumulator:
                 window.size = _size_of_next(size)
             window.turns += 1
             full = window.turns >= size or loop.batches_left == 0
-            return self._take(loss, count, parameters, backward, size, full, skips=loss is None and not loop.idle)
+            skips = loss is None and not loop.idle
+            if self.sync is None:
+                return self._take(loss, count, parameters, backward, full), not skips
+            return self._take_with_ranks(self.sync, loss, count, parameters, backward, size, full, skips)
         except BaseException:
             window.discard(parameters)  # Its gradients are half made.
             raise
@@ -66,16 +65,18 @@ class GradientAccumulator:
         """What :meth:`add` will go by for the next batch in one process, or None if that cannot be told."""
         window, samples = self.window, running.run.loop.weight
         unit = window.unit if window.has_weight else None
-        if not samples or (unit is not None and unit.kind == STORED):
+        if not samples or (unit is not None and unit.kind == UNKNOWN):
             return None
         if window.turns:
             return Plan(window.size, unit, samples)
         return ALONE if size == 1 else Plan(_size_of_next(size), None, samples)
 
-    def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> tuple[Any, bool]:
-        """End a window that is not yet full."""
+    def flush(self, parameters: list[Tensor], size: int, backward: Backward) -> Any:
+        """End a window that is not yet full, and return its loss."""
         try:
-            return self._take(None, None, parameters, backward, size, full=True, skips=False)
+            if self.sync is None:
+                return self._take(None, None, parameters, backward, full=True)
+            return self._take_with_ranks(self.sync, None, None, parameters, backward, size, full=True, skips=False)[0]
         except BaseException:
             self.window.discard(parameters)
             raise
@@ -87,7 +88,7 @@ class GradientAccumulator:
         if loss is None or not (loop.weight or loop.keeps_empty):
             self.window.discard(parameters)
             return None
-        if self._unreached is None and self.scaling.options is None:
+        if self._unreached is None:
             backward(loss)
         else:
             self._backward(loss, parameters, backward)
@@ -97,7 +98,35 @@ class GradientAccumulator:
         return math.nan if gradients_of(parameters) else None  # Opacus must still add its noise.
 
     def _take(
+        self, loss: Tensor | None, count: LossCount | None, parameters: list[Tensor], backward: Backward, full: bool
+    ) -> Any:
+        """In one process, where the first batch of each window decides its unit."""
+        window, loop = self.window, running.run.loop
+        samples = 0 if loss is None or is_empty(count) else loop.weight
+        earlier = window.unit if window.has_weight else None
+        window.unit = Unit.after(earlier, count, samples) if samples else earlier
+        if loss is not None and (samples or loop.keeps_empty):
+            plan = Plan(window.size, window.unit, samples)
+            divisor = plan.divisor(count)
+            window.lend(parameters, divisor)
+            self._backward(divided(loss, divisor), parameters, backward)
+            if samples:
+                loop.loss = value = kept(loss)
+                window.losses.add(value, plan.weight(count))
+                window.has_weight = True
+        else:
+            window.lend(parameters, None)
+        if not full:
+            window.keep(parameters)
+            return None
+        if not self._makes_update(parameters):
+            window.discard(parameters)
+            return None
+        return self._close(parameters, window.losses.weight, window.losses.total())
+
+    def _take_with_ranks(
         self,
+        sync: GradientSync,
         loss: Tensor | None,
         count: LossCount | None,
         parameters: list[Tensor],
@@ -106,52 +135,66 @@ class GradientAccumulator:
         full: bool,
         skips: bool,
     ) -> tuple[Any, bool]:
-        window, sync, loop = self.window, self.sync, running.run.loop
+        window, loop = self.window, running.run.loop
         samples = 0 if loss is None or is_empty(count) else loop.weight
-        self._choose_unit(count, samples)
-        # The other ranks wait for this rank's backward pass.
-        is_awaited = sync is not None and any(map(is_sharded, parameters)) and (loss is not None or skips)
-        if is_awaited and any(running.context.gather(skips)):
-            loss, samples, skips = None, 0, True
+        self._agree_on_unit(count, samples)
         plan = Plan(window.size, window.unit, samples)
+        # The ranks of a sharded model wait for each other in every backward pass.
+        is_awaited = (loss is not None or skips) and any(map(is_sharded, parameters))
+        if is_awaited and _skip_together(skips, plan.weight(count), parameters):
+            return self._pass_with_ranks(sync, parameters, size, full, skips=True)
+        is_learned = bool(samples or loop.keeps_empty)
+        if loss is None or not (is_learned or is_awaited):
+            return self._pass_with_ranks(sync, parameters, size, full, skips)
         weight, divisor = plan.weight(count), plan.divisor(count)
-        if is_awaited and loss is not None and any(p.grad is not None for p in parameters if is_sharded(p)):
-            own_backward.refuse_unequal_shards(weight)
-        is_kept_empty = loss is not None and not samples and loop.keeps_empty
-        window.lend(parameters, divisor if samples or is_kept_empty else None)
-        if sync is not None and full:
-            counts = bool(samples) or is_kept_empty or self._makes_update(parameters)
-            sync.arm(parameters, window.losses.weight + weight - window.expected, counts, skips and size == 1)
-        if loss is not None and (samples or is_kept_empty or is_awaited):
-            self._backward(divided(loss, divisor), parameters, backward)
-        if loss is not None and samples:
-            loop.loss = value = kept(loss)
-            # One batch on the CPU needs no buffer: its loss is about to be read for the other ranks.
-            window.losses.add(value.item() if sync and size == 1 and value.is_cpu else value, weight)
-            window.has_weight = True
-        if not full:
-            window.keep(parameters)
-            return None, not skips
-        whole, skips = self._close(parameters, skips)
-        if whole is None:
-            window.discard(parameters)
-        else:
-            window.clear()
-        return whole, not skips
+        window.lend(parameters, divisor if is_learned else None)
+        if full:
+            surplus = window.losses.weight + weight - window.expected
+            sync.arm(parameters, surplus, is_learned or self._makes_update(parameters), skipped=False)
+        self._backward(divided(loss, divisor), parameters, backward)
+        if samples:
+            self._count_loss(loss, weight, is_due=size == 1)
+        return self._end_turn(sync, parameters, full, skips=False)
 
-    def _choose_unit(self, count: LossCount | None, samples: float) -> None:
-        """One process takes it from each window's first batch. Ranks agree on one, and keep it to the data's end."""
+    def _pass_with_ranks(
+        self, sync: GradientSync, parameters: list[Tensor], size: int, full: bool, skips: bool
+    ) -> tuple[Any, bool]:
+        """A turn in which this rank has nothing to learn from."""
         window = self.window
-        if self.sync is None:
-            earlier = window.unit if window.has_weight else None
-            window.unit = Unit.after(earlier, count, samples) if samples else earlier
-        elif window.unit is None or window.unit.kind == STORED:
+        window.lend(parameters, None)
+        if full:
+            surplus = window.losses.weight - window.expected
+            sync.arm(parameters, surplus, self._makes_update(parameters), skipped=skips and size == 1)
+        return self._end_turn(sync, parameters, full, skips)
+
+    def _agree_on_unit(self, count: LossCount | None, samples: float) -> None:
+        """The ranks keep it to the end of the data."""
+        window = self.window
+        if window.unit is None or window.unit.kind == UNKNOWN:
             own = Unit.after(window.unit, count, samples) if samples else None
             units = [x._replace(first=to_python(x.first)) for x in running.context.gather(own) if x is not None]
             window.unit = max(units, key=lambda unit: (unit.first, unit.kind), default=window.unit)
 
+    def _count_loss(self, loss: Tensor, weight: Number, is_due: bool) -> None:
+        running.run.loop.loss = value = kept(loss)
+        # On the CPU it needs no buffer if it is about to be read for the other ranks.
+        self.window.losses.add(value.item() if is_due and value.is_cpu else value, weight)
+        self.window.has_weight = True
+
+    def _end_turn(self, sync: GradientSync, parameters: list[Tensor], full: bool, skips: bool) -> tuple[Any, bool]:
+        window = self.window
+        if not full:
+            window.keep(parameters)
+            return None, not skips
+        outcome = sync.complete(window.losses.total())
+        counts = not (skips or outcome.skipped)
+        if outcome.skipped or not outcome.counted:
+            window.discard(parameters)
+            return None, counts
+        return self._close(parameters, window.expected + outcome.surplus, outcome.loss), counts
+
     def _backward(self, loss: Tensor, parameters: list[Tensor], backward: Backward) -> None:
-        backward(loss if self.scaling.options is None else self.scaling.scale(loss, parameters[0].device))
+        backward(loss)
         if self._unreached is not None:
             if not gradients_of(parameters):
                 raise PipeError(self._unreached)
@@ -161,29 +204,31 @@ class GradientAccumulator:
         """Empty batches do, unless the user has given them no weight."""
         return self.window.has_weight or (running.run.loop.keeps_empty and bool(gradients_of(parameters)))
 
-    def _close(self, parameters: list[Tensor], skips: bool) -> tuple[Any, bool]:
-        """Bring the gradients to the window's true weight. Returns its loss, and whether the batch is skipped."""
+    def _close(self, parameters: list[Tensor], weight: Number, total: Any) -> Any:
+        """Bring the gradients to the window's true weight, empty the window, and return its loss."""
         window = self.window
-        expected, weight, total = window.expected, window.losses.weight, window.losses.total()
-        if self.sync is None:
-            counts = self._makes_update(parameters)
-        else:
-            outcome = self.sync.complete(total)
-            counts = outcome.counted and not outcome.skipped
-            weight, total, skips = expected + outcome.surplus, outcome.loss, skips or outcome.skipped
-        if not counts:
-            return None, skips
+        expected = window.expected
+        window.clear()
         if window.is_summed:
             ranks = running.run.ranks.size  # They have averaged what is to be added.
             _multiply(parameters, ranks)
-            return total * ranks, skips
+            return total * ranks
         if isinstance(weight, Tensor):
             _multiply(parameters, torch.where(weight > 1e-6 * expected, quotient(expected, weight), 1))
         elif weight <= 1e-6 * expected:  # The ranks' mean is rounded.
-            return math.nan, skips
+            return math.nan
         else:
             _multiply(parameters, expected / weight)
-        return total / weight, skips
+        return total / weight
+
+
+def _skip_together(skips: bool, weight: Number, parameters: list[Tensor]) -> bool:
+    """Whether any rank of a sharded model skips its batch."""
+    if any(running.context.gather(skips)):
+        return True
+    if any(parameter.grad is not None for parameter in parameters if is_sharded(parameter)):
+        own_backward.refuse_unequal_shards(weight)
+    return False
 
 
 def _size_of_next(size: int) -> int:

@@ -1,7 +1,7 @@
 """The driver that trains with gradients."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,43 +13,45 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from ...engine.context.active_run import Guard
 from ...engine.context.context import running
-from ...engine.pieces.piece import Driver, Piece
-from ...engine.pieces.slot import role, slot_of
+from ...engine.pieces.piece import Piece
+from ...engine.pieces.slot import role
 from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
+from ...engine.protocols import CarriesVotes, GathersBatches, Resumable, SavedPiece, StepsSchedulers
 from ...progress import OptimizerProgress
 from ...results.values import NOTHING, join, loss_of
-from ...support import keys, torch_private
+from ...support import torch_private
 from ...support.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
 from ...support.loss_counts import LossCount
 from ...support.modules import TrainingWeights, is_second_order, parameters_of
 from ...support.tensors import detach
 from ..gradient_sync import GradientSync
-from ..run_length import counting_repeats, total_steps
 from . import own_backward, refusals, stepping
-from .accumulation import Backward, GradientAccumulator
+from .accumulation import GradientAccumulator
 from .clipping import ModelOrder
 from .closures import closure_for
-from .scaling import gradient_norm, gradients_of
-from .scheduler_calls import after_update, require_effect
-from .schedulers import PlannedScheduler, as_schedulers, scheduler_name
-from .window import Plan
+from .gradients import Gradients, gradient_norm, gradients_of, take_from_others
+from .scaling import LossScaling
+from .scheduler_calls import after_update
+from .schedulers import PlannedScheduler, as_schedulers, prepare_schedulers, scheduler_name
+from .update import Backward, Closure, Shortcuts, Update
+from .window import Window, WindowState
 
 # The phases, and what the profiler calls them.
 _PHASES = {name: name for name in ("backward", "clip", "zero_grad")} | {"step": "optimizer", "schedule": "scheduler"}
-Gradients = list[tuple[Tensor, Tensor]]  # each after its parameter
 
 
-class Shortcuts(NamedTuple):
-    """What ``Capture`` puts in place of phases."""
+class OptimizeState(NamedTuple):
+    """The extra state of an ``Optimize``."""
 
-    evaluate: Callable[[tuple[Any, ...], Plan], Any]  # the step and its backward pass
-    update: Callable[[], bool] | None  # clip and step, unless it returns False
+    window: dict[str, Any]  # a WindowState
+    scaler: dict[str, Any] | None
+    orphans: dict[int, Tensor]  # the parameters that no module of the pipe holds, by their number
+    training: tuple[list[int], list[Tensor]]  # which optimizers with modes were training, and with what weights
 
 
 @role(detaches=True, shows_loss=True, takes_idle_turns=True, same_on_ranks=("accumulate", "clip_norm", "clip_value"))
-class Optimize(Updater):
+class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers):
     """Calls the step, updates the weights from its loss, and emits the output detached.
 
     Gradients from a ``backward()`` inside the step are learned from too. The phases are methods that a subclass can
@@ -74,16 +76,22 @@ class Optimize(Updater):
     """
 
     run_only = (
-        *("__name", "__whole_name", "__phases", "__counting", "__cleanup", "__shortcuts", "__guard"),
-        *("__in_order", "__is_second_order"),
+        "__name",
+        "__counting",
+        "__phases",
+        "__update",
+        "__shortcuts",
+        "__in_order",
+        "__is_second_order",
+        "__cleanup",
     )
-    __in_order: ModelOrder | None = None
-    __is_second_order = False
     __name = ""  # among the updaters of its loop
     __counting: tuple[Any, list[OptimizerProgress]] = None, []  # the progress last counted in, and our part of it
-    __phases: Any = None
+    __phases: Any = None  # the timed methods, under the profiler
+    __update: Update | None = None
     __shortcuts: Shortcuts | None = None
-    __guard: Guard | None = None
+    __in_order: ModelOrder | None = None
+    __is_second_order = False
 
     def __init__(
         self,
@@ -112,6 +120,7 @@ class Optimize(Updater):
     @override
     def after_copy(self) -> None:
         self.__accumulator = GradientAccumulator(refusals.unreached(self.optimizer))
+        self.__scaling = LossScaling()
         self.__resting: TrainingWeights | None = None
         self.__orphans: list[int] = []  # parameters that no module of the pipe holds
         self.schedulers = [
@@ -124,13 +133,16 @@ class Optimize(Updater):
         """The optimizer, or the first of several."""
         return self.optimizers[0]
 
+    # The path of one batch.
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the step and learn from its loss."""
-        if self.__guard is not None and self.__guard.leaves_out():
-            self.__learn(None)
+        update = self.__update or self.__new_update()
+        if update.skips is not None and update.skips(args):
+            self.__learn(update, None)
             return NOTHING
         if self.closure:
-            return self.__with_closure(lambda: self.body(*args, **kwargs))
+            return self.__with_closure(update, args, kwargs)
         self.__take_gradients()  # Whatever is found after the step is then its own.
         if self.__shortcuts is None or kwargs or (plan := self.__accumulator.plan(self.accumulate)) is None:
             output = self.body(*args, **kwargs) if kwargs else self.body(*args)
@@ -139,22 +151,67 @@ class Optimize(Updater):
             if result.logged:
                 running.run.records.logged.update(result.logged)
             if result.leaves is not None:
-                return result.output if self.__learn(result.loss, result.count, result.backward) else NOTHING
+                return result.output if self.__learn(update, result.loss, result.count, result.backward) else NOTHING
             output = result.output
-        return detach(output) if self.__learn(*self.__lesson_in(output)) else NOTHING
+        loss, count, backward = self.__loss_in(output)
+        return detach(output) if self.__learn(update, loss, count, backward) else NOTHING
 
-    def update(self, loss: Tensor) -> None:
-        """Learn from a loss that a step has computed itself. The step holds this ``Optimize`` as an attribute."""
-        if self.closure:
-            raise PipeError(refusals.no_closure_in_update(self.optimizer))
-        device = loss.device.type if isinstance(loss, Tensor) else "cpu"
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):  # type: ignore[attr-defined]
-            is_left_out = self.__guard is not None and self.__guard.leaves_out()
-            self.__learn(*self.__lesson_in(NOTHING if is_left_out else loss))
-            return
-        with torch.autocast(device, enabled=False):
-            self.update(loss)
-        torch.clear_autocast_cache()  # It holds casts of the weights from before the update.
+    def __learn(
+        self, update: Update, loss: Tensor | None, count: LossCount | None = None, backward: Backward | None = None
+    ) -> bool:
+        """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
+        run, parameters = running.run, parameters_of(self.optimizers)
+        owners = run.gradient_owners.get(run.loop, ())
+        theirs = self.__set_aside(owners) if len(owners) > 1 else None
+        if update.before_backward is not None and loss is not None:
+            update.before_backward()
+        whole, taken = self.__accumulator.add(loss, count, parameters, self.accumulate, backward or update.backward)
+        if whole is not None:
+            taken &= self.__end_window(update, whole)
+        elif update.keeps is not None and loss is not None and taken:
+            taken = update.keeps(loss)
+        if theirs is not None:
+            self.__give_back(owners, theirs)
+        return taken
+
+    def __end_window(self, update: Update, loss: Any, closure: Closure | None = None) -> bool:
+        """Apply the window's gradient, and clear it. False if the update is left out."""
+        progress, counts = self.__counting
+        if progress is not running.run.loop.progress:
+            counts = self.__find_counts()
+        for count in counts:
+            count.step.increment_ready()
+        is_kept = update.apply(loss, closure)
+        for count in counts:
+            count.zero_grad.increment_ready()
+        (self.__phases or self).zero_grad()
+        for count in counts:
+            count.zero_grad.increment_completed()
+        return is_kept
+
+    def __clip_step_schedule(self, loss: Any, closure: Closure | None) -> bool:
+        """The innermost ``Update.apply``."""
+        phases, counts, shortcuts = self.__phases or self, self.__counting[1], self.__shortcuts
+        if self.log:
+            self.__log()
+        if not (shortcuts and shortcuts.update and shortcuts.update()):
+            phases.clip()
+            if closure is None:
+                phases.step()
+            else:
+                phases.step(closure)
+        running.context.count_step(loss)
+        for count in counts:
+            count.step.increment_completed()
+        if self.schedulers or type(self).schedule is not Optimize.schedule:
+            for count in counts:
+                count.scheduler.increment_ready()
+            phases.schedule()
+            for count in counts:
+                count.scheduler.increment_completed()
+        return True
+
+    # The phases, which a subclass can override.
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of ``loss``, which is already weighted and scaled."""
@@ -172,9 +229,6 @@ class Optimize(Updater):
         if self.clip_value is not None:
             clip_grad_value_(parameters_of(self.optimizers), self.clip_value)
 
-    def __in_model_order(self) -> list[Tensor]:
-        return (self.__in_order or parameters_of)(self.optimizers)
-
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Step the optimizers."""
         for optimizer in self.optimizers:
@@ -189,24 +243,67 @@ class Optimize(Updater):
             if isinstance(scheduler, LRScheduler | PlannedScheduler):
                 scheduler.step()
             else:
-                after_update(scheduler, self.__all_counts()[0].scheduler.total.completed + 1)
+                after_update(scheduler, Optimize.scheduler_steps(self) + 1)
 
     def zero_grad(self) -> None:  # type: ignore[override]
         """Clear the gradients."""
         for optimizer in self.optimizers:
             torch_private.zero_grad(optimizer)
 
+    # The other ways to an update.
+
+    def update(self, loss: Tensor) -> None:
+        """Learn from a loss that a step has computed itself. The step holds this ``Optimize`` as an attribute."""
+        if self.closure:
+            raise PipeError(refusals.no_closure_in_update(self.optimizer))
+        device = loss.device.type if isinstance(loss, Tensor) else "cpu"
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):  # type: ignore[attr-defined]
+            with torch.autocast(device, enabled=False):
+                self.update(loss)
+            torch.clear_autocast_cache()  # It holds casts of the weights from before the update.
+            return
+        update = self.__update or self.__new_update()
+        if update.skips is not None and update.skips(None):
+            self.__learn(update, None)
+        else:
+            self.__learn(update, *self.__loss_in(loss))
+
     def finish(self) -> None:
         """Apply a window that is not yet full."""
         accumulator = self.__accumulator
         if accumulator.window.turns:
-            backward = (self.__phases or self).backward
-            whole, _ = accumulator.flush(parameters_of(self.optimizers), self.accumulate, backward)
+            update = self.__update or self.__new_update()
+            whole = accumulator.flush(parameters_of(self.optimizers), self.accumulate, update.backward)
             if whole is not None:
-                self.__apply_update(whole)
+                self.__end_window(update, whole)
         accumulator.window.unit = None
 
-    def __lesson_in(self, output: Any) -> tuple[Tensor | None, LossCount | None, Backward | None]:
+    @override
+    def skip_batch(self) -> None:
+        if self.__accumulator.last_turn != running.run.loop.batches_begun:
+            self.__learn(self.__update or self.__new_update(), None)
+
+    def __with_closure(self, update: Update, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Evaluate once, and let the optimizer evaluate again as often as it likes."""
+        parameters = parameters_of(self.optimizers)
+
+        def evaluate() -> tuple[Any, Any]:
+            self.__take_gradients()
+            output = self.body(*args, **kwargs)
+            with torch.enable_grad():  # An optimizer may call its closure under no_grad.
+                loss, count, backward = self.__loss_in(output)
+                whole, taken = self.__accumulator.add(loss, count, parameters, 1, backward or update.backward)
+            return whole, detach(output) if taken else NOTHING
+
+        first, output = evaluate()
+        if first is None:
+            return output
+        closure = closure_for(self.optimizer, parameters, first, lambda: evaluate()[0], self.clip)
+        return output if self.__end_window(update, first, closure) else NOTHING
+
+    # Their helpers.
+
+    def __loss_in(self, output: Any) -> tuple[Tensor | None, LossCount | None, Backward | None]:
         """The output's loss, how that counts the batch, and what takes the place of its backward pass."""
         if output is NOTHING:
             return None, None, None
@@ -221,32 +318,6 @@ class Optimize(Updater):
             return finished, count, lambda loss: None
         return refusals.loss_in(output), count, None
 
-    def __gather(self, loss: Tensor | None, count: LossCount | None, backward: Backward | None) -> tuple[Any, bool]:
-        backward = backward or (self.__phases or self).backward
-        return self.__accumulator.add(loss, count, parameters_of(self.optimizers), self.accumulate, backward)
-
-    def __learn(self, loss: Tensor | None, count: LossCount | None = None, backward: Backward | None = None) -> bool:
-        """Add a batch to the window, and update if that fills it. False if the batch is skipped."""
-        owners = running.run.gradient_owners.get(running.run.loop, ())
-        theirs = self.__set_aside(owners) if len(owners) > 1 else None
-        whole, taken = self.__gather(loss, count, backward)
-        if whole is not None:
-            taken &= self.__apply_update(whole)
-        elif self.__guard is not None and loss is not None and taken:
-            taken = self.__guard.passes(loss)
-        if theirs is not None:
-            self.__take_from_others(owners)  # This loss may have reached their parameters.
-            for parameter, gradient in theirs:
-                parameter.grad = gradient
-        return taken
-
-    def __set_aside(self, owners: Sequence[Callable[[], Gradients]]) -> Gradients:
-        """What the step has gathered for other optimizers. If it has reached these parameters too, it was for them."""
-        return [] if gradients_of(parameters_of(self.optimizers)) else self.__take_from_others(owners)
-
-    def __take_from_others(self, owners: Sequence[Callable[[], Gradients]]) -> Gradients:
-        return [pair for take in owners if take != self.__take_gradients for pair in take()]
-
     def __take_gradients(self) -> Gradients:
         """Take them off the parameters."""
         taken = []
@@ -258,76 +329,21 @@ class Optimize(Updater):
                         parameter.grad = None
         return taken
 
-    def __apply_update(self, loss: Any, closure: Callable[[], Any] | None = None) -> bool:
-        """False if a ``Recover`` leaves it out."""
-        scaling, phases, counts = self.__accumulator.scaling, self.__phases or self, self.__all_counts()
-        for count in counts:
-            count.step.increment_ready()
-        # A gradient scaler has its own way with gradients that are not finite.
-        is_admitted = self.__guard is None or self.__guard.admits(
-            self.__whole_name, loss, self.optimizers if scaling.options is None else ()
-        )
-        if is_admitted and (scaling.options is None or scaling.unscale(self.optimizers)):
-            if self.log and self.context.root is not None:
-                self.__log()
-            if not (self.__shortcuts and self.__shortcuts.update and self.__shortcuts.update()):
-                phases.clip()
-                if closure is None:
-                    phases.step()
-                else:
-                    phases.step(closure)
-            running.context.count_step(loss)
-            for count in counts:
-                count.step.increment_completed()
-            if self.schedulers or type(self).schedule is not Optimize.schedule:
-                for count in counts:
-                    count.scheduler.increment_ready()
-                phases.schedule()
-                for count in counts:
-                    count.scheduler.increment_completed()
-        if scaling.options is not None and is_admitted:
-            scaling.update()
-        for count in counts:
-            count.zero_grad.increment_ready()
-        phases.zero_grad()
-        for count in counts:
-            count.zero_grad.increment_completed()
-        return is_admitted
+    def __set_aside(self, owners: Sequence[Callable[[], Gradients]]) -> Gradients:
+        """What the step has gathered for other optimizers. If it has reached these parameters too, it was for them."""
+        return [] if gradients_of(parameters_of(self.optimizers)) else take_from_others(owners, self.__take_gradients)
 
-    def __with_closure(self, call: Callable[[], Any]) -> Any:
-        """Evaluate once, and let the optimizer evaluate again as often as it likes."""
+    def __give_back(self, owners: Sequence[Callable[[], Gradients]], theirs: Gradients) -> None:
+        take_from_others(owners, self.__take_gradients)  # This loss may have reached their parameters.
+        for parameter, gradient in theirs:
+            parameter.grad = gradient
 
-        def evaluate() -> tuple[Any, Any]:
-            self.__take_gradients()
-            output = call()
-            with torch.enable_grad():  # An optimizer may call its closure under no_grad.
-                loss, taken = self.__gather(*self.__lesson_in(output))
-            return loss, detach(output) if taken else NOTHING
-
-        first, output = evaluate()
-        if first is not None:
-            closure = closure_for(
-                self.optimizer, parameters_of(self.optimizers), first, lambda: evaluate()[0], self.clip
-            )
-            output = output if self.__apply_update(first, closure) else NOTHING
-        return output
-
-    @override
-    def skip_batch(self) -> None:
-        if self.__accumulator.last_turn != running.run.loop.batches_begun:
-            self.__learn(None)
-
-    @override
-    def use_scaler(self, options: Mapping[str, Any]) -> None:
-        if self.closure:
-            raise PipeError(
-                f"{type(self.optimizer).__name__} needs a closure, which a gradient scaler cannot serve. "
-                "Use Autocast(torch.bfloat16), which needs no scaler."
-            )
-        scaling = self.__accumulator.scaling
-        scaling.options = scaling.options or dict(options)
+    def __in_model_order(self) -> list[Tensor]:
+        return (self.__in_order or parameters_of)(self.optimizers)
 
     def __log(self) -> None:
+        if running.run.root is None:
+            return
         logged = running.run.records.logged  # Not context.log: an idle rank takes part in the update too.
         if "lr" in self.log:
             rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -338,15 +354,8 @@ class Optimize(Updater):
         if "grad_norm" in self.log:
             logged[join(self.__name, "grad_norm")] = gradient_norm(self.__in_model_order())
 
-    @override
-    def trained_parameters(self) -> list[Tensor]:
-        return parameters_of(self.optimizers)
-
-    @property
-    def syncs_every_turn(self) -> bool:
-        return self.accumulate == 1
-
-    def __all_counts(self) -> list[OptimizerProgress]:
+    def __find_counts(self) -> list[OptimizerProgress]:
+        """Those of each optimizer in the running loop."""
         progress, counts = self.__counting
         if progress is not running.run.loop.progress:
             several = len(self.optimizers)
@@ -354,48 +363,75 @@ class Optimize(Updater):
             self.__counting = self.context.progress, counts
         return counts
 
+    # Before and after the batches.
+
     @override
     def check_left(self, pieces: Sequence[Piece]) -> None:
         super().check_left(pieces)
         refusals.require_training_step(pieces, self)
 
+    @override
+    def use_scaler(self, options: Mapping[str, Any]) -> None:
+        if self.closure:
+            raise PipeError(refusals.no_closure_with_scaler(self.optimizer))
+        self.__scaling.options = self.__scaling.options or dict(options)
+
     def setup(self) -> None:
         """Check the optimizer against the pipe, and build the schedulers that need the length of the run."""
         run, scope = running.run, scope_of(self)
-        self.__name, self.__counting, self.__cleanup = name_in_loop(scope), (None, []), ExitStack()
+        self.__name = name_in_loop(scope)
+        self.__counting = None, []
+        self.__cleanup = ExitStack()
         self.__orphans = refusals.check_in_pipe(self.optimizers)
         if scope.loop and scope.loop.trains:
-            self.__all_counts()
+            self.__find_counts()
         for optimizer in self.optimizers:
             refusals.follow_parameters(optimizer)
-        planned = [scheduler for scheduler in self.schedulers if isinstance(scheduler, PlannedScheduler)]
-        for scheduler in planned:
-            scheduler.plan(total_steps(scope.around, self.accumulate))
-        for piece in scope.around if planned else ():
-            if isinstance(piece, Driver) and not slot_of(piece).makes:
-                self.__cleanup.enter_context(counting_repeats(piece))
+        prepare_schedulers(self.schedulers, scope.around, self.accumulate, self.__cleanup)
+        if "lr" in self.log:
+            refusals.explain_missing_rates(self.optimizers)
         run.gradient_owners.setdefault(scope.loop, []).append(self.__take_gradients)
         self.__cleanup.enter_context(own_backward.observed())
         self.__in_order = ModelOrder(refusals.modules_of_stage(self))
-        refusals.explain_missing_rates(self.optimizers if "lr" in self.log else [])
-        for scheduler in self.schedulers:
-            require_effect(
-                scheduler.scheduler if isinstance(scheduler, PlannedScheduler) else scheduler, by_epoch=False
-            )
         self.__accumulator.sync = GradientSync(run.ranks) if run.ranks.size > 1 else None
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
             self.__phases = SimpleNamespace(**timed)
             if not (self.closure or self.__accumulator.sync) and refusals.is_small(self.optimizers):
                 run.profiler.small_stages.append(run.loop.stage)
+        self.__update = self.__update or self.__new_update()
+
+    def __new_update(self) -> Update:
+        """Only a run keeps one: it refers to this piece, and so would keep a dropped model's memory."""
+        innermost = Update((self.__phases or self).backward, self.__clip_step_schedule)
+        return self.__scaling.wrap(innermost, lambda: self.optimizers)
+
+    def wrap_update(self, wrap: Callable[[Update], Update]) -> None:
+        """For the rest of this run.
+
+        :meta private:
+        """
+        self.__update = wrap(self.__update or self.__new_update())
+
+    def use_shortcuts(self, shortcuts: Shortcuts) -> None:
+        """For the rest of this run.
+
+        :meta private:
+        """
+        self.__shortcuts = shortcuts
+
+    def has_own_phase(self, name: str) -> bool:
+        """Whether the user has replaced that method.
+
+        :meta private:
+        """
+        return getattr(type(self), name) is not getattr(Optimize, name) or name in vars(self)
 
     @override
     def before_batches(self) -> None:
-        self.__guard, self.__whole_name = running.run.guard, join(running.run.loop.stage, self.__name)
-        for optimizer in self.optimizers:
-            if is_second_order(optimizer):
-                refusals.allow_second_order(optimizer, self.accumulate, self.__accumulator.scaling.options is not None)
-                self.__is_second_order = True
+        for optimizer in filter(is_second_order, self.optimizers):
+            refusals.allow_second_order(optimizer, self.accumulate, self.__scaling.options is not None)
+            self.__is_second_order = True
         if self.__resting is not None:
             self.__resting.put_back()
             running.run.training_optimizers = [*running.run.training_optimizers, *self.__resting.optimizers]
@@ -413,6 +449,8 @@ class Optimize(Updater):
             self.__resting = TrainingWeights(training)
         self.__cleanup.close()
 
+    # Saved state.
+
     def get_extra_state(self) -> Any:
         """The unfinished window and the gradient scaler."""
         parameters = parameters_of(self.optimizers)
@@ -421,27 +459,74 @@ class Optimize(Updater):
         else:
             training = [optimizer for optimizer in self.optimizers if optimizer in running.run.training_optimizers]
             values = [parameter.detach() for parameter in parameters_of(training)]
-        accumulator, orphans = self.__accumulator, {index: parameters[index].detach() for index in self.__orphans}
-        modes = [self.optimizers.index(optimizer) for optimizer in training], values
-        return keys.OPTIMIZE.pack(accumulator.window.state_dict(parameters), accumulator.scaling.save(), orphans, modes)
+        return OptimizeState(
+            window=self.__accumulator.window.save(parameters)._asdict(),
+            scaler=self.__scaling.save(),
+            orphans={index: parameters[index].detach() for index in self.__orphans},
+            training=([self.optimizers.index(optimizer) for optimizer in training], values),
+        )._asdict()
 
     def set_extra_state(self, state: Any) -> None:
+        # A subclass may have added entries of its own.
+        saved = OptimizeState(*(state[name] for name in OptimizeState._fields))
         parameters = parameters_of(self.optimizers)
-        window, scaler, orphans, (training, values) = keys.OPTIMIZE.unpack(state)
-        self.__accumulator.window.load_state_dict(window, parameters)
-        self.__accumulator.scaling.load(scaler)
+        self.__accumulator.window.load(WindowState(**saved.window), parameters)
+        self.__scaling.load(saved.scaler)
         with torch.no_grad():
-            for index, value in orphans.items():
+            for index, value in saved.orphans.items():
                 parameters[index].copy_(value)
+        training, values = saved.training
         self.__resting = TrainingWeights([self.optimizers[number] for number in training], values) if training else None
 
     @override
     def resume_settings(self) -> Mapping[str, Any]:
-        return keys.OPTIMIZE_SETTINGS.pack(self.accumulate, self.clip_norm, self.clip_value)
+        return {"accumulate": self.accumulate, "clip_norm": self.clip_norm, "clip_value": self.clip_value}
+
+    def accepts(self, saved: SavedPiece) -> Collection[str]:
+        """Another ``accumulate``, if with the new batch size each update still has the same samples.
+
+        :meta private:
+        """
+        if saved.batch_sizes is None:
+            return ()
+        old, new = saved.batch_sizes
+        has_same_samples = saved.settings["accumulate"] * old == self.accumulate * new
+        ends_with_a_batch = _window_in(saved.state).turns * old % new == 0
+        return {"accumulate"} if has_same_samples and ends_with_a_batch else ()
+
+    def adapt(self, saved: SavedPiece) -> None:
+        """:meta private:"""
+        window = _window_in(saved.state)
+        if not saved.gradients_fit:
+            window = Window().save([])
+        elif saved.batch_sizes is not None:
+            window = window.rebatched(*saved.batch_sizes)
+        self.set_extra_state({**saved.state, "window": window._asdict()})
 
     def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
-        window = self.__accumulator.window.state_dict(parameters_of(self.optimizers))  # The saved one may not fit.
-        self.set_extra_state({**state, keys.OPTIMIZE_WINDOW: window})
+        self.set_extra_state({**state, "window": Window().save([])._asdict()})
+
+    def has_open_window(self, state: Any) -> bool:
+        """:meta private:"""
+        return bool(_window_in(state).turns)
+
+    # What it tells other pieces.
+
+    @override
+    def trained_parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizers)
+
+    @property
+    def syncs_every_turn(self) -> bool:
+        return self.accumulate == 1
+
+    def stepped_schedulers(self) -> Sequence[Any]:
+        """:meta private:"""
+        return self.schedulers
+
+    def scheduler_steps(self) -> int:
+        """:meta private:"""
+        return self.__find_counts()[0].scheduler.total.completed
 
     def extra_repr(self) -> str:
         options = {
@@ -456,12 +541,15 @@ class Optimize(Updater):
 
 
 def set_shortcuts(optimize: Optimize, shortcuts: Shortcuts) -> None:
-    """For the rest of this run."""
-    vars(optimize)["_Optimize__shortcuts"] = shortcuts
+    optimize.use_shortcuts(shortcuts)
 
 
 def is_plain_phase(optimize: Optimize, name: str) -> bool:
-    return getattr(type(optimize), name) is getattr(Optimize, name) and name not in vars(optimize)
+    return not optimize.has_own_phase(name)
+
+
+def _window_in(state: Any) -> WindowState:
+    return WindowState(**state["window"])
 
 
 def _listed(names: Iterable[str]) -> str:

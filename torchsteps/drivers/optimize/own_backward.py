@@ -12,8 +12,7 @@ from ...results.values import loss_of
 from ...support import torch_private
 from ...support.errors import PipeError
 from ...support.patching import StandIn, standing_in
-from ...support.tensors import local
-from .scaling import gradients_of
+from .gradients import gradients_of
 
 
 def observed() -> AbstractContextManager[None]:
@@ -36,7 +35,8 @@ def _stand_in() -> StandIn:
         original(tensors, grad_tensors, retain_graph, create_graph, *args, **more)
         counts = running.run.loop.counts
         if counts.follows and not (retain_graph or create_graph):
-            for root in tensors if isinstance(tensors, (tuple, list)) else [tensors]:
+            roots = tensors if isinstance(tensors, (tuple, list)) else [tensors]
+            for root in roots:
                 if isinstance(root, Tensor) and root.numel() == 1 and root.grad_fn is not None:
                     counts.freed.append(root.grad_fn)
                     counts.is_used = True
@@ -81,16 +81,6 @@ def _is_freed(loss: Tensor) -> bool:
             seen.add(node)
             nodes += [term for term, _ in node.next_functions if term is not None]
     return True
-
-
-def refuse_unscaled(parameters: list[Tensor]) -> None:
-    """Under float16. Scaling the step's backward pass would also scale what the step reads of its gradients."""
-    if any(bool(local(g.to_dense()).any()) for g in gradients_of(parameters)):
-        raise PipeError(
-            "The step calls backward() itself. Under float16 those gradients miss the loss scaling, and small ones "
-            "would be lost. Use Autocast(torch.bfloat16), which needs no scaling, or return the sum of all terms. If "
-            "the call is only for the gradient of an input, use torch.autograd.grad."
-        )
 
 
 def refuse_unequal_shards(weight: Any) -> None:

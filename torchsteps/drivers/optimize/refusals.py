@@ -63,6 +63,13 @@ def no_closure_in_update(optimizer: Optimizer) -> str:
     )
 
 
+def no_closure_with_scaler(optimizer: Optimizer) -> str:
+    return (
+        f"{type(optimizer).__name__} needs a closure, which a gradient scaler cannot serve. "
+        "Use Autocast(torch.bfloat16), which needs no scaler."
+    )
+
+
 def require_training_step(left: Sequence[Piece], optimize: Piece) -> None:
     steps = [piece for piece in left if isinstance(piece, Step)]
     if steps and not any(step.gradient for step in steps):
@@ -113,14 +120,8 @@ def unreached(optimizer: Optimizer) -> str:
 
 def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
     """Check what can be seen before the first batch. Returns which parameters no piece of the pipe holds."""
-    pieces = [other.piece for other in running.run.places]
-    modules = [held for piece in pieces for held in stateful_attributes(piece) if _is_plain_module(held.item)]
-    tensors: list[Tensor] = [parameter for held in modules if held.is_near for parameter in held.item.parameters()]
-    tensors += [parameter for piece in pieces for parameter in piece.parameters(recurse=False)]
-    tensors += [
-        tensor for piece in pieces if isinstance(piece, Iteration) for tensor in bare_tensors(piece.module).values()
-    ]
-    known = {*map(id, tensors), *(id(parameter) for held in modules for parameter in held.item.parameters())}
+    tensors, far_inside = _parameters_in([place.piece for place in running.run.places])
+    known = set(map(id, [*tensors, *far_inside]))
     for optimizer in optimizers:
         strange = not any(id(parameter) in known for parameter in parameters_of([optimizer]))
         if strange and any(parameter.requires_grad for parameter in tensors):
@@ -129,6 +130,20 @@ def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
                 f"so they would not be trained. {_WRONG_PARAMETERS}"
             )
     return [index for index, parameter in enumerate(parameters_of(optimizers)) if id(parameter) not in known]
+
+
+def _parameters_in(pieces: list[Piece]) -> tuple[list[Tensor], list[Tensor]]:
+    """Those that the pieces hold, and those that lie far inside their helper objects."""
+    near: list[Tensor] = []
+    far: list[Tensor] = []
+    for piece in pieces:
+        near += piece.parameters(recurse=False)
+        if isinstance(piece, Iteration):
+            near += bare_tensors(piece.module).values()
+        for held in stateful_attributes(piece):
+            if _is_plain_module(held.item):
+                (near if held.is_near else far).extend(held.item.parameters())
+    return near, far
 
 
 def is_small(optimizers: list[Optimizer]) -> bool:
@@ -158,7 +173,9 @@ def allow_second_order(optimizer: Optimizer, accumulate: int, is_scaled: bool) -
 
 
 def explain_missing_rates(optimizers: list[Optimizer]) -> None:
-    for optimizer in optimizers if running.run.ranks.rank == 0 else ():
+    if running.run.ranks.rank != 0:
+        return
+    for optimizer in optimizers:
         if any(group.get("lr") is None for group in optimizer.param_groups):
             warn(f'{type(optimizer).__name__} sets its own rate, so there is no "lr" to log. Take "lr" out of log=.')
 

@@ -1,28 +1,21 @@
 """Scaling the loss, so that float16 gradients do not vanish."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
+from ...support.errors import PipeError
 from ...support.modules import parameters_of
-from ...support.tensors import is_sharded
+from ...support.tensors import local
+from .gradients import gradient_norm, gradients_of
+from .update import Closure, Update
 
 
-def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
-    """The norm of all gradients together, whether they are dense, sparse or sharded."""
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients_of(parameters)]
-    norm: Any = get_total_norm(dense, order)
-    return norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[no-any-return]
-
-
-class Scaling:
+class LossScaling:
     """The gradient scaler of one ``Optimize``. It is made when first needed: by then the device is known."""
 
     def __init__(self) -> None:
@@ -30,30 +23,51 @@ class Scaling:
         self._scaler: Any = None
         self._loaded: dict[str, Any] | None = None
 
-    def _on(self, device: torch.device) -> Any:
+    def wrap(self, inner: Update, optimizers: Callable[[], list[Optimizer]]) -> Update:
+        if self.options is None:
+            return inner
+
+        def backward(loss: Tensor) -> None:
+            inner.backward(self._started(optimizers()).scale(loss))
+
+        def apply(loss: Any, closure: Closure | None) -> bool:
+            # After an overflow no optimizer may step, as they shared the loss. The batch's output is still right.
+            is_kept = inner.apply(loss, closure) if self._unscale(optimizers()) else True
+            self._scaler.update()
+            return is_kept
+
+        def before_backward() -> None:
+            _refuse_unscaled(parameters_of(optimizers()))
+
+        return inner._replace(backward=backward, apply=apply, before_backward=before_backward, handles_overflow=True)
+
+    def _started(self, optimizers: list[Optimizer]) -> Any:
         if self._scaler is None:
+            device = parameters_of(optimizers)[0].device
             self._scaler = torch.amp.GradScaler(device.type, **self.options or {})  # type: ignore[attr-defined]
             if self._loaded:
                 self._scaler.load_state_dict(self._loaded)
+            self._scaler.scale(torch.zeros((), device=device))  # An idle rank unscales before it has had a loss.
         return self._scaler
 
-    def scale(self, loss: Tensor, device: torch.device) -> Tensor:
-        return self._on(device).scale(loss)  # type: ignore[no-any-return]
-
-    def unscale(self, optimizers: list[Optimizer]) -> bool:
-        """Returns whether the gradients are finite. If not, no optimizer may step, as they shared the loss."""
-        parameters = parameters_of(optimizers)
-        device = parameters[0].device
-        self.scale(torch.zeros((), device=device), device)  # An idle rank has not yet started the scaler.
+    def _unscale(self, optimizers: list[Optimizer]) -> bool:
+        """Returns whether the gradients are finite."""
         for optimizer in optimizers:
-            self._scaler.unscale_(optimizer)
-        return bool(gradient_norm(parameters, float("inf")).isfinite())
-
-    def update(self) -> None:
-        self._scaler.update()
+            self._started(optimizers).unscale_(optimizer)
+        return bool(gradient_norm(parameters_of(optimizers), math.inf).isfinite())
 
     def save(self) -> dict[str, Any] | None:
         return self._scaler.state_dict() if self._scaler else self._loaded
 
     def load(self, state: dict[str, Any] | None) -> None:
         self._scaler, self._loaded = None, state
+
+
+def _refuse_unscaled(parameters: list[Tensor]) -> None:
+    """Scaling the step's own backward pass would also scale what the step reads of its gradients."""
+    if any(bool(local(g.to_dense()).any()) for g in gradients_of(parameters)):
+        raise PipeError(
+            "The step calls backward() itself. Under float16 those gradients miss the loss scaling, and small ones "
+            "would be lost. Use Autocast(torch.bfloat16), which needs no scaling, or return the sum of all terms. If "
+            "the call is only for the gradient of an input, use torch.autograd.grad."
+        )

@@ -3,15 +3,27 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+from torch import nn
 from torch.optim import Optimizer
 
 from ...engine.context.context import running
-from ...support import keys
+from ...engine.pieces.piece import Driver
+from ...engine.pieces.slot import role_of
 from ...support.errors import PipeError, as_builtin, refusing, warn
-from ..run_length import unknown_length
+from ..run_length import counting_repeats, total_steps, unknown_length
 from . import scheduler_calls as calls
+
+
+class PlannedState(NamedTuple):
+    """A saved :class:`PlannedScheduler`."""
+
+    total: int | None
+    steps: int
+    original: list[dict[str, Any]] | None
+    scheduler: Any
 
 
 class PlannedScheduler:
@@ -23,7 +35,7 @@ class PlannedScheduler:
         self._total: int | None = None
         self._steps = 0
         self._original: list[dict[str, Any]] | None = None  # the settings before a scheduler changed them
-        self._loaded: dict[str, Any] | None = None
+        self._loaded: PlannedState | None = None  # until the scheduler is built
 
     def plan(self, total: int) -> None:
         if self._total != total or self.scheduler is None:
@@ -63,13 +75,14 @@ class PlannedScheduler:
             group.update(values)
 
     def _build(self) -> None:
-        current, loaded, self._loaded = self._settings(), self._loaded, None
+        current = self._settings()
+        loaded, self._loaded = self._loaded, None
         self._original = self._original or current
         self._set(self._original)
         self.scheduler = calls.build(self.factory, self.optimizer, self._total)
         check_scheduler(self.scheduler, [self.optimizer])
-        if loaded and loaded[keys.SCHEDULE_TOTAL] == self._total and hasattr(self.scheduler, "load_state_dict"):
-            self.scheduler.load_state_dict(keys.PLANNED_SCHEDULER.unpack(loaded)[-1])
+        if loaded and loaded.total == self._total and hasattr(self.scheduler, "load_state_dict"):
+            self.scheduler.load_state_dict(loaded.scheduler)
             self._set(current)
             return
         with warnings.catch_warnings():
@@ -79,13 +92,15 @@ class PlannedScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded:
-            return self._loaded
+            return self._loaded._asdict()
         state = self.scheduler.state_dict() if hasattr(self.scheduler, "state_dict") else None
-        return keys.PLANNED_SCHEDULER.pack(self._total, self._steps, self._original, state)
+        return PlannedState(self._total, self._steps, self._original, state)._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        _, self._steps, original, scheduler = keys.PLANNED_SCHEDULER.unpack(state)
-        self._original, self._loaded = original or self._original, None if scheduler is None else state
+        saved = PlannedState(**state)
+        self._steps = saved.steps
+        self._original = saved.original or self._original
+        self._loaded = None if saved.scheduler is None else saved
         if self._total is not None:
             self._build()
 
@@ -109,6 +124,21 @@ def as_schedulers(given: Any, optimizers: list[Optimizer]) -> list[Any]:
     for scheduler in schedulers:
         check_scheduler(scheduler, optimizers)
     return schedulers
+
+
+def prepare_schedulers(schedulers: list[Any], around: Sequence[nn.Module], accumulate: int, cleanup: ExitStack) -> None:
+    """Build those that need the length of the run, for an ``Optimize`` inside the pieces ``around``."""
+    planned = [scheduler for scheduler in schedulers if isinstance(scheduler, PlannedScheduler)]
+    if planned:
+        total = total_steps(around, accumulate)
+        for scheduler in planned:
+            scheduler.plan(total)
+        for piece in around:
+            if isinstance(piece, Driver) and not role_of(piece).makes:
+                cleanup.enter_context(counting_repeats(piece))
+    for scheduler in schedulers:
+        built = scheduler.scheduler if isinstance(scheduler, PlannedScheduler) else scheduler
+        calls.require_effect(built, by_epoch=False)
 
 
 def scheduler_name(scheduler: Any) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ...support import torch_private
 from ...support.torch_private import lists
 
 _MOST_WEIGHTS = 2**18  # With more, the Python is no matter, and one tensor after another suits the cache.
+_RARE_OPTIONS = operator.itemgetter("amsgrad", "differentiable", "capturable", "maximize", "foreach")
 
 
 def step(optimizer: Optimizer) -> None:
@@ -24,31 +26,21 @@ def step(optimizer: Optimizer) -> None:
 
 def adam(optimizer: Optimizer, fuses: bool = False) -> bool:
     """The kernels of Adam's step on the CPU. False if it needs more than those, and was not made."""
-    if type(optimizer) not in (Adam, AdamW) or lists is None or hasattr(optimizer, "grad_scale"):
+    if type(optimizer) not in (Adam, AdamW) or hasattr(optimizer, "grad_scale"):
         return False
-    calls, states = list[Any](), optimizer.state
+    calls: list[Any] = []
     for group in optimizer.param_groups:
-        if group["amsgrad"] or group["differentiable"] or group["capturable"] or group["maximize"] or group["foreach"]:
+        columns = _columns(group, optimizer.state, fuses)
+        if columns is None:
             return False
-        rows = []
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                state = states.get(parameter)
-                if not state or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
-                    return False
-                if gradient.dtype is not torch.float32 or (fuses and gradient.stride() != state["exp_avg"].stride()):
-                    return False
-                count = state["step"]
-                if type(count) is not Tensor or count.dtype is not torch.float32 or not count.is_cpu:
-                    return False
-                rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], count))
-        if Tensor in map(type, (group["lr"], *group["betas"], group["weight_decay"])):
+        if not columns:
+            continue
+        if fuses or group["fused"]:
+            calls.append((_fused, group, columns))
+        elif sum(map(Tensor.numel, columns[0])) <= _MOST_WEIGHTS:
+            calls.append((_unfused, group, columns))
+        else:
             return False
-        if rows:
-            is_fused, columns = fuses or group["fused"], list(zip(*rows))  # noqa: B905 - the check takes time
-            if not is_fused and sum(map(Tensor.numel, columns[0])) > _MOST_WEIGHTS:
-                return False
-            calls.append((_fused if is_fused else _unfused, group, columns))
     was_enabled = torch.is_grad_enabled()
     torch_private.set_grad_enabled(False)
     try:
@@ -59,6 +51,26 @@ def adam(optimizer: Optimizer, fuses: bool = False) -> bool:
     finally:
         torch_private.set_grad_enabled(was_enabled)
     return True
+
+
+def _columns(group: dict[str, Any], states: Any, fuses: bool) -> list[Any] | None:
+    """The group's weights, gradients, means, squares and steps, or None if the kernels here cannot serve it."""
+    if any(_RARE_OPTIONS(group)) or Tensor in map(type, (group["lr"], *group["betas"], group["weight_decay"])):
+        return None
+    rows = []
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        state = states.get(parameter)
+        if not state or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
+            return None
+        count = state["step"]
+        if type(count) is not Tensor or not (count.dtype is gradient.dtype is torch.float32 and count.is_cpu):
+            return None
+        if fuses and gradient.stride() != state["exp_avg"].stride():
+            return None
+        rows.append((parameter, gradient, state["exp_avg"], state["exp_avg_sq"], count))
+    return list(zip(*rows))  # noqa: B905 - the check takes time
 
 
 def _fused(group: dict[str, Any], weights: Any, gradients: Any, means: Any, squares: Any, steps: Any) -> None:

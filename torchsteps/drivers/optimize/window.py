@@ -1,11 +1,11 @@
 """The batches that are gathered into one update."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...support import keys
 from ...support.loss_counts import SUMMED, LossCount, Number
 from ...support.loss_weights import Unit, is_empty, quotient
 from ...support.sums import WeightedSum
@@ -51,6 +51,26 @@ def divided(tensor: Tensor, divisor: Number) -> Tensor:
     if isinstance(divisor, Tensor):
         return tensor / divisor.to(tensor.device, torch.promote_types(tensor.dtype, torch.float32).to_real())
     return tensor if divisor == 1 else tensor / divisor
+
+
+class WindowState(NamedTuple):
+    """A saved :class:`Window`."""
+
+    turns: int
+    size: int
+    unit: Number  # the weight that each batch is expected to have
+    losses: dict[str, Any]
+    gradients: dict[int, Tensor]  # by the number of their parameter
+    counted_in: tuple[str, Number, float] | None = None  # the fields of its Unit
+
+    def rebatched(self, old: int, new: int) -> "WindowState":
+        """The same samples, counted in batches of a new size."""
+        size = math.ceil(self.size * old / new)
+        unit, counted_in = self.unit * self.size / size, self.counted_in
+        if counted_in is not None:
+            kind, _, samples = counted_in
+            counted_in = kind, unit, samples * self.size / size
+        return self._replace(turns=self.turns * old // new, size=size, unit=unit, counted_in=counted_in)
 
 
 class Window:
@@ -107,18 +127,17 @@ class Window:
             if parameter.grad is not None:
                 self.gradients[parameter], parameter.grad = parameter.grad, None
 
-    def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
+    def save(self, parameters: list[Tensor]) -> WindowState:
         gradients = {i: local(self.gradients[p]) for i, p in enumerate(parameters) if p in self.gradients}
-        first = 0 if self.unit is None else self.unit.first
-        state = keys.WINDOW.pack(self.turns, self.size, first, self.losses.state_dict(), gradients)
-        return state if self.unit is None else state | {keys.UNIT: self.unit.save()}
+        state = WindowState(self.turns, self.size, 0, self.losses.state_dict(), gradients)
+        return state if self.unit is None else state._replace(unit=self.unit.first, counted_in=self.unit.save())
 
-    def load_state_dict(self, state: dict[str, Any], parameters: list[Tensor]) -> None:
-        self.turns, self.size, first, losses, gradients = keys.WINDOW.unpack(state)
-        self.unit = Unit.load(state.get(keys.UNIT), to_python(first))
-        self.losses.load_state_dict(losses, parameters[0].device)
+    def load(self, state: WindowState, parameters: list[Tensor]) -> None:
+        self.turns, self.size = state.turns, state.size
+        self.unit = Unit.load(state.counted_in, to_python(state.unit))
+        self.losses.load_state_dict(state.losses, parameters[0].device)
         self.has_weight, self.gradients = bool(self.losses.weight), {}
-        for index, saved in gradients.items():
+        for index, saved in state.gradients.items():
             parameter = parameters[index]
             if is_sharded(parameter):
                 gradient = parameter.detach().clone()

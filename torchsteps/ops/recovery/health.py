@@ -1,102 +1,128 @@
-"""Telling whether gradients and weights are sound, and keeping buffers so."""
+"""Telling whether gradients, weights and the state of optimizers are sound."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
 
-from ...drivers.optimize.scaling import gradient_norm
+from ...drivers.optimize.gradients import gradient_norm
 from ...engine.context.context import running
-from ...engine.context.place import Level
-from ...engine.pieces.slot import slot_of
+from ...engine.pieces.inventory import Inventory
 from ...support import torch_private
 from ...support.modules import parameters_of
-from ...support.tensors import is_dense, local
-
-_FEW = 2**14
-_LARGEST_BUFFER = 2**16  # A larger one is mostly a constant, and would be copied in every step.
+from ...support.tensors import is_dense, local, map_leaves
 
 
-class GradientCheck:
-    """One kernel for all gradients, where they allow it. It waits for their device."""
+def read_gradient_norm(optimizers: Sequence[Optimizer]) -> float:
+    """It waits for the device once. Where the square of a gradient overflows, the norm is infinite."""
+    gradients = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None:
+                    continue
+                if type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
+                    return gradient_norm(parameters_of(optimizers)).item()
+                gradients.append(gradient)
+    # For a small model on the CPU this is five times as quick.
+    return math.hypot(*map(Tensor.item, torch_private.lists.norm(gradients))) if gradients else 0.0
+
+
+def gradient_fault(optimizers: Sequence[Optimizer]) -> str | None:
+    """Why a gradient whose norm is not finite cannot be applied, if it cannot."""
+    parameters = parameters_of(optimizers)
+    largest = gradient_norm(parameters, math.inf).item()
+    if not math.isfinite(largest):
+        return "its gradient is not finite"
+    # All but SGD keep squares of gradients, and an infinite one would freeze its weight permanently.
+    if largest > torch.finfo(torch.float32).max ** 0.5 and not all(isinstance(x, SGD) for x in optimizers):
+        return f"its gradient reaches {largest:.3g}, which has no finite square"
+    return None
+
+
+def largest_weight(optimizers: Sequence[Optimizer]) -> float:
+    """The largest finite one, on any rank."""
+    tensors = [_numbers(parameter) for parameter in parameters_of(optimizers) if parameter.requires_grad]
+    sizes = [x.abs().nan_to_num(nan=0, posinf=0).max().item() for x in tensors if x is not None]
+    return float(max(running.run.ranks.gather(max(sizes, default=0.0))))
+
+
+def is_all_finite(batch: Any) -> bool:
+    leaves: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    map_leaves(note, batch)
+    return not any(map(_count_not_finite, leaves))
+
+
+class Soundness:
+    """Finds numbers that the run has made NaN or infinite, on any rank. Those that the script gave are no fault."""
 
     def __init__(self) -> None:
-        self._flags: tuple[Tensor, Tensor] | None = None
-        self._is_quick, self._sums = torch_private.find_non_finite is not None, False
+        self.has_baseline = False
+        self._given: dict[Any, int] = {}  # how many each had, by the id of a parameter or the place of a buffer
 
-    def are_finite(self, optimizers: Sequence[Any]) -> bool:
-        small = []
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Soundness, ()  # A copy has other ids.
+
+    def take_baseline(self, optimizers: Sequence[Optimizer]) -> None:
+        self._given = {id(parameter): _count_not_finite(parameter) for parameter in parameters_of(optimizers)}
+        for module, name, buffer in _buffers():
+            self._given[id(module), name] = _count_nan(buffer)
+        self.has_baseline = True
+
+    def ruin_in(self, optimizers: Sequence[Optimizer]) -> str | None:
+        """What is wrong with their weights or their state."""
+        return next(filter(None, running.run.ranks.gather(self._own_ruin(optimizers))), None)
+
+    def has_new_nan_in_buffers(self, but: Container[tuple[nn.Module, str]]) -> bool:
+        """Infinity does not count here: masks and bounds hold it."""
+        is_found = any(
+            _count_nan(buffer) > self._given.get((id(module), name), 0)
+            for module, name, buffer in _buffers()
+            if (module, name) not in but
+        )
+        return any(running.run.ranks.gather(is_found))
+
+    def _own_ruin(self, optimizers: Sequence[Optimizer]) -> str | None:
+        for parameter in parameters_of(optimizers):
+            if parameter.requires_grad and _count_not_finite(parameter) > self._given.get(id(parameter), 0):
+                return "the weights hold NaN" if _count_nan(parameter) else "a weight is infinite"
         for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    if (gradient := parameter.grad) is not None:
-                        # On the CPU a sum is quicker for a large one. If it is not finite, it may only have overflowed.
-                        if not (self._sums and gradient.numel() > _FEW and math.isfinite(gradient.sum().item())):
-                            small.append(gradient)
-        if not small:
-            return True
-        if self._flags is None and self._is_quick:
-            zero = torch.zeros((), dtype=torch.float32, device=small[0].device)
-            self._flags, self._is_quick = (zero, zero + 1), type(small[0]) is Tensor
-            parameters = parameters_of(optimizers)
-            self._sums = self._is_quick and all(x.is_cpu and x.dtype is torch.float32 for x in parameters)
-        if self._is_quick and self._flags is not None:
-            try:
-                torch_private.find_non_finite(small, *self._flags)
-            except RuntimeError:  # They are sparse, complex, or on several devices.
-                self._is_quick = self._sums = False
-            else:
-                if not self._flags[0].item():
-                    return True
-                self._flags = None
-                return False
-        return bool(gradient_norm(parameters_of(optimizers), float("inf")).isfinite())
+            for parameter, state in getattr(optimizer, "state", {}).items():
+                if not self._given.get(id(parameter)) and not is_all_finite(state):
+                    return f"the state of {type(optimizer).__name__} is not finite"
+        return None
 
 
-def has_nan(tensors: list[Tensor]) -> bool:
-    """On any rank."""
-    own = [local(x.detach()) for x in tensors if is_dense(x) and (x.is_floating_point() or x.is_complex())]
-    return any(running.run.ranks.gather(any(bool(x.isnan().any()) for x in own if x.element_size() > 1)))
+def _buffers() -> Iterator[tuple[nn.Module, str, Tensor]]:
+    for whole in Inventory(running.run.root).modules.values():
+        for module in whole.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                yield module, name, buffer
 
 
-class Buffers:
-    """A copy of the small buffers from before an update's batches, which change them with no optimizer's help."""
+def _numbers(value: Any) -> Tensor | None:
+    """This rank's part of a tensor that can hold NaN."""
+    if not (isinstance(value, Tensor) and is_dense(value) and (value.is_floating_point() or value.is_complex())):
+        return None
+    own = local(value.detach())
+    return own if own.element_size() > 1 and own.numel() else None
 
-    def __init__(self) -> None:
-        self.copies: list[Tensor] = []
-        self.places: list[tuple[nn.Module, str]] = []
 
-    def find(self) -> None:
-        stages = (x for x in running.run.places if x.scope.loop and x.scope.loop.updates)
-        pieces = (x.piece for x in stages if x.scope.level is Level.STEP and not slot_of(x.piece).arranges)
-        self.places = [
-            (part, name)
-            for part in dict.fromkeys(part for piece in pieces for part in piece.modules())
-            for name, buffer in torch_private.buffers(part).items()
-            if name not in torch_private.unsaved_buffers(part)
-            if type(buffer) is not Tensor or (is_dense(buffer) and buffer.numel() <= _LARGEST_BUFFER)
-        ]
-        if self._fit(live := self._live()):
-            self.copies = [copy.to(tensor.device) for copy, tensor in zip(self.copies, live, strict=True)]
-        else:
-            self.copies = [tensor.clone() for tensor in live]
+def _count_not_finite(value: Any) -> int:
+    numbers = _numbers(value)
+    if numbers is None or math.isfinite(abs(numbers.sum().item())):  # The sum is quick, and needs no memory.
+        return 0
+    return numbers.numel() - int(numbers.isfinite().sum())
 
-    def _live(self) -> list[Any]:
-        found = [torch_private.buffers(part).get(name) for part, name in self.places]
-        return [tensor.detach() if tensor.requires_grad else tensor for tensor in found if type(tensor) is Tensor]
 
-    def _fit(self, live: list[Tensor]) -> bool:
-        return [copy.shape for copy in self.copies] == [tensor.shape for tensor in live]
-
-    def keep(self) -> None:
-        if self._fit(live := self._live()) and live and torch_private.lists is not None:
-            torch_private.lists.copy_(self.copies, live)
-        else:
-            self.copies = [tensor.clone() for tensor in live]
-
-    def put_back(self) -> None:
-        if self._fit(live := self._live()):
-            for tensor, copy in zip(live, self.copies, strict=True):
-                tensor.data.copy_(copy)
+def _count_nan(tensor: Tensor) -> int:
+    numbers = _numbers(tensor)
+    return 0 if numbers is None else int(numbers.isnan().sum())

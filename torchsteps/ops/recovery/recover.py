@@ -1,22 +1,25 @@
 """The op that leaves bad updates out, and takes a run that has diverged back to a checkpoint."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from ...drivers.optimize.optimize import Optimize
 from ...engine.context.context import running
-from ...engine.context.stops import GoBack
-from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.piece import Op
 from ...engine.pieces.slot import label_of, role
-from ...engine.pieces.updater import Updater, trained_by
+from ...engine.pieces.updater import Updater, name_in_loop, scope_of
+from ...results.values import join
 from ...support.errors import PipeError, check_count, check_positive
-from .guard import Guard, note
-from .health import has_nan
+from . import health
+from .going_back import WENT_BACK, Divergence, go_back
+from .guard import GuardState, UpdateGuard
 
-_WIDTHS = (1, 4, 16, 64)  # the updates that each try leaves out; their sum is within the run's reach
+_GROWTH = 10  # After a surge, the largest weight has exploded if it has grown by this factor.
+_NAN_IN_BUFFER = "a buffer holds NaN"
 
 
 @role(same_on_ranks=("spike", "patience", "tries"), only_observes=True)
@@ -24,6 +27,7 @@ class Recover(Op):
     """Keeps a run alive. It leaves out an update whose loss or gradient is not finite.
 
     If the run diverges all the same, it goes back to the last good checkpoint, and leaves out the batches at fault.
+    It does not let a run finish with weights or optimizer state that training has ruined.
     Each action goes to the logger ``"torchsteps"`` and into ``report.recoveries``. A healthy run has the same bits.
 
     Args:
@@ -40,6 +44,8 @@ class Recover(Op):
 
     placement = "copied"
     needs_records = True
+    run_only = ("_guarded",)
+    _guarded: dict[str, Optimize]  # by name
 
     def __init__(self, *, spike: float | None = None, patience: int = 10, tries: int = 4) -> None:
         super().__init__()
@@ -53,27 +59,34 @@ class Recover(Op):
 
     @override
     def after_copy(self) -> None:
-        self._guard = Guard(self.spike, self.patience)
+        self._guard = UpdateGuard(self.spike, self.patience)
+        self._soundness = health.Soundness()
 
     def forward(self, record: Mapping[str, Any]) -> None:
         """Let the record pass."""
 
     def setup(self) -> None:
         run = running.run
-        if run.guard is not None:
+        if any(isinstance(place.piece, Recover) and place.piece is not self for place in run.places):
             raise PipeError("This pipe has two Recover. Keep one.")
-        updaters = [place for place in run.places if isinstance(place.piece, Updater)]
-        others = [label_of(place.piece) for place in updaters if not isinstance(place.piece, Optimize)]
-        others += [
-            f"stage {x.stage!r}" for x in run.loops if x.updates and all(p.scope.loop is not x for p in updaters)
-        ]
-        if others or not updaters:
-            cause = f"{others[0]} changes weights without one" if others else "this pipe has none"
-            raise PipeError(f"Recover guards the updates of ts.Optimize, and {cause}. Use Optimize, or StopOnNaN.")
-        run.guard, self._guard.run = None if run.dry else self._guard, run
+        self._guard.run, self._guarded = run, {}
+        optimizes = _require_optimizes()
+        if run.mode.is_check:
+            return
+        for optimize in optimizes:
+            scope = scope_of(optimize)
+            name = join(scope.loop.stage if scope.loop else "", name_in_loop(scope))
+            self._guarded[f"{name}#{len(self._guarded)}" if name in self._guarded else name] = optimize
+        for name, optimize in self._guarded.items():
+            Optimize.wrap_update(optimize, functools.partial(self._guard.wrap, name, optimize))
+        if not (self._soundness.has_baseline and run.state.interrupted):
+            self._soundness.take_baseline(self._optimizers())  # as the script gives them, before any resume
+        run.may_go_back = True
+        run.guard = self._guard  # type: ignore[assignment]
+        run.before_final_stop = functools.partial(self._look, after_refusal=False, is_final=True)
 
     def teardown(self) -> None:
-        self._guard.run = None
+        self._guard.run = self._guard.arguments = None
 
     @override
     def before_batches(self) -> None:
@@ -84,80 +97,96 @@ class Recover(Op):
     def between_batches(self) -> None:
         """Go back, if the run has diverged."""
         guard = self._guard
-        run = guard.run
+        run, guard.arguments = guard.run, None
         if guard.buffers.places and guard.settled == run.turn:
             guard.buffers.keep()
         if guard.has_refused:
             guard.has_refused = False
             self._look(after_refusal=True)
-        elif (
-            (not run.loop.stage or (run.stops.steps == run.state.step and run.loop.updates))
-            and run.state.step
-            and run.guard
-        ):
+        elif not run.loop.stage or (run.stops.steps == run.state.step and run.loop.updates):
             self._look(after_refusal=False)  # No batch may follow that would show it.
+        elif guard.surge is not None and run.state.step == guard.surge.step + 1 + self.patience:
+            self._look(after_refusal=False)
 
-    def _look(self, after_refusal: bool) -> None:
-        run, rows = running.run, self._guard.rows
-        if run.state.ended:
+    def _look(self, after_refusal: bool, is_final: bool = False) -> None:
+        """This waits for the device, and asks all ranks."""
+        run = running.run
+        if run.state.ended or not self._guarded or not (after_refusal or run.state.step):
             return
-        name, (count, first) = max(rows.items(), key=lambda row: row[1][0], default=("", (0, run.turn + 1)))
+        is_end = run.mode.heeds_stops and (is_final or run.stops.complete or run.stops.out_of_steps)
+        divergence = self._diagnose(after_refusal, is_end)
+        if divergence is not None:
+            go_back(divergence, list(self._guard.turns), self.patience, self.tries)
+
+    def _diagnose(self, after_refusal: bool, is_end: bool) -> Divergence | None:
+        guard, run = self._guard, running.run
+        name, (count, first) = max(guard.rows.items(), key=lambda row: row[1][0], default=("", (0, run.turn + 1)))
         name = name or next(loop.stage for loop in run.loops if loop.updates)
-        trained = [x for place in run.places if isinstance(place.piece, Updater) for x in trained_by(place.piece)]
-        modules = Inventory(run.root).modules.values() if after_refusal else ()
-        if has_nan([tensor for tensor in trained if tensor.requires_grad]):
-            self._go_back(name, "the weights hold NaN", first)
-        if after_refusal and has_nan([buffer for module in modules for buffer in module.buffers()]):
-            self._go_back(name, "a buffer holds NaN", first, blames_the_row=True)
-        if after_refusal and count >= self.patience:
-            self._go_back(name, f"{count} updates in a row were left out", first)
+        shown_at = first if guard.surge is None else min(first, guard.surge.turn + 1)
+        if cause := self._soundness.ruin_in(self._optimizers()):
+            return Divergence(name, cause, shown_at)
+        if after_refusal and self._soundness.has_new_nan_in_buffers(but=guard.buffers.covered()):
+            return Divergence(name, _NAN_IN_BUFFER, first, blames_the_row=True)
+        if (after_refusal and count >= self.patience) or (is_end and self._ends_in_a_row()):
+            return Divergence(name, f"{count} updates in a row were left out", shown_at)
+        if cause := self._explosion(is_end):
+            return Divergence(name, cause, shown_at)
+        return self._unmended() if is_end else None
 
-    def _go_back(self, stage: str, cause: str, row: int, blames_the_row: bool = False) -> NoReturn:
-        """``row`` is the turn in which the trouble first showed. It was brought by the updates before that."""
-        run, recovery = running.run, running.run.state.recovery
-        step, saver = run.state.step, run.saver
-        tries = 0 if step > recovery.furthest + self.patience else recovery.tries
-        what = f"The run has diverged after step {step}, as {cause}"
-        if saver is None and not run.stops.heeds_requests:
-            raise PipeError(f"{what}, so seek gets no further. Seek that step or an earlier one.")
-        if saver is None:
-            raise PipeError(
-                f"{what}. To have Recover go back, add | ts.Checkpoint(folder), and run(); or lower the rate."
-            )
-        good, saved = [0, *(turn for turn in self._guard.turns if turn < row)], saver.turns_saved()
-        width = 0 if blames_the_row and not tries else _WIDTHS[min(tries, len(_WIDTHS) - 1)]
-        first = max(good[max(0, len(good) - 1 - width)], min(saved, default=row)) + 1
-        last = run.turn if tries or blames_the_row else good[-1]
-        if first > last and saved:  # No update before the row can be undone, so the row itself is blamed.
-            last = run.turn
-        if tries >= self.tries or first > last or not saved:
-            why = (
-                f"has gone back {tries} times without getting further"
-                if tries
-                else "has no checkpoint from before that"
-            )
-            raise PipeError(
-                f"{what}. Recover {why}, and gives up. Look at the batches with run.seek({max(0, step - 1)}), or "
-                "branch with a lower rate or with clipping: Checkpoint(new_folder, start_from=a_checkpoint)."
-            )
-        turn, records = max(turn for turn in saved if turn < first), run.state.history.records
-        note("went back, and left out the batches", cause, stage, first, last)
-        recovery.gaps.append((first, last, records))
-        recovery.tries, recovery.furthest = tries + 1, max(step, recovery.furthest if tries else 0)
+    def _ends_in_a_row(self) -> bool:
+        """Whether the last two updates were left out, and nothing in their batches explains that."""
+        shares = running.run.ranks.gather(self._guard.unexplained)
+        return any(min(share.get(name, 0) for share in shares) >= 2 for name in self._guard.rows)
 
-        def load() -> None:
-            run.records.logged, run.records.news, run.training_optimizers = {}, {}, []
-            saver.go_back(turn)
-            run.state.recovery, run.records.returns = recovery, run.records.returns + 1
+    def _explosion(self, is_end: bool) -> str | None:
+        """What a surge has done to the weights, once it is time to judge that."""
+        run, surge = running.run, self._guard.surge
+        if surge is None or not (is_end or run.state.step > surge.step + self.patience):
+            return None
+        optimize = self._guarded.get(surge.name)  # A resumed script may lack it.
+        largest = health.largest_weight(optimize.optimizers) if optimize else 0.0
+        if largest <= _GROWTH * max(surge.largest_weight, 1):
+            if not is_end:  # A longer run would still be waiting.
+                self._guard.surge = None
+            return None
+        if run.saver is None and not is_end:  # It cannot go back, and the weights may yet shrink again.
+            return None
+        return f"the largest weight has grown from {surge.largest_weight:.3g} to {largest:.3g}"
 
-        raise GoBack(load)
+    def _unmended(self) -> Divergence | None:
+        """The latest divergence, if going back could undo no update and none has been made since."""
+        state = running.run.state
+        returns = [action for action in state.recovery.actions if action["action"] == WENT_BACK]
+        if not returns or returns[-1]["cause"] == _NAN_IN_BUFFER or returns[-1]["step"] != state.step:
+            return None
+        first = returns[-1]["batches"][0]
+        if any(turn >= first for turn in self._guard.turns):
+            return None
+        return Divergence(returns[-1]["stage"], returns[-1]["cause"], first, is_hopeless=True)
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [optimizer for optimize in self._guarded.values() for optimizer in optimize.optimizers]
 
     def get_extra_state(self) -> Any:
-        return self._guard.save()
+        return self._guard.save()._asdict()
 
     def set_extra_state(self, state: Any) -> None:
-        self._guard.load(state)
+        self._guard.load(GuardState(**state))
 
     def needs_format_2(self) -> bool:
         """:meta private:"""
         return True
+
+
+def _require_optimizes() -> list[Optimize]:
+    """Each one of the pipe. Nothing else may change weights."""
+    run = running.run
+    places = [place for place in run.places if isinstance(place.piece, Updater)]
+    others = [label_of(place.piece) for place in places if not isinstance(place.piece, Optimize)]
+    for loop in run.loops:
+        if loop.updates and all(place.scope.loop is not loop for place in places):
+            others.append(f"stage {loop.stage!r}")
+    if others or not places:
+        cause = f"{others[0]} changes weights without one" if others else "this pipe has none"
+        raise PipeError(f"Recover guards the updates of ts.Optimize, and {cause}. Use Optimize, or StopOnNaN.")
+    return list(dict.fromkeys(place.piece for place in places if isinstance(place.piece, Optimize)))
