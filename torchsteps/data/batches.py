@@ -41,31 +41,16 @@ class Batches:
         generator: torch.Generator | None = None,
     ) -> None:
         self.batch_size = check_count("batch_size", batch_size)
-        self.shuffle, self.drop_last = check_flag("shuffle", shuffle), check_flag("drop_last", drop_last)
+        self.shuffle = check_flag("shuffle", shuffle)
+        self.drop_last = check_flag("drop_last", drop_last)
         if not isinstance(generator, torch.Generator | None):
             raise PipeError(f"generator must be one such as torch.Generator().manual_seed(0), not {generator!r}.")
         self.generator = generator
         only = tensors[0] if len(tensors) == 1 else None
         self._names = list(only.keys()) if isinstance(only, Mapping) else None
         self._bare = isinstance(only, Tensor)
-        given: Any = list(only.values()) if isinstance(only, Mapping) else tensors
-        whole: Any = only
-        self._whole = whole if is_tensordict(whole) and whole.batch_size else None
-        if self._whole is not None:
-            given = [leaf for leaf in whole.values(include_nested=True) if isinstance(leaf, Tensor)]
-        if isinstance(only, TensorDataset):
-            if not is_plain_tensor_dataset(only):
-                raise PipeError(
-                    f"{type(only).__name__} makes its samples itself, which Batches would skip. Use a DataLoader."
-                )
-            given = only.tensors
-        self._tensors: list[Tensor] = list(given)
-        for tensor in given or [only]:
-            if not isinstance(tensor, Tensor) or tensor.ndim == 0:
-                raise PipeError(
-                    f"Batches takes tensors with one row for each sample, a dict of them or a TensorDataset, not "
-                    f"{describe(tensor)}. Convert arrays with torch.as_tensor, and give other datasets to a DataLoader."
-                )
+        self._whole: Any = only if _is_batched_tensordict(only) else None
+        self._tensors = _tensors_in(tensors)
         lengths = [len(tensor) for tensor in self._tensors]
         if len(set(lengths)) > 1:
             raise PipeError(f"The tensors of Batches must have the same number of rows, but they have {lengths}.")
@@ -107,6 +92,33 @@ class Batches:
         return parts[0] if self._bare else parts
 
 
+def _is_batched_tensordict(value: Any) -> bool:
+    return is_tensordict(value) and bool(value.batch_size)
+
+
+def _tensors_in(given: tuple[Any, ...]) -> list[Tensor]:
+    only: Any = given[0] if len(given) == 1 else None
+    if _is_batched_tensordict(only):
+        tensors = [leaf for leaf in only.values(include_nested=True) if isinstance(leaf, Tensor)]
+    elif isinstance(only, Mapping):
+        tensors = list(only.values())
+    elif isinstance(only, TensorDataset):
+        if not is_plain_tensor_dataset(only):
+            raise PipeError(
+                f"{type(only).__name__} makes its samples itself, which Batches would skip. Use a DataLoader."
+            )
+        tensors = list(only.tensors)
+    else:
+        tensors = list(given)
+    for tensor in tensors or [only]:
+        if not isinstance(tensor, Tensor) or tensor.ndim == 0:
+            raise PipeError(
+                f"Batches takes tensors with one row for each sample, a dict of them or a TensorDataset, not "
+                f"{describe(tensor)}. Convert arrays with torch.as_tensor, and give other datasets to a DataLoader."
+            )
+    return tensors
+
+
 def sample_count(batches: Batches) -> int:
     return batches._samples
 
@@ -129,6 +141,5 @@ def draw_seed(generator: torch.Generator | None) -> int:
 
 
 def is_plain_tensor_dataset(dataset: Any) -> bool:
-    return getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__ and not hasattr(
-        dataset, "__getitems__"
-    )
+    has_plain_items = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
+    return has_plain_items and not hasattr(dataset, "__getitems__")

@@ -8,19 +8,23 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ..integrations import hf_datasets
 from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..state import codec, walk
 from ..state.generators import Generators
-from ..support import keys, randomness
+from ..support import randomness
 from ..support.errors import CheckpointError, warn
-from ..support.keys import Setting
+from ..support.keys import Random, Setting
 from . import components, inspection, samplers
+from .components import Components
+from .cursor_state import CursorState, CycleStart, SourceState
 from .draws import Draws
-from .prints import Prints
-from .reading import Reader, Request, can_skip
+from .fingerprints import Fingerprints
+from .reading import BatchReader, Request, can_skip
 
-_OF_DEVICES = (keys.Random.DEVICES, keys.Random.HOME)
+_OF_DEVICES = (Random.DEVICES, Random.HOME)
+_NO_BATCH = object()
 
 
 class GaveUp(Exception):
@@ -36,6 +40,11 @@ class Options(NamedTuple):
     set_epoch: bool
     limit: int | None = None
 
+    @property
+    def is_endless(self) -> bool:
+        """Whether a resume starts the data again, as it draws each batch at random."""
+        return self.reread == "never"
+
 
 class Attributes(Protocol):
     """What a saved run has changed in the plain attributes of the data."""
@@ -47,10 +56,12 @@ class Attributes(Protocol):
     def others_kept(self) -> AbstractContextManager[None]: ...
 
 
-class Mark(NamedTuple):
-    generators: dict[str, Any]
-    position: dict[str, Any]
-    touched: bool
+class Bookmark(NamedTuple):
+    """What is needed to undo the reading that follows."""
+
+    generators: CycleStart
+    source: SourceState
+    was_opened: bool
 
 
 class DataCursor:
@@ -61,28 +72,34 @@ class DataCursor:
     """
 
     def __init__(self, data: Any, options: Options) -> None:
-        self.data, self.options, self.seeded, self.sharded = data, options, options.seeded, options.sharded
+        self.data, self.options = data, options
         self.attributes: Attributes | None = None
         self.of_the_function: Generators | None = None  # Another stage may draw from them too.
+
         self.iterator: Iterator[Any] | None = None
         self.length: int | None = None  # turns in this cycle, counted like `taken`
         self.last_of_data: int | None = None  # the turn in which this rank gets the data's last batch, or 0 if never
         self.even_turns = 0  # those in which every rank is known to get a full batch
+
+        # What is saved; see CursorState.
         self.cycle = 0
-        self.taken = 0  # turns made in this cycle
-        self._before = 0  # batches of this cycle that were read with another number of ranks
-        self._stride = 1  # batches that the ranks together take in a turn
-        self._opening: dict[str, Any] | None = None  # the generators as this cycle began
-        self._seed: int | None = None
-        self._draws, self._prints = Draws(), Prints()
-        self._loaded_stream: Any = None  # one of Hugging Face's, that has been given a place
-        self._source: Any = None if inspection.is_factory(data) else data
-        self._may_reorder: bool | None = None  # see read_each_sample_once
-        self._to_load: dict[str, Any] = {}  # state of the source, for when it has been made
-        self._reader = Reader()
-        self._touched = False
-        self._anchor: list[Any] = []
+        self.taken = 0
+        self._before = 0
+        self._stride = 1
         self._saved_batch_size: int | None = None
+        self._seed: int | None = None
+        self._opening: CycleStart | None = None
+        self._draws = Draws()
+        self._prints = Fingerprints()
+        self._to_load: SourceState = {}  # for when the source has been made
+
+        self._source: Any = None if inspection.is_factory(data) else data
+        self._components = Components()
+        self._reader = BatchReader()
+        self._loaded_stream: Any = None  # one of Hugging Face's, that has been given a place
+        self._may_reorder: bool | None = None  # see read_each_sample_once
+        self._was_opened = False  # in this process
+        self._anchor: list[Any] = []  # see _keep_workers_alive
 
     def __getstate__(self) -> dict[str, Any]:
         source = None if inspection.is_factory(self.data) else self._source
@@ -91,7 +108,8 @@ class DataCursor:
             "iterator": None,
             "attributes": None,
             "of_the_function": None,
-            "_reader": Reader(),
+            "_components": Components(),
+            "_reader": BatchReader(),
             "_anchor": [],
             "_source": source,
             "_to_load": self._source_state(),
@@ -99,7 +117,7 @@ class DataCursor:
 
     def read_each_sample_once(self, ranks: Ranks, may_reorder: bool) -> None:
         """For a stage that does not train: do without a distributed sampler's padding. All ranks must call this."""
-        if self.sharded:
+        if self.options.sharded:
             return
         self._may_reorder = may_reorder
         if not inspection.is_factory(self.data):
@@ -109,8 +127,10 @@ class DataCursor:
 
     def sharing(self, ranks: Ranks) -> Ranks:
         """The ranks among which we share the data out."""
-        done = components.is_shared_out(self._source, ranks.size) if self.sharded is None else self.sharded
-        return Ranks() if done or self.data is None else ranks
+        is_done = self.options.sharded
+        if is_done is None:
+            is_done = self._components.is_shared_out(self._source, ranks.size)
+        return Ranks() if is_done or self.data is None else ranks
 
     def whole_cycle(self, ranks: Ranks) -> int | None:
         """The turns in a cycle, if that can be known. With several ranks, all must ask."""
@@ -124,7 +144,8 @@ class DataCursor:
         if batches is not None:
             drops = getattr(getattr(self._source, "batch_sampler", None) or self._source, "drop_last", False)
             batches = max(0, batches - without + (0 if drops else size - 1)) // size
-            batches = min(batches, self._turns_allowed(size, without)) if self.options.limit else batches
+            if self.options.limit:
+                batches = min(batches, self._turns_allowed(size, without))
         lengths, wholes = zip(*ranks.gather((batches, whole)), strict=True)
         if stage and size > 1 and len(set(wholes)) > 1 and ranks.rank == 0:
             warn(
@@ -148,69 +169,89 @@ class DataCursor:
         """
         if self._seed is None:
             self._seed = ranks.first(randomness.derive(torch.initial_seed(), loop.stage))
-        resumes = self._opening is not None and not self.yielded_nothing
-        if resumes and self._touched and inspection.reads_once(self.data) and self.options.reread != "never":
+        if self._opening is None or self.yielded_nothing:
+            failure = self._begin_cycle(ranks, loop, watched, gives_up)
+        else:
+            failure = self._resume_cycle(self._opening, ranks, loop, watched, gives_up)
+        if watched and not self._was_opened and inspection.is_factory(self.data):
+            self.warn_if_inexact(loop.stage)
+        self._measure_cycle(ranks, loop.stage)
+        self._to_load = {}
+        self._was_opened = True
+        return failure
+
+    def _begin_cycle(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> Exception | None:
+        self._opening = self._generators(ranks)
+        self._draws = Draws()
+        self._prints = Fingerprints()
+        failure = _error_of(self._start_persistent_workers, ranks)
+        self._make_source(ranks)
+        self._load_between_cycles()
+        return failure or _error_of(self._read, ranks, loop, watched, gives_up)
+
+    def _resume_cycle(
+        self, opening: CycleStart, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]
+    ) -> Exception | None:
+        if self._was_opened and inspection.reads_once(self.data) and not self.options.is_endless:
             raise CheckpointError(
                 f"Stage {loop.stage!r} cannot go back in its data: a {type(self.data).__name__} can be read only "
                 "once. Hand Iteration the function that makes it, or build the pipe anew."
             )
-        failure, now = None, self._generators(ranks)
+
+        def read_again() -> None:
+            with self.attributes.others_kept() if self.attributes else nullcontext():
+                self._read(ranks, loop, watched, gives_up)
+
+        now = self._generators(ranks)
+        failure = _error_of(self._start_persistent_workers, ranks)
         try:
-            self._start_persistent_workers(ranks)
-        except Exception as error:
-            failure = error
-        if not resumes:
-            self._opening, self._draws, self._prints = now, Draws(), Prints()
-        try:
-            self._put_back((self._opening or {}) if resumes else {}, ranks)
+            self._put_back(opening, ranks)
             self._make_source(ranks)
-            if not resumes:
-                self._load_between_cycles()
-            try:
-                if failure is None:
-                    with self.attributes.others_kept() if resumes and self.attributes else nullcontext():
-                        self._read(ranks, loop, watched, gives_up)
-            except Exception as error:
-                failure = error
+            return failure or _error_of(read_again)
         finally:
-            self._put_back(now if resumes else {}, ranks)
-        if watched and not self._touched and inspection.is_factory(self.data):
-            self.warn_if_inexact(loop.stage)
-        lengths = self._lengths(ranks, self._before, None if self._touched else loop.stage)
-        self._to_load, self._touched = {}, True
-        self.length, self.even_turns = (max(lengths), min(lengths) - 1) if lengths else (None, 0)
-        self.last_of_data = self._turn_of_last_batch(self.sharing(ranks)) if lengths else None
-        return failure
+            self._put_back(now, ranks)
+
+    def _measure_cycle(self, ranks: Ranks, stage: str) -> None:
+        lengths = self._lengths(ranks, self._before, None if self._was_opened else stage)
+        if lengths:
+            self.length = max(lengths)
+            self.even_turns = min(lengths) - 1
+            self.last_of_data = self._turn_of_last_batch(self.sharing(ranks))
+        else:
+            self.length = self.last_of_data = None
+            self.even_turns = 0
 
     def _turn_of_last_batch(self, sharing: Ranks) -> int:
         turn, rank = divmod((inspection.length_of(self._source) or 0) - self._before - 1, sharing.size)
         return turn + 1 if rank == sharing.rank else 0
 
-    def mark(self, ranks: Ranks, with_position: bool, opens: bool = False) -> Mark:
+    def bookmark(self, ranks: Ranks, with_position: bool, opens: bool = False) -> Bookmark:
         """What :meth:`rewind` needs to undo the reading that comes next."""
-        position = self._source_state(with_data=False) if with_position else dict(self._to_load)
-        return Mark(self._generators(ranks, with_attributes=opens), position, self._touched)
+        source = self._source_state(with_data=False) if with_position else self._to_load.copy()
+        return Bookmark(self._generators(ranks, with_attributes=opens), source, self._was_opened)
 
-    def rewind(self, ranks: Ranks, mark: Mark | None) -> None:
-        """Be as before the latest batch was asked for. With no mark, that has left no trace but in the iterator."""
+    def rewind(self, ranks: Ranks, bookmark: Bookmark | None) -> None:
+        """Be as before the latest batch was asked for. With no bookmark, only the iterator has changed."""
         self.drop_workers()
         self.iterator = None
-        if mark is not None:
-            self._put_back(mark.generators, ranks)
-            self._to_load, self._touched = mark.position, mark.touched or inspection.reads_once(self.data)
+        if bookmark is not None:
+            self._put_back(bookmark.generators, ranks)
+            self._to_load = bookmark.source
+            self._was_opened = bookmark.was_opened or inspection.reads_once(self.data)
 
     def drop_workers(self) -> None:
         """Let go of workers that may be dead. The next batch then finds its place again, as after a resume."""
         if not inspection.reads_once(self.data):
-            self._to_load, self.iterator = self._source_state(), None
+            self._to_load = self._source_state()
+            self.iterator = None
             self._anchor.clear()
             self._reader.forget_workers()
             if isinstance(self._source, torch.utils.data.DataLoader):
                 vars(self._source).update(dict.fromkeys(walk.running_workers(self._source)))
 
     def warn_if_inexact(self, stage: str) -> None:
-        cause = inspection.why_inexact(self._source, self.seeded, self.options.reread)
-        if self.options.reread == "never" and self._source is not None and inspection.has_a_loader(self.data):
+        cause = inspection.why_inexact(self._source, self.options.seeded, self.options.reread)
+        if self.options.is_endless and self._source is not None and inspection.has_a_loader(self.data):
             cause = cause or (
                 'its stream goes through a loader, which reread="never" starts again. Hand Iteration the loader '
                 "itself, which it repeats and finds its place in."
@@ -228,10 +269,12 @@ class DataCursor:
     def close(self) -> None:
         """End the cycle."""
         self.iterator = self._opening = self.length = None
-        self.cycle, self.taken, self._before, self._draws = self.cycle + 1, 0, 0, Draws()
-        self._prints = Prints()
-        if self._loaded_stream is not None:  # It would begin each later cycle at that place.
-            self._loaded_stream.load_state_dict({})
+        self.cycle += 1
+        self.taken = self._before = 0
+        self._draws = Draws()
+        self._prints = Fingerprints()
+        if self._loaded_stream is not None:
+            hf_datasets.forget_place(self._loaded_stream)
             self._loaded_stream = None
 
     def _keeper(self, source: Any) -> Any:
@@ -265,142 +308,201 @@ class DataCursor:
     def lose_iterator(self) -> None:
         """After an error in the data, find the place again where that is possible."""
         if not inspection.reads_once(self.data):
-            self.iterator, self._to_load = None, {}
+            self.iterator = None
+            self._to_load = {}
 
     def _make_source(self, ranks: Ranks) -> None:
         if inspection.is_factory(self.data):
-            with (Ranks() if self.sharded else ranks).in_unison():
-                self._source = self.data()
-            if self._source is None or inspection.is_factory(self._source):
-                raise TypeError(f"The data function returned {self._source!r}. It must return or yield the batches.")
-            inspection.check_data(self._source)
-            if self._may_reorder is not None:
-                self._source = samplers.each_sample_once(self._source, ranks, self._may_reorder)
-        if ranks.size > 1 and self.sharing(ranks) is ranks and not self._touched:
-            components.load_own_state(self._source, ranks.first(components.own_state(self._source, helpers=False)))
+            self._call_data_function(ranks)
+        if ranks.size > 1 and self.sharing(ranks) is ranks and not self._was_opened:
+            # The ranks must draw one shuffle, whatever seed each has given its sampler.
+            of_rank_0 = ranks.first(self._components.state(self._source, with_helpers=False))
+            self._components.load_state(self._source, of_rank_0)
             if self._opening:
-                self._opening[keys.DATA] = components.own_state(self._source)
+                self._opening["data"] = self._components.state(self._source)
         if self.options.set_epoch:
-            components.tell_epoch(self._source, 0 if self.options.limit else self.cycle)
+            components.tell_epoch(self._source, self._epoch_of_data)
+
+    def _call_data_function(self, ranks: Ranks) -> None:
+        self._components.note_new_source()
+        with (Ranks() if self.options.sharded else ranks).in_unison():
+            self._source = self.data()
+        if self._source is None or inspection.is_factory(self._source):
+            raise TypeError(f"The data function returned {self._source!r}. It must return or yield the batches.")
+        inspection.check_data(self._source)
+        if self._may_reorder is not None:
+            self._source = samplers.each_sample_once(self._source, ranks, self._may_reorder)
+
+    @property
+    def _epoch_of_data(self) -> int:
+        """With a limit, each cycle is to have the same batches."""
+        return 0 if self.options.limit else self.cycle
 
     def _read(self, ranks: Ranks, loop: Loop, watched: bool, gives_up: Callable[[], bool]) -> None:
-        source, sharing = self._source, self.sharing(ranks)
+        """Make the iterator, and bring it to the next batch."""
+        sharing = self.sharing(ranks)
         self._stride = sharing.size
-        start, replay, passed = self._before, self.taken, 0
-        keeper = self._keeper(source)
-        is_endless = self.options.reread == "never"
-        if is_endless:
-            start, replay, passed = 0, 0, start + replay * sharing.size
-        elif keeper is not None and (start or replay) and keys.DATA_POSITION in self._to_load:
-            self._loaded_stream = inspection.hugging_face_stream(source)
-            keeper.load_state_dict(self._to_load.pop(keys.DATA_POSITION))
-            start = replay = 0
-        elif can_skip(source, self.seeded):
-            start, replay = start + replay * sharing.size, 0
-        cycle = self._seed, 0 if self.options.limit else self.cycle, None if sharing is ranks else ranks.rank
-        seed = (lambda number: randomness.derive(*cycle, number + passed * (number >= 0))) if self.seeded else None
-        iterator = self._reader.read(source, Request(start, sharing, seed, self.cycle == 0))
+        skipped, replayed = self._way_back()
+        request = Request(skipped, sharing, self._batch_seeds(ranks, sharing), first_cycle=self.cycle == 0)
+        iterator = self._reader.read(self._source, request)
         try:
-            for number in range(replay):
-                if gives_up():
-                    raise GaveUp
-                loop.replayed = number, replay
-                self._draws.before_replaying(number, self.of_the_function)
-                if (batch := next(iterator, self)) is not self and not self._draws.overflowed:
-                    self._prints.compare(number, batch, loop.stage)
-                elif batch is self and ranks.size == 1:
-                    raise CheckpointError(
-                        f"The data of stage {loop.stage!r} ended after {number} batches, but the saved run had read "
-                        f"{replay}. Resume with the same data, or start anew in another folder."
-                    )
+            self._replay(iterator, replayed, loop, ranks, gives_up)
         finally:
             loop.replayed = None
-        skips = can_skip(source, self.seeded) or (
-            inspection.is_indexed_loader(source) and inspection.has_steady_sampler(source)
-        )
-        if is_endless and passed:
+        if self.options.is_endless and self._batches_read:
             iterator = self._prints.expect_new(iterator, loop.stage)
-        if watched and keeper is None and sharing.size == 1 and not skips and not is_endless:
-            iterator = self._draws.watch(iterator, self.taken, loop.stage, self.of_the_function)
-        # On ranks, a loader without workers draws between the step's own draws, which are not kept.
-        repeats = sharing.size == 1 or self.has_workers or not inspection.is_indexed_loader(source)
-        repeats &= self.has_workers or not skips
-        if watched and keeper is None and repeats and not can_skip(source, self.seeded):
-            iterator = self._prints.watch(iterator, self.taken)
+        if watched and self._keeper(self._source) is None and not can_skip(self._source, self.options.seeded):
+            iterator = self._prepare_replay(iterator, loop.stage)
         if self.options.limit:
             iterator = itertools.islice(iterator, max(0, self._turns_allowed(sharing.size, self._before) - self.taken))
         self.iterator = iterator
         if self.has_workers:
-            # The cycle collector would close the workers' pipes before the iterator that must shut them down.
-            if not self._anchor:
-                weakref.finalize(self, self._anchor.clear)
-            self._anchor[:] = source, iterator, self._reader
+            self._keep_workers_alive()
+
+    @property
+    def _batches_read(self) -> int:
+        """In this cycle, by all ranks."""
+        return self._before + self.taken * self._stride
+
+    def _way_back(self) -> tuple[int, int]:
+        """How many batches to skip, and how many turns to read again. Data that can load its place does so here."""
+        if self.options.is_endless:
+            return 0, 0
+        keeper = self._keeper(self._source)
+        if keeper is not None and not self.yielded_nothing and "position" in self._to_load:
+            self._loaded_stream = hf_datasets.stream_in(self._source)
+            keeper.load_state_dict(self._to_load.pop("position"))
+            return 0, 0
+        if can_skip(self._source, self.options.seeded):
+            return self._batches_read, 0
+        return self._before, self.taken
+
+    def _batch_seeds(self, ranks: Ranks, sharing: Ranks) -> Callable[[int], int] | None:
+        """With ``seed_batches``, the seed of each batch by its number. Number -1 is the start of the iterator."""
+        if not self.options.seeded:
+            return None
+        cycle = self._seed, self._epoch_of_data, None if sharing is ranks else ranks.rank
+        first = self._batches_read if self.options.is_endless else 0
+        return lambda number: randomness.derive(*cycle, number if number < 0 else first + number)
+
+    def _replay(
+        self, iterator: Iterator[Any], turns: int, loop: Loop, ranks: Ranks, gives_up: Callable[[], bool]
+    ) -> None:
+        for number in range(turns):
+            if gives_up():
+                raise GaveUp
+            loop.replayed = number, turns
+            self._draws.before_replaying(number, self.of_the_function)
+            batch = next(iterator, _NO_BATCH)
+            if batch is _NO_BATCH and ranks.size == 1:
+                raise CheckpointError(
+                    f"The data of stage {loop.stage!r} ended after {number} batches, but the saved run had read "
+                    f"{turns}. Resume with the same data, or start anew in another folder."
+                )
+            if batch is not _NO_BATCH and not self._draws.overflowed:
+                self._prints.compare(number, batch, loop.stage)
+
+    def _prepare_replay(self, iterator: Iterator[Any], stage: str) -> Iterator[Any]:
+        """For data that a resume has to read again: note what it draws, and what its batches look like."""
+        is_alone, is_steady = self._stride == 1, inspection.has_steady_sampler(self._source)
+        if is_alone and not is_steady and not self.options.is_endless:
+            iterator = self._draws.watch(iterator, self.taken, stage, self.of_the_function)
+        # On ranks, a loader without workers draws between the step's own draws, which are not kept.
+        if self.has_workers or (not is_steady and (is_alone or not inspection.is_indexed_loader(self._source))):
+            iterator = self._prints.watch(iterator, self.taken)
+        return iterator
+
+    def _keep_workers_alive(self) -> None:
+        """The cycle collector would close the workers' pipes before the iterator that must shut them down."""
+        if not self._anchor:
+            weakref.finalize(self, self._anchor.clear)
+        self._anchor[:] = self._source, self.iterator, self._reader
 
     def _start_persistent_workers(self, ranks: Ranks) -> None:
         """A loader draws a seed when it starts its workers. The unbroken run did so in its first cycle only."""
         source = self._source
-        if self.cycle and inspection.has_persistent_workers(source) and not walk.running_workers(source):
-            if not (inspection.is_indexed_loader(source) and (self.seeded or self.sharing(ranks).size > 1)):
-                now = self._generators(ranks)
-                iter(source)
-                self._put_back(now, ranks)
+        if not self.cycle or not inspection.has_persistent_workers(source) or walk.running_workers(source):
+            return
+        is_read_through_copy = self.options.seeded or self.sharing(ranks).size > 1
+        if not (inspection.is_indexed_loader(source) and is_read_through_copy):
+            now = self._generators(ranks)
+            iter(source)
+            self._put_back(now, ranks)
 
-    def _generators(self, ranks: Ranks, with_attributes: bool = True) -> dict[str, Any]:
-        if inspection.is_sequence(self.data) or self.data is None:
+    @property
+    def _needs_generators(self) -> bool:
+        return self.data is not None and not inspection.is_sequence(self.data)
+
+    def _generators(self, ranks: Ranks, with_attributes: bool = True) -> CycleStart:
+        if not self._needs_generators:
             return {}
         shared = ranks.shared_random if ranks.size > 1 else None
-        state = keys.CYCLE_START.pack(randomness.capture(), shared, components.own_state(self._source))
+        state = CycleStart(own=randomness.capture(), shared=shared, data=self._components.state(self._source))
         if with_attributes and self.attributes is not None:
-            state[keys.DATA_ATTRIBUTES] = self.attributes.capture()
+            state["attributes"] = self.attributes.capture()
         if self.of_the_function is not None and (states := self.of_the_function.capture()):
-            state[keys.OF_THE_FUNCTION] = states
+            state["generators"] = states
         return state
 
-    def _put_back(self, state: dict[str, Any], ranks: Ranks) -> None:
-        if len(state) > 1:  # A list needs no generators, but on ranks early checkpoints hold an empty entry for it.
-            # Whichever generator gave the shuffle must give it again, on any number of ranks.
-            own, shared, data = keys.CYCLE_START.unpack(state)
-            shuffle = shared or own
-            randomness.restore(own if ranks.size > 1 else shuffle)
-            ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
-            if keys.DATA_ATTRIBUTES in state and self.attributes is not None:
-                self.attributes.restore(state[keys.DATA_ATTRIBUTES])
-            components.load_own_state(self._source, data)
-            if self.of_the_function is not None:
-                self.of_the_function.restore(state.get(keys.OF_THE_FUNCTION, {}))
+    def _put_back(self, state: CycleStart, ranks: Ranks) -> None:
+        if not state or not self._needs_generators:
+            return
+        # Whichever generator gave the shuffle must give it again, on any number of ranks.
+        shuffle = state["shared"] or state["own"]
+        randomness.restore(state["own"] if ranks.size > 1 else shuffle)
+        ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
+        if "attributes" in state and self.attributes is not None:
+            self.attributes.restore(state["attributes"])
+        self._components.load_state(self._source, state["data"])
+        if self.of_the_function is not None:
+            self.of_the_function.restore(state.get("generators", {}))
 
-    def _source_state(self, with_data: bool = True) -> dict[str, Any]:
-        state = {keys.DATA: components.own_state(self._source)} if with_data else {}
-        if keys.DATA_POSITION in self._to_load:
+    def _source_state(self, with_data: bool = True) -> SourceState:
+        state: SourceState = {"data": self._components.state(self._source)} if with_data else {}
+        if "position" in self._to_load:
             return {**self._to_load, **state}
         keeper = self._keeper(self._source)
-        if keeper is not None and self._touched:  # Asking a loader that has not begun would start it.
-            state[keys.DATA_POSITION] = keeper.state_dict()
+        if keeper is not None and self._was_opened:  # Asking a loader that has not begun would start it.
+            state["position"] = keeper.state_dict()
         return state
 
     def _load_between_cycles(self) -> None:
         """Data with a state of its own may count its cycles. A DataLoader would only learn that it is at its end."""
         keeper = self._keeper(self.data)
-        if (
-            keeper is not None
-            and keys.DATA_POSITION in self._to_load
-            and not isinstance(keeper, torch.utils.data.DataLoader)
-            and inspection.hugging_face_stream(keeper) is None
-        ):
-            keeper.load_state_dict(self._to_load[keys.DATA_POSITION])
+        if keeper is None or "position" not in self._to_load:
+            return
+        if not isinstance(keeper, torch.utils.data.DataLoader) and hf_datasets.stream_in(keeper) is None:
+            keeper.load_state_dict(self._to_load["position"])
 
     def state_dict(self) -> dict[str, Any]:
-        counts = self.cycle, self.taken, self._before, self._stride, getattr(self._source, "batch_size", None)
-        state = keys.CURSOR.pack(*counts, self._seed, self._opening, self._draws.marks, self._source_state())
-        if not self._draws.overflowed and (prints := self._prints.state_dict()):
-            state[keys.BATCH_PRINTS] = prints
-        return codec.encode(state, "The state of the data")  # type: ignore[no-any-return]
+        state = CursorState(
+            cycle=self.cycle,
+            taken=self.taken,
+            before=self._before,
+            stride=self._stride,
+            batch_size=getattr(self._source, "batch_size", None),
+            seed=self._seed,
+            opening=self._opening,
+            marks=self._draws.marks,
+            source=self._source_state(),
+            prints=None if self._draws.overflowed else self._prints.state_dict(),
+        )
+        return codec.encode(state._asdict(), "The state of the data")  # type: ignore[no-any-return]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._draws, self._prints, self.iterator = Draws(), Prints(state.get(keys.BATCH_PRINTS)), None
-        *counts, self._seed, self._opening, self._draws.marks, self._to_load = keys.CURSOR.unpack(codec.decode(state))
-        self.cycle, self.taken, self._before, self._stride, self._saved_batch_size = counts
-        components.load_own_state(self._source, self._to_load[keys.DATA])
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = CursorState(**codec.decode(saved))
+        self.iterator = None
+        self.cycle = state.cycle
+        self.taken = state.taken
+        self._before = state.before
+        self._stride = state.stride
+        self._saved_batch_size = state.batch_size
+        self._seed = state.seed
+        self._opening = state.opening
+        self._draws = Draws(state.marks)
+        self._prints = Fingerprints(state.prints)
+        self._to_load = state.source
+        self._components.load_state(self._source, state.source["data"])
 
     def change_ranks(self, before: int, ranks: Ranks) -> None:
         """Keep the place in the data, which ``before`` ranks had reached."""
@@ -408,7 +510,17 @@ class DataCursor:
             return
         size = getattr(self._source, "batch_size", None)
         scale = self._saved_batch_size / size if size and self._saved_batch_size else 1
-        batches = self._before + self.taken * self._stride
+        batches = self._batches_read
         if (ranks.size > 1 and self.sharing(ranks).size == 1) or (before > 1 and self._stride == 1):
             batches = batches * before // ranks.size  # The user shares the data out.
-        self._before, self.taken, self._prints = int(batches * scale), 0, Prints()
+        self._before = int(batches * scale)
+        self.taken = 0
+        self._prints = Fingerprints()
+
+
+def _error_of(call: Callable[..., None], *args: Any) -> Exception | None:
+    try:
+        call(*args)
+    except Exception as error:
+        return error
+    return None

@@ -18,8 +18,8 @@ class Draws:
     ``own`` generators of a data function, which another stage may draw from.
     """
 
-    def __init__(self) -> None:
-        self.marks: dict[int, randomness.RandomState] = {}
+    def __init__(self, marks: dict[int, randomness.RandomState] | None = None) -> None:
+        self.marks = marks or {}
         self.overflowed = False
 
     def before_replaying(self, number: int, own: Generators | None) -> None:
@@ -48,7 +48,8 @@ class Draws:
             replayed.update({name: after[name] for name in drawn})
             number += 1
             if len(self.marks) > LIMIT:
-                self.marks, self.overflowed = {}, True
+                self.marks = {}
+                self.overflowed = True
                 warn(
                     f"From here on a resume of stage {stage!r} may not be exact: its data and its step both draw from "
                     "the same random generators in every batch. Pass seed_batches=True to Iteration, or give the "

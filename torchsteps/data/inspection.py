@@ -1,7 +1,6 @@
 """What can be told about a user's data by looking at it."""
 
 import inspect
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from ..integrations import hf_datasets
 from ..state import walk
 from ..support import torch_private
 from ..support.errors import PipeError
@@ -46,11 +46,8 @@ def check_data(data: Any) -> None:
 def is_map_style(data: Any) -> bool:
     if isinstance(data, torch_data.Dataset):
         return not isinstance(data, IterableDataset)
-    return (
-        hasattr(data, "__getitem__")
-        and (not isinstance(data, Iterable) or hasattr(data, "column_names"))
-        and (hasattr(data, "__len__"))
-    )
+    is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return is_indexed and (not isinstance(data, Iterable) or hf_datasets.is_table(data))
 
 
 def is_factory(data: Any) -> bool:
@@ -89,19 +86,23 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def has_steady_sampler(loader: DataLoader[Any]) -> bool:
+def _sample_order(loader: DataLoader[Any]) -> type:
+    """The class of the sampler inside torch's batch samplers."""
     sampler = index_sampler(loader)
     while type(sampler) is torch_data.BatchSampler:
         sampler = sampler.sampler
-    return type(sampler) in _STEADY_SAMPLERS
+    return type(sampler)
+
+
+def has_steady_sampler(source: Any) -> bool:
+    return is_indexed_loader(source) and _sample_order(source) in _STEADY_SAMPLERS
 
 
 def shuffles(source: Any) -> bool:
     """Whether each pass is known to have another order."""
-    sampler = index_sampler(source) if is_indexed_loader(source) else None
-    while type(sampler) is torch_data.BatchSampler:
-        sampler = sampler.sampler
-    return type(sampler) in _SHUFFLING or (isinstance(source, Batches) and source.shuffle)
+    if isinstance(source, Batches):
+        return source.shuffle
+    return is_indexed_loader(source) and _sample_order(source) in _SHUFFLING
 
 
 def has_a_loader(function: Any) -> bool:
@@ -110,9 +111,8 @@ def has_a_loader(function: Any) -> bool:
         return False
     things = [found.thing for found in walk.reachable(function, but=lambda thing: isinstance(thing, nn.Module))]
     names = {name for thing in things if inspect.isfunction(thing) for name in thing.__code__.co_names}
-    return any(isinstance(x, (DataLoader, Batches)) and length_of(x) for x in things) or bool(
-        names & {"DataLoader", "Batches"}
-    )
+    holds_one = any(isinstance(thing, (DataLoader, Batches)) and length_of(thing) for thing in things)
+    return holds_one or not names.isdisjoint(("DataLoader", "Batches"))
 
 
 def loads_without_chance(loader: DataLoader[Any]) -> bool:
@@ -140,7 +140,7 @@ def has_persistent_workers(source: Any) -> bool:
 
 def position_keeper(source: Any, reread: Any = False) -> Any:
     """The loader, or its iterable dataset, if it saves its own position and we are to use that."""
-    if reread or (reread is None and hugging_face_stream(source) is not None):
+    if reread or (reread is None and hf_datasets.stream_in(source) is not None):
         return None
     inner = source.dataset if isinstance(source, DataLoader) and not source.num_workers else None
     for candidate in (source, inner if isinstance(inner, IterableDataset) else None):
@@ -149,37 +149,26 @@ def position_keeper(source: Any, reread: Any = False) -> Any:
     return None
 
 
-def hugging_face_stream(source: Any) -> Any:
-    """The source's dataset, if it is one of those. Their ``state_dict`` leaves out the shuffle buffer."""
-    dataset = source.dataset if isinstance(source, DataLoader) else source
-    kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    return dataset if isinstance(kind, type) and isinstance(dataset, kind) else None
-
-
-def has_shuffle_buffer(stream: Any) -> bool:
-    def enters(found: walk.Found) -> bool:
-        return isinstance(found.thing, (list, tuple)) or type(found.thing).__module__ == type(stream).__module__
-
-    return any("BufferShuffled" in type(found.thing).__name__ for found in walk.search(stream, enters))
-
-
 def sample_of(source: Any) -> list[float] | None:
     """A few of the numbers in data that is held as tensors, to tell it from other data of the same length."""
-    while isinstance(source, DataLoader) or type(source) is torch_data.Subset:
-        if type(source) is torch_data.Subset and is_plain_tensor_dataset(source.dataset) and len(source):
-            source = [source[0], source[len(source) - 1]]
-        else:
-            source = source.dataset
-    if isinstance(source, Batches) or is_plain_tensor_dataset(source):
-        source = tensors_of(source) if isinstance(source, Batches) else source.tensors
-    elif is_sequence(source):
-        source = [*source[:1], *source[-1:]]
-    else:
-        return None
     found: list[Any] = []
-    map_leaves(found.append, list(source))
+    map_leaves(found.append, _held_values(source))
     tensors = [item for item in found if isinstance(item, Tensor) and is_dense(item) and not item.is_complex()]
     return [float(spread(tensor, 4096).cpu().double().nan_to_num(0, 0, 0).sum()) for tensor in tensors[:8]] or None
+
+
+def _held_values(source: Any) -> list[Any]:
+    """The data's tensors, or its first and last item, if it gives them without running the user's code."""
+    is_subset = type(source) is torch_data.Subset
+    if is_subset and is_plain_tensor_dataset(source.dataset) and len(source):
+        return [source[0], source[len(source) - 1]]
+    if is_subset or isinstance(source, DataLoader):
+        return _held_values(source.dataset)
+    if isinstance(source, Batches):
+        return tensors_of(source)
+    if is_plain_tensor_dataset(source):
+        return list(source.tensors)
+    return [*source[:1], *source[-1:]] if is_sequence(source) else []
 
 
 def why_empty(data: Any, source: Any, cycle: int) -> str:
@@ -200,8 +189,9 @@ def why_empty(data: Any, source: Any, cycle: int) -> str:
 
 def why_inexact(source: Any, seeded: bool, reread: Any) -> str | None:
     """Why a resume in this data may not give the unbroken run's batches, and the cure."""
-    stream = hugging_face_stream(source)
-    if stream is not None and position_keeper(source, reread) is not None and has_shuffle_buffer(stream):
+    stream = hf_datasets.stream_in(source)
+    loads_state = position_keeper(source, reread) is not None
+    if stream is not None and loads_state and hf_datasets.has_shuffle_buffer(stream):
         return (
             "the state_dict of a Hugging Face stream loses the samples in its shuffle buffer. Leave out reread=False."
         )
@@ -213,7 +203,7 @@ def why_inexact(source: Any, seeded: bool, reread: Any) -> str | None:
         return "its DataLoader has in_order=False, so the order of batches is down to chance. Use in_order=True."
     if (seeded and is_indexed_loader(source)) or loads_without_chance(source):
         return None
-    if position_keeper(source, reread) is not None:
+    if loads_state:
         return (
             "its loader restores its position but not the random state of its workers. If the dataset draws random "
             "numbers, use a plain DataLoader, or num_workers=0."

@@ -35,7 +35,7 @@ def can_skip(source: Any, seeded: bool) -> bool:
     return source is None or inspection.is_sequence(source) or type(source) is Batches
 
 
-class Reader:
+class BatchReader:
     """Makes iterators. It keeps the copy of a loader that it reads through, for the sake of persistent workers."""
 
     def __init__(self) -> None:

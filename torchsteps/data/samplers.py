@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
+from ..integrations.distributed_samplers import takes_a_share
 from ..ranks.group import Ranks
 from ..state import walk
 from ..support import randomness
-from . import components, inspection
+from . import inspection
 
 
 def each_sample_once(source: Any, ranks: Ranks, may_reorder: bool) -> Any:
@@ -20,7 +21,7 @@ def each_sample_once(source: Any, ranks: Ranks, may_reorder: bool) -> Any:
     """
     sampler = _sampler_of(source)
     own = None
-    if components.takes_a_share(sampler, ranks.size):
+    if takes_a_share(sampler, ranks.size):
         with randomness.preserved(devices=False):
             own = list(sampler)
     is_indices = own is not None and all(isinstance(index, int) for index in own)

@@ -12,8 +12,8 @@ from torch import Tensor
 from ...engine.context.active_run import ActiveRun
 from ...engine.pieces.piece import Driver
 from ...engine.pieces.slot import label_of
-from ...engine.running.chains import Wire
 from ...engine.running.error_notes import piece_in
+from ...engine.wire import Wire
 from ...support.errors import PipeError
 
 _CURE = (
@@ -49,20 +49,28 @@ class CollectiveGuard:
     def look(self, name: str, arguments: Mapping[str, Any]) -> None:
         if self._thread != threading.get_ident():
             return
-        group = arguments.get("group")
-        takes_all = (group is None or group is dist.group.WORLD) and "send" not in name and "recv" not in name
+        takes_all = _takes_all_ranks(name, arguments.get("group"))
         self.has_seen_one |= takes_all
         idle, piece = self._idle_ranks(), _innermost_piece()
         if idle is None or piece is None:
             return
         if idle and not (self._is_called_when_idle or isinstance(piece, Driver) or getattr(piece, "every_turn", False)):
             raise PipeError(f"{label_of(piece)} calls {name}, but rank {idle[0]} has no batch in this turn. {_CURE}")
+        if takes_all and name.startswith("all_gather") and (shapes := self._unequal_shapes(arguments)):
+            raise PipeError(f"{label_of(piece)} calls {name} on tensors of different shapes: {shapes}. {_CURE}")
+
+    def _unequal_shapes(self, arguments: Mapping[str, Any]) -> list[tuple[int, ...]]:
+        """Those of the ranks' tensors, if they differ and the call has made no room for that."""
         tensor = arguments.get("tensor", arguments.get("input_tensor"))
-        if takes_all and name.startswith("all_gather") and isinstance(tensor, Tensor):
-            shapes = self._run.ranks.gather(tuple(tensor.shape))
-            expected = [tuple(part.shape) for part in arguments.get("tensor_list") or ()]
-            if len(set(shapes)) > 1 and shapes != expected:
-                raise PipeError(f"{label_of(piece)} calls {name} on tensors of different shapes: {shapes}. {_CURE}")
+        if not isinstance(tensor, Tensor):
+            return []
+        shapes = self._run.ranks.gather(tuple(tensor.shape))
+        expected = [tuple(part.shape) for part in arguments.get("tensor_list") or ()]
+        return shapes if len(set(shapes)) > 1 and shapes != expected else []
+
+
+def _takes_all_ranks(name: str, group: Any) -> bool:
+    return (group is None or group is dist.group.WORLD) and "send" not in name and "recv" not in name
 
 
 def _innermost_piece() -> Any:

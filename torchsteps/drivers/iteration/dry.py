@@ -7,12 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ...engine.context.active_run import ActiveRun
-from ...engine.pieces.slot import is_piece, slot_of
+from ...engine.pieces.slot import is_piece, role_of
 from ...state import walk
 from ...support.errors import warn
 from ...support.tensors import map_leaves
-
-BATCHES = 2
 
 
 def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
@@ -26,7 +24,7 @@ def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
 
 def _iterator_in(roots: list[Any]) -> Any:
     """An iterator that the roots lead to, or None. Nothing can put back what is read from one."""
-    found = walk.reachable(roots, but=lambda thing: is_piece(thing) and slot_of(thing).arranges)
+    found = walk.reachable(roots, but=lambda thing: is_piece(thing) and role_of(thing).arranges)
     iterators = (item.thing for item in found if isinstance(item.thing, Iterator))
     # A file that is merely held is mostly written to, or read by position.
     return next((item for item in iterators if not isinstance(item, io.IOBase) or item is roots[0]), None)
@@ -43,10 +41,11 @@ def must_leave_out(iteration: Any, steps: list[Any], run: ActiveRun) -> bool:
         return False
     run.records.not_yet_run[run.loop] = run.loop.prefix  # Whoever watches its names must not miss them.
     if found is not None:
-        runs_dry = found is data and iteration.batches is None and run.stops.epochs != 1
+        fault = f"{source} a {type(found).__name__}, which can be read only once"
+        if found is data and iteration.batches is None and run.stops.epochs != 1:
+            fault += ", and so will be empty in the second epoch"
         warn(
-            f"The check leaves out stage {run.loop.stage!r}: {source} a {type(found).__name__}, which can be read only "
-            f"once{', and so will be empty in the second epoch' * runs_dry}. To have it checked, hand Iteration a "
+            f"The check leaves out stage {run.loop.stage!r}: {fault}. To have it checked, hand Iteration a "
             "DataLoader, a list, or a function that makes the data anew."
         )
     return True

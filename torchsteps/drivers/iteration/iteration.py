@@ -1,6 +1,6 @@
 """The driver that makes passes over data."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -10,13 +10,15 @@ from typing_extensions import override
 
 from ...data import inspection
 from ...data.cursor import DataCursor, Options
+from ...data.cursor_state import CursorState
 from ...engine.context.context import running
 from ...engine.context.place import Level, Scope
 from ...engine.pieces.piece import Driver, Piece
-from ...engine.pieces.slot import Kind, role, slot_of
-from ...engine.running.chains import Wire
+from ...engine.pieces.slot import PieceKind, role, role_of, slot_of
+from ...engine.protocols import MergesRanks, ReadsData, Resumable, SavedPiece, StreamsPass
 from ...engine.running.epochs import end_epoch
-from ...engine.running.wiring import Wiring
+from ...engine.running.wiring import WiresAround, Wiring
+from ...engine.wire import Wire
 from ...progress import LoopProgress
 from ...results.run_state import Loop
 from ...results.values import NOTHING, join
@@ -28,13 +30,14 @@ from ...support.modules import unwrap
 from .loading import END
 from .one_pass import Pass
 from .participants import Participants
-from .position import Position
-from .step_losses import Losses
+from .position import IterationState, Position
+
+_LENGTH_OF_A_PASS = {Setting.BATCHES, Setting.LIMIT}
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.
-@role(takes=Kind.STEP, makes=Kind.STAGE, goes_first=True, same_on_ranks=("batches", "limit", "mode"))
-class Iteration(Driver):
+@role(takes=PieceKind.STEP, makes=PieceKind.STAGE, goes_first=True, same_on_ranks=("batches", "limit", "mode"))
+class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsData):
     """Calls the step on its left once for each batch of ``data``, and emits the stream of outputs.
 
     It never reads ahead and draws no random number, so a seed gives the plain loop's weights.
@@ -93,11 +96,14 @@ class Iteration(Driver):
         self.module: Any = module
         for found, member in find_members(module):
             if isinstance(member, nn.Module) and member is not module:
-                self.add_module(name := join("module", found.name()).replace(".", "_"), member)
-                slot_of(self).distant += () if found.is_near else (name,)
+                name = join("module", found.name()).replace(".", "_")
+                self.add_module(name, member)
+                if found.is_in_helper:
+                    slot_of(self).distant += (name,)
         self.batches = None if batches is None else check_count("batches", batches)
         self.limit = None if limit is None else check_count("limit", limit)
-        self.weight, self.mode = weight, mode
+        self.weight = weight
+        self.mode = mode
         _check_reading(data, self.batches, self.limit, reread)
         cursor = DataCursor(data, Options(seed_batches, sharded, reread, set_epoch, self.limit))
         self._position = Position(cursor, Loop(), progress or LoopProgress)
@@ -105,7 +111,7 @@ class Iteration(Driver):
 
     @override
     def after_copy(self) -> None:
-        cursor, given = self._position.cursor, self._position.counting
+        cursor, given = self._position.cursor, self._position.given_progress
         loop = Loop(given() if isinstance(given, type) else given)
         self._position = Position(DataCursor(cursor.data, cursor.options), loop, given)
 
@@ -118,6 +124,11 @@ class Iteration(Driver):
     def progress(self) -> LoopProgress:
         """This iteration's counts."""
         return self._position.loop.progress
+
+    @property
+    def loop_position(self) -> Position:
+        """:meta private:"""
+        return self._position
 
     def forward(self) -> Any:
         """Make one pass, or the rest of one, and return what the accumulators emit."""
@@ -133,6 +144,7 @@ class Iteration(Driver):
             return current.finish()
 
     def stream_pass(self) -> Generator[Any, None, None]:
+        """:meta private:"""
         with self._pass as current:
             try:
                 while (value := current.turn()) is not END:
@@ -170,17 +182,16 @@ class Iteration(Driver):
 
     def get_extra_state(self) -> Any:
         """The counts, and the place in the data."""
-        return {
-            **self._position.save(),
-            keys.BARE_TENSORS: {name: t.detach() for name, t in bare_tensors(self.module).items()},
-        }
+        tensors = {name: tensor.detach() for name, tensor in bare_tensors(self.module).items()}
+        return self._position.save(tensors)._asdict()
 
     def set_extra_state(self, state: Any) -> None:
-        self._position.load(state)
+        saved = IterationState.of(state)
+        self._position.load(saved)
         with torch.no_grad():
             for name, tensor in bare_tensors(self.module).items():
-                if name in state[keys.BARE_TENSORS]:
-                    tensor.copy_(state[keys.BARE_TENSORS][name])
+                if name in saved.tensors:
+                    tensor.copy_(saved.tensors[name])
                 else:
                     warn(f"The saved state has no value for the tensor {name!r} of Iteration's module.")
 
@@ -189,26 +200,84 @@ class Iteration(Driver):
         limit = {Setting.LIMIT: self.limit} if self.limit else {}
         return {**self._position.cursor.settings(), Setting.BATCHES: self.batches, **limit}
 
+    def accepts(self, saved: SavedPiece) -> Collection[str]:
+        """:meta private:"""
+        if not self._position.loop.trains:  # A validation may cut its data in another way.
+            is_cut_otherwise = self.data is not None and saved.changed <= {Setting.BATCH_SIZE, *_LENGTH_OF_A_PASS}
+            return saved.changed if is_cut_otherwise else ()
+        if saved.batch_sizes is None or self.limit or not saved.changed <= {Setting.BATCH_SIZE, Setting.BATCHES}:
+            return ()
+        old, new = saved.batch_sizes
+        has_same_samples = (saved.settings[Setting.BATCHES] or 0) * old == (self.batches or 0) * new
+        return saved.changed if has_same_samples else ()
+
+    def adapt(self, saved: SavedPiece) -> None:
+        """:meta private:"""
+        state, ranks, cursor = saved.state, running.run.ranks, self._position.cursor
+        if saved.batch_sizes is not None:
+            rebatched = IterationState.of(state).rebatched(*saved.batch_sizes, inspection.length_of(self.data))
+            state = state | rebatched._asdict()
+        if saved.ranks != ranks.size:  # take_over adds up the losses of all.
+            state = state | IterationState.of(state)._replace(losses={})._asdict()
+        self.set_extra_state(state)
+        if saved.changed - _LENGTH_OF_A_PASS:
+            cursor.close()  # A place in other data means nothing.
+        elif saved.ranks != ranks.size:
+            cursor.change_ranks(saved.ranks, ranks)
+
     def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
-        ranks = running.run.ranks
-        self.set_extra_state(state if ranks_before == ranks.size else {**state, keys.LOSSES: {}})
-        if changed - {Setting.BATCHES, Setting.LIMIT}:
-            self._position.cursor.close()  # A place in other data means nothing.
-        elif ranks_before != ranks.size:
-            self._position.cursor.change_ranks(ranks_before, ranks)
+        self.adapt(SavedPiece(state, {}, ranks_before, frozenset(changed)))
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         for state in saved:
-            self._position.losses.add_saved(state[keys.EXTRA_STATE][keys.LOSSES])
+            self._position.losses.add_saved(IterationState.of(state[keys.EXTRA_STATE]).losses)
+
+    def batch_size_in(self, state: Any) -> int | None:
+        """:meta private:"""
+        return CursorState(**IterationState.of(state).feed).batch_size
+
+    def warn_if_inexact(self, name: str) -> None:
+        """:meta private:"""
+        self._position.cursor.warn_if_inexact(self._position.loop.stage or name)
+
+    def restart_pass(self) -> None:
+        """:meta private:"""
+        run, loop, ops = running.run, self._position.loop, self._pass.ops
+        if loop.in_pass and loop.batches_done and ops and ops.finish:
+            with run.at(run.place_of(self)):
+                ops.finish()
+        self._position.restart_pass()
+
+    def end_pass_early(self, ends_cycle: bool) -> None:
+        """Call this between batches. The next pass begins the data again, or goes on in it.
+
+        :meta private:
+        """
+        self._position.data_over = True
+        self._pass.limit = 0
+        if ends_cycle:
+            self._position.cursor.close()
+
+    def watch_batches(self, see: Callable[[Any], None]) -> None:
+        """:meta private:"""
+        move = self._pass.move
+
+        def see_and_move(batch: Any) -> Any:
+            see(batch)
+            return batch if move is None else move(batch)
+
+        self._pass.move = see_and_move
 
     def wire_around(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
+        """:meta private:"""
         run, loop = wiring.run, self._position.loop
         assert run is not None
         loop.prefix = join(*scope.path)
-        loop.is_nested = any(slot_of(piece).makes is Kind.STAGE for piece in scope.around)
+        loop.is_nested = any(role_of(piece).makes is PieceKind.STAGE for piece in scope.around)
         run.loops.append(loop)
-        within, start = scope.inside(self).but(level=Level.STEP, loop=loop), len(wiring.places)
+        within = scope.inside(self).but(level=Level.STEP, loop=loop)
+        start = len(wiring.places)
         step = wiring.wire_row(left, within)
         participants = Participants(self.module, wiring.places[start:])
         loop.updates = participants.updates
@@ -227,35 +296,9 @@ def position_of(iteration: Iteration) -> Position:
     return iteration._position
 
 
-def end_pass_early(iteration: Iteration, ends_cycle: bool) -> None:
-    """Call this between batches. The next pass begins the data anew, or goes on in it."""
-    position = iteration._position
-    position.data_over, iteration._pass.limit = True, 0
-    if ends_cycle:
-        position.cursor.close()
-
-
-def restart_pass(iteration: Iteration) -> None:
-    """Call this on all ranks before the batches. What an unfinished pass has gathered is dropped."""
-    run, position, ops = running.run, iteration._position, iteration._pass.ops
-    if position.loop.in_pass and position.loop.batches_done and ops and ops.finish:
-        with run.at(run.place_of(iteration)):
-            ops.finish()
-    if not position.cursor.yielded_nothing:
-        position.cursor.close()
-    if position.loop.in_pass:
-        position.losses, position.data_over, position.loop.batches_done = Losses(), False, 0
-
-
-def watch_batches(iteration: Iteration, see: Callable[[Any], None]) -> None:
-    """For the rest of this run, show each batch to a function before the step gets it."""
-    move = iteration._pass.move
-
-    def see_and_move(batch: Any) -> Any:
-        see(batch)
-        return batch if move is None else move(batch)
-
-    iteration._pass.move = see_and_move
+end_pass_early = Iteration.end_pass_early
+restart_pass = Iteration.restart_pass
+watch_batches = Iteration.watch_batches
 
 
 def bare_tensors(module: Any) -> dict[str, Tensor]:

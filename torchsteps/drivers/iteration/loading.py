@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Final
 
-from ...data.cursor import DataCursor, GaveUp
+from ...data.cursor import Bookmark, DataCursor, GaveUp
 from ...engine.context.active_run import ActiveRun
 from ...results.run_state import Loop
 from ...support import torch_private
@@ -28,9 +28,12 @@ class Loading:
         self.next = self._plain_next = run.timed(next, loop.prefix, "data")
         self.may_be_interrupted = False
         self._open = run.timed(cursor.open, loop.prefix, "data")
-        self._mark: Any = None
+        self._mark: Bookmark | None = None
         self._failure: Exception | None = None
-        self._guarded = self._marks = self._retried = self._is_prepared = False
+        self._guarded = False  # The data may have workers, which a signal may kill.
+        self._marks = False  # Each load needs a bookmark, as another rank's may be interrupted.
+        self._retried = False
+        self._is_prepared = False
 
     def prepare(self, cleanup: ExitStack) -> None:
         cleanup.callback(self._drop_dead_workers)
@@ -44,16 +47,15 @@ class Loading:
             elif self.cursor.iterator is not None:
                 self.cursor.drop_workers()
 
-    def open(self) -> Any:
-        """Begin a cycle, or find the place in one. Returns the iterator."""
+    def open(self) -> None:
+        """Begin a cycle, or find the place in one."""
         run = self.run
-        self._mark = self.cursor.mark(run.ranks, with_position=run.saver is not None, opens=True)
+        self._mark = self.cursor.bookmark(run.ranks, with_position=run.saver is not None, opens=True)
         if run.saver is not None and self.cursor.may_have_workers:
             torch_private.report_dead_workers()  # Before they start, or one could die before we have its error in hand.
             run.signals.watch_workers()
         self._failure = self._open(run.ranks, self.loop, run.saver is not None, self._gives_up)
         self._choose(opened=True)
-        return self.cursor.iterator
 
     def _choose(self, opened: bool) -> None:
         self._guarded = self.cursor.may_have_workers
@@ -66,7 +68,8 @@ class Loading:
         return self._guarded_next if self._guarded or self._marks else self._plain_next
 
     def _first_next(self, iterator: Any, end: Any) -> Any:
-        failure, self._failure, self.next = self._failure, None, self._second_next
+        failure, self._failure = self._failure, None
+        self.next = self._second_next
         try:
             if failure is not None:
                 raise failure
@@ -76,12 +79,14 @@ class Loading:
                 self.run.signals.watch_workers()  # Only now has a generator surely started them.
 
     def _second_next(self, iterator: Any, end: Any) -> Any:
-        self._mark, self.may_be_interrupted, self.next = None, self._marks, self._next_chosen()
+        self._mark = None
+        self.may_be_interrupted = self._marks
+        self.next = self._next_chosen()
         return self.next(iterator, end)
 
     def _guarded_next(self, iterator: Any, end: Any) -> Any:
         if self._marks:
-            self._mark = self.cursor.mark(self.run.ranks, with_position=True)
+            self._mark = self.cursor.bookmark(self.run.ranks, with_position=True)
         return self._checked_next(iterator, end)
 
     def _checked_next(self, iterator: Any, end: Any) -> Any:
@@ -102,7 +107,8 @@ class Loading:
         if not (isinstance(error, Exception) and can_undo) or self._retried:
             return False
         has_died = "DataLoader worker (pid" in str(error) or isinstance(error, (ConnectionError, EOFError))
-        return isinstance(error, GaveUp) or (self._guarded and run.signals.has_come(_GRACE_SECONDS * has_died))
+        patience = _GRACE_SECONDS if has_died else 0  # The workers may get the signal before this process does.
+        return isinstance(error, GaveUp) or (self._guarded and run.signals.has_come(patience))
 
     def undo(self) -> None:
         """All ranks call this after an interruption. It stops the run, or where none can stop, has the load redone."""

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...engine.context.active_run import ActiveRun
-from ...engine.pieces.slot import declared, slot_of
+from ...engine.context.place import Place
+from ...engine.pieces.slot import role_of
 from ...engine.pieces.updater import Updater
-from ...engine.running.chains import Wire
+from ...engine.protocols import CarriesVotes
 from ...engine.running.same_pipes import require_same
+from ...engine.wire import Wire
 from ...results.values import NOTHING
 from ...support import randomness, torch_private
 from ...support.errors import as_builtin
@@ -48,51 +50,60 @@ class Lockstep:
     def prepare(self, body: Wire, ops: Wire | None, cleanup: ExitStack) -> tuple[Wire, Wire | None]:
         """Give all ranks the same weights. Returns the wires to call in place of the given ones."""
         run, participants = self.run, self.participants
-        modules = [*participants.modules()[0], *participants.steps]
-        parts = list(dict.fromkeys(part for module in modules for part in module.modules()))
+        parts = _parts_of([*participants.modules().own, *participants.steps])
         self._sharded = [part for part in parts if hasattr(part, "reshard") and hasattr(part, "unshard")]
+        self._with_buffers = [part for part in parts if list(part.buffers(recurse=False))]
         self._reshard()
         tensors = [t for part in parts for t in (*part.parameters(recurse=False), *part.buffers(recurse=False))]
-        shared = {id(t): t for t in (*tensors, *participants.tensors())}.values()
-        shapes = [
-            "a lazy tensor" if nn.parameter.is_lazy(t) else f"a tensor {tuple(t.shape)} {t.dtype}" for t in shared
-        ]
-        shapes = [f"{shape} in stage {run.loop.stage!r}" for shape in shapes]
-        require_same("have different modules", run.ranks.gather(shapes), "Build the same ones on every rank.")
-        settings = [
-            f"{key}={value!r} in its {type(optimizer).__name__}"
-            for optimizer in participants.optimizers
-            for group in optimizer.param_groups
-            for key, value in as_builtin(dict(group)).items()
-            if isinstance(value, (int, float, tuple, list)) and key not in ("params", "param_names")
-            if not isinstance(value, list) or all(isinstance(item, (int, float)) for item in value)
-        ]
-        cure = "They share their gradients, so give every rank the same settings."
-        require_same("have different optimizers", run.ranks.gather(settings), cure)
+        shared = list({id(t): t for t in (*tensors, *participants.tensors())}.values())
+        self._require_same_tensors(shared)
+        self._require_same_optimizers()
         run.ranks.broadcast(shared)
         cleanup.enter_context(torch_private.before_collectives(self._guard.look))
-        self._with_buffers = [part for part in parts if any(True for _ in part.buffers(recurse=False))]
+        self._take_over_gradient_exchange(parts, cleanup)
+        self._needs_stand_in = self._may_talk_in_step(parts, tensors)
+        self._votes_ride = any(map(_carries_votes, participants.places))
+        step = self._guard.around(self._with_idle_turns(body), self._needs_stand_in)
+        return step, ops and self._guard.around(ops, False)
+
+    def _require_same_tensors(self, tensors: list[Tensor]) -> None:
+        shapes = [f"{_describe(tensor)} in stage {self.run.loop.stage!r}" for tensor in tensors]
+        require_same("have different modules", self.run.ranks.gather(shapes), "Build the same ones on every rank.")
+
+    def _require_same_optimizers(self) -> None:
+        settings = [
+            f"{key}={value!r} in its {type(optimizer).__name__}"
+            for optimizer in self.participants.optimizers
+            for group in optimizer.param_groups
+            for key, value in as_builtin(dict(group)).items()
+            if key not in ("params", "param_names") and _is_numeric(value)
+        ]
+        cure = "They share their gradients, so give every rank the same settings."
+        require_same("have different optimizers", self.run.ranks.gather(settings), cure)
+
+    def _take_over_gradient_exchange(self, parts: list[nn.Module], cleanup: ExitStack) -> None:
         for part in parts:
             if isinstance(part, DistributedDataParallel):
                 # Optimize exchanges the gradients, so a user's own wrapper only passes calls on.
                 cleanup.enter_context(part.no_sync())  # type: ignore[no-untyped-call]
                 part.require_forward_param_sync = False
-        for optimizer in participants.user_optimizers.values():
-            cleanup.enter_context(
-                around_steps(optimizer, functools.partial(average_before_step, optimizer), lambda: None)
-            )
-        # Where the forward pass itself talks to other ranks, an idle rank has to make it too.
-        self._needs_stand_in = bool(
+        for optimizer in self.participants.user_optimizers.values():
+            average = functools.partial(average_before_step, optimizer)
+            cleanup.enter_context(around_steps(optimizer, average, lambda: None))
+
+    def _may_talk_in_step(self, parts: list[nn.Module], tensors: list[Tensor]) -> bool:
+        """If the forward pass itself talks to other ranks, an idle rank has to make it too, on a stand-in batch."""
+        participants = self.participants
+        return bool(
             participants.user_optimizers
-            or any(place.owner and not slot_of(place.piece).arranges for place in participants.places)
-            or not all(slot_of(driver).takes_idle_turns for driver in participants.drivers)
+            or any(place.owner and not role_of(place.piece).arranges for place in participants.places)
+            or not all(role_of(driver).takes_idle_turns for driver in participants.drivers)
             or any(map(is_sharded, tensors))
             or any(isinstance(part, nn.SyncBatchNorm) for part in parts)
         )
-        self._votes_ride = any(
-            declared(place.piece, "syncs_every_turn") and not place.owner and slot_of(place.scope.around[-1]).makes
-            for place in participants.places
-        )
+
+    def _with_idle_turns(self, body: Wire) -> Wire:
+        run = self.run
 
         def call(module: Any, batch: Any) -> Any:
             if not run.loop.idle:
@@ -105,33 +116,45 @@ class Lockstep:
                 self._make_up_for_updates()
             return output
 
-        step = self._guard.around(Wire(body.piece, call, detached=body.detached), self._needs_stand_in)
-        return step, ops and self._guard.around(ops, False)
+        return Wire(body.piece, call, detached=body.detached)
 
     def _make_up_for_updates(self) -> None:
         """A step that skips its batch has not called the optimizers that it owns, for which other ranks wait."""
         for place in self.participants.places:
             if place.owner and isinstance(place.piece, Updater):
-                declared(place.piece, "skip_batch")()
+                type(place.piece).skip_batch(place.piece)
 
     def begin_turn(self, batch: Any, is_even: bool, may_be_interrupted: bool) -> Any:
         """Returns the batch to work on. That is ``END`` once all ranks have run out, and ``INTERRUPTED`` if any is."""
         run, has_batch = self.run, batch is not END and batch is not INTERRUPTED
         chooses = self._needs_stand_in and not self._stand_in
-        run.loop.idle, self._have_batches, self._is_even, self._is_interrupted = False, [], is_even, False
-        if may_be_interrupted or chooses or self._guard.has_seen_one or not (is_even and self._votes_ride):
+        run.loop.idle = self._is_interrupted = False
+        self._have_batches = []
+        self._is_even = is_even
+        must_wait = may_be_interrupted or chooses
+        if must_wait or self._guard.has_seen_one or not (is_even and self._votes_ride):
             self._pending = run.ranks.start_gather((has_batch, batch is INTERRUPTED, *run.stops.vote()), "a new batch")
-        if may_be_interrupted or chooses or not has_batch:
-            self._count_votes()
+        if has_batch and not must_wait:
+            return batch
+        self._count_votes()
         if self._is_interrupted:
             return INTERRUPTED
-        if chooses and any(self._have_batches):
-            lender = self._have_batches.index(True)
-            own = batch if run.ranks.rank == lender else None
-            self._stand_in = [batch if all(self._have_batches) else run.ranks.gather(own)[lender]]
-        if has_batch or (self._have_batches and not any(self._have_batches)):
-            return batch
-        run.loop.idle = True
+        if chooses:
+            self._choose_stand_in(batch)
+        return batch if has_batch else self._idle_batch()
+
+    def _choose_stand_in(self, batch: Any) -> None:
+        """A rank that has no batch even in the first turn borrows one."""
+        if all(self._have_batches):
+            self._stand_in = [batch]
+        elif any(self._have_batches):
+            lender, ranks = self._have_batches.index(True), self.run.ranks
+            self._stand_in = [ranks.gather(batch if ranks.rank == lender else None)[lender]]
+
+    def _idle_batch(self) -> Any:
+        if self._have_batches and not any(self._have_batches):
+            return END
+        self.run.loop.idle = True
         return self._stand_in[0] if self._stand_in else NOTHING
 
     def _idle_ranks(self) -> list[int] | None:
@@ -173,3 +196,25 @@ class Lockstep:
             have_batches, interrupted, requests, clocks = zip(*pending(), strict=True)
             self._have_batches, self._is_interrupted = list(have_batches), any(interrupted)
             self.run.stops.count_votes(sum(requests), sum(clocks))
+
+
+def _parts_of(modules: list[nn.Module]) -> list[nn.Module]:
+    return list(dict.fromkeys(part for module in modules for part in module.modules()))
+
+
+def _describe(tensor: Tensor) -> str:
+    return "a lazy tensor" if nn.parameter.is_lazy(tensor) else f"a tensor {tuple(tensor.shape)} {tensor.dtype}"
+
+
+def _is_numeric(setting: Any) -> bool:
+    if isinstance(setting, list):
+        return all(isinstance(item, (int, float)) for item in setting)
+    return isinstance(setting, (int, float, tuple))
+
+
+def _carries_votes(place: Place) -> bool:
+    """Whether this is an updater that exchanges gradients, and that the iteration itself calls in every turn."""
+    piece = place.piece
+    if not isinstance(piece, CarriesVotes) or not piece.syncs_every_turn:
+        return False
+    return not place.owner and role_of(place.scope.around[-1]).makes is not None

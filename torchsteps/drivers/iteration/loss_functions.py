@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from ...engine.context.context import running
 from ...support import torch_private
 from ...support.errors import signature_of
-from ...support.loss_counts import EACH, SUMMED, LossCount
+from ...support.loss_counts import EACH, SUMMED, LossCount, LossCounts
 from ...support.patching import StandIn, standing_in
 
 Divisor: TypeAlias = Callable[..., Any]  # takes the arguments of _targets, and gives what a mean divides by
 _NONE, _MEAN, _SUM = ("none", 0), ("mean", 1), ("sum", 2)  # as functions and as kernels take them
+_WITHOUT_DIVISOR = dict.fromkeys(_SUM, SUMMED) | dict.fromkeys(_NONE, EACH)
 _MOST_LISTED = 512  # So few targets are counted sooner in Python than by any kernel.
 
 
@@ -99,8 +100,8 @@ def _stand_ins() -> list[StandIn]:
         os.register_at_fork(after_in_child=lambda: setattr(running.run.loop.counts, "is_on", False))
     stand_ins = []
     for kind, kernel, divisor_of in _LOSSES:
-        owner = torch_private.home_of_kernel(kernel) if kernel else None
-        if owner is not None and kernel is not None:
+        if kernel is not None:
+            owner = torch_private.home_of_kernel(kernel)
             original = getattr(owner, kernel)
             wrapper = _wrapped(original, torch_private.arguments_of(kernel), kind, divisor_of)
             torch_private.script_as_kernel(wrapper, kernel)
@@ -115,7 +116,7 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
     """``names`` are those of the original's arguments."""
     is_compiling = torch.compiler.is_dynamo_compiling
     wanted = (names[0], "target", "weight", "ignore_index", "reduction")
-    places = [names.index(name) if name in names else 0 for name in wanted]
+    places = _places(names, wanted)
     pick, last = operator.itemgetter(*places), max(places)
 
     def loss_function(*args: Any, **kwargs: Any) -> Any:
@@ -126,23 +127,42 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
         if len(args) > last and not is_compiling():
             inputs, targets, weights, ignored, reduction = pick(args)
         else:
-            given = {"reduction": "mean", **dict(zip(names, args, strict=False)), **kwargs}
-            inputs, targets, weights, ignored, reduction = [given.get(name) for name in wanted]
+            inputs, targets, weights, ignored, reduction = _by_name(names, wanted, args, kwargs)
         if inputs is None or torch_private.is_transformed():
             return result
         if is_compiling():
-            # In a region that it traces apart, the compiler allows no effect on the outside.
-            if reduction not in _NONE and not torch_private.is_compiling_a_region():
-                divisor = 1 if reduction in _SUM else divisor_of(inputs, targets, weights, ignored, False)
-                entry = result.detach(), SUMMED.kind if reduction in _SUM else kind, divisor
-                counts.compiled, counts.is_used = entry if counts.compiled is None else False, True
+            _note_compiled(counts, result, kind, divisor_of, reduction, (inputs, targets, weights, ignored))
         elif reduction in _MEAN:
             divisor = divisor_of(inputs, targets, weights, ignored, not counts.is_traced)
             source = targets if divisor_of is _targets and not targets.is_floating_point() else None
             counts.note(result, LossCount(kind, divisor if type(divisor) is int else counts.number(divisor), source))
-        elif reduction in _SUM or reduction in _NONE:
-            counts.note(result, SUMMED if reduction in _SUM else EACH)
+        elif reduction in _WITHOUT_DIVISOR:
+            counts.note(result, _WITHOUT_DIVISOR[reduction])
         return result
 
     loss_function.__name__ = original.__name__
     return loss_function
+
+
+def _places(names: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
+    """A loss that lacks one of these arguments has no use for it, so any value does."""
+    return [names.index(name) if name in names else 0 for name in wanted]
+
+
+def _by_name(names: tuple[str, ...], wanted: tuple[str, ...], args: Any, kwargs: Any) -> list[Any]:
+    given = {"reduction": "mean", **dict(zip(names, args, strict=False)), **kwargs}
+    return [given.get(name) for name in wanted]
+
+
+def _note_compiled(
+    counts: LossCounts, result: Tensor, kind: str, divisor_of: Divisor, reduction: Any, arguments: tuple[Any, ...]
+) -> None:
+    # In a region that it traces apart, the compiler allows no effect on the outside.
+    if reduction in _NONE or torch_private.is_compiling_a_region():
+        return
+    if reduction in _SUM:
+        entry = result.detach(), SUMMED.kind, 1
+    else:
+        entry = result.detach(), kind, divisor_of(*arguments, False)
+    counts.compiled = entry if counts.compiled is None else False
+    counts.is_used = True

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...engine.context.active_run import ActiveRun
 from ...engine.pieces.updater import Updater, trained_by
+from ...integrations import pretrained
 from ...support.modules import has_modes
 from .participants import Participants
 
@@ -18,7 +19,10 @@ def networks(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """The modules, with a bare ModuleDict or ModuleList taken as the several networks that it holds."""
     found: list[nn.Module] = []
     for module in modules:
-        found += networks(list(module.children())) if type(module) in (nn.ModuleDict, nn.ModuleList) else [module]
+        if type(module) in (nn.ModuleDict, nn.ModuleList):
+            found += networks(list(module.children()))
+        else:
+            found.append(module)
     return list(dict.fromkeys(found))
 
 
@@ -45,14 +49,16 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
         mode: ``"train"``, ``"eval"``, or None to go by the steps.
         run: It records what is switched.
     """
-    (modules, bystanders), trained = participants.modules(), participants.trained()
+    modules, bystanders = participants.modules()
+    trained = participants.trained()
     if mode is None and (not participants.has_gradients or validates(participants, run)):
         mode = "eval"
     if mode == "eval":
         modules += bystanders
     before = _modes_of(modules)
     first_here = [part for part in before if part not in run.modes_at_rest]
-    nested, optimizers_before = bool(run.modes_at_rest), run.training_optimizers
+    nested = bool(run.modes_at_rest)
+    optimizers_before = run.training_optimizers
     run.modes_at_rest.update({part: before[part] for part in first_here})
     try:
         for network in networks(modules):
@@ -77,7 +83,7 @@ def validates(participants: Participants, run: ActiveRun) -> bool:
     if participants.updates or not participants.has_gradients:
         return False
     elsewhere = trained_in(run)
-    return any(is_trained(module, elsewhere) for module in participants.modules()[0])
+    return any(is_trained(module, elsewhere) for module in participants.modules().own)
 
 
 def _restore(modes: Modes) -> None:
@@ -111,18 +117,12 @@ def _is_as_eval_leaves_it(network: nn.Module) -> bool:
     return _modes_of([network]) == before
 
 
-def _is_pretrained(module: nn.Module) -> bool:
-    """``from_pretrained`` leaves such a model in eval mode, which so tells nothing of what the user wants."""
-    maker = next((base for base in type(module).__mro__ if "from_pretrained" in vars(base)), None)
-    return maker is not None and not maker.__module__.startswith("torch.")
-
-
 def _loaded_models(module: nn.Module, trained: set[int], in_adapter: bool = False) -> Iterator[nn.Module]:
-    """Each outermost such model that is trained and is still in eval mode."""
+    """Each outermost model from ``from_pretrained`` that is trained and is still in eval mode."""
     if not (in_adapter or is_trained(module, trained)):
         return
-    is_adapter = type(module).__module__.startswith("peft.")
-    if is_adapter or not _is_pretrained(module):
+    is_adapter = pretrained.is_adapter(module)
+    if is_adapter or not pretrained.is_pretrained(module):
         for child in module.children():
             yield from _loaded_models(child, trained, is_adapter)
     elif not module.training:

@@ -13,7 +13,7 @@ from ...engine.context.context import running
 from ...engine.context.stops import OutOfSteps
 from ...engine.pieces.updater import Updater
 from ...engine.running import error_notes
-from ...engine.running.chains import Wire
+from ...engine.wire import Wire
 from ...results.values import NOTHING, Named, Outputs, as_named, loss_of
 from ...support import devices
 from ...support.errors import PipeError
@@ -50,34 +50,39 @@ class Pass:
         ops: Wire | None,
     ) -> None:
         self.settings, self.position, self.run, self.participants = settings, position, run, participants
-        self.step, self.ops, self.nested = step, ops, ops.nested if ops else None
-        self.loop, self.cursor, self.records, self.module = position.loop, position.cursor, run.records, settings.module
+        self.step, self.ops = step, ops
+        self.nested = ops.nested if ops else None
+        self.loop, self.cursor = position.loop, position.cursor
+        self.records = run.records
+        self.module = settings.module
         self.weigh = weigher(settings.weight, position)
-        self.forgotten_eval: ForgottenEval | None = None
         self.move: Callable[[Any], Any] | None = None
+        self.loading = Loading(run, self.loop, self.cursor)
+        self.lockstep = Lockstep(run, participants) if run.ranks.size > 1 else None
+        self.forgotten_eval: ForgottenEval | None = None
+        run.moves.append(participants.move_if_asked)
+
         # Only a caller who streams the outputs of a step with no optimizer has a use for their graph.
         self.detaches = not step.detached and (participants.updates or not run.streaming)
         self.accumulates = ops is not None and ops.accumulates  # If not, the pass reports its mean loss.
         self.notes_loss = not (self.accumulates and step.shows_loss)
-        self.lockstep = Lockstep(run, participants) if run.ranks.size > 1 else None
         self.has_more_to_do = bool(self.nested or self.lockstep)  # after each batch
-        run.moves.append(participants.move_if_asked)
-        self.loading = Loading(run, self.loop, self.cursor)
+        self.counts_steps = participants.updates and run.stops.steps is not None and not run.mode.is_check
+        self.left_out = False  # of a check
+
+        # For one pass.
         self.shares_records = False  # All ranks make a record if one does.
-        self.ending = False  # the pass has had all its batches
-        self.counts_steps = participants.updates and run.stops.steps is not None and not run.dry
-        self.left_out = False  # of a dry run
-        self.limit: float = math.inf  # batches in this pass
-        self.last: int | None = None  # the batch of this pass with which the data or the run ends
+        self.ending = False  # It has had all its batches.
+        self.limit: float = math.inf  # its batches
+        self.last: int | None = None  # the batch with which the data or the run ends
 
     def turn(self) -> Any:
         """Take one batch through the pipe. Returns what comes out at its end, or ``END`` if the pass is over."""
-        loop = self.loop
-
         # 1. Load it.
-        batch = self._next_batch() if loop.batches_done < self.limit else END
+        batch = self._next_batch()
         if batch is END:
             return END
+        loop = self.loop
         counts, loss_counts = loop.progress.batches, loop.counts
         counts.increment_ready()
         loop.batches_begun += 1
@@ -99,15 +104,7 @@ class Pass:
             loss_counts.settle(loss_of, output)
         loop.batches_done += 1
         if output is not None:
-            is_plain = type(output) is Tensor and not output.requires_grad
-            if self.detaches and not is_plain:
-                output = detach(output)
-            if self.notes_loss and loop.weight:
-                mean = self.position.losses.by_samples if is_plain and not loss_counts.is_used else None
-                if mean is not None and mean.add_one_more(output, loop.weight):
-                    loop.loss = output
-                else:
-                    self.position.losses.note(output, loop, not self.accumulates)
+            output = self._take_output(output)
         if self.participants.stepped_by_hand:
             self._count_users_step()
         if loop.batches_left == 0:
@@ -121,18 +118,40 @@ class Pass:
             loss_counts.clear()
         counts.increment_completed()
 
-        # 4. Send what they report, and what was logged, to the ops after Epoch.
-        if type(output) is Named or (self.accumulates and output is not NOTHING and type(output) is not Outputs):
-            self.records.publish(loop.prefix, output, shared=self.shares_records)
-        elif self.records.logged or self.shares_records:
-            self.records.publish(loop.prefix, shared=self.shares_records)
+        # 4. Send what they report, and what was logged, to the ops after Epoch. Then run the nested stages.
+        is_reported = type(output) is Named or (self.accumulates and output is not NOTHING)
+        if is_reported or self.records.logged or self.has_more_to_do:
+            output = self._publish(output)
+            self._nested_passes_and_votes()
 
         # 5. The batch boundary: between_batches is called, and a stop takes effect.
-        if self.has_more_to_do:
-            output = output if self.run.streaming else None  # Free it before a nested pass.
-            self._nested_passes_and_votes()
         self.run.batch_boundary()
         return output
+
+    def _take_output(self, output: Any) -> Any:
+        """Note the step's loss. Returns the output as the ops get it."""
+        loop, losses = self.loop, self.position.losses
+        if type(output) is Tensor and not output.requires_grad:
+            mean, weight = losses.by_samples, loop.weight
+            if mean is not None and weight and not loop.counts.is_used and mean.add_one_more(output, weight):
+                loop.loss = output
+                return output
+        elif self.detaches:
+            output = detach(output)
+        if self.notes_loss and loop.weight:
+            if type(output) is Outputs:
+                losses.note_branches(output, loop, not self.accumulates)
+            else:
+                losses.note(output, loop, not self.accumulates)
+        return output
+
+    def _publish(self, output: Any) -> Any:
+        """Returns the output only if it is streamed, so that it is freed before a nested pass."""
+        if type(output) is Named or (self.accumulates and output is not NOTHING and type(output) is not Outputs):
+            self.records.publish(self.loop.prefix, output, shared=self.shares_records)
+        elif self.records.logged or self.shares_records:
+            self.records.publish(self.loop.prefix, shared=self.shares_records)
+        return output if self.run.streaming else None
 
     def _take_back(self, batch: Any, error: BaseException) -> None:
         """The next ``run()`` tries this batch again."""
@@ -151,19 +170,21 @@ class Pass:
         running.context.count_step(self.loop.loss)
 
     def _nested_passes_and_votes(self) -> None:
-        self._nested_passes()
+        if self.nested is not None:
+            self._nested_passes()
         if self.lockstep is not None:
             self.lockstep.end_turn()
 
     def _next_batch(self) -> Any:
         """The next batch. With ``batches=`` the data starts again when it runs out."""
         cursor, loop = self.cursor, self.loop
-        while True:
+        while loop.batches_done < self.limit:
             if self.counts_steps and self._is_out_of_steps():
-                return END
-            iterator = self._open() if cursor.iterator is None else cursor.iterator
+                break
+            if cursor.iterator is None:
+                self._open()
             try:
-                batch = self.loading.next(iterator, END)
+                batch = self.loading.next(cursor.iterator, END)
             except BaseException as error:
                 if not self.loading.is_interruption(error):
                     error_notes.add_note(error, self.run, loop.batches_done + 1, "the data")
@@ -171,27 +192,32 @@ class Pass:
                     raise
                 batch = INTERRUPTED
             if self.lockstep is not None:
-                batch = self.lockstep.begin_turn(
-                    batch, cursor.taken < cursor.even_turns, self.loading.may_be_interrupted
-                )
+                is_even = cursor.taken < cursor.even_turns
+                batch = self.lockstep.begin_turn(batch, is_even, self.loading.may_be_interrupted)
             if batch is INTERRUPTED:
                 self.loading.undo()
             elif batch is not END:
                 cursor.taken += 1
-                number, last = loop.batches_done + 1, self.last
-                if last is not None and number <= last:
-                    loop.batches_left = last - number
-                elif last is not None:  # Data may yield more batches than its length says.
-                    loop.batches_left = None
-                    if self.counts_steps and self.run.stops.out_of_steps:
-                        cursor.give_back(batch)
-                        cursor.length = None
+                number = loop.batches_done + 1
+                if self.last is not None:
+                    loop.batches_left = left = self.last - number
+                    if left < 0 and self._gives_back_surplus(batch):
                         continue
                 if number == loop.batches_in_pass:
                     loop.progress.batches.is_last_batch = True
                 return batch
             elif self._data_ended():
-                return END
+                break
+        return END
+
+    def _gives_back_surplus(self, batch: Any) -> bool:
+        """Data may yield more batches than its length says. They are used, unless the run is out of steps."""
+        self.loop.batches_left = None
+        if not (self.counts_steps and self.run.stops.out_of_steps):
+            return False
+        self.cursor.give_back(batch)
+        self.cursor.length = None
+        return True
 
     def _is_out_of_steps(self) -> bool:
         """Data that ends with the last step ends its pass as usual. If not, this leaves the epoch where it can."""
@@ -206,10 +232,9 @@ class Pass:
             return True
         raise OutOfSteps
 
-    def _open(self) -> Any:
-        iterator = self.loading.open()
+    def _open(self) -> None:
+        self.loading.open()
         self._plan()
-        return iterator
 
     def _plan(self) -> None:
         """Work out how long the pass is, and after which of its batches the data or the run ends."""
@@ -217,12 +242,13 @@ class Pass:
         data_end = None if cursor.length is None else loop.batches_done + cursor.length - cursor.taken
         loop.batches_in_pass = batches or data_end
         self.position.counter.begin(cursor.source)
-        most = min(batches or dry.BATCHES, dry.BATCHES) if run.dry else batches
+        most = _least(batches, run.mode.most_batches)
         self.limit = 0 if self.position.data_over else most or math.inf
         last_epoch = not run.streaming and not loop.is_nested and run.stops.epochs == run.state.epoch + 1
-        run_end = most if run.dry or last_epoch else None
-        self.last = min((end for end in (data_end, run_end) if end is not None), default=None)
-        loop.batches_left, loop.began = None, (time.monotonic(), loop.batches_done)
+        run_end = most if run.mode.is_check or last_epoch else None
+        self.last = _least(data_end, run_end)
+        loop.batches_left = None
+        loop.began = time.monotonic(), loop.batches_done
 
     def _data_ended(self) -> bool:
         """Close a cycle. Returns whether that ends the pass."""
@@ -248,7 +274,8 @@ class Pass:
 
     def _nested_passes(self, is_resumed: bool = False) -> None:
         if self.nested is not None:
-            self.position.nested_due, passes = True, self.run.passes_begun
+            self.position.nested_due = True
+            passes = self.run.passes_begun
             began = time.monotonic()
             value = self.run.finished_stages.run_or_recall(Stage.NESTED, self.nested)
             self.position.nested_due = False
@@ -293,7 +320,8 @@ class Pass:
             return value
 
     def _before_the_results(self) -> None:
-        run, self.ending = self.run, True
+        run = self.run
+        self.ending = True
         is_last = run.has_last and run.stops.is_last_epoch and not self.loop.is_nested and not run.streaming
         if self.nested is not None and (is_last or run.finished_stages.has_begun(Stage.LAST)):
             self._last_nested_passes(self.nested)
@@ -323,7 +351,7 @@ class Pass:
         if device.type != "cpu":
             placing.require_collectives(device, self.run)
             placing.move_users_pieces(self.loop, self.run)
-        if self.run.dry:
+        if self.run.mode.is_check:
             self.move = dry.copying(self.move)
             self.left_out = dry.must_leave_out(self.settings, self.participants.steps, self.run)
         if self.run.between_stages.progress is self.loop.progress:
@@ -356,7 +384,8 @@ class Pass:
             stack.callback(self._forget_losses)
             stack.callback(setattr, run, "loop", run.loop)
             stack.callback(setattr, run, "only_last", run.only_last)
-            run.loop, self.ending, run.only_last = loop, False, False
+            run.loop = loop
+            self.ending = run.only_last = False
             stack.push(self._note_error)
             run.passes_begun += 1
             self.shares_records = self.records.may_be_watched(loop.prefix, (other.prefix for other in run.loops))
@@ -366,10 +395,12 @@ class Pass:
             stack.enter_context(modes.of_pass(self.participants, self.settings.mode, run))
             run.clear_gradients()
             self._judge_modes()
-            if not position.warned and self.settings.mode is None and not loop.in_pass:
-                position.warned, self.forgotten_eval = True, ForgottenEval(self.participants, run)
+            if not position.has_checked_modes and self.settings.mode is None and not loop.in_pass:
+                position.has_checked_modes = True
+                self.forgotten_eval = ForgottenEval(self.participants, run)
                 stack.enter_context(expecting_no_update(self.participants, run))
-            loop.entries, loop.origin = loop.entries + 1, time.monotonic()
+            loop.entries += 1
+            loop.origin = time.monotonic()
             if loop.in_pass:
                 position.resume_pass()
             else:
@@ -388,6 +419,10 @@ class Pass:
     def _note_error(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
             error_notes.add_note(error, self.run, None if self.ending else self.loop.batches_done or None)
+
+
+def _least(*counts: int | None) -> int | None:
+    return min((count for count in counts if count is not None), default=None)
 
 
 def _with_clear_gradients(step: Wire, run: ActiveRun) -> Wire:

@@ -1,8 +1,9 @@
 """The steps, modules and optimizers that work in one iteration."""
 
 import functools
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from ...engine.context.context import running
 from ...engine.context.place import Place
-from ...engine.pieces.attached_state import stateful_attributes
+from ...engine.pieces.attached_state import Held, own_attributes, stateful_attributes
 from ...engine.pieces.piece import Driver, Piece
 from ...engine.pieces.slot import is_piece, slot_of
 from ...engine.pieces.updater import Updater, trained_by
@@ -18,6 +19,7 @@ from ...progress import OptimizerProgress
 from ...results.run_state import Loop
 from ...state.members import find_members, members
 from ...steps import Step
+from ...support.cached_search import CachedSearch
 from ...support.errors import PipeError
 from ...support.modules import around_steps, is_metric, is_optimizer, parameters_of
 from ...support.tensors import available
@@ -25,7 +27,30 @@ from ...support.tensors import available
 
 def optimizers_of(piece: Piece, near: bool = True) -> dict[str, Optimizer]:
     """Those that the piece holds itself, or else those in its helper objects."""
-    return {name: item for name, item, is_near in stateful_attributes(piece) if is_optimizer(item) and is_near is near}
+    return _optimizers(stateful_attributes(piece), in_helper=not near)
+
+
+def all_optimizers_of(piece: Piece) -> list[Optimizer]:
+    """Those in its helper objects, and then those that the piece holds itself."""
+    held = stateful_attributes(piece)
+    return [*_optimizers(held, in_helper=True).values(), *_optimizers(held, in_helper=False).values()]
+
+
+def _optimizers(held: list[Held], in_helper: bool) -> dict[str, Optimizer]:
+    return {entry.name: entry.item for entry in held if is_optimizer(entry.item) and _is_in_helper(entry) == in_helper}
+
+
+def _is_in_helper(entry: Held) -> bool:
+    return not entry.is_near
+
+
+def _is_module_class(kind: type) -> bool:
+    return issubclass(kind, nn.Module)
+
+
+class StageModules(NamedTuple):
+    own: list[nn.Module]  # The script has handed them to the stage, a step holds them, or they are trained here.
+    bystanders: list[nn.Module]  # A helper object refers to them, so they may have nothing to do with this stage.
 
 
 class Participants:
@@ -38,18 +63,26 @@ class Participants:
         self.drivers = [piece for piece in pieces if isinstance(piece, Driver)]
         self.updaters = [piece for piece in pieces if isinstance(piece, Updater)]
         self.has_gradients = any(step.gradient for step in self.steps)
-        held = {piece: optimizers_of(piece) for piece in pieces}
-        ours = [optimizer for piece in self.updaters for optimizer in held[piece].values()]
+        self._searches = {piece: CachedSearch[list[Held]](_is_module_class) for piece in pieces}
+        self._members = CachedSearch[list[tuple[Any, bool]]](_is_module_class)
+        ours = [item for piece in self.updaters for item in _optimizers(self._held_by(piece), in_helper=False).values()]
         # Optimizers that a user's step or driver calls by itself.
-        self.user_optimizers = {
-            name: optimizer
-            for piece in pieces
-            for name, optimizer in held[piece].items()
-            if self.has_gradients and optimizer not in ours
-        }
+        self.user_optimizers = self._users_optimizers(pieces, in_helper=False, without=ours)
         self.optimizers = list(dict.fromkeys([*ours, *self.user_optimizers.values()]))
         self.updates = bool(self.updaters or self.user_optimizers)
         self.stepped_by_hand = False
+
+    def _held_by(self, piece: Piece) -> list[Held]:
+        roots = [*piece.children(), *own_attributes(piece).values()]
+        return self._searches[piece].result(roots, lambda: stateful_attributes(piece))
+
+    def _users_optimizers(
+        self, pieces: Sequence[Piece], in_helper: bool, without: list[Optimizer]
+    ) -> dict[str, Optimizer]:
+        if not self.has_gradients:
+            return {}
+        found = (pair for piece in pieces for pair in _optimizers(self._held_by(piece), in_helper).items())
+        return {name: optimizer for name, optimizer in found if optimizer not in without}
 
     def count_steps_by_hand(self, loop: Loop, cleanup: ExitStack) -> None:
         """Until ``cleanup``, count the steps that the user's own pieces make in this loop."""
@@ -62,22 +95,28 @@ class Participants:
                 steps.increment_ready()
                 steps.increment_completed()
 
-        distant = {name: item for step in self.steps for name, item in optimizers_of(step, near=False).items()}
-        others = {name: item for name, item in distant.items() if self.has_gradients and item not in self.optimizers}
-        for name, optimizer in {**others, **self.user_optimizers}.items():
+        in_helpers = self._users_optimizers(self.steps, in_helper=True, without=self.optimizers)
+        for name, optimizer in (in_helpers | self.user_optimizers).items():
             cleanup.enter_context(around_steps(optimizer, lambda: None, functools.partial(count, name)))
 
-    def modules(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """The iteration's modules and those that its steps hold; and apart from them, the bystanders.
+    def modules(self) -> StageModules:
+        """Those in the iteration's module and in its steps."""
+        found = self._modules_found()
+        trained = self.trained() if any(in_helper for _, in_helper in found) else set()
+        own = dict.fromkeys(
+            module for module, in_helper in found if not in_helper or trained.intersection(map(id, module.parameters()))
+        )
+        return StageModules(list(own), list(dict.fromkeys(module for module, _ in found if module not in own)))
 
-        Those are in helper objects and not trained here, so they may have nothing to do with this stage.
-        """
-        held: list[tuple[Any, bool]] = [(member, found.is_near) for found, member in find_members(self.module)]
-        held += [(item, is_near) for step in self.steps for _, item, is_near in stateful_attributes(step)]
-        held = [(x, near) for x, near in held if isinstance(x, nn.Module) and not (is_piece(x) or is_metric(x))]
-        trained = self.trained() if not all(is_near for _, is_near in held) else set()
-        own: Any = dict.fromkeys(x for x, near in held if near or not trained.isdisjoint(map(id, x.parameters())))
-        return list(own), list(dict.fromkeys(module for module, _ in held if module not in own))
+    def _modules_found(self) -> list[tuple[nn.Module, bool]]:
+        """Each with whether it is in a helper object."""
+
+        def search() -> list[tuple[Any, bool]]:
+            return [(member, found.is_in_helper) for found, member in find_members(self.module)]
+
+        given = self._members.result([self.module], search)
+        held = [(entry.item, _is_in_helper(entry)) for step in self.steps for entry in self._held_by(step)]
+        return [(item, in_helper) for item, in_helper in given + held if _is_network(item)]
 
     def tensors(self) -> list[Tensor]:
         """The parameters that are updated here."""
@@ -93,29 +132,46 @@ class Participants:
 
     def move_to_device(self, default: torch.device | None) -> torch.device:
         """Choose the device, and move the modules and steps there."""
+        own = [member for _, member in members(self.module)]
+        found = next((tensor.device for member in (*own, *self.steps) for tensor in _tensors(member)), None)
+        device = self._asked_device()
+        if device is None and _is_unplaced(own, found, default):
+            device = default
+        if device is not None:
+            _move([*own, *self.steps], device)
+            return device
+        # The module stays as it is, for it may be spread over devices. Criteria follow it.
+        device = found or torch.device("cpu")
+        parts = {part for member in own if isinstance(member, nn.Module) for part in member.modules()}
+        _move([step for step in self.steps if parts.isdisjoint(step.modules())], device)
+        return device
+
+    def _asked_device(self) -> torch.device | None:
         asked = {available(device) for step in self.steps if (device := slot_of(step).device) is not None}
         if len(asked) > 1:
             raise PipeError(
                 f"The steps of one iteration ask for different devices: {', '.join(sorted(map(str, asked)))}. "
                 "They share each batch, so give them the same device."
             )
-        own = [member for _, member in members(self.module)]
-        found = next((tensor.device for member in (*own, *self.steps) for tensor in _tensors(member)), None)
-        places = {tensor.device for member in own for tensor in _tensors(member)}
-        # model.cuda() before the run has put each rank's model on the first device.
-        is_unplaced = found is None or found.type == "cpu" or (default and places == {torch.device(default.type, 0)})
-        device = asked.pop() if asked else default if is_unplaced else None
-        if device is not None:
-            moved = [*own, *self.steps]
-        else:
-            # The module stays as it is, for it may be spread over devices. Criteria follow it.
-            device = found or torch.device("cpu")
-            parts = {part for member in own if isinstance(member, nn.Module) for part in member.modules()}
-            moved = [step for step in self.steps if parts.isdisjoint(step.modules())]
-        for module in moved:
-            if isinstance(module, nn.Module) and any(tensor.device != device for tensor in _tensors(module)):
-                module.to(device)
-        return device
+        return asked.pop() if asked else None
+
+
+def _is_network(item: Any) -> bool:
+    return isinstance(item, nn.Module) and not (is_piece(item) or is_metric(item))
+
+
+def _is_unplaced(own: list[nn.Module | Tensor], found: torch.device | None, default: torch.device | None) -> bool:
+    if found is None or found.type == "cpu":
+        return True
+    # model.cuda() before the run has put each rank's model on the first device.
+    places = {tensor.device for member in own for tensor in _tensors(member)}
+    return default is not None and places == {torch.device(default.type, 0)}
+
+
+def _move(moved: Sequence[nn.Module | Tensor], device: torch.device) -> None:
+    for module in moved:
+        if isinstance(module, nn.Module) and any(tensor.device != device for tensor in _tensors(module)):
+            module.to(device)
 
 
 def _tensors(member: nn.Module | Tensor) -> list[Tensor]:

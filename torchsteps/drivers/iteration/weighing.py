@@ -11,10 +11,27 @@ from ...support.tensors import to_python
 from .position import Position
 
 
-def weigher(given: Any, position: Position) -> Callable[[Any], float]:
+def weigher(given: Callable[[Any], Any] | None, position: Position) -> Callable[[Any], float]:
     """A function from a batch to its weight. It also tells the loop the samples."""
+    position.loop.keeps_empty = given is None
+    count = _counting(position)
+    if given is None:
+        return count
+
+    def ask(batch: Any) -> float:
+        count(batch)
+        value = to_python(answer := given(batch))
+        if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+            raise PipeError(
+                f"The weight of a batch must be one number of 0 or more, but weight(batch) gave {answer!r}."
+            )
+        return value
+
+    return ask
+
+
+def _counting(position: Position) -> Callable[[Any], int]:
     loop, cursor, counter = position.loop, position.cursor, position.counter
-    loop.keeps_empty = given is None
 
     def count(batch: Any) -> int:
         kind = type(batch)
@@ -32,13 +49,4 @@ def weigher(given: Any, position: Position) -> Callable[[Any], float]:
         loop.samples = samples
         return samples  # type: ignore[no-any-return]
 
-    def ask(batch: Any) -> float:
-        count(batch)
-        value = to_python(answer := given(batch))
-        if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
-            raise PipeError(
-                f"The weight of a batch must be one number of 0 or more, but weight(batch) gave {answer!r}."
-            )
-        return value
-
-    return count if given is None else ask
+    return count

@@ -21,13 +21,15 @@ class ForgottenEval:
     """
 
     def __init__(self, participants: Participants, run: ActiveRun) -> None:
-        self._run, self._stage, self._step = run, run.loop.stage, run.state.step
+        self._run = run
+        self._stage = run.loop.stage
+        self._step = run.state.step
         self._updates = participants.updates
         self._samples: dict[nn.Module, list[int]] = {}
         # The caller of a stream may update the weights later, and a check may end before an update is due.
-        if participants.has_gradients and not (run.streaming or run.dry or run.ranks.rank):
+        if participants.has_gradients and not (run.streaming or run.mode.is_check or run.ranks.rank):
             trained = modes.trained_in(run) | participants.trained()
-            for network in modes.networks(participants.modules()[0]):
+            for network in modes.networks(participants.modules().own):
                 if not modes.is_trained(network, trained) and _acts_as_in_training(network):
                     self._samples[network] = _sample(network)
 
@@ -48,9 +50,11 @@ class ForgottenEval:
 @contextmanager
 def expecting_no_update(participants: Participants, run: ActiveRun) -> Iterator[None]:
     """Around a pass with gradients that is in eval mode, as it seemed to update nothing."""
-    is_watched = modes.validates(participants, run) and not run.ranks.rank
-    networks = modes.networks(participants.modules()[0]) if is_watched else []
-    samples = {network: _sample(network) for network in networks if any(map(_depends_on_mode, network.modules()))}
+    samples = {}
+    if modes.validates(participants, run) and not run.ranks.rank:
+        for network in modes.networks(participants.modules().own):
+            if any(map(_depends_on_mode, network.modules())):
+                samples[network] = _sample(network)
     yield
     for network, sample in samples.items():
         if _sample(network) != sample:

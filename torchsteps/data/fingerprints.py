@@ -14,8 +14,8 @@ from ..support.tensors import is_array, is_dense, named_items, raw_bytes, spread
 _ELEMENTS, _PARTS = 64, 16
 
 
-class Prints:
-    """Fingerprints of a cycle's batches 1, 2, 4, 8 and so on, each from a few elements of its first few parts."""
+class Fingerprints:
+    """Those of a cycle's batches 1, 2, 4, 8 and so on, each from a few elements of its first few parts."""
 
     def __init__(self, saved: dict[int, int] | None = None) -> None:
         self._prints: dict[int, Any] = dict(saved or {})
@@ -69,7 +69,8 @@ def _sample(batch: Any) -> list[Any]:
     pending = [batch]
     for value in pending:
         if isinstance(value, Tensor):
-            parts += [tuple(value.shape), spread(value, _ELEMENTS)] if is_dense(value) else []
+            if is_dense(value):
+                parts += [tuple(value.shape), spread(value, _ELEMENTS)]
         elif is_array(value):
             some = value.flat[:: value.size // _ELEMENTS + 1]
             parts += [value.shape, None if value.dtype.hasobject else some.tobytes()]
