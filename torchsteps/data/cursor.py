@@ -15,7 +15,7 @@ from ..state import codec, walk
 from ..state.generators import Generators
 from ..support import randomness
 from ..support.errors import CheckpointError, warn
-from ..support.keys import Random, Setting
+from ..support.keys import Setting
 from . import components, inspection, samplers
 from .components import Components
 from .cursor_state import CursorState, CycleStart, SourceState
@@ -23,7 +23,7 @@ from .draws import Draws
 from .fingerprints import Fingerprints
 from .reading import BatchReader, Request, can_skip
 
-_OF_DEVICES = (Random.DEVICES, Random.HOME)
+_OF_DEVICES = (randomness.DEVICES, randomness.HOME)
 _NO_BATCH = object()
 
 
