@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pandas
@@ -22,6 +23,18 @@ def test_a_late_name_gets_its_column(folder):
     assert table["late"].dropna().to_dict() == {20: 0.5}
     assert table["note"].dropna().tolist() == ["epoch\n0", "epoch\n1", "epoch\n2"]
     assert all(None not in row.values() for row in logs.rows("CSV", folder))
+
+
+def test_a_long_text_with_any_characters_survives_a_resume_and_a_new_column(folder):
+    def add(record):
+        return {"note": text, f"epoch{record.epoch}": 1} if record.ends_epoch else None
+
+    text, limit = 'a\r"b",\r\n\n\0' * 20_000, csv.field_size_limit()
+    run = logs.stages(1) | add | logs.writer("CSV", folder)
+    run.run(verbose=False)
+    run.run(epochs=2, verbose=False)
+    content = (folder / "log.csv").read_bytes().decode()
+    assert content.count(text.replace('"', '""')) == 2 and csv.field_size_limit() == limit
 
 
 def test_names_and_text_stay_text_in_a_spreadsheet(folder):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.writers import logs
-from torchsteps.writers.writer import FLUSH_SECONDS
+from torchsteps.writers.open_log import FLUSH_SECONDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

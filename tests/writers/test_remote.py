@@ -10,6 +10,7 @@ import torchsteps as ts
 from tests.forking import alone
 from tests.writers import logs
 from torchsteps.writers import sender
+from torchsteps.writers.writer import reads_only_its_entry
 
 
 class Slow(ts.writers.Writer):
@@ -28,6 +29,7 @@ class Slow(ts.writers.Writer):
         random.random()  # As a client does between its tries.
         return len(self.shared().indices)
 
+    @reads_only_its_entry
     def write(self, entry):
         self.shared().indices.append((entry.index, entry.scalars))
 

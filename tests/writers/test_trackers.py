@@ -120,14 +120,14 @@ class TestWandB:
         (page,) = folder.glob("wandb/offline-run-*/files/media/html/*")
         assert "<pre>&lt;b&gt;</pre>" in page.read_text()
 
-    @pytest.mark.parametrize("kept", [0.0, 0.7])
-    def test_a_long_file_that_is_torn_is_read_as_far_as_wandb_reads_it(self, folder, kept):
-        wide = {f"name{number}": number for number in range(600)}  # Rows then cross the file's blocks.
+    @pytest.mark.parametrize("damage", [lambda data: data[: len(data) * 7 // 10], lambda data: bytes(len(data))])
+    def test_a_damaged_file_counts_as_far_as_wandb_can_read_it(self, folder, damage):
+        wide = {f"name{number}": number for number in range(100)}  # The rows then fill most of the file.
         run = logs.stages(2) | (lambda record: wide) | logs.writer("WandB", folder)
         run.run(verbose=False)
         (path,) = folder.glob("wandb/offline-run-*/*.wandb")
-        data = path.read_bytes()
-        path.write_bytes(data[: 7 + int(kept * len(data))])
+        path.write_bytes(damage(path.read_bytes()))
+        assert len(logs.rows("WandB", folder)) < 14
         assert logs.agrees("WandB", folder, run.run(epochs=3, verbose=False))
 
     def test_records_with_no_numbers_come_back_from_the_journal(self, folder):

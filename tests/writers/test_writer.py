@@ -10,7 +10,7 @@ import torch
 import torchsteps as ts
 from tests import common
 from tests.writers import logs
-from torchsteps.writers import writer as base
+from torchsteps.writers import open_log
 
 
 class Keep(ts.writers.Writer):
@@ -53,7 +53,7 @@ def test_a_subclass_of_a_built_in_writer_may_draw_too(folder):
 
 
 def test_what_is_buffered_is_flushed_between_batches(monkeypatch):
-    monkeypatch.setattr(base, "FLUSH_SECONDS", 0)
+    monkeypatch.setattr(open_log, "FLUSH_SECONDS", 0)
     calls = []
     (logs.stages(1) | Keep(calls)).run(verbose=False)
     assert calls[:5] == ["open", 0, "flush", 1, "flush"]
@@ -61,7 +61,7 @@ def test_what_is_buffered_is_flushed_between_batches(monkeypatch):
 
 @pytest.mark.parametrize("wait", [0, 1000])
 def test_an_outage_warns_once_and_loses_no_number(monkeypatch, wait):
-    monkeypatch.setattr(base, "RETRY_SECONDS", wait)
+    monkeypatch.setattr(open_log, "RETRY_SECONDS", wait)
     calls = []
     with pytest.warns(UserWarning, match=r"Keep.* failed \(ConnectionError: no route\)") as caught:
         (logs.stages(2) | Keep(calls, down=(2, 3))).run(verbose=False)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..results.value_parts import complex_parts, is_complex
 from ..support import secrets
 from ..support.errors import PipeError
-from ..support.tensors import as_scalar, describe, is_scalar, to_python
+from ..support.tensors import as_scalar, describe, is_array, is_scalar, to_python
 
 BINS = 64
 GRID = 64  # the most pictures of a batch that are shown
@@ -128,7 +128,7 @@ def _is_picture(value: Any) -> bool:
 
 
 def _tensor(value: Any) -> Tensor:
-    if _is_a(value, "numpy", "ndarray"):
+    if is_array(value):
         value = torch.from_numpy(value.copy())  # torch takes no view that is reversed or read-only.
     tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
     if tensor.is_complex():

@@ -7,19 +7,33 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..support import keys, secrets
+from ..support import secrets
 from ..support.errors import PipeError, as_builtin
 from .entry import Entry
-from .writer import Writer, check_text, need
+from .writer import Writer, check_text, need, reads_only_its_entry
 
-_METRICS, _PARAMS, _NAME, _VALUE = 1000, 100, 250, 6000  # MLflow's limits for one request
+# MLflow's limits for one request
+_METRICS = 1000
+_PARAMS = 100
+_NAME = 250
+_VALUE = 6000
 _FILE_NAME = 255  # bytes
+_RUN_TAG = "torchsteps.run_id"
+_SENT_TAG = "torchsteps.sent"
+
+
+class _SentNote(NamedTuple):
+    """Metrics and a tag cannot be stored as one. So this tag goes first, and says how to tell whether they arrived."""
+
+    before: int  # the records in the store if they did not
+    after: int  # and if they did
+    proof: tuple[str, int, int]  # the name, step and timestamp of the last of them
 
 
 @dataclass
-class _Link:
+class _MLflowLink:
     client: Any
     run: str
     sent: int  # the records below this number are in the store
@@ -48,7 +62,7 @@ class MLflow(Writer):
     """
 
     run_only = ("_link",)
-    _link: _Link
+    _link: _MLflowLink
     _parent: str | None = None
 
     def __init__(
@@ -85,7 +99,7 @@ class MLflow(Writer):
 
         active = mlflow.active_run()
         parent = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
-        self._parent = parent if self.tracking_uri in (None, mlflow.get_tracking_uri() if parent else None) else None
+        self._parent = parent if parent and self.tracking_uri in (None, mlflow.get_tracking_uri()) else None
         super().setup()
 
     def open(self) -> int:
@@ -94,16 +108,17 @@ class MLflow(Writer):
 
         client, run_id = MlflowClient(self.tracking_uri), self.context.run_id
         experiment = _experiment(client, self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "torchsteps")
-        if found := client.search_runs([experiment], f"tags.`{keys.MLFLOW_RUN_TAG}` = '{run_id}'", max_results=1):
+        if found := client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'", max_results=1):
             run = found[0]
             client.update_run(run.info.run_id, status="RUNNING")
         else:
             tags = ({"mlflow.parentRunId": self._parent} if self._parent else {}) | self.tags
-            run = client.create_run(experiment, tags={**tags, keys.MLFLOW_RUN_TAG: run_id}, run_name=self.name)
-        self._link = _Link(client, run.info.run_id, _sent(client, run))
+            run = client.create_run(experiment, tags={**tags, _RUN_TAG: run_id}, run_name=self.name)
+        self._link = _MLflowLink(client, run.info.run_id, _sent(client, run))
         self._write_hyperparameters(run.data.params)
         return self._link.sent
 
+    @reads_only_its_entry
     def write(self, entry: Entry) -> None:
         """Store the artifacts, and buffer the metrics."""
         from mlflow.entities import Metric
@@ -123,21 +138,21 @@ class MLflow(Writer):
         # MLflow takes equal values of one step and one millisecond for the same, and orders a step's by their time.
         now = max(time.time_ns() // 10**6, link.latest[1] + 1 if link.latest[0] == entry.step else 0)
         link.buffer += [Metric(_legal(name), float(x), now, entry.step) for name, x in entry.scalars.items()]
-        link.latest, link.written = (entry.step, now), entry.index + 1
+        link.latest = entry.step, now
+        link.written = entry.index + 1
 
     def flush(self) -> None:
         """Send the buffered metrics."""
         link = self._link
         if not link.buffer:
             return
-        # The metrics and a tag cannot be stored as one. So the tag goes first, and names a metric by which a
-        # resumed run can tell whether the rest arrived.
         last = link.buffer[-1]
-        note = keys.MLFLOW_SENT.pack(link.sent, link.written, [last.key, last.step, last.timestamp])
-        link.client.set_tag(link.run, keys.MLFLOW_SENT_TAG, json.dumps(note), synchronous=True)
+        note = _SentNote(link.sent, link.written, (last.key, last.step, last.timestamp))
+        link.client.set_tag(link.run, _SENT_TAG, json.dumps(note._asdict()), synchronous=True)
         for start in range(0, len(link.buffer), _METRICS):
             link.client.log_batch(link.run, metrics=link.buffer[start : start + _METRICS], synchronous=True)
-        link.buffer, link.sent = [], link.written
+        link.buffer = []
+        link.sent = link.written
 
     def close(self) -> None:
         """Mark the run as finished, failed, or killed if it was stopped and can be resumed."""
@@ -150,7 +165,8 @@ class MLflow(Writer):
     def _write_hyperparameters(self, stored: Mapping[str, str]) -> None:
         from mlflow.entities import Param
 
-        link, new = self._link, []
+        link = self._link
+        new = []
         for name, value in self.hyperparameters.items():
             key, text = _legal(name), str(value)[:_VALUE]
             if key not in stored:
@@ -174,11 +190,13 @@ def _experiment(client: Any, name: str) -> str:
 
 
 def _sent(client: Any, run: Any) -> int:
-    if keys.MLFLOW_SENT_TAG not in run.data.tags:
+    if _SENT_TAG not in run.data.tags:
         return 0
-    before, after, (key, *mark) = keys.MLFLOW_SENT.unpack(json.loads(run.data.tags[keys.MLFLOW_SENT_TAG]))
-    arrived = any([metric.step, metric.timestamp] == mark for metric in client.get_metric_history(run.info.run_id, key))
-    return int(after if arrived else before)
+    note = _SentNote(**json.loads(run.data.tags[_SENT_TAG]))
+    name, step, timestamp = note.proof
+    metrics = client.get_metric_history(run.info.run_id, name)
+    arrived = any(metric.step == step and metric.timestamp == timestamp for metric in metrics)
+    return note.after if arrived else note.before
 
 
 def _legal(name: str) -> str:

@@ -14,39 +14,47 @@ from ..results.values import Record
 from ..support import randomness
 from ..support.errors import warn
 from .entry import Entry, refused
-from .waiting import Waiting
+from .waiting import WaitingRecords
+
+FLUSH_SECONDS = 2.0
+RETRY_SECONDS = 30.0
 
 
-class Log:
+class OpenLog:
     """Calls a writer's methods during one ``run()``.
 
     Args:
         writer: Whose ``open``, ``write``, ``flush`` and ``close`` to call.
         is_thinned: Whether it gets only some records, so that none is made up.
         draws: Whether ``write`` may draw random numbers.
+        may_come_late: Whether a record may wait until its numbers have arrived from the device.
     """
 
-    def __init__(self, writer: Any, is_thinned: bool, draws: bool, flush_seconds: float, retry_seconds: float) -> None:
-        self.waiting: Waiting | None = None  # only for a writer that goes by nothing but its entry
-        self.writer, self.history = writer, running.run.state.history
-        self._is_thinned, self._draws, self._seconds = is_thinned, draws, (flush_seconds, retry_seconds)
-        self.is_open = self._is_cut_short = False
+    def __init__(self, writer: Any, is_thinned: bool, draws: bool, may_come_late: bool) -> None:
+        self.writer = writer
+        self.history = running.run.state.history
+        self.is_open = False
         self.due = -math.inf  # when to open the log, or to flush it
-        self._held = self._failures = 0  # The records below the first number are in the log.
+        self._is_thinned = is_thinned
+        self._draws = draws
+        self._waiting = WaitingRecords() if may_come_late else None
+        self._is_cut_short = False
+        self._held = 0  # The records below this number are in the log.
+        self._failures = 0
         self._refused: set[str] = set()
-        self._returns = 0
+        self._returns = 0  # how often the run has gone back
 
     def between_batches(self) -> None:
         if self._returns != running.run.records.returns:  # To the log, that is a resume.
             self._returns = running.run.records.returns
             self._catch_up(wait=True)
             self.do(self.reopen, needs_history=True)
-        if self.waiting:
+        if self._waiting:
             self._catch_up(wait=False)
         self.tick()
 
     def offer(self, record: Record) -> None:
-        if self.waiting is None or not self.waiting.holds_back(record):
+        if self._waiting is None or not self._waiting.holds_back(record):
             self._catch_up(wait=True)
             self.take(record)
 
@@ -55,8 +63,9 @@ class Log:
         self.end()
 
     def _catch_up(self, wait: bool) -> None:
-        for record in self.waiting.take(wait) if self.waiting else ():
-            self.take(record)
+        if self._waiting:
+            for record in self._waiting.take(wait):
+                self.take(record)
 
     def tick(self) -> None:
         if time.monotonic() >= self.due:
@@ -67,7 +76,7 @@ class Log:
             self.tick()
         if record and self.wants(record.index):
             entry = self.entry_of(record)
-            self.do(lambda: self._write(entry) if self.is_open and entry.index >= self._held else None, self._draws)
+            self.do(lambda: self._write_if_lacking(entry), self._draws)
             for name in sorted(refused(entry).keys() - self._refused):
                 self._refused.add(name)
                 warn(
@@ -103,8 +112,9 @@ class Log:
         except Exception as error:
             with suppress(Exception):
                 self.writer.close()
+            self.is_open = False
             # Each try at a dead server may take long, so they get rarer.
-            self.is_open, self.due = False, time.monotonic() + self._seconds[1] * 2 ** min(self._failures, 7)
+            self.due = time.monotonic() + RETRY_SECONDS * 2 ** min(self._failures, 7)
             self._failures += 1
             is_last = action == self._complete
             if self._failures == 1 or is_last:
@@ -114,7 +124,9 @@ class Log:
 
     def open(self) -> None:
         held = self.writer.open()
-        self.is_open, self._held, self.due = True, held or 0, math.inf
+        self.is_open = True
+        self._held = held or 0
+        self.due = math.inf
         if held is not None and held < self.history.records and not self._is_thinned:
             for entry in _entries(self.history, held):
                 self._write(entry)
@@ -127,9 +139,13 @@ class Log:
             self.is_open = False
             self.open()
 
+    def _write_if_lacking(self, entry: Entry) -> None:
+        if self.is_open and entry.index >= self._held:
+            self._write(entry)
+
     def _write(self, entry: Entry) -> None:
         self.writer.write(entry)
-        self.due = min(self.due, time.monotonic() + self._seconds[0])
+        self.due = min(self.due, time.monotonic() + FLUSH_SECONDS)
 
     def _flush(self) -> None:
         self.writer.flush()

@@ -17,7 +17,7 @@ from ..results.values import Record
 from ..support.background import own_random_numbers
 from ..support.errors import warn
 from .entry import Entry
-from .open_log import Log
+from .open_log import OpenLog
 
 _MOST_WAITING = 1000  # records; more are left out, and their numbers made up from the history
 _SILENT_SECONDS = 30.0  # until a warning
@@ -25,18 +25,21 @@ _LAST_SECONDS = 10.0  # how long the end of a run waits for one answer; longer i
 _CONTEXT = ("run_id", "records", "epoch", "epochs", "step", "finished", "error", "dry", "rank", "world_size")
 
 
-class RemoteLog(Log):
+class RemoteLog(OpenLog):
     """The thread works on a copy of the writer, and sees the run as it was when each job was given."""
 
-    def __init__(self, writer: Any, *options: Any) -> None:
-        super().__init__(copy.copy(writer), *options)
+    def __init__(self, writer: Any, is_thinned: bool, draws: bool, may_come_late: bool) -> None:
+        super().__init__(copy.copy(writer), is_thinned, draws, may_come_late)
         self._piece = writer
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._given = self._done = 0
         self._since = 0.0  # when the job under way began
         self._warnings: list[str] = []
-        self._has_gap = self._is_late = self._is_hurried = self._is_abandoned = False
+        self._has_gap = False  # Records were left out, as too many were waiting.
+        self._is_late = False  # The user has been told that the server is silent.
+        self._is_hurried = False  # After a signal, there is only time to close the log.
         self._has_skipped = False
+        self._is_abandoned = False
         self._thread = threading.Thread(target=self._work, name="torchsteps-tracker", daemon=True)
         self._thread.start()
 
@@ -44,9 +47,15 @@ class RemoteLog(Log):
     def tick(self) -> None:
         while self._warnings:
             warn(self._warnings.pop(0))
-        if self._given == self._done:
-            (self._fill_a_gap if self._has_gap else super().tick)()
-        elif not self._is_late and time.monotonic() - self._since > _SILENT_SECONDS:
+        if self._given > self._done:
+            self._warn_of_silence()
+        elif self._has_gap:
+            self._fill_a_gap()
+        else:
+            super().tick()
+
+    def _warn_of_silence(self) -> None:
+        if not self._is_late and time.monotonic() - self._since > _SILENT_SECONDS:
             self._is_late = True
             warn(f"The server of {self.writer!r} has not answered for {_SILENT_SECONDS:g} s. The training continues.")
 
@@ -119,6 +128,7 @@ class RemoteLog(Log):
             else:
                 with own_random_numbers():
                     warning = self.attempt(action)
-                self._warnings += [warning] if warning else []
+                if warning:
+                    self._warnings.append(warning)
             self._since = time.monotonic()
             self._done += 1

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .entry import Entry, png
-from .links import keep_inside
-from .writer import Writer, check_path, draws_nothing, need
+from .log_paths import keep_inside
+from .writer import Writer, check_path, draws_nothing, need, reads_only_its_entry
 
 _HEAD, _TAIL = 12, 4  # bytes around an event: its length and a checksum, and another checksum
 
@@ -44,24 +44,19 @@ class TensorBoard(Writer):
         """Cut off what was written after the checkpoint, and begin a new file."""
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        run_id, now = self.context.run_id, int(time.time())
+        run_id = self.context.run_id
         earlier = _files_of(run_id, self.folder)
         if not earlier:
             keep_inside(self.folder)
-        folder, held, stored = self.folder, 0, None
+        held = 0
+        stored = None  # the hyperparameters
         for path in earlier:
             for value in _cut(path, self.context.records):
                 if value.node_name:
                     held = int(value.node_name) + 1
                 else:
                     stored = value.metadata.plugin_data.content
-        if earlier:
-            # TensorBoard reads the files in the order of their names, whatever the clock has done.
-            folder, now = earlier[-1].parent, max(now, int(earlier[-1].name.split(".")[3]) + 1)
-        elif any(folder.glob("*tfevents*")):
-            folder /= f"{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:8]}"
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = RecordWriter(Path(folder, f"events.out.tfevents.{now}.{run_id}").open("xb"))  # noqa: SIM115
+        self._file = RecordWriter(_new_file(self.folder, run_id, earlier).open("xb"))
         self._emit(file_version="brain.Event:2")
         # A TensorBoard that is running has read what was cut off. This tells it to forget that.
         self._emit(step=self.context.step + 1, session_log={"status": "START"})
@@ -71,6 +66,7 @@ class TensorBoard(Writer):
                 self._emit(summary={"value": [value]})
         return held
 
+    @reads_only_its_entry
     def write(self, entry: Entry) -> None:
         """Add one event with all the record's values."""
         if values := list(_values(entry)):
@@ -95,6 +91,18 @@ def _files_of(run_id: str, folder: Path) -> list[Path]:
     pattern = f"events.out.tfevents.*.{run_id}"
     found = sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}"))
     return [path for path in found if not path.is_symlink()]
+
+
+def _new_file(folder: Path, run_id: str, earlier: list[Path]) -> Path:
+    now = int(time.time())
+    if earlier:
+        folder = earlier[-1].parent
+        # TensorBoard reads the files in the order of their names, whatever the clock has done.
+        now = max(now, int(earlier[-1].name.split(".")[3]) + 1)
+    elif any(folder.glob("*tfevents*")):
+        folder /= f"{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:8]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"events.out.tfevents.{now}.{run_id}"
 
 
 def _cut(path: Path, records: int) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from ..support.tensors import is_scalar
 from ..support.transfers import Arrivals, is_remote
 
 
-class Waiting:
+class WaitingRecords:
     """Holds records back, in their order, until their numbers can be read without a wait."""
 
     def __init__(self) -> None:

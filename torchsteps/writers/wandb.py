@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.context import signals
-from ..support import keys, secrets
+from ..support import secrets
 from ..support.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
 from .entry import Entry
-from .wandb_files import Journal, steps
+from .wandb_journal import MediaJournal
+from .wandb_offline import earlier_starts
 from .wandb_shared import SharedRun
-from .writer import Writer, check_path, check_text, need, unreserved
+from .writer import Writer, check_path, check_text, need, reads_only_its_entry, unreserved
 
 _KILLED = 255  # the exit code that W&B itself reports after Ctrl-C
 _OURS = ("config", "dir", "fork_from", "id", "reinit", "resume", "resume_from")
@@ -44,7 +45,7 @@ class WandB(Writer):
 
     run_only = ("_tracker", "_journal", "_shared")
     _tracker: Any
-    _journal: Journal | None = None
+    _journal: MediaJournal | None = None
     _shared: SharedRun | None = None
 
     def __init__(
@@ -90,7 +91,6 @@ class WandB(Writer):
         run = self._start() if joined is None else joined
         if run.disabled:
             return None
-        home = Path(run.dir).parents[1]
         if joined is not None:
             run.config.setdefaults(self.hyperparameters)
         if run.id != run_id or joined is not None:
@@ -99,10 +99,8 @@ class WandB(Writer):
         else:
             run.define_metric("step", hidden=True)
             run.define_metric("*", step_metric="step")
-            # With no server to ask, only the files of the earlier starts know how far they came.
-            paths = home.glob(f"offline-run-*/run-{run_id}.wandb")
-            held = max((step + 1 for path in paths for step in steps(path)), default=0) if run.offline else run.step
-        self._journal = Journal(home / keys.WANDB_JOURNAL.format(run_id), range(held, self.context.records))
+            held = max((start.next_step for start in earlier_starts(run)), default=0) if run.offline else run.step
+        self._journal = MediaJournal(Path(run.dir).parents[1], run_id, range(held, self.context.records))
         return held
 
     def _start(self) -> Any:
@@ -122,6 +120,7 @@ class WandB(Writer):
         )
         return self._tracker
 
+    @reads_only_its_entry
     def write(self, entry: Entry) -> None:
         """Add a row to the run's history."""
         if self._journal is None:
@@ -137,8 +136,9 @@ class WandB(Writer):
 
     def flush(self) -> None:
         """Add the lost records that held no numbers. W&B sends its rows by itself."""
-        for lost in self._journal.recover(self.context.records) if self._journal else ():
-            self._log({}, lost)
+        if self._journal is not None:
+            for lost in self._journal.recover(self.context.records):
+                self._log({}, lost)
 
     def close(self) -> None:
         """Finish the W&B run, unless it is the script's."""

@@ -3,27 +3,25 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
-from ..engine.pieces.slot import ClassOnly, declared, label_of, role
+from ..engine.pieces.slot import ClassOnly, label_of, role
 from ..results.values import Record
 from ..support import randomness, secrets
 from ..support.errors import PipeError, as_builtin, require
 from ..support.tensors import describe, to_python
 from .entry import Entry, flatten
-from .open_log import Log
+from .open_log import OpenLog
 from .sender import RemoteLog
-from .waiting import Waiting
 
 W = TypeVar("W", bound=type)
-FLUSH_SECONDS = 2.0
-RETRY_SECONDS = 30.0
-# Classes whose write is known to draw no random number. Keeping the generators' states costs more than writing a row.
+F = TypeVar("F", bound=Callable[..., None])
 _draws_nothing: set[type] = set()
+_reads_only_its_entry: set[Callable[..., None]] = set()
 
 
 @role(only_observes=True)
@@ -49,7 +47,7 @@ class Writer(Op):
     placement: ClassVar[Any] = ClassOnly("copied")
     needs_records = True
     run_only: ClassVar[tuple[str, ...]] = ("__log",)
-    __log: Log | None = None
+    __log: OpenLog | None = None
 
     def __init__(self, *, hyperparameters: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -82,17 +80,23 @@ class Writer(Op):
     def close(self) -> None:
         """Close the log. Also called after any of these methods has failed, ``open`` included."""
 
+    def has_server(self) -> bool:
+        """Whether its methods may wait for a network.
+
+        :meta private:
+        """
+        return False
+
     def setup(self) -> None:
         """Leave the log alone for now: which run this is, is only known once a checkpoint is loaded."""
-        if self.context.rank == 0 and not self.context.dry:
-            # Under Every, the records that the log lacks were left out on purpose.
-            is_thinned = any(place.piece is self and place.scope.around for place in running.run.places)
-            options = is_thinned, type(self) not in _draws_nothing, FLUSH_SECONDS, RETRY_SECONDS
-            # A subclass's own write may look at the model or draw random numbers, so it stays in this thread.
-            author = next(base for base in type(self).__mro__ if "write" in vars(base))
-            has_server = "has_server" in vars(author) and declared(self, "has_server")()
-            self.__log = (RemoteLog if has_server else Log)(self, *options)
-            self.__log.waiting = Waiting() if author.__module__.startswith(f"{__package__}.") else None
+        if self.context.rank != 0 or self.context.dry:
+            return
+        kind = type(self)
+        may_come_late = kind.write in _reads_only_its_entry
+        log = RemoteLog if may_come_late and kind.has_server(self) else OpenLog
+        # Under Every, the records that the log lacks were left out on purpose.
+        is_thinned = any(place.piece is self and place.scope.around for place in running.run.places)
+        self.__log = log(self, is_thinned, draws=kind not in _draws_nothing, may_come_late=may_come_late)
 
     def between_batches(self) -> None:
         """Open or flush the log, if that is due."""
@@ -122,9 +126,15 @@ def _plain(value: Any) -> Any:
 
 
 def draws_nothing(cls: W) -> W:
-    """Vouch for a class, and not for its subclasses."""
+    """Marks a class, and not its subclasses. Keeping the generators' states costs more than writing a row."""
     _draws_nothing.add(cls)
     return cls
+
+
+def reads_only_its_entry(write: F) -> F:
+    """Marks a ``write`` that may be called later, or in another thread. A user's own may look at the model."""
+    _reads_only_its_entry.add(write)
+    return write
 
 
 def need(extra: str, *modules: str) -> None:
