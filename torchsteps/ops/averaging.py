@@ -64,17 +64,28 @@ class Averager:
 
 def _buffers(average: nn.Module, model: nn.Module) -> list[tuple[Tensor, Tensor, bool]]:
     """Give the average each buffer that the model has now, in its shape. Returns the pairs, and which are new."""
-    pairs, parts = {}, dict(average.named_modules())
+    pairs = {}
+    parts = dict(average.named_modules())
     for path, source in model.named_modules():
-        for name, other in torch_private.buffers(source).items() if path in parts else ():
-            own = torch_private.buffers(part := parts[path]).get(name)
+        if path not in parts:
+            continue
+        for name, other in torch_private.buffers(source).items():
+            own = torch_private.buffers(parts[path]).get(name)
+            if own is None and other is None:
+                continue
             is_new = own is None or other is None or (own.shape, own.dtype) != (other.shape, other.dtype)
-            if is_new and (own is not None or other is not None):
-                vars(part).pop(name, None)
-                own = None if other is None else other.detach().clone()
-                part.register_buffer(name, own, persistent=name not in torch_private.unsaved_buffers(source))
-                # A cache often has its length beside it.
-                vars(part).update({key: value for key, value in vars(source).items() if type(value) is int})
+            if is_new:
+                own = _copy_buffer(source, parts[path], name)
             if own is not None and other is not None:
                 pairs[id(own)] = own, other, is_new
     return list(pairs.values())
+
+
+def _copy_buffer(source: nn.Module, target: nn.Module, name: str) -> Tensor | None:
+    buffer = torch_private.buffers(source)[name]
+    copied = None if buffer is None else buffer.detach().clone()
+    vars(target).pop(name, None)
+    target.register_buffer(name, copied, persistent=name not in torch_private.unsaved_buffers(source))
+    # A cache often has its length beside it.
+    vars(target).update({key: value for key, value in vars(source).items() if type(value) is int})
+    return copied

@@ -1,7 +1,7 @@
 """Joining the outputs of a pass."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..engine.context.context import running
 from ..engine.pieces.piece import Accumulator
 from ..engine.pieces.slot import role
+from ..engine.protocols import MergesRanks
 from ..results.values import NOTHING, by_key
 from ..support import keys
 from ..support.errors import PipeError, warn
@@ -16,8 +17,16 @@ from ..support.tensors import available, check_device, is_array, is_tensordict, 
 from . import joining
 
 
+class _Batch(NamedTuple):
+    """What ``Collect`` keeps of one batch. It is saved as a plain tuple."""
+
+    turn: int
+    value: Any
+    samples: int | None = None  # only if a list in the value may have an item for each
+
+
 @role(must_report=True, collects=True, takes_16_bits=True)
-class Collect(Accumulator):
+class Collect(Accumulator, MergesRanks):
     """Joins the tensors of a pass along their first dimension, in the data's order, over all ranks.
 
     Tuples and dicts are joined item by item. Scalars are stacked, and lists with an item for each sample are
@@ -34,7 +43,7 @@ class Collect(Accumulator):
     def __init__(self, device: torch.device | str | None = None) -> None:
         super().__init__()
         self.device = None if device is None else check_device("device", device)
-        self._parts: list[tuple[Any, ...]] = []  # the turn, the value, and the samples if they may matter
+        self._parts: list[_Batch] = []
 
     def setup(self) -> None:
         if self.device is not None:
@@ -48,17 +57,16 @@ class Collect(Accumulator):
             value = kwargs or (args[0] if len(args) == 1 else args)
         if value is None:
             raise PipeError("Collect got None: the step returned nothing. End its forward with a return.")
+        loop = running.run.loop
+        may_hold_samples = any(joining.may_hold_samples(item, loop.samples) for item in (*args, *kwargs.values()))
         # A copy, as a view would keep its whole base alive and could change with it.
-        loop, is_arguments = running.run.loop, len(args) != 1 or bool(kwargs)
-        inner = [*args, *kwargs.values()] if is_arguments else [value]
-        size = [loop.samples] * any(joining.may_hold_samples(item, loop.samples) for item in inner)
         value = self._moved(_without_tensordicts(value), self.device, copy=True)
         if running.run.root and loop.batches_begun == 1 and joining.has_samples_second(value, loop.samples):
             warn(
                 f"Collect joins along the first dimension, but in stage {loop.stage!r} it gets a tensor whose second "
                 f"has the batch's {loop.samples} samples. If time comes first in it, give it .transpose(0, 1)."
             )
-        self._parts.append((loop.batches_done, value, *size))
+        self._parts.append(_Batch(loop.batches_done, value, loop.samples if may_hold_samples else None))
 
     def _moved(self, value: Any, device: torch.device | None, copy: bool = False) -> Any:
         def move(leaf: Any) -> Any:
@@ -73,28 +81,26 @@ class Collect(Accumulator):
         context = self.context
         shares = context.gather(list(self._parts))
         self._parts.clear()
-        parts = sorted(itertools.chain(*shares), key=lambda part: part[0])
+        parts = sorted(itertools.chain(*shares), key=lambda part: part.turn)
         if not parts:
             return NOTHING
-        joined = joining.join([part[1] for part in parts], [part[2] if part[2:] else None for part in parts])
+        joined = joining.join([part.value for part in parts], [part.samples for part in parts])
         if context.world_size > 1:
             joined = self._moved(joined, self.device or context.device)
         return joined
 
     def get_extra_state(self) -> Any:
-        return [(turn, _plain(value), *size) for turn, value, *size in self._parts]
+        return [(part.turn, _plain(part.value), part.samples) for part in self._parts]
 
     def set_extra_state(self, state: Any) -> None:
         device = self.device or self.context.device
-        self._parts = [(turn, self._moved(value, device), *size) for turn, value, *size in state]
+        self._parts = [
+            part._replace(value=self._moved(part.value, device)) for part in itertools.starmap(_Batch, state)
+        ]
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         self.set_extra_state([part for state in saved for part in state[keys.EXTRA_STATE]])
-
-    def needs_format_2(self) -> bool:
-        """:meta private:"""
-        return any(len(part) > 2 for part in self._parts)
 
 
 def _without_tensordicts(value: Any) -> Any:

@@ -1,33 +1,36 @@
 """A moving average of a model's weights."""
 
 import copy
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.iteration.participants import optimizers_of
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
-from ..engine.pieces.slot import Kind, kind_of
+from ..engine.pieces.slot import PieceKind, kind_of
 from ..state.members import members
-from ..support import keys
 from ..support.errors import PipeError, check_count, check_flag, check_positive
-from ..support.modules import hookable_parts, parameters_of, takes_hooks, unwrap
+from ..support.modules import around_steps, hookable_parts, parameters_of, takes_hooks, unwrap
 from ..support.tensors import describe, is_sharded
 from .averaging import Averager
 
 
+class _SavedEMA(TypedDict):
+    steps: int
+    precise: NotRequired[dict[int, Tensor]]  # as in Averager
+
+
 @dataclass
-class _Source:
+class _Followed:
     """Keeps the model out of the piece's children, so that it is not saved or moved a second time."""
 
     model: nn.Module
     steps: int = 0
-    depth: int = 0  # an optimizer that calls its parent class's step runs the hooks twice
-    hooks: list[Any] = field(default_factory=list)
     averager: Averager = field(default_factory=Averager)
 
 
@@ -56,6 +59,8 @@ class EMA(Op):
 
     placement = "shared"
     watches_only = True
+    run_only = ("_hooks",)
+    _hooks: ExitStack
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, every: int = 1, buffers: bool = False) -> None:
         super().__init__()
@@ -67,9 +72,10 @@ class EMA(Op):
             raise PipeError("EMA cannot copy a lazy module that has no weights yet. Call the model on one batch first.")
         if any(map(is_sharded, model.parameters())):
             raise PipeError("EMA cannot copy a sharded model, as torch does not copy those. Leave out fully_shard.")
-        self.decay, self.every = float(decay), check_count("every", every)
+        self.decay = float(decay)
+        self.every = check_count("every", every)
         self.average_buffers = check_flag("buffers", buffers)
-        self._source = _Source(unwrap(model))
+        self._source = _Followed(unwrap(model))
         self.module = copy.deepcopy(self._source.model).requires_grad_(False).eval()
 
     @property
@@ -98,43 +104,26 @@ class EMA(Op):
 
     def setup(self) -> None:
         """Follow the model to its device, and listen to the optimizers that train it."""
-        places, source = running.run.places, self._source
-        for around in (place.scope.around for place in places if place.piece is self and place.owner is None):
-            if around and isinstance(around[-1], Every) and kind_of(around[-1].piece) is Kind.OP:
+        self._hooks = ExitStack()
+        own_places = [place for place in running.run.places if place.piece is self and place.owner is None]
+        for around in (place.scope.around for place in own_places):
+            if around and isinstance(around[-1], Every) and kind_of(around[-1].piece) is PieceKind.OP:
                 raise PipeError(
                     "EMA goes by its optimizer's steps, which Every does not change. Write EMA(..., every=n)."
                 )
-        own = set(map(id, source.model.parameters()))
-        optimizers = []
-        for place in places:
-            # Several optimizers in one piece make one update together.
-            held = [*optimizers_of(place.piece, near=False).values(), *optimizers_of(place.piece).values()]
-            optimizers += [item for item in held if not own.isdisjoint(map(id, parameters_of([item])))][-1:]
-        in_pipe = any(place.piece is self and place.owner is None for place in places)
-        if (in_pipe and not optimizers) or not all(map(takes_hooks, optimizers)):
+        model = self._source.model
+        optimizers = _optimizers_that_train(model)
+        if (own_places and not optimizers) or not all(map(takes_hooks, optimizers)):
             raise PipeError(
-                f"EMA follows a {type(source.model).__name__} that no torch optimizer of this pipe trains, so it would "
+                f"EMA follows a {type(model).__name__} that no torch optimizer of this pipe trains, so it would "
                 "never be updated. Give it the module that is trained; or leave it out, and call its update() yourself."
             )
         self._follow()
-        source.depth = 0
-        for optimizer in dict.fromkeys(part for held in optimizers for part in hookable_parts(held)):
-            source.hooks += [
-                optimizer.register_step_pre_hook(self._before_step),
-                optimizer.register_step_post_hook(self._after_step),
-            ]
+        for optimizer in optimizers:
+            self._hooks.enter_context(around_steps(optimizer, lambda: None, self.update))
 
     def teardown(self) -> None:
-        while self._source.hooks:
-            self._source.hooks.pop().remove()
-
-    def _before_step(self, *args: Any) -> None:
-        self._source.depth += 1
-
-    def _after_step(self, *args: Any) -> None:
-        self._source.depth -= 1
-        if not self._source.depth:
-            self.update()
+        self._hooks.close()
 
     def _follow(self) -> None:
         devices = {parameter.device for parameter in self._source.model.parameters()}
@@ -148,17 +137,27 @@ class EMA(Op):
                 piece.setup()
 
     def get_extra_state(self) -> Any:
-        precise = self._source.averager.precise
-        return keys.EMA.pack(self._source.steps) | ({keys.EMA_PRECISE: precise} if precise else {})
+        state = _SavedEMA(steps=self._source.steps)
+        if self._source.averager.precise:
+            state["precise"] = self._source.averager.precise
+        return state
 
-    def set_extra_state(self, state: Any) -> None:
-        (self._source.steps,) = keys.EMA.unpack(state)
-        self._source.averager = Averager({key: value.clone() for key, value in state.get(keys.EMA_PRECISE, {}).items()})
-
-    def needs_format_2(self) -> bool:
-        """:meta private:"""
-        return bool(self._source.averager.precise)
+    def set_extra_state(self, state: _SavedEMA) -> None:
+        self._source.steps = state["steps"]
+        self._source.averager = Averager({key: value.clone() for key, value in state.get("precise", {}).items()})
 
     def extra_repr(self) -> str:
         every = f", every={self.every}" if self.every > 1 else ""
         return f"{type(self.module).__name__}, decay={self.decay}{every}"
+
+
+def _optimizers_that_train(model: nn.Module) -> list[Any]:
+    """One for each piece of the run, as several optimizers in one piece make one update together."""
+    own = set(map(id, model.parameters()))
+    found = []
+    for place in running.run.places:
+        held = [*optimizers_of(place.piece, near=False).values(), *optimizers_of(place.piece).values()]
+        found += [optimizer for optimizer in held if not own.isdisjoint(map(id, parameters_of([optimizer])))][-1:]
+    # The steps of an optimizer inside a wrapper are counted with the wrapper's.
+    wrapped = {part for optimizer in found for part in hookable_parts(optimizer) if part is not optimizer}
+    return [optimizer for optimizer in dict.fromkeys(found) if optimizer not in wrapped]

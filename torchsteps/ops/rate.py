@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from ..engine.context.context import running
 from ..engine.context.place import Level
-from ..engine.pieces.slot import role, slot_of
+from ..engine.pieces.slot import role, role_of
 from ..results.values import NOTHING, Named
 from ..support import keys
 from .totals import Total
@@ -42,8 +42,8 @@ class Rate(Total):
 
     def setup(self) -> None:
         super().setup()
-        run, self._seen = running.run, (0, 0.0)
-        ops = [place for place in run.places if not slot_of(place.piece).arranges and not place.owner]
+        self._seen = 0, 0.0
+        ops = [place for place in running.run.places if not role_of(place.piece).arranges and not place.owner]
         for before, own in itertools.pairwise(ops):
             if own.piece is self:
                 self._follows_an_op = before.scope.level is Level.STREAM and before.scope.path == own.scope.path
@@ -53,7 +53,7 @@ class Rate(Total):
         loop = running.run.loop
         entry, since = self._seen
         self._seen = loop.entries, time.monotonic() - loop.origin
-        self._seconds += self._seen[1] - since * (entry == loop.entries)
+        self._seconds += self._seen[1] - (since if entry == loop.entries else 0.0)
         if value is not NOTHING:
             is_count = _is_whole_number(value) or (self._follows_an_op and not isinstance(value, (tuple, Named)))
             self._add(value if is_count else loop.weight, 1)
@@ -61,22 +61,24 @@ class Rate(Total):
 
     def finish(self) -> Any:
         """Return the rate, and start again."""
-        count, seconds, self._seconds = super().finish(), max(self.context.gather(self._seconds)), 0.0
+        count = super().finish()
+        seconds = max(*self.context.gather(self._seconds), 1e-9)
+        self._seconds = 0.0
         if isinstance(count, Named):
-            return Named({name: item / max(seconds, 1e-9) for name, item in count.items()})
-        return NOTHING if count is NOTHING else count / max(seconds, 1e-9)
+            return Named({name: item / seconds for name, item in count.items()})
+        return NOTHING if count is NOTHING else count / seconds
 
     def get_extra_state(self) -> Any:
-        return {**super().get_extra_state(), keys.SECONDS: self._seconds}
+        return {**super().get_extra_state(), "seconds": self._seconds}
 
     def set_extra_state(self, state: Any) -> None:
         super().set_extra_state(state)
-        self._seconds = state[keys.SECONDS]
+        self._seconds = state["seconds"]
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         super().take_over(saved)
-        self._seconds = max(state[keys.EXTRA_STATE][keys.SECONDS] for state in saved)
+        self._seconds = max(state[keys.EXTRA_STATE]["seconds"] for state in saved)
 
 
 def _is_whole_number(value: Any) -> bool:

@@ -34,7 +34,8 @@ class Select(Op):
         for key in (*keys, *named.values()):
             if not isinstance(key, (int, str)):
                 raise PipeError(f"Select takes positions and names, one in each argument, not {key!r}.")
-        self.keys, self.named = keys, named
+        self.keys = keys
+        self.named = named
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Pick from the input, or from the arguments if there are several."""
@@ -49,6 +50,9 @@ class Select(Op):
         if len(self.keys) == 1 and not self.named:
             picked = self._pick(value, self.keys[0])
             return NOTHING if picked is None else picked
+        return self._pick_several(value)
+
+    def _pick_several(self, value: Any) -> Any:
         picked_args = [self._pick(value, key) for key in self.keys]
         picked_kwargs = {name: self._pick(value, key) for name, key in self.named.items()}
         for item in (*picked_args, *picked_kwargs.values()):
@@ -70,31 +74,38 @@ class Select(Op):
             return getattr(value, key)
         elif key == "loss" and isinstance(value, (tuple, list)) and value:
             return loss_of(value)
+        raise self._has_no(value, key)
+
+    def _has_no(self, value: Any, key: Any) -> PipeError:
         if value is None:
-            raise PipeError(f"{self!r} got None: the step returned nothing. End its forward with a return.")
+            return PipeError(f"{self!r} got None: the step returned nothing. End its forward with a return.")
         names = named_items(value) or getattr(value, "_fields", None) or getattr(value, "__dict__", None)
         cure = (
             did_you_mean(key, names) if names else "Return a tuple or a dict from the step, and select what it holds."
         )
-        raise PipeError(f"{self!r} got {describe(value)}, which has no {key!r}. {cure}")
+        return PipeError(f"{self!r} got {describe(value)}, which has no {key!r}. {cure}")
 
     def _absent(self, value: Mapping[Any, Any], key: Any) -> Any:
         if isinstance(value, (Named, Record)) and isinstance(key, str):
-            prefix = f"{key}/"
-            nested = Named({name[len(prefix) :]: value[name] for name in value if name.startswith(prefix)})
-            declared = value.declared if isinstance(value, Named) else ()
-            if nested:
-                nested.declared = tuple(name[len(prefix) :] for name in declared if name.startswith(prefix))
-                return nested
-            if isinstance(value, Record):
-                if not value.ends_epoch or running.run.records.expects(key, value):
-                    return NOTHING
-            elif any(prefix.startswith(f"{name}/") and not _spoke(value, name) for name in declared):
-                return NOTHING
-            raise PipeError(f"{self!r} finds no {key!r}. {did_you_mean(key, dict.fromkeys([*value, *declared]))}")
+            return self._below(value, key)
         if type(key) is int and hasattr(value, "to_tuple"):  # A Hugging Face output is a mapping and a tuple.
             return self._pick(value.to_tuple(), key)
         raise PipeError(f"{self!r} finds no {key!r} in its input. {did_you_mean(key, list(value.keys()))}")
+
+    def _below(self, value: Named | Record, key: str) -> Any:
+        """The values whose names begin with ``key/``, or nothing if that branch is silent for now."""
+        prefix = f"{key}/"
+        nested = Named({name[len(prefix) :]: value[name] for name in value if name.startswith(prefix)})
+        declared = value.declared if isinstance(value, Named) else ()
+        if nested:
+            nested.declared = tuple(name[len(prefix) :] for name in declared if name.startswith(prefix))
+            return nested
+        if isinstance(value, Record):
+            if not value.ends_epoch or running.run.records.expects(key, value):
+                return NOTHING
+        elif any(prefix.startswith(f"{name}/") and not _spoke(value, name) for name in declared):
+            return NOTHING
+        raise PipeError(f"{self!r} finds no {key!r}. {did_you_mean(key, dict.fromkeys([*value, *declared]))}")
 
     def extra_repr(self) -> str:
         return ", ".join([*map(repr, self.keys), *(f"{name}={key!r}" for name, key in self.named.items())])

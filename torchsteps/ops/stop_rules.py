@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -31,10 +32,13 @@ class TimeLimit(Op):
 
     def __init__(self, seconds: float | datetime.timedelta = 0, *, minutes: float = 0, hours: float = 0) -> None:
         super().__init__()
-        parts = {"seconds": seconds.total_seconds() if isinstance(seconds, datetime.timedelta) else seconds}
-        parts.update(minutes=minutes, hours=hours)
-        amounts = [check_positive(name, value, or_zero=True) for name, value in parts.items()]
-        self.seconds = amounts[0] + 60 * amounts[1] + 3600 * amounts[2]
+        if isinstance(seconds, datetime.timedelta):
+            seconds = seconds.total_seconds()
+        self.seconds = (
+            check_positive("seconds", seconds, or_zero=True)
+            + 60 * check_positive("minutes", minutes, or_zero=True)
+            + 3600 * check_positive("hours", hours, or_zero=True)
+        )
         if not self.seconds:
             raise PipeError("TimeLimit needs a time above 0, as in TimeLimit(hours=4).")
         self._begun = False
@@ -45,7 +49,7 @@ class TimeLimit(Op):
     def between_batches(self) -> None:
         if not self._begun:  # However short the limit, every run() makes some progress.
             self._begun = True
-        elif self.context.elapsed >= self.seconds and not running.run.dry:
+        elif self.context.elapsed >= self.seconds and not running.run.mode.is_check:
             self.context.stop(f"TimeLimit: {self.seconds:g} seconds are up")
 
     def extra_repr(self) -> str:
@@ -77,23 +81,29 @@ class StopOnNaN(Op):
         """Look at a record, or at the loss in an output."""
         value = args[0] if args else kwargs
         if isinstance(value, Outputs):
-            for name, output in value.items() if self.context.weight else ():
-                if is_scalar(loss := as_scalar(loss_of(output))):
-                    self._check(f"the loss of {name!r}", loss.detach() if isinstance(loss, Tensor) else loss)
-            return None
-        if isinstance(value, (Record, Named)):
-            for name, item in (unread(value) if isinstance(value, Record) else value).items():
-                if is_scalar(item := as_scalar(item)):
-                    self._check(repr(name), item)
-                elif is_complex(item):
-                    self._check(repr(name), abs(item))
-            return None
-        loss = loss_of(value)
-        if isinstance(loss, Tensor) and loss.requires_grad and self.context.weight:
+            self._check_losses(value)
+        elif isinstance(value, (Record, Named)):
+            self._check_values(unread(value) if isinstance(value, Record) else value)
+        elif isinstance(loss := loss_of(value), Tensor) and loss.requires_grad and self.context.weight:
             number = float(loss.detach().sum())
             self._check(self._the_loss(), number)
-            return None if math.isfinite(number) else NOTHING
+            if not math.isfinite(number):
+                return NOTHING
         return None
+
+    def _check_losses(self, outputs: Outputs) -> None:
+        if not self.context.weight:
+            return
+        for name, output in outputs.items():
+            if is_scalar(loss := as_scalar(loss_of(output))):
+                self._check(f"the loss of {name!r}", loss.detach() if isinstance(loss, Tensor) else loss)
+
+    def _check_values(self, values: Mapping[str, Any]) -> None:
+        for name, item in values.items():
+            if is_scalar(item := as_scalar(item)):
+                self._check(repr(name), item)
+            elif is_complex(item):
+                self._check(repr(name), abs(item))
 
     def between_batches(self) -> None:
         """Look at the loss of the latest batch."""
@@ -115,8 +125,9 @@ class StopOnNaN(Op):
             self._judge(what, self.context.step, value)
 
     def _read(self, wait: bool) -> None:
-        for (what, step), value in self._pending.take(wait) if self._pending else ():
-            self._judge(what, step, value)
+        if self._pending:
+            for (what, step), value in self._pending.take(wait):
+                self._judge(what, step, value)
 
     def _judge(self, what: str, step: int, value: Any) -> None:
         if not math.isfinite(value):

@@ -1,6 +1,6 @@
 """Means and sums over a pass, or over windows of it."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from typing_extensions import override
 from ..engine.context.context import running
 from ..engine.pieces.piece import Accumulator
 from ..engine.pieces.slot import label_of, role
+from ..engine.protocols import MergesRanks
 from ..results.value_parts import is_complex
 from ..results.values import NOTHING, Named, to_number
 from ..support import keys
@@ -18,7 +19,12 @@ from ..support.loss_counts import LossCounts
 from ..support.loss_weights import BatchMean, joined
 from ..support.precision import widened
 from ..support.sums import is_whole
-from ..support.tensors import describe, is_scalar
+from ..support.tensors import describe, is_array, is_scalar
+
+
+class _SavedTotal(TypedDict):
+    tallies: dict[str, Any]  # the state of each name's sum
+    turns: int
 
 
 class _Sums:
@@ -28,13 +34,14 @@ class _Sums:
 
 
 @role(must_report=True, takes_16_bits=True, same_on_ranks=("every", "unit"))
-class Total(Accumulator):
+class Total(Accumulator, MergesRanks):
     """Adds up scalars, or named scalars each by itself."""
 
     def __init__(self, every: int | None = None, *, unit: str = "batch") -> None:
         super().__init__()
         self.every = None if every is None else check_count("every", every)
-        self.unit, self.every_turn = check_choice("unit", unit, ("batch", "step")), every is not None
+        self.unit = check_choice("unit", unit, ("batch", "step"))
+        self.every_turn = every is not None
         if unit == "step" and every is None:
             raise PipeError('unit="step" says what every= counts. Add every=n.')
         self._sums = _Sums()
@@ -48,7 +55,9 @@ class Total(Accumulator):
             raise PipeError(f'{self!r} counts optimizer steps, and its stage makes none. Leave unit="step" out.')
 
     def extra_repr(self) -> str:
-        return "" if self.every is None else f"every={self.every}" + ", unit='step'" * (self.unit == "step")
+        if self.every is None:
+            return ""
+        return f"every={self.every}, unit='step'" if self.unit == "step" else f"every={self.every}"
 
     def _reduce(self, value: Tensor) -> Tensor:
         return value.sum()
@@ -77,13 +86,15 @@ class Total(Accumulator):
             return
         elif is_scalar(value) or is_complex(value):
             value = to_number(value)
-        elif type(value).__name__ == "ndarray":
+        elif is_array(value):
             value = self._reduce(widened(torch.from_numpy(value.copy())))
         else:
             cure = "the step returned nothing" if value is None else "put a Select before it, such as ts.Select(0)"
             raise PipeError(f"{label_of(self)} takes a number or a tensor, but got {describe(value)}: {cure}.")
         sums = self._sums.by_name
-        (sums.get(name) or sums.setdefault(name, BatchMean())).add_batch(value, count, weight)
+        if name not in sums:
+            sums[name] = BatchMean()
+        sums[name].add_batch(value, count, weight)
 
     def finish(self) -> Any:
         """Return the result, over all ranks, and start again."""
@@ -91,27 +102,27 @@ class Total(Accumulator):
         for total in self._sums.by_name.values():
             total.clear()
         self._sums.turns = 0
-        shares, results = self.context.gather(own), Named()
+        shares = self.context.gather(own)
+        results = Named()
         for name in dict.fromkeys(name for share in shares for name in share):
             results[name] = self._result(*joined([share[name] for share in shares if name in share]))
         return results.get("", results) if results else NOTHING
 
     def get_extra_state(self) -> Any:
         sums = {name: total.state_dict() for name, total in self._sums.by_name.items()}
-        return keys.TOTAL.pack(sums, self._sums.turns)
+        return _SavedTotal(tallies=sums, turns=self._sums.turns)
 
-    def set_extra_state(self, state: Any) -> None:
+    def set_extra_state(self, state: _SavedTotal) -> None:
         self._sums = _Sums()
         device = self.context.device if self.context.root else None  # Outside a run, it is not known.
-        sums, self._sums.turns = keys.TOTAL.unpack(state)
-        for name, saved in sums.items():
+        self._sums.turns = state["turns"]
+        for name, saved in state["tallies"].items():
             self._sums.by_name.setdefault(name, BatchMean()).load_state_dict(saved, device)
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         for state in saved:
-            sums, _ = keys.TOTAL.unpack(state[keys.EXTRA_STATE])
-            for name, part in sums.items():
+            for name, part in state[keys.EXTRA_STATE]["tallies"].items():
                 self._sums.by_name.setdefault(name, BatchMean()).add_saved(part)
 
 

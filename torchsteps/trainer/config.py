@@ -135,18 +135,14 @@ class TrainConfig:
         file, saved = config_file.find(place, names)
         _warn_of_unread(file, saved, names, changes)
         settings = {name: _as_given(name, saved[name]) for name in names if name in saved and name not in changes}
-        lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
-        if _is_whole(saved, names) and any(name not in TRACKERS for name in as_list(settings.get("trackers") or [])):
-            lost.append("trackers")
-        if lost:
-            given = ", ".join(f"{name}=..." for name in lost)
-            raise PipeError(
-                f"The run in {place} had {' and '.join(lost)}, which a file cannot hold. Give that again, or None: "
-                f"TrainConfig.load(path, {given})."
-            )
-        length = {"steps": None} if "epochs" in changes else {"epochs": 1} if changes.get("steps") else {}
+        _refuse_lost(place, settings, _is_whole(saved, names))
+        settings["checkpoint_also"] = None
+        if "epochs" in changes:
+            settings["steps"] = None
+        elif changes.get("steps"):
+            settings["epochs"] = 1
         try:
-            return cls(**{**settings, "checkpoint_also": None, **length, **changes})
+            return cls(**settings | changes)
         except PipeError as error:
             name = str(error).partition(" ")[0]  # A check begins with the name of its setting.
             if name in changes:
@@ -164,26 +160,29 @@ class TrainConfig:
         object.__setattr__(self, "checkpoint_ignore", ignore)
         if isinstance(self.precision, torch.dtype) and self.precision in PRECISIONS.values():
             object.__setattr__(self, "precision", str(self.precision).removeprefix("torch."))
-        self._check_values()
+        self._check_numbers()
+        self._check_choices()
+        self._check_folder()
         self._check_together()
 
-    def _check_values(self) -> None:
-        for name in (*_COUNTS, *_OPTIONAL_COUNTS, *_OPTIONAL_AMOUNTS):
-            if (value := getattr(self, name)) is not None or name in _COUNTS:
-                (check_positive if name in _OPTIONAL_AMOUNTS else check_count)(name, value)
+    def _check_numbers(self) -> None:
+        for name in _COUNTS:
+            check_count(name, getattr(self, name))
+        for names, check in ((_OPTIONAL_COUNTS, check_count), (_OPTIONAL_AMOUNTS, check_positive)):
+            for name in names:
+                if getattr(self, name) is not None:
+                    check(name, getattr(self, name))
         if self.seed is not None and check_count("seed", self.seed, least=0) >= 2**64:
             raise PipeError(f"seed must be below 2**64, not {self.seed}.")
         check_positive("min_delta", self.min_delta, or_zero=True)
+
+    def _check_choices(self) -> None:
         check_choice("precision", self.precision, tuple(PRECISIONS))
         check_mode(self.mode)
         for name, choices in _FLAGS.items():
             object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
         if self.watch is not None:
             check_name("watch", self.watch)
-        if self.folder is not None and not (isinstance(self.folder, (str, os.PathLike)) and os.fspath(self.folder)):
-            raise PipeError(f"folder must be a path, such as {str(Path('runs', 'digits'))!r}, not {self.folder!r}.")
-        if self.folder is not None:
-            store.check_folder("TrainConfig", self.folder)
         if self.scheduler is not None and (isinstance(self.scheduler, type) or not callable(self.scheduler)):
             raise PipeError(
                 "scheduler must be a function such as `lambda optimizer, total_steps: CosineAnnealingLR(optimizer, "
@@ -193,17 +192,21 @@ class TrainConfig:
             if not isinstance(tracker, Op):
                 check_choice("A tracker that is not one of ts.writers", tracker, TRACKERS)
 
+    def _check_folder(self) -> None:
+        if self.folder is None:
+            saving = ("checkpoint_every", "checkpoint_minutes", "checkpoint_also", "keep")
+            writes = [name for name in saving if getattr(self, name)]
+            writes += [f"The tracker {name!r}" for name in ("csv", "jsonl", "tensorboard") if name in self.trackers]
+            if writes:
+                raise PipeError(f'{writes[0]} needs a place to write to. Add folder="runs/name".')
+        elif isinstance(self.folder, (str, os.PathLike)) and os.fspath(self.folder):
+            store.check_folder("TrainConfig", self.folder)
+        else:
+            raise PipeError(f"folder must be a path, such as {str(Path('runs', 'digits'))!r}, not {self.folder!r}.")
+
     def _check_together(self) -> None:
-        writes = [
-            name
-            for name in ("checkpoint_every", "checkpoint_minutes", "checkpoint_also", "keep")
-            if getattr(self, name)
-        ]
-        writes += [f"The tracker {name!r}" for name in TRACKERS[:3] if name in self.trackers]
         if self.steps is not None and self.epochs not in (1, None):
             check_length(self.epochs, self.steps)
-        if writes and self.folder is None:
-            raise PipeError(f'{writes[0]} needs a place to write to. Add folder="runs/name".')
         if self.mode == "max" and self.watch is None:
             raise PipeError('mode="max" would seek the highest loss. Name the value, as in watch="valid/accuracy".')
         if self.restore_best and self.patience is None:
@@ -215,6 +218,19 @@ class TrainConfig:
 def _is_whole(saved: dict[str, Any], names: list[str]) -> bool:
     """Whether a run has written it. Then it may also hold facts, and the names of writers."""
     return 2 * len(saved.keys() & names) > len(names)
+
+
+def _refuse_lost(place: Path, settings: Mapping[str, Any], is_whole: bool) -> None:
+    """Of functions and other objects, the file has only the names."""
+    lost = [name for name in ("scheduler", "callbacks", "checkpoint_also") if settings.get(name)]
+    if is_whole and any(name not in TRACKERS for name in as_list(settings.get("trackers") or [])):
+        lost.append("trackers")
+    if lost:
+        given = ", ".join(f"{name}=..." for name in lost)
+        raise PipeError(
+            f"The run in {place} had {' and '.join(lost)}, which a file cannot hold. Give that again, or None: "
+            f"TrainConfig.load(path, {given})."
+        )
 
 
 def _warn_of_unread(file: Path, saved: dict[str, Any], names: list[str], changes: Mapping[str, Any]) -> None:

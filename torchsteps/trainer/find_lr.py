@@ -16,6 +16,7 @@ from ..engine.pipes.pipeline import Pipeline, pipe
 from ..engine.running.runner import Runner
 from ..engine.trials.detours import files_shadowed
 from ..state.undo import undone
+from ..support import run_mode
 from ..support.errors import PipeError, check_count, check_positive, require
 
 _DIVERGED = 4  # times the size of the first loss above the lowest
@@ -80,12 +81,13 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
         raise PipeError(f"start must be below end, but they are {start!r} and {end!r}.")
     if math.isinf(end):
         raise PipeError("end must be a finite learning rate, such as 10.")
-    start, end, steps = float(start), float(end), check_count("steps", steps, least=2)
+    start, end = float(start), float(end)
+    steps = check_count("steps", steps, least=2)
     lrs = [start * (end / start) ** (step / (steps - 1)) for step in range(steps)]
-    trial = pipe(*_training_pieces(stage), Epoch(None), _Raise(lrs))
+    trial = pipe(*_training_pieces(stage), Epoch(None), _RaiseRate(lrs))
     with undone(trial, "find_lr"), files_shadowed():
         trial[Optimize].schedulers = []
-        runner = Runner(trial, is_trial=True)
+        runner = Runner(trial, mode=run_mode.FIND_LR)
         runner.execute()
         losses = list(runner.context.report().state_loss_map.values())[:steps]
     smoothed = _smooth(losses)
@@ -95,7 +97,7 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
     return Sweep(lrs[: len(losses)], losses, smoothed, lrs[lowest] / 10 if fell else None)
 
 
-class _Raise(Op):
+class _RaiseRate(Op):
     """Sets the rate of the next step, and ends the sweep."""
 
     def __init__(self, lrs: list[float]) -> None:

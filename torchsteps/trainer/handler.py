@@ -22,7 +22,7 @@ from ..engine.pieces.slot import role
 from ..ops.early_stop import EarlyStop
 from ..storage import store
 from ..storage.own_files import saved_config
-from ..support import keys, randomness, secrets
+from ..support import randomness, secrets
 from ..support.errors import CheckpointError, PipeError, as_builtin, refusing, warn
 from ..support.keys import File
 from . import config_file
@@ -31,20 +31,20 @@ from .logger import Callback, Logger
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
+class _FinishedRun:
     asked: Path
     config: "weakref.ref[TrainConfig]"
     model: "weakref.ref[Any]"
 
 
-class _Held:
+class _ModelHolder:
     """Keeps a model out of sight of ``nn.Module`` and of checkpoints."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
 
 
-_finished: dict[Path, _Run] = {}  # the runs that this process has finished, by their folders
+_finished: dict[Path, _FinishedRun] = {}  # the runs that this process has finished, by their folders
 
 
 @role(seeds=True, same_on_ranks=(), only_observes=True)
@@ -84,14 +84,13 @@ class ConfigHandler(Op):
             self.facts = {str(name): value for name, value in dict(() if facts is None else as_builtin(facts)).items()}
         self.facts = secrets.masked_values(self.facts)
         self.config = config
-        self._held = _Held(model)
+        self._held = _ModelHolder(model)
         self.folder = None if config.folder is None else self._choose_folder(Path(config.folder).expanduser(), model)
 
     def settings(self) -> dict[str, Any]:
         """The config and the facts, as JSON holds them."""
         own = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
         own["checkpoint_also"] = list(self.config.checkpoint_also or ())
-        own = {name: value for name, value in own.items() if name not in ("capture", "steps") or value}
         return {name: _plain(value) for name, value in {**own, **self.facts}.items()}
 
     def writers(self) -> list[Piece]:
@@ -121,15 +120,15 @@ class ConfigHandler(Op):
 
     def setup(self) -> None:
         """Seed a run that has not begun. A checkpoint then replaces both the seed and the generators' states."""
-        context, seed = self.context, self.config.seed
-        if self.folder is not None and seed is not None and self.config.resume is True and not context.dry:
+        seed = self.config.seed
+        if self.folder is not None and seed is not None and self.config.resume is True and not self.context.dry:
             if (saved := running.run.ranks.first(_saved_seed(self.folder, seed))) != seed:
                 raise CheckpointError(
                     f"{self.folder} holds another experiment: its seed was {saved}, and is now {seed}. Use another "
                     "folder, or start anew with resume=False."
                 )
         self._borrowed = ExitStack()
-        if not running.run.dry:
+        if not running.run.mode.is_check:
             self._seed()
 
     def _seed(self) -> None:
@@ -151,7 +150,7 @@ class ConfigHandler(Op):
         self._tell_seed()
         if self.folder is not None and context.rank == 0 and not context.dry:
             self.folder.mkdir(parents=True, exist_ok=True)
-            content = {**self.settings(), keys.CONFIG_SEED: running.run.state.seed}
+            content = {**self.settings(), "seed": running.run.state.seed}
             config_file.save(self.folder, content)
 
     def teardown(self) -> None:
@@ -160,7 +159,7 @@ class ConfigHandler(Op):
         self._borrowed.close()
         self._tell_seed()  # A run that resumes as finished has no before_batches, but may still complete its logs.
         if self.folder and self.config.folder and model is not None and context.finished and not context.dry:
-            _finished[_absolute(self.folder)] = _Run(
+            _finished[_absolute(self.folder)] = _FinishedRun(
                 _absolute(self.config.folder), weakref.ref(self.config), weakref.ref(model)
             )
 
@@ -173,12 +172,14 @@ class ConfigHandler(Op):
         first = _absolute(asked)
         runs = {folder: run for folder, run in _finished.items() if run.asked == first and folder.exists()}
         folders = itertools.chain([first], (first.with_name(f"{first.name}-{n}") for n in itertools.count(2)))
-        own = [folder for folder, run in runs.items() if run.model() is model is not None]
+        own = [folder for folder, run in runs.items() if model is not None and run.model() is model]
         free = (folder for folder in folders if folder not in runs or runs[folder].config() is not self.config)
         chosen = own[0] if own else next(free)
+        if chosen == first:
+            return asked
         # A relative path stays one, so that the pipe prints as it was written.
-        folder = asked if chosen == first else asked.with_name(chosen.name) if asked.name == first.name else chosen
-        if folder != asked and not own:
+        folder = asked.with_name(chosen.name) if asked.name == first.name else chosen
+        if not own:
             warn(f"This config has already trained another model in {asked}, so this run goes to {folder}.")
         return folder
 
@@ -191,14 +192,15 @@ class ConfigHandler(Op):
             settings["mode"] = "min"  # It watches a loss.
         settings = {key: value for key, value in settings.items() if key not in left_out and value is not None}
         settings.setdefault("seed", None)  # The run fills it in.
-        builders = {
-            "csv": lambda: trackers.CSV(folder / File.CSV, hyperparameters=settings),
-            "jsonl": lambda: trackers.JSONL(folder / File.JSONL, hyperparameters=settings),
-            "tensorboard": lambda: trackers.TensorBoard(folder / File.TENSORBOARD, hyperparameters=settings),
-            "mlflow": lambda: trackers.MLflow(name=folder.name or None, hyperparameters=settings),
-            "wandb": lambda: trackers.WandB(name=folder.name or None, folder=self.folder, hyperparameters=settings),
-        }
-        return builders[name]()  # type: ignore[no-untyped-call,no-any-return]
+        if name == "csv":
+            return trackers.CSV(folder / File.CSV, hyperparameters=settings)
+        if name == "jsonl":
+            return trackers.JSONL(folder / File.JSONL, hyperparameters=settings)
+        if name == "tensorboard":
+            return trackers.TensorBoard(folder / File.TENSORBOARD, hyperparameters=settings)
+        if name == "mlflow":
+            return trackers.MLflow(name=folder.name or None, hyperparameters=settings)
+        return trackers.WandB(name=folder.name or None, folder=self.folder, hyperparameters=settings)
 
     def extra_repr(self) -> str:
         return f"seed={self.config.seed}" + (f", folder={str(self.folder)!r}" if self.folder else "")
@@ -216,7 +218,7 @@ def _absolute(folder: str | os.PathLike[str]) -> Path:
 
 def _saved_seed(folder: Path, default: int) -> Any:
     """The seed of the run that would be resumed from this folder. It is None if that went by the script's."""
-    return saved_config(folder)[1].get(keys.CONFIG_SEED, default) if store.checkpoints(folder) else default
+    return saved_config(folder)[1].get("seed", default) if store.checkpoints(folder) else default
 
 
 def _plain(value: Any) -> Any:

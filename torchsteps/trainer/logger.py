@@ -11,7 +11,7 @@ from torch import nn
 from ..drivers.iteration.iteration import Iteration, position_of
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op, Piece
-from ..engine.pieces.slot import slot_of
+from ..engine.pieces.slot import body_of
 from ..results.run_state import Loop
 from ..results.values import Named, Record, as_named, join
 from ..support.errors import PipeError, as_list, check_choice, check_count, signature_of
@@ -72,7 +72,7 @@ class Logger(Op):
     placement = "copied"
     needs_records = True
     run_only = ("_live",)
-    _live: "_Live"
+    _live: "_LoggerRun"
 
     def __init__(self, writers: Iterable[Piece] = (), callbacks: Iterable[Callback | Callable[..., Any]] = ()) -> None:
         super().__init__()
@@ -85,20 +85,25 @@ class Logger(Op):
 
     def setup(self) -> None:
         """Listen to the iterations, but only for the points that have a callback."""
-        self._live = live = _Live()
-        places = running.run.places
-        for callback in () if running.run.dry else self.callbacks:
+        self._live = live = _LoggerRun()
+        if running.run.mode.is_check:
+            return
+        for callback in self.callbacks:
             live.calls.setdefault(callback.on, []).append((callback, _arguments(callback.function)))
-        for iteration in dict.fromkeys(place.piece for place in places if isinstance(place.piece, Iteration)):
-            loop, hooks = position_of(iteration).loop, live.hooks
-            if "epoch_start" in live.calls or "validation_start" in live.calls:
-                hooks.enter_context(iteration.register_forward_pre_hook(self._before_pass))
-            if "validation_end" in live.calls and not loop.trains:
-                hooks.enter_context(iteration.register_forward_hook(self._after_validation))
-            if "batch_start" in live.calls and loop.trains:
-                # The outermost piece on the iteration's left is the first to be called in each batch.
-                body = slot_of(iteration).body.piece
-                hooks.enter_context(body.register_forward_pre_hook(partial(self._before_batch, loop)))
+        for piece in dict.fromkeys(place.piece for place in running.run.places):
+            if isinstance(piece, Iteration):
+                self._listen_to(piece)
+
+    def _listen_to(self, iteration: Iteration) -> None:
+        live, loop = self._live, position_of(iteration).loop
+        if "epoch_start" in live.calls or "validation_start" in live.calls:
+            live.hooks.enter_context(iteration.register_forward_pre_hook(self._before_pass))
+        if "validation_end" in live.calls and not loop.trains:
+            live.hooks.enter_context(iteration.register_forward_hook(self._after_validation))
+        if "batch_start" in live.calls and loop.trains:
+            # The outermost piece on the iteration's left is the first to be called in each batch.
+            body = body_of(iteration).piece
+            live.hooks.enter_context(body.register_forward_pre_hook(partial(self._before_batch, loop)))
 
     def between_batches(self) -> None:
         """Notice the start of the run, which follows the loading of a checkpoint, and the end of a batch."""
@@ -160,7 +165,7 @@ class Logger(Op):
         return ", ".join([*map(repr, self.writers), *(callback.on for callback in self.callbacks)])
 
 
-class _Live:
+class _LoggerRun:
     """What a logger keeps for the length of one ``run()``."""
 
     def __init__(self) -> None:

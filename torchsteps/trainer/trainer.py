@@ -188,10 +188,11 @@ class Trainer:
         weight: Weight = None,
     ) -> Pipeline:
         """The pipe that :meth:`fit` runs, with a new optimizer. It moves the model, and writes nothing."""
-        config, stages = self.config, {"train": self._training(model, loss_fn, train, metrics, batch_size, weight)}
+        config = self.config
+        stages = {"train": self._training(model, loss_fn, train, metrics, batch_size, weight)}
         if valid is not None:
             stages["valid"] = self._evaluation(model, loss_fn, valid, metrics, batch_size, weight)
-        if config.watch and type(self).log is Trainer.log and type(self).step is Trainer.step:
+        if config.watch and not (self._has_own_log() or self._has_own_step()):
             names = list(arguments.metric_branches(metrics)) or ["loss"]
             arguments.check_watched(config.watch, {**dict.fromkeys(stages, names), "train": [*names, *self._running()]})
         branches: dict[str, Piece] = dict(stages)
@@ -199,13 +200,13 @@ class Trainer:
             branches["valid"] = Every(config.validate_every, stages["valid"], last=config.steps is not None)
         handler = ConfigHandler(config, model, {"model": type(model).__name__, "descent": repr(self.descent)})
         self.folder = handler.folder
-        ops: list[Any] = [] if type(self).log is Trainer.log and "log" not in vars(self) else [self.log]
+        ops: list[Any] = [self.log] if self._has_own_log() else []
         epochs = None if config.steps else config.epochs
         validates = valid is not None and config.validate_every <= (epochs or config.validate_every)
         ops += handler.ops(watch="valid/loss" if validates else None)
-        return pipe(
-            branches, Epoch(epochs, steps=config.steps), *ops, *([] if self.monitor is None else [self.monitor])
-        )
+        if self.monitor is not None:
+            ops.append(self.monitor)
+        return pipe(branches, Epoch(epochs, steps=config.steps), *ops)
 
     def _training(
         self, model: nn.Module, loss_fn: Any, data: Any, metrics: Any, batch_size: int | None, weight: Weight
@@ -216,11 +217,12 @@ class Trainer:
         if isinstance(loss_fn, nn.Module):
             trained += loss_parameters.own_parameters(loss_fn.to(self.torch_device), model)
         updater = self._updater(self.descent.get_optimizer(iter(trained)))
-        kind = arguments.SearchStep if isinstance(updater, Search) else arguments.TrainStep
-        step = self._cast(kind(self.step, loss_fn, True, self.torch_device))
-        stage = (
-            self._capture(step) | updater if kind is arguments.SearchStep else self._capture(step | updater)
-        ) | iteration
+        if isinstance(updater, Search):
+            step = self._cast(arguments.SearchStep(self.step, loss_fn, True, self.torch_device))
+            stage = self._capture(step) | updater | iteration
+        else:
+            step = self._cast(arguments.TrainStep(self.step, loss_fn, True, self.torch_device))
+            stage = self._capture(step | updater) | iteration
         branches, running = arguments.metric_branches(metrics), self._running()
         if running:
             branches = {"loss": Select(0) | Mean(), **branches, **running}
@@ -244,8 +246,14 @@ class Trainer:
         """Such a step may use the loss function in any way, or need none."""
         return type(self).step is not Trainer.step or "step" in vars(self)
 
+    def _has_own_log(self) -> bool:
+        return type(self).log is not Trainer.log or "log" in vars(self)
+
     def _check_arguments(self, model: nn.Module, loss_fn: Any) -> None:
-        arguments.check_model(model, *[] if loss_fn is None and self._has_own_step() else [loss_fn])
+        if loss_fn is None and self._has_own_step():
+            arguments.check_model(model)
+        else:
+            arguments.check_model(model, loss_fn)
 
     def _running(self) -> dict[str, Piece]:
         return {"running_loss": Select(0) | Mean(self.config.log_every)} if self.config.log_every else {}
