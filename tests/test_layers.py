@@ -19,11 +19,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 OPTIONAL = "IPython PIL matplotlib mlflow nevergrad pandas sklearn tensorboard torchmetrics transformers wandb"
 
 
-# `a | b` builds a Pipeline, and Context.root is one.
-UPWARD_LINKS = {
-    (f"torchsteps.engine.{name}", "torchsteps.engine.pipes.pipeline") for name in ("pieces.piece", "context.context")
-}
-CORE = ("context", "pieces", "running", "display", "trials", "pipes")
+CORE = ("context", "pieces", "running", "display", "trials", "pipes", "__init__")
 # Documented in spite of their underscores; and two of other libraries, which are only written or tried.
 NOT_PRIVATE = {
     "_asdict",
@@ -74,7 +70,7 @@ def import_graph():
         for name in names_imported(source_of(module), module.rpartition(".")[0]):
             parent = name.rpartition(".")[0]
             file = next((m for m in (name, f"{name}.__init__", parent, f"{parent}.__init__") if m in FILES), None)
-            graph[module] |= {file} if file and (module, file) not in UPWARD_LINKS else set()
+            graph[module] |= {file} if file else set()
     return graph
 
 
@@ -161,11 +157,32 @@ def test_an_init_file_only_lists_names(module):
     assert set(rest) <= {"__all__", "__version__"}
 
 
-def test_each_public_name_is_loaded_from_where_a_type_checker_looks():
-    imports = [node for node in ast.walk(ast.parse(source_of("torchsteps.__init__"))) if getattr(node, "level", 0)]
-    homes = {f".{node.module or ''}": " ".join(alias.name for alias in node.names) for node in imports}
+def test_the_public_names_are_there_without_the_sources_too():
+    bundled = {"__name__": "torchsteps", "__package__": "torchsteps", "__file__": "no/source/here.pyc"}
+    exec(source_of("torchsteps.__init__"), bundled)
 
-    assert homes == ts._HOMES and sorted(" ".join(homes.values()).split()) == sorted(ts.__all__)
+    assert [name for name in ts.__all__ if bundled[name] is not getattr(ts, name)] == []
+
+
+@pytest.mark.slow
+def test_a_type_checker_sees_the_public_names_and_what_a_pipe_is(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "user.py").write_text(
+        "import torchsteps as ts\n"
+        "from typing import assert_type\n"
+        f"from torchsteps import {', '.join(ts.__all__)}\n"
+        "assert_type(Op() | abs, Pipeline)\n"
+        "assert_type(abs | Op(), Pipeline)\n"
+        "assert_type(Op().context.root, Pipeline | None)\n"
+        "ts.Optimise\n"
+    )
+    (tmp_path / "mypy.ini").write_text(  # Reading the types of other libraries would take a minute.
+        "[mypy]\nstrict = True\nno_site_packages = True\nignore_missing_imports = True\nfollow_imports = silent\n"
+        f"mypy_path = {PACKAGE.parent}\n"
+    )
+    done = subprocess.run([sys.executable, "-m", "mypy", "user.py"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert re.findall(r"user.py:(\d+): error", done.stdout) == ["7"], done.stdout
 
 
 @pytest.mark.slow

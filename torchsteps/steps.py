@@ -9,9 +9,9 @@ from torch import nn
 
 from .engine.context.place import Level, Scope
 from .engine.pieces.piece import Piece
-from .engine.pieces.slot import ClassOnly, Kind, label_of, role, slot_of
-from .engine.running.chains import Wire
-from .engine.running.wiring import Wiring
+from .engine.pieces.slot import ClassOnly, PieceKind, label_of, role, slot_of
+from .engine.running.wiring import WiresItself, Wiring
+from .engine.wire import Wire
 from .results.values import NOTHING
 from .support import torch_private
 from .support.errors import PipeError, check_flag, signature_of
@@ -22,8 +22,8 @@ __all__ = ["Eval", "Step", "Train"]
 _is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch_private.set_grad_enabled
 
 
-@role(kind=Kind.STEP)
-class Step(Piece):
+@role(kind=PieceKind.STEP)
+class Step(Piece, WiresItself):
     """Runs ``forward`` with gradients on or off, and puts the caller's mode back.
 
     An iteration calls ``forward(module, batch)``. If ``forward`` needs more arguments than two, the batch is
@@ -112,10 +112,13 @@ class Step(Piece):
             names = [p.name for p in signature.parameters.values()]
 
         def spread(module: Any, batch: Any) -> Any:
-            if len(names) < 2 and (batch is None or module is None):
-                return wire.call(*[module if batch is None else batch][: len(names)])
-            if len(names) >= 2 and isinstance(batch, (tuple, list, Mapping)):
-                return wire.call(module, **batch) if isinstance(batch, Mapping) else wire.call(module, *batch)
+            if len(names) >= 2:
+                if isinstance(batch, (tuple, list)):
+                    return wire.call(module, *batch)
+                if isinstance(batch, Mapping):
+                    return wire.call(module, **batch)
+            elif batch is None or module is None:
+                return wire.call(module if batch is None else batch) if names else wire.call()
             raise PipeError(
                 f"{label_of(self)}.forward takes ({', '.join(names)}), but an iteration has a module and a batch for "
                 f"it, and the batch is {describe(batch)}. Write `def forward(self, module, batch)`."

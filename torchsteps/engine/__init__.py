@@ -1,1 +1,5 @@
-"""The pipe, the context and the run. The core knows none of the pieces that are built on it."""
+"""Pieces, pipes and the run."""
+
+from .pipes.pipeline import Pipeline
+
+__all__ = ["Pipeline"]  # Loading it completes pipe_type.py, so that `|` works whichever part is imported first.

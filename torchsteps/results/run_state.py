@@ -2,17 +2,17 @@
 
 import copy
 import uuid
-from dataclasses import astuple, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from ..progress import LoopProgress
 from ..state import codec
-from ..support import keys, randomness
+from ..support import randomness
 from ..support.loss_counts import LossCounts
+from . import stage_results
 from .history import History
-from .values import NOTHING, Named
 
 
 @dataclass(eq=False)
@@ -56,6 +56,31 @@ class Recovery:
     furthest: int = 0  # the step at which it diverged
 
 
+class SavedRandom(NamedTuple):
+    """The states of the global random generators."""
+
+    own: dict[str, Any]  # this rank's
+    shared: dict[str, Any]  # what all ranks have in common, if there are several
+    ranks: int
+
+
+class SavedRun(NamedTuple):
+    """What ``RunState.state_dict`` gives."""
+
+    run_id: str
+    seed: int | None
+    epoch: int
+    step: int
+    step_at_epoch: int
+    opened: bool
+    ended: tuple[str, int | None] | None
+    history: dict[str, Any]
+    done: dict[str, tuple[str, Any]]
+    random: Any
+    closed: int | None = None
+    recovery: dict[str, Any] | None = None
+
+
 class RunState:
     """What a pipeline remembers of its run, besides the state of its pieces."""
 
@@ -69,48 +94,44 @@ class RunState:
         self.has_begun = False  # what comes before the first epoch is done
         self.ended: tuple[str, int | None] | None = None  # why it ended permanently, and its length then
         self.closed_at: int | None = None  # the step at which a run by steps has had its last record
-        self.history, self.recovery = History(), Recovery()
+        self.history = History()
+        self.recovery = Recovery()
         self.finished_stages: dict[str, Any] = {}  # results of the stages that this epoch has finished
-        self.random: dict[str, Any] | None = None  # the generators as the run left them
+        self.random: dict[str, Any] | None = None  # the generators as the run left them, as in SavedRandom
         self.interrupted = False  # the next run() picks up `random`
         self.failed_mid_batch = False  # an error came between two boundaries
         self.resumed_from: str | None = None
 
     def state_dict(self, with_values: bool = True) -> dict[str, Any]:
-        clock = self.run_id, self.seed, self.epoch, self.step, self.step_at_epoch, self.has_begun, self.ended
-        stages = {key: _pack(value) for key, value in self.finished_stages.items()}
-        for key, value in self.finished_stages.items():
-            if lost := _left_out(value, *stages[key]):
-                stages[keys.Stage.LOST.format(key)] = _pack(lost)
-        state = keys.RUN.pack(*clock, self.history.state_dict(with_values), stages, codec.encode(self.random))
-        recovery = keys.RECOVERY.pack(*astuple(self.recovery)) if self.recovery.actions else None
-        optional = {keys.RUN_CLOSED: self.closed_at, keys.RUN_RECOVERY: recovery}
-        return state | {key: value for key, value in optional.items() if value is not None}
+        saved = SavedRun(
+            run_id=self.run_id,
+            seed=self.seed,
+            epoch=self.epoch,
+            step=self.step,
+            step_at_epoch=self.step_at_epoch,
+            opened=self.has_begun,
+            ended=self.ended,
+            history=self.history.state_dict(with_values),
+            done=stage_results.encode(self.finished_stages),
+            random=codec.encode(self.random),
+            closed=self.closed_at,
+            recovery=asdict(self.recovery) if self.recovery.actions else None,
+        )
+        return saved._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        *clock, history, stages, random = keys.RUN.unpack(state)
-        self.run_id, self.seed, self.epoch, self.step, self.step_at_epoch, self.has_begun, self.ended = clock
-        self.history.load_state_dict(history)
-        self.finished_stages = {key: _unpack(*packed) for key, packed in stages.items()}
-        self.random, self.closed_at = codec.decode(random), state.get(keys.RUN_CLOSED)
-        recovery = state.get(keys.RUN_RECOVERY)
-        self.recovery = Recovery(*copy.deepcopy(keys.RECOVERY.unpack(recovery))) if recovery else Recovery()
-        self.interrupted, self.failed_mid_batch = True, False
-
-
-def _pack(value: Any) -> tuple[str, Any]:
-    # A figure or the like in a finished stage's result must not stand in the way of saving.
-    if isinstance(value, Named):
-        return keys.Stage.NAMED, codec.encode({name: item for name, item in value.items() if codec.is_plain(item)})
-    return (keys.Stage.VALUE, codec.encode(value)) if codec.is_plain(value) else (keys.Stage.NOTHING, None)
-
-
-def _left_out(value: Any, kind: str, saved: Any) -> list[str]:
-    if isinstance(value, Named):
-        return [name for name in value if name not in saved and not codec.is_plain(value[name])]
-    return ["value"] if kind == keys.Stage.NOTHING and value is not NOTHING else []
-
-
-def _unpack(kind: str, value: Any) -> Any:
-    value = codec.decode(value)
-    return Named(value) if kind == keys.Stage.NAMED else value if kind == keys.Stage.VALUE else NOTHING
+        saved = SavedRun(**state)
+        self.run_id = saved.run_id
+        self.seed = saved.seed
+        self.epoch = saved.epoch
+        self.step = saved.step
+        self.step_at_epoch = saved.step_at_epoch
+        self.has_begun = saved.opened
+        self.ended = saved.ended
+        self.history.load_state_dict(saved.history)
+        self.finished_stages = stage_results.decode(saved.done)
+        self.random = codec.decode(saved.random)
+        self.closed_at = saved.closed
+        self.recovery = Recovery(**copy.deepcopy(saved.recovery or {}))
+        self.interrupted = True
+        self.failed_mid_batch = False

@@ -7,11 +7,12 @@ from typing import Any, NoReturn, Protocol
 from torch import nn
 
 from ...ranks.group import Ranks
-from ...results.run_state import Loop, RunState
+from ...results.run_state import Loop, RunState, SavedRandom
+from ...results.stage_results import StageKey
 from ...state.generators import Generators
-from ...support import keys, randomness, run_mode
-from ...support.keys import Stage
+from ...support import randomness
 from ...support.modules import evaluation_weights
+from ...support.run_mode import Mode
 from ...support.torch_private import hook_counter
 from ..protocols import Saver
 from .finished_stages import FinishedStages
@@ -44,10 +45,10 @@ def _no_generators() -> Generators:
 class ActiveRun:
     """Built-in pieces reach it as ``running.run``. Users' pieces see it through ``Context``."""
 
-    def __init__(self, root: Any, state: RunState, ranks: Ranks) -> None:
-        self.mode = run_mode.RUN
+    def __init__(self, root: Any, state: RunState, ranks: Ranks, mode: Mode) -> None:
+        self.mode = mode
         self.root, self.state, self.ranks = root, state, ranks  # Outside a run, root is None.
-        self.stops = Stops(state, ranks)
+        self.stops = Stops(state, ranks, mode)
         self.signals = Signals(self.stops)
         self.records = Records(state, self.stops, ranks)
         self.finished_stages = FinishedStages(state)
@@ -98,10 +99,13 @@ class ActiveRun:
     def is_silent(self) -> bool:
         return not self.mode.writes
 
+    def random_now(self) -> SavedRandom:
+        return SavedRandom(randomness.capture(), self.ranks.shared_random, self.ranks.size)
+
     def note_random(self) -> None:
         """Put the present states of the global generators into ``state``."""
         if self.owns_random:
-            self.state.random = keys.GENERATORS.pack(randomness.capture(), self.ranks.shared_random, self.ranks.size)
+            self.state.random = self.random_now()._asdict()
 
     @property
     def turn(self) -> int:
@@ -138,16 +142,17 @@ class ActiveRun:
 
         def apart() -> Any:
             users = self.find_generators()
-            now = keys.GENERATORS.pack(randomness.capture(), ranks.shared_random, ranks.size), users.capture()
-            before, of_users = stages.run_or_recall(Stage.GENERATORS, lambda: now)
-            value, (own, shared, size) = stages.run_or_recall(Stage.RESULT, call), keys.GENERATORS.unpack(before)
-            if size == ranks.size:
+            now = self.random_now()._asdict(), users.capture()
+            of_globals, of_users = stages.run_or_recall(StageKey.GENERATORS, lambda: now)
+            value = stages.run_or_recall(StageKey.RESULT, call)
+            before = SavedRandom(**of_globals)
+            if before.ranks == ranks.size:
                 users.restore(of_users)
-                randomness.restore(own)
-                ranks.shared_random = shared
+                randomness.restore(before.own)
+                ranks.shared_random = before.shared
             return value
 
-        return stages.run_or_recall(Stage.LAST, apart)
+        return stages.run_or_recall(StageKey.LAST, apart)
 
     def clear_gradients(self) -> None:
         """Those that other stages have left on the parameters of the running one."""
@@ -164,7 +169,8 @@ class ActiveRun:
     @contextmanager
     def at(self, place: Place | None) -> Iterator[None]:
         """Inside, the context is that of a piece in this place."""
-        outer, self.loop = self.loop, (place and place.scope.loop) or self.between_stages
+        outer = self.loop
+        self.loop = place.scope.loop if place and place.scope.loop else self.between_stages
         try:
             yield
         finally:
@@ -178,8 +184,11 @@ class ActiveRun:
 
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
-        self.root = self.saver = self.guard = self.records.ops = self.records.first_values = None
+        self.root = self.saver = self.guard = self.before_final_stop = None
+        self.places = []
+        self.moves = []
+        self.watchers = []
+        self.gradient_owners = {}
         self.find_generators = _no_generators
-        self.before_final_stop = None
-        self.gradient_owners, self.records.mute, self.moves = {}, {}, []
-        self.places, self.watchers, self.records.not_yet_run, self.rehook = [], [], {}, lambda: None
+        self.rehook = lambda: None
+        self.records.release()

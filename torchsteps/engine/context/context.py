@@ -5,7 +5,7 @@ import math
 import numbers
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,30 +14,19 @@ from ...progress import LoopProgress
 from ...ranks.group import Ranks
 from ...results.report import Report
 from ...results.run_state import RunState
+from ...support import run_mode
 from ...support.errors import PipeError, check_flag
 from ...support.precision import widened
 from ...support.transfers import kept
+from .. import pipe_type
 from .active_run import ActiveRun
 from .stops import Stop
-
-if TYPE_CHECKING:
-    from ..pipes.pipeline import Pipeline
 
 T = TypeVar("T")
 
 
-def _on_run(owner: Callable[[ActiveRun], Any], name: str) -> Any:
-    return property(lambda self: getattr(owner(self._run), name), lambda self, to: setattr(owner(self._run), name, to))
-
-
 class Context:
     """A piece's view of the run: ``self.context``. Outside a run it holds defaults.
-
-    Attributes:
-        root: The pipeline that is running, or None.
-        epochs: How many epochs the run is to make, or None if it has no end or goes by steps.
-        error: In ``teardown``, the exception that is ending the run, or None.
-        dry: True under ``check()``, ``seek()`` and ``torchsteps verify``. A piece that writes anything should then not.
 
     >>> class Anneal(ts.steps.Train):
     ...     def forward(self, module, batch):
@@ -49,13 +38,38 @@ class Context:
     [0.0, 0.125, 0.25, 0.375]
     """
 
-    root: "Pipeline | None" = _on_run(lambda run: run, "root")
-    epochs: int | None = _on_run(lambda run: run.stops, "epochs")
-    error: BaseException | None = _on_run(lambda run: run, "error")
-    dry: bool = _on_run(lambda run: run, "is_silent")
+    def __init__(
+        self,
+        root: "pipe_type.Pipeline | None" = None,
+        state: RunState | None = None,
+        ranks: Ranks | None = None,
+        mode: run_mode.Mode = run_mode.RUN,
+    ) -> None:
+        self._run = ActiveRun(root, RunState() if state is None else state, Ranks() if ranks is None else ranks, mode)
 
-    def __init__(self, root: "Pipeline | None" = None, state: RunState | None = None, ranks: Ranks | None = None):
-        self._run = ActiveRun(root, RunState() if state is None else state, Ranks() if ranks is None else ranks)
+    @property
+    def root(self) -> "pipe_type.Pipeline | None":
+        """The pipeline that is running, or None."""
+        return self._run.root  # type: ignore[no-any-return]
+
+    @property
+    def epochs(self) -> int | None:
+        """How many epochs the run is to make, or None if it has no end or goes by steps."""
+        return self._run.stops.epochs
+
+    @epochs.setter
+    def epochs(self, epochs: int | None) -> None:
+        self._run.stops.epochs = epochs
+
+    @property
+    def error(self) -> BaseException | None:
+        """In ``teardown``, the exception that is ending the run, or None."""
+        return self._run.error
+
+    @property
+    def dry(self) -> bool:
+        """True under ``check()``, ``seek()`` and ``torchsteps verify``. A piece should then write nothing."""
+        return not self._run.mode.writes
 
     @property
     def epoch(self) -> int:
@@ -218,7 +232,8 @@ class _Running(threading.local):
             self.switch_to(Context())
 
     def switch_to(self, context: Context) -> None:
-        self.context, self.run, self.own_context = context, context._run, context
+        self.context = self.own_context = context
+        self.run = context._run
         if context.root is None:
             _under_way.pop(threading.get_ident(), None)
         else:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...results.run_state import RunState
+from ...results.stage_results import StageKey, key_of_lost
 from ...results.values import Named, as_named, join
 from ...support.errors import warn
-from ...support.keys import Stage
 
 
 class FinishedStages:
@@ -26,7 +26,7 @@ class FinishedStages:
                 value = call()
                 self.forget_inner()
                 results[key] = value
-            elif lost := results.pop(Stage.LOST.format(key), None):
+            elif lost := results.pop(key_of_lost(key), None):
                 warn(
                     f"The stage {name!r} had finished before this resume, and its {', '.join(map(repr, lost))} could "
                     "not be saved, so this epoch's record lacks that. To keep it, return tensors, arrays, numbers or "
@@ -45,7 +45,7 @@ class FinishedStages:
         values, start = Named(), f"\n{name}\n"
         for key, value in self._state.finished_stages.items():
             path = key.removeprefix(start).split("\n")
-            is_own = key.startswith(start) and not {Stage.NESTED, Stage.LAST, Stage.LOST[3:]} & set(path)
+            is_own = key.startswith(start) and not {StageKey.NESTED, StageKey.LAST, StageKey.LOST} & set(path)
             if is_own and value is not None:
                 values.include(join(*(part for part in path if not part.isdecimal())), as_named(value))
         return values

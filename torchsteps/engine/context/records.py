@@ -79,7 +79,8 @@ class Records:
         scalars = {name: as_scalar(item) for name, item in values.items()}
         own = {name: to_python(item) for name, item in scalars.items() if is_scalar(item)} if values else None
         shares = [share for share in self._ranks.gather(own) if share is not None]
-        values.update(shares[0] if shares and not values else {})
+        if shares and not values:
+            values.update(shares[0])
         return bool(shares)
 
     def agree_on(self, names: Iterable[str], record: Mapping[str, Any]) -> dict[str, float]:
@@ -107,8 +108,10 @@ class Records:
 
     def explain_missing(self) -> None:
         """At the end of a run, say why a branch has given no value."""
+        if self._ranks.rank != 0:
+            return
         names = self._state.history.names()
-        for piece, (name, loop) in self.mute.items() if self._ranks.rank == 0 else ():
+        for piece, (name, loop) in self.mute.items():
             if loop.batches_begun and not any(f"{known}/".startswith(f"{name}/") for known in names):
                 warn(
                     f"{name!r} has no value, as no batch has counted in its {piece!r}. Look for a Select that picks "
@@ -120,3 +123,9 @@ class Records:
         if name in seen or name in self._state.history:
             return True
         return any(not prefix or f"{name}/".startswith(f"{prefix}/") for prefix in self.not_yet_run.values())
+
+    def release(self) -> None:
+        """Let go of the pieces."""
+        self.ops = self.first_values = None
+        self.mute = {}
+        self.not_yet_run = {}

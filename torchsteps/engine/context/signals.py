@@ -62,7 +62,9 @@ class Signals:
             _holders.append(self)
 
     def hold(self, *numbers: int) -> None:
-        for number in numbers if self in _holders else ():
+        if self not in _holders:
+            return
+        for number in numbers:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._previous[number] = signal.signal(number, self._handle)
 
@@ -108,7 +110,8 @@ class Signals:
             if self._alarm is not None:
                 self._alarm.cancel()
                 self._alarm.join()
-                self._alarm, self._is_overdue = None, False
+                self._alarm = None
+                self._is_overdue = False
 
     def _set_alarm(self, seconds: float) -> None:
         """It sends the signal again, as only a signal wakes a call that waits."""
@@ -148,7 +151,8 @@ class Signals:
             raise KeyboardInterrupt
         if self._timer is not None:
             self._timer.cancel()
-        self._spot, self._timer = spot, threading.Timer(_BLOCKED_SECONDS, _send, [signal.SIGINT])
+        self._spot = spot
+        self._timer = threading.Timer(_BLOCKED_SECONDS, _send, [signal.SIGINT])
         self._timer.start()
 
     def watch_workers(self) -> None:
@@ -208,16 +212,31 @@ def _starts_workers(frame: FrameType) -> bool:
 
 def _unlock_loaders() -> None:
     """A worker that is killed as it looks at its loader's event leaves that locked, and closing would then hang."""
-    event = getattr(sys.modules.get("multiprocessing.synchronize"), "Event", None)
-    modules = [module for name, module in list(sys.modules.items()) if event and re.fullmatch(_LOADERS, name)]
-    kinds = [kind for module in modules for name, kind in vars(module).items() if "MultiProcessing" in name]
-    iterators = [thing for thing in gc.get_referrers(*kinds) if any(type(thing) is x for x in kinds)] if kinds else []
-    for found in [item for iterator in iterators for item in vars(iterator).values() if type(item) is event]:
-        with suppress(AttributeError, ValueError):
-            if not (lock := found._cond._lock)._semlock._is_mine():
-                lock.acquire(timeout=_LOCKED_SECONDS)
-                lock.release()
-                lock._semlock._after_fork()  # It has counted that release as one of our own.
+    synchronize = sys.modules.get("multiprocessing.synchronize")
+    event_class = getattr(synchronize, "Event", None)  # The signal may have come during its import.
+    if event_class is None:
+        return
+    for iterator in _iterators_with_workers():
+        for item in list(vars(iterator).values()):
+            if type(item) is event_class:
+                _unlock(item)
+
+
+def _iterators_with_workers() -> list[Any]:
+    classes = []
+    for name, module in list(sys.modules.items()):
+        if re.fullmatch(_LOADERS, name):
+            classes += [item for key, item in vars(module).items() if "MultiProcessing" in key]
+    return [thing for thing in gc.get_referrers(*classes) if any(type(thing) is kind for kind in classes)]
+
+
+def _unlock(event: Any) -> None:
+    with suppress(AttributeError, ValueError):
+        lock = event._cond._lock
+        if not lock._semlock._is_mine():
+            lock.acquire(timeout=_LOCKED_SECONDS)
+            lock.release()
+            lock._semlock._after_fork()  # It has counted that release as one of our own.
 
 
 def _send(number: int) -> None:
@@ -244,8 +263,9 @@ def _in_child() -> None:
     while _holders:
         holder = _holders.pop()
         holder._restore()
-        for number in holder._previous.keys() - {signal.SIGTERM, _CHILD} if is_worker else ():
-            signal.signal(number, lambda *_: None)
+        if is_worker:
+            for number in holder._previous.keys() - {signal.SIGTERM, _CHILD}:
+                signal.signal(number, lambda *_: None)
     _after_fork()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...ranks.group import Ranks
 from ...results.run_state import RunState
+from ...support.run_mode import Mode
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,17 @@ class Stops:
     The votes also carry rank 0's clock, so that all ranks decide alike by it.
     """
 
-    def __init__(self, state: RunState, ranks: Ranks) -> None:
-        self._state, self._ranks = state, ranks
+    def __init__(self, state: RunState, ranks: Ranks, mode: Mode) -> None:
+        self._state, self._ranks, self._mode = state, ranks, mode
         self.epochs: int | None = None
         self.steps: int | None = None
         self.always_closes = False  # The last step may leave a stage behind it that must run once more.
-        self.heeds_requests = True  # If not, only a signal or a final stop counts.
+        self.heeds_requests = mode.heeds_stops
         self.request: Stop | None = None  # this rank's
         self.agreed: Stop | None = None  # the request, once all ranks know it
         self.requested_somewhere = False
-        self._started, self._agreed_elapsed = time.monotonic(), 0.0
+        self._started = time.monotonic()
+        self._agreed_elapsed = 0.0
 
     @property
     def complete(self) -> bool:
@@ -76,7 +78,9 @@ class Stops:
     def reason(self) -> str | None:
         if self.complete:
             return None
-        return self._state.ended[0] if self._state.ended else self.agreed.reason if self.agreed else None
+        if self._state.ended:
+            return self._state.ended[0]
+        return self.agreed.reason if self.agreed else None
 
     @property
     def elapsed(self) -> float:
@@ -88,7 +92,7 @@ class Stops:
         return next((stop.signal for stop in (self.agreed, self.request) if stop and stop.signal), None)
 
     def ask(self, stop: Stop) -> None:
-        if not (self.heeds_requests or stop.final or stop.signal):
+        if not (self._mode.heeds_stops or stop.final or stop.signal):
             return
         if old := self.request:
             # A final stop must be remembered, and a signal must still end the process.
@@ -132,6 +136,8 @@ class Stops:
 
     def reopen_if_extended(self) -> None:
         """More epochs or steps than it had then lift a final stop."""
-        now, before = self.steps or self.epochs, self._state.ended[1] if self._state.ended else None
+        if self._state.ended is None:
+            return
+        now, before = self.steps or self.epochs, self._state.ended[1]
         if now != before and (now is None or before is None or now > before):
             self._state.ended = None

@@ -5,7 +5,7 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,10 @@ from typing_extensions import override
 from ...state import walk
 from ...support import torch_private
 from ...support.errors import PipeError, check_flag
+from .. import pipe_type
 from ..context.context import Context, running
 from . import attached_state, copying
-from .slot import SLOT, ClassOnly, Kind, Slot, label_of, new_slot, role, slot_of
-
-if TYPE_CHECKING:
-    from ..pipes.pipeline import Pipeline
+from .slot import SLOT, ClassOnly, PieceKind, Slot, label_of, new_slot, role, role_of
 
 Pipeable: TypeAlias = "nn.Module | Callable[..., Any] | Mapping[str, Any]"
 
@@ -124,15 +122,11 @@ class Piece(nn.Module):
         """Names and JSON values. A ``Checkpoint`` refuses to resume if they differ from those of the saved run."""
         return {}
 
-    def __or__(self, other: Pipeable) -> "Pipeline":
-        from ..pipes.pipeline import Pipeline
+    def __or__(self, other: Pipeable) -> "pipe_type.Pipeline":
+        return pipe_type.Pipeline(self, other)
 
-        return Pipeline(self, other)
-
-    def __ror__(self, other: Pipeable) -> "Pipeline":
-        from ..pipes.pipeline import Pipeline
-
-        return Pipeline(other, self)
+    def __ror__(self, other: Pipeable) -> "pipe_type.Pipeline":
+        return pipe_type.Pipeline(other, self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
@@ -145,11 +139,11 @@ class Piece(nn.Module):
         return ", ".join([*slot.written, *held])
 
     def __getstate__(self) -> dict[str, Any]:
-        state, passing = super().__getstate__(), slot_of(self).run_only  # type: ignore[no-untyped-call]
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
         slot = copy.copy(self._torchsteps)
         slot.body = slot.call = slot.runner = None
         return {
-            **{name: value for name, value in state.items() if name not in passing},
+            **{name: value for name, value in state.items() if name not in role_of(self).run_only},
             **dict(slot.initial),
             SLOT: slot,
         }
@@ -160,7 +154,8 @@ class Piece(nn.Module):
 
         :meta private:
         """
-        state, prefix = super().state_dict(*args, **kwargs), args[1] if len(args) > 1 else kwargs.get("prefix", "")
+        state = super().state_dict(*args, **kwargs)
+        prefix = args[1] if len(args) > 1 else kwargs.get("prefix", "")
         state.update({prefix + name: item for name, item in attached_state.unregistered_state(self).items()})
         return state
 
@@ -237,7 +232,7 @@ class Accumulator(Op):
         raise NotImplementedError
 
 
-@role(kind=Kind.DRIVER, same_on_ranks=())
+@role(kind=PieceKind.DRIVER, same_on_ranks=())
 class Driver(Piece):
     """Decides when and how often everything on its left is called.
 

@@ -13,7 +13,8 @@ from ..context.active_run import ActiveRun
 from ..wire import Call, Wire
 
 C = TypeVar("C", bound=type)
-SLOT, _ROLE = "_torchsteps", "__torchsteps__"
+SLOT = "_torchsteps"
+_ROLE = "__torchsteps__"
 
 
 class PieceKind(enum.Enum):
@@ -151,6 +152,10 @@ def _run_only(cls: type) -> frozenset[str]:
     names = set()
     for base in cls.__mro__:
         listed = vars(base).get("run_only", ())
-        for name in [listed] if isinstance(listed, str) else listed if isinstance(listed, Collection) else ():
+        if isinstance(listed, str):
+            listed = [listed]
+        elif not isinstance(listed, Collection):  # The user means something else by it.
+            continue
+        for name in listed:
             names.add(f"_{base.__name__.lstrip('_')}{name}" if name.startswith("__") else name)
     return frozenset(names)

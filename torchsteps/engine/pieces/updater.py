@@ -12,10 +12,10 @@ from ...support.errors import PipeError
 from ..context.context import running
 from ..context.place import Scope
 from .piece import Driver, Piece
-from .slot import Kind, label_of, role
+from .slot import PieceKind, label_of, role
 
 
-@role(takes=Kind.STEP)
+@role(takes=PieceKind.STEP)
 class Updater(Driver):
     """A driver that follows a step and changes weights, as ``Optimize`` and ``Search`` do. Its stage is a training.
 

@@ -8,19 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...support import keys
 from ...support.errors import PipeError
 from ...support.modules import is_metric
 from ..context.place import Scope
 from ..pieces.piece import Op, Piece
 from ..pieces.slot import label_of, role, slot_of
-from ..running.chains import Wire
-from ..running.wiring import Wiring
+from ..running.wiring import WiresItself, Wiring
+from ..wire import Wire
 from .metric import Metric
 
 
-@role(saved_as=keys.Piece.FUNCTION)
-class Function(Op):
+@role(saved_as="Function")
+class Function(Op, WiresItself):
     """A plain function, or any other callable, as an op."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

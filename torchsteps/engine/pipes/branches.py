@@ -7,16 +7,15 @@ from typing import Any
 from torch import nn
 
 from ...results.values import NOTHING, Named, Outputs, Record, as_named
-from ...support import keys
 from ...support.errors import PipeError, did_you_mean
 from ..context.context import running
 from ..context.place import Level, Scope
 from ..pieces import tree
 from ..pieces.copying import copy_for_pipe
 from ..pieces.piece import Piece
-from ..pieces.slot import Kind, kind_of, slot_of
-from ..running.chains import Wire
+from ..pieces.slot import PieceKind, kind_of, slot_of
 from ..running.wiring import Wiring
+from ..wire import Wire
 from .adapters import adapt, is_mistaken_composition
 from .composite import Composite
 
@@ -53,15 +52,17 @@ class Branches(Composite):
             name: wiring.wire_row([piece], scope.but(level=level, path=(*scope.path, name)))
             for name, piece in tree.branches(self).items()
         }
-        if kind_of(self) is Kind.STEP:
+        if kind_of(self) is PieceKind.STEP:
             call = _each_turn(wires, Outputs)
-        elif kind_of(self) is not Kind.OP and scope.level is Level.STAGE:
-            call = _in_order(wires, "call", resumable=True)
-        elif kind_of(self) is Kind.NESTED_STAGE and level is Level.STREAM:
+        elif kind_of(self) is not PieceKind.OP and scope.level is Level.STAGE:
+            call = _in_order(wires, lambda wire: wire.call, resumable=True)
+        elif kind_of(self) is PieceKind.NESTED_STAGE and level is Level.STREAM:
             call = _named_only
         else:
             call = _each_turn(wires, Named)
-        inner = Wire(self, call, _in_order(wires, "finish"), _in_order(wires, "nested", resumable=True))
+        inner = Wire(self, call)
+        inner.finish = _in_order(wires, lambda wire: wire.finish)
+        inner.nested = _in_order(wires, lambda wire: wire.nested, resumable=True)
         inner.accumulates = any(wire.accumulates for wire in wires.values())
         inner.detached = all(wire.detached for wire in wires.values())
         return wiring.composite(self, scope, inner, call)
@@ -83,17 +84,18 @@ def to_piece(part: Any) -> Piece:
 
 def _key(name: str) -> str:
     # nn.Module takes neither a dot nor the name of one of its attributes, such as "train".
-    return keys.BRANCH.format(name.replace("%", "%25").replace(".", "%2E"))
+    escaped = name.replace("%", "%25").replace(".", "%2E")
+    return f"[{escaped}]"
 
 
-def _common_kind(branches: dict[str, Piece]) -> Kind:
+def _common_kind(branches: dict[str, Piece]) -> PieceKind:
     examples = {kind_of(piece): name for name, piece in reversed(branches.items())}
-    for kind in (Kind.DRIVER, Kind.RUN):
+    cures = {PieceKind.DRIVER: "Start it with a step.", PieceKind.RUN: "Put one Epoch after the dict, not inside it."}
+    for kind, cure in cures.items():
         if kind in examples:
-            cure = "Start it with a step." if kind is Kind.DRIVER else "Put one Epoch after the dict, not inside it."
             raise PipeError(f"The branch {examples[kind]!r} is {kind.value}. {cure}")
-    if Kind.NESTED_STAGE in examples and (Kind.OP in examples or Kind.STAGE in examples):
-        del examples[Kind.NESTED_STAGE]
+    if PieceKind.NESTED_STAGE in examples and (PieceKind.OP in examples or PieceKind.STAGE in examples):
+        del examples[PieceKind.NESTED_STAGE]
     if len(examples) > 1:
         found = " and ".join(f"{name!r} is {kind.value}" for kind, name in reversed(examples.items()))
         raise PipeError(
@@ -126,12 +128,12 @@ def _named_only(value: Any = NOTHING, *args: Any, **kwargs: Any) -> Any:
     return value if type(value) is Named else NOTHING
 
 
-def _in_order(wires: dict[str, Wire], which: str, resumable: bool = False) -> Any:
+def _in_order(wires: dict[str, Wire], which: Callable[[Wire], Any], resumable: bool = False) -> Any:
     """Makes one of the wires' calls that take no input, for all branches that have it."""
-    chosen = {name: wire for name, wire in wires.items() if getattr(wire, which)}
+    chosen = {name: wire for name, wire in wires.items() if which(wire)}
 
     def one(wire: Wire) -> Any:
-        value = getattr(wire, which)()
+        value = which(wire)()
         return NOTHING if value is None else as_named(value)
 
     def call() -> Any:

@@ -7,15 +7,14 @@ from ...support.errors import PipeError
 from ..context.place import Level, Scope
 from ..pieces import tree
 from ..pieces.piece import Piece
-from ..pieces.slot import Kind, role, slot_of
-from ..running.chains import Wire
-from ..running.wiring import Wiring
+from ..pieces.slot import PieceKind, role, role_of, slot_of
+from ..running.wiring import WiresItself, Wiring
 from .diagram import diagram
 from .pipe_text import layout
 
 
 @role(arranges=True)
-class Composite(Piece):
+class Composite(Piece, WiresItself):
     """Its ``forward`` calls what ``wire_into`` has worked out."""
 
     placement = "copied"
@@ -24,28 +23,26 @@ class Composite(Piece):
         super().__init__()
         slot_of(self).given = ()  # It holds copies of its arguments.
 
-    def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
-        raise NotImplementedError
-
     def as_operand(self) -> list[Piece]:
         """The pieces that it adds to a longer pipe."""
         return [self]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        slot: Any = slot_of(self)
+        slot = slot_of(self)
         if slot.call is None:
-            if slot.kind not in (Kind.STEP, Kind.OP):
+            if slot.kind not in (PieceKind.STEP, PieceKind.OP):
                 raise PipeError(
                     f"This is {slot.kind.value}, which cannot be called. Complete the pipe, and call run()."
                 )
             self.wire_into(Wiring(None), Scope(Level.BY_HAND))
+            assert slot.call is not None
         return slot.call(*args, **kwargs)
 
     @property
     def progress(self) -> LoopProgress:
         """The counts of the iteration here; of the first, if there are several."""
         for piece in tree.arranged(self):
-            if slot_of(piece).makes is Kind.STAGE:
+            if role_of(piece).makes is PieceKind.STAGE:
                 return piece.progress  # type: ignore[return-value]
         raise AttributeError("progress")
 

@@ -10,11 +10,11 @@ from typing import Any
 from ...support import terminal
 from ..pieces import tree
 from ..pieces.piece import Piece
-from ..pieces.slot import Kind, kind_of, label_of, slot_of
+from ..pieces.slot import PieceKind, kind_of, label_of, role_of
 from .pipe_text import is_row
 
 _STEP, _DRIVER, _OP, _ACCUMULATOR, _GREY = "59,130,246", "234,138,20", "34,170,110", "160,100,235", "128,128,128"
-_TINTS = {Kind.STEP: _STEP, Kind.DRIVER: _DRIVER}
+_TINTS = {PieceKind.STEP: _STEP, PieceKind.DRIVER: _DRIVER}
 _ROW = "display:flex;flex-wrap:wrap;align-items:center;gap:6px;min-width:0"
 
 
@@ -33,7 +33,7 @@ def _draw(piece: Any) -> str:
         return _branches(branches)
     if is_row(piece):
         return _pipeline(tree.parts(piece))
-    if slot_of(piece).arranges:
+    if role_of(piece).arranges:
         options = ", ".join(item for item in piece.printed_arguments() if isinstance(item, str))
         inner = [_draw(item) for item in piece.printed_arguments() if not isinstance(item, str)]
         return _frame(label_of(piece), options, inner, f"dashed rgba({_GREY},.8)")
@@ -43,7 +43,7 @@ def _draw(piece: Any) -> str:
 def _pipeline(pieces: list[Piece]) -> str:
     row: list[str] = []
     for piece in pieces:
-        if row and slot_of(piece).makes is not None:  # A loop encloses what it repeats.
+        if row and role_of(piece).makes is not None:  # A loop encloses what it repeats.
             row = [_frame(f"↻ {label_of(piece)}", piece.extra_repr(), row, f"solid rgba({_DRIVER},.7)")]
         else:
             row.append(_draw(piece))
@@ -72,7 +72,7 @@ def _frame(name: str, detail: str, row: list[str], border: str) -> str:
 def _chip(piece: Piece) -> str:
     name, text = label_of(piece), terminal.message(repr(piece))
     detail = text[len(name) + 1 : -1] if text.startswith(f"{name}(") else ""
-    tint = _ACCUMULATOR if slot_of(piece).accumulates else _TINTS.get(kind_of(piece), _OP)
+    tint = _ACCUMULATOR if role_of(piece).accumulates else _TINTS.get(kind_of(piece), _OP)
     style = f"border:1px solid rgba({tint},.7);background:rgba({tint},.15);border-radius:6px;padding:3px 8px"
     small = _box("font-size:11px;opacity:.8;max-width:220px;overflow-wrap:break-word", escape(detail)) if detail else ""
     return _box(style, f"<b>{escape(name)}</b>", small)

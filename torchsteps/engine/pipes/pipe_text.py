@@ -5,7 +5,8 @@ from typing import Any
 
 from ...support import terminal
 from ..pieces import tree
-from ..pieces.slot import declared, label_of, slot_of
+from ..pieces.slot import label_of, role_of, slot_of
+from ..protocols import PrintsAsCall
 
 _WIDTH = 100
 
@@ -18,14 +19,14 @@ def layout(piece: Any, room: int = _WIDTH) -> str:
     if is_row(piece):
         parts = [layout(part, room - 2) for part in tree.parts(piece)]
         return _fitted(" | ".join(parts), room) or "\n| ".join(parts)
-    if slot_of(piece).arranges:
+    if role_of(piece).arranges:
         return _call(label_of(piece), piece.printed_arguments(), room)
     return terminal.message(repr(piece))
 
 
 def is_row(piece: Any) -> bool:
     """Whether it is a pipeline. The others that arrange pieces are dicts, or print as a call with arguments."""
-    return slot_of(piece).arranges and not slot_of(piece).branches and not declared(piece, "printed_arguments")
+    return role_of(piece).arranges and not slot_of(piece).branches and not isinstance(piece, PrintsAsCall)
 
 
 def _call(name: str, arguments: list[Any], room: int) -> str:

@@ -8,18 +8,20 @@ from ...results.run_state import RunState
 from ...results.values import NOTHING, Named, to_number
 from ...support import run_mode
 from ...support.errors import PipeError, as_builtin, check_count, check_flag, did_you_mean
+from .. import pipe_type
 from ..context.place import Scope
 from ..display.bar import Display
 from ..pieces import tree
 from ..pieces.copying import copy_for_pipe
 from ..pieces.piece import Driver, Piece, Pipeable
-from ..pieces.slot import Kind, declared, kind_of, slot_of
+from ..pieces.slot import PieceKind, kind_of, role_of, slot_of
 from ..pieces.tree import all_pieces
-from ..running.chains import Wire
+from ..protocols import Seekable, StreamsPass
 from ..running.runner import Runner
 from ..running.wiring import Wiring
 from ..trials.check import dry_run
 from ..trials.detours import files_shadowed
+from ..wire import Wire
 from .branches import to_pieces
 from .composite import Composite
 from .grammar import kind_of_row, require_runnable
@@ -48,13 +50,13 @@ class Pipeline(Composite):
         slot_of(self).kind = kind_of_row(pieces)
         after_epoch = False
         for piece in pieces:
-            key = name = slot_of(piece).saved_as
+            key = name = role_of(piece).saved_as
             count = 1
             while hasattr(self, key):
                 count += 1
                 key = f"{name}_{count}"
             self.add_module(key.replace(".", "_"), copy_for_pipe(piece, after_epoch))
-            after_epoch = after_epoch or slot_of(piece).makes is Kind.RUN
+            after_epoch = after_epoch or role_of(piece).makes is PieceKind.RUN
 
     def run(
         self,
@@ -75,10 +77,13 @@ class Pipeline(Composite):
             steps: Like ``epochs``, for a run that ends after a number of optimizer steps.
         """
         require_runnable(kind_of(self), self._pieces())
-        verbose, profile = check_flag("verbose", verbose), check_flag("profile", profile)
-        alone = check_flag("alone", alone)
         runner = Runner(
-            self, epochs=epochs, steps=steps, observer=Display() if verbose else None, profile=profile, alone=alone
+            self,
+            epochs=epochs,
+            steps=steps,
+            observer=Display() if check_flag("verbose", verbose) else None,
+            profile=check_flag("profile", profile),
+            alone=check_flag("alone", alone),
         )
         runner.execute()
         return runner.context.report()
@@ -129,22 +134,22 @@ class Pipeline(Composite):
         True
         """
         require_runnable(kind_of(self), self._pieces())
-        makers = (make for piece in all_pieces(self) if (make := declared(piece, "make_seeker")))
-        if (make := next(makers, None)) is None:
+        saver = next((piece for piece in all_pieces(self) if isinstance(piece, Seekable)), None)
+        if saver is None:
             raise PipeError("seek needs the checkpoints of a run. Add the run's | ts.Checkpoint(folder) to the pipe.")
-        seeker = make(check_count("step", step, least=0))
+        seeker: Any = type(saver).make_seeker(saver, check_count("step", step, least=0))
         with files_shadowed():
             Runner(self, observer=seeker, alone=check_flag("alone", alone), mode=run_mode.SEEK).execute()
         return seeker.batch
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the pieces. An iteration makes one pass and returns what it emits; a whole run, its report."""
-        if slot_of(self).call is not None or kind_of(self) in (Kind.STEP, Kind.OP):
+        if slot_of(self).call is not None or kind_of(self) in (PieceKind.STEP, PieceKind.OP):
             return super().forward(*args, **kwargs)
         require_runnable(kind_of(self), self._pieces())
         runner = Runner(self, by_hand=True)
         value = runner.execute()
-        if kind_of(self) is Kind.RUN:
+        if kind_of(self) is PieceKind.RUN:
             return runner.context.report()
         return {name: to_number(item) for name, item in value.items()} if isinstance(value, Named) else value
 
@@ -152,14 +157,13 @@ class Pipeline(Composite):
         """Make one pass, and yield what leaves the pipe batch by batch."""
         require_runnable(kind_of(self), self._pieces())
         last = next((piece for piece in reversed(self._pieces()) if isinstance(piece, Driver)), None)
-        if last is None or slot_of(last).makes is not Kind.STAGE:
+        if not isinstance(last, StreamsPass):
             raise PipeError(
                 "Only a pipe whose last driver is an Iteration can be iterated over. Call run(), or iterate over "
                 'one stage, as in `for output in run["valid"]`.'
             )
-        return (
-            value for value in Runner(self, by_hand=True).stream(declared(last, "stream_pass")) if value is not NOTHING
-        )
+        values = Runner(self, by_hand=True).stream(lambda: type(last).stream_pass(last))
+        return (value for value in values if value is not NOTHING)
 
     def _pieces(self) -> list[Piece]:
         return tree.parts(self)
@@ -200,16 +204,20 @@ class Pipeline(Composite):
 
     def set_extra_state(self, state: Any) -> None:
         slot = slot_of(self)
-        if state is None:
-            slot.run_state = slot.run_state and RunState()
-        else:
-            slot.run_state = slot.run_state or RunState()
+        if state is not None:
+            if slot.run_state is None:
+                slot.run_state = RunState()
             slot.run_state.load_state_dict(state)
+        elif slot.run_state is not None:
+            slot.run_state = RunState()
 
     def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
         wiring.place(self, scope)
         inner = wiring.wire_row(self._pieces(), scope)
-        return wiring.composite(self, scope, inner, inner.call if kind_of(self) is Kind.OP else None)
+        return wiring.composite(self, scope, inner, inner.call if kind_of(self) is PieceKind.OP else None)
+
+
+pipe_type.define(Pipeline)
 
 
 def _branches(piece: Piece, prefix: str = "") -> Iterator[tuple[str, Piece]]:
@@ -217,7 +225,7 @@ def _branches(piece: Piece, prefix: str = "") -> Iterator[tuple[str, Piece]]:
     for name, branch in tree.branches(piece).items():
         yield from _branches(branch, f"{prefix}{name}/")
         yield prefix + name, branch
-    if slot_of(piece).arranges and not slot_of(piece).branches:
+    if role_of(piece).arranges and not slot_of(piece).branches:
         for child in reversed(tree.parts(piece)):
             yield from _branches(child, prefix)
 

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from ...results.stage_results import StageKey
 from ...results.values import NOTHING, Named, as_named
 from ...support import randomness
 from ...support.errors import PipeError, check_count
-from ...support.keys import Stage
 from ..context.active_run import ActiveRun
 from ..context.place import Level
 from ..context.stops import OutOfSteps
 from ..pieces.piece import Driver
-from .chains import Wire
+from ..wire import Wire
 
 
 def check_length(epochs: Any, steps: Any) -> tuple[int | None, int | None]:
@@ -35,22 +35,17 @@ def run_epochs(run: ActiveRun, stages: Wire) -> Any:
     """Make the epochs that are left. Returns what the stages emitted in the last one."""
     value = NOTHING
     if not run.state.has_begun:
-        first = Named()
-        if stages.nested:
-            first.include("", run.finished_stages.run_or_recall(Stage.BEFORE_FIRST_EPOCH, stages.nested))
-        first.include("", run.records.before_first_epoch())
-        run.records.publish("", first)
-        run.state.has_begun = True
-        run.finished_stages.forget_inner()
-    if run.finished_stages.has_begun(Stage.LAST):  # Whatever the run's length is now.
+        _open(run, stages)
+    if run.finished_stages.has_begun(StageKey.LAST):  # Whatever the run's length is now.
         _close(run, stages)
     while not run.stops.finished:
+        if run.stops.out_of_steps and run.state.step == run.state.step_at_epoch:
+            _close(run, stages)
+            continue
         try:
-            if run.stops.out_of_steps and run.state.step == run.state.step_at_epoch:
-                raise OutOfSteps
-            value = run.finished_stages.run_or_recall(Stage.EPOCH, stages.call)
+            value = run.finished_stages.run_or_recall(StageKey.EPOCH, stages.call)
         except OutOfSteps:
-            pass
+            pass  # Closing in here would chain any error to this one.
         else:
             end_epoch(run, value)
             continue
@@ -58,11 +53,22 @@ def run_epochs(run: ActiveRun, stages: Wire) -> Any:
     return value
 
 
+def _open(run: ActiveRun, stages: Wire) -> None:
+    """The record of what is due before the first epoch."""
+    values = Named()
+    if stages.nested:
+        values.include("", run.finished_stages.run_or_recall(StageKey.BEFORE_FIRST_EPOCH, stages.nested))
+    values.include("", run.records.before_first_epoch())
+    run.records.publish("", values)
+    run.state.has_begun = True
+    run.finished_stages.forget_inner()
+
+
 def _close(run: ActiveRun, stages: Wire) -> None:
     """The last record of a run by steps. The epoch stays as a stop would leave it, so that more steps go on in it."""
     run.is_closing = True
     try:
-        values = run.finished_stages.results_in(Stage.EPOCH)
+        values = run.finished_stages.results_in(StageKey.EPOCH)
         value = run.at_the_end(stages.call)
         values.include("", as_named(NOTHING if value is None else value))
         with randomness.preserved():
@@ -70,7 +76,7 @@ def _close(run: ActiveRun, stages: Wire) -> None:
     finally:
         run.is_closing = False
     run.state.closed_at = run.state.step
-    run.finished_stages.forget(Stage.LAST)
+    run.finished_stages.forget(StageKey.LAST)
     run.stops.sync()
     run.batch_boundary()
 
@@ -80,7 +86,8 @@ def end_epoch(run: ActiveRun, value: Any) -> None:
     if not run.streaming and run.stops.epochs == state.epoch + 1:
         _finish_drivers(run)
     run.records.publish("", as_named(NOTHING if value is None else value), ends_epoch=True)
-    state.epoch, state.step_at_epoch = state.epoch + 1, state.step
+    state.epoch += 1
+    state.step_at_epoch = state.step
     run.finished_stages.forget_inner()
     run.stops.sync()
     run.batch_boundary()

@@ -5,8 +5,8 @@ from types import FrameType
 from typing import Any
 
 from ..context.active_run import ActiveRun
-from ..pieces.slot import is_piece, label_of, slot_of
-from .chains import Wire
+from ..pieces.slot import is_piece, label_of, role_of
+from ..wire import Wire
 
 _MARK = "torchsteps: raised in "
 
@@ -36,4 +36,4 @@ def piece_in(frame: FrameType) -> Any:
     """The piece that this frame belongs to or is calling, unless it only arranges others."""
     wire = frame.f_locals.get("wire") if frame.f_globals.get("__name__", "").startswith("torchsteps.") else None
     piece: Any = wire.piece if isinstance(wire, Wire) else frame.f_locals.get("self")
-    return piece if is_piece(piece) and not slot_of(piece).arranges else None
+    return piece if is_piece(piece) and not role_of(piece).arranges else None

@@ -1,5 +1,6 @@
 """One call of ``run()``: everything that happens before the first batch and after the last."""
 
+import functools
 import os
 import signal
 from collections.abc import Callable, Generator, Iterator
@@ -10,10 +11,11 @@ from ...ranks import group, launch
 from ...results.values import NOTHING, Record
 from ...state import walk
 from ...state.generators import Generators
-from ...support import devices, keys, randomness, run_mode, transfers
+from ...support import randomness, run_mode, transfers
 from ...support.errors import PipeError, warn
 from ...support.run_mode import Mode
 from ...support.torch_private import profiler_enabled
+from .. import pipe_type
 from ..context import signals
 from ..context.active_run import ActiveRun
 from ..context.context import Context, running
@@ -22,29 +24,32 @@ from ..context.profile import Profiler
 from ..context.stops import GoBack, Stopped
 from ..pieces import tree
 from ..pieces.piece import Piece
-from ..pieces.slot import Kind, Slot, declared, is_piece, kind_of, label_of, slot_of
+from ..pieces.slot import PieceKind, Slot, is_piece, label_of, role_of, slot_of
+from ..wire import Wire
 from . import error_notes
-from .chains import Wire
 from .epochs import check_length, plan_steps, run_epochs
+from .run_random import RunRandom
 from .same_pipes import compare_pipes, compare_places
 from .wiring import Wiring
 
 
 class Runner:
-    """Sets a pipeline up, runs it, and puts everything back.
+    """Sets a pipeline up, runs it, and puts everything back. The methods are in that order.
 
     Args:
         root: The pipeline.
         epochs: In place of the length that its ``Epoch`` has.
         steps: The same.
         observer: An op that sees each record after all others, such as the display.
+        profile: Whether to time each piece.
+        alone: Whether to leave out the other ranks.
         by_hand: Whether the pipeline is being called or iterated over, in place of ``run()``.
         mode: How it differs from a plain run.
     """
 
     def __init__(
         self,
-        root: Any,
+        root: "pipe_type.Pipeline",
         *,
         epochs: int | None = None,
         steps: int | None = None,
@@ -55,26 +60,31 @@ class Runner:
         mode: Mode = run_mode.RUN,
         is_trial: bool = False,
     ) -> None:
+        mode = run_mode.FIND_LR if is_trial else mode
         slot = self._slot = slot_of(root)
         if slot.runner is not None:
             raise PipeError("This pipeline is already running. Finish or close that loop over it first.")
         self._length = check_length(epochs, steps)
-        if any(self._length) and slot.kind is not Kind.RUN:
+        self._has_epoch = slot.kind is PieceKind.RUN
+        if any(self._length) and not self._has_epoch:
             raise PipeError("This pipe has no Epoch, so run() makes one pass. For more, add | ts.Epoch(n).")
-        self._observer, self._by_hand, self._fresh = observer, by_hand, slot.run_state is None
-        self.context = Context(root, slot.run_state, group.Ranks() if alone else launch.join())
-        self._run = run = self.context._run
-        run.mode = (run_mode.FIND_LR if is_trial else mode).within(run_mode.of_process())
-        run.stops.heeds_requests = run.mode.heeds_stops
-        run.streaming = by_hand and slot.kind is not Kind.RUN
+        self._observer = observer
+        self._by_hand = by_hand
+        self._is_first_run = slot.run_state is None
+        self._outer = running.context
+        self._outer_home = randomness.home.index
+        self._process = os.getpid()
+        self._set_up: list[Place] = []  # the pieces whose setup has returned
+
+        ranks = group.Ranks() if alone else launch.join()
+        self.context = Context(root, slot.run_state, ranks, mode.within(run_mode.of_process()))
+        run = self._run = self.context._run
+        run.streaming = by_hand and not self._has_epoch
+        run.is_inner = self._outer.root is not None
         if profile or profiler_enabled():
             run.profiler = Profiler(timing=profile)
-        self._wiring, self._outer = Wiring(run), running.context
-        run.is_inner, self._process = self._outer.root is not None, os.getpid()
-        self._set_up: list[Place] = []
-        self._first_random: tuple[Any, Any] | None = None  # with several ranks: this one's, and the shared
-        self._must_move_on = False
-        self._home = randomness.home.index
+        self._wiring = Wiring(run)
+        self._random = RunRandom(run)
 
     def execute(self) -> Any:
         """Run to the end, or to a stop."""
@@ -84,26 +94,15 @@ class Runner:
                 run.signals.hold(signal.SIGINT)
             wire = self._begin()
             if run.stops.finished:
-                self._warn_finished()
+                _warn_finished(run)
             else:
                 value = self._train(wire)
-                if not (run.dry or self._by_hand or run.state.resumed_from):
+                if not (run.mode.is_check or self._by_hand or run.state.resumed_from):
                     run.records.explain_missing()
             run.at_rest = True
         if run.stops.signal:
             signals.deliver(run.stops.signal)
         return value
-
-    def _train(self, wire: Wire) -> Any:
-        run = self._run
-        while True:
-            try:
-                run.batch_boundary()
-                return wire.call() if self._slot.kind is Kind.RUN else run_epochs(run, wire)
-            except GoBack as request:
-                load = request.load
-            load()
-            self._before_batches()
 
     def stream(self, one_pass: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
         """Make one pass, and hand the caller's context back around each value."""
@@ -127,127 +126,128 @@ class Runner:
         except Stopped:
             pass
         except BaseException as error:
+            if self._run.owns_random:
+                self._run.state.failed_mid_batch |= not self._run.at_rest
+                error_notes.add_note(error, self._run)
             self._fail(error)
             raise
         finally:
             self._end()
 
+    # Before the first batch
+
     def _begin(self) -> Wire:
-        run, state = self._run, self._run.state
-        self._outer, self._slot.run_state, self._slot.runner = running.context, state, run
+        run = self._run
+        self._outer = running.context
+        self._slot.run_state = run.state
+        self._slot.runner = run
         running.switch_to(self.context)
+        self._set_length()
         wire = self._wire()
-        order = _in_order(run.places)
-        run.watchers = [
-            self._wiring.timed(place.piece.between_batches, place.piece, place.scope)
-            for place in order
-            if type(place.piece).between_batches is not Piece.between_batches
-        ]
         if run.ranks.size > 1:
             compare_pipes(run)
         for move in run.moves:  # Another stage may share the module, and follows it.
             move()
-        for place in order:
-            with run.at(place):
-                randomness.home.index = run.between_stages.device.index
-                place.piece.setup()  # A Checkpoint goes last, and resumes here.
-            self._set_up.append(place)
-        if state.failed_mid_batch and run.ranks.size > 1:
+        self._set_up_pieces()
+        if run.state.failed_mid_batch and run.ranks.size > 1:
             compare_places(run)
-        randomness.home.index = run.between_stages.device.index
         run.stops.reopen_if_extended()
         self._before_batches()
         return wire
 
-    def _before_batches(self) -> None:
+    def _set_length(self) -> None:
         run = self._run
-        for place in [] if run.stops.finished else _in_order(run.places):
-            with run.at(place):
-                declared(place.piece, "before_batches")()
-        self._take_over_random()
-
-    def _wire(self) -> Wire:
-        run, root, wiring = self._run, self._run.root, self._wiring
-        if kind_of(root) is Kind.RUN:
-            epoch: Any = next(piece for piece in tree.parts(root) if slot_of(piece).makes is Kind.RUN)
+        if self._has_epoch:
+            epoch: Any = next(piece for piece in tree.parts(run.root) if role_of(piece).makes is PieceKind.RUN)
             if any(self._length):
                 epoch.epochs, epoch.steps = self._length
             run.stops.epochs, run.stops.steps = epoch.epochs, epoch.steps
         else:
-            run.stops.epochs, run.state.ended = run.state.epoch + 1, None
-        run.places, run.rehook = wiring.places, wiring.rehook
-        run.find_generators = lambda: Generators(
-            [x.piece for x in run.places if x.scope.loop], but=_is_no_part_of_a_stage
-        )
-        wire = wiring.wire_piece(root, Scope(Level.STAGE))
+            run.stops.epochs = run.state.epoch + 1
+            run.state.ended = None
+
+    def _wire(self) -> Wire:
+        run, wiring = self._run, self._wiring
+        run.places = wiring.places
+        run.rehook = wiring.rehook
+        run.find_generators = functools.partial(_generators_of_stages, run.places)
+        wire = wiring.wire_piece(run.root, Scope(Level.STAGE))
         if self._by_hand and self._slot.call:  # The call has already gone through the hooks.
-            wire = Wire(root, self._slot.call, nested=wire.nested)
-        for guest in (*self._guests(), *([] if self._observer is None else [self._observer])):
+            wire = Wire(run.root, self._slot.call, nested=wire.nested)
+        for guest in self._guests():
             wiring.place(guest, Scope(Level.RECORD))
-        if wiring.record_ops or self._observer is not None:
+
+        if wiring.record_ops is not None:
+            run.records.first_values = wiring.record_ops.nested
+        if wiring.record_ops is not None or self._observer is not None:
             run.records.ops = self._pass_record
-            run.records.first_values = wiring.record_ops.nested if wiring.record_ops else None
+        for place in _in_order(run.places):
+            if type(place.piece).between_batches is not Piece.between_batches:
+                run.watchers.append(wiring.timed(place.piece.between_batches, place.piece, place.scope))
         if run.stops.steps is not None:
             plan_steps(run)
         main = next((loop for loop in run.loops if loop.trains), run.loops[0])
-        run.between_stages.progress, run.between_stages.device = main.progress, main.device
+        run.between_stages.progress = main.progress
+        run.between_stages.device = main.device
         return wire
 
     def _guests(self) -> list[Piece]:
-        supervisor = self._run.mode.supervisor
-        if supervisor is None and run_mode.VERIFY_VARIABLE in os.environ:
+        """The pieces that take part in the run and are not in the pipe."""
+        guests = []
+        if supervisor := self._run.mode.supervisor:
+            guests += supervisor.join(self._run)
+        elif run_mode.VERIFY_VARIABLE in os.environ:
             raise PipeError("torchsteps verify follows only the script's own process, and this is one that it started.")
-        return supervisor.join(self._run) if supervisor else []
+        if self._observer is not None:
+            guests.append(self._observer)
+        return guests
+
+    def _set_up_pieces(self) -> None:
+        run = self._run
+        for place in _in_order(run.places):
+            with run.at(place):
+                randomness.home.index = run.between_stages.device.index  # A setup may have moved the model.
+                place.piece.setup()  # A Checkpoint goes last, and resumes here.
+            self._set_up.append(place)
+        randomness.home.index = run.between_stages.device.index
+
+    def _before_batches(self) -> None:
+        run = self._run
+        if not run.stops.finished:
+            for place in self._set_up:
+                with run.at(place):
+                    type(place.piece).before_batches(place.piece)
+        self._random.take_over()
+
+    # The batches
+
+    def _train(self, wire: Wire) -> Any:
+        run = self._run
+        while True:
+            try:
+                run.batch_boundary()
+                return wire.call() if self._has_epoch else run_epochs(run, wire)
+            except GoBack as request:
+                load = request.load
+            load()
+            self._before_batches()
 
     def _pass_record(self, record: Record) -> Record:
         run, ops = self._run, self._wiring.record_ops
         loop, run.loop = run.loop, run.between_stages
         try:
-            record = ops.call(record) if ops else record
+            if ops is not None:
+                record = ops.call(record)
             if self._observer is not None:
                 self._observer.forward(record)
             return record
         finally:
             run.loop = loop
 
-    def _take_over_random(self) -> None:
-        state, group = self._run.state, self._run.ranks
-        saved: list[Any] = keys.GENERATORS.unpack(state.random) if state.interrupted and state.random else [{}, {}, 0]
-        own, shared, size = saved
-        if size == group.size:
-            randomness.restore(own)
-            group.shared_random = shared
-        else:
-            randomness.restore(shared or own)
-            if group.size > 1:
-                # One stream for the shuffle, as one process would have it, and one of its own for each rank.
-                group.shared_random = group.first(randomness.capture(devices=False))
-                seed = randomness.derive(group.shared_random[keys.Random.TORCH].tolist(), group.rank)
-                randomness.seed_host(seed)
-                if group.device or self._run.between_stages.device.type != "cpu":
-                    devices.seed(seed)
-        self._run.owns_random = True
-        self._first_random = (randomness.capture(), group.shared_random) if group.size > 1 else None
-
-    def _warn_finished(self) -> None:
-        state, stops = self._run.state, self._run.stops
-        unit, done, length = (
-            ("steps", state.step, stops.steps) if stops.steps else ("epochs", state.epoch, stops.epochs)
-        )
-        how = f"it stopped for good ({state.ended[0]})" if state.ended else f"it has made {done} of {length} {unit}"
-        where = f" (resumed from {state.resumed_from})" if state.resumed_from else ""
-        if self._run.ranks.rank == 0 and stops.heeds_requests:
-            more = 2 * max(stops.steps, done) if stops.steps else (length or done) + 10
-            warn(f"This run is already finished{where}: {how}. To train on, give it more {unit}: run({unit}={more}).")
+    # After the last batch
 
     def _fail(self, error: BaseException) -> None:
-        run = self._run
-        if self._run.owns_random:
-            run.state.failed_mid_batch |= not run.at_rest
-            error_notes.add_note(error, run)
-        self._leave_the_ranks(error)
-
-    def _leave_the_ranks(self, error: BaseException) -> None:
+        """Make this the error that ends the run, and tell the other ranks."""
         run = self._run
         run.error = error
         if run.ranks.size > 1 and os.getpid() == self._process:
@@ -260,33 +260,24 @@ class Runner:
         run = self._run
         run.stops.remember_if_final()
         run.note_random()
-        had_begun, self._run.owns_random = self._run.owns_random, False
+        had_begun, run.owns_random = run.owns_random, False
         if had_begun:
             # After a stop, the next run() continues with the generators where this one left them.
-            run.state.interrupted = not run.stops.finished and not (self._by_hand and run.stops.agreed is None)
-        first = run.error
+            was_left_by_hand = self._by_hand and run.stops.agreed is None
+            run.state.interrupted = not (run.stops.finished or was_left_by_hand)
+        first_error = run.error
         if os.getpid() == self._process:  # A child that a piece has forked leaves the files and the ranks alone.
             self._tear_down()
-        if had_begun and run.ranks.size > 1:
-            randomness.restore(run.ranks.shared_random)
-            if self._must_move_on:
-                randomness.move_on()
-        randomness.home.index = self._home
-        if not run.is_inner:
-            transfers.release_uploads()
-        for place in run.places:
-            _drop_run_only(place.piece)
-        self._wiring.release()
-        self._slot.runner = None
-        running.switch_to(self._outer)
-        run.release()
-        if self._fresh and not had_begun:
+            self._end_with_other_ranks()
+        self._random.hand_back()
+        self._release()
+        if self._is_first_run and not had_begun:
             self._slot.run_state = None
-        last, run.error = run.error, None
+        error, run.error = run.error, None
         if run.mode.supervisor is not None:
-            run.mode.supervisor.leave(run, last)
-        if last is not first and last is not None:
-            raise last
+            run.mode.supervisor.leave(run, error)
+        if error is not None and error is not first_error:
+            raise error
 
     def _tear_down(self) -> None:
         run = self._run
@@ -298,16 +289,6 @@ class Runner:
         while run.last_waits:
             piece, wait = run.last_waits.pop(0)
             self._call_at_the_end(next(place for place in self._set_up if place.piece is piece), wait)
-        if run.error is None:
-            try:
-                if self._first_random is not None:
-                    self._must_move_on = self._has_drawn_only_its_own(*self._first_random)
-                if not run.streaming:
-                    run.stops.sync()  # All ranks end alike, or they could not run again together.
-            except Exception as error:
-                self._leave_the_ranks(error)
-        if run.error is not None:
-            run.ranks.abandon_saving()
 
     def _call_at_the_end(self, place: Place, call: Callable[[], None]) -> None:
         """Its error keeps no other piece from its teardown."""
@@ -317,32 +298,70 @@ class Runner:
                 call()
         except BaseException as error:
             if run.error is None:
-                self._leave_the_ranks(error)
+                self._fail(error)
             else:
                 run.error.add_note(f"torchsteps: then {label_of(place.piece)}.teardown raised {error!r}")
 
-    def _has_drawn_only_its_own(self, own: Any, shared: Any) -> bool:
-        """The ranks' seeds follow from the shared stream, so the next run would then draw the same numbers."""
-        group = self._run.ranks
-        has_drawn = not randomness.same(own, randomness.capture())
-        has_drawn = has_drawn if self._run.streaming else any(group.gather(has_drawn))  # A loop may end on one rank.
-        return has_drawn and randomness.same(shared[keys.Random.TORCH], group.shared_random[keys.Random.TORCH])
+    def _end_with_other_ranks(self) -> None:
+        run = self._run
+        if run.error is None:
+            try:
+                self._random.compare_with_start()
+                if not run.streaming:
+                    run.stops.sync()  # All ranks end alike, or they could not run again together.
+            except Exception as error:
+                self._fail(error)
+        if run.error is not None:
+            run.ranks.abandon_saving()
+
+    def _release(self) -> None:
+        run = self._run
+        randomness.home.index = self._outer_home
+        if not run.is_inner:
+            transfers.release_uploads()
+        for place in run.places:
+            _drop_run_only(place.piece)
+        self._wiring.release()
+        self._slot.runner = None
+        running.switch_to(self._outer)
+        run.release()
+
+
+def _warn_finished(run: ActiveRun) -> None:
+    state, stops = run.state, run.stops
+    if run.ranks.rank != 0 or not run.mode.heeds_stops:
+        return
+    if stops.steps:
+        unit, more = "steps", 2 * max(stops.steps, state.step)
+        how = f"it has made {state.step} of {stops.steps} steps"
+    else:
+        unit, more = "epochs", (stops.epochs or state.epoch) + 10
+        how = f"it has made {state.epoch} of {stops.epochs} epochs"
+    if state.ended:
+        how = f"it stopped for good ({state.ended[0]})"
+    where = f" (resumed from {state.resumed_from})" if state.resumed_from else ""
+    warn(f"This run is already finished{where}: {how}. To train on, give it more {unit}: run({unit}={more}).")
+
+
+def _generators_of_stages(places: list[Place]) -> Generators:
+    return Generators([place.piece for place in places if place.scope.loop], but=_is_no_part_of_a_stage)
 
 
 def _is_no_part_of_a_stage(thing: Any) -> bool:
     """Threads work on some of that, as a checkpoint is written."""
-    return isinstance(thing, (Slot, ActiveRun)) or (is_piece(thing) and slot_of(thing).only_observes)
+    return isinstance(thing, (Slot, ActiveRun)) or (is_piece(thing) and role_of(thing).only_observes)
 
 
 def _in_order(places: list[Place]) -> list[Place]:
-    """Each piece once, in the order of the pipe."""
-    unique = {id(place.piece): place for place in reversed(places)}
-    ordered = [place for place in places if unique[id(place.piece)] is place]
-    return sorted(ordered, key=lambda place: place.piece.goes_last - slot_of(place.piece).goes_first)
+    """Each piece once, in the order of the pipe, but for those that go first or last."""
+    first_places: dict[int, Place] = {}
+    for place in places:
+        first_places.setdefault(id(place.piece), place)
+    return sorted(first_places.values(), key=lambda place: (place.piece.goes_last, not role_of(place.piece).goes_first))
 
 
 def _drop_run_only(piece: Piece) -> None:
-    for name in slot_of(piece).run_only:
+    for name in role_of(piece).run_only:
         with suppress(AttributeError):
             delattr(piece, name)
     vars(piece).update(slot_of(piece).initial)

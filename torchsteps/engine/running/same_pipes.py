@@ -7,17 +7,21 @@ from ...results.values import join
 from ...support.errors import PipeError
 from ..context.active_run import ActiveRun
 from ..context.place import Place
-from ..pieces.slot import Kind, declared, kind_of, label_of, slot_of
+from ..pieces.slot import PieceKind, kind_of, label_of, role_of
+from ..protocols import PrintsAsCall
 
 
 def compare_pipes(run: ActiveRun) -> None:
     """Raise if the pipes differ in what makes ranks talk to each other. Ops that only watch or write may differ."""
     state = run.state
-    own = [line for place in run.places if (line := _describe(place))], state.run_id, state.seed, state.failed_mid_batch
+    lines = [line for place in run.places if (line := _describe(place))]
+    own = lines, state.run_id, state.seed, state.failed_mid_batch
     pipes, run_ids, seeds, failures = zip(*run.ranks.gather(own), strict=True)
     cure = "Build the same pipe on every rank. To run one on a single rank, pass alone=True."
     require_same("run different pipes", pipes, cure)
-    state.run_id, state.seed, state.failed_mid_batch = run_ids[0], seeds[0], any(failures)
+    state.run_id = run_ids[0]
+    state.seed = seeds[0]
+    state.failed_mid_batch = any(failures)
 
 
 def compare_places(run: ActiveRun) -> None:
@@ -32,13 +36,14 @@ def require_same(fault: str, descriptions: Sequence[list[str]], cure: str) -> No
         if lines != descriptions[0]:
             changed = [line for line in difflib.ndiff(descriptions[0], lines) if line[0] in "+-"]
             shown = "".join(f"\n  rank {0 if line[0] == '-' else rank} has {line[2:]}" for line in changed[:12])
-            raise PipeError(f"The ranks {fault}:{shown}{' and more' * (len(changed) > 12)}\n{cure}")
+            more = " and more" if len(changed) > 12 else ""
+            raise PipeError(f"The ranks {fault}:{shown}{more}\n{cure}")
 
 
 def _describe(place: Place) -> str | None:
     piece, scope = place.piece, place.scope
-    names = slot_of(piece).same_on_ranks
-    if kind_of(piece) is Kind.STEP and not slot_of(piece).arranges:
+    names = role_of(piece).same_on_ranks
+    if kind_of(piece) is PieceKind.STEP and not role_of(piece).arranges:
         text = f"a step {'with' if piece.gradient else 'without'} gradients"
     elif names is None:
         return None
@@ -46,6 +51,7 @@ def _describe(place: Place) -> str | None:
         given = [f"{name}={value}" for name in names if (value := getattr(piece, name)) is not None]
         text = f"{label_of(piece)}({', '.join(given)})"
     for outer in scope.around:
-        if arguments := declared(outer, "printed_arguments"):
-            text += f" under {label_of(outer)}({', '.join(item for item in arguments() if isinstance(item, str))})"
+        if isinstance(outer, PrintsAsCall):
+            options = [item for item in outer.printed_arguments() if isinstance(item, str)]
+            text += f" under {label_of(outer)}({', '.join(options)})"
     return f"{join(*scope.path)}: {text}" if scope.path else text

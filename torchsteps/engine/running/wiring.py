@@ -17,11 +17,13 @@ from ..context.active_run import ActiveRun
 from ..context.context import running
 from ..context.place import Level, Place, Scope
 from ..pieces.copying import keep_template
-from ..pieces.piece import Accumulator, Driver, Op, Piece
-from ..pieces.slot import Kind, declared, kind_of, label_of, slot_of
+from ..pieces.piece import Accumulator, Driver, Op, Piece, only_watches
+from ..pieces.slot import PieceKind, kind_of, label_of, role_of, slot_of
 from ..pieces.tree import inside
 from ..wire import Call, Wire
 from .chains import op_row, record_row
+
+_WITH_OWN_RUNS = (PieceKind.STAGE, PieceKind.NESTED_STAGE, PieceKind.RUN)  # if another piece holds one
 
 
 class WiresItself:
@@ -41,11 +43,7 @@ class WiresAround:
 
 
 class Wiring:
-    """Makes the wires of one run, or with no run those of a pipe that is called by hand.
-
-    A built-in piece that needs more than a call of its ``forward`` has a method ``wire_into(wiring, scope)``, or as a
-    driver ``wire_around(wiring, scope, left, right)``.
-    """
+    """Makes the wires of one run, or with no run those of a pipe that is called by hand."""
 
     def __init__(self, run: ActiveRun | None) -> None:
         self.run = run
@@ -60,28 +58,29 @@ class Wiring:
         for index in reversed(range(len(pieces))):
             if isinstance(driver := pieces[index], Driver):
                 sides = scope, pieces[:index], pieces[index + 1 :]
-                own = declared(driver, "wire_around")
-                return own(self, *sides) if own else self.wire_driver(driver, *sides)  # type: ignore[no-any-return]
+                if isinstance(driver, WiresAround) or hasattr(type(driver), "wire_around"):
+                    return type(driver).wire_around(driver, self, *sides)
+                return self.wire_driver(driver, *sides)
         first = kind_of(pieces[0])
-        if first is Kind.OP or (first is Kind.NESTED_STAGE and scope.level is not Level.STAGE):
+        if first is PieceKind.OP or (first is PieceKind.NESTED_STAGE and scope.level is not Level.STAGE):
             return self.wire_ops(pieces, scope)
         return self.wire_followers(self.wire_piece(pieces[0], scope), pieces[1:], scope)
 
     def wire_piece(self, piece: Piece, scope: Scope) -> Wire:
-        if own := declared(piece, "wire_into"):
-            return own(self, scope)  # type: ignore[no-any-return]
-        accumulates = slot_of(piece).accumulates
+        if isinstance(piece, WiresItself):
+            return type(piece).wire_into(piece, self, scope)
+        accumulates = role_of(piece).accumulates
         if accumulates:
             _check_accumulator(piece, scope)
         self.place(piece, scope)
-        if declared(piece, "watches_only") is True:
+        if only_watches(piece):
             return Wire(piece, lambda value: None, takes_raw_input=True)
         wire = self.direct(piece, scope)
         if accumulates:
             wire.none_is_nothing = wire.accumulates = True
             wire.finish = self.timed(piece.finish, piece, scope)  # type: ignore[arg-type]
-            if self.run and scope.loop and slot_of(piece).must_report and join(*scope.path) != scope.loop.prefix:
-                wire.finish = _noting_voice(self.run.records.mute, piece, wire.finish)
+            if self.run and scope.loop and role_of(piece).must_report and _is_in_branch(scope):
+                wire.finish = _noting_output(self.run.records.mute, piece, wire.finish)
                 self.run.records.mute[piece] = join(*scope.path), scope.loop
         return wire
 
@@ -90,8 +89,10 @@ class Wiring:
             raise PipeError(f"{label_of(driver)} is a driver with no forward method. Write one that calls self.body.")
         body = self.wire_row(left, scope.inside(driver))
         self.place(driver, scope)
-        wire, slot = self.direct(driver, scope), slot_of(driver)
-        wire.nested, wire.detached, wire.shows_loss = body.nested, slot.detaches, slot.shows_loss
+        wire = self.direct(driver, scope)
+        wire.nested = body.nested
+        wire.detached = role_of(driver).detaches
+        wire.shows_loss = role_of(driver).shows_loss
         if scope.level is Level.STAGE:
             wire, body = _resumable(wire, body)
         self.set_body(driver, body)
@@ -114,21 +115,23 @@ class Wiring:
                 wires = [_in_float32(wire) if _needs_float32(wire.piece) else wire for wire in wires]
             if _gives_a_metric(pieces):
                 self.run.records.metrics.add(join(*scope.path))
-        return wires[0] if len(wires) == 1 and slot_of(pieces[0]).arranges else op_row(wires)
+        return wires[0] if len(wires) == 1 and role_of(pieces[0]).arranges else op_row(wires)
 
     def place(self, piece: Piece, scope: Scope, owner: Piece | None = None) -> None:
         """Note that the piece, and those that it holds, take part in the run."""
         has_records = scope.level in (Level.RECORD, Level.RECORD_BRANCH, Level.BY_HAND)
-        if declared(piece, "needs_records") is True and not has_records and owner is None:
+        if type(piece).needs_records is True and not has_records and owner is None:
             raise PipeError(
                 f"{label_of(piece)} works on the records that Epoch emits, so it must come after Epoch: "
                 f"stages | ts.Epoch(n) | {label_of(piece)}(...). For a single pass, use ts.Epoch(1)."
             )
         keep_template(piece)
         self.places.append(Place(piece, scope, owner))
-        arranges = slot_of(piece).arranges
-        for name, child in inside(piece) if owner is not None or not arranges else ():
-            if kind_of(child) not in (Kind.STAGE, Kind.NESTED_STAGE, Kind.RUN):  # Those make runs of their own.
+        arranges = role_of(piece).arranges
+        if arranges and owner is None:  # Its parts are placed as they are wired.
+            return
+        for name, child in inside(piece):
+            if kind_of(child) not in _WITH_OWN_RUNS:
                 self.place(child, scope if arranges else scope.but(path=(*scope.path, name)), owner or piece)
 
     def set_body(self, driver: Driver, body: Wire) -> None:
@@ -139,7 +142,7 @@ class Wiring:
         for slot in map(slot_of, self._wired):
             slot.body = slot.call = None
 
-    def timed(self, call: Call, piece: Piece, scope: Scope) -> Call:
+    def timed(self, call: Call, piece: nn.Module, scope: Scope) -> Call:
         return self.run.timed(call, join(*scope.path), label_of(piece)) if self.run else call
 
     def direct(self, piece: Piece, scope: Scope, shortcut: Call | None = None) -> Wire:
@@ -154,17 +157,20 @@ class Wiring:
     def composite(self, piece: Piece, scope: Scope, inner: Wire, call: Call | None = None) -> Wire:
         """The wire of a piece that arranges others, so that its hooks run around their calls."""
         call = call or (lambda *args, **kwargs: inner.call(*args, **kwargs))
-        takes_value = kind_of(piece) is Kind.OP and scope.level is Level.BY_HAND
+        takes_value = kind_of(piece) is PieceKind.OP and scope.level is Level.BY_HAND
         slot_of(piece).call = functools.partial(_with_value, call) if takes_value else call
         self._wired.append(piece)
         wire = self.direct(piece, scope, call)
-        wire.finish, wire.nested, wire.takes_raw_input = inner.finish, inner.nested, True
-        wire.accumulates, wire.detached = inner.accumulates, inner.detached
+        wire.takes_raw_input = True
+        wire.finish = inner.finish
+        wire.nested = inner.nested
+        wire.accumulates = inner.accumulates
+        wire.detached = inner.detached
         return wire
 
     def _choose(self, wire: Wire, shortcut: Call, scope: Scope) -> None:
         call = wire.piece if may_have_hooks(wire.piece) else shortcut
-        wire.call = call if slot_of(wire.piece).arranges else self.timed(call, wire.piece, scope)
+        wire.call = call if role_of(wire.piece).arranges else self.timed(call, wire.piece, scope)
 
     def rehook(self) -> None:
         """Honour the hooks that were registered since the start."""
@@ -186,15 +192,19 @@ def _check_accumulator(piece: Piece, scope: Scope) -> None:
         )
 
 
+def _is_in_branch(scope: Scope) -> bool:
+    """Whether a dict after the iteration gives this place a name."""
+    return scope.loop is not None and join(*scope.path) != scope.loop.prefix
+
+
 def _reports(wires: Sequence[Wire], scope: Scope) -> bool:
     """Whether what these ops after an iteration compute ends in an accumulator or under a name."""
-    is_branch = scope.loop is not None and join(*scope.path) != scope.loop.prefix
-    return is_branch or any(wire.accumulates or slot_of(wire.piece).branches for wire in wires)
+    return _is_in_branch(scope) or any(wire.accumulates or slot_of(wire.piece).branches for wire in wires)
 
 
-def _needs_float32(piece: Piece) -> bool:
-    slot = slot_of(piece)
-    return not (slot.arranges or slot.takes_16_bits or declared(piece, "watches_only") or works_in_16_bits(piece))
+def _needs_float32(piece: nn.Module) -> bool:
+    role = role_of(piece)
+    return not (role.arranges or role.takes_16_bits or only_watches(piece) or works_in_16_bits(piece))
 
 
 def _in_float32(inner: Wire) -> Wire:
@@ -208,12 +218,12 @@ def _in_float32(inner: Wire) -> Wire:
 
 def _gives_a_metric(pieces: Sequence[Piece]) -> bool:
     """Whether this row gives one result for a pass, which is more than the collected samples."""
-    slots = [slot_of(piece) for piece in pieces]
-    computing = [slot for slot in slots if slot.accumulates or not slot.takes_16_bits]
-    return any(slot.accumulates for slot in slots) and not computing[-1].collects
+    roles = [role_of(piece) for piece in pieces]
+    computing = [role for role in roles if role.accumulates or not role.takes_16_bits]
+    return any(role.accumulates for role in roles) and not computing[-1].collects
 
 
-def _noting_voice(mute: dict[Any, Any], piece: Piece, finish: Call) -> Call:
+def _noting_output(mute: dict[Any, Any], piece: Piece, finish: Call) -> Call:
     def call() -> Any:
         if (value := finish()) is not NOTHING:
             mute.pop(piece, None)

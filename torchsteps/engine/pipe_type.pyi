@@ -1,0 +1,3 @@
+from .pipes.pipeline import Pipeline as Pipeline
+
+def define(pipeline: type[Pipeline]) -> None: ...
