@@ -72,6 +72,9 @@ def test_every_private_name_is_there():
     assert not torch_private.acts_on_gradient(tensor)
     tensor.register_post_accumulate_grad_hook(repr)
     assert torch_private.acts_on_gradient(tensor) and torch_private.gradient_hooks(tensor) == [print, repr]
+    marked = torch.ones(1).as_subclass(type("Marked", (torch.Tensor,), {}))
+    with torch_private.without_subclass_code():
+        assert type(marked + 1) is torch.Tensor
     assert torch_private.version(torch.ones(1).add_(1)) == 1
     assert torch_private.gives_scalar(tensor.sum().grad_fn) and not torch_private.gives_scalar((2 * tensor).grad_fn)
     assert torch_private.gives_scalar(Same.apply(tensor.sum()).grad_fn)

@@ -2,12 +2,11 @@
 
 from array import array
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..support import keys
 from ..support.sums import ScalarBuffer
 from ..support.tensors import as_scalar, detach, is_scalar, raw_bytes, to_python
 from ..support.transfers import kept
@@ -15,8 +14,19 @@ from .value_parts import IMAGINARY, REAL, complex_parts, is_complex, is_per_clas
 from .values import Record, unread
 
 BLOCK = 65536
-_BOOL, _INT, _FLOAT = keys.COLUMN_TYPES
-_TYPES = {_BOOL: bool, _INT: int, _FLOAT: float, keys.COMPLEX_PART: float}
+_BOOL, _INT, _FLOAT, _COMPLEX_PART = "bool", "int", "float", "complex"  # the types of a column, as they are saved
+_TYPES = {_BOOL: bool, _INT: int, _FLOAT: float, _COMPLEX_PART: float}
+_LOSSES = "losses"  # the saved name of that column
+
+
+class SavedHistory(NamedTuple):
+    """What ``History.state_dict`` gives."""
+
+    records: int
+    types: dict[str, str]  # by name, in the order of the columns' numbers
+    others: dict[str, Any]
+    tails: dict[str, Tensor]  # of each column, the numbers after its last full block
+    blocks: dict[str, Tensor]
 
 
 class Column:
@@ -43,7 +53,9 @@ class Column:
         self.count += 1
 
     def _read(self) -> None:
-        for values in (*self._unread, self._pending.take()) if self._pending.count else self._unread:
+        if self._pending.count:
+            self._unread.append(self._pending.take())
+        for values in self._unread:
             self._tail.extend(values.tolist())
         self._unread = []
         if full := len(self._tail) // BLOCK * BLOCK:
@@ -93,9 +105,13 @@ def _to_tensor(values: "array[float]") -> Tensor:
 
 def _type_of(value: Any) -> str:
     if isinstance(value, Tensor):
-        return _FLOAT if value.is_floating_point() else _BOOL if value.dtype is torch.bool else _INT
+        if value.is_floating_point():
+            return _FLOAT
+        return _BOOL if value.dtype is torch.bool else _INT
     value = to_python(value)
-    return _BOOL if isinstance(value, bool) else _INT if isinstance(value, int) else _FLOAT
+    if isinstance(value, bool):
+        return _BOOL
+    return _INT if isinstance(value, int) else _FLOAT
 
 
 class History:
@@ -121,7 +137,8 @@ class History:
 
     def losses_since(self, step: int) -> list[float]:
         """The losses of the steps after this one, without a copy of all before them."""
-        self.losses.add_to(losses := array("d"), step)
+        losses = array("d")
+        self.losses.add_to(losses, step)
         return losses.tolist()
 
     def losses_between(self, step: int, last: int) -> list[float]:
@@ -133,19 +150,18 @@ class History:
 
     def add(self, record: Record) -> None:
         self.records += 1
-        for name, given in unread(record).items():
-            if is_scalar(value := given):
+        for name, value in unread(record).items():
+            if is_scalar(value):
                 self.others.pop(name, None)
+                self._append(name, value, _type_of(value), record)
             elif is_complex(value):
                 self.others[name] = None  # Only so that the name is known.
                 for part, number in complex_parts(name, value).items():
-                    self._append(part, number, keys.COMPLEX_PART, record)
-                continue
+                    self._append(part, number, _COMPLEX_PART, record)
             else:
-                self.others[name] = kept(given) if isinstance(given, Tensor) else detach(given)
-                if not is_scalar(value := as_scalar(self.others[name])):
-                    continue
-            self._append(name, value, _type_of(value), record)
+                self.others[name] = kept(value) if isinstance(value, Tensor) else detach(value)
+                if is_scalar(scalar := as_scalar(self.others[name])):
+                    self._append(name, scalar, _type_of(scalar), record)
 
     def _append(self, name: str, value: Any, kind: str, record: Record) -> None:
         if name not in self.columns:
@@ -162,7 +178,8 @@ class History:
 
     def read(self, field: str) -> dict[str, list[Any]]:
         """One of ``FIELDS`` for every name, as Python numbers."""
-        index, result = self.FIELDS.index(field), {}
+        index = self.FIELDS.index(field)
+        result = {}
         for name, columns in self.columns.items():
             kind = _TYPES[self.types[name]] if field == "values" else int
             result[name] = list(map(kind, columns[index].tensor().tolist()))
@@ -171,12 +188,13 @@ class History:
     def read_whole(self, field: str) -> dict[str, list[Any]]:
         """Like :meth:`read`, with the parts of complex numbers joined."""
         result = self.read(field)
-        halves = {name for name, kind in self.types.items() if kind == keys.COMPLEX_PART}
+        halves = {name for name, kind in self.types.items() if kind == _COMPLEX_PART}
         for name in dict.fromkeys(half.rpartition("/")[0] for half in result if half in halves):
             real, imaginary = f"{name}/{REAL}", f"{name}/{IMAGINARY}"
             if {real, imaginary} <= halves:
                 items, imaginaries = result.pop(real), result.pop(imaginary)
-                items = list(map(complex, items, imaginaries)) if field == "values" else items
+                if field == "values":
+                    items = list(map(complex, items, imaginaries))
                 # In some records the name may have held a real number.
                 by_record = dict(zip(self._records_of(real), items, strict=True))
                 by_record.update(zip(self._records_of(name), result.get(name, ()), strict=True))
@@ -201,23 +219,26 @@ class History:
     def state_dict(self, with_values: bool = True) -> dict[str, Any]:
         tails: dict[str, Tensor] = {}
         blocks: dict[str, Tensor] = {}
-        self.losses.save(keys.LOSS_COLUMN, tails, blocks)
-        for number, columns in enumerate(self.columns.values() if with_values else ()):
-            for field, column in zip(keys.COLUMNS, columns, strict=True):
-                column.save(f"{field}{number}", tails, blocks)
+        self.losses.save(_LOSSES, tails, blocks)
+        if with_values:
+            for number, columns in enumerate(self.columns.values()):
+                for field, column in zip(self.FIELDS, columns, strict=True):
+                    column.save(f"{field}{number}", tails, blocks)
         others = {name: value if self._is_saved(name, value) else None for name, value in self.others.items()}
-        return keys.HISTORY.pack(self.records, dict(self.types), others, tails, blocks)
+        return SavedHistory(self.records, dict(self.types), others, tails, blocks)._asdict()
 
     def _is_saved(self, name: str, value: Any) -> bool:
         """Of what is no scalar, text and the values of classes are saved, and otherwise only the name."""
         return isinstance(value, str) or (f"{name}/0" in self.columns and is_per_class(value))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.records, types, others, *parts = keys.HISTORY.unpack(state)
-        self.types, self.others = dict(types), dict(others)
-        self.losses = Column.load(keys.LOSS_COLUMN, *parts)
+        saved = SavedHistory(**state)
+        self.records = saved.records
+        self.types = dict(saved.types)
+        self.others = dict(saved.others)
+        self.losses = Column.load(_LOSSES, saved.tails, saved.blocks)
         self.columns = {
-            name: tuple(Column.load(f"{field}{number}", *parts) for field in keys.COLUMNS)
+            name: tuple(Column.load(f"{field}{number}", saved.tails, saved.blocks) for field in self.FIELDS)
             for number, name in enumerate(self.types)
         }
 
@@ -228,9 +249,7 @@ class LossMap(Mapping[int, float]):
     def __init__(self, losses: Tensor) -> None:
         self._losses = array("d")
         for part in losses.split(BLOCK):
-            self._losses.frombytes(
-                bytes(raw_bytes(part := part.to("cpu", torch.float64).contiguous())) if len(part) else b""
-            )
+            self._losses.extend(part.tolist())
 
     def __getitem__(self, step: int) -> float:
         if step not in range(1, len(self._losses) + 1):

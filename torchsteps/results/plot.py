@@ -42,40 +42,19 @@ def plot(
     report: Results, names: Sequence[str], x: str | None, log: bool, path: str | os.PathLike[str] | None
 ) -> Figure:
     check_choice("x", x, ("step", "epoch", None))
-    x = x or ("step" if any(map(any, report.steps.values())) or report.state_loss_map else "epoch")
+    if x is None:
+        x = "step" if report.state_loss_map or any(map(any, report.steps.values())) else "epoch"
     panels = _panels(report, names)
     with_steps = x == "step" and bool(report.state_loss_map) and (not names or "loss" in names)
-    if with_steps and not panels:
-        panels["loss"] = {}
     if not panels:
-        raise PipeError("This report holds no numbers to draw. Pipe metrics after the Iteration, or return a loss.")
+        if not with_steps:
+            raise PipeError("This report holds no numbers to draw. Pipe metrics after the Iteration, or return a loss.")
+        panels["loss"] = {}
 
-    columns = 2 if len(panels) == 4 else min(len(panels), 3)
-    rows, scale = math.ceil(len(panels) / columns), 1.35 if len(panels) == 1 else 1
-    size = _PANEL[0] * columns * scale, _PANEL[1] * rows * scale
-    figure = pyplot.figure(figsize=size, layout="constrained", FigureClass=Curves)
-    drawn = [stage for curves in panels.values() for stage in curves]
-    stages = dict.fromkeys([*(stage for stage in report.progress if stage in drawn), *drawn])  # In the pipe's order.
-    colors = {stage: f"C{number}" for number, stage in enumerate(stages)}
-    for number, (metric, curves) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None)
-        labels = []
-        for stage, name in curves.items():
-            values = report.history[name]
-            style, width = (".-", 1.6) if len(values) <= _MARKED else ("-", 1.2)
-            positions = _positions(report, name, x)
-            options: dict[str, Any] = {"color": colors[stage], "linewidth": width}
-            if any(isinstance(value, complex) for value in values):
-                axes.plot(positions, [value.real for value in values], style, label=f"{name}/{REAL}", **options)
-                axes.plot(positions, [value.imag for value in values], ".--", label=f"{name}/{IMAGINARY}", **options)
-                labels += [join(stage, REAL), join(stage, IMAGINARY)]
-            else:
-                axes.plot(positions, values, style, label=name, **options)
-                labels.append(stage or name)
-        if with_steps and metric == "loss":
-            labels.append(_draw_steps(axes, list(report.state_loss_map.values())))
-        if (list(curves) != [""] or len(labels) > 1) and len(labels) <= _LABELLED:
-            axes.legend(axes.lines, map(literal, labels), frameon=False, fontsize="small")
+    figure = _figure_with(len(panels))
+    colors = _colors(report, panels)
+    for axes, (metric, curves) in zip(figure.axes, panels.items(), strict=True):
+        _draw_panel(axes, report, curves, colors, x, with_steps and metric == "loss")
         dress(axes, metric, x, log)
     if path is not None:
         pyplot.close(figure)  # A script that saves many would otherwise keep them all.
@@ -85,9 +64,50 @@ def plot(
     return figure
 
 
+def _figure_with(panels: int) -> Figure:
+    columns = 2 if panels == 4 else min(panels, 3)
+    rows = math.ceil(panels / columns)
+    scale = 1.35 if panels == 1 else 1
+    size = _PANEL[0] * columns * scale, _PANEL[1] * rows * scale
+    figure = pyplot.figure(figsize=size, layout="constrained", FigureClass=Curves)
+    first = figure.add_subplot(rows, columns, 1)
+    for number in range(2, panels + 1):
+        figure.add_subplot(rows, columns, number, sharex=first)
+    return figure
+
+
+def _colors(report: Results, panels: dict[str, dict[str, str]]) -> dict[str, str]:
+    """One for each stage that is drawn, in the order of the pipe."""
+    drawn = [stage for curves in panels.values() for stage in curves]
+    stages = dict.fromkeys([*(stage for stage in report.progress if stage in drawn), *drawn])
+    return {stage: f"C{number}" for number, stage in enumerate(stages)}
+
+
+def _draw_panel(
+    axes: Axes, report: Results, curves: dict[str, str], colors: dict[str, str], x: str, with_steps: bool
+) -> None:
+    labels = []
+    for stage, name in curves.items():
+        values, positions = report.history[name], _positions(report, name, x)
+        style, width = (".-", 1.6) if len(values) <= _MARKED else ("-", 1.2)
+        options: dict[str, Any] = {"color": colors[stage], "linewidth": width}
+        if any(isinstance(value, complex) for value in values):
+            axes.plot(positions, [value.real for value in values], style, label=f"{name}/{REAL}", **options)
+            axes.plot(positions, [value.imag for value in values], ".--", label=f"{name}/{IMAGINARY}", **options)
+            labels += [join(stage, REAL), join(stage, IMAGINARY)]
+        else:
+            axes.plot(positions, values, style, label=name, **options)
+            labels.append(stage or name)
+    if with_steps:
+        labels.append(_draw_steps(axes, list(report.state_loss_map.values())))
+    if (list(curves) != [""] or len(labels) > 1) and len(labels) <= _LABELLED:
+        axes.legend(axes.lines, map(literal, labels), frameon=False, fontsize="small")
+
+
 def _panels(report: Results, wanted: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each metric, the whole name that each stage has for it."""
-    stages, split = list(report.progress), {}
+    stages = list(report.progress)
+    split: dict[str, tuple[str, str]] = {}  # the curve and the panel of each name
     called: dict[str, tuple[str, ...]] = {}  # the words that choose each name
     for name in report.history:
         if whole := whole_of(name, report.last):  # The classes of a metric share a panel, in place of its stages.

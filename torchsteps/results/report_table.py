@@ -61,12 +61,15 @@ def _tags(tag: str, row: tuple[str, ...]) -> str:
 
 def _title(report: Results) -> str:
     epochs = max((numbers[-1] + 1 for numbers in report.epochs.values() if numbers), default=0)
-    counts = (epochs, "epoch"), (len(report.state_loss_map), "step")
-    facts = [f"{count} {unit}{'s' * (count != 1)}" for count, unit in counts if count]
+    facts = []
+    for count, unit in (epochs, "epoch"), (len(report.state_loss_map), "step"):
+        if count:
+            facts.append(f"1 {unit}" if count == 1 else f"{count} {unit}s")
     named = ("seed", report.seed), ("resumed from", report.resumed_from), ("stopped:", report.stop_reason)
     facts += [f"{words} {value}" for words, value in named if value is not None]
     facts += [f"{count} batches of {stage} replayed" for stage, count in report.replayed.items()]
-    facts += [f"recoveries: {len(report.recoveries)}"] * bool(report.recoveries)
+    if report.recoveries:
+        facts.append(f"recoveries: {len(report.recoveries)}")
     return printable(message(f"Report: {', '.join(facts) or 'empty'}"))
 
 

@@ -154,8 +154,10 @@ def loss_of(output: Any) -> Any:
         return output
     if type(output) is tuple:
         return output[0] if output else None
-    if output is None or isinstance(output, Mapping):
-        return None if output is None else output.get("loss", None)
+    if output is None:
+        return None
+    if isinstance(output, Mapping):
+        return output.get("loss", None)
     if hasattr(output, "loss"):
         return output.loss
     items = output.args if isinstance(output, Args) else output

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -80,6 +80,11 @@ def before_moving(cls: type[nn.Module], prepare: Callable[[Any, Callable[[Tensor
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def without_subclass_code() -> AbstractContextManager[Any]:
+    """Inside, no ``__torch_function__`` of a tensor subclass runs, and results are plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

@@ -29,7 +29,7 @@ class Console:
         self._process = os.getpid()
         self._bar_width = 0
         self._mid_line = False  # somebody's line is not finished
-        self._replaced: list[tuple[Any, str, _Detour]] = []
+        self._replaced: list[tuple[Any, str, _DivertedStream]] = []
         if self.live:
             self._divert()
 
@@ -49,7 +49,7 @@ class Console:
         if not self.unicode:
             text = text.encode("ascii", "backslashreplace").decode()
         with self._lock:
-            self.write(self._stream, "\n" * self._mid_line + f"{text}\n")
+            self.write(self._stream, f"\n{text}\n" if self._mid_line else f"{text}\n")
             self._stream.flush()
 
     def bar(self, text: str) -> None:
@@ -71,9 +71,9 @@ class Console:
             return count
 
     def close(self) -> None:
-        for holder, name, detour in self._replaced:
-            if getattr(holder, name) is detour:
-                setattr(holder, name, detour._stream)
+        for holder, name, diverted in self._replaced:
+            if getattr(holder, name) is diverted:
+                setattr(holder, name, diverted._stream)
         with suppress(OSError, ValueError):
             self.bar("")
 
@@ -84,12 +84,12 @@ class Console:
         for holder, name in [(sys, "stdout"), (sys, "stderr"), *((handler, "stream") for handler in handlers)]:
             stream = vars(holder).get(name)
             if stream is not None and any(stream is other for other in on_screen):
-                detour = _Detour(self, stream)
-                setattr(holder, name, detour)
-                self._replaced.append((holder, name, detour))
+                diverted = _DivertedStream(self, stream)
+                setattr(holder, name, diverted)
+                self._replaced.append((holder, name, diverted))
 
 
-class _Detour:
+class _DivertedStream:
     """Stands in for a stream that shares the screen with the bar."""
 
     def __init__(self, console: Console, stream: TextIO) -> None:

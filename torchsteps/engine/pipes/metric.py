@@ -1,15 +1,15 @@
 """A torchmetrics metric or collection as an accumulator."""
 
-import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from ...integrations import torchmetrics
 from ...results.values import NOTHING, Named
 from ...support import keys
 from ...support.errors import PipeError, signature_of
@@ -20,7 +20,8 @@ from ..context.context import running
 from ..pieces.attached_state import metric_states
 from ..pieces.piece import Accumulator
 from ..pieces.slot import label_of, role, slot_of
-from .merging import Growth, Share, growing_states, joined, moved, parts_of, share_of
+from ..protocols import MergesRanks
+from .metric_merging import Growth, Share, growing_states, joined, moved, parts_of, share_of
 
 _BUFFER_BYTES = 2**18
 _BUFFER_BATCHES = 128
@@ -28,8 +29,8 @@ _BUFFER_BATCHES = 128
 _MOST_CELLS = 2**18
 
 
-@role(saved_as=keys.Piece.METRIC, must_report=True, takes_16_bits=True)
-class Metric(Accumulator):
+@role(saved_as="Metric", must_report=True, takes_16_bits=True)
+class Metric(Accumulator, MergesRanks):
     """Updates the metric with each batch and computes it when the pass ends.
 
     An update has a high fixed cost, so small batches are joined first where that cannot change the result.
@@ -37,16 +38,18 @@ class Metric(Accumulator):
 
     def __init__(self, metric: Any) -> None:
         super().__init__()
-        self.metric, slot_of(self).label = metric, type(metric).__name__
+        self.metric = metric
+        slot_of(self).label = type(metric).__name__
         self._needs = max((_required_arguments(member) for member in self._members()), default=0)
-        self._joinable = all(map(_counts_samples, self._members()))
+        self._joinable = all(map(torchmetrics.counts_samples, self._members()))
         self._cells = max(((getattr(member, "num_classes", 1) or 1) ** 2 for member in self._members()), default=1)
-        self._widens, self._growing = not works_in_16_bits(metric), growing_states(metric)
-        self._held = _Held()
+        self._widens = not works_in_16_bits(metric)
+        self._growing = growing_states(metric)
+        self._held = _PassSoFar()
 
     @override
     def after_copy(self) -> None:
-        self._held = _Held()
+        self._held = _PassSoFar()
         ours = parts_of(self.metric)
         for name, part in self.metric.named_modules():
             if is_metric(part, ("Metric",)):
@@ -62,10 +65,10 @@ class Metric(Accumulator):
     def forward(self, *args: Any, **kwargs: Any) -> None:
         held = self._held
         if len(args) == 1 and not kwargs and self._needs > 1:
-            args, kwargs = self._spread(args[0])
+            args = self._spread(args[0])
         is_like_the_last = held.layout is not None and _layout(args, kwargs) == held.layout
         if self._widens and not is_like_the_last:  # The last had been widened.
-            args, kwargs = widened(args), kwargs and widened(kwargs)
+            args, kwargs = widened(args), widened(kwargs)
             is_like_the_last = held.layout is not None and _layout(args, kwargs) == held.layout
         if is_like_the_last:
             preds, target = args or (kwargs["preds"], kwargs["target"])
@@ -76,6 +79,10 @@ class Metric(Accumulator):
                 # Copies, as the batch's own tensors may change, and must not outlive it.
                 held.batches.append((preds.clone(), target.clone(), running.run.loop.batches_done))
                 return
+        self._update(args, kwargs)
+
+    def _update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        held = self._held
         self._flush()
         if not held.placed:
             held.placed = True
@@ -101,27 +108,32 @@ class Metric(Accumulator):
             if length > (growth[-1][1] if growth else 0):
                 growth.append((turn, length))
 
-    def _spread(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _spread(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, (tuple, list)) and len(value) == self._needs:
-            return tuple(value), {}
+            return tuple(value)
         raise PipeError(
             f"{label_of(self)} takes {self._needs} arguments, but got {describe(value)}. Put a Select before it "
             "that picks them from the step's output, such as ts.Select(1, 2) for (loss, logits, labels)."
         )
 
     def _flush(self) -> None:
-        batches, self._held.batches, self._held.size, self._held.cells = self._held.batches, [], 0, 0
+        held = self._held
+        batches, held.batches = held.batches, []
+        held.size = held.cells = 0
         if not batches:
             return
-        before = [(member, dict(member.metric_state), member.update_count) for member in self._members()]
-        before = [(member, {k: v.clone() for k, v in state.items()}, count) for member, state, count in before]
+        before = [
+            (member, {key: state.clone() for key, state in member.metric_state.items()}, member.update_count)
+            for member in self._members()
+        ]
         try:
             self.metric.update(torch.cat([batch[0] for batch in batches]), torch.cat([batch[1] for batch in batches]))
             return
         except (RuntimeError, ValueError, IndexError):
             # One by one, to find the batch at fault.
             for member, state, count in before:
-                vars(member).update(state, _update_count=count)
+                vars(member).update(state)
+                torchmetrics.set_update_count(member, count)
         for preds, target, index in batches:
             try:
                 self.metric.update(preds, target)
@@ -135,7 +147,8 @@ class Metric(Accumulator):
 
     def finish(self) -> Any:
         self._flush()
-        was_updated, held, self._held = self._was_updated(), self._held, _Held()
+        was_updated = self._was_updated()
+        held, self._held = self._held, _PassSoFar()
         if self.context.world_size > 1 or held.earlier:
             result = self._compute_for_all_ranks(was_updated, held)
         else:
@@ -149,7 +162,7 @@ class Metric(Accumulator):
             warnings.filterwarnings("ignore", "The ``compute`` method")  # This rank may have had no batch.
             return self.metric.compute()
 
-    def _compute_for_all_ranks(self, was_updated: bool, held: "_Held") -> Any:
+    def _compute_for_all_ranks(self, was_updated: bool, held: "_PassSoFar") -> Any:
         context = self.context
         self._move_to(context.device)
         own = share_of(self.metric, metric_states(self.metric), held.growth)
@@ -157,53 +170,66 @@ class Metric(Accumulator):
         if not any(updated) and not earlier[0]:
             return NOTHING
         # A metric may learn from its first batch how many classes there are, so a rank with none is told the result.
-        needs_help, result = any(updated) and not was_updated, None
+        needs_help = any(updated) and not was_updated
+        result = None
         with suppress(Exception) if needs_help else nullcontext(), joined(self.metric, [*earlier[0], *shares]):
             result = self._compute()
         if any(updated) and not all(updated):
             first = updated.index(True)
             told = context.gather(result if context.rank == first else None)[first]
-            result = moved(told, context.device) if needs_help else result
+            if needs_help:
+                result = moved(told, context.device)
         return result
 
     def get_extra_state(self) -> Any:
         held = self._held
-        is_hidden = held.placed and not any(member.update_called for member in self._members())
-        optional = {
-            keys.METRIC_UPDATED: is_hidden,
-            keys.METRIC_GROWTH: {state: list(growth) for state, growth in held.growth.items()},
-            keys.METRIC_EARLIER: list(held.earlier),
-        }
-        return keys.METRIC.pack(list(held.batches)) | {key: value for key, value in optional.items() if value}
+        saved = _SavedMetricPass(
+            held=list(held.batches),
+            updated=held.placed and not any(member.update_called for member in self._members()),
+            growth={name: list(growth) for name, growth in held.growth.items()},
+            earlier=list(held.earlier),
+        )
+        return saved._asdict()
 
     def set_extra_state(self, state: Any) -> None:
-        self._held = _Held()
-        self._held.placed = state.get(keys.METRIC_UPDATED, False)
-        self._held.growth = {name: list(growth) for name, growth in state.get(keys.METRIC_GROWTH, {}).items()}
-        self._hold_again(state)
+        saved = _SavedMetricPass(**state)
+        self._held = _PassSoFar()
+        self._held.placed = saved.updated
+        self._held.growth = {name: list(growth) for name, growth in saved.growth.items()}
+        self._hold_again(saved)
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         for state in saved:
-            extra = state[keys.EXTRA_STATE]
+            extra = _SavedMetricPass(**state[keys.EXTRA_STATE])
             self._hold_again(extra)
-            if share := share_of(self.metric, state.get(keys.METRIC_STATES, {}), extra.get(keys.METRIC_GROWTH, {})):
+            if share := share_of(self.metric, state.get(keys.METRIC_STATES, {}), extra.growth):
                 self._held.earlier.append(share)
 
-    def _hold_again(self, state: Any) -> None:
+    def _hold_again(self, saved: "_SavedMetricPass") -> None:
         device = self.context.device if self.context.root else self._members()[0].device
         self._move_to(device)
-        (batches,) = keys.METRIC.unpack(state)
-        self._held.batches += [(preds.to(device), target.to(device), index) for preds, target, index in batches]
-        self._held.cells += sum(target.numel() for _, target, _ in batches) * self._cells
-        self._held.earlier += state.get(keys.METRIC_EARLIER, [])
+        self._held.batches += [(preds.to(device), target.to(device), index) for preds, target, index in saved.held]
+        self._held.cells += sum(target.numel() for _, target, _ in saved.held) * self._cells
+        self._held.earlier += saved.earlier
 
 
-class _Held:
+class _SavedMetricPass(NamedTuple):
+    """The extra state of a ``Metric``."""
+
+    held: list[tuple[Tensor, Tensor, int]]
+    updated: bool = False  # though the metric does not say so
+    growth: dict[tuple[str, str], Growth] = {}
+    earlier: list[Share] = []
+
+
+class _PassSoFar:
+    """What a ``Metric`` keeps beside the metric's own states."""
+
     def __init__(self) -> None:
-        self.batches: list[tuple[Tensor, Tensor, int]] = []
+        self.batches: list[tuple[Tensor, Tensor, int]] = []  # held back, each with its number
         self.size = self.cells = 0
-        self.layout: Any = None
-        self.placed = False
+        self.layout: Any = None  # of the batches that may be held back
+        self.placed = False  # the metric has had a batch, and is on its device
         self.growth: dict[tuple[str, str], Growth] = {}
         self.earlier: list[Share] = []  # of the ranks that began this pass, if it has resumed on another number
 
@@ -221,16 +247,6 @@ def _layout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not shape or not target_shape or shape[0] != target_shape[0]:
         return None
     return (*shape,)[1:], (*target_shape,)[1:], preds.dtype, target.dtype  # Slicing a torch.Size is slow.
-
-
-def _counts_samples(metric: Any) -> bool:
-    """Whether the metric's state is whole-number counts to which each sample adds on its own.
-
-    Binary and multilabel metrics are not: they decide for each call whether they were given logits.
-    """
-    library = sys.modules["torchmetrics.classification"]
-    counting = library.MulticlassStatScores.update, library.MulticlassConfusionMatrix.update
-    return type(metric).update in counting and not any(isinstance(item, list) for item in metric.metric_state.values())
 
 
 def _required_arguments(metric: Any) -> int:

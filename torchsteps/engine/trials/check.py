@@ -13,10 +13,11 @@ from ...support import run_mode
 from ...support.errors import CheckpointError, warn
 from ...support.modules import parameters_of, takes_hooks
 from ...support.terminal import say
+from .. import pipe_type
 from ..context.context import running
 from ..pieces.copying import copy_for_pipe
 from ..pieces.inventory import Inventory
-from ..pieces.piece import Op, Piece
+from ..pieces.piece import Op
 from ..pieces.updater import Updater, trained_by
 from ..running.runner import Runner
 from .detours import files_shadowed
@@ -24,9 +25,10 @@ from .detours import files_shadowed
 _MOST_NAMES = 5
 
 
-def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
+def dry_run(pipeline: "pipe_type.Pipeline", verbose: bool, alone: bool) -> Report:
     """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
-    trial, inspector = copy_for_pipe(pipeline), Inspector()
+    trial = copy_for_pipe(pipeline)
+    inspector = Inspector()
     with undone(trial, "check()"), files_shadowed():
         runner = Runner(trial, observer=inspector, alone=alone, mode=run_mode.CHECK)
         runner.execute()
@@ -35,10 +37,11 @@ def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
         report.stop_reason = None
     else:
         inspector.findings.append(f"The check did not get to the end of the epoch: {report.stop_reason}.")
-    for finding in inspector.findings if runner.context.rank == 0 else ():
-        warn(finding)
-    if verbose and runner.context.rank == 0:
-        say(_summary(report, inspector))
+    if runner.context.rank == 0:
+        for finding in inspector.findings:
+            warn(finding)
+        if verbose:
+            say(_summary(report, inspector))
     return report
 
 
@@ -62,16 +65,9 @@ class Inspector(Op):
         self._stepped: set[int] = set()  # parameters whose optimizer has stepped
         self._reached: set[int] = set()  # those that had a gradient then
 
-    def _inventory(self) -> Inventory:
-        assert self.context.root is not None
-        return Inventory(self.context.root)
-
-    def _optimizers(self) -> list[Optimizer]:
-        return list(self._inventory().optimizers.values())
-
     def setup(self) -> None:
         # The hooks go when the optimizers are put back. With a closure, gradients come only during the step.
-        for optimizer in self._optimizers():
+        for optimizer in Inventory(running.run.root).optimizers.values():
             if takes_hooks(optimizer) and getattr(optimizer, "uses_gradients", True):
                 optimizer.register_step_pre_hook(self._note_gradients)
                 optimizer.register_step_post_hook(self._note_gradients)
@@ -82,10 +78,9 @@ class Inspector(Op):
         self._reached.update(id(parameter) for parameter in parameters if parameter.grad is not None)
 
     def between_batches(self) -> None:
-        context = self.context
-        if self._can_be_saved and context.root is not None:
+        if self._can_be_saved:
             try:
-                codec.encode(context.root.state_dict(), "run.state_dict()", tensor=lambda tensor: tensor)
+                codec.encode(running.run.root.state_dict(), "run.state_dict()", tensor=lambda tensor: tensor)
             except CheckpointError as error:
                 self._can_be_saved = False
                 self.findings.append(f"A Checkpoint could not save this run. {error}")
@@ -97,29 +92,37 @@ class Inspector(Op):
             self.context.stop("checked")
 
     def _look_at_parameters(self) -> None:
-        inventory = self._inventory()
+        inventory = Inventory(running.run.root)
         trainable = {name: tensor for name, tensor in inventory.tensors().items() if tensor.requires_grad}
-        own = [name for name in trainable if name.partition(":")[0] not in inventory.distant]
-        updated: list[Tensor] = parameters_of(self._optimizers())
+        self._find_untrained(inventory, trainable)
+        self._find_unreached(trainable)
+
+    def _find_untrained(self, inventory: Inventory, trainable: dict[str, Tensor]) -> None:
+        updated = parameters_of(inventory.optimizers.values())
         for place in running.run.places:
-            updated += trained_by(place.piece) if isinstance(place.piece, Updater) else []
+            if isinstance(place.piece, Updater):
+                updated += trained_by(place.piece)
         held = set(map(id, updated))
-        reached = self.context.gather({name for name, tensor in trainable.items() if id(tensor) in self._reached})
         if held and (self._stepped or inventory.optimizers.keys() - inventory.distant or not inventory.optimizers):
-            self._find(
+            own = [name for name in trainable if name.partition(":")[0] not in inventory.distant]
+            self._note(
                 [name for name in own if id(trainable[name]) not in held],
                 "are trainable but in no optimizer, so they will never change",
                 "Hand them to an optimizer, or freeze them with requires_grad_(False), which also saves time.",
             )
-        stepped = [name for name, tensor in trainable.items() if id(tensor) in self._stepped]
-        self._find(
-            [name for name in stepped if not any(name in names for names in reached)],
+
+    def _find_unreached(self, trainable: dict[str, Tensor]) -> None:
+        reached_here = {name for name, tensor in trainable.items() if id(tensor) in self._reached}
+        reached = set().union(*self.context.gather(reached_here))
+        self._note(
+            [name for name, tensor in trainable.items() if id(tensor) in self._stepped and name not in reached],
             "are in an optimizer but got no gradient",
             "Look for a layer that forward does not use, or a .detach() or torch.no_grad() on the way to the loss.",
         )
 
-    def _find(self, names: list[str], fault: str, cure: str) -> None:
+    def _note(self, names: list[str], fault: str, cure: str) -> None:
         if names:
             shown = ", ".join(name.replace(":", ".") for name in names[:_MOST_NAMES])
-            more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-            self.findings.append(f"These parameters {fault}: {shown}{more}. {cure}")
+            if len(names) > _MOST_NAMES:
+                shown += f" and {len(names) - _MOST_NAMES} more"
+            self.findings.append(f"These parameters {fault}: {shown}. {cure}")

@@ -2,51 +2,28 @@
 
 import functools
 import importlib
-import operator
 import os
 import stat
 import sys
 import tempfile
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
+from ...integrations import file_functions
+from ...integrations.file_functions import FileFunction
 from ...support.errors import PipeError
+from .replacements import Replacements
 from .shadow import Shadow
+from .shadow_listing import ShadowEntry, ShadowListing
 
-# Functions that take one path: for each module, their names, and the path's position and keywords.
-_READERS = {
-    "os": dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), (0, "path")),
-    "torch": {"load": (0, "f"), "jit.load": (0, "f"), "PyTorchFileReader.__init__": (1, "")},
-    "numpy": dict.fromkeys(("loadtxt", "genfromtxt"), (0, "fname")),
-    "safetensors": {"safe_open": (0, "filename")},
-    "torchvision.io": {"read_file": (0, "path"), "decode_image": (0, "input")},
-    "pyarrow.parquet": {"read_table": (0, "source")},
-    "pandas": {"read_parquet": (0, "path")},
-    "cv2": {"imread": (0, "filename")},
-}
-_EDITORS = {"os": dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), (0, "path"))}
-_WRITERS = {  # These write from compiled code, or keep an open of their own.
-    "torch": {
-        "PyTorchFileWriter.__init__": (1, ""),
-        "ScriptModule.save": (1, "filename"),
-        "ScriptFunction.save": (1, "filename"),
-    },
-    "numpy": {"savetxt": (0, "fname")},
-    "safetensors": {"serialize_file": (1, "filename")},
-    "torchvision.io": {"write_file": (0, "filename")},
-    "pyarrow.parquet": {"ParquetWriter.__init__": (1, "where")},
-    "pandas": {"DataFrame.to_parquet": (1, "path")},
-    "h5py.h5f": {"create": (0, "name")},
-    "cv2": {"imwrite": (0, "filename")},
-}
-_LIBRARIES = {*_READERS, *_WRITERS}
+_OS_READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr")
+_OS_EDITORS = ("chmod", "chown", "utime", "truncate", "setxattr")
+_LIBRARIES = {function.module for function in (*file_functions.READERS, *file_functions.WRITERS)}
 _PACKAGES = {name.partition(".")[0] for name in _LIBRARIES}
 _CHANGES = {"open": 1, "os.remove": 1, "os.rename": 2, "os.truncate": 1}  # audit events, and their numbers of paths
-_OF_THE_IMPORT_SYSTEM = ("posix", "nt", "_io", __name__)
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _installed: dict["Detours", None] = {}
@@ -56,7 +33,8 @@ _installed: dict["Detours", None] = {}
 def files_shadowed() -> Iterator[None]:
     """Inside, this thread and those that it starts see their own changes to files. Nobody else ever does."""
     with tempfile.TemporaryDirectory(prefix="torchsteps-shadow-", ignore_cleanup_errors=True) as scratch:
-        detours = Detours(shadow := Shadow(scratch))
+        shadow = Shadow(scratch)
+        detours = Detours(shadow)
         try:
             detours.install()
             yield
@@ -67,77 +45,48 @@ def files_shadowed() -> Iterator[None]:
 
 
 class Detours:
-    """Replaces functions under every name that a module has for them, as after ``from os import remove``."""
+    """While it is installed, Python's and some libraries' file functions go by the shadow."""
 
     def __init__(self, shadow: Shadow) -> None:
         self.shadow = shadow
-        self._others, self._process = set(threading.enumerate()) - {threading.current_thread()}, os.getpid()
-        self._busy = threading.local()
-        self._detours: dict[int, _Detour] = {}  # by the id of the real function
-        self._methods: dict[tuple[type, str], Any] = {}
+        self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
+        self._process = os.getpid()
+        self._busy = threading.local()  # It has an attribute while a thread needs the real disk.
+        self._replacements = Replacements(self._applies)
         self._folders: dict[int, str] = {}  # by descriptor
         self._logs: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
-    def applies(self) -> bool:
-        if self not in _installed or vars(self._busy) or threading.current_thread() in self._others:
-            return False
-        with self.aside():  # A loader's worker may outlive the scratch folder.
-            return os.getpid() == self._process or os.path.isdir(self.shadow.scratch)
-
-    def audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Follow a library that is imported late, and refuse a change that goes past the detours."""
-        if event == "import":
-            package = args[0].partition(".")[0]
-            is_new = args[0] in _LIBRARIES or (package in _PACKAGES and package not in sys.modules)
-            if is_new and args[1] is None and self.applies():  # With a file, it is being loaded already.
-                importlib.import_module(args[0])
-                self.install()
-            return
-        is_change = event != "open" or args[2] & _WRITES
-        for file in args[: _CHANGES[event]]:
-            if is_change and self.applies() and self._is_users(file):
-                raise PipeError(
-                    f"This run is only a trial, and its code was about to change {file} in a way that cannot be led to "
-                    "a scratch folder. In a piece, leave that out when self.context.dry is true."
-                )
-
-    def _is_users(self, file: Any) -> bool:
-        with self.aside():
-            path = self._path(file, follow=True)
-            return path is not None and not self.shadow.is_ours(path) and os.path.isfile(path)
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Inside, this thread sees the real disk."""
-        self._busy.is_so = True
-        try:
-            yield
-        finally:
-            del self._busy.is_so
-
     def install(self) -> None:
-        own: dict[str, Callable[..., Any]]
-        own = {"open": self._os_open, "listdir": self._listdir, "scandir": self._scandir, "mkdir": self._mkdir}
-        own |= {"remove": self._remove, "unlink": self._remove, "rmdir": self._rmdir, "symlink": self._symlink}
-        own |= {"rename": self._move, "replace": self._move, "link": self._link}
-        for name, handler in own.items():
-            self._add("os", name, handler)
-        self._add("io", "open", self._open)
-        self._add("h5py.h5f", "open", self._open_hdf5)
-        overwrite = functools.partial(self.shadow.to_write, keeps_content=False)
-        for table, locate in ((_READERS, self.shadow.to_read), (_EDITORS, self.shadow.to_write), (_WRITERS, overwrite)):
-            for module, functions in table.items():
-                for name, (position, keyword) in functions.items():
-                    self._add(module, name, functools.partial(self._with_path, locate, position, keyword))
-        _rebind(self._detours)
+        """Call it again to cover the libraries that have been imported since."""
+        add, shadow = self._replacements.add, self.shadow
+        add("io", "open", self._open)
+        add("os", "open", self._os_open)
+        add("os", "listdir", self._listdir)
+        add("os", "scandir", self._scandir)
+        add("os", "mkdir", self._mkdir)
+        add("os", "remove", self._remove)
+        add("os", "unlink", self._remove)
+        add("os", "rmdir", self._rmdir)
+        add("os", "rename", self._move)
+        add("os", "replace", self._move)
+        add("os", "symlink", self._symlink)
+        add("os", "link", self._link)
+        add(file_functions.HDF5_OPEN.module, file_functions.HDF5_OPEN.name, self._open_hdf5)
+        self._redirect([FileFunction("os", name, 0, "path") for name in _OS_READERS], shadow.to_read)
+        self._redirect([FileFunction("os", name, 0, "path") for name in _OS_EDITORS], shadow.to_write)
+        self._redirect(file_functions.READERS, shadow.to_read)
+        self._redirect(file_functions.WRITERS, functools.partial(shadow.to_write, keeps_content=False))
+        self._replacements.install()
         _listen()
         _installed[self] = None
 
+    def _redirect(self, functions: list[FileFunction], locate: Callable[[str], str]) -> None:
+        for function in functions:
+            self._replacements.add(function.module, function.name, functools.partial(self._with_path, locate, function))
+
     def uninstall(self) -> None:
         _installed.pop(self, None)
-        _rebind({id(detour): detour.real for detour in self._detours.values()})
-        for (owner, name), real in self._methods.items():
-            setattr(owner, name, real)
+        self._replacements.uninstall()
 
     def hand_over_logs(self) -> None:
         """A log that was opened inside and is still open continues in the real file, so no later line is lost."""
@@ -148,35 +97,68 @@ class Detours:
                 with open(path, "a+b") as real:
                     os.dup2(real.fileno(), file.fileno(), inheritable=False)
 
-    def _add(self, module: str, name: str, handler: Callable[..., Any]) -> None:
+    def _applies(self) -> bool:
+        if self not in _installed or vars(self._busy) or threading.current_thread() in self._older_threads:
+            return False
+        with self._real_disk():  # A loader's worker may outlive the scratch folder.
+            return os.getpid() == self._process or os.path.isdir(self.shadow.scratch)
+
+    @contextmanager
+    def _real_disk(self) -> Iterator[None]:
+        """Inside, this thread takes no detour."""
+        self._busy.is_so = True
         try:
-            real = operator.attrgetter(name)(sys.modules[module])
-        except (KeyError, AttributeError):  # It is not imported, or not on this system.
+            yield
+        finally:
+            del self._busy.is_so
+
+    # What Python's audit events show
+
+    def follow_import(self, module: str) -> None:
+        """Cover a library that is imported late, before its importer takes names from it."""
+        package = module.partition(".")[0]
+        is_new = module in _LIBRARIES or (package in _PACKAGES and package not in sys.modules)
+        if is_new and self._applies():
+            importlib.import_module(module)
+            self.install()
+
+    def refuse_change(self, file: Any) -> None:
+        """Raise if a change that has gone past the detours is about to reach a user's file."""
+        if not self._applies():
             return
-        path, _, last = name.rpartition(".")
-        owner = operator.attrgetter(path)(sys.modules[module]) if path else None
-        if not isinstance(owner, type):
-            if not (isinstance(real, _Detour) and real.detours is self):
-                self._detours.setdefault(id(real), _Detour(self, handler, real))
-        elif (owner, last) not in self._methods:
-            self._methods[owner, last], detour = vars(owner)[last], _Detour(self, handler, real)
-            setattr(owner, last, lambda *args, **kwargs: detour(*args, **kwargs))
+        with self._real_disk():
+            path = self._path(file, follow=True)
+            if path is not None and not self.shadow.is_ours(path) and os.path.isfile(path):
+                raise PipeError(
+                    f"This run is only a trial, and its code was about to change {file} in a way that cannot be led to "
+                    "a scratch folder. In a piece, leave that out when self.context.dry is true."
+                )
+
+    # The handlers, each of which takes the real function first
 
     def _path(self, given: Any, folder: int | None = None, follow: bool = False) -> str | None:
         """None for what is no path, such as an open file."""
-        if not isinstance(given, str | bytes | os.PathLike) or not (text := os.fsdecode(given)) or "://" in text:
+        if not isinstance(given, str | bytes | os.PathLike):
             return None
-        start = "" if os.path.isabs(text) else os.getcwd() if folder is None else self._folders.get(folder)
-        return None if start is None else self.shadow.resolve(os.path.join(start, text), follow)
+        path = os.fsdecode(given)
+        if not path or "://" in path:
+            return None
+        if not os.path.isabs(path):
+            start = os.getcwd() if folder is None else self._folders.get(folder)
+            if start is None:
+                return None
+            path = os.path.join(start, path)
+        return self.shadow.resolve(path, follow)
 
     def _with_path(
-        self, locate: Callable[[str], str], position: int, keyword: str, real: Any, /, *args: Any, **kwargs: Any
+        self, locate: Callable[[str], str], function: FileFunction, real: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        position, keyword = function.position, function.keyword
         given: Any = args[position] if position < len(args) else kwargs.get(keyword)
         if isinstance(given, str):
             given = os.path.expanduser(given)  # as pandas does
-        follow = kwargs.get("follow_symlinks", getattr(real, "__name__", "") not in ("lstat", "readlink"))
-        with self.aside():
+        follow = kwargs.get("follow_symlinks", function.name not in ("lstat", "readlink"))
+        with self._real_disk():
             path = self._path(given, kwargs.get("dir_fd"), follow)
             place = path and locate(path)
         if place is None or place == os.path.abspath(os.fsdecode(given)):
@@ -190,7 +172,7 @@ class Detours:
         if isinstance(file, int) or len(args) > 5 or kwargs.get("opener"):  # An opener comes to os.open by itself.
             return real(file, mode, *args, **kwargs)
         kwargs["opener"] = lambda path, flags: os.open(self._place(path, flags), flags, 0o666)
-        with self.aside():
+        with self._real_disk():
             opened = real(file, mode, *args, **kwargs)
             is_log = "a" in mode or ("w" in mode and "b" not in mode)
             path = self._path(file, follow=True) if is_log else None
@@ -198,12 +180,14 @@ class Detours:
                 self._logs[opened] = path
         return opened
 
-    def _open_hdf5(self, real: Any, /, name: bytes, flags: int = 1, *args: Any, **kwargs: Any) -> Any:
-        locate = self.shadow.to_write if flags & 1 else self.shadow.to_read  # 1 is ACC_RDWR.
-        return self._with_path(locate, 0, "", real, name, flags, *args, **kwargs)
+    def _open_hdf5(
+        self, real: Any, /, name: bytes, flags: int = file_functions.HDF5_READ_WRITE, *args: Any, **kwargs: Any
+    ) -> Any:
+        locate = self.shadow.to_write if flags & file_functions.HDF5_READ_WRITE else self.shadow.to_read
+        return self._with_path(locate, file_functions.HDF5_OPEN, real, name, flags, *args, **kwargs)
 
     def _os_open(self, real: Any, /, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        with self.aside():
+        with self._real_disk():
             descriptor: int = real(self._place(path, flags, dir_fd), flags, mode, dir_fd=dir_fd)
             self._folders.pop(descriptor, None)
             if stat.S_ISDIR(os.fstat(descriptor).st_mode) and (folder := self._path(path, dir_fd, follow=True)):
@@ -223,7 +207,7 @@ class Detours:
 
     def _changed_folder(self, given: Any) -> str | None:
         """The folder's path, unless it is as the system shows it."""
-        with self.aside():
+        with self._real_disk():
             path = self._folders.get(given) if isinstance(given, int) else self._path(given or ".", follow=True)
         is_changed = path is not None and (path in self.shadow.stand_ins or self.shadow.to_read(path) != path)
         return path if is_changed else None
@@ -231,7 +215,7 @@ class Detours:
     def _listdir(self, real: Any, /, path: Any = None) -> Any:
         if (folder := self._changed_folder(path)) is None:
             return real(path)
-        with self.aside():
+        with self._real_disk():
             names = self.shadow.names_in(folder)
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
@@ -239,107 +223,50 @@ class Detours:
         if (folder := self._changed_folder(path)) is None:
             return real(path)
         start = "" if isinstance(path, int) else os.fspath(path or ".")
-        return _Listing([_Entry(name, os.path.join(start, name), folder) for name in self._listdir(os.listdir, path)])
+        names = self._listdir(os.listdir, path)
+        return ShadowListing([ShadowEntry(name, os.path.join(start, name), folder) for name in names])
 
     def _mkdir(self, real: Any, /, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
-        with self.aside():
+        with self._real_disk():
             found = self._path(path, dir_fd)
             real(self.shadow.to_create(found, is_private=mode == 0o700) if found else path, mode, dir_fd=dir_fd)
 
     def _remove(self, real: Any, /, path: Any, *, dir_fd: int | None = None) -> None:
-        with self.aside():
-            found = self._path(path, dir_fd)
-            self.shadow.remove(found) if found else real(path, dir_fd=dir_fd)
+        with self._real_disk():
+            if found := self._path(path, dir_fd):
+                self.shadow.remove(found)
+            else:
+                real(path, dir_fd=dir_fd)
 
     def _rmdir(self, real: Any, /, path: Any, *, dir_fd: int | None = None) -> None:
-        with self.aside():
-            found = self._path(path, dir_fd)
-            self.shadow.remove_folder(found) if found else real(path, dir_fd=dir_fd)
+        with self._real_disk():
+            if found := self._path(path, dir_fd):
+                self.shadow.remove_folder(found)
+            else:
+                real(path, dir_fd=dir_fd)
 
     def _move(self, real: Any, /, src: Any, dst: Any, **folders: Any) -> None:
-        with self.aside():
-            source, target = self._path(src, folders.get("src_dir_fd")), self._path(dst, folders.get("dst_dir_fd"))
-            self.shadow.move(source, target) if source and target else real(src, dst, **folders)
+        with self._real_disk():
+            source = self._path(src, folders.get("src_dir_fd"))
+            target = self._path(dst, folders.get("dst_dir_fd"))
+            if source and target:
+                self.shadow.move(source, target)
+            else:
+                real(src, dst, **folders)
 
     def _symlink(self, real: Any, /, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-        with self.aside():
+        with self._real_disk():
             found = self._path(dst, dir_fd)
             real(src, self.shadow.to_write(found) if found else dst, *args, dir_fd=dir_fd, **kwargs)
 
     def _link(self, real: Any, /, src: Any, dst: Any, **options: Any) -> None:
-        with self.aside():
+        with self._real_disk():
             source = self._path(src, options.get("src_dir_fd"), follow=True)
             target = self._path(dst, options.get("dst_dir_fd"))
-            self.shadow.link(source, target) if source and target else real(src, dst, **options)
-
-
-class _Detour:
-    """Stands for a function. Like a built-in one, it does not become a method in a class."""
-
-    def __init__(self, detours: Detours, handler: Callable[..., Any], real: Any) -> None:
-        self.detours, self._handler, self.real = detours, handler, real
-        functools.update_wrapper(self, real, updated=())
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.detours.applies():
-            return self._handler(self.real, *args, **kwargs)
-        return self.real(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or bool(self.real == other)  # for sets such as os.supports_dir_fd
-
-    def __hash__(self) -> int:
-        return hash(self.real)
-
-    def __reduce__(self) -> str:
-        return str(self.real.__name__)
-
-
-class _Entry:
-    """An ``os.DirEntry`` that goes by the shadow."""
-
-    def __init__(self, name: Any, path: Any, folder: str) -> None:
-        self.name, self.path, self._whole = name, path, os.path.join(folder, os.fsdecode(name))
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._whole, follow_symlinks=follow_symlinks)
-
-    def inode(self) -> int:
-        return os.lstat(self._whole).st_ino
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self._whole) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self._whole) and (follow_symlinks or not self.is_symlink())
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self._whole)
-
-    def is_junction(self) -> bool:
-        return False
-
-
-class _Listing(Iterator[_Entry]):
-    """What ``os.scandir`` returns."""
-
-    def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = iter(entries)
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
+            if source and target:
+                self.shadow.link(source, target)
+            else:
+                real(src, dst, **options)
 
 
 @functools.cache
@@ -347,18 +274,16 @@ def _listen() -> None:
     """Once, as Python takes no audit hook away."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if _installed and (event in _CHANGES or event == "import") and sys._getframe(1).f_globals is not globals():
-            for detours in list(_installed):
-                detours.audit(event, args)
+        if not _installed or not (event == "import" or event in _CHANGES):
+            return
+        if sys._getframe(1).f_globals is globals():  # A handler is calling the real function.
+            return
+        for detours in list(_installed):
+            if event == "import":
+                if args[1] is None:  # With a file, it is being loaded already.
+                    detours.follow_import(args[0])
+            elif event != "open" or args[2] & _WRITES:
+                for file in args[: _CHANGES[event]]:
+                    detours.refuse_change(file)
 
     sys.addaudithook(hook)
-
-
-def _rebind(new: dict[int, Any]) -> None:
-    """In all modules, replace the objects that have these ids."""
-    for name, module in list(sys.modules.items()):
-        if name in _OF_THE_IMPORT_SYSTEM or not issubclass(type(module), types.ModuleType):
-            continue
-        variables = object.__getattribute__(module, "__dict__")  # This sets off no lazy import.
-        if not new.keys().isdisjoint(map(id, list(variables.values()))):
-            variables.update({key: new[id(value)] for key, value in list(variables.items()) if id(value) in new})

@@ -41,7 +41,8 @@ class Shadow:
     exempt: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.scratch, self._temporary = os.path.realpath(self.scratch), os.path.realpath(tempfile.gettempdir())
+        self.scratch = os.path.realpath(self.scratch)
+        self._temporary = os.path.realpath(tempfile.gettempdir())
         self._around_us = {Path.cwd(), *Path.cwd().parents, Path(self._temporary)}  # These are no caches.
         caches = filter(None, [sys.pycache_prefix, *map(os.environ.get, _CACHE_VARIABLES)])
         self.exempt |= {self.scratch, *map(os.path.realpath, caches)}
@@ -76,7 +77,10 @@ class Shadow:
         if not os.path.isfile(path) and not os.path.islink(path):  # a folder, a pipe or a device
             return path
         place = self._stand_in(path)
-        shutil.copy2(path, place, follow_symlinks=False) if keeps_content else Path(place).touch()
+        if keeps_content:
+            shutil.copy2(path, place, follow_symlinks=False)
+        else:
+            Path(place).touch()
         return place
 
     def to_create(self, path: str, is_private: bool = False) -> str:
@@ -104,13 +108,15 @@ class Shadow:
         return list(names)
 
     def remove(self, path: str) -> None:
-        if self._is_users(path) and os.path.lexists(path) and not _is_folder(path):
-            self._stand_in(path)
-        elif self._is_users(path):
-            raise _error(errno.EISDIR if _is_folder(path) else errno.ENOENT, path)
-        else:
+        if not self._is_users(path):
             os.remove(self.to_read(path))
             self.made.discard(path)
+        elif _is_folder(path):
+            raise _error(errno.EISDIR, path)
+        elif not os.path.lexists(path):
+            raise _error(errno.ENOENT, path)
+        else:
+            self._stand_in(path)
 
     def remove_folder(self, path: str) -> None:
         if self.names_in(path):
@@ -124,8 +130,10 @@ class Shadow:
     def move(self, source: str, target: str) -> None:
         place = self.to_read(source)
         os.lstat(place)  # It must be there.
-        if source == target or (self._is_exempt(source) and self._is_exempt(target)):
-            os.replace(place, place if source == target else target)
+        if source == target:
+            return
+        if self._is_exempt(source) and self._is_exempt(target):
+            os.replace(place, target)
         elif _is_folder(place):
             self._move_folder(source, target)
         elif _is_folder(self.to_read(target)):
@@ -150,7 +158,10 @@ class Shadow:
         """Forget all changes, and remove what was made. A folder stays if others have put something in."""
         for path in sorted(self.made, reverse=True):
             with suppress(OSError):
-                os.rmdir(path) if _is_folder(path) else os.remove(path)
+                if _is_folder(path):
+                    os.rmdir(path)
+                else:
+                    os.remove(path)
         self.made.clear()
         self.stand_ins.clear()
 
@@ -174,8 +185,10 @@ class Shadow:
     def _stand_in(self, path: str) -> str:
         """It has the file's name, which ``torch.save`` writes into the file."""
         folder, name = os.path.split(path)
-        os.mkdir(home := os.path.join(self.scratch, uuid.uuid4().hex))
-        self.stand_ins.setdefault(folder, {})[name] = place = os.path.join(home, name)
+        home = os.path.join(self.scratch, uuid.uuid4().hex)
+        os.mkdir(home)
+        place = os.path.join(home, name)
+        self.stand_ins.setdefault(folder, {})[name] = place
         return place
 
     def _is_users(self, path: str) -> bool:

@@ -1,20 +1,26 @@
 """Joining what several ranks have gathered in a torchmetrics metric, into the state that one process would have."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...support import keys
+from ...integrations import torchmetrics
 from ...support.errors import PipeError
 from ...support.modules import is_metric
 from ...support.tensors import map_leaves
 
 Growth = list[tuple[int, int]]  # the turns in which a state has grown, each with its length afterwards
-Share = dict[str, dict[str, Any]]  # of one rank: for each metric inside a metric, its states and their growth
+Share = dict[str, dict[str, Any]]  # of one rank: a PartShare for each metric inside a metric
+
+
+class PartShare(NamedTuple):
+    """What one rank has gathered in one metric. Both go by the names of the states."""
+
+    states: dict[str, Any]
+    growth: dict[str, Growth]
 
 
 def parts_of(metric: nn.Module) -> dict[str, Any]:
@@ -25,17 +31,20 @@ def parts_of(metric: nn.Module) -> dict[str, Any]:
 
 def growing_states(metric: nn.Module) -> list[tuple[str, str]]:
     """Those that keep an entry for each sample or batch, by the names of their metric and their own."""
-    return [(name, key) for name, part in parts_of(metric).items() for key in part.metric_state if _grows(part, key)]
+    parts = parts_of(metric).items()
+    return [(name, key) for name, part in parts for key in part.metric_state if torchmetrics.grows(part, key)]
 
 
 def share_of(metric: nn.Module, saved: dict[str, Any], growth: dict[tuple[str, str], Growth]) -> Share:
     """``saved`` has the metric's states as a checkpoint holds them. A part that has seen nothing is left out."""
     share = {}
     for name, part in parts_of(metric).items():
-        updates, states = keys.TORCHMETRIC.unpack(saved[name]) if name in saved else (0, {})
+        if name not in saved:
+            continue
+        updates, states = torchmetrics.MetricState(**saved[name])
         # A wrapper does not count its updates.
         if updates or not all(_is_as_new(part, key, value) for key, value in states.items()):
-            share[name] = keys.METRIC_SHARE.pack(states, {key: growth.get((name, key), []) for key in states})
+            share[name] = PartShare(states, {key: growth.get((name, key), []) for key in states})._asdict()
     return share
 
 
@@ -45,8 +54,8 @@ def joined(metric: nn.Module, shares: list[Share]) -> Iterator[None]:
     own = [(part, part.metric_state) for part in parts_of(metric).values()]
     try:
         for name, part in parts_of(metric).items():
-            if held := [keys.METRIC_SHARE.unpack(share[name]) for share in shares if name in share]:
-                _join_into(part, *zip(*held, strict=True))
+            if held := [PartShare(**share[name]) for share in shares if name in share]:
+                _join_into(part, held)
         yield
     finally:
         # Some states outlast a reset, as the features of real images can. They must not come to count twice.
@@ -55,28 +64,23 @@ def joined(metric: nn.Module, shares: list[Share]) -> Iterator[None]:
                 setattr(part, key, value)
 
 
-def _join_into(part: Any, states: tuple[dict[str, Any], ...], growths: tuple[dict[str, Growth], ...]) -> None:
-    in_order = all(map(_grow_together, states, growths))
+def _join_into(part: Any, shares: list[PartShare]) -> None:
+    in_order = all(_grow_together(share.states, share.growth) for share in shares)
     for key, own in part.metric_state.items():
         device = "cpu" if part.compute_on_cpu and isinstance(own, list) else part.device
-        values = [moved(state[key], device) for state in states]
+        values = [moved(share.states[key], device) for share in shares]
         if len(values) == 1:
             setattr(part, key, values[0])
-        elif _grows(part, key):
-            setattr(part, key, _chained(_by_turn(values, [growth[key] for growth in growths]) if in_order else values))
+        elif torchmetrics.grows(part, key):
+            if in_order:
+                values = _by_turn(values, [share.growth[key] for share in shares])
+            setattr(part, key, _chained(values))
         else:
             setattr(part, key, _reduced(part, key, values))
 
 
-def _grows(part: Any, key: str) -> bool:
-    default = part._defaults[key]
-    if isinstance(default, list):
-        return True
-    return not default.numel() and part._reductions[key] in (_reductions().dim_zero_cat, None)
-
-
 def _is_as_new(part: Any, key: str, value: Any) -> bool:
-    default = part._defaults.get(key)
+    default = torchmetrics.defaults(part).get(key)
     if isinstance(value, Tensor) and isinstance(default, Tensor):
         return torch.equal(value.cpu(), default.cpu())
     return isinstance(value, list) and not value
@@ -119,13 +123,9 @@ def _reduced(part: Any, key: str, values: list[Tensor]) -> Any:
             f"The state {key!r} of {type(part).__name__} has the shapes {[tuple(x.shape) for x in values]} on the "
             "ranks, which cannot be joined. Give it one shape, or make it a list: add_state(name, default=[])."
         ) from error
-    reduction = part._reductions[key]
+    reduction = torchmetrics.reduction_of(part, key)
     if reduction is None:
         return stacked
-    if reduction is _reductions().dim_zero_sum:  # Each rank has begun with the default, which must count once.
-        return reduction(stacked) - (len(values) - 1) * part._defaults[key].to(stacked)
+    if torchmetrics.is_summed(part, key):  # Each rank has begun with the default, which must count once.
+        return reduction(stacked) - (len(values) - 1) * torchmetrics.defaults(part)[key].to(stacked)
     return reduction(stacked)
-
-
-def _reductions() -> Any:
-    return sys.modules["torchmetrics.utilities.data"]
