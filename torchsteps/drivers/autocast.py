@@ -8,14 +8,14 @@ from typing_extensions import override
 
 from ..engine.context.place import Scope
 from ..engine.pieces.piece import Driver, Piece
-from ..engine.pieces.slot import Kind, declared, label_of, role
+from ..engine.pieces.slot import PieceKind, label_of, role
 from ..engine.pieces.updater import Updater
-from ..engine.running.chains import Wire
-from ..engine.running.wiring import Wiring
+from ..engine.running.wiring import WiresAround, Wiring
+from ..engine.wire import Wire
 from ..support.errors import PipeError, check_choice, check_count, check_options, refusing
 
 
-@role(takes=Kind.STEP)
+@role(takes=PieceKind.STEP)
 class AroundStep(Driver):
     """A driver that changes how the step runs, and so must be placed between it and its optimizer."""
 
@@ -30,7 +30,7 @@ class AroundStep(Driver):
 
 
 @role(takes_idle_turns=True, same_on_ranks=("dtype",))
-class Autocast(AroundStep):
+class Autocast(AroundStep, WiresAround):
     """Runs the step on its left under ``torch.autocast``.
 
     With ``torch.float16``, each ``Optimize`` that learns from the step gets a ``GradScaler`` of its own.
@@ -70,7 +70,7 @@ class Autocast(AroundStep):
         if self.dtype is torch.float16:
             for piece in [*(place.piece for place in wiring.places[start:]), *scope.around]:
                 if isinstance(piece, Updater):
-                    declared(piece, "use_scaler")(self.scaler_options)
+                    type(piece).use_scaler(piece, self.scaler_options)
         return wire
 
     def extra_repr(self) -> str:

@@ -5,17 +5,17 @@ from typing import Any
 from ..engine.context.context import running
 from ..engine.context.place import Level, Scope
 from ..engine.pieces.piece import Driver, Piece
-from ..engine.pieces.slot import Kind, role, slot_of
-from ..engine.running.chains import Wire
+from ..engine.pieces.slot import PieceKind, body_of, role
 from ..engine.running.epochs import check_length, run_epochs
-from ..engine.running.wiring import Wiring
+from ..engine.running.wiring import WiresAround, Wiring
+from ..engine.wire import Wire
 from ..support.errors import PipeError
 
 _NOT_GIVEN: Any = ...
 
 
-@role(only_observes=True, takes=Kind.STAGE, makes=Kind.RUN, same_on_ranks=("epochs", "steps"))
-class Epoch(Driver):
+@role(only_observes=True, takes=PieceKind.STAGE, makes=PieceKind.RUN, same_on_ranks=("epochs", "steps"))
+class Epoch(Driver, WiresAround):
     """Runs its stages in order, ``epochs`` times, and emits a record after each epoch.
 
     Args:
@@ -38,7 +38,7 @@ class Epoch(Driver):
 
     def forward(self) -> None:
         """Make the epochs that are left."""
-        run_epochs(running.run, Wire(self, self.body, nested=slot_of(self).body.nested))
+        run_epochs(running.run, Wire(self, self.body, nested=body_of(self).nested))
 
     def extra_repr(self) -> str:
         return str(self.epochs) if self.steps is None else f"steps={self.steps}"

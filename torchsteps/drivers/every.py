@@ -1,18 +1,18 @@
 """Running a piece on some turns only."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..engine.context.context import running
 from ..engine.context.place import Level, Scope
 from ..engine.pieces.copying import copy_for_pipe
 from ..engine.pieces.piece import Piece, Pipeable
-from ..engine.pieces.slot import Kind, kind_of, slot_of
+from ..engine.pieces.slot import PieceKind, kind_of, slot_of
 from ..engine.pieces.updater import Updater
 from ..engine.pipes.branches import to_piece
 from ..engine.pipes.composite import Composite
-from ..engine.running.chains import Wire
+from ..engine.protocols import PrintsAsCall
 from ..engine.running.wiring import Wiring
+from ..engine.wire import Wire
 from ..results.run_state import Loop
 from ..results.values import NOTHING, Named, Record, as_named, join, unread
 from ..support import randomness
@@ -20,7 +20,7 @@ from ..support.errors import PipeError, check_choice, check_count, check_flag, w
 from ..support.keys import Stage
 
 
-class Every(Composite):
+class Every(Composite, PrintsAsCall):
     """Runs ``piece`` on the nth, 2nth, ... turn of the nearest enclosing loop, counted across passes.
 
     In an iteration the turns are batches; among the stages and after ``Epoch`` they are epochs. Another iteration
@@ -45,29 +45,31 @@ class Every(Composite):
         if isinstance(unit, str) and unit == "epoch":
             raise PipeError("Every needs no unit for epochs: it counts them among the stages, and after Epoch.")
         check_choice("unit", unit, ("batch", "step"))
-        self.n, self.unit, self.first = check_count("Every's n", n), unit, check_flag("first", first)
+        self.n = check_count("Every's n", n)
+        self.unit = unit
+        self.first = check_flag("first", first)
         self.last = check_flag("last", last)
         self.piece: Piece = copy_for_pipe(to_piece(piece))
         kind = kind_of(self.piece)
-        if kind in (Kind.DRIVER, Kind.RUN):
+        if kind in (PieceKind.DRIVER, PieceKind.RUN):
             raise PipeError(
                 f"Every cannot run {kind.value}. Give it an op, an iteration, or a step with its drivers, as in "
                 "ts.Every(5, step | ts.Optimize(optimizer))."
             )
-        slot_of(self).kind = Kind.NESTED_STAGE if kind is Kind.STAGE else kind
+        slot_of(self).kind = PieceKind.NESTED_STAGE if kind is PieceKind.STAGE else kind
 
     def printed_arguments(self) -> list[Any]:
         options = {"unit='step'": self.unit == "step", "first=True": self.first, "last=True": self.last}
         return [str(self.n), self.piece, *(text for text, is_set in options.items() if is_set)]
 
     def wire_into(self, wiring: Wiring, scope: Scope) -> Wire:
-        is_stage = kind_of(self.piece) is Kind.STAGE
-        if kind_of(self) is Kind.NESTED_STAGE and scope.level in (Level.STEP, Level.STAGE_OPS, Level.BY_HAND):
+        is_stage = kind_of(self.piece) is PieceKind.STAGE
+        if kind_of(self) is PieceKind.NESTED_STAGE and scope.level in (Level.STEP, Level.STAGE_OPS, Level.BY_HAND):
             raise PipeError(
                 "An iteration under Every cannot stand here. Put it in the dict of stages, in a dict after an "
                 "Iteration, or after Epoch."
             )
-        if self.last and kind_of(self.piece) is Kind.STEP:
+        if self.last and kind_of(self.piece) is PieceKind.STEP:
             raise PipeError("last=True is for an op or an iteration, as a step would change the run. Leave it out.")
         follows_update = any(isinstance(p.piece, Updater) and p.scope.loop is scope.loop for p in wiring.places)
         wiring.place(self, scope)
@@ -77,89 +79,127 @@ class Every(Composite):
         if wiring.run:
             wiring.run.records.not_yet_run[self] = join(*scope.path)
             wiring.run.has_last |= self.last
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            running.run.records.not_yet_run.pop(self, None)
-            return as_named(body.call()) if is_stage else body.call(*args, **kwargs)
-
-        own = loops[known:]  # If a resume finds one in mid-pass, it is due, whatever the cadence is now.
         if scope.level in (Level.STEP, Level.STREAM, Level.BY_HAND):
-            inner = self._in_batches(run, body, own, is_stage, scope.level is Level.STEP and not follows_update)
+            counts_next = scope.level is Level.STEP and not follows_update
+            inner = _BatchCadence(self, body, loops[known:], counts_next).wire()
         else:
-            inner = self._in_epochs(run, body, own, scope.level)
+            inner = _EpochCadence(self, body, loops[known:], scope.level).wire()
         return wiring.composite(self, scope, inner, inner.call)
 
-    def _in_batches(
-        self, run: Callable[..., Any], body: Wire, own: list[Loop], is_stage: bool, counts_next: bool
-    ) -> Wire:
-        n, calls = self.n, 0
 
-        def due(early: int) -> bool:
-            nonlocal calls
-            context, loop = running.context, running.run.loop
-            turn = loop.batches_begun
-            if context.root is None:
-                turn = calls = calls + 1
-            elif running.run.dry:
-                return turn > 0
-            elif self.unit == "step" and turn > early:
-                return (context.step + 1) % n == 0 if counts_next else loop.stepped and context.step % n == 0
-            if turn <= early:
-                return self.first or (turn == n == 1 and (self.unit == "batch" or counts_next or loop.stepped))
-            return loop.in_turn and turn % n == 0
+class _Cadence:
+    """Decides in each turn whether the piece of an ``Every`` runs.
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not is_stage and due(1):
-                return run(*args, **kwargs)
-            if is_stage or not (self.last and _is_last_batch(counts_next)):
-                return NOTHING
-            with randomness.preserved():
-                return run(*args, **kwargs)
+    Args:
+        loops: The iterations in that piece. If a resume finds one in mid-pass, it is due, whatever the cadence is now.
+    """
 
-        def nested() -> Any:
-            if any(loop.in_pass for loop in own):
-                return run() if is_stage else body.nested() if body.nested else NOTHING
-            if running.run.only_last:
-                count = running.run.state.step if self.unit == "step" else running.run.loop.batches_begun
-                if self.last and count % n and is_stage:
-                    return run()
-                return body.nested() if body.nested and not is_stage else NOTHING
-            if is_stage:
-                return run() if due(0) else NOTHING
-            return body.nested() if body.nested and (due(0) or running.run.loop.batches_begun == 0) else NOTHING
+    def __init__(self, every: Every, body: Wire, loops: list[Loop]) -> None:
+        self.every, self.body, self.loops = every, body, loops
+        self.is_stage = kind_of(every.piece) is PieceKind.STAGE
 
-        wire = Wire(self, call, body.finish, nested if is_stage or body.nested else None)
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        running.run.records.not_yet_run.pop(self.every, None)
+        return as_named(self.body.call()) if self.is_stage else self.body.call(*args, **kwargs)
+
+    def run_inner_stages(self) -> Any:
+        return self.body.nested() if self.body.nested else NOTHING
+
+
+class _BatchCadence(_Cadence):
+    """Inside an iteration.
+
+    Args:
+        counts_next: Whether it is asked before this batch's update, which it then counts as made.
+    """
+
+    def __init__(self, every: Every, body: Wire, loops: list[Loop], counts_next: bool) -> None:
+        super().__init__(every, body, loops)
+        self.counts_next = counts_next
+        self.calls = 0  # outside a run
+
+    def wire(self) -> Wire:
+        body = self.body
+        wire = Wire(self.every, self.call, body.finish, self.nested if self.is_stage or body.nested else None)
         wire.accumulates, wire.detached = body.accumulates, body.detached
         return wire
 
-    def _in_epochs(self, run: Callable[..., Any], body: Wire, own: list[Loop], level: Level) -> Wire:
-        def call(*args: Any) -> Any:
-            context, n = running.context, self.n
-            if level in (Level.RECORD, Level.RECORD_BRANCH) and not running.run.records.ends_epoch:
-                return NOTHING
-            if self.unit == "step":
-                due = context.step // n > running.run.state.step_at_epoch // n
-            else:
-                due = (context.epoch + 1) % n == 0
-            active = running.run
-            if level is Level.STAGE and active.finished_stages.has_begun(Stage.LAST):
-                return active.at_the_end(run)
-            if due or active.dry or any(loop.in_pass for loop in own):
-                return run(*args)
-            if not (self.last and active.stops.is_last_epoch):
-                return NOTHING
-            if level is Level.STAGE:
-                return active.at_the_end(run)
-            with randomness.preserved():
-                return run(*args)
+    def is_due(self, first_turn: int) -> bool:
+        """A stage can run before any batch, in turn 0. All else needs a batch, so its first turn is 1."""
+        every, run = self.every, running.run
+        loop, n = run.loop, every.n
+        turn = loop.batches_begun
+        if run.root is None:
+            turn = self.calls = self.calls + 1
+        elif run.mode.is_check:
+            return turn > 0
+        elif every.unit == "step" and turn > first_turn:
+            return (run.state.step + 1) % n == 0 if self.counts_next else loop.stepped and run.state.step % n == 0
+        if turn <= first_turn:
+            return every.first or (turn == n == 1 and (every.unit == "batch" or self.counts_next or loop.stepped))
+        return loop.in_turn and turn % n == 0
 
-        def before_first() -> Any:
-            if not self.first:
-                return body.nested() if body.nested else NOTHING
-            value = run() if level is Level.STAGE else run(Record({}, ends_epoch=False))
-            return Named(unread(value)) if isinstance(value, Record) else value
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_stage:
+            return NOTHING
+        if self.is_due(1):
+            return self.run(*args, **kwargs)
+        if not (self.every.last and _is_last_batch(self.counts_next)):
+            return NOTHING
+        with randomness.preserved():
+            return self.run(*args, **kwargs)
 
-        return Wire(self, call, nested=before_first if self.first or body.nested else None)
+    def nested(self) -> Any:
+        """Run the stages, once all ops have seen the batch."""
+        run, every = running.run, self.every
+        if any(loop.in_pass for loop in self.loops):
+            is_due = True
+        elif run.only_last:
+            count = run.state.step if every.unit == "step" else run.loop.batches_begun
+            is_due = not self.is_stage or (every.last and count % every.n != 0)
+        else:
+            is_due = self.is_due(0) or (not self.is_stage and run.loop.batches_begun == 0)
+        if not is_due:
+            return NOTHING
+        return self.run() if self.is_stage else self.run_inner_stages()
+
+
+class _EpochCadence(_Cadence):
+    """Among the stages, or after ``Epoch``."""
+
+    def __init__(self, every: Every, body: Wire, loops: list[Loop], level: Level) -> None:
+        super().__init__(every, body, loops)
+        self.level = level
+
+    def wire(self) -> Wire:
+        return Wire(self.every, self.call, nested=self.before_first if self.every.first else self.body.nested)
+
+    def is_due(self) -> bool:
+        run, n = running.run, self.every.n
+        if run.mode.is_check or any(loop.in_pass for loop in self.loops):
+            return True
+        if self.every.unit == "step":
+            return run.state.step // n > run.state.step_at_epoch // n
+        return (run.state.epoch + 1) % n == 0
+
+    def call(self, *args: Any) -> Any:
+        run = running.run
+        if self.level in (Level.RECORD, Level.RECORD_BRANCH) and not run.records.ends_epoch:
+            return NOTHING
+        if self.level is Level.STAGE and run.finished_stages.has_begun(Stage.LAST):
+            return run.at_the_end(self.run)
+        if self.is_due():
+            return self.run(*args)
+        if not (self.every.last and run.stops.is_last_epoch):
+            return NOTHING
+        if self.level is Level.STAGE:
+            return run.at_the_end(self.run)
+        with randomness.preserved():
+            return self.run(*args)
+
+    def before_first(self) -> Any:
+        value = self.run() if self.level is Level.STAGE else self.run(Record({}, ends_epoch=False))
+        return Named(unread(value)) if isinstance(value, Record) else value
 
 
 def _is_last_batch(counts_next: bool) -> bool:

@@ -1,5 +1,7 @@
 """Averaging gradients over the ranks."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -70,7 +72,8 @@ class GradientSync:
     def arm(self, parameters: list[Tensor], surplus: float | Tensor, counted: bool, skipped: bool) -> None:
         """Call this before the last backward pass of an update, with this rank's part of the :class:`Outcome`."""
         wanted = [parameter for parameter in parameters if parameter.requires_grad and not is_sharded(parameter)]
-        if self._note is None or len(wanted) != len(self._parameters) or any(map(_differ, wanted, self._parameters)):
+        is_same = len(wanted) == len(self._parameters) and all(map(operator.is_, wanted, self._parameters))
+        if self._note is None or not is_same:
             self._build(wanted, parameters[0].device)
         # A surplus that lies on the device travels with the gradients, and the hosts only learn that it does.
         self._surplus = surplus if isinstance(surplus, Tensor) and not parameters[0].is_cpu else None
@@ -110,7 +113,12 @@ class GradientSync:
         assert self._note is not None
         values = torch.tensor(numbers, dtype=self._note.dtype, device="cpu").div_(self._ranks.size)
         work = self._ranks.start_sum(values)
-        return lambda: (work.wait(), values.tolist())[1]
+
+        def result() -> list[float]:
+            work.wait()
+            return values.tolist()
+
+        return result
 
     def _through_ddp(self, note: Tensor) -> Tensor:
         assert self._note is not None
@@ -176,18 +184,14 @@ def _dense(gradient: Tensor) -> Tensor:
     return gradient
 
 
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return a is not b
-
-
 def average_before_step(optimizer: Any) -> None:
     """Average, by weight, the gradients of an optimizer that a user's piece steps by itself."""
     context = running.context
     parameters = [p for p in parameters_of([optimizer]) if p.requires_grad and not is_sharded(p)]
-    shares = context.gather((context.weight, [parameter.grad is not None for parameter in parameters]))
-    total = sum(weight for weight, _ in shares)
-    used = [p for index, p in enumerate(parameters) if total and any(has[index] for _, has in shares)]
-    if not used:
+    weights, have = zip(*context.gather((context.weight, [p.grad is not None for p in parameters])), strict=True)
+    total = sum(weights)
+    used = list(itertools.compress(parameters, map(any, zip(*have, strict=True))))
+    if not (total and used):
         return
     gradients = [p.grad if p.grad is not None and context.weight else torch.zeros_like(p) for p in used]
     flat = torch.cat([gradient.reshape(-1) for gradient in gradients]) * (context.weight / total)

@@ -79,7 +79,8 @@ def _followed_in(value: Any) -> Iterator[Tensor]:
     if type(value) is _Followed:
         yield value
     elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _followed_in(item)
 
 
@@ -99,6 +100,25 @@ def _agree(a: LossCount, b: LossCount) -> bool:
     if a.source is None or b.source is None:
         return a.source is b.source and bool(a.divisor == b.divisor)
     return bool(a.source.shape == b.source.shape and a.source.data_ptr() == b.source.data_ptr())
+
+
+def _after_sum(name: str, shape: Any, others: Any, is_reduced: bool) -> LossCount | None:
+    if name == "mul" and shape is not None and others:
+        # A smaller factor may be one over a count, or make the sum a penalty beside a mean.
+        return SUMMED if isinstance(others[0], (int, float)) and abs(others[0]) >= 0.5 else None
+    return SUMMED if name in _ADDS and is_reduced else None
+
+
+def _after_unreduced(name: str, count: LossCount, shape: Any, result: Any, is_number: bool) -> LossCount | None:
+    if name == "mean" and shape:
+        if is_number:
+            return LossCount("mean", shape.numel())
+        return _SCALED if len(result) == shape[0] else None
+    if name == "sum" and is_number and count is EACH:
+        return SUMMED
+    if name in _MOVES or name == "sum" or (name in _PICKS and not is_number):
+        return count
+    return _SCALED if name in ("add", "mul", *_DIVIDES) else None
 
 
 class LossCounts:
@@ -149,24 +169,14 @@ class LossCounts:
     def after(self, name: str, count: LossCount, shape: Any, others: Any, result: Any) -> LossCount | None:
         """The count of an operation's result. ``shape`` is that of its first argument, if that alone was followed."""
         is_number = type(result) is float or not result.ndim
+        is_reduced = is_number or result.numel() == 1 or name == "stack"
         if count is not SUMMED and count is not EACH and count is not _SCALED:
-            return count if is_number or result.numel() == 1 or name == "stack" else None
+            return count if is_reduced else None
         if name in _DIVIDES and shape is not None and others and (count is SUMMED or not shape):
             return self._divided_by(others[0])
-        if count is SUMMED and name == "mul" and shape is not None and others:
-            # A smaller factor may be one over a count, or make the sum a penalty beside a mean.
-            return count if isinstance(others[0], (int, float)) and abs(others[0]) >= 0.5 else None
         if count is SUMMED:
-            return count if name in _ADDS and (is_number or result.numel() == 1 or name == "stack") else None
-        if name == "mean" and shape:
-            if is_number:
-                return LossCount("mean", shape.numel())
-            return _SCALED if len(result) == shape[0] else None
-        if name == "sum" and is_number and count is EACH:
-            return SUMMED
-        if name in _MOVES or name == "sum" or (name in _PICKS and not is_number):
-            return count
-        return _SCALED if name in ("add", "mul", *_DIVIDES) else None
+            return _after_sum(name, shape, others, is_reduced)
+        return _after_unreduced(name, count, shape, result, is_number)
 
     def _divided_by(self, divisor: Any) -> LossCount | None:
         if type(divisor) is Tensor and divisor.numel() == 1:

@@ -115,8 +115,9 @@ class TrainingWeights:
         """With ``values``, the training weights of an earlier switch, nothing is switched."""
         self.optimizers = list(optimizers)
         self.values = [tensor.detach().clone() for tensor in values or parameters_of(self.optimizers)]
-        for optimizer in [] if values else self.optimizers:
-            optimizer.eval()
+        if not values:
+            for optimizer in self.optimizers:
+                optimizer.eval()
 
     def put_back(self) -> None:
         for optimizer in self.optimizers:

@@ -1,25 +1,35 @@
 """Optimizers that are asked for candidates and told their losses, Nevergrad's among them."""
 
-import functools
 import math
-import threading
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...support import keys, randomness
+from ...integrations.nevergrad import end_threads_at_exit
+from ...support import randomness
 from ...support.errors import PipeError, check_count, check_positive, check_takes, refusing, require, warn
 from ...support.modules import parameters_of
 from .searcher import Closure, Searcher, as_real
 
 WORST = 1e20  # Nevergrad warns of NaN and of losses much above this.
 _COMMON = ("CMA", "DiagonalCMA", "OnePlusOne", "DE", "TwoPointsDE", "PSO", "TBPSA")
+
+
+class AskTellState(NamedTuple):
+    """What :class:`AskTell` remembers."""
+
+    start: Tensor
+    told: Tensor
+    task: list[Any]
+    level: float | None
+    mark: int
+    budget: int | None
 
 
 class AskTell(Searcher):
@@ -80,14 +90,19 @@ class AskTell(Searcher):
     def _candidates(self) -> int:
         return self.param_groups[0]["candidates"] or 4 + int(3 * math.log(max(len(self._start), 1)))
 
-    def _search(self, closure: Closure, loss: float) -> None:
+    def _take_up_task(self) -> tuple[list[Tensor], Tensor]:
+        """The weights that move, and all of them as one vector. With another task, the search starts again."""
         parameters = parameters_of([self])
         moved = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
         weights = [as_real(parameters[index]) for index in moved]
-        best = torch.cat([tensor.reshape(-1).cpu().double() for tensor in weights])
-        task = [moved, len(best), *(self.param_groups[0].get(name) for name in ("algorithm", "sigma", "budget"))]
+        vector = torch.cat([tensor.reshape(-1).cpu().double() for tensor in weights])
+        task = [moved, len(vector), *(self.param_groups[0].get(name) for name in ("algorithm", "sigma", "budget"))]
         if task != self._task:
-            self._forget(task, best)
+            self._forget(task, vector)
+        return weights, vector
+
+    def _search(self, closure: Closure, loss: float) -> None:
+        weights, best = self._take_up_task()
         # Only a whole step counts: after an error the optimizer is built again from what it was told before.
         live, self._live = self._live or self._replay(), None
         lowest = loss if math.isfinite(loss) else math.inf
@@ -146,13 +161,13 @@ class AskTell(Searcher):
 
     def _memory(self) -> dict[str, Any]:
         told = torch.frombuffer(self._told, dtype=torch.float64).clone() if self._told else self._start[:0].clone()
-        return keys.ASK_TELL.pack(self._start, told, list(self._task), self._level, self._mark, self._budget)
+        return AskTellState(self._start, told, list(self._task), self._level, self._mark, self._budget)._asdict()
 
     def _recall(self, memory: dict[str, Any]) -> None:
-        start, told, task, *rest = keys.ASK_TELL.unpack(memory)
-        self._forget(list(task), start.cpu().clone())
-        self._told.extend(told.tolist())
-        self._level, self._mark, self._budget = rest
+        saved = AskTellState(**memory)
+        self._forget(list(saved.task), saved.start.cpu().clone())
+        self._told.extend(saved.told.tolist())
+        self._level, self._mark, self._budget = saved.level, saved.mark, saved.budget
 
 
 class Nevergrad(AskTell):
@@ -200,24 +215,12 @@ class Nevergrad(AskTell):
 
     def _build(self, start: Any, seed: int, budget: int | None) -> Any:
         nevergrad, settings = require("nevergrad", "search"), self.param_groups[0]
-        _end_threads_at_exit()
+        end_threads_at_exit()
         space = nevergrad.p.Array(init=start).set_mutation(sigma=settings["sigma"])
         space.random_state.seed(seed)
         kind = nevergrad.optimizers.registry[self.algorithm] if isinstance(self.algorithm, str) else self.algorithm
         # For a very short run "CMA" would choose a population that does not fill a batch.
         return kind(parametrization=space, budget=settings["budget"] or max(budget or 10_000, 100))
-
-
-@functools.cache
-def _end_threads_at_exit() -> None:
-    """Nevergrad runs SciPy's methods in threads that wait for their next loss, and would keep Python from ending."""
-
-    def end() -> None:
-        for thread in threading.enumerate():
-            if type(thread).__module__.startswith("nevergrad.") and hasattr(thread, "stop"):
-                thread.stop()
-
-    threading._register_atexit(end)  # type: ignore[attr-defined]  # atexit's functions come after the wait for threads.
 
 
 def _write(vector: Tensor, weights: list[Tensor]) -> None:

@@ -132,7 +132,7 @@ class Search(Updater):
                 "would not be trained. Build it from that module, and hand bare tensors to Iteration."
             )
         self.optimizer.require_trainable()
-        if running.run.dry:  # Work on a copy: the inside of another library's optimizer cannot be put back.
+        if running.run.mode.is_check:  # Work on a copy: the inside of another library's optimizer cannot be put back.
             self.optimizer.rebuild()
         try:
             self.optimizer.planned_steps = total_steps(scope.around, 1)

@@ -1,18 +1,25 @@
 """What the gradient-free optimizers have in common."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...support import keys, randomness
+from ...support import randomness
 from ...support.errors import PipeError, check_count, refusing
 from ...support.modules import parameters_of
 from ...support.tensors import is_sharded
 
 Closure = Callable[[], float]
+
+
+class SearcherState(NamedTuple):
+    """What a searcher saves in place of a torch optimizer's state."""
+
+    seed: int | None
+    search: dict[str, Any]
 
 
 class Searcher(Optimizer):
@@ -75,12 +82,12 @@ class Searcher(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the state of the search, as plain data."""
-        return {**super().state_dict(), "state": keys.SEARCHER.pack(self.seed, self._memory())}
+        return {**super().state_dict(), "state": SearcherState(self.seed, self._memory())._asdict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what :meth:`state_dict` returned."""
         super().load_state_dict({**state_dict, "state": {}})
-        self.seed, memory = keys.SEARCHER.unpack(state_dict["state"])
+        self.seed, memory = SearcherState(**state_dict["state"])
         self._recall(memory)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...support import devices, keys, randomness
+from ...support import devices, randomness
 from ...support.errors import check_count, check_positive
 from ...support.transfers import upload
 from .searcher import Closure, Searcher, as_real
+
+
+class SPSAState(NamedTuple):
+    """What :class:`SPSA` remembers."""
+
+    drawn: int
+    last: list[tuple[int, list[float]]]
 
 
 class SPSA(Searcher):
@@ -43,7 +50,7 @@ class SPSA(Searcher):
             "directions": check_count("directions", directions),
         }
         super().__init__(params, settings, seed)
-        self._recall(keys.SPSA.pack(0, []))
+        self._recall(SPSAState(drawn=0, last=[])._asdict())
 
     def _search(self, closure: Closure, loss: float) -> None:
         count = self.param_groups[0]["directions"]
@@ -59,7 +66,8 @@ class SPSA(Searcher):
             moves.append((direction, [size(group) / count for group in self.param_groups]))
         for direction, sizes in moves:
             self._move(direction, sizes)
-        self._drawn, self._last = self._drawn + count, moves if math.isfinite(loss) else []
+        self._drawn += count
+        self._last = moves if math.isfinite(loss) else []
 
     def _probe(self, direction: int, closure: Closure) -> list[float]:
         """The losses ahead and behind."""
@@ -75,8 +83,10 @@ class SPSA(Searcher):
 
     def _move(self, direction: int, sizes: list[float]) -> None:
         """Add to each weight its group's size, with the sign that it has in this direction."""
+        if not any(sizes):
+            return
         generators: dict[torch.device, torch.Generator] = {}
-        for group, size in zip(self.param_groups, sizes, strict=False) if any(sizes) else ():
+        for group, size in zip(self.param_groups, sizes, strict=False):
             for weights in (as_real(parameter) for parameter in group["params"] if parameter.requires_grad):
                 if (device := weights.device) not in generators:
                     seed = randomness.derive(self.seed, direction, len(generators))
@@ -86,10 +96,10 @@ class SPSA(Searcher):
                 weights.add_(bits.sub_(0.5), alpha=2 * size)
 
     def _memory(self) -> dict[str, Any]:
-        return keys.SPSA.pack(self._drawn, list(self._last))
+        return SPSAState(self._drawn, list(self._last))._asdict()
 
     def _recall(self, memory: dict[str, Any]) -> None:
-        self._drawn, last = keys.SPSA.unpack(memory)
+        self._drawn, last = SPSAState(**memory)
         self._last = list(last)
 
 
