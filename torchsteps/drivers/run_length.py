@@ -15,7 +15,7 @@ from ..engine.pieces.updater import Updater
 from ..engine.wire import Wire
 from ..support.errors import PipeError, check_count, warn
 from .every import Every
-from .iteration.iteration import Iteration, position_of
+from .iteration.iteration import Iteration
 
 
 class _Rhythm(NamedTuple):
@@ -41,7 +41,7 @@ def total_steps(around: Sequence[nn.Module], accumulate: int) -> int:
                 raise unknown_length("it runs under Every(unit='step')", "Count batches there")
             rhythm = rhythm._replace(period=math.lcm(rhythm.period, piece.n), first=piece.first)
         elif isinstance(piece, Iteration):
-            cycle = position_of(piece).cursor.whole_cycle(run.ranks)
+            cycle = piece.loop_position.cursor.whole_cycle(run.ranks)
             length = piece.batches or cycle
             if length is None:
                 raise unknown_length("its data has no length", "Give Iteration batches=n")

@@ -98,6 +98,18 @@ def test_one_in_a_place_where_it_would_do_nothing_is_refused():
     assert both.calls == [1, 2, 3, 4, 5, 6, (1, None)]
 
 
+def test_one_goes_by_a_metric_for_what_it_holds_and_not_for_its_name():
+    class PlateauThenDecay(ByStep):
+        pass
+
+    quiet(Kit(linear).train(scheduler=(scheduler := PlateauThenDecay())))
+    assert scheduler.calls == [1, 2, 3, 4, 5, 6]
+    wrapper = Either(False)
+    wrapper.inner = kinds.ReduceLROnPlateau(Kit(linear).optimizer)
+    with pytest.raises(ts.PipeError, match="needs a metric"):
+        Kit(linear).train(scheduler=wrapper)
+
+
 def test_a_rate_of_none_is_explained():
     class OwnRate(torch.optim.Optimizer):
         def step(self):

@@ -112,7 +112,7 @@ def require_steppable(scheduler: Any) -> None:
 
 def length_argument(factory: Callable[..., Any]) -> str | int | None:
     """Where a function that builds a scheduler takes the number of updates: by a name, in position 1, or nowhere."""
-    inner = factory.func if isinstance(factory, functools.partial) else factory
+    inner = _without_partial(factory)
     is_own = not (isinstance(inner, type) or scheduler_libraries.is_library_factory(inner))
     rest = _open_arguments(factory)
     needed = [item.name for item in rest if item.default is item.empty]
@@ -129,6 +129,10 @@ def length_argument(factory: Callable[..., Any]) -> str | int | None:
             f"of updates for it. Add that, as in `lambda optimizer, total_steps: {name_of(factory)}(optimizer, ...)`."
         )
     return wanted
+
+
+def _without_partial(thing: Any) -> Any:
+    return thing.func if isinstance(thing, functools.partial) else thing
 
 
 def _given(factory: Callable[..., Any]) -> dict[str, Any]:
@@ -167,5 +171,5 @@ def build(factory: Callable[..., Any], optimizer: Any, total: int | None) -> Any
 
 
 def name_of(thing: Any) -> str:
-    thing = thing.func if isinstance(thing, functools.partial) else thing
+    thing = _without_partial(thing)
     return str(getattr(thing, "__name__", type(thing).__name__))

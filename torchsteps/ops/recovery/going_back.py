@@ -28,6 +28,7 @@ def go_back(divergence: Divergence, steps_at: Sequence[int], patience: int, most
     run = running.run
     saver = run.saver
     run.stops.withdraw_final()
+    run.state.ended = None
     what = f"The run has diverged after step {run.state.step}, as {divergence.cause}"
     if saver is None and not run.mode.heeds_stops:
         raise PipeError(f"{what}, so seek gets no further. Seek that step or an earlier one.")

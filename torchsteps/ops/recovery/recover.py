@@ -83,7 +83,7 @@ class Recover(Op):
             self._soundness.take_baseline(self._optimizers())  # as the script gives them, before any resume
         run.may_go_back = True
         run.guard = self._guard  # type: ignore[assignment]
-        run.before_final_stop = functools.partial(self._look, after_refusal=False, is_final=True)
+        run.before_final_stop = functools.partial(self._look, after_refusal=False)  # A later piece may ask for one.
 
     def teardown(self) -> None:
         self._guard.run = self._guard.arguments = None
@@ -105,14 +105,17 @@ class Recover(Op):
             self._look(after_refusal=True)
         elif not run.loop.stage or (run.stops.steps == run.state.step and run.loop.updates):
             self._look(after_refusal=False)  # No batch may follow that would show it.
+        elif run.stops.agreed is not None and run.stops.agreed.final:
+            self._look(after_refusal=False)  # Otherwise a Checkpoint would save the run as finished.
         elif guard.surge is not None and run.state.step == guard.surge.step + 1 + self.patience:
             self._look(after_refusal=False)
 
-    def _look(self, after_refusal: bool, is_final: bool = False) -> None:
+    def _look(self, after_refusal: bool) -> None:
         """This waits for the device, and asks all ranks."""
         run = running.run
-        if run.state.ended or not self._guarded or not (after_refusal or run.state.step):
+        if not self._guarded or not (after_refusal or run.state.step):
             return
+        is_final = run.stops.agreed is not None and run.stops.agreed.final
         is_end = run.mode.heeds_stops and (is_final or run.stops.complete or run.stops.out_of_steps)
         divergence = self._diagnose(after_refusal, is_end)
         if divergence is not None:
