@@ -27,7 +27,7 @@ import torch
 import torch.distributed.run
 
 from torchsteps.ranks.group import Ranks
-from torchsteps.storage import store
+from torchsteps.storage.folder_store import FolderStore
 
 sys.path.insert(0, str(Path(__file__).parent))
 import kill_stress_job
@@ -113,10 +113,11 @@ class Job:
 
     def check(self, number, step_before):
         """Returns the newest saved step."""
-        saved = [store.Saved.open(path) for path in store.checkpoints(self.folder)]
+        store = FolderStore(self.folder)
+        saved = [store.open(name) for name in store.names()]
         for checkpoint in saved:
             checkpoint.verify(Ranks())
-        step, made = saved[0].manifest["step"] if saved else -1, int(self.note("step") or -1)
+        step, made = saved[0].manifest.step if saved else -1, int(self.note("step") or -1)
         self.require(step >= step_before, f"A checkpoint was lost: step {step_before} was saved, and now {step} is.")
         statuses, status = [self.note("status", rank) for rank in range(self.ranks)], self.process.exitcode
         if number == signal.SIGTERM:

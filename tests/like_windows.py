@@ -15,7 +15,6 @@ import socket
 import stat
 import sys
 import time
-import types
 from contextlib import suppress
 
 MODULES = "fcntl grp posix pty pwd readline resource syslog termios tty"
@@ -42,7 +41,7 @@ def install():
     os.supports_dir_fd.clear()
     importlib.reload(shutil)  # Or rmtree would open folders.
     os.rename, os.fsync = _rename_to_a_free_name, _fsync_if_writable
-    sys.modules.update(dict.fromkeys(MODULES.split()), msvcrt=types.SimpleNamespace(LK_NBLCK=2, locking=_locking))
+    sys.modules.update(dict.fromkeys(MODULES.split()))
     sys.platform = "win32"
     sys.addaudithook(_audit)
 
@@ -89,10 +88,3 @@ def _fsync_if_writable(descriptor):
     if fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR) == 0:
         raise OSError(errno.EBADF, "Windows syncs only what is open for writing")
     _fsync(descriptor)
-
-
-def _locking(descriptor, mode, size):
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise PermissionError(errno.EACCES, "Permission denied") from None

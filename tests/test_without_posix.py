@@ -108,6 +108,7 @@ def a_trainer_resumes_after_a_signal(ts, resuming):
 
 def main():
     # The libraries choose their code by the platform as they load, and only its POSIX half is here.
+    importlib.import_module("filelock")
     importlib.import_module("torchmetrics")
     torch.optim.Adam([nn.Parameter(torch.zeros(1))]).step()
     importlib.import_module("tests.like_windows").install()

@@ -47,7 +47,7 @@ def test_the_files_open_without_torchsteps(tmp_path):
     model = tied()
     path = save(tmp_path, train=model)
     manifest = json.loads((path / "manifest.json").read_text())
-    assert (manifest["format"], manifest["epoch"], manifest["step"]) == (1, 1, 0)
+    assert (manifest["format"], manifest["epoch"], manifest["step"]) == (3, 1, 0)
     assert sorted(manifest["files"]) == ["state.pt", "train.module.safetensors"]
     for name, entry in manifest["files"].items():
         assert hashlib.sha256((path / name).read_bytes()).hexdigest() == entry["sha256"]

@@ -1,6 +1,5 @@
-"""Format 2: a long history lies in one file that only grows."""
+"""A long history lies in one file that only grows."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -19,19 +18,19 @@ def checkpoints(folder):
     return sorted(folder.glob("checkpoint-*"))
 
 
-def formats(folder):
-    return [json.loads((path / "manifest.json").read_text())["format"] for path in checkpoints(folder)]
+def with_a_journal(folder):
+    return [(path / JOURNAL).exists() for path in checkpoints(folder)]
 
 
 @pytest.mark.parametrize("stops", [[3], [8], [11], [4, 4, 2, 2], [17]])
 def test_a_resume_is_exact_before_and_after_the_history_has_grown_long(stops, tmp_path):
     assert with_stops(long_history, tmp_path, stops, every=2) == unbroken(long_history)[0]
-    assert formats(tmp_path) == [2, 2]
+    assert with_a_journal(tmp_path) == [True, True]
 
 
 def test_each_checkpoint_has_its_own_part_of_the_shared_file(tmp_path):
     report = quiet(long_history()[0] | ts.Checkpoint(tmp_path / "run", every=4, keep=9))
-    assert formats(tmp_path / "run") == [1, 1, 1, 2, 2, 2, 2]
+    assert with_a_journal(tmp_path / "run") == [False] * 3 + [True] * 4
     assert (checkpoints(tmp_path / "run")[-1] / JOURNAL).stat().st_nlink == 4
     for path, step in zip(checkpoints(tmp_path / "run"), [4, 6, 8, 12, 12, 16, 18], strict=True):
         history = ts.Report.load(shutil.copytree(path, tmp_path / path.name)).history
@@ -68,7 +67,6 @@ def test_damage_is_noticed(tmp_path):
 
 def test_the_stored_checkpoint_of_format_2_resumes(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "fixtures/format-2.tar.xz", tmp_path, filter="data")
-    assert formats(tmp_path) == [2]
     report = quiet(long_history()[0] | ts.Checkpoint(tmp_path))
     assert report.resumed_from.endswith("step-13")
     assert report.history["x7"] == [step + 7.0 for step in range(1, 19)] and report.steps["x7"] == [*range(1, 19)]

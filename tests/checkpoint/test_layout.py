@@ -70,6 +70,7 @@ def without_strides(checkpoint):
         "bytes": path.stat().st_size,
         "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
     }
+    manifest["format"] = 1
     del manifest["seed"]
     (checkpoint / "manifest.json").write_text(json.dumps({**manifest, "sha256": seal(manifest)}))
 

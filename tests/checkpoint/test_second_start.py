@@ -5,13 +5,13 @@ import itertools
 import threading
 import warnings
 
+import filelock
 import pytest
 
 import torchsteps as ts
 from tests.checkpoint.meddling import Watched, before_each_operation, files_at
 from tests.common import quiet
 from tests.resuming import network, outcome, simple, unbroken
-from torchsteps.checkpoint.disk import lock
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -32,10 +32,10 @@ def in_a_thread(function):
 
 @pytest.fixture
 def without_locks(monkeypatch):
-    def refuse(descriptor):
+    def refuse(descriptor, blocking):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(lock, "_lock", refuse)
+    monkeypatch.setattr(filelock, "lock_descriptor", refuse)
 
 
 def meet_at(moment, place, is_moment):
@@ -62,7 +62,7 @@ def test_a_second_start_at_each_moment_of_a_save(kind, tmp_path):
     def is_moment(event, path):
         if kind == "url":
             return event in ("put", "delete") and "checkpoint-" in path
-        return (event in ("os.mkdir", "os.rename") and "checkpoint-" in path) or path.endswith("12/module.safetensors")
+        return (event in ("os.mkdir", "os.rename") and "checkpoint-" in path) or path.endswith("12/state.pt")
 
     expected = unbroken(lambda: simple(epochs=3))[0]
     for moment in itertools.count():

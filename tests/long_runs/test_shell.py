@@ -12,7 +12,7 @@ from tests.long_runs.kit import build, diverging, go
 from tests.long_runs.test_saving import contents, newest
 from tests.resuming import StopAt
 from torchsteps.__main__ import main
-from torchsteps.storage import safetensors
+from torchsteps.storage import weight_files
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures"
 
@@ -22,12 +22,12 @@ def command(capsys, monkeypatch):
     def call(*words):
         capsys.readouterr()
         with monkeypatch.context() as patch:
-            patch.setattr(safetensors, "read", lambda path: read(path) if "history" in path.parts else 1 / 0)
+            patch.setattr(weight_files, "read", lambda path: read(path) if "history" in path.parts else 1 / 0)
             assert main(list(map(str, words))) == 0
         text = capsys.readouterr().out
         return json.loads(text, parse_constant=lambda name: 1 / 0) if "--json" in words else text
 
-    read = safetensors.read
+    read = weight_files.read
     return call
 
 

@@ -16,7 +16,8 @@ from tests.forking import alone, on_ranks
 from tests.long_runs.kit import build, diverging, go, weights
 from tests.resuming import StopAt, network, outcome, unbroken
 from torchsteps.__main__ import main
-from torchsteps.storage import client, url_folder
+from torchsteps.storage import client
+from torchsteps.storage.url_store import UrlStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
@@ -143,7 +144,7 @@ def test_uploads_are_tried_again_and_a_lasting_failure_is_raised(server):
 
 def taken_over(url):
     def start_another(record):
-        url_folder.Mirror(client.Url(url)).take()
+        UrlStore(client.Url(url)).lock()
 
     go(build()[0] | start_another | ts.Checkpoint(url))
 

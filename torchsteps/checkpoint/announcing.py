@@ -1,18 +1,17 @@
 """Calling ``on_save``, also for the checkpoint after which a kill has come."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
-from ..storage import store
+from ..storage.store import Saved
 from ..support import randomness
 from ..support.errors import PipeError, check_takes
-from ..support.keys import File, Manifest
 from .disk.run_folder import RunFolder
-from .disk.writing import Writer
+from .disk.writing import CheckpointWriter
 
 OnSave: TypeAlias = Callable[[Path, bool], Any] | None
 
@@ -30,21 +29,19 @@ def _is_wanted(on_save: OnSave) -> bool:
 
 
 @contextmanager
-def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: Writer) -> Iterator[None]:
+def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: CheckpointWriter) -> Iterator[None]:
     """Around the start of a write. If that fails, the next batch boundary says so."""
     if _is_wanted(on_save):
-        with suppress(OSError):
-            (place.path / File.UNANNOUNCED).write_text(name, encoding="utf-8")
+        place.store.note_unannounced(name)
     yield
     if _is_wanted(on_save) and writer.done.wait() and writer.error is None:
         _call(on_save, place, name, is_best)
 
 
-def catch_up(on_save: OnSave, place: RunFolder, saved: store.Saved) -> None:
-    """After a resume. From a URL it is always called, as what it has made may have gone with the machine."""
-    mark = place.path / File.UNANNOUNCED
-    if _is_wanted(on_save) and (place.mirror or (mark.is_file() and mark.read_text("utf-8") == saved.path.name)):
-        _call(on_save, place, saved.path.name, saved.manifest[Manifest.IS_BEST])
+def catch_up(on_save: OnSave, place: RunFolder, saved: Saved) -> None:
+    """After a resume."""
+    if _is_wanted(on_save) and place.store.is_unannounced(saved.name):
+        _call(on_save, place, saved.name, saved.manifest.is_best)
 
 
 def _call(on_save: Any, place: RunFolder, name: str, is_best: bool) -> None:
@@ -56,4 +53,4 @@ def _call(on_save: Any, place: RunFolder, name: str, is_best: bool) -> None:
     finally:
         for part, is_training in modes.items():  # An export may call eval().
             part.training = is_training
-    (place.path / File.UNANNOUNCED).unlink(missing_ok=True)
+    place.store.note_unannounced(None)

@@ -16,31 +16,46 @@ _SEED = re.compile(r"(^|[._/ -])seed$|^commit$")  # A commit is shown, but seldo
 
 
 def facts(runs: Sequence[Run], wanted: Sequence[str]) -> dict[str, Any]:
-    settings, values = [run.settings() for run in runs], [run.values() for run in runs]
-    known = list(dict.fromkeys(name for own in values for name in own))
-    for name in [name for name in wanted if name not in known]:
-        raise PipeError(f"No run has a value {name!r}. {did_you_mean(name, known)}")
-    names = list(wanted or known)
-    keys = dict.fromkeys(name for own in settings for name in own)
-    differ = [name for name in keys if len({json.dumps(own.get(name)) for own in settings}) > 1]
-    rows: list[dict[str, Any]] = [
+    settings = [run.settings() for run in runs]
+    values = [run.values() for run in runs]
+    names = _value_names(values, wanted)
+    differing = _differing(settings)
+    rows = [
         {
             "folder": run.name,
             "state": run.status(),
             "step": run.state.step,
-            "settings": {name: own.get(name) for name in differ},
+            "settings": {name: own.get(name) for name in differing},
             "last": {name: found[name]["last"] for name in names if name in found},
             "best": run.best(),
         }
         for run, own, found in zip(runs, settings, values, strict=True)
     ]
+    return {"settings": differing, "values": names, "runs": rows, "groups": _over_seeds(runs, rows, names)}
+
+
+def _value_names(values: list[dict[str, Any]], wanted: Sequence[str]) -> list[str]:
+    known = list(dict.fromkeys(name for own in values for name in own))
+    for name in wanted:
+        if name not in known:
+            raise PipeError(f"No run has a value {name!r}. {did_you_mean(name, known)}")
+    return list(wanted or known)
+
+
+def _differing(settings: list[dict[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for own in settings for name in own)
+    return [name for name in names if len({json.dumps(own.get(name)) for own in settings}) > 1]
+
+
+def _over_seeds(runs: Sequence[Run], rows: list[dict[str, Any]], names: list[str]) -> list[dict[str, Any]]:
+    """The groups of runs that differ only in their seed."""
     groups: dict[str, dict[Any, Any]] = {}
     for run, row in zip(runs, rows, strict=True):
         if run.saved is not None:
             others = {name: value for name, value in row["settings"].items() if not _SEED.search(name)}
             groups.setdefault(json.dumps(others), {}).setdefault(run.run_id, row)  # A copy of a folder counts once.
-    over_seeds = [_group(json.loads(key), list(group.values()), names) for key, group in groups.items()]
-    return {"settings": differ, "values": names, "runs": rows, "groups": list(filter(None, over_seeds))}
+    found = (_group(json.loads(key), list(group.values()), names) for key, group in groups.items())
+    return [group for group in found if group is not None]
 
 
 def _group(settings: dict[str, Any], rows: list[dict[str, Any]], names: list[str]) -> dict[str, Any] | None:
@@ -61,8 +76,16 @@ def _spread(values: list[float]) -> float:
 
 
 def text(found: dict[str, Any]) -> str:
-    names, runs = found["values"], found["runs"]
+    runs = _table_of_runs(found["runs"], found["settings"], found["values"])
+    if not found["groups"]:
+        return runs
+    groups = _table_of_groups(found["groups"], found["values"])
+    return f"{runs}\n\nThe last values over seeds, as mean +- standard deviation:\n{groups}"
+
+
+def _table_of_runs(runs: list[dict[str, Any]], settings: list[str], names: list[str]) -> str:
     watched = list(dict.fromkeys(run["best"]["name"] for run in runs if run["best"]))
+    head = "run", "state", "step", *_short(settings), *names, *(f"best {name}" for name in watched)
     rows = [
         (
             run["folder"],
@@ -74,10 +97,11 @@ def text(found: dict[str, Any]) -> str:
         )
         for run in runs
     ]
-    head = "run", "state", "step", *_short(found["settings"]), *names, *(f"best {name}" for name in watched)
-    if not (groups := found["groups"]):
-        return table([head, *rows])
-    means = [
+    return table([head, *rows])
+
+
+def _table_of_groups(groups: list[dict[str, Any]], names: list[str]) -> str:
+    rows = [
         (
             len(group["folders"]),
             " to ".join(map(str, dict.fromkeys((group["steps"][0], group["steps"][-1])))),
@@ -86,8 +110,7 @@ def text(found: dict[str, Any]) -> str:
         )
         for group in groups
     ]
-    over_seeds = table([("runs", "step", *_short(list(groups[0]["settings"])), *names), *means])
-    return f"{table([head, *rows])}\n\nThe last values over seeds, as mean +- standard deviation:\n{over_seeds}"
+    return table([("runs", "step", *_short(list(groups[0]["settings"])), *names), *rows])
 
 
 def _setting(value: Any) -> str | None:
@@ -111,13 +134,15 @@ def plot(runs: Sequence[Run], names: Sequence[str], path: str) -> None:
 
     columns = min(len(names), 3)
     rows = math.ceil(len(names) / columns)
-    figure, lines = Figure(figsize=(4.6 * columns, 3.3 * rows + 0.2 * len(runs)), layout="constrained"), {}
+    figure = Figure(figsize=(4.6 * columns, 3.3 * rows + 0.2 * len(runs)), layout="constrained")
+    lines = {}
     histories = [(run.state.history.read("steps"), run.state.history.read("values")) for run in runs]
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, number)
         for index, (run, (steps, values)) in enumerate(zip(runs, histories, strict=True)):
             if name in values:
-                style = {"linestyle": ("-", "--", ":")[index // 10 % 3], "marker": "." * (len(values[name]) <= 30)}
+                marker = "." if len(values[name]) <= 30 else ""
+                style = {"linestyle": ("-", "--", ":")[index // 10 % 3], "marker": marker}
                 [lines[literal(run.name)]] = axes.plot(steps[name], values[name], color=f"C{index}", **style)  # type: ignore[arg-type]
         dress(axes, name, "step", log=False)
     figure.legend(lines.values(), lines, loc="outside lower center", frameon=False, fontsize="small")

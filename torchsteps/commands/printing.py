@@ -23,7 +23,9 @@ def as_json(content: Any) -> str:
 
 
 def cell(value: Any) -> str:
-    return "-" if value is None else printable(value) if isinstance(value, str) else format_value(value)
+    if value is None:
+        return "-"
+    return printable(value) if isinstance(value, str) else format_value(value)
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

@@ -4,8 +4,6 @@ import json
 import shlex
 from typing import Any
 
-from ..support import keys
-from ..support.keys import Manifest
 from .printing import cell, size, table
 from .runs import Run
 
@@ -23,44 +21,70 @@ def facts(run: Run) -> dict[str, Any]:
         "best": run.best(),
         "values": run.values(),
         "checkpoints": list(run.checkpoints()),
-        "parent": run.manifest.get(Manifest.PARENT),
-        "starts": run.starts,
+        "parent": None if run.manifest.parent is None else run.manifest.parent._asdict(),
+        "starts": [start._asdict() for start in run.starts],
         "recoveries": run.state.recovery.actions,
     }
 
 
 def text(found: dict[str, Any]) -> str:
-    head = [(name, found[name]) for name in ("folder", "state", "step", "epoch", "seed", "run_id")]
-    if best := found["best"]:
-        head.append(("best", f"{best['name']} {cell(best['value'])} ({best['mode']})"))
-    if found["parent"]:
-        folder, name, _, _, changes = keys.PARENT.unpack(found["parent"])
-        head += [("branched from", f"{folder}/{name}"), *(("  with", change) for change in changes)]
-    parts = [table(head)]
+    parts = [_head(found)]
     if found["values"]:
         rows = [(name, *value.values()) for name, value in found["values"].items()]
         parts.append(table([("value", "last", "at step", "min", "at step", "max", "at step"), *rows]))
-    rows = [(x["name"], size(x["bytes"]), x["format"], x["health"], ", ".join(x["tags"])) for x in found["checkpoints"]]
-    parts.append(table([("checkpoint", "size", "format", "health", ""), *rows]) if rows else "no checkpoint yet")
-    if actions := found["recoveries"]:
-        rows = [(x["step"], "-".join(map(str, dict.fromkeys(x["batches"]))), x["action"], x["cause"]) for x in actions]
-        parts.append(_latest(rows, ("after step", "batches", "Recover", "as")))
-    if starts := found["starts"]:
-        rows = [
-            (x["time"], x["step"], _code(x["git"]), x["device"], x["ranks"], shlex.join(x["command"])) for x in starts
-        ]
-        parts.append(_latest(rows, ("started", "at step", "commit", "device", "ranks", "command")))
-        versions = ", ".join(f"{name} {version}" for name, version in starts[-1]["versions"].items())
-        config = [("config", json.dumps(starts[-1]["config"]))] if starts[-1]["config"] else []
-        parts.append(table([("versions", versions), *config]))
+    parts.append(_checkpoints(found["checkpoints"]))
+    if found["recoveries"]:
+        parts.append(_recoveries(found["recoveries"]))
+    if found["starts"]:
+        parts += [_starts(found["starts"]), _setup(found["starts"][-1])]
     return "\n\n".join(parts)
 
 
+def _head(found: dict[str, Any]) -> str:
+    rows = [(name, found[name]) for name in ("folder", "state", "step", "epoch", "seed", "run_id")]
+    if best := found["best"]:
+        rows.append(("best", f"{best['name']} {cell(best['value'])} ({best['mode']})"))
+    if parent := found["parent"]:
+        rows.append(("branched from", f"{parent['folder']}/{parent['checkpoint']}"))
+        rows += [("  with", change) for change in parent["changes"]]
+    return table(rows)
+
+
+def _checkpoints(entries: list[dict[str, Any]]) -> str:
+    if not entries:
+        return "no checkpoint yet"
+    rows = [(x["name"], size(x["bytes"]), x["format"], x["health"], ", ".join(x["tags"])) for x in entries]
+    return table([("checkpoint", "size", "format", "health", ""), *rows])
+
+
+def _recoveries(actions: list[dict[str, Any]]) -> str:
+    rows = [(x["step"], "-".join(map(str, dict.fromkeys(x["batches"]))), x["action"], x["cause"]) for x in actions]
+    return _latest(rows, ("after step", "batches", "Recover", "as"))
+
+
+def _starts(starts: list[dict[str, Any]]) -> str:
+    rows = [
+        (x["time"], x["step"], _commit(x["git"]), x["device"], x["ranks"], shlex.join(x["command"])) for x in starts
+    ]
+    return _latest(rows, ("started", "at step", "commit", "device", "ranks", "command"))
+
+
+def _setup(start: dict[str, Any]) -> str:
+    rows = [("versions", ", ".join(f"{name} {version}" for name, version in start["versions"].items()))]
+    if start["config"]:
+        rows.append(("config", json.dumps(start["config"])))
+    return table(rows)
+
+
 def _latest(rows: list[Any], head: tuple[str, ...]) -> str:
-    earlier = f"\nand {len(rows) - _MOST_SHOWN} before these; --json has all" * (len(rows) > _MOST_SHOWN)
-    return table([head, *rows[-_MOST_SHOWN:]]) + earlier
+    shown = table([head, *rows[-_MOST_SHOWN:]])
+    if len(rows) > _MOST_SHOWN:
+        shown += f"\nand {len(rows) - _MOST_SHOWN} before these; --json has all"
+    return shown
 
 
-def _code(git: dict[str, Any] | None) -> str | None:
-    commit, is_dirty = keys.GIT.unpack(git) if git else (None, False)
-    return commit and commit[:10] + " (dirty)" * bool(is_dirty)
+def _commit(git: dict[str, Any] | None) -> str | None:
+    if git is None:
+        return None
+    commit: str = git["commit"][:10]
+    return f"{commit} (dirty)" if git["dirty"] else commit

@@ -1,1 +1,1 @@
-"""The files of a checkpoint: how values are encoded, and how a run's folder is read."""
+"""Where a run's checkpoints are kept, in a folder or at a URL, and the files that they consist of."""

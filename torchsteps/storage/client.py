@@ -120,7 +120,8 @@ class Client:
     """The files under a URL, by their names in it. A read of a missing one raises ``FileNotFoundError``."""
 
     def __init__(self, url: Url) -> None:
-        self.url, (self._system, self._root) = url, _open(url)
+        self.url = url
+        self._system, self._root = _open(url)
         self._is_async = self._system.async_impl  # as the clients of object stores are
 
     def _path(self, name: str) -> str:
@@ -128,7 +129,8 @@ class Client:
 
     def _request(self, method: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
         """One call of the file system, which moves ``size`` bytes."""
-        system, deadline = self._system, _Deadline(size)
+        system = self._system
+        deadline = _Deadline(size)
         if method in ("get_file", "put_file"):
             from fsspec.callbacks import Callback
 
@@ -144,7 +146,8 @@ class Client:
         return _in_thread(lambda: self._again_and_again(what, action, is_write)).result()
 
     def _again_and_again(self, what: str, action: Callable[[], T], is_write: bool) -> T:
-        pauses, last_try = list(PAUSES if is_write else PAUSES[:3]), math.inf
+        pauses = list(PAUSES if is_write else PAUSES[:3])
+        last_try = math.inf
         while True:
             try:
                 return action()

@@ -5,16 +5,16 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..support import keys
-from ..support.keys import File
 from ..support.tensors import raw_bytes
+from .file_names import JOURNAL
+from .manifest import FileEntry
 
-FIELDS = 1 + len(keys.COLUMNS)  # float64 numbers in a row: the number of the name, and one for each column
+COLUMNS = ("values", "steps", "epochs", "records")  # of each name in a history
+_FIELDS = 1 + len(COLUMNS)  # float64 numbers in a row: the number of the name, and one for each column
 
 
 class Journal:
@@ -23,7 +23,8 @@ class Journal:
     def __init__(self) -> None:
         self.counts: list[int] = []  # for each name, how many values have been handed over
         self._path: Path | None = None
-        self._size, self._hash = 0, hashlib.sha256()
+        self._size = 0
+        self._hash = hashlib.sha256()
 
     def is_intact(self) -> bool:
         """Whether the file is as we left it, so that only new values need be handed over."""
@@ -31,9 +32,10 @@ class Journal:
             return self._path is not None and self._path.stat().st_size == self._size
         return False
 
-    def write(self, draft: Path, final: Path, counts: list[int], columns: list[Tensor]) -> dict[str, Any]:
+    def write(self, draft: Path, final: Path, counts: list[int], columns: list[Tensor]) -> FileEntry:
         """Put the file into a checkpoint's draft, with so many more values of each name. Returns its entry."""
-        path, earlier, self._path = draft / File.JOURNAL, self._path, None
+        path = draft / JOURNAL
+        earlier, self._path = self._path, None  # It is not intact until this has succeeded.
         if earlier is not None:
             try:
                 os.link(earlier, path)
@@ -45,13 +47,14 @@ class Journal:
         with path.open("ab") as file:
             file.write(content)
         self._hash.update(content)
-        self._path, self._size = final / File.JOURNAL, self._size + len(content)
-        return keys.FILE_ENTRY.pack(self._size, self._hash.hexdigest())
+        self._size += len(content)
+        self._path = final / JOURNAL
+        return FileEntry(self._size, self._hash.hexdigest())
 
 
 def read(path: Path, size: int, names: int) -> dict[str, Tensor]:
     """The columns in the first ``size`` bytes, under the names that a history's state gives them."""
-    rows = torch.empty(size // 8 // FIELDS, FIELDS, dtype=torch.float64, device="cpu")
+    rows = torch.empty(size // 8 // _FIELDS, _FIELDS, dtype=torch.float64, device="cpu")
     with path.open("rb") as file:
         file.readinto(raw_bytes(rows))
     numbers = rows[:, 0].long()
@@ -59,5 +62,5 @@ def read(path: Path, size: int, names: int) -> dict[str, Tensor]:
     return {
         f"{column}{number}": part[:, index]
         for number, part in enumerate(parts)
-        for index, column in enumerate(keys.COLUMNS, 1)
+        for index, column in enumerate(COLUMNS, 1)
     }

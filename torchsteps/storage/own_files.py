@@ -2,18 +2,52 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..support import keys
-from ..support.keys import File
+from . import file_names
 
-_OF_A_CONFIG = {keys.CONFIG_SEED, "validate_every", "checkpoint_minutes", "restore_best", "trackers"}
+_OF_A_CONFIG = {"seed", "validate_every", "checkpoint_minutes", "restore_best", "trackers"}
 
 
-def own_file(folder: Path, name: str, is_ours: Callable[[dict[str, Any]], bool]) -> tuple[Path, dict[str, Any]]:
+class Start(NamedTuple):
+    """One entry of ``starts.json``."""
+
+    run_id: str
+    time: str
+    step: int
+    length: dict[str, int | None]  # in "epochs" and "steps"
+    command: list[str]
+    git: dict[str, Any] | None  # the "commit", and whether it is "dirty"
+    versions: dict[str, str]
+    device: str
+    ranks: int
+    pieces: dict[str, str]
+    config: dict[str, Any] | None
+
+
+def saved_config(folder: Path, name: str = file_names.CONFIG) -> tuple[Path, dict[str, Any]]:
+    """A ``Trainer``'s. A model's ``save_pretrained`` writes a ``config.json`` too."""
+    return _own_file(folder, name, lambda found: found.keys() >= _OF_A_CONFIG)
+
+
+def saved_starts(folder: Path) -> tuple[Path, list[dict[str, Any]]]:
+    path, found = _own_file(folder, file_names.STARTS, lambda found: found.keys() == {"format", "starts"})
+    return path, found.get("starts", [])
+
+
+def saved_identity(folder: Path) -> tuple[Path, dict[str, Any]]:
+    def is_ours(found: dict[str, Any]) -> bool:
+        is_id = re.fullmatch("[0-9a-f]{32}", str(found.get("run_id")))
+        return bool(is_id) and found.keys() - {"unsaved"} == {"format", "run_id"}
+
+    return _own_file(folder, file_names.RUN, is_ours)
+
+
+def _own_file(folder: Path, name: str, is_ours: Callable[[dict[str, Any]], bool]) -> tuple[Path, dict[str, Any]]:
     """Where a JSON file of ours goes, and what it holds. If the user has a file of that name, ours gets another."""
     while True:
         path = folder / name
@@ -21,16 +55,6 @@ def own_file(folder: Path, name: str, is_ours: Callable[[dict[str, Any]], bool])
             found = json.loads(path.read_bytes()) if path.is_file() and not path.is_symlink() else None
             if isinstance(found, dict) and is_ours(found):
                 return path, found
-        name = File.IF_TAKEN.format(name)
+        name = file_names.IF_TAKEN.format(name)
         if not os.path.lexists(path) and not (folder / name).exists():
             return path, {}
-
-
-def saved_config(folder: Path, name: str = File.CONFIG) -> tuple[Path, dict[str, Any]]:
-    """A model's ``save_pretrained`` writes a ``config.json`` too."""
-    return own_file(folder, name, lambda found: found.keys() >= _OF_A_CONFIG)
-
-
-def saved_starts(folder: Path) -> tuple[Path, list[dict[str, Any]]]:
-    path, found = own_file(folder, File.STARTS, lambda found: found.keys() == set(keys.STARTS.names))
-    return path, keys.STARTS.unpack(found)[1] if found else []

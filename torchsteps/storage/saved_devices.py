@@ -1,7 +1,7 @@
 """The devices of saved tensors. The files hold all of them on the CPU."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ class Devices:
     """
 
     def __init__(self, then: str | None, now: torch.device) -> None:
-        self._then, self._now = then or "cpu", now
+        self._then = then or "cpu"
+        self._now = now
         self.are_alike = torch.device(self._then).type == now.type
 
     def __call__(self, name: str) -> torch.device:
@@ -29,12 +30,16 @@ class Devices:
         return device if is_there and name != self._then else self._now
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif type(value) in (dict, list, tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+class SavedDevices(NamedTuple):
+    """The part ``devices`` of a state file."""
+
+    home: str  # the device that the run trained on
+    places: dict[str, dict[int, str]]  # for other parts of the file, what `places` has returned
+
+    def move_back(self, content: dict[str, Any], now: torch.device) -> dict[str, Any]:
+        """Those parts, with their tensors on the devices that stand for the saved ones."""
+        device = Devices(self.home, now)
+        return {part: _moved(content[part], where, device) for part, where in self.places.items()}
 
 
 def places(encoded: Any, origins: dict[int, str]) -> dict[int, str]:
@@ -42,7 +47,17 @@ def places(encoded: Any, origins: dict[int, str]) -> dict[int, str]:
     return {number: origins[id(tensor)] for number, tensor in enumerate(_tensors(encoded)) if id(tensor) in origins}
 
 
-def moved(encoded: Any, where: dict[int, str], device: Callable[[str], torch.device]) -> Any:
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif type(value) is dict:
+        yield from _tensors(list(value.values()))
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _moved(encoded: Any, where: dict[int, str], device: Callable[[str], torch.device]) -> Any:
     copies = {id(x): x.to(device(where[number])) for number, x in enumerate(_tensors(encoded)) if number in where}
 
     def move(value: Any) -> Any:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from ..support.keys import File, Manifest
+from .file_names import SHARDS, SHARDS_METADATA
 from .store import Saved
 
-_METADATA = f"{File.SHARDS}/.metadata"
 # BytesStorageMetadata is left out: it marks an item that is a pickle of its own, and we store only tensors.
 _ADMITTED = {
     "torch.distributed.checkpoint.metadata": {
@@ -45,21 +44,21 @@ def fill(saved: Saved, tensors: dict[str, Tensor], group: Any) -> None:
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    class Reader(FileSystemReader):
+    class CheckedReader(FileSystemReader):
         @override
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
             return metadata
 
-    path = saved.file(_METADATA)
+    path = saved.file(SHARDS_METADATA)
     try:
         with path.open("rb") as file:
             metadata = _Unpickler(file).load()
         _check(metadata, saved, tensors)
     except Exception as error:  # A broken pickle can raise any kind.
-        raise saved.refusal(f"{_METADATA} cannot be used: {error}") from None
+        raise saved.refusal(f"{SHARDS_METADATA} cannot be used: {error}") from None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It remarks on being used by one process.
-        load(tensors, storage_reader=Reader(path.parent), process_group=group, no_dist=group is None)
+        load(tensors, storage_reader=CheckedReader(path.parent), process_group=group, no_dist=group is None)
 
 
 def _check(metadata: Any, saved: Saved, tensors: dict[str, Tensor]) -> None:
@@ -68,7 +67,7 @@ def _check(metadata: Any, saved: Saved, tensors: dict[str, Tensor]) -> None:
         if getattr(entry, "size", None) != tensor.shape:
             raise ValueError(f"it has no tensor {key!r} of the shape {tuple(tensor.shape)}")
     for place in metadata.storage_data.values():
-        if f"{File.SHARDS}/{place.relative_path}" not in saved.manifest[Manifest.FILES]:
+        if f"{SHARDS}/{place.relative_path}" not in saved.manifest.files:
             raise ValueError(f"it points to {place.relative_path!r}, which is not among the checkpoint's files")
         if place.transform_descriptors:
             raise ValueError("it asks for an extension of torch's")

@@ -1,172 +1,232 @@
-"""Reading a run's folder: its checkpoints, their manifests, and whether they are sound.
+"""``Store``, the place of a run's checkpoints, and ``Saved``, one checkpoint in it.
 
-``docs/format.md`` describes the files.
+``docs/format.md`` describes the files. ``folder_store.py`` and ``url_store.py`` have the two kinds of store.
 """
 
-import hashlib
-import json
 import math
-import os
 import pickle
-import re
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from threading import Event
+from typing import Any, Protocol
 
 import torch
 
 from ..ranks.group import Ranks
 from ..state import codec
-from ..support import keys, rehearsal
-from ..support.errors import CheckpointError, PipeError, warn
-from ..support.keys import File, Manifest, State, Tag
-from . import journal, safetensors, saved_devices, url_folder
-from .client import Url
-from .manifest import fault_of
+from ..support.errors import CheckpointError
+from . import file_names, journal, manifest, migrate, own_files, saved_devices, weight_files
+from .manifest import Damaged as Damaged
+from .manifest import FileEntry, Manifest
+from .own_files import Start
 
-FORMAT = 2  # A checkpoint that holds nothing which format 1 lacks is written as format 1.
-_NAME = re.compile(File.CHECKPOINT_PATTERN)
-
-PathLike = str | os.PathLike[str]
+SHARD_TAG = "shard"  # marks, in a state file, a tensor that is among the shards
 
 
-class Damaged(Exception):
-    """A checkpoint's files are not the ones that were written."""
+class Store(Protocol):
+    """A run's folder, on a disk or at a URL. If that folder is itself one checkpoint, this has the name "".
+
+    One process locks it, and only that one changes it. The other ranks only add their files to a draft.
+
+    Attributes:
+        path: A folder on this machine. It has each checkpoint's manifest, and the other files once they are fetched.
+        is_shared: Whether all ranks see the same files in ``path``, or each has a copy.
+    """
+
+    path: Path
+    is_shared: bool
+
+    # Reading
+
+    @abstractmethod
+    def shown(self, name: str = "") -> str:
+        """The folder, or one of its checkpoints, as the user knows it."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Learn what other processes have changed."""
+
+    @abstractmethod
+    def fetch(self, name: str, files: Mapping[str, FileEntry]) -> None:
+        """Bring these files of a checkpoint into ``path``, if they still exist."""
+
+    @abstractmethod
+    def health(self, saved: "Saved") -> str:
+        """Check a checkpoint without a download. Says how far that went, or raises ``Damaged``."""
+
+    @abstractmethod
+    def is_in_use(self) -> bool | None:
+        """Whether a live run has locked it, or None if that cannot be told."""
+
+    def is_checkpoint(self) -> bool:
+        return manifest.is_checkpoint(self.path)
+
+    def names(self) -> list[str]:
+        """Those of its checkpoints, the newest first."""
+        if self.is_checkpoint():
+            return [""]
+        if not self.path.is_dir():
+            return []
+        found = [path.name for path in self.path.iterdir() if file_names.serial_of(path) and path.is_dir()]
+        return sorted(found, key=file_names.serial_of, reverse=True)
+
+    def open(self, name: str) -> "Saved":
+        """A checkpoint in the present format, whose files are yet to be verified. Raises ``Damaged``."""
+        return Saved(self, name, read_manifest(self.path / name, self.shown(name)), self.shown(name))
+
+    def no_checkpoint(self) -> CheckpointError:
+        cause = "holds no checkpoint" if self.path.is_dir() else "is no folder"
+        return CheckpointError(f"{self.shown()} {cause}. Give the folder that a run's Checkpoint wrote to.")
+
+    def starts(self) -> list[Start]:
+        """Of all the runs that the folder has had, the latest last."""
+        return [Start(**start) for start in own_files.saved_starts(self.path)[1]]
+
+    def unsaved_run(self) -> str | None:
+        """The id of a run that was killed before its first checkpoint, so that its trackers know it again."""
+        _, identity = own_files.saved_identity(self.path)
+        return identity["run_id"] if identity.get("unsaved") else None
+
+    # Changing
+
+    @abstractmethod
+    def lock(self) -> Collection[str]:
+        """Keep other runs out. Returns the names of the checkpoints that earlier starts began and did not finish."""
+
+    @abstractmethod
+    def unlock(self, after: Event | None = None) -> None:
+        """End the use of the store. ``after`` is set once nothing is being written."""
+
+    @abstractmethod
+    def write_json(self, path: Path, content: Mapping[str, Any], indent: int | None = None) -> None:
+        """Replace one of the small files beside the checkpoints."""
+
+    @abstractmethod
+    def set_aside(self, names: list[str], label: str) -> None:
+        """Move checkpoints into a new subfolder, where nothing resumes from them or prunes them."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Delete a checkpoint, at the latest in ``tidy``. After an ``OSError``, another call goes on with it."""
+
+    @abstractmethod
+    def note_unannounced(self, name: str | None) -> None:
+        """Remember the checkpoint for which ``on_save`` is still to be called."""
+
+    @abstractmethod
+    def is_unannounced(self, name: str) -> bool:
+        """Whether a resume from this checkpoint must call ``on_save``."""
+
+    def name_run(self, run_id: str, is_saved: bool) -> None:
+        path, found = own_files.saved_identity(self.path)
+        identity = {"format": 1, "run_id": run_id}
+        if not is_saved:
+            identity["unsaved"] = True
+        if found != identity:
+            self.write_json(path, identity)
+
+    def add_start(self, start: Start) -> None:
+        path, earlier = own_files.saved_starts(self.path)
+        self.write_json(path, {"format": 1, "starts": [*earlier, start._asdict()]}, indent=1)
+
+    # Saving, in the order of the calls
+
+    def draft(self, name: str) -> Path:
+        """The folder into which a checkpoint's files are written."""
+        return file_names.partial(self.path / name)
+
+    @abstractmethod
+    def prepare(self, name: str) -> list[str]:
+        """On each rank, before it writes into the draft. Returns warnings."""
+
+    @abstractmethod
+    def reserve(self, name: str, files: Collection[str]) -> None:
+        """With the lock, once all ranks have written these files."""
+
+    @abstractmethod
+    def upload(self, name: str, files: Collection[str]) -> None:
+        """On each rank, with the files that it has written."""
+
+    @abstractmethod
+    def commit(self, name: str) -> None:
+        """With the lock, once the draft has its manifest. From here on, the checkpoint counts."""
+
+    @abstractmethod
+    def tidy(self) -> None:
+        """With the lock, after pruning."""
+
+    @abstractmethod
+    def discard(self, name: str) -> None:
+        """With the lock, if the save has failed. Raises if the cause is that another run has taken the store over."""
+
+    @abstractmethod
+    def what_is_left(self) -> str:
+        """A sentence on the checkpoint to resume from, after a save has failed."""
 
 
-def checkpoint_name(serial: int, step: int) -> str:
-    return File.CHECKPOINT.format(serial, step)
-
-
-def serial_of(path: PathLike) -> int:
-    match = _NAME.fullmatch(os.path.basename(path))
-    return int(match[1]) if match else 0
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    """The checkpoints in a run's folder, the newest first."""
-    found = [path for path in folder.iterdir() if serial_of(path) and path.is_dir()] if folder.is_dir() else []
-    return sorted(found, key=serial_of, reverse=True)
-
-
-def names_in(folder: Path) -> list[str]:
-    """Those of its checkpoints, the newest first; or if it is one itself, an empty name."""
-    return [""] if is_checkpoint(folder) else [path.name for path in checkpoints(folder)]
-
-
-def file_entry(path: Path, most: float = math.inf) -> dict[str, Any]:
-    """The size and checksum of a file, or of its first bytes."""
-    size, checksum = 0, hashlib.sha256()
-    with path.open("rb") as file:
-        while part := file.read(int(min(2**20, most - size))):
-            size += len(part)
-            checksum.update(part)
-    return keys.FILE_ENTRY.pack(size, checksum.hexdigest())
-
-
-def check_place(name: str, folder: Any) -> Path | Url:
-    """A run's folder or its URL, as an argument."""
-    if isinstance(folder, Url):
-        return folder
-    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
-        raise PipeError(f'{name} needs the path of a folder, such as "runs/a", not {folder!r}.')
-    text = re.sub("^file://", "", os.fspath(folder))
-    if not (url := re.match(r"([\w+.-]+::)*[A-Za-z][\w+.-]+:/(/?)", text)):
-        return Path(text).expanduser()
-    if not url[2]:
-        raise PipeError(f"{name} got {Url(text)}, which is a URL that has lost a slash, as in a Path. Give it as text.")
-    return Url(text.rstrip("/") if url.end() < len(text) else text)
-
-
-def check_folder(name: str, folder: Any) -> Path:
-    if isinstance(place := check_place(name, folder), Url):
-        raise PipeError(
-            f"{name} needs a folder on a local or mounted disk, and {place} is a URL. Only ts.Checkpoint takes one: "
-            "pipe that after trainer.pipeline(...)."
+def read_manifest(checkpoint: Path, place: str) -> Manifest:
+    """Every checkpoint that is read comes through here. Its manifest then names only files inside it."""
+    content = manifest.load(checkpoint)
+    if content["format"] > manifest.FORMAT:
+        raise CheckpointError(
+            f"{place} is in checkpoint format {content['format']}, and this torchsteps reads formats up to "
+            f"{manifest.FORMAT}. Upgrade torchsteps to open it."
         )
-    return place
+    manifest.require_sound(content)
+    return migrate.upgrade_manifest(content)
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether this is one checkpoint, whatever its name. A run's folder may hold a manifest of the user's."""
-    with suppress(OSError, ValueError, TypeError):
-        found = set(_read_manifest(path))
-        if {Manifest.FORMAT, Manifest.FILES, Manifest.SHA256, Manifest.RUN_ID, Manifest.EXPERIMENT} <= found:
-            return True
-    return bool(serial_of(path)) and ((path / File.STATE).exists() or (path / File.MANIFEST).exists())
-
-
-def best_of(saved: "Saved") -> tuple[str, str, int] | None:
-    """The name and mode by which the run was looking for its best checkpoint, and since which serial number."""
-    best = saved.manifest[Manifest.BEST]
-    return best and (*keys.BEST.unpack(best)[:2], saved.manifest.get(Manifest.BEST_SINCE, 0))  # type: ignore[no-any-return]
-
-
-def _size(entry: dict[str, Any]) -> int:
-    return int(keys.FILE_ENTRY.unpack(entry)[0])
-
-
-def _read_manifest(path: Path) -> Any:
-    file = path / File.MANIFEST
-    if not file.is_file():  # Reading a pipe or a device would never end.
-        raise FileNotFoundError(file)
-    return json.loads(file.read_bytes())
+def taken_over(store: Store) -> CheckpointError:
+    return CheckpointError(f"Another run has been started on {store.shown()} since this one, and has taken it over.")
 
 
 @dataclass(frozen=True)
 class Saved:
-    """One checkpoint on disk."""
+    """One checkpoint."""
 
-    path: Path
-    manifest: dict[str, Any]
+    store: Store
+    name: str
+    manifest: Manifest
     place: str  # as the user knows it
-    mirror: url_folder.Mirror | None  # which must last as long as this
 
+    @property
+    def path(self) -> Path:
+        return self.store.path / self.name
+
+    # TRANSITION
     @classmethod
     def open(cls, path: Path) -> "Saved":
-        """Every checkpoint that is read comes through here. Its manifest then names only files inside it."""
-        try:
-            manifest = _read_manifest(path)
-            version = int(manifest[Manifest.FORMAT])
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"its {File.MANIFEST} cannot be read") from error
-        if version > FORMAT:
-            raise CheckpointError(
-                f"{url_folder.shown(path)} is in checkpoint format {version}, and this torchsteps reads formats up to "
-                f"{FORMAT}. Upgrade torchsteps to open it."
-            )
-        if fault := fault_of(manifest):
-            raise Damaged(f"its {File.MANIFEST} {fault}")
-        return cls.of(path, manifest)
-
-    @classmethod
-    def of(cls, path: Path, manifest: dict[str, Any]) -> "Saved":
-        return cls(path, manifest, url_folder.shown(path), url_folder.mirror_of(path))
+        store = _of(path if path in STORES else path.parent)
+        return store.open("" if path in STORES else path.name)  # type: ignore[no-any-return]
 
     def verify(self, ranks: Ranks, with_weights: bool = True) -> None:
-        """Check every file, or only those that a report needs. The ranks share the work."""
-        files, faults = sorted(self.manifest[Manifest.FILES].items()), []
-        files = [pair for pair in files if with_weights or pair[0].split("/")[0] in (File.STATE, File.HISTORY)]
-        if self.mirror is not None:
-            self.mirror.fetch(self.path, {name: _size(entry) for name, entry in files})
-        for name, entry in files[ranks.rank :: ranks.size]:
-            try:
-                if not (self.path / name).is_file():
-                    faults.append(f"{name} is missing")
-                elif file_entry(self.path / name, _size(entry) if name == File.JOURNAL else math.inf) != entry:
-                    faults.append(f"{name} does not match its checksum")
-            except FileNotFoundError:  # A live run has pruned it.
-                faults.append(f"{name} is missing")
-        if faults := [fault for share in ranks.gather(faults) for fault in share]:
+        """Check every file, or only those that a report needs. The ranks share the work. Raises ``Damaged``."""
+        files = self.manifest.files
+        if not with_weights:
+            files = {name: entry for name, entry in files.items() if _is_for_a_report(name)}
+        self.store.fetch(self.name, files)
+        own = [self._fault_of(name) for name in sorted(files)[ranks.rank :: ranks.size]]
+        if faults := [fault for share in ranks.gather(own) for fault in share if fault]:
             raise Damaged(", ".join(faults))
+
+    def _fault_of(self, name: str) -> str | None:
+        path, entry = self.path / name, self.manifest.files[name]
+        most = entry.bytes if name == file_names.JOURNAL else math.inf  # Later checkpoints add to the journal.
+        try:
+            found = FileEntry.of(path, most) if path.is_file() else None
+        except FileNotFoundError:  # A live run has just pruned it.
+            found = None
+        if found is None:
+            return f"{name} is missing"
+        return None if found == entry else f"{name} does not match its checksum"
 
     def file(self, name: str) -> Path:
         """Only what the manifest lists has been checked."""
-        if name not in self.manifest[Manifest.FILES]:
-            raise self.refusal(f"its {File.MANIFEST} does not list {name}")
+        if name not in self.manifest.files:
+            raise self.refusal(f"its {file_names.MANIFEST} does not list {name}")
         return self.path / name
 
     def refusal(self, cause: str) -> CheckpointError:
@@ -176,7 +236,10 @@ class Saved:
         )
 
     def read(
-        self, name: str = File.STATE, shard: Callable[[Any], Any] = lambda value: None, home: torch.device | None = None
+        self,
+        name: str = file_names.STATE,
+        shard: Callable[[Any], Any] = lambda value: None,
+        home: torch.device | None = None,
     ) -> Any:
         """A file of plain data.
 
@@ -186,112 +249,83 @@ class Saved:
             home: The device of the run. With it, the state of pieces and objects goes back to its devices.
         """
         content = self._load(name, mmap=False)
-        if home is not None and State.DEVICES in content:
-            then, places = keys.DEVICES.unpack(content[State.DEVICES])
-            content |= {
-                part: saved_devices.moved(content[part], places[part], saved_devices.Devices(then, home))
-                for part in places
-            }
-        return codec.decode(content, {Tag.SHARD: shard})
+        if home is not None and content.get("devices"):
+            content |= saved_devices.SavedDevices(**content["devices"]).move_back(content, home)
+        return codec.decode(content, {SHARD_TAG: shard})
 
     def peek(self, part: str) -> Any:
         """One part of the state file. The tensors of the others are not read."""
-        return codec.decode(self._load(File.STATE, mmap=True)[part], {Tag.SHARD: lambda value: None})
+        return codec.decode(self._load(file_names.STATE, mmap=True)[part], {SHARD_TAG: lambda value: None})
 
-    def _load(self, name: str, mmap: bool) -> Any:
+    def _load(self, name: str, mmap: bool) -> dict[str, Any]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Validating sparse tensor")  # The user has no choice in that.
             try:
                 content = torch.load(self.file(name), map_location="cpu", weights_only=True, mmap=mmap)
             except pickle.UnpicklingError:  # torch's message would advise loading it with no protection.
                 raise self.refusal(f"{name} holds more than plain data") from None
-        run_id = self.manifest[Manifest.RUN_ID]
-        if content.get(State.RUN, {}).get(Manifest.RUN_ID, run_id) != run_id:
+        if content.get("run", {}).get("run_id", self.manifest.run_id) != self.manifest.run_id:
             raise self.refusal(f"{name} belongs to another run")
-        return content
+        return migrate.upgrade_state(content, self.manifest, self.path)
 
     def run_state(self, run: dict[str, Any]) -> dict[str, Any]:
         """A saved run's state, with the parts of its history that have files of their own."""
-        records, types, others, tails, blocks = keys.HISTORY.unpack({**run[keys.RUN_HISTORY], keys.BLOCKS: {}})
-        for name, entry in self.manifest[Manifest.FILES].items():
-            if name == File.JOURNAL:
-                tails = {**tails, **journal.read(self.path / name, _size(entry), len(types))}
-            elif name.startswith(f"{File.HISTORY}/"):
-                blocks.update(safetensors.read(self.path / name))
-        return {**run, keys.RUN_HISTORY: keys.HISTORY.pack(records, types, others, tails, blocks)}
+        history = {**run["history"], "blocks": {}}
+        for name, entry in self.manifest.files.items():
+            if name == file_names.JOURNAL:
+                columns = journal.read(self.path / name, entry.bytes, len(history["types"]))
+                history["tails"] = {**history["tails"], **columns}
+            elif name.startswith(f"{file_names.HISTORY}/"):
+                history["blocks"].update(weight_files.read(self.path / name))
+        return {**run, "history": history}
 
 
-def choose(
-    folder: Path, ranks: Ranks, best: bool = False, with_weights: bool = True
-) -> tuple[Saved | None, list[Path]]:
-    """The checkpoint to resume from, and the damaged ones that are newer than it.
-
-    That is the newest sound one whose weights are finite, or if there is none, the newest sound one.
-    """
-    paths = [folder / name for name in ranks.first(names_in(folder))]
-    damaged: dict[Path, str] = {}
-    chosen = not_finite = watched = None
-    for path in paths:
-        try:
-            saved = Saved.open(path)
-            watched = watched or best_of(saved)  # Earlier starts of the run may have watched other values.
-            if best and not (saved.manifest[Manifest.IS_BEST] and best_of(saved) == watched):
-                continue
-            saved.verify(ranks, with_weights)
-        except Damaged as fault:
-            if ranks.size == 1 and path != folder and not os.path.lexists(path):  # A live run has pruned it.
-                return choose(folder, ranks, best, with_weights)
-            damaged[path] = str(fault)
-            continue
-        # The update that followed the best value may have ruined only the weights to resume with.
-        if saved.manifest[Manifest.FINITE] or (
-            best and State.BEST_WEIGHTS in saved.manifest.get(Manifest.OTHER_WEIGHTS, ())
-        ):
-            chosen = saved
-            break
-        not_finite = not_finite or saved
-    faults = "; ".join(f"{path.name}: {fault}" for path, fault in damaged.items())
-    if damaged and not (chosen or not_finite):
-        raise CheckpointError(
-            f"Every {'best ' * best}checkpoint in {url_folder.shown(folder)} is damaged ({faults}). Restore one from a "
-            "backup, or start anew with Checkpoint(..., resume=False) or in another folder."
-        )
-    if ranks.rank == 0:
-        if damaged:
-            used: Any = chosen or not_finite
-            warn(f"A checkpoint in {url_folder.shown(folder)} is damaged ({faults}). Using {used.path.name}.")
-        if chosen and not_finite:
-            warn(f"The weights in {not_finite.place} are not finite. Using {chosen.path.name}, the last finite one.")
-    return chosen or not_finite, list(damaged)
+def _is_for_a_report(name: str) -> bool:
+    return name.partition("/")[0] in (file_names.STATE, file_names.HISTORY)
 
 
-def to_read(folder: PathLike | Url) -> tuple[Path, url_folder.Mirror | None]:
-    """The folder on this machine. For a URL that lasts as long as the mirror."""
-    try:
-        place = check_place("This", folder)
-        mirror = url_folder.Mirror(place) if isinstance(place, Url) else None
-    except PipeError as error:
-        raise CheckpointError(str(error)) from None
-    if mirror is None:
-        return rehearsal.director.to_read(place), None  # type: ignore[arg-type]
-    mirror.pull()
-    return mirror.path, mirror
+# TRANSITION: the old spellings
+import os, weakref  # noqa
+
+STORES: Any = weakref.WeakValueDictionary()
+PathLike = str | os.PathLike[str]
+serial_of, checkpoint_name, is_checkpoint = file_names.serial_of, file_names.checkpoint_name, manifest.is_checkpoint
 
 
-def require(folder: PathLike | Url, best: bool = False, with_weights: bool = True) -> Saved:
-    """The newest sound checkpoint, or the best one, for one process to read. No weights are downloaded in vain."""
-    path, mirror = to_read(folder)
-    saved, _ = choose(path, Ranks(), best, with_weights or mirror is None)
-    if saved is not None:
-        return saved
-    if best and names_in(path):
-        raise CheckpointError(
-            f"{url_folder.shown(path)} holds no best checkpoint. If you have renamed or moved that one, give its own "
-            'path. If not, train with Checkpoint(..., best="valid/loss"), or leave best=False.'
-        )
-    raise no_checkpoint(path)
+def _up(name: str) -> Any:
+    return __import__(f"torchsteps.storage.{name}", fromlist=["x"])
 
 
-def no_checkpoint(path: Path) -> CheckpointError:
-    cause = "holds no checkpoint" if path.is_dir() else "is no folder"
-    return CheckpointError(f"{url_folder.shown(path)} {cause}. Give the folder that a run's Checkpoint wrote to.")
+def _of(path: Path) -> Any:
+    return STORES.get(path) or _up("folder_store").FolderStore(path)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("check_place", "check_folder", "require"):
+        return getattr(_up("opening"), name)
+    raise AttributeError(name)
+
+
+def names_in(path: Path) -> Any:
+    return _of(path).names()
+
+
+def checkpoints(path: Path) -> Any:
+    return [path / name for name in names_in(path) if name]
+
+
+def best_of(saved: Saved) -> Any:
+    return saved.manifest.watched
+
+
+def no_checkpoint(path: Path) -> Any:
+    return _of(path).no_checkpoint()
+
+
+def to_read(folder: Any) -> Any:
+    return (found := _up("opening").store_to_read(folder)).path, found
+
+
+def choose(path: Path, *more: Any, **options: Any) -> Any:
+    saved, damaged = _up("choosing").choose(_of(path), *more, **options)
+    return saved, [path / name for name in damaged]

@@ -1,1 +1,1 @@
-"""The files of a run: writing, uploading and removing them."""
+"""The run's side of its store: taking it, writing checkpoints in the background, and pruning them."""

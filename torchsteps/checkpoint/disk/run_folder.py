@@ -1,27 +1,24 @@
-"""The folder of the run that is under way, on a disk or at a URL."""
+"""The store of the run that is under way, as all its ranks use it together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
 from ...engine.context.context import running
-from ...storage import store
+from ...storage import file_names, opening
 from ...storage.client import Url
-from ...storage.url_folder import Mirror
-from ...support import rehearsal
+from ...storage.store import Saved
 from ...support.errors import CheckpointError
-from ...support.keys import File
-from . import folder, removing
-from .lock import Lock
+from . import starts
 from .pruning import Pruner
-from .writing import Uploader, Writer
+from .writing import CheckpointWriter
 
 T = TypeVar("T")
 
 
 class RunFolder:
-    """Rank 0 alone changes it. For a URL, ``path`` is this rank's mirror.
+    """Rank 0 alone changes it.
 
     Attributes:
         last_serial: The highest that an earlier start has begun to write. It may be alive, so that is not used again.
@@ -29,41 +26,38 @@ class RunFolder:
 
     def __init__(self, given: Path | Url) -> None:
         self.given = given
-        self._lock: Lock | None = None
+        self.store = opening.store_to_write(given)
+        self.path = self.store.path
         self.last_serial = 0
-        self.mirror = Mirror(given) if isinstance(given, Url) and not rehearsal.director.is_rehearsal else None
-        self.path = self.mirror.path if self.mirror else rehearsal.director.to_write(Path(str(given)).absolute())
+
+    # TRANSITION
+    @property
+    def mirror(self) -> Any:
+        import types
+
+        return None if self.store.is_shared else types.SimpleNamespace(pull=self.store.refresh)
 
     def take(self) -> None:
-        unfinished = self.on_first_rank(self._take, pushes=False)
-        self.last_serial = max(map(store.serial_of, unfinished), default=0)
+        unfinished = self.on_first_rank(self._lock)
+        self.last_serial = max(map(file_names.serial_of, unfinished), default=0)
         self.refresh()
 
-    def refresh(self) -> None:
-        """Let the other ranks see what rank 0 does."""
-        if self.mirror is not None and running.run.ranks.rank:
-            self.mirror.pull()
-
-    def _take(self) -> list[str]:
-        """Returns the names of the checkpoints that were begun and not finished."""
-        if self.mirror is not None:
-            self.mirror.pull()
-        if store.is_checkpoint(self.path):
-            is_in_run = isinstance(self.given, Path) and store.serial_of(self.path)
-            newest = f"To resume from the newest checkpoint, give it {Path(str(self.given)).parent}. " * bool(is_in_run)
+    def _lock(self) -> Collection[str]:
+        self.store.refresh()
+        if self.store.is_checkpoint():
+            to_resume = ""
+            if file_names.serial_of(self.path):
+                to_resume = f"To resume from the newest checkpoint, give it {Path(str(self.given)).parent}. "
             raise CheckpointError(
-                f"{self.given} is one checkpoint, and Checkpoint needs the folder of a run. {newest}To go on from "
+                f"{self.given} is one checkpoint, and Checkpoint needs the folder of a run. {to_resume}To go on from "
                 "this one, give it a new folder, and this path as start_from=."
             )
-        if self.mirror is not None:
-            self.mirror.take()
-            return list(self.mirror.unfinished)
-        self.path.mkdir(parents=True, exist_ok=True)
-        for path in (self.path / File.LOCK, self.path / File.UNANNOUNCED):
-            if path.is_symlink() or path.is_fifo():  # The folder may be someone else's, and we write to these.
-                path.unlink()
-        self._lock = Lock(self.path)
-        return removing.clear_drafts(self.path)
+        return self.store.lock()
+
+    def refresh(self) -> None:
+        """Let the other ranks see what rank 0 has done."""
+        if running.run.ranks.rank:
+            self.store.refresh()
 
     def on_first_rank(self, action: Callable[[], T], pushes: bool = True) -> T:
         """Change the folder on rank 0. All ranks get the result, or the error."""
@@ -71,8 +65,6 @@ class RunFolder:
         if running.run.ranks.rank == 0:
             try:
                 result = action()
-                if self.mirror is not None and pushes:
-                    self.mirror.push()
             except CheckpointError as error:
                 result = error
             except OSError as error:
@@ -84,17 +76,23 @@ class RunFolder:
             raise result
         return result  # type: ignore[no-any-return]
 
-    def set_aside(self, names: list[str], label: str) -> None:
-        self.on_first_rank(lambda: folder.set_aside(self.path, [self.path / name for name in names], label))
+    def record_start(self, config: dict[str, Any] | None, is_saved: bool) -> None:
+        """Write down whose folder this is, and unless the run is finished, that it starts."""
 
-    def writer(self, keep: int, latest: store.Saved | None) -> Writer:
-        rest = Pruner(self.path, keep, running.run.state.run_id), running.run.ranks, latest
-        return Uploader(self.mirror, *rest) if self.mirror else Writer(self.path, self._lock, *rest)
+        def record() -> None:
+            self.store.name_run(running.run.state.run_id, is_saved)
+            if not running.run.stops.finished:
+                starts.record(self.store, config)
+
+        self.on_first_rank(record)
+
+    def set_aside(self, names: list[str], label: str) -> None:
+        self.on_first_rank(lambda: self.store.set_aside(names, label))
+
+    def writer(self, keep: int, latest: Saved | None) -> CheckpointWriter:
+        pruner = Pruner(self.store, keep, running.run.state.run_id)
+        return CheckpointWriter(self.store, pruner, running.run.ranks, latest)
 
     def release(self, after: Event | None = None) -> None:
         """``after`` is set once nothing is being written."""
-        if self._lock is not None:
-            self._lock.release(after)
-        if self.mirror is not None and (after is None or after.is_set()):
-            self.mirror.give_back()
-            self.mirror.close()
+        self.store.unlock(after)

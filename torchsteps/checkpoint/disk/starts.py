@@ -9,6 +9,7 @@ import os
 import platform
 import subprocess
 import sys
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,13 @@ from ...engine.context.place import Level
 from ...engine.pieces.attached_state import has_extra_state
 from ...engine.pieces.inventory import free_name
 from ...engine.pieces.piece import Piece
-from ...engine.pieces.slot import slot_of
+from ...engine.pieces.slot import role_of, slot_of
 from ...results.values import join
-from ...storage.own_files import saved_starts
-from ...support import devices, keys, secrets
+from ...storage.own_files import Start
+from ...storage.store import Store
+from ...support import devices, secrets
 from ...support.errors import PipeError, as_builtin, warn
 from ...support.tensors import describe, to_python
-from . import folder
 
 _LIBRARIES = "torchsteps torch numpy torchmetrics transformers peft datasets timm torchvision"
 _MOST_DEPTH = 12
@@ -46,72 +47,96 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value
     if value is os.environ or depth > _MOST_DEPTH:
         return secrets.MASK
+    if (fields := _fields(value)) is not None:
+        return {str(key): _plain(item, depth + 1) for key, item in fields.items()}
+    if isinstance(value, (set, frozenset)):
+        value = sorted(value, key=str)
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, depth + 1) for item in value]
+    return _text(value)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a value that has names for them."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    elif isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
-        value = vars(value)
-    elif hasattr(value, "_fields"):
-        value = dict(zip(value._fields, value, strict=True))
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, (list, tuple, set, frozenset)):
-        items = value if isinstance(value, (list, tuple)) else sorted(value, key=str)
-        return [_plain(item, depth + 1) for item in items]
-    # An address would make the settings of any two runs differ.
-    has_address = callable(value) or " at 0x" in str(value)
-    return getattr(value, "__name__", type(value).__name__) if has_address else str(value)
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return vars(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return value if isinstance(value, Mapping) else None
+
+
+def _text(value: Any) -> str:
+    """With no address in it, which would make the settings of any two runs differ."""
+    if callable(value) or " at 0x" in str(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return str(value)
 
 
 @functools.cache  # The code is that which the process began with.
 def _git() -> dict[str, Any] | None:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_own = script is not None and "site-packages" not in Path(script).parts
+    is_own = script is not None and "site-packages" not in Path(script).parts  # and not a launcher's
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         place = Path(str(script)).absolute().parent if is_own else None
         lines = subprocess.run(command, cwd=place, capture_output=True, check=True, timeout=20).stdout.splitlines()
     except subprocess.TimeoutExpired:
-        return keys.GIT.pack("unknown, as git did not answer", None)
+        return {"commit": "unknown, as git did not answer", "dirty": None}
     except (OSError, subprocess.CalledProcessError):
         return None
     commit = next(line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid"))
-    return keys.GIT.pack(commit, any(not line.startswith(b"#") for line in lines))
+    return {"commit": commit, "dirty": any(not line.startswith(b"#") for line in lines)}
 
 
 def _pieces() -> dict[str, str]:
     """How those print that have a say in the training, and no settings in the manifest."""
     found: dict[str, str] = {}
-    for piece, scope in ((place.piece, place.scope) for place in running.run.places if not place.owner):
-        slot, trains = slot_of(piece), scope.level is Level.STEP and scope.loop is not None and scope.loop.trains
+    for place in running.run.places:
+        piece, scope = place.piece, place.scope
         is_described = type(piece).resume_settings is not Piece.resume_settings
-        if (trains or has_extra_state(piece)) and not (slot.arranges or slot.accumulates or is_described):
-            found[free_name(join(*scope.path, slot.label), found)] = secrets.masked(repr(piece))
+        if place.owner or is_described or role_of(piece).arranges or role_of(piece).accumulates:
+            continue
+        trains = scope.level is Level.STEP and scope.loop is not None and scope.loop.trains
+        if trains or has_extra_state(piece):
+            found[free_name(join(*scope.path, slot_of(piece).label), found)] = secrets.masked(repr(piece))
     return found
 
 
-def record(path: Path, config: dict[str, Any] | None) -> None:
-    """With no config, the writers' hyperparameters are taken for it."""
-    run = running.run
-    if config is None:
-        given = (vars(place.piece).get("hyperparameters") for place in run.places)
-        config = check_config({name: value for one in given if isinstance(one, dict) for name, value in one.items()})
+def _hyperparameters() -> dict[str, Any]:
+    """Those that the writers were given."""
+    found: dict[str, Any] = {}
+    for place in running.run.places:
+        if isinstance(given := vars(place.piece).get("hyperparameters"), dict):
+            found |= given
+    return found
+
+
+def _versions() -> dict[str, str]:
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES.split()}
-    start = keys.START.pack(
-        run.state.run_id,
-        datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        run.state.step,
-        keys.LENGTH.pack(run.stops.epochs, run.stops.steps),
-        secrets.masked_arguments(sys.orig_argv),
-        _git(),
-        {"python": platform.python_version(), **{name: str(version) for name, version in loaded.items() if version}},
-        devices.name_of(run.between_stages.device),
-        run.ranks.size,
-        _pieces(),
-        config,
+    return {"python": platform.python_version(), **{name: str(version) for name, version in loaded.items() if version}}
+
+
+def record(store: Store, config: dict[str, Any] | None) -> None:
+    """With no config, the writers' hyperparameters are taken for it."""
+    if isinstance(store, Path):  # TRANSITION
+        store = __import__("torchsteps.storage.store", fromlist=["x"])._of(store)
+    run = running.run
+    start = Start(
+        run_id=run.state.run_id,
+        time=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        step=run.state.step,
+        length={"epochs": run.stops.epochs, "steps": run.stops.steps},
+        command=secrets.masked_arguments(sys.orig_argv),
+        git=_git(),
+        versions=_versions(),
+        device=devices.name_of(run.between_stages.device),
+        ranks=run.ranks.size,
+        pieces=_pieces(),
+        config=check_config(_hyperparameters()) if config is None else config,
     )
-    file, earlier = saved_starts(path)
     try:
-        folder.write_json(file, keys.STARTS.pack(1, [*earlier, start]), indent=1)
+        store.add_start(start)
     except OSError as error:  # There may be room again by the first save.
-        folder.partial(file).unlink(missing_ok=True)
-        warn(f"This start could not be recorded in {file}: {error}.")
+        warn(f"This start could not be recorded in {store.shown()}: {error}.")

@@ -1,64 +1,77 @@
-"""Writing a snapshot in the background: write, sync, rename, and only then prune."""
+"""Writing a checkpoint in the background: write, sync, commit, and only then prune."""
 
 import concurrent.futures
+import dataclasses
 import json
 import os
-import shutil
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from ...ranks.group import Ranks
-from ...storage import safetensors, store, url_folder
+from ...storage import file_names, weight_files
 from ...storage.journal import Journal
-from ...storage.manifest import seal
-from ...storage.url_folder import Mirror
+from ...storage.manifest import FileEntry, Manifest
+from ...storage.store import Saved, Store
+from ...storage.syncing import sync
 from ...support.errors import CheckpointError, warn
-from ...support.keys import File, Manifest
-from ..staging import Snapshot
-from . import folder
-from .lock import Lock
+from ..staging import Snapshot as Staged
 from .pruning import Pruner
 
 T = TypeVar("T")
-Together = Callable[[Callable[[], None]], Any]  # does something on all ranks, and raises on all if one fails
+Shards = concurrent.futures.Future[Any] | None  # torch writes those, in a thread of its own
 
 
-class Writer:
-    """Writes one checkpoint at a time. With several ranks each writes its own files, and rank 0 completes it."""
+class _Written(NamedTuple):
+    """What a rank tells the others of its part."""
 
-    def __init__(self, path: Path, lock: Lock | None, pruner: Pruner, ranks: Ranks, latest: store.Saved | None) -> None:
-        self._folder, self._lock, self._pruner, self._ranks, self._latest = path, lock, pruner, ranks, latest
-        self._journal, self._is_named = Journal(), False
+    files: dict[str, FileEntry]
+    is_finite: bool
+    losses: list[Any]
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time. With several ranks each writes its own files, and rank 0 commits it.
+
+    Attributes:
+        losses: On rank 0, what the other ranks cannot save.
+        joined: Set once all ranks have begun the save.
+        done: Set once it has ended on this rank.
+    """
+
+    def __init__(self, store: Store, pruner: Pruner, ranks: Ranks, latest: Saved | None) -> None:
+        self._store = store
+        self._pruner = pruner
+        self._ranks = ranks
+        self._latest = latest
+        self._journal = Journal()
         self.error: BaseException | None = None
         self.warnings: list[str] = []
-        self.losses: list[Any] = []  # what the other ranks cannot save
-        self.joined, self.done = threading.Event(), threading.Event()  # by all ranks; on this rank
+        self.losses: list[Any] = []
+        self.joined = threading.Event()
+        self.done = threading.Event()
         self.joined.set()
         self.done.set()
 
     @property
     def journal(self) -> Journal:
-        """For the next snapshot, while nothing is being written."""
+        """For the next save, while nothing is being written."""
         if not self._journal.is_intact():
             self._journal = Journal()
         return self._journal
 
-    def start(self, name: str, snapshot: Snapshot) -> None:
-        path = self._folder / name
-        shards = _start_shards(snapshot.shards, folder.partial(path) / File.SHARDS, self._ranks)
-        snapshot.shards = {}
+    def start(self, name: str, staged: Staged) -> None:
+        shards = _start_shards(staged.shards, self._store.draft(name) / file_names.SHARDS, self._ranks)
+        staged.shards = {}
         self.joined.clear()
         self.done.clear()
         try:
-            threading.Thread(target=self._write, args=(path, snapshot, shards), name="torchsteps-checkpoint").start()
+            threading.Thread(target=self._work, args=(name, staged, shards), name="torchsteps-checkpoint").start()
         except RuntimeError:
             self.done.set()
             raise
@@ -74,182 +87,122 @@ class Writer:
             cause = error.__context__ if is_wrapped else error
             cure = "Fix the cause, such as a full disk, and run again." if isinstance(cause, OSError) else "Run again."
             raise CheckpointError(
-                f"A checkpoint could not be written to {url_folder.shown(self._folder)}: {str(cause).rstrip('.')}. "
-                f"{self._what_is_left()} {cure}"
+                f"A checkpoint could not be written to {self._store.shown()}: {str(cause).rstrip('.')}. "
+                f"{self._store.what_is_left()} {cure}"
             ) from error
 
-    def _what_is_left(self) -> str:
-        for path in store.checkpoints(self._folder):
-            with suppress(store.Damaged, CheckpointError, OSError):
-                store.Saved.open(path).verify(Ranks())
-                return f"{path.name} is still whole."
-        return "The folder holds no earlier one that can be read."
-
-    def _write(self, path: Path, snapshot: Snapshot, shards: Any) -> None:
-        """Every rank makes the same exchanges, whatever fails on it."""
-        draft, ranks = folder.partial(path), self._ranks.in_background()
-
-        def together(action: Callable[[], T]) -> list[T]:
-            try:
-                own: Any = action(), None
-            except Exception as error:
-                self.error, own = error, (None, f"rank {ranks.rank}: {error}")
-            results, failures = zip(*ranks.gather(own), strict=True)
-            if any(failures):
-                raise self.error or OSError(next(filter(None, failures)))
-            return list(results)
-
+    def _work(self, name: str, staged: Staged, shards: Shards) -> None:
         try:
-            if shards is not None:  # Those are written over the same connections.
-                self.joined.set()
-                concurrent.futures.wait([shards])
-            together(lambda: self._keep_folder(draft))
-            self.joined.set()
-            facts = snapshot.losses, snapshot.needs_format_2
-            shares = together(lambda: (self._write_files(path, snapshot, shards), _is_finite(snapshot), *facts))
-            entries, finite, losses, needs_2 = zip(*shares, strict=True)
-            self.losses += [loss for share in losses[1:] for loss in share] if ranks.rank == 0 else []
-            files = {name: entry for share in entries for name, entry in share.items()}
-            self._send(path, entries, together)
-            content = {**snapshot.manifest, Manifest.FINITE: all(finite), Manifest.FILES: files}
-            content = {Manifest.FORMAT: 2 if any(needs_2) else 1, **content}
-            # No rank may leave run() before the checkpoint can be read.
-            together(lambda: self._complete(path, content) if ranks.rank == 0 else None)
+            self._save(name, staged, shards)
         except BaseException as error:
             self.error = error
-            if ranks.rank == 0:
-                self._discard(draft)
+            if self._ranks.rank == 0:
+                try:
+                    self._store.discard(name)
+                except CheckpointError as true_cause:
+                    self.error = true_cause
         finally:
             self.joined.set()
             self.done.set()
 
-    def _discard(self, draft: Path) -> None:
+    def _save(self, name: str, staged: Staged, shards: Shards) -> None:
+        store = self._store
+        if shards is not None:  # Those are written over the same connections.
+            self.joined.set()
+            concurrent.futures.wait([shards])
+        self._on_all_ranks(lambda: self.warnings.extend(store.prepare(name)))
+        self.joined.set()
+        parts = self._on_all_ranks(lambda: self._write_part(name, staged, shards))
+        if self._ranks.rank == 0:
+            self.losses += [loss for part in parts[1:] for loss in part.losses]
+        files = {file: entry for part in parts for file, entry in part.files.items()}
+        self._on_first_rank(lambda: store.reserve(name, files))
+        self._on_all_ranks(lambda: store.upload(name, parts[self._ranks.rank].files))
+        given: Any = staged.manifest
+        if isinstance(given, dict):  # TRANSITION
+            given = Manifest.from_json({"files": {}, **given})
+        manifest = dataclasses.replace(given, files=files, finite=all(part.is_finite for part in parts))
+        self._on_first_rank(lambda: self._commit(name, manifest))  # No rank leaves run() before it can be read.
+
+    def _on_all_ranks(self, action: Callable[[], T]) -> list[T]:
+        """If it fails on one, all raise. So every rank makes the same exchanges."""
+        result = failure = None
         try:
-            self._require_ours()
-        except CheckpointError as error:  # That is the true cause, and the draft may be the later start's.
+            result = action()
+        except Exception as error:
             self.error = error
-        except OSError:
-            pass  # The next start removes it.
-        else:
-            shutil.rmtree(draft, ignore_errors=True)
+            failure = f"rank {self._ranks.rank}: {error}"
+        results, failures = zip(*self._ranks.in_background().gather((result, failure)), strict=True)
+        if any(failures):
+            raise self.error or OSError(next(filter(None, failures)))
+        return list(results)
 
-    def _require_ours(self) -> None:
-        if self._lock is not None and not self._lock.is_ours():
-            raise url_folder.taken_over(self._folder)
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        self._on_all_ranks(action if self._ranks.rank == 0 else lambda: None)
 
-    def _keep_folder(self, draft: Path) -> None:
-        if self._lock is not None:
-            if not self._folder.exists():
-                self._folder.mkdir(parents=True)
-                self._is_named = False
-                self.warnings.append(f"{self._folder} was removed or renamed during the run, and is made again.")
-            self._lock.renew()
-            draft.mkdir(exist_ok=True)  # Either we now see a later start's token, or that start sees the draft.
-            self._require_ours()
-
-    def _write_files(self, path: Path, snapshot: Snapshot, shards: Any) -> dict[str, Any]:
-        rank, draft, files = self._ranks.rank, folder.partial(path), {}
+    def _write_part(self, name: str, staged: Staged, shards: Shards) -> _Written:
+        draft, rank = self._store.draft(name), self._ranks.rank
+        state = file_names.RANK.format(rank) if rank else file_names.STATE
+        written = [state, *staged.weights]
         if rank:
             draft.mkdir(exist_ok=True)
-        written = [File.STATE if rank == 0 else File.RANK.format(rank), *snapshot.weights]
         if shards is not None:
             shards.result()
-            ours = [*(draft / File.SHARDS).glob(f"__{rank}_*"), *[draft / File.SHARDS / ".metadata"] * (rank == 0)]
-            written += [file.relative_to(draft).as_posix() for file in ours]
-        with (draft / written[0]).open("wb") as file:
-            torch.save(snapshot.state, file)
-        for name, tensors in snapshot.weights.items():
-            safetensors.write(draft / name, tensors)
-        for key, block in snapshot.blocks.items():
-            name = f"{File.HISTORY}/{key}.safetensors"
-            (draft / File.HISTORY).mkdir(exist_ok=True)
-            if entry := self._link(name, draft):
-                files[name] = entry
-            else:
-                safetensors.write(draft / name, {key: block})
-                written.append(name)
-        if snapshot.journal is not None:
-            (draft / File.HISTORY).mkdir(exist_ok=True)
-            files[File.JOURNAL] = self._journal.write(draft, path, *snapshot.journal)
-            folder.sync(draft / File.JOURNAL)
-        for name in written:
-            folder.sync(draft / name)
-            files[name] = store.file_entry(draft / name)
+            written += _shard_files(draft, rank)
+        with (draft / state).open("wb") as file:
+            torch.save(staged.state, file)
+        for weights, tensors in staged.weights.items():
+            weight_files.write(draft / weights, tensors)
+        files = self._write_history(name, staged) | {file: _finish(draft / file) for file in written}
+        return _Written(files, _is_finite(staged), staged.losses)
+
+    def _write_history(self, name: str, staged: Staged) -> dict[str, FileEntry]:
+        if not staged.blocks and staged.journal is None:
+            return {}
+        draft = self._store.draft(name)
+        (draft / file_names.HISTORY).mkdir(exist_ok=True)
+        files = {}
+        for key, block in staged.blocks.items():
+            file = f"{file_names.HISTORY}/{key}.safetensors"
+            if (entry := self._link(file, draft)) is None:
+                weight_files.write(draft / file, {key: block})
+                entry = _finish(draft / file)
+            files[file] = entry
+        if staged.journal is not None:
+            files[file_names.JOURNAL] = self._journal.write(draft, self._store.path / name, *staged.journal)
+            sync(draft / file_names.JOURNAL)
         return files
 
-    def _link(self, name: str, draft: Path) -> Any:
+    def _link(self, file: str, draft: Path) -> FileEntry | None:
         """Take over an unchanged file from the latest checkpoint, so that a long history costs no more to save."""
-        if self._latest is None or name not in self._latest.manifest[Manifest.FILES]:
+        if self._latest is None or file not in self._latest.manifest.files:
             return None
         try:
-            os.link((self._latest.path / name).resolve(), draft / name)
+            os.link((self._latest.path / file).resolve(), draft / file)
         except OSError:
             return None
-        return self._latest.manifest[Manifest.FILES][name]
+        return self._latest.manifest.files[file]
 
-    def _send(self, path: Path, shares: Sequence[dict[str, Any]], together: Together) -> None:
-        """Bring the files of each rank to where the checkpoint will be. On a disk they are there."""
-
-    def _complete(self, path: Path, content: dict[str, Any]) -> None:
-        draft, manifest = folder.partial(path), json.loads(json.dumps(content))
-        manifest[Manifest.SHA256] = seal(manifest)
-        (draft / File.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        for item in (draft / File.MANIFEST, *(child for child in draft.iterdir() if child.is_dir()), draft):
-            folder.sync(item)
-        self._publish(draft, path)
-        folder.sync(self._folder)
-        self._latest = store.Saved.of(path, manifest)
-        if not self._is_named:
-            folder.name_run(self._folder, manifest[Manifest.RUN_ID], is_saved=True)
-            self._is_named = True
-        self.warnings += self._pruner.prune(self._latest)
-
-    def _publish(self, draft: Path, path: Path) -> None:
-        self._require_ours()
-        draft.rename(path)
-
-
-class Uploader(Writer):
-    """Each rank writes into its own mirror, and uploads its own files."""
-
-    def __init__(self, mirror: Mirror, pruner: Pruner, ranks: Ranks, latest: store.Saved | None) -> None:
-        super().__init__(mirror.path, None, pruner, ranks, latest)
-        self._mirror = mirror
-
-    @override
-    def _what_is_left(self) -> str:
-        paths = store.checkpoints(self._folder) if self._ranks.rank == 0 else []
-        return f"{paths[0].name} is the newest one there." if paths else "What was there before is unchanged."
-
-    @override
-    def _keep_folder(self, draft: Path) -> None:
-        draft.mkdir(parents=True, exist_ok=True)
-
-    @override
-    def _send(self, path: Path, shares: Sequence[dict[str, Any]], together: Together) -> None:
-        rank, names = self._ranks.rank, [name for share in shares for name in share]
-        together(lambda: self._mirror.begin(path.name, names) if rank == 0 else None)
-        together(lambda: self._mirror.upload(path.name, folder.partial(path), shares[rank]))
-        if rank:
-            shutil.rmtree(folder.partial(path), ignore_errors=True)
-
-    @override
-    def _publish(self, draft: Path, path: Path) -> None:
-        self._mirror.complete(path.name, draft)
-        draft.rename(path)
-
-    @override
-    def _complete(self, path: Path, content: dict[str, Any]) -> None:
-        super()._complete(path, content)
-        for older in store.checkpoints(self._folder)[1:]:  # This disk may have room for no more than two.
-            shutil.rmtree(older / File.SHARDS, ignore_errors=True)
-            for file in [*older.glob("*.pt"), *older.glob("*.safetensors")]:
-                file.unlink()
+    def _commit(self, name: str, manifest: Manifest) -> None:
+        store = self._store
+        text = json.dumps(manifest.to_json(), indent=1)
+        (store.draft(name) / file_names.MANIFEST).write_text(f"{text}\n", encoding="utf-8")
+        store.commit(name)
+        self._latest = Saved(store, name, manifest, store.shown(name))
         try:
-            self._mirror.push()
-            self._mirror.clear_leftovers()
+            store.name_run(manifest.run_id, is_saved=True)
+            self.warnings += self._pruner.prune(self._latest)
+            store.tidy()
         except CheckpointError as error:
-            self.warnings.append(f"{path.name} is saved, but Checkpoint could not prune. {error}")
+            self.warnings.append(f"{name} is saved, but Checkpoint could not prune. {error}")
+
+
+Writer = CheckpointWriter  # TRANSITION
+
+
+def _finish(path: Path) -> FileEntry:
+    sync(path)
+    return FileEntry.of(path)
 
 
 def _start_shards(shards: dict[str, Tensor], path: Path, ranks: Ranks) -> Any:
@@ -262,10 +215,21 @@ def _start_shards(shards: dict[str, Tensor], path: Path, ranks: Ranks) -> Any:
         return async_save(shards, checkpoint_id=path, process_group=ranks.saving)
 
 
-def _is_finite(snapshot: Snapshot) -> bool:
-    def bounds(tensors: list[Tensor]) -> list[Tensor]:
-        real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
-        checkable = [t for t in real if t.is_floating_point() and t.numel() and t.element_size() > 1]
-        return [bound for tensor in checkable if tensor.layout is torch.strided for bound in tensor.aminmax()]
+def _shard_files(draft: Path, rank: int) -> list[str]:
+    """Those that torch has written for this rank."""
+    files = [f"{file_names.SHARDS}/{path.name}" for path in (draft / file_names.SHARDS).glob(f"__{rank}_*")]
+    if rank == 0:
+        files.append(file_names.SHARDS_METADATA)
+    return files
 
-    return all(map(torch.isfinite, bounds(snapshot.finite))) and not any(map(torch.isnan, bounds(snapshot.not_nan)))
+
+def _is_finite(staged: Staged) -> bool:
+    return all(map(torch.isfinite, _bounds(staged.finite))) and not any(map(torch.isnan, _bounds(staged.not_nan)))
+
+
+def _bounds(tensors: list[Tensor]) -> list[Tensor]:
+    """The least and the greatest number of each, which show NaN and infinities without a mask of the tensor's size."""
+    real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+    floats = [tensor for tensor in real if tensor.is_floating_point() and tensor.element_size() > 1]
+    dense = [tensor for tensor in floats if tensor.layout is torch.strided and tensor.numel()]
+    return [bound for tensor in dense for bound in tensor.aminmax()]
