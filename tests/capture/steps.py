@@ -1,6 +1,7 @@
 """Steps that a tracer may get wrong. Each is a function ``(step, module, inputs, labels)`` that gives the loss."""
 
 import configparser
+import contextvars
 import itertools
 import os
 import random
@@ -16,6 +17,7 @@ import torchsteps as ts
 
 SETTINGS = {"scale": 1.0}
 VALUES, PARSER = SETTINGS.values(), configparser.ConfigParser()
+FACTOR = contextvars.ContextVar("factor")
 scale = 1.0
 
 
@@ -183,6 +185,7 @@ def reset():
     global scale
     scale = SETTINGS["scale"] = 1.0
     PARSER.set("DEFAULT", "scale", "1")
+    FACTOR.set(1)
     os.environ.pop("TORCHSTEPS_SCALE", None)
 
 
@@ -226,6 +229,7 @@ MEDDLED = {
         scaled(lambda step: PARSER.getfloat("DEFAULT", "scale")),
         lambda step, module, n: PARSER.set("DEFAULT", "scale", str(1 / (1 + n))),
     ),
+    "a ContextVar": (scaled(lambda step: FACTOR.get()), lambda step, module, n: FACTOR.set(1 / (1 + n))),
     "a view of a dict": (scaled(lambda step: sum(VALUES)), lambda step, module, n: SETTINGS.update(scale=1 / (1 + n))),
     "the mode": (plain, lambda step, module, n: module.train(n % 2 == 0)),
     "a frozen layer": (plain, freeze),
@@ -240,6 +244,7 @@ REFUSED = {
     "a list": (appends, "changes Step.notes"),
     "a counter in a hook": (counts_in_backward, "changes Step.calls"),
     "a counter on a weight": (counts_on_a_weight, "changes Parameter.calls"),
+    "a ContextVar": (scaled(lambda step: FACTOR.set(FACTOR.get() + 1) and 1), "changes the variable factor"),
     "a new buffer": (rebinds_buffer, "changes Step.running"),
     "new data": (clips_weights, "gives a tensor other data"),
     "the step": (scaled(lambda step: 1 / (1 + step.context.step)), "reads context.step.*by_step"),

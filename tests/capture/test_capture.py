@@ -236,7 +236,7 @@ def test_recordings_last_from_run_to_run_and_check_leaves_none():
 
 @pytest.mark.parametrize(("batch", "unaudited"), [(12, 16), (40, 33)], ids=["in its turn", "at the end of the run"])
 def test_a_change_that_no_guard_sees_raises_at_the_next_audit(batch, unaudited, monkeypatch):
-    hidden = steps.scaled(lambda step: random.BPF)  # a global of a library
+    hidden = steps.scaled(lambda step: random.BPF)  # a global of Python's own
     run, _ = build(True, hidden, lambda *_: monkeypatch.setattr(random, "BPF", 1), every=batch)
     with pytest.raises(ts.PipeError, match=f"other output than Capture's replay, so up to {unaudited} batches"):
         quiet(run)
@@ -358,8 +358,8 @@ def test_the_profile_suggests_it_for_small_steps_only():
     ],
 )
 def test_a_tolerance_excuses_rounding_and_nothing_else(replayed, real, differs):
-    from torchsteps.capture import evaluation, recording
+    from torchsteps.capture import evaluation, recording, tensor_copies
 
     results = [evaluation.Evaluation(torch.tensor(list(map(float, x))), {}) for x in (replayed, real)]
-    state = evaluation.Snapshot([], [], False)
+    state = tensor_copies.TensorCopies([], [], False)
     assert recording.difference(*results, (state, state), 0.05) == ("output" if differs else None)

@@ -9,21 +9,21 @@ from typing_extensions import override
 
 from ..drivers.autocast import Autocast
 from ..drivers.compile import Compile
-from ..drivers.optimize.optimize import Optimize, Shortcuts, is_plain_phase, set_shortcuts
+from ..drivers.optimize.optimize import Optimize
+from ..drivers.optimize.update import Shortcuts
 from ..engine.context.context import running
 from ..engine.context.place import Place, Scope
 from ..engine.pieces.piece import Driver, Piece
-from ..engine.pieces.slot import Kind, label_of, role, slot_of
+from ..engine.pieces.slot import PieceKind, body_of, label_of, role
 from ..engine.pieces.updater import Updater
-from ..engine.running.chains import Wire
-from ..engine.running.wiring import Wiring
-from ..support import torch_private
+from ..engine.running.wiring import WiresAround, Wiring
+from ..engine.wire import Wire
 from ..support.errors import PipeError, check_flag, warn
 from ..support.modules import is_second_order
 
 
-@role(takes=Kind.STEP, takes_idle_turns=True, same_on_ranks=None, only_observes=True)
-class Capture(Driver):
+@role(takes=PieceKind.STEP, takes_idle_turns=True, same_on_ranks=None, only_observes=True)
+class Capture(Driver, WiresAround):
     """Records the kernels of the step on its left and of its backward pass, and replays them without their Python.
 
     It follows ``Optimize``, or an ``Eval`` step. The results are those of the pipe without it, bit for bit. A step that
@@ -59,7 +59,7 @@ class Capture(Driver):
         self.after_copy()
 
     def extra_repr(self) -> str:
-        return "compile=True" * self.compiles
+        return "compile=True" if self.compiles else ""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call what is on the left, whose steps may be replayed."""
@@ -85,6 +85,7 @@ class Capture(Driver):
                 )
 
     def wire_around(self, wiring: Wiring, scope: Scope, left: list[Piece], right: list[Piece]) -> Wire:
+        """:meta private:"""
         if optimize := next((piece for piece in scope.around if isinstance(piece, Optimize)), None):
             raise PipeError(
                 f"Capture comes before {label_of(optimize)}, so it could not replay the backward pass. Put it after: "
@@ -94,51 +95,51 @@ class Capture(Driver):
         wire = wiring.wire_driver(self, scope, left, right)
         if wiring.run is not None:
             self._places = [place for place in wiring.places[start:] if self in place.scope.around]
-            wire.detached, wire.shows_loss = (
-                not right and fact for fact in (slot_of(self).body.detached, slot_of(self).body.shows_loss)
-            )
+            wire.detached = not right and body_of(self).detached
+            wire.shows_loss = not right and body_of(self).shows_loss
         return wire
 
     def setup(self) -> None:
         """Take the place of each step on the left."""
+        run = running.run
+        run.replayed.setdefault(run.loop.stage, 0)
+        if run.profiler:
+            run.profiler.small_stages = [stage for stage in run.profiler.small_stages if stage != run.loop.stage]
+        updaters = [place.piece for place in self._places if isinstance(place.piece, Updater) and not place.owner]
+        reason = self._obstacle(updaters)
+        if reason is None:
+            self._begin_replays(updaters)
+        elif run.ranks.rank == 0 and vars(self._kept).get("told") != reason:
+            self._kept.told = reason
+            warn(f"Capture replays nothing in stage {run.loop.stage!r}, as {reason}. That is right, but no faster.")
+
+    def _begin_replays(self, updaters: Sequence[Piece]) -> None:
         from .compiler import Compiler
         from .replayer import Replayer, Tally
         from .updates import CompiledUpdate
 
-        run = running.run
-        kept: dict[str, Any] = {} if run.is_trial else vars(self._kept)
-        run.replayed.setdefault(run.loop.stage, 0)
-        if run.profiler:
-            run.profiler.small_stages = [stage for stage in run.profiler.small_stages if stage != run.loop.stage]
-        updaters: list[Any] = [
-            place.piece for place in self._places if isinstance(place.piece, Updater) and not place.owner
-        ]
-        if reason := self._obstacle(updaters):
-            if run.ranks.rank == 0 and vars(self._kept).get("told") != reason:
-                self._kept.told = reason
-                warn(f"Capture replays nothing in stage {run.loop.stage!r}, as {reason}. That is right, but no faster.")
-            return
-        compiler = kept.setdefault("compiler", Compiler()) if self.compiles and not run.is_trial else None
-        self._tally, self._learns, self._replayers = Tally(), bool(updaters), []
+        is_undone = running.run.mode.is_undone
+        kept: dict[str, Any] = {} if is_undone else vars(self._kept)
+        compiler = kept.setdefault("compiler", Compiler()) if self.compiles and not is_undone else None
+        self._tally = Tally()
+        self._learns = bool(updaters)
+        self._replayers = []
         for number, driver in enumerate(updaters or [self]):
             replayer = kept.setdefault(str(number), Replayer(compiler))
-            replayer.begin(_body_of(driver), [x.piece for x in self._places if driver in x.scope.around], self._tally)
+            replayer.begin(_call_of(driver), [x.piece for x in self._places if driver in x.scope.around], self._tally)
             self._replayers.append(replayer)
-            if driver is not self:
-                is_plain = compiler and is_plain_phase(driver, "clip") and is_plain_phase(driver, "step")
-                update = CompiledUpdate(compiler, driver) if compiler and is_plain else None
-                set_shortcuts(driver, Shortcuts(replayer, update))
+            if isinstance(driver, Optimize):
+                update = CompiledUpdate(compiler, driver) if compiler and _has_plain_update(driver) else None
+                Optimize.use_shortcuts(driver, Shortcuts(replayer, update))
 
     def teardown(self) -> None:
         """Let go of this run's wires."""
         for replayer in self._replayers:
             replayer.end()
 
-    def _obstacle(self, updaters: list[Any]) -> str | None:
+    def _obstacle(self, updaters: Sequence[Piece]) -> str | None:
         if running.run.ranks.size > 1:
             return "several ranks must make the same calls in each batch, and a recording or an audit makes more"
-        if not torch_private.CAN_SEE_KERNELS:
-            return "this version of torch does not show its kernels"
         for updater in updaters:
             if not isinstance(updater, Optimize):
                 return f"it cannot look into {label_of(updater)}. Put it before that, right after the step"
@@ -146,7 +147,7 @@ class Capture(Driver):
                 return f"{type(updater.optimizer).__name__} calls the step through a closure"
             if any(map(is_second_order, updater.optimizers)):
                 return f"{type(updater.optimizer).__name__} needs the graph of its gradients"
-            if not is_plain_phase(updater, "backward"):
+            if Optimize.has_own_phase(updater, "backward"):
                 return f"{label_of(updater)} has a backward method of its own"
         around = running.run.place_of(self)
         pieces = [*(place.piece for place in self._places), *(around.scope.around if around else ())]
@@ -155,6 +156,10 @@ class Capture(Driver):
         return None
 
 
-def _body_of(driver: Piece) -> Callable[..., Any]:
-    wire = slot_of(driver).body
+def _has_plain_update(optimize: Optimize) -> bool:
+    return not (Optimize.has_own_phase(optimize, "clip") or Optimize.has_own_phase(optimize, "step"))
+
+
+def _call_of(driver: Piece) -> Callable[..., Any]:
+    wire = body_of(driver)
     return lambda *args: wire.call(*args)  # A hook changes the wire's call.

@@ -8,9 +8,10 @@ from torch import Tensor
 from ..engine.context.context import running
 from ..support.errors import warn
 from . import programs
-from .evaluation import Evaluation, Snapshot
+from .evaluation import Evaluation
 from .programs import Program
 from .recording import Recording, difference
+from .tensor_copies import TensorCopies
 
 MOST_COMPILED = 16
 
@@ -27,7 +28,7 @@ class Compiler:
     def has_compiled(self) -> bool:
         return any(self._programs.values())
 
-    def compile(self, recording: Recording, inputs: list[Tensor], real: Evaluation, expected: Snapshot) -> bool:
+    def compile(self, recording: Recording, inputs: list[Tensor], real: Evaluation, expected: TensorCopies) -> bool:
         """Give the recording a compiled program, if it can have one."""
         graph = recording.trace.graph
         if graph.generators or any(type(assumption.value) is not bool for assumption in graph.assumptions):
@@ -36,13 +37,14 @@ class Compiler:
             return False
         source, values = programs.source_of(graph, lambda node: str(node.op))
         key = source, repr(values), *((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
-        is_new, before = key not in self._programs, recording.snapshot(inputs)
+        is_new = key not in self._programs
+        before = recording.copies(inputs)
         program = self.program(
             key, programs.in_python(graph, programs.for_compiler), inputs, graph.lasting, graph.draws
         )
         before.restore()
         if program is not None and is_new:
-            result, state = recording.replay(program, inputs), recording.snapshot(inputs)
+            result, state = recording.replay(program, inputs), recording.copies(inputs)
             before.restore()
             if not isinstance(result, Evaluation) or difference(result, real, (state, expected), 0.05):
                 self._tell(
@@ -67,7 +69,8 @@ class Compiler:
         try:
             self._programs[key] = programs.compiled(function, inputs, lasting, draws)
         except Exception as error:
-            self._programs[key], self._is_missing = None, not self.has_compiled
+            self._programs[key] = None
+            self._is_missing = not self.has_compiled
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             self._tell(
                 f"the compiler has failed ({cause}), so it does what Capture() does. "

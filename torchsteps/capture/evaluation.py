@@ -17,13 +17,13 @@ from ..drivers.optimize.window import Plan, divided, divisor_from
 from ..engine.context.context import running
 from ..results.values import NOTHING, loss_of
 from ..state import walk
-from ..support import randomness, torch_private
+from ..support import torch_private
 from ..support.devices import widest_float
-from ..support.keys import Random
 from ..support.loss_counts import LossCount, Number
-from ..support.tensors import copy_into, detach, is_tensordict, map_leaves, named_items
+from ..support.tensors import detach, is_tensordict, map_leaves, named_items
 from .graph import Graph, Tracer, is_plain, memory_of, tensors_in
-from .watching import Refusal, Watch
+from .tensor_copies import overwrite
+from .watching import CodeWatch, Refusal
 
 _MAKES = re.compile(r"(as_|new_)?tensor|asarray|new|\w*Tensor")
 _NUMBERS = {"__float__", "__int__", "__index__", "__bool__"}
@@ -92,12 +92,14 @@ def _seed_of(divisor: float, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def _leaves_of(loss: Tensor) -> list[Tensor]:
     """The tensors that would get a gradient."""
-    nodes, leaves, seen = [loss.grad_fn], [loss] * loss.is_leaf, set()
+    leaves = [loss] if loss.is_leaf else []
+    nodes, seen = [loss.grad_fn], set()
     for node in nodes:
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [after for after, _ in node.next_functions]
-            leaves += [node.variable] if node.name().endswith("AccumulateGrad") else []  # type: ignore[attr-defined]
+            if node.name().endswith("AccumulateGrad"):
+                leaves.append(node.variable)  # type: ignore[attr-defined]
             if node.name() == "CheckpointFunctionBackward":
                 raise Refusal("uses reentrant activation checkpointing", "Pass use_reentrant=False")
     if any(map(torch_private.acts_on_gradient, leaves)):
@@ -115,9 +117,10 @@ def _logging_apart() -> Iterator[dict[str, Any]]:
         records.logged = outer
 
 
-def real(call: Callable[..., Any], args: tuple[Any, ...], plan: Plan | None, watch: Watch | None) -> Evaluation:
+def real(call: Callable[..., Any], args: tuple[Any, ...], plan: Plan | None, watch: CodeWatch | None) -> Evaluation:
     """The step as it is. With a plan also its backward pass, unless the watch has already seen enough."""
-    watching, watch = watch.on if watch else nullcontext, watch or Watch()
+    watching = watch.on if watch else nullcontext
+    watch = watch or CodeWatch()
     counts = running.run.loop.counts
     with _logging_apart() as logged:
         with watching():
@@ -171,7 +174,7 @@ class _HiddenReads(TorchFunctionMode):
         self._tracer = tracer
 
     @staticmethod
-    def is_needed(watch: Watch) -> bool:
+    def is_needed(watch: CodeWatch) -> bool:
         codes = (code for code, own in watch.codes.items() if not walk.is_given(own.get("__name__")))
         return any(name == "one_hot" or _MAKES.fullmatch(name) for code in codes for name in code.co_names)
 
@@ -191,7 +194,7 @@ class _HiddenReads(TorchFunctionMode):
 
 
 @dataclass
-class Trace:
+class StepTrace:
     """The graph's inputs are the batch's tensors, the values of schedules, the seeds, and the tensors that last.
 
     Its outputs are those of ``template``, the divisors of ``counts``, the loss, the gradients of ``leaves``, and those
@@ -209,8 +212,8 @@ class Trace:
 
 
 def traced(
-    call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], plan: Plan | None, watch: Watch
-) -> Trace:
+    call: Callable[..., Any], args: tuple[Any, ...], flags: list[bool], plan: Plan | None, watch: CodeWatch
+) -> StepTrace:
     """Call the step once more, to see its kernels. What they write is undone; the random numbers are not.
 
     Args:
@@ -220,12 +223,14 @@ def traced(
         plan: That of the batch, or None for no backward pass.
         watch: That of the real call.
     """
-    tracer, run, schedules = Tracer(), running.run, list[Callable[[int], float]]()
+    tracer, run = Tracer(), running.run
+    schedules: list[Callable[[int], float]] = []
     given: list[Tensor] = []
 
     def twin(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            given.append(leaf := tracer.give(leaf.detach().requires_grad_(flags[len(given)])))
+            leaf = tracer.give(leaf.detach().requires_grad_(flags[len(given)]))
+            given.append(leaf)
         return leaf
 
     def schedule(function: Callable[[int], float], make: Callable[[float], Tensor]) -> Tensor:
@@ -238,7 +243,10 @@ def traced(
         with tracer.paused():
             return tracer.give(make(value))
 
-    args, run.on_schedule = (args[0], *map_leaves(twin, args[1:])), schedule
+    args = args[0], *map_leaves(twin, args[1:])
+    outputs: list[Tensor] = []
+    leaves: list[Any] = []
+    run.on_schedule = schedule
     counts = run.loop.counts
     counts.is_traced = True
     try:
@@ -248,11 +256,12 @@ def traced(
             torch_private.kernels_through(tracer.call),
             _HiddenReads(tracer) if _HiddenReads.is_needed(watch) else nullcontext(),
         ):
-            output, outputs, leaves = call(*args), list[Tensor](), list[Any]()
+            output = call(*args)
             counts.settle(loss_of, output)
             template = map_leaves(functools.partial(_slot, outputs), (detach(output), logged))
             counted = _counts_among(outputs)
-            slots, loss = len(outputs), None if plan is None else loss_in(output)
+            slots = len(outputs)
+            loss = None if plan is None else loss_in(output)
             count = counts.of(loss)
             if loss is not None and plan is not None:
                 outputs.append(loss.detach())
@@ -260,7 +269,8 @@ def traced(
                 leaves = _backward(tracer, loss, _seed(tracer, plan, count, loss), outputs, unasked)
         graph = tracer.finish(outputs)
     finally:
-        run.on_schedule, counts.is_traced = None, False
+        run.on_schedule = None
+        counts.is_traced = False
         for tensor, original in reversed(tracer.originals):
             overwrite(tensor, original)
     if graph.draws and watch.rewinds is not None:
@@ -268,7 +278,7 @@ def traced(
     places = {id(tensor): number for number, tensor in enumerate(given)}
     leaves = [places.get(id(leaf), leaf) for leaf in leaves]
     form = None if loss is None else (loss.dtype, loss.device)
-    return Trace(graph, template, slots, schedules, leaves, form, count, counted)
+    return StepTrace(graph, template, slots, schedules, leaves, form, count, counted)
 
 
 def _counts_among(outputs: list[Tensor]) -> list[tuple[int, LossCount, int | None]]:
@@ -313,29 +323,3 @@ def _backward(tracer: Tracer, loss: Tensor, seed: Tensor, outputs: list[Tensor],
             leaves.append(leaf)
             outputs.append(gradient)
     return leaves
-
-
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Autograd does not notice, so use it only to put back what was there."""
-    with torch.inference_mode(tensor.is_inference()):
-        copy_into(tensor.data, values.data)
-
-
-class Snapshot:
-    """Some tensors, and torch's generators, to go back to."""
-
-    def __init__(self, tensors: Sequence[Tensor], generators: Sequence[torch.Generator], on_device: bool) -> None:
-        self.copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
-        self._states = [(generator, generator.get_state()) for generator in generators]
-        self._random = randomness.capture() if on_device else {}
-
-    def restore(self) -> None:
-        for tensor, copy in self.copies:
-            overwrite(tensor, copy)
-        for generator, state in self._states:
-            generator.set_state(state)
-        randomness.restore(self._random)
-
-    def values(self) -> list[Tensor]:
-        on_device = self._random.get(Random.DEVICES, [])
-        return [*(copy for _, copy in self.copies), *(state for _, state in self._states), *on_device]

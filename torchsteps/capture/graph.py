@@ -23,7 +23,7 @@ _BRANCH = "Use torch.where in place of a branch, and keep numbers as tensors, al
 
 
 @dataclass(frozen=True)
-class Name:
+class TensorName:
     """Stands for a tensor."""
 
     number: int
@@ -33,7 +33,7 @@ class Name:
 
 
 @dataclass
-class Node:
+class KernelCall:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -45,7 +45,7 @@ class Node:
 class Assumption:
     """Something about a tensor that the step's Python has gone by, and that each replay has to check."""
 
-    name: Name
+    name: TensorName
     read: Callable[[Tensor], Any]
     value: Any
     refusal: Refusal
@@ -53,11 +53,11 @@ class Assumption:
 
 @dataclass
 class Graph:
-    inputs: list[Name] = field(default_factory=list)  # what each batch gives, and then the tensors that last
+    inputs: list[TensorName] = field(default_factory=list)  # what each batch gives, and then the tensors that last
     lasting: list[Tensor] = field(default_factory=list)
     found: list[Tensor] = field(default_factory=list)  # those of them that are not its own constants
-    nodes: list[Node] = field(default_factory=list)
-    outputs: list[Name] = field(default_factory=list)  # with those of the assumptions at the end
+    nodes: list[KernelCall] = field(default_factory=list)
+    outputs: list[TensorName] = field(default_factory=list)  # with those of the assumptions at the end
     assumptions: list[Assumption] = field(default_factory=list)
     written: list[int] = field(default_factory=list)  # the inputs that it changes in place
     generators: list[torch.Generator] = field(default_factory=list)
@@ -77,32 +77,36 @@ class Graph:
         self.nodes = nodes[::-1]
 
     def _skip_repeats(self) -> None:
-        same: dict[Name, Name] = {}
-        turned: dict[Name, Name] = {}
-        done: dict[str, Name] = {}
-        own = set(self.outputs)  # No two of those may come to share their memory.
-        for node in reversed(self.nodes):
-            if node.op.is_view and not own.isdisjoint(names_in(node.result)):
-                own.add(node.args[0])
+        same: dict[TensorName, TensorName] = {}  # a tensor, and the earlier one that takes its place
+        turned: dict[TensorName, TensorName] = {}  # a transposed matrix, and the original
+        done: dict[str, TensorName] = {}  # a call, and its result
+        own = self._behind_outputs()  # No two of those may come to share their memory.
         for node in self.nodes:
-            node.args, node.kwargs = (
-                _map(node.args, Name, lambda x: same.get(x, x)),
-                _map(node.kwargs, Name, lambda x: same.get(x, x)),
-            )
+            node.args, node.kwargs = _map((node.args, node.kwargs), TensorName, lambda name: same.get(name, name))
             if node.op in _SAME:
-                same[node.result], node.has_effect = node.args[0], False
+                same[node.result] = node.args[0]
+                node.has_effect = False
             elif node.op is aten.t.default and node.args[0] in turned:
                 same[node.result] = turned[node.args[0]]
-            elif isinstance(node.result, Name) and node.result not in own and not node.has_effect:
-                turned |= {node.result: node.args[0]} if node.op is aten.t.default else {}
+            elif isinstance(node.result, TensorName) and node.result not in own and not node.has_effect:
+                if node.op is aten.t.default:
+                    turned[node.result] = node.args[0]
                 if node.op.is_view or not self.writes:
                     same[node.result] = done.setdefault(repr((str(node.op), node.args, node.kwargs)), node.result)
         inputs = set(self.inputs)  # An output must not be the parameter itself, but may be its detached twin.
         self.outputs = [name if same.get(name, name) in inputs else same.get(name, name) for name in self.outputs]
 
+    def _behind_outputs(self) -> set[TensorName]:
+        """The outputs, and the tensors that they are views of."""
+        names = set(self.outputs)
+        for node in reversed(self.nodes):
+            if node.op.is_view and not names.isdisjoint(names_in(node.result)):
+                names.add(node.args[0])
+        return names
 
-def names_in(value: Any) -> Iterator[Name]:
-    if isinstance(value, Name):
+
+def names_in(value: Any) -> Iterator[TensorName]:
+    if isinstance(value, TensorName):
         yield value
     elif isinstance(value, (list, tuple)):
         for item in value:
@@ -152,11 +156,11 @@ class Tracer:
         self.refusal: Refusal | None = None
         self.originals: list[tuple[Tensor, Tensor]] = []
         self.is_in_schedule = self._is_paused = False
-        self._names: dict[int, tuple[Name, Any, Tensor]] = {}  # It keeps each tensor, so that no id comes twice.
-        self._by_place: dict[Any, Name] = {}
+        self._names: dict[int, tuple[TensorName, Any, Tensor]] = {}  # It keeps each tensor, so that no id comes twice.
+        self._by_place: dict[Any, TensorName] = {}
         self._made: set[Any] = set()  # the memory of what the graph makes or is given anew in each batch
-        self._given: list[tuple[Name, Tensor]] = []
-        self._lasting: list[tuple[Name, Tensor]] = []
+        self._given: list[tuple[TensorName, Tensor]] = []
+        self._lasting: list[tuple[TensorName, Tensor]] = []
         self._written: set[Any] = set()
         self._constants: dict[Any, Tensor] = {}
         self._count = 0
@@ -184,7 +188,8 @@ class Tracer:
         graph = self.graph
         graph.outputs = [*map(self._look_up, outputs), *(assumption.name for assumption in graph.assumptions)]
         inputs = self._given + self._lasting
-        graph.inputs, graph.lasting = [name for name, _ in inputs], [tensor for _, tensor in self._lasting]
+        graph.inputs = [name for name, _ in inputs]
+        graph.lasting = [tensor for _, tensor in self._lasting]
         own = set(map(id, self._constants.values()))
         graph.found = [tensor for tensor in graph.lasting if id(tensor) not in own]
         if self.refusal is not None:
@@ -200,17 +205,8 @@ class Tracer:
         if op is aten.lift_fresh.default:  # a constant, such as torch.tensor(0.5)
             self._node(aten.clone.default, (self._look_up(args[0].clone()),), {}, result := op(*args))
             return result
-        if (
-            op in _WITH_NUMBER
-            and isinstance(args[0], Tensor)
-            and type(args[1]) in (int, float)
-            and args[0].is_cpu
-            and args[0].dtype in _EXACT
-        ):
-            # Each call would make such a tensor. And the compiler then needs no new kernel for another number.
-            constant = torch.tensor(args[1], dtype=args[0].dtype, device="cpu")
-            constant = self._constants.setdefault((repr(args[1]), constant.dtype), constant)
-            op, args = _WITH_NUMBER[op], (args[0], constant, *args[2:])
+        if op in _WITH_NUMBER:
+            op, args = self._number_as_tensor(op, args)
         self.graph.writes |= bool(written)
         named = _map(args, Tensor, self._look_up), _map(kwargs, Tensor, self._look_up)
         for tensor in filter(is_plain, written):
@@ -221,24 +217,38 @@ class Tracer:
         elif op is aten.item.default or op is torch_private.READ_SCALAR:
             self._assume(named[0][0], Tensor.item, result, "goes by the value of a tensor, which keeps changing")
         elif tensors_in(result) or result is None:
-            draws = torch.Tag.nondeterministic_seeded in op.tags
-            self.graph.draws |= draws
-            _map([args, kwargs], torch.Generator, self.graph.generators.append)
-            node = self._node(op, *named, result, has_effect=bool(written) or draws or result is None)
-            if _has_shape_from_values(op, args):
-                for name, tensor in zip(names_in(node.result), tensors_in(result), strict=True):
-                    self._assume(name, Tensor.size, tensor.shape, "makes a tensor whose shape keeps changing")
+            self._record(op, args, kwargs, named, result, writes=bool(written))
         elif torch.Tag.data_dependent_output in op.tags:
             self.refuse(f"goes by the result of {op}", _BRANCH)
         return result
 
-    def _node(self, op: Any, args: Any, kwargs: Any, result: Any, has_effect: bool = False) -> Node:
-        self.graph.nodes.append(node := Node(op, args, kwargs, _map(result, Tensor, self._name), has_effect))
+    def _number_as_tensor(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        """Each call would make such a tensor. And the compiler then needs no new kernel for another number."""
+        tensor, number, *rest = args
+        is_exact = isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype in _EXACT
+        if not is_exact or type(number) not in (int, float):
+            return op, args
+        constant = torch.tensor(number, dtype=tensor.dtype, device="cpu")
+        constant = self._constants.setdefault((repr(number), constant.dtype), constant)
+        return _WITH_NUMBER[op], (tensor, constant, *rest)
+
+    def _record(self, op: Any, args: Any, kwargs: Any, named: tuple[Any, Any], result: Any, writes: bool) -> None:
+        """``named`` are the arguments with names in place of tensors."""
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        self.graph.draws |= draws
+        _map([args, kwargs], torch.Generator, self.graph.generators.append)
+        node = self._node(op, *named, result, has_effect=writes or draws or result is None)
+        if _has_shape_from_values(op, args):
+            for name, tensor in zip(names_in(node.result), tensors_in(result), strict=True):
+                self._assume(name, Tensor.size, tensor.shape, "makes a tensor whose shape keeps changing")
+
+    def _node(self, op: Any, args: Any, kwargs: Any, result: Any, has_effect: bool = False) -> KernelCall:
+        self.graph.nodes.append(node := KernelCall(op, args, kwargs, _map(result, Tensor, self._name), has_effect))
         return node
 
-    def _assume(self, name: Name, read: Callable[[Tensor], Any], value: Any, cause: str) -> None:
+    def _assume(self, name: TensorName, read: Callable[[Tensor], Any], value: Any, cause: str) -> None:
         self._count += 1
-        self.graph.nodes.append(Node(aten.clone.default, (name,), {}, copy := Name(self._count)))
+        self.graph.nodes.append(KernelCall(aten.clone.default, (name,), {}, copy := TensorName(self._count)))
         self.graph.assumptions.append(
             Assumption(copy, read, value, Refusal(cause, _BRANCH, users_line(sys._getframe())))
         )
@@ -257,9 +267,9 @@ class Tracer:
             self._written.add(memory_of(tensor))
             self.originals += [(x, x.clone()) for x in inputs if not any(x is known for known, _ in self.originals)]
 
-    def _name(self, tensor: Tensor, lasts: bool = False) -> Name:
+    def _name(self, tensor: Tensor, lasts: bool = False) -> TensorName:
         self._count += 1
-        name = Name(self._count)
+        name = TensorName(self._count)
         if not (is_plain(tensor) or tensor.is_meta):  # torch works out the shapes of those zeros on the meta device.
             self.refuse("uses a sparse tensor, or one of a special class", "Use dense tensors")
             return name
@@ -269,7 +279,7 @@ class Tracer:
             self._made.add(memory_of(tensor))
         return name
 
-    def _look_up(self, tensor: Tensor) -> Name:
+    def _look_up(self, tensor: Tensor) -> TensorName:
         if (known := self._names.get(id(tensor))) is not None:
             if known[1] != _place(tensor):
                 self.refuse("assigns to the .data of a tensor", "Use copy_, or make a new tensor")
@@ -278,9 +288,8 @@ class Tracer:
             if _place(tensor) in self._by_place:  # Such as x.data, which calls no kernel.
                 return self._by_place[_place(tensor)]
             is_lasting = any(is_plain(x) and memory_of(x) == memory_of(tensor) for _, x in self._lasting)
-            is_given = any(
-                memory_of(x) == memory_of(tensor) for _, x in self._given
-            )  # Both may be cut from one tensor.
+            # Both may be cut from one tensor.
+            is_given = any(memory_of(x) == memory_of(tensor) for _, x in self._given)
             if memory_of(tensor) in self._made and not (is_lasting or is_given):
                 self.refuse("makes a tensor in a way that calls no kernel", TO_AN_OP)
         self._lasting.append((name := self._name(tensor, lasts=True), tensor))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..support import torch_private
-from .graph import Graph, Name, Node, names_in
+from .graph import Graph, KernelCall, TensorName, names_in
 
 Program: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -22,14 +22,14 @@ _FUNCTIONS = {
 _METHODS = {"view": 2, "expand": 2, "sum": 3, "transpose": 3, "unsqueeze": 2}
 
 
-def source_of(graph: Graph, choose: Callable[[Node], Any]) -> tuple[str, dict[str, Any]]:
+def source_of(graph: Graph, choose: Callable[[KernelCall], Any]) -> tuple[str, dict[str, Any]]:
     """The text of a function, and the values that it names."""
     values: dict[str, Any] = {}
 
     def text(value: Any) -> str:
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(text, value))}]"
-        if value is None or isinstance(value, (Name, int, str)):
+        if value is None or isinstance(value, (TensorName, int, str)):
             return repr(value)
         values[name := f"v{len(values)}"] = value
         return name
@@ -44,9 +44,9 @@ def source_of(graph: Graph, choose: Callable[[Node], Any]) -> tuple[str, dict[st
     return "\n    ".join([f"def replay({', '.join(map(repr, graph.inputs))}):", *reversed(lines)]), values
 
 
-def _quickest(node: Node) -> Any:
+def _quickest(node: KernelCall) -> Any:
     name = node.op.overloadpacket.__name__
-    is_plain = node.op.namespace == "aten" and not node.kwargs and node.args and isinstance(node.args[0], Name)
+    is_plain = node.op.namespace == "aten" and not node.kwargs and node.args and isinstance(node.args[0], TensorName)
     if is_plain and len(node.args) == _FUNCTIONS.get(name):
         return getattr(torch, name)
     if is_plain and len(node.args) == _METHODS.get(name) and node.op is not torch.ops.aten.view.dtype:
@@ -57,10 +57,10 @@ def _quickest(node: Node) -> Any:
 def _target(result: Any) -> str:
     if isinstance(result, (list, tuple)):
         return f"[{', '.join(map(_target, result))}]"
-    return repr(result) if isinstance(result, Name) else "_"
+    return repr(result) if isinstance(result, TensorName) else "_"
 
 
-def for_compiler(node: Node) -> Any:
+def for_compiler(node: KernelCall) -> Any:
     if node.op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not node.kwargs:
         return _product
     return node.op
@@ -75,7 +75,7 @@ def _product(*tensors: Tensor) -> Tensor:
     return product + bias[0] if bias else product
 
 
-def in_python(graph: Graph, choose: Callable[[Node], Any] = _quickest) -> Program:
+def in_python(graph: Graph, choose: Callable[[KernelCall], Any] = _quickest) -> Program:
     source, values = source_of(graph, choose)
     exec(compile(source, "<a step that Capture has recorded>", "exec"), values)
     return values["replay"]  # type: ignore[no-any-return]

@@ -13,9 +13,10 @@ from ..results.values import loss_of
 from ..support import torch_private
 from ..support.loss_counts import LossCount
 from ..support.tensors import map_leaves
-from .evaluation import Evaluation, Output, Snapshot, Trace, seeds_for
+from .evaluation import Evaluation, Output, StepTrace, seeds_for
 from .guards import Guards
 from .programs import Program, in_python
+from .tensor_copies import TensorCopies, same_bits
 from .watching import NO_CURE, Refusal
 
 _FIRST_AUDITS, _LONGEST_GAP = 2, 256
@@ -30,18 +31,19 @@ class Recording:
         unaudited: How many batches were replayed since the latest audit.
     """
 
-    def __init__(self, trace: Trace, guards: Guards, on_device: bool) -> None:
+    def __init__(self, trace: StepTrace, guards: Guards, on_device: bool) -> None:
         self.trace, self.guards, self._on_device = trace, guards, on_device
         self.exact: Program = in_python(trace.graph)
         self.compiled: Program | None = None
-        self.unaudited, self.until_audit, self._audits = 0, 0, 0
+        self.unaudited = self.until_audit = self._audits = 0
         graph = trace.graph
         self._generators = [torch.default_generator, *graph.generators] if graph.draws else []
         self._build = _builder(trace.template)
         self._has_batch_leaves = any(isinstance(leaf, int) for leaf in trace.leaves)
 
     def note_audit(self) -> None:
-        self._audits, self.unaudited = self._audits + 1, 0
+        self._audits += 1
+        self.unaudited = 0
         self.until_audit = 0 if self._audits < _FIRST_AUDITS else min(4 ** (self._audits - 1), _LONGEST_GAP)
 
     def inputs(self, batch: list[Tensor], plan: Plan | None) -> list[Tensor]:
@@ -53,28 +55,29 @@ class Recording:
             return inputs + trace.graph.lasting
         return inputs + seeds_for(plan, trace.count, *trace.loss) + trace.graph.lasting
 
-    def snapshot(self, inputs: list[Tensor]) -> Snapshot:
+    def copies(self, inputs: list[Tensor]) -> TensorCopies:
         """Of all that a replay changes."""
         graph = self.trace.graph
-        return Snapshot([inputs[number] for number in graph.written], self._generators, self._on_device and graph.draws)
+        return TensorCopies(
+            [inputs[number] for number in graph.written], self._generators, self._on_device and graph.draws
+        )
 
     def replay(self, program: Program, inputs: list[Tensor]) -> Evaluation | Refusal:
         """If it cannot be done for this batch, nothing has changed."""
-        trace, assumptions = self.trace, self.trace.graph.assumptions
-        before = self.snapshot(inputs) if assumptions else None
+        trace = self.trace
+        before = self.copies(inputs) if trace.graph.assumptions else None
         try:
             with torch_private.without_autograd():
                 outputs = program(*inputs)
         except (RuntimeError, IndexError, ValueError) as error:  # The real step will raise it, at the user's line.
-            refusal = Refusal(f"fails in a replay ({str(error).strip().rpartition(chr(10))[2]})", NO_CURE)
-            if assumptions or not (trace.graph.written or trace.graph.draws):
-                return self._undone(before, assumptions[0].refusal if assumptions else refusal)
-            raise
+            if (refusal := self._after_error(error, before)) is None:
+                raise
+            return refusal
         if trace.graph.written:
             increment_version([inputs[number] for number in trace.graph.written])
-        for number, assumption in enumerate(assumptions, len(outputs) - len(assumptions)):
-            if assumption.read(outputs[number]) != assumption.value:
-                return self._undone(before, assumption.refusal)
+        if before is not None and (refusal := self._broken_assumption(outputs)) is not None:
+            before.restore()
+            return refusal
         output, logged = self._build(outputs)
         counts = running.run.loop.counts
         for number, noted, divisor in trace.counts:
@@ -88,11 +91,23 @@ class Recording:
         count = counts.of(loss_of(output))
         return Evaluation(output, logged, outputs[trace.slots], leaves, outputs[trace.slots + 1 :], count)
 
-    @staticmethod
-    def _undone(before: Snapshot | None, refusal: Refusal) -> Refusal:
+    def _after_error(self, error: Exception, before: TensorCopies | None) -> Refusal | None:
+        """Undo a replay that has failed. Returns None if it may have changed what cannot be put back."""
+        graph = self.trace.graph
         if before is not None:
             before.restore()
-        return refusal
+            return graph.assumptions[0].refusal
+        if graph.written or graph.draws:
+            return None
+        last_line = str(error).strip().rpartition("\n")[2]
+        return Refusal(f"fails in a replay ({last_line})", NO_CURE)
+
+    def _broken_assumption(self, outputs: Sequence[Tensor]) -> Refusal | None:
+        assumptions = self.trace.graph.assumptions
+        for assumption, output in zip(assumptions, outputs[-len(assumptions) :], strict=True):
+            if assumption.read(output) != assumption.value:
+                return assumption.refusal
+        return None
 
 
 def _builder(template: Any) -> Callable[[Sequence[Tensor]], tuple[Any, dict[str, Any]]]:
@@ -107,7 +122,7 @@ def _builder(template: Any) -> Callable[[Sequence[Tensor]], tuple[Any, dict[str,
 
 
 def difference(
-    replayed: Evaluation, real: Evaluation, states: tuple[Snapshot, Snapshot], tolerance: float
+    replayed: Evaluation, real: Evaluation, states: tuple[TensorCopies, TensorCopies], tolerance: float
 ) -> str | None:
     """In what a replay differs from the real step. A tolerance of 0 asks for the same bits."""
     gradients = dict(zip(map(id, real.leaves or ()), real.gradients, strict=True))
@@ -124,22 +139,30 @@ def difference(
 
 
 def _alike(a: Any, b: Any, tolerance: float) -> bool:
-    found: tuple[list[Tensor], list[Tensor]] = [], []
-    shapes = [
-        repr(map_leaves(lambda x, own=own: own.append(x) or (x.shape, x.dtype) if isinstance(x, Tensor) else x, value))  # type: ignore[misc]
-        for value, own in zip((a, b), found, strict=True)
-    ]
-    if shapes[0] != shapes[1]:
+    (form, tensors), (other_form, others) = _take_apart(a), _take_apart(b)
+    if form != other_form:
         return False
-    pairs = [(x.detach(), y.detach()) for x, y in zip(*found, strict=True) if not same_bits(x, y)]
-    if not pairs or not tolerance or not all(x.is_floating_point() or x.is_complex() for x, _ in pairs):
-        return not pairs
-    numbers = (y for y in found[1] if y.numel() and (y.is_floating_point() or y.is_complex()))
-    largest = max(float(y.abs().nan_to_num(0, 0, 0).max()) for y in numbers)
+    pairs = [(x.detach(), y.detach()) for x, y in zip(tensors, others, strict=True) if not same_bits(x, y)]
+    if not pairs:
+        return True
+    if not tolerance or not all(_is_inexact(x) for x, _ in pairs):
+        return False
+    largest = max(float(y.abs().nan_to_num(0, 0, 0).max()) for y in others if y.numel() and _is_inexact(y))
     return all(bool(torch.isclose(x, y, 0, tolerance * largest, equal_nan=True).all()) for x, y in pairs)
 
 
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    if torch.equal(a, b):
-        return True
-    return a.is_floating_point() and a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+def _take_apart(value: Any) -> tuple[str, list[Tensor]]:
+    """All of a value but the numbers in its tensors, and those tensors."""
+    tensors: list[Tensor] = []
+
+    def describe(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        tensors.append(leaf)
+        return leaf.shape, leaf.dtype
+
+    return repr(map_leaves(describe, value)), tensors
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

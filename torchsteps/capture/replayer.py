@@ -14,20 +14,23 @@ from ..support.errors import PipeError, warn
 from ..support.tensors import map_leaves
 from . import evaluation, programs
 from .compiler import Compiler
-from .evaluation import Evaluation, Snapshot, signature
+from .evaluation import Evaluation, signature
 from .graph import is_plain
 from .guards import Guards
-from .recording import Recording, difference, same_bits
+from .reads import Variable
+from .recording import Recording, difference
 from .surroundings import Surroundings
-from .watching import NO_CURE, Refusal, Watch
+from .tensor_copies import TensorCopies
+from .watching import NO_CURE, CodeWatch, Refusal
 
 MOST_KINDS = 8  # of batches
 _MOST_EACH, _MOST_STRIKES = 4, 3
 _FREE_MISSES, _REPLAYS_PER_MISS = 12, 30  # A recording costs about as much as so many replays save.
+_FEW_UNAUDITED = 4
 _SPARE_BYTES = 2**25
 _HIDDEN = (
-    "It goes by something that no guard can see, such as a global of a library, a compiled object, or state in the "
-    "function of by_step. Keep that in an attribute of the step"
+    "It goes by something that no guard can see, such as a global of torch or Python, a compiled object, or state in "
+    "the function of by_step. Keep that in an attribute of the step"
 )
 
 
@@ -43,15 +46,17 @@ class Replayer:
     def __init__(self, compiler: Compiler | None) -> None:
         self._compiler = compiler
         self._recordings: dict[Any, list[Recording]] = {}  # by the kind of batch; the one used last comes first
-        self._variables: list[tuple[dict[str, Any], str]] = []
+        self._variables: list[Variable] = []
         self._told: set[str] = set()
 
     def begin(self, call: Callable[..., Any], pieces: list[Any], tally: Tally) -> None:
         self._call, self._pieces, self._tally = call, pieces, tally
         self._misses = self._replays = self._strikes = 0
-        self._is_aside, self._by_steps = False, running.run.stops.steps is not None
-        for recording in (recording for recordings in self._recordings.values() for recording in recordings):
-            recording.guards.distrust()
+        self._is_aside = False
+        self._by_steps = running.run.stops.steps is not None
+        for recordings in self._recordings.values():
+            for recording in recordings:
+                recording.guards.distrust()
 
     def end(self) -> None:
         del self._call, self._pieces
@@ -67,26 +72,29 @@ class Replayer:
             kind = id(args[0]), plan is ALONE, *[signature(part, batch) for part in args[1:]]
         except Refusal as refusal:
             return self._without(args, refusal, for_good=True)
-        recordings, miss, loop = self._recordings.get(kind, ()), None, running.run.loop
-        for recording in recordings:
-            is_late = loop.batches_left in (0, 1) or self._by_steps
-            is_due = not recording.until_audit or (is_late and recording.unaudited > 4 and _is_at_the_end())
+        is_late = self._by_steps or running.run.loop.batches_left in (0, 1)
+        miss = None  # why the first recording of this kind could not be used
+        for recording in self._recordings.get(kind, ()):
+            is_due = not recording.until_audit or (is_late and _needs_last_audit(recording))
             result: Evaluation | Refusal | None = recording.guards.broken(thoroughly=is_due)
             if result is None:
                 inputs = recording.inputs(batch, plan)
-                if not is_due:
+                if is_due:
+                    result = self._audit(recording, args, inputs, plan)
+                else:
                     result = recording.replay(recording.compiled or recording.exact, inputs)
                     recording.until_audit -= 1
                     recording.unaudited += type(result) is Evaluation
-                else:
-                    result = self._audit(recording, args, inputs, plan)
-                if isinstance(result, Evaluation):
-                    self._replays += 1
-                    if miss is not None and recording in recordings:
-                        self._recordings[kind].sort(key=lambda other: other is not recording)
-                    return result
+            if isinstance(result, Evaluation):
+                self._replays += 1
+                if miss is not None:
+                    self._put_first(kind, recording)
+                return result
             miss = miss or result
         return self._miss(kind, args, batch, plan, miss)
+
+    def _put_first(self, kind: Any, recording: Recording) -> None:
+        self._recordings.get(kind, []).sort(key=lambda other: other is not recording)  # An audit may have cleared all.
 
     def _miss(self, kind: Any, args: tuple[Any, ...], batch: list[Tensor], plan: Plan | None, miss: Any) -> Evaluation:
         if kind not in self._recordings and len(self._recordings) >= MOST_KINDS:
@@ -100,7 +108,8 @@ class Replayer:
         if isinstance(found, Recording):
             if self._strikes and self._compiler is not None:
                 self._compiler.note_uncompiled_batch()
-            self._recordings[kind], self._strikes = [found, *self._recordings.get(kind, [])[: _MOST_EACH - 1]], 0
+            self._recordings[kind] = [found, *self._recordings.get(kind, [])[: _MOST_EACH - 1]]
+            self._strikes = 0
         elif found is not None:
             self._strikes += 1  # A first call may fill a cache, or make a layer.
             if self._strikes >= _MOST_STRIKES:
@@ -118,52 +127,52 @@ class Replayer:
             self._told.add(refusal.cause)
             where = f" ({refusal.line})" if refusal.line else ""
             what = "its step" if for_good else "the further ones"
-            rounding = self._compiler is not None and self._compiler.has_compiled and running.run.saver is not None
-            warn(
+            words = (
                 f"In stage {running.run.loop.stage!r} the step {refusal.cause}{where}, so Capture runs {what} without "
                 f"a replay. That is right, but no faster. {refusal.cure}."
-                + " As it has compiled other batches, a resume is exact only up to rounding."
-                * rounding
             )
+            if self._compiler is not None and self._compiler.has_compiled and running.run.saver is not None:
+                words += " As it has compiled other batches, a resume is exact only up to rounding."
+            warn(words)
 
     def _record(
         self, args: tuple[Any, ...], batch: list[Tensor], plan: Plan | None
     ) -> tuple[Evaluation, Recording | Refusal | None]:
         """Run the real step. If it has changed nothing but tensors, go back, trace it, and compare a replay."""
-        surroundings, watch = Surroundings([args[0], *self._pieces], self._variables), Watch()
-        on_device, flags = running.run.loop.device.type != "cpu", [tensor.requires_grad for tensor in batch]
+        surroundings = Surroundings([args[0], *self._pieces], self._variables)
         generators = [torch.default_generator, *surroundings.generators]
-        before, kind = Snapshot(batch + _smallest(surroundings.tensors), generators, on_device), _containers(args[1:])
+        on_device = running.run.loop.device.type != "cpu"
+        before = TensorCopies(batch + _smallest(surroundings.tensors), generators, on_device)
+        flags = [tensor.requires_grad for tensor in batch]
+        containers = _containers(args[1:])
+        watch = CodeWatch()
         real = evaluation.real(self._call, args, plan, watch)
         self._tally.real_calls += 1
-        if real.output is NOTHING and plan is not None:
+        if watch.refusal is not None or (real.output is NOTHING and plan is not None):
             return real, watch.refusal
         try:
-            if watch.refusal is not None:
-                raise watch.refusal
-            if kind != _containers(args[1:]):
+            if containers != _containers(args[1:]):
                 raise Refusal("changes the list or dict that it gets as its batch", "Make a new one")
-            if any(tensor.grad_fn for tensor in batch) or (plan is None and _has_graph(real.output)):
-                raise Refusal("gets or gives tensors with an autograd graph, for later use", "Detach them")
-            self._variables = (guards := Guards(watch)).variables
+            _require_no_graph(batch, real.output if plan is None else None)
+            guards = Guards(watch)
+            self._variables = guards.variables
             surroundings.require_unchanged(guards, watch)
         except Exception as error:
             return real, _as_refusal(error)
-        copied = {id(tensor) for tensor, _ in before.copies}
-        before.copies = [(tensor, copy) for tensor, copy in before.copies if not same_bits(tensor, copy)]
-        after = Snapshot([tensor for tensor, _ in before.copies], generators, on_device)
+        copied = before.tensors()
+        before.drop_unchanged()
+        after = TensorCopies(before.tensors(), generators, on_device)
         try:
             before.restore()
             trace = evaluation.traced(self._call, args, flags, plan, watch)
             guards.seal(trace.graph.found)
             recording = Recording(trace, guards, on_device)
             inputs = recording.inputs(batch, plan)
-            if any(id(inputs[number]) not in copied for number in trace.graph.written):
-                raise Refusal("changes a large tensor in place, or one that Capture cannot find", "Do that in an op")
+            _require_copies([inputs[number] for number in trace.graph.written], copied)
             after.restore()
-            expected = recording.snapshot(inputs)
+            expected = recording.copies(inputs)
             before.restore()
-            self._choose_program(recording, inputs, real, expected)
+            _choose_program(recording, inputs, real, expected)
             if self._compiler is not None and self._compiler.compile(recording, inputs, real, expected):
                 result = recording.replay(recording.compiled or recording.exact, inputs)
                 assert isinstance(result, Evaluation)
@@ -175,31 +184,16 @@ class Replayer:
         after.restore()
         return real, recording
 
-    def _choose_program(self, recording: Recording, inputs: list[Tensor], real: Evaluation, expected: Snapshot) -> None:
-        before, python = recording.snapshot(inputs), recording.exact
-        script = programs.in_interpreter(recording.trace.graph)
-        for recording.exact in [script, python] if script else [python]:
-            try:
-                result, state = recording.replay(recording.exact, inputs), recording.snapshot(inputs)
-            except RuntimeError as error:
-                result = Refusal(f"fails in a replay ({error})", NO_CURE)
-            before.restore()
-            if isinstance(result, Evaluation):
-                if (part := difference(result, real, (state, expected), _tolerance())) is None:
-                    return
-                result = Refusal(f"gives other {part} in a replay", _HIDDEN)
-        raise result  # type: ignore[misc]
-
     def _audit(
         self, recording: Recording, args: tuple[Any, ...], inputs: list[Tensor], plan: Plan | None
     ) -> Evaluation | Refusal:
-        before = recording.snapshot(inputs)
-        replayed, state = recording.replay(recording.exact, inputs), recording.snapshot(inputs)
+        before = recording.copies(inputs)
+        replayed, state = recording.replay(recording.exact, inputs), recording.copies(inputs)
         if isinstance(replayed, Refusal):
             return replayed
         before.restore()
         real = evaluation.real(self._call, args, plan, None)
-        if part := difference(replayed, real, (state, recording.snapshot(inputs)), _tolerance()):
+        if part := difference(replayed, real, (state, recording.copies(inputs)), _tolerance()):
             self._recordings.clear()
             if recording.unaudited:
                 raise PipeError(
@@ -216,11 +210,47 @@ class Replayer:
         return recording.replay(recording.compiled, inputs)
 
 
+def _require_no_graph(batch: list[Tensor], output: Any) -> None:
+    """A replay has none. Only a caller who streams the outputs could use theirs."""
+    leaves: list[Any] = list(batch)
+    if running.run.streaming:
+        map_leaves(leaves.append, output)
+    if any(getattr(leaf, "grad_fn", None) for leaf in leaves):
+        raise Refusal("gets or gives tensors with an autograd graph, for later use", "Detach them")
+
+
+def _require_copies(written: list[Tensor], copied: list[Tensor]) -> None:
+    if not set(map(id, written)) <= set(map(id, copied)):
+        raise Refusal("changes a large tensor in place, or one that Capture cannot find", "Do that in an op")
+
+
+def _choose_program(recording: Recording, inputs: list[Tensor], real: Evaluation, expected: TensorCopies) -> None:
+    """Give the recording the quickest program that has the real step's results."""
+    before = recording.copies(inputs)
+    for program in filter(None, [programs.in_interpreter(recording.trace.graph), recording.exact]):
+        try:
+            result, state = recording.replay(program, inputs), recording.copies(inputs)
+        except RuntimeError as error:
+            result = Refusal(f"fails in a replay ({error})", NO_CURE)
+        before.restore()
+        if isinstance(result, Refusal):
+            refusal = result
+        elif part := difference(result, real, (state, expected), _tolerance()):
+            refusal = Refusal(f"gives other {part} in a replay", _HIDDEN)
+        else:
+            recording.exact = program
+            return
+    raise refusal
+
+
 def _as_refusal(error: Exception) -> Refusal:
     return error if isinstance(error, Refusal) else Refusal(f"cannot be recorded ({error!r})", NO_CURE)
 
 
-def _is_at_the_end() -> bool:
+def _needs_last_audit(recording: Recording) -> bool:
+    """Whether the run is about to end with more than a few batches unaudited."""
+    if recording.unaudited <= _FEW_UNAUDITED:
+        return False
     run, steps = running.run, running.run.stops.steps
     return run.state.step + 1 >= steps if steps and run.loop.updates else run.stops.is_last_epoch
 
@@ -236,15 +266,11 @@ def _smallest(tensors: list[Tensor]) -> list[Tensor]:
     room, chosen = _SPARE_BYTES, []
     for tensor in sorted(filter(is_plain, tensors), key=lambda tensor: tensor.nbytes):
         room -= tensor.nbytes
-        chosen += [tensor] if room >= 0 else []
+        if room < 0:
+            break
+        chosen.append(tensor)
     return chosen
 
 
 def _containers(batch: Any) -> Any:
     return repr(map_leaves(id, batch))
-
-
-def _has_graph(output: Any) -> bool:
-    found: list[Any] = []
-    map_leaves(found.append, output)
-    return running.run.streaming and any(getattr(leaf, "grad_fn", None) for leaf in found)

@@ -1,5 +1,6 @@
 """The Python objects that a step can reach, and whether it has changed any."""
 
+import contextvars
 import gc
 import types
 from collections.abc import Iterable
@@ -9,23 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ..state import marks, walk
-from ..support import keys, randomness
+from ..support import randomness
 from ..support.tensors import is_array
 from ..support.torch_private import gradient_hooks
 from .graph import is_plain
-from .guards import (
-    AS_TENSOR,
-    MOST_ARRAY_BYTES,
-    MOST_ITEMS,
-    Guards,
-    equal,
-    form,
-    global_variables,
-    is_engine,
-    name_of,
-    shown,
-)
-from .watching import TO_AN_OP, Refusal, Watch
+from .guards import AS_TENSOR, MOST_ARRAY_BYTES, Guards, equal, form
+from .reads import MOST_ITEMS, Variable, global_variables, is_engine, name_of, shown
+from .watching import TO_AN_OP, CodeWatch, Refusal
 
 _WITH_TORCH = "Draw with torch, as in torch.rand(()) or torch.distributions"
 _NOT_THERE, _FORM, _DATA = object(), ("form",), ("data",)
@@ -50,8 +41,10 @@ class Surroundings:
         generators: And torch's generators.
     """
 
-    def __init__(self, roots: list[Any], variables: Iterable[tuple[dict[str, Any], str]]) -> None:
-        self._roots, self._random = roots, randomness.capture(devices=False).get(keys.Random.NUMPY)
+    def __init__(self, roots: list[Any], variables: Iterable[Variable]) -> None:
+        self._roots = roots
+        self._context = contextvars.copy_context()
+        self._random = randomness.capture(devices=False).get(randomness.NUMPY)
         self._before: dict[Any, Any] = {(id(names), name): names.get(name) for names, name in variables}
         self._found = list(walk.reachable([roots, *self._before.values()], is_engine))
         if hooks := [
@@ -78,10 +71,13 @@ class Surroundings:
             return isinstance(thing, torch.Generator) or marks.mark(thing)
         return _contents(thing) if found.entered else None
 
-    def require_unchanged(self, guards: Guards, watch: Watch) -> None:
+    def require_unchanged(self, guards: Guards, watch: CodeWatch) -> None:
         """Have the guards find what the code that has run may have read. Raises if it has changed any of that."""
-        if not randomness.same(self._random, randomness.capture(devices=False).get(keys.Random.NUMPY)):
+        if not randomness.same(self._random, randomness.capture(devices=False).get(randomness.NUMPY)):
             raise Refusal("draws from NumPy's generator", _WITH_TORCH, watch.line_with("random"))
+        for variable, value in contextvars.copy_context().items():
+            if not equal(self._context.get(variable), value):
+                raise Refusal(f"changes the variable {variable.name}", TO_AN_OP, watch.line_with("set"))
         for names, name in guards.variables:
             if not equal(self._before.get((id(names), name), _NOT_THERE), names[name]):
                 if not isinstance(names[name], (types.ModuleType, type, types.FunctionType)):
@@ -89,32 +85,38 @@ class Surroundings:
         for found in guards.find(self._roots):
             self._compare(found, watch)
 
-    def _compare(self, found: walk.Found, watch: Watch) -> None:
+    def _compare(self, found: walk.Found, watch: CodeWatch) -> None:
         thing, before, now = found.thing, self._before.get(id(found.thing), _NOT_THERE), self._state(found)
         if before is _NOT_THERE or before is None or now is None:  # What holds it is new too, and has been looked at.
             return
-        name = name_of(found)
-        if not isinstance(now, dict):
-            if now != before and randomness.is_generator(thing):
-                raise Refusal(f"draws from {shown(found)}", _WITH_TORCH, watch.line_with(name))
-            if now != before:
-                raise Refusal(f"changes {shown(found)}", AS_TENSOR, watch.line_with(name))
-            return
-        for key in {**before, **now}:
-            if not equal(before.get(key, _NOT_THERE), now.get(key, _NOT_THERE)):
-                if key == _FORM and before[key] and now[key] and before[key][0] != now[key][0]:
-                    cure = "Do that in an op. In a GAN it is not needed: each Optimize learns from its own loss alone"
-                    raise Refusal("freezes or unfreezes parameters", cure, watch.line_with("requires_grad_"))
-                if key in (_FORM, _DATA):
-                    cure = "Change it in place, as with copy_"
-                    raise Refusal("gives a tensor other data", cure, watch.line_with("data", writes=True))
-                if key == "training":
-                    line = watch.line_with("eval") or watch.line_with("train")
-                    raise Refusal("changes the mode of a module", "Put the mode back before the step returns", line)
-                text = f"{getattr(thing, '__name__', type(thing).__name__)}.{key}"
-                name, text = (key, text) if type(key) is str else (name, shown(found))
-                if name in vars(nn.Module()):  # its buffers, parameters or children
-                    name, text = key[0], text.replace(name, key[0])
-                cure = f"{TO_AN_OP}. Or keep a tensor, compute with its clone(), and update it with copy_"
-                above = (step.key for step in reversed(found.path()) if type(step.key) is str)
-                raise Refusal(f"changes {text}", cure, watch.line_with(name, name_of(found), *above, writes=True))
+        if isinstance(now, dict):
+            for key in before | now:
+                if not equal(old := before.get(key, _NOT_THERE), new := now.get(key, _NOT_THERE)):
+                    raise _refusal_for(found, key, old, new, watch)
+        elif now != before:
+            line = watch.line_with(name_of(found))
+            if randomness.is_generator(thing):
+                raise Refusal(f"draws from {shown(found)}", _WITH_TORCH, line)
+            raise Refusal(f"changes {shown(found)}", AS_TENSOR, line)
+
+
+def _refusal_for(found: walk.Found, key: Any, old: Any, new: Any, watch: CodeWatch) -> Refusal:
+    """For a step that has changed this entry of :func:`_contents`."""
+    if key == _FORM and old and new and old[0] != new[0]:
+        cure = "Do that in an op. In a GAN it is not needed: each Optimize learns from its own loss alone"
+        return Refusal("freezes or unfreezes parameters", cure, watch.line_with("requires_grad_"))
+    if key in (_FORM, _DATA):
+        cure = "Change it in place, as with copy_"
+        return Refusal("gives a tensor other data", cure, watch.line_with("data", writes=True))
+    if key == "training":
+        line = watch.line_with("eval", "train")
+        return Refusal("changes the mode of a module", "Put the mode back before the step returns", line)
+    if type(key) is str:
+        name, text = key, f"{getattr(found.thing, '__name__', type(found.thing).__name__)}.{key}"
+    else:
+        name, text = name_of(found), shown(found)
+    if name in vars(nn.Module()):  # its buffers, parameters or children
+        name, text = key[0], text.replace(name, key[0])
+    cure = f"{TO_AN_OP}. Or keep a tensor, compute with its clone(), and update it with copy_"
+    above = (step.key for step in reversed(found.path()) if type(step.key) is str)
+    return Refusal(f"changes {text}", cure, watch.line_with(name, name_of(found), *above, writes=True))

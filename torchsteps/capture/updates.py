@@ -38,7 +38,9 @@ def _rule(optimizer: Optimizer, group: dict[str, Any]) -> _Rule:
     if type(optimizer) is SGD:
         state: tuple[str, ...] = ("momentum_buffer",) if group["momentum"] else ()
         return _Rule(state, group["weight_decay"] != 0, False, group["nesterov"], group["maximize"])
-    state = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 + bool(group["amsgrad"])]
+    state = "step", "exp_avg", "exp_avg_sq"
+    if group["amsgrad"]:
+        state += ("max_exp_avg_sq",)
     return _Rule(state, group["weight_decay"] != 0, group["decoupled_weight_decay"], False, group["maximize"])
 
 
@@ -86,8 +88,12 @@ class CompiledUpdate:
 
     def _prepare(self) -> bool:
         """Look at all that the program depends on. That is needed only once something of it has changed."""
-        plan, numbers, lasting, gradients = list[Any](), list[Any](), list[Any](), list[Tensor]()
-        self._parameters, self._holders = parameters_of(self._optimizers), []
+        plan: list[tuple[_Rule, int]] = []  # for each group, with the number of its gradients
+        numbers: list[tuple[Any, ...]] = []
+        lasting: list[Any] = []  # each parameter that has a gradient, and its state
+        gradients: list[Tensor] = []
+        self._parameters = parameters_of(self._optimizers)
+        self._holders = []
         for optimizer in self._optimizers:
             self._holders += [vars(optimizer), optimizer.param_groups, optimizer.state, *optimizer.state.values()]
             for group in optimizer.param_groups:
@@ -106,10 +112,12 @@ class CompiledUpdate:
         self._table = upload(
             torch.tensor(numbers, dtype=widest_float(gradients[0].device), device="cpu"), gradients[0].device
         )
-        self._clips, self._lasting = (self._optimize.clip_norm, self._optimize.clip_value), lasting
+        self._clips = self._optimize.clip_norm, self._optimize.clip_value
+        self._lasting = lasting
         key = tuple(plan), self._clips, *((x.shape, x.stride(), x.dtype, x.device) for x in (*gradients, *lasting))
         if key != self._key:
-            self._key, self._program = key, self._choose(plan, gradients, lasting)
+            self._program = self._choose(plan, gradients, lasting)
+            self._key = key
         return True
 
     def _choose(self, groups: list[Any], gradients: list[Tensor], lasting: list[Tensor]) -> Program | None:

@@ -20,14 +20,13 @@ BY_STEP = "For a number that follows the step, use self.context.by_step(lambda s
 TO_AN_OP = "Return what it needs, or give that to self.context.log, and do the rest in an op after Iteration"
 NO_CURE = "Take Capture out of the pipe"
 _ONCE = "Make those numbers once, outside the step"
-_NAMING = ("LOAD", "STOR")
+_NAMING = ("LOAD", "STORE")
 _STEADY = {"epoch", "epochs", "stage", "weight", "device", "rank", "world_size", "dry", "run_id"}
 _OUTSIDE = {"time", "datetime", "io", "posix", "nt", "socket", "thread", "queue", "sqlite3", "subprocess"}
 _READS_VALUES = {"tolist", "numpy", "data_ptr"}
 _CONTEXT_FILE, _GET_CONTEXT = Context.log.__code__.co_filename, vars(Piece)["context"].fget.__code__
-_OBSERVERS = {
-    module.__file__ for module in (loss_counts, loss_functions, own_backward)
-}  # Their code is no part of a step.
+# Their code is no part of a step.
+_OBSERVERS = {module.__file__ for module in (loss_counts, loss_functions, own_backward)}
 
 
 class Refusal(Exception):
@@ -43,24 +42,35 @@ def _module_of(frame: types.FrameType) -> str:
 
 
 def users_line(frame: types.FrameType | None) -> str | None:
-    """The innermost line of the user's code, or else of a library's, inside the step."""
-    frames = []
+    """The innermost line that is not Python's, torch's or ours. If it is in another file, the step's own line too."""
+    places = []
     while frame is not None and not _module_of(frame).endswith("capture.replayer"):
-        frames += [] if walk.is_given(_module_of(frame)) else [frame]
+        if not walk.is_given(_module_of(frame)):
+            places.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    found = next((frame for frame in frames if walk.is_users(_module_of(frame))), frames[0] if frames else None)
-    return found and f"{found.f_code.co_filename}:{found.f_lineno}"
+    if not places:
+        return None
+    (file, line), (steps_file, steps_line) = places[0], places[-1]
+    return f"{file}:{line}" if file == steps_file else f"{file}:{line}, reached from {steps_file}:{steps_line}"
 
 
 def _called_by_user(frame: types.FrameType | None) -> str | None:
-    """The function of a library through which the user's code has come to this frame."""
+    """The function of Python or torch through which that line has come to this frame."""
     name = None
-    while frame is not None and not walk.is_users(_module_of(frame)):
+    while frame is not None and walk.is_given(_module_of(frame)):
         name, frame = frame.f_code.co_qualname, frame.f_back
     return name
 
 
-class Watch:
+def _modules_of(owner: Any) -> list[str]:
+    """Where a built-in function comes from, given the module, class or object that it is bound to."""
+    if isinstance(owner, types.ModuleType):
+        return [owner.__name__.lstrip("_")]
+    kind = owner if isinstance(owner, type) else type(owner)
+    return [str(base.__module__).lstrip("_") for base in kind.__mro__]
+
+
+class CodeWatch:
     """Notes the code that runs.
 
     Attributes:
@@ -84,8 +94,11 @@ class Watch:
             try:
                 yield
             finally:
-                sys.setprofile(None if hasattr(before, "enable") else before)
-                getattr(before, "enable", tuple)()  # cProfile's is no function.
+                if hasattr(before, "enable"):  # cProfile's is no function.
+                    sys.setprofile(None)
+                    before.enable()
+                else:
+                    sys.setprofile(before)
 
     def refuse(self, cause: str, cure: str, frame: types.FrameType | None) -> None:
         self.refusal = self.refusal or Refusal(cause, cure, users_line(frame))
@@ -118,7 +131,7 @@ class Watch:
 
     def _see_code(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
-        if {"random", "seed"} <= set(code.co_names) and walk.is_users(module):
+        if {"random", "seed"} <= set(code.co_names) and not walk.is_given(module):
             self.refusal = self.refusal or Refusal("seeds a generator", _ONCE, self.line_with("seed"))
         elif module.startswith("torchsteps.") and "running" in code.co_names and code is not _GET_CONTEXT:
             name = code.co_qualname.partition(".")[0]
@@ -144,24 +157,26 @@ class Watch:
 
     def _see_builtin(self, frame: types.FrameType, function: Any) -> None:
         name, owner = function.__name__.lstrip("_"), getattr(function, "__self__", None)
-        kind = owner if isinstance(owner, type) else type(owner)
-        modules = [owner.__name__] if isinstance(owner, types.ModuleType) else [k.__module__ for k in kind.__mro__]
-        modules = [str(module).lstrip("_") for module in modules]
+        modules = _modules_of(owner)
         if "random" in modules:
             self.refuse("draws from Python's generator", "Draw with torch, as in torch.rand(())", frame)
-        elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed"):
-            self.refuse("seeds a generator", _ONCE, frame)
-        elif isinstance(owner, torch.Generator) and name == "set_state":
-            cause = "puts a random generator back, as fork_rng and activation checkpointing do"
-            self.rewinds = Refusal(cause, "Keep dropout and other draws outside that part", users_line(frame))
+        elif isinstance(owner, torch.Generator):
+            self._see_generator(frame, name)
         elif name in ("ctc_loss", "pack_padded_sequence", "pad_packed_sequence"):
             self.refuse(f"calls {name}, which goes by the values of the lengths", NO_CURE, frame)
         elif name in _READS_VALUES and (isinstance(owner, torch.Tensor) or owner is None or "torch" in modules[0]):
             self.refuse(f"reads a tensor's values with {name}", TO_AN_OP, frame)
-        elif name in ("globals", "eval", "exec") and walk.is_users(_module_of(frame)):
-            self.refuse(f"calls {name}, so that it may read anything", "Name the variables in the code", frame)
+        elif name in ("globals", "eval", "exec") and not walk.is_given(_module_of(frame)):
+            self.refuse(f"calls {name}, so that it may read anything", "TensorName the variables in the code", frame)
         elif name in ("print", "open", "input") or (not _OUTSIDE.isdisjoint(modules) and self._is_asked_for(frame)):
             self.refuse(f"calls {_called_by_user(frame) or name}, which a replay would leave out", TO_AN_OP, frame)
+
+    def _see_generator(self, frame: types.FrameType, method: str) -> None:
+        if method in ("manual_seed", "seed"):
+            self.refuse("seeds a generator", _ONCE, frame)
+        elif method == "set_state":
+            cause = "puts a random generator back, as fork_rng and activation checkpointing do"
+            self.rewinds = Refusal(cause, "Keep dropout and other draws outside that part", users_line(frame))
 
     @staticmethod
     def _is_asked_for(frame: types.FrameType | None) -> bool:
@@ -173,13 +188,13 @@ class Watch:
         return True
 
     def line_with(self, *names: str, writes: bool = False) -> str | None:
-        """A line that has run and has one of the names. The user's code comes first, and then the earlier name."""
-        codes = [(code, own.get("__name__")) for code, own in self.codes.items()]
-        for is_wanted in (walk.is_users, lambda module: not walk.is_given(module)):
-            lines = [(code, item) for code, module in codes if is_wanted(module) for item in dis.get_instructions(code)]
-            lines.sort(key=lambda line: not (writes and line[1].opname.startswith("STORE")))
-            for code, item in (
-                line for name in names for line in lines if line[1].opname[:4] in _NAMING and line[1].argval == name
-            ):
-                return f"{code.co_filename}:{item.positions and item.positions.lineno}"
+        """A line that has run and has one of the names, the earlier if it can. ``writes`` prefers an assignment."""
+        codes = [code for code, own in self.codes.items() if not walk.is_given(own.get("__name__"))]
+        uses = [(code, x) for code in codes for x in dis.get_instructions(code) if x.opname.startswith(_NAMING)]
+        if writes:
+            uses.sort(key=lambda use: not use[1].opname.startswith("STORE"))
+        for name in names:
+            for code, instruction in uses:
+                if instruction.argval == name:
+                    return f"{code.co_filename}:{instruction.positions and instruction.positions.lineno}"
         return None

@@ -19,8 +19,9 @@ from ..support.errors import PipeError
 from ..support.tensors import is_dense, is_sharded, raw_bytes
 
 T = TypeVar("T")
-_NEVER_SENT = 0x7570
-_TOPIC, _SMALL, _FEW_BYTES = 32, 1024, 2**18
+_NEVER_SENT = 0x7570  # the tag of a message
+_TOPIC, _SMALL = 32, 1024  # the bytes of a first message for its topic, and for its value
+_FEW_BYTES = 2**18  # Up to so many are summed sooner by gathering them.
 _LOST = re.compile(r"gloo/transport|Connection (closed|reset)|Broken pipe|pair closure|NCCL")
 
 
@@ -152,13 +153,17 @@ class Ranks:
 
         Only the training thread may call this. ``saving`` stays open for a checkpoint that is being written.
         """
-        control, group, self.control, self.group = self.control, self.group, None, None
+        control, group = self.control, self.group
+        self.control = self.group = None
         if control is None:
             return None
-        store, key, lost = None, f"torchsteps/failure/{control.group_name}", _is_lost_connection(error)
-        first, mine = "", f"rank {self.rank} failed with {type(error).__name__}: {error}"
+        key = f"torchsteps/failure/{control.group_name}"
+        lost = _is_lost_connection(error)
+        mine = f"rank {self.rank} failed with {type(error).__name__}: {error}"
+        first = ""  # the failure that was reported first
+        store = None
         with suppress(RuntimeError):  # The store is gone if the process that held it is.
-            store = torch_private.shared_store(control)
+            store = torch_private.shared_store()
             store.set(f"{key}/{self.rank}", "alive")
             first = store.compare_set(key, "", "" if lost else mine).decode()
         for connections in (control, group):
@@ -169,7 +174,8 @@ class Ranks:
 
     def _missing(self, store: Any, key: str) -> str:
         """Who has not reported by now. Those that live notice the closed connections, and do."""
-        missing, deadline = [rank for rank in range(self.size) if rank != self.rank], time.monotonic() + 1
+        missing = [rank for rank in range(self.size) if rank != self.rank]
+        deadline = time.monotonic() + 1
         with suppress(RuntimeError):
             while len(missing) > 1 and store is not None and time.monotonic() < deadline:
                 time.sleep(0.02)

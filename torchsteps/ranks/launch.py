@@ -47,7 +47,8 @@ def first_host(nodes: str) -> str:
 
 def local_device() -> torch.device | None:
     """The accelerator of this process under a launcher."""
-    (rank, size), kind, env = launched(), devices.accelerator(), os.environ
+    rank, size = launched()
+    kind, env = devices.accelerator(), os.environ
     if size == 1 or kind is None:
         return None
     if "LOCAL_RANK" in env:
@@ -93,7 +94,8 @@ def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
         attempt: str = store.get(f"torchsteps/answer/{own}").decode()
         store.set(f"{attempt}/knows/{rank}", "")
         return attempt
-    missing, deadline = list(range(1, size)), time.monotonic() + store.timeout.total_seconds()
+    missing = list(range(1, size))
+    deadline = time.monotonic() + store.timeout.total_seconds()
     while missing := [other for other in missing if not store.check([f"{own}/knows/{other}"])]:
         if time.monotonic() > deadline:
             raise PipeError(f"Rank {missing[0]} has not joined in {store.timeout}. Every rank must call run().")
@@ -133,7 +135,8 @@ def join() -> Ranks:
             dist.new_group(backend=backend, timeout=timeout) for backend in ("gloo", None, "gloo")
         )
         if ranks.device and not devices.has_collectives(ranks.device, ranks.group):
-            ranks.device, ranks.device_has_collectives = None, False
+            ranks.device = None
+            ranks.device_has_collectives = False
         _joined = dist.group.WORLD, ranks
         _ours.update(_sockets() - before)
     return _joined[1]
@@ -141,8 +144,10 @@ def join() -> Ranks:
 
 def _sockets() -> set[tuple[int, int]]:
     """The descriptor and the inode of each socket that this process has open."""
-    found = set()
-    for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+    found: set[tuple[int, int]] = set()
+    if not os.path.isdir("/dev/fd"):
+        return found
+    for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
                 found.add((descriptor, status.st_ino))
@@ -151,8 +156,11 @@ def _sockets() -> set[tuple[int, int]]:
 
 def _let_go_in_child() -> None:
     """A loader's workers would hold our connections open, and no other rank would notice that this one has ended."""
-    for descriptor, _ in _ours & _sockets() if _ours else ():
-        os.dup2(nothing := os.open(os.devnull, os.O_RDWR), descriptor)
+    if not _ours:
+        return
+    for descriptor, _ in _ours & _sockets():
+        nothing = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nothing, descriptor)
         os.close(nothing)
 
 

@@ -1,9 +1,12 @@
+import types
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import torchsteps as ts
-from tests.common import Check, Kit, Learn, assert_same, classifier, eval_step, quiet, train_step, weights
+from tests.common import Check, Kit, Learn, assert_same, classifier, dataset, eval_step, quiet, train_step, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -166,3 +169,43 @@ def test_a_module_that_the_step_holds_is_switched_too():
 
     step = Holder()
     assert list(step | ts.Iteration(None, [1])) == [False] and step.head.training
+
+
+@pytest.mark.parametrize("holder", ["the module"])
+def test_a_module_deep_in_containers_gets_the_mode_and_one_in_a_helper_object_does_not(holder):
+    deep, referred = nn.Dropout().eval(), nn.Dropout().eval()
+    held = {"a": [{"b": [[deep]]}], "helper": types.SimpleNamespace(other=referred)}
+    step = train_step(lambda module, batch: (deep.training, referred.training))
+    step.held = held if holder == "the step" else None
+    assert list(step | ts.Iteration(held if holder == "the module" else None, [1], mode="train")) == [(True, False)]
+
+
+def test_a_module_that_a_step_gets_during_the_run_is_switched_too():
+    step, seen = eval_step(lambda module, batch: seen.extend(x.training for x in step.helper.modules) or 0.0), []
+    step.helper = types.SimpleNamespace(modules=[])
+    quiet(step | ts.Iteration(None, [1]) | ts.Epoch(3) | (lambda _: step.helper.modules.append(nn.Dropout())))
+    assert seen == [False] * 3
+
+
+class Index(dict):
+    """Counts how often it is searched."""
+
+    searches = 0
+
+    def items(self):
+        Index.searches += 1
+        return super().items()
+
+
+@pytest.mark.parametrize("holder", ["the step", "the module", "the dataset"])
+def test_more_epochs_make_no_more_searches(holder):
+    def searches(epochs):
+        Index.searches = 0
+        step, data, index = eval_step(lambda module, batch: 0.0), dataset(4), Index(first=nn.Identity())
+        helper = types.SimpleNamespace(index=index)
+        step.helper = helper if holder == "the step" else None
+        data.helper = helper if holder == "the dataset" else None
+        quiet(step | ts.Iteration(helper if holder == "the module" else None, DataLoader(data)) | ts.Epoch(epochs))
+        return Index.searches
+
+    assert searches(5) == searches(1) > 0

@@ -14,10 +14,10 @@ from ...engine.context.stops import OutOfSteps
 from ...engine.pieces.updater import Updater
 from ...engine.running import error_notes
 from ...engine.wire import Wire
+from ...results.stage_results import StageKey
 from ...results.values import NOTHING, Named, Outputs, as_named, loss_of
 from ...support import devices
 from ...support.errors import PipeError
-from ...support.keys import Stage
 from ...support.tensors import detach
 from ...support.transfers import mover
 from ..compile import Compile
@@ -277,7 +277,7 @@ class Pass:
             self.position.nested_due = True
             passes = self.run.passes_begun
             began = time.monotonic()
-            value = self.run.finished_stages.run_or_recall(Stage.NESTED, self.nested)
+            value = self.run.finished_stages.run_or_recall(StageKey.NESTED, self.nested)
             self.position.nested_due = False
             self.run.finished_stages.forget_inner()
             has_run = self.run.passes_begun != passes  # Unlike the value, that is the same on all ranks.
@@ -323,7 +323,7 @@ class Pass:
         run = self.run
         self.ending = True
         is_last = run.has_last and run.stops.is_last_epoch and not self.loop.is_nested and not run.streaming
-        if self.nested is not None and (is_last or run.finished_stages.has_begun(Stage.LAST)):
+        if self.nested is not None and (is_last or run.finished_stages.has_begun(StageKey.LAST)):
             self._last_nested_passes(self.nested)
         if self.lockstep is not None:
             self.lockstep.align()
