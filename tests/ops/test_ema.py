@@ -84,6 +84,23 @@ def test_an_optimizer_that_calls_its_parents_step_is_one_update():
     assert ema.updates == 6
 
 
+def test_an_optimizer_that_one_piece_holds_and_another_wraps_is_one_update():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner = inner
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+    kit, holder = Kit(), ts.TimeLimit(hours=1)
+    holder.optimizer = kit.optimizer
+    ema = ts.EMA(kit.model)
+    stage = Learn(kit.criterion) | ts.Optimize(Wrapper(kit.optimizer)) | ts.Iteration(kit.model, kit.data)
+    quiet(stage | ema | ts.Epoch(1) | holder)
+    assert ema.updates == 6
+
+
 def test_follows_the_generator_and_not_the_critic():
     forger, critic = nn.Linear(4, 4), nn.Linear(4, 1)
     step = train_step(lambda module, batch: critic(forger(batch[0])).mean())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..drivers.every import Every
 from ..drivers.iteration.iteration import Iteration
-from ..drivers.iteration.participants import optimizers_of
+from ..drivers.iteration.participants import all_optimizers_of
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import PieceKind, kind_of
@@ -156,7 +156,7 @@ def _optimizers_that_train(model: nn.Module) -> list[Any]:
     own = set(map(id, model.parameters()))
     found = []
     for place in running.run.places:
-        held = [*optimizers_of(place.piece, near=False).values(), *optimizers_of(place.piece).values()]
+        held = all_optimizers_of(place.piece)
         found += [optimizer for optimizer in held if not own.isdisjoint(map(id, parameters_of([optimizer])))][-1:]
     # The steps of an optimizer inside a wrapper are counted with the wrapper's.
     wrapped = {part for optimizer in found for part in hookable_parts(optimizer) if part is not optimizer}

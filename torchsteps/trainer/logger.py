@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..drivers.iteration.iteration import Iteration, position_of
+from ..drivers.iteration.iteration import Iteration
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op, Piece
 from ..engine.pieces.slot import body_of
@@ -95,7 +95,7 @@ class Logger(Op):
                 self._listen_to(piece)
 
     def _listen_to(self, iteration: Iteration) -> None:
-        live, loop = self._live, position_of(iteration).loop
+        live, loop = self._live, iteration.loop_position.loop
         if "epoch_start" in live.calls or "validation_start" in live.calls:
             live.hooks.enter_context(iteration.register_forward_pre_hook(self._before_pass))
         if "validation_end" in live.calls and not loop.trains:
@@ -134,7 +134,7 @@ class Logger(Op):
             self._call("run_end", 1, self.context.report().last)
 
     def _before_pass(self, iteration: Any, args: Any) -> None:
-        loop, state = position_of(iteration).loop, running.run.state
+        loop, state = iteration.loop_position.loop, running.run.state
         if loop.in_pass or (loop.updates and running.run.is_closing):  # It was begun before, or will not be.
             return
         if state.has_begun and not state.finished_stages and not loop.is_nested:
@@ -144,7 +144,7 @@ class Logger(Op):
 
     def _after_validation(self, iteration: Any, args: Any, result: Any) -> None:
         values = Named()
-        values.include(position_of(iteration).loop.prefix, as_named(result))
+        values.include(iteration.loop_position.loop.prefix, as_named(result))
         self._call("validation_end", iteration.progress.epochs.total.completed, values)
 
     def _before_batch(self, loop: Loop, piece: Piece, args: Any) -> None:

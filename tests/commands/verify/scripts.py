@@ -36,7 +36,9 @@ class Learn(ts.steps.Train):
 
 class Check(ts.steps.Eval):
     def forward(self, module, batch):
-        return nn.functional.mse_loss(module(batch[0]), batch[1])
+        loss = nn.functional.mse_loss(module(batch[0]), batch[1])
+{in_check}
+        return loss
 
 train = Learn() | ts.Optimize(optimizer, accumulate=accumulate) | ts.Iteration(model, data)
 valid = Check() | ts.Iteration(model, held_out)
@@ -46,10 +48,10 @@ run = {{"train": train, "valid": valid}} | ts.Epoch(epochs) | ts.Checkpoint("run
 """
 
 
-def script(seed="ts.seed(0)", before="", in_step="", run="run.run()", after="open('after', 'w')"):
+def script(seed="ts.seed(0)", before="", in_step="", in_check="", run="run.run()", after="open('after', 'w')"):
     before, run = textwrap.dedent(before), textwrap.dedent(run)
-    in_step = textwrap.indent(textwrap.dedent(in_step), " " * 8)
-    return SCRIPT.format(seed=seed, before=before, in_step=in_step, run=run, after=after)
+    in_step, in_check = (textwrap.indent(textwrap.dedent(lines), " " * 8) for lines in (in_step, in_check))
+    return SCRIPT.format(seed=seed, before=before, in_step=in_step, in_check=in_check, run=run, after=after)
 
 
 def _child(environment, folder, output):

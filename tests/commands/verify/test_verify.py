@@ -97,11 +97,6 @@ LOST = {
         "at step 4 ",
         "n, which ignore= keeps",
     ),
-    "no log": (
-        {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * len(seen)"},
-        "at step 4 ",
-        "seen, which was taken for a log",
-    ),
     "an iterator": (
         {"before": "scales = itertools.cycle([1, 2])", "in_step": "loss = loss * next(scales)"},
         "at step 4 ",
@@ -133,7 +128,12 @@ UNSTEADY = {
         "at step 1 ",
         "the batches of stage train",
     ),
-    "a logged value": ({"in_step": "self.context.log('loss2', os.getpid())"}, "the history (train/loss2)", "Look for"),
+    "a validation's loss": ({"in_check": "loss = loss + os.getpid()"}, "the losses of a stage (valid)", "Look for"),
+    "a metric, whatever its name": (
+        {"before": "rng = np.random.default_rng()", "in_check": "self.context.log('sentiment_acc', rng.random())"},
+        "the history (valid/sentiment_acc)",
+        "cause: rng has no seed",
+    ),
 }
 
 
@@ -146,11 +146,12 @@ def test_a_script_that_does_not_repeat_is_told_from_that(name, verify):
     assert all(text in output for text in ("does not repeat", where, cause)), output
 
 
-def test_times_are_left_out_and_named(verify):
-    status, output = verify(script(in_step="self.began = time.time()\nself.context.log('dt', self.began)"))
+def test_times_are_left_out_and_named_whatever_they_are_called(verify):
+    in_step = "self.began = time.time()\nlaps.append(self.began)\nown.append(self.began)\nself.context.log('loss_clock', self.began)"
+    status, output = verify(script(before="laps, own = [], []\noptions = {'also': {'own': own}}", in_step=in_step))
 
-    assert status == 0, output
-    assert "were left out: train/Learn.began, train/dt" in output
+    assert (status, "Likely cause" in output) == (0, False), output
+    assert all(name in output.partition("were left out:")[2] for name in ("train/Learn.began", "train/loss_clock"))
 
 
 def test_a_resume_that_is_refused_is_a_difference_and_a_rebuilt_structure_is_none(verify):

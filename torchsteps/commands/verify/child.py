@@ -14,24 +14,28 @@ from ...engine.context.active_run import ActiveRun
 from ...engine.context.context import running
 from ...engine.trials.detours import Detours
 from ...state import walk
-from ...support import rehearsal
-from ...support.errors import CheckpointError
+from ...support import errors, run_mode
+from ...support.errors import CheckpointError, PipeError
 from .probe import Probe
-from .trace import Order, Trace
+from .trace import Order, ProcessTrace
 
 
-class Verifier(rehearsal.Director):
-    is_rehearsal = True
+class Verifier:
+    """Runs the script, and is the ``Supervisor`` of all its runs."""
 
     def __init__(self, order: Order) -> None:
-        self._order, self._trace, self._process = order, Trace(), os.getpid()
+        self._order = order
+        self._trace = ProcessTrace()
+        self._process = os.getpid()
         self._run: ActiveRun | None = None
         self._read: set[Path] = set()
 
     def run_script(self) -> NoReturn:
         script = self._order.script
         sys.argv = [script, *self._order.arguments]
-        sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
+        if not sys.flags.safe_path:
+            del sys.path[0]  # the working folder, which -m has put there
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         warnings.showwarning = self._note_warning  # type: ignore[assignment]
         self._order.shadow.keeps_new = True
         Detours(self._order.shadow).install()
@@ -44,30 +48,35 @@ class Verifier(rehearsal.Director):
 
     def join(self, run: ActiveRun) -> list[Any]:
         if os.getpid() != self._process:
-            return super().join(run)
-        if run.is_trial or run.is_inner or self._run is not None or not any(loop.trains for loop in run.loops):
+            raise PipeError("torchsteps verify follows only the script's own process, and this is one that it started.")
+        if run.mode.is_undone or run.is_inner or self._run is not None or not any(loop.trains for loop in run.loops):
             return []
         self._trace.line = _line_of_caller()
         if run.streaming:
             self._give_up(f"At {self._trace.line} the script trains by calling or looping over a pipe. Use run().")
         if run.ranks.size > 1:
             self._give_up("The script runs on several ranks. Start verify in one process, without a launcher.")
-        self._run, self._order.shadow.keeps_new = run, False
+        self._run = run
+        self._order.shadow.keeps_new = False
         own = next((place.piece for place in run.places if isinstance(place.piece, Checkpoint)), None)
-        checkpoint = Checkpoint(self._order.run_folder) if own is None else own
-        if own is None:
-            self._trace.notes.append("The script has no Checkpoint, so it was given one.")
-        else:
-            self._trace.folder = _resolved(Path(str(own.folder)))
-            self._trace.has_read_folder = any(path.is_relative_to(self._trace.folder) for path in self._read)
+        if own is not None:
+            self._use(own)
+            return [Probe(self._order, self._trace, *also_and_ignore(own))]
+        self._trace.notes.append("The script has no Checkpoint, so it was given one.")
+        return [Probe(self._order, self._trace, {}, ()), Checkpoint(self._order.run_folder)]
+
+    def _use(self, checkpoint: Checkpoint) -> None:
+        self._trace.folder = folder = _resolved(Path(str(checkpoint.folder)))
+        self._trace.has_read_folder = any(path.is_relative_to(folder) for path in self._read)
         if checkpoint.resume is False:
             checkpoint.resume = True
             self._trace.notes.append("The script has resume=False, so by itself it starts anew each time.")
-        return [Probe(self._order, self._trace, *also_and_ignore(checkpoint)), *([checkpoint] if own is None else [])]
 
     def leave(self, run: ActiveRun, error: BaseException | None) -> None:
         if run is self._run and os.getpid() == self._process:
-            self._end() if error is None else self._fail(error)
+            if error is not None:
+                self._fail(error)
+            self._end()
 
     def to_write(self, folder: Path) -> Path:
         is_verified = running.run is self._run
@@ -82,7 +91,7 @@ class Verifier(rehearsal.Director):
 
     def _note_warning(self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-        if "torchsteps.support.errors" in callers:
+        if errors.__name__ in callers:
             self._trace.warnings.append(str(message).replace(str(self._order.run_folder), "the scratch folder"))
         sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
 
@@ -116,17 +125,15 @@ def _resolved(folder: Path) -> Path:
 
 
 def _line_of_caller() -> str:
-    frames = traceback.walk_stack(sys._getframe())
-    frame, line = next(((f, n) for f, n in frames if _is_script(f.f_globals)), (None, 0))
-    return f"{os.path.basename(frame.f_code.co_filename)}:{line}" if frame else "an unknown line"
-
-
-def _is_script(variables: dict[str, Any]) -> bool:
-    return variables is not globals() and walk.is_users(variables.get("__name__"))
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is not globals() and not walk.is_given(frame.f_globals.get("__name__")):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return "an unknown line"
 
 
 def main() -> NoReturn:
-    rehearsal.director = verifier = Verifier(pickle.loads(Path(os.environ[rehearsal.VARIABLE]).read_bytes()))
+    verifier = Verifier(pickle.loads(Path(os.environ[run_mode.VERIFY_VARIABLE]).read_bytes()))
+    run_mode.verify_process(verifier)
     verifier.run_script()
 
 

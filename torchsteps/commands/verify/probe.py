@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ...changes.keeper import iterations_by_name
 from ...data import inspection
-from ...drivers.iteration.iteration import end_pass_early, position_of, watch_batches
+from ...drivers.iteration.iteration import Iteration
 from ...engine.context.context import running
 from ...engine.pieces.piece import Op
 from ...results.run_state import Loop
 from .digests import Reader, digest
-from .trace import Key, Moment, Name, Order, Sort, Trace
+from .trace import Key, Moment, Order, ProcessTrace, Sort, ValueName, Values
 
 _EPOCHS = 2.5  # that the steps are spread over, if the run has as many
 _LEAST_BATCHES = 8  # in a pass that does not train
@@ -22,10 +23,13 @@ _LEAST_BATCHES = 8  # in a pass that does not train
 class Probe(Op):
     """All that it decides follows from the run's counts, so every process of the script is cut short alike."""
 
-    def __init__(self, order: Order, trace: Trace, also: Mapping[str, Any], ignore: tuple[str, ...]) -> None:
+    def __init__(self, order: Order, trace: ProcessTrace, also: Mapping[str, Any], ignore: tuple[str, ...]) -> None:
         super().__init__()
-        self._order, self._trace, self._also, self._ignore = order, trace, also, ignore
-        self._batches: dict[str, bytes] = {}  # of each stage, since the latest moment
+        self._order = order
+        self._trace = trace
+        self._also = also
+        self._ignore = ignore
+        self._seen: Values = {}  # the batches and losses of each stage, since the latest moment
         self._step = 0
         self._mark: Any = None
         trace.steps_in_pass = dict(order.steps_in_pass)
@@ -36,25 +40,28 @@ class Probe(Op):
     def setup(self) -> None:
         run = running.run
         named = iterations_by_name()
-        self._iterations = {position_of(iteration).loop: iteration for iteration in named.values()}
+        self._iterations = {iteration.loop_position.loop: iteration for iteration in named.values()}
         data = {name: iteration.data for name, iteration in named.items()}
         self._reader = Reader(run, data, self._also, self._ignore)
-        self._trace.first, self._trace.stages = self._reader.first, [loop.stage for loop in run.loops]
+        self._trace.first = self._reader.first
+        self._trace.stages = [loop.stage for loop in run.loops]
         for loop, iteration in self._iterations.items():
-            watch_batches(iteration, lambda batch, stage=loop.stage: self._see(stage, batch))  # type: ignore[misc]
+            Iteration.watch_batches(iteration, partial(self._see, ValueName(Sort.BATCHES, loop.stage)))
 
-    def _see(self, stage: str, batch: Any) -> None:
-        self._batches[stage] = digest((self._batches.get(stage), batch))
+    def _see(self, name: ValueName, value: Any) -> None:
+        self._seen[name] = digest((self._seen.get(name), value))
 
     def between_batches(self) -> None:
         run, loop = running.run, running.run.loop
         is_cut = False
         if loop in self._iterations:
+            self._see(ValueName(Sort.LOSSES, loop.stage), loop.loss)
             this_pass = loop.stage, loop.progress.epochs.total.completed
             steps = self._trace.steps_in_pass.get(this_pass, 0) + run.state.step - self._step
             self._trace.steps_in_pass[this_pass] = steps
             is_cut = self._cut(loop, steps)
-        self._step, key = run.state.step, self._key()
+        self._step = run.state.step
+        key = self._key()
         mark = run.state.epoch, run.state.step, [other.progress.epochs.total.completed for other in run.loops]
         is_new = not self._trace.moments or key != self._trace.moments[-1].key
         # Reading is slow, and a run may make many batches before its first step.
@@ -62,31 +69,33 @@ class Probe(Op):
         if is_new and (mark != self._mark or is_cut or is_early):
             self._mark = mark
             self._note(key)
-        last_step = self._order.steps + len(run.loops) * (run.stops.epochs == 1)  # A lone epoch is to reach its end.
+        last_step = self._order.steps
+        if run.stops.epochs == 1:  # A lone epoch is to reach its end.
+            last_step += len(run.loops)
         if key == self._order.stop or run.state.step >= last_step:
             self.context.stop("verify")
 
     def teardown(self) -> None:
         """The end of a run may change weights too, as ``EarlyStop`` does."""
         if self.context.error is None and self.context.finished:
-            self._note((*self._key(), 0))
+            self._note((*self._key(), 0), is_end=True)
 
     def _key(self) -> Key:
         state, loops = running.run.state, running.run.loops
         passes = (loop.progress.epochs.total.completed for loop in loops)
         return state.epoch, state.step, *(loop.batches_begun for loop in loops), *passes
 
-    def _note(self, key: Key) -> None:
+    def _note(self, key: Key, is_end: bool = False) -> None:
         state, loop = running.run.state, running.run.loop
-        values = self._reader.read() | {Name(Sort.BATCHES, stage): value for stage, value in self._batches.items()}
-        self._batches = {}
+        values = self._reader.read() | self._seen
+        self._seen = {}
         where = loop.stage if loop in self._iterations else "", loop.batches_done, loop.trains, loop.stepped
-        self._trace.moments.append(Moment(key, state.step, state.epoch, *where, values))
+        self._trace.moments.append(Moment(key, state.step, state.epoch, *where, values, is_end))
 
     def _cut(self, loop: Loop, steps: int) -> bool:
         """End the pass if it has had its share."""
         run, iteration = running.run, self._iterations[loop]
-        position = position_of(iteration)
+        position = iteration.loop_position
         if position.data_over or loop.batches_done == loop.batches_in_pass:
             return False
         if loop.trains:
@@ -100,6 +109,6 @@ class Probe(Op):
             can_be_left = not inspection.reads_once(iteration.data) and (
                 keeper is None or isinstance(keeper, DataLoader)
             )
-            end_pass_early(iteration, ends_cycle=iteration.batches is None and can_be_left)
+            Iteration.end_pass_early(iteration, ends_cycle=iteration.batches is None and can_be_left)
             self._trace.cut.add(loop.stage)
         return is_over

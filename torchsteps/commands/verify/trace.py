@@ -19,15 +19,17 @@ class Sort(enum.IntEnum):
     LOG = enum.auto()
     DATA = enum.auto()
     BATCHES = enum.auto()
+    LOSSES = enum.auto()  # of a stage's batches
     HISTORY = enum.auto()
 
 
-class Name(NamedTuple):
+class ValueName(NamedTuple):
     sort: Sort
     text: str
 
 
-Values = dict[Name, bytes]  # digests
+Name = ValueName
+Values = dict[ValueName, bytes]  # digests
 Key = tuple[int, ...]  # tells one batch boundary of a run from all others
 
 
@@ -43,10 +45,12 @@ class Moment:
     trains: bool
     stepped: bool
     values: Values  # of attributes, only those that are no longer as the script made them
+    is_end: bool = False  # After its last boundary, the run has finished.
 
     def __str__(self) -> str:
         if not self.stage:
-            return f"step {self.step} ({f'the end of epoch {self.epoch}' if self.epoch else 'the start'})"
+            where = f"the end of epoch {self.epoch}" if self.epoch else "the start"
+            return f"step {self.step} ({where})"
         return f"step {self.step} (epoch {self.epoch + 1}, batch {self.batch} of stage {self.stage!r})"
 
 
@@ -71,7 +75,7 @@ class Order:
 
 
 @dataclass
-class Trace:
+class ProcessTrace:
     """What one process has seen."""
 
     line: str = ""  # where the script calls run()
@@ -88,5 +92,5 @@ class Trace:
     failed: bool = False  # with an error, which is in the output
     obstacle: str | None = None  # why the script cannot be verified
 
-    def value(self, moment: Moment, name: Name) -> bytes | None:
+    def value(self, moment: Moment, name: ValueName) -> bytes | None:
         return moment.values.get(name, self.first.get(name))
