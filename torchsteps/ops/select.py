@@ -8,6 +8,7 @@ from torch import Tensor
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import role
+from ..integrations import hf_outputs
 from ..results.values import NOTHING, Args, Named, Record, by_key, loss_of
 from ..support.errors import PipeError, as_builtin, did_you_mean
 from ..support.tensors import describe, is_scalar, named_items
@@ -88,8 +89,8 @@ class Select(Op):
     def _absent(self, value: Mapping[Any, Any], key: Any) -> Any:
         if isinstance(value, (Named, Record)) and isinstance(key, str):
             return self._below(value, key)
-        if type(key) is int and hasattr(value, "to_tuple"):  # A Hugging Face output is a mapping and a tuple.
-            return self._pick(value.to_tuple(), key)
+        if type(key) is int and (by_position := hf_outputs.as_tuple(value)) is not None:
+            return self._pick(by_position, key)
         raise PipeError(f"{self!r} finds no {key!r} in its input. {did_you_mean(key, list(value.keys()))}")
 
     def _below(self, value: Named | Record, key: str) -> Any:

@@ -147,7 +147,11 @@ def test_a_script_that_does_not_repeat_is_told_from_that(name, verify):
 
 
 def test_times_are_left_out_and_named_whatever_they_are_called(verify):
-    in_step = "self.began = time.time()\nlaps.append(self.began)\nown.append(self.began)\nself.context.log('loss_clock', self.began)"
+    in_step = """
+        self.began = time.time()
+        laps.append(self.began), own.append(self.began)
+        self.context.log('loss_clock', self.began)
+    """
     status, output = verify(script(before="laps, own = [], []\noptions = {'also': {'own': own}}", in_step=in_step))
 
     assert (status, "Likely cause" in output) == (0, False), output
