@@ -262,7 +262,7 @@ def kernels_through(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any])
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return call(op, args, kwargs or {})
 
-    return ThroughCall()
+    return ThroughCall()  # type: ignore[no-untyped-call]
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -370,7 +370,7 @@ def compile_graph(function: Callable[..., Any], inputs: list[Tensor], options: d
     if len(inner_graphs) == 1 and inner_graphs[0][0] == sizes:
         if bare := getattr(inner_graphs[0][1], "current_callable", None):  # A graph that does nothing has none.
             return lambda *tensors: bare([*tensors])
-    return torch.no_grad()(whole)
+    return torch.no_grad()(whole)  # type: ignore[no-any-return]
 
 
 def _count_outputs(module: Any) -> int:
@@ -449,7 +449,6 @@ lists = SimpleNamespace(
     sqrt=torch._foreach_sqrt,
     adam=(torch._fused_adam_, torch._fused_adamw_),
 )
-find_non_finite: Any = torch._amp_foreach_non_finite_check_and_unscale_
 
 
 def zero_grad(optimizer: Optimizer) -> None:
