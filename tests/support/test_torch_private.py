@@ -68,6 +68,8 @@ def test_every_private_name_is_there():
     with nn.modules.module.register_module_forward_hook(print):
         assert any(print in table.values() for table in torch_private.global_hooks())
 
+    torch_private.make_gradient_hook_tables(tensor)
+    assert torch_private.gradient_hook_tables(tensor) == {"gradient": {}, "accumulated": {}}
     tensor.register_hook(print)
     assert not torch_private.acts_on_gradient(tensor)
     tensor.register_post_accumulate_grad_hook(repr)

@@ -13,6 +13,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+# Keys in the saved state of a piece, beside those of its tensors.
+EXTRA_STATE = "_extra_state"  # torch's own, for what get_extra_state gives
+METRIC_STATES = "_metric_states"  # for the running states of the torchmetrics that it holds
+
 
 class _ByName(type):
     """Until all pieces name their protocols."""

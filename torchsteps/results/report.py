@@ -6,9 +6,8 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..progress import LoopProgress
-from ..storage import store
+from ..storage import opening
 from ..support.errors import PipeError, check_flag, require
-from ..support.keys import Manifest, State
 from . import report_table
 from .history import LossMap
 from .run_state import RunState
@@ -49,13 +48,14 @@ class Report(report_table.Results):
         >>> ts.Report.load("runs/saved").history == report.history
         True
         """
-        saved, state = store.require(folder, with_weights=False), RunState()
+        saved = opening.require(folder, with_weights=False)
         content = saved.read()
-        state.load_state_dict(saved.run_state(content[State.RUN]))
-        progress = {stage: LoopProgress() for stage in content[State.PROGRESS]}
+        state = RunState()
+        state.load_state_dict(saved.run_state(content["run"]))
+        progress = {stage: LoopProgress() for stage in content["progress"]}
         for stage, counts in progress.items():
-            counts.load_state_dict(content[State.PROGRESS][stage])
-        return cls._of(state, progress=progress, stop_reason=saved.manifest[Manifest.STOP_REASON])
+            counts.load_state_dict(content["progress"][stage])
+        return cls._of(state, progress=progress, stop_reason=saved.manifest.stop_reason)
 
     def plot(
         self,

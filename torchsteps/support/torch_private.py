@@ -98,8 +98,19 @@ def global_hooks() -> list[Any]:
     return [table for name, table in vars(nn.modules.module).items() if name.endswith("hooks") and "global" in name]
 
 
+def gradient_hook_tables(tensor: Tensor) -> dict[str, Any]:
+    """The dicts of the functions that run when the tensor gets its gradient, as far as it has them."""
+    tables = {"gradient": tensor._backward_hooks, "accumulated": tensor._post_accumulate_grad_hooks}
+    return {name: table for name, table in tables.items() if table is not None}
+
+
+def make_gradient_hook_tables(tensor: Tensor) -> None:
+    tensor.register_hook(print).remove()
+    tensor.register_post_accumulate_grad_hook(print).remove()
+
+
 def gradient_hooks(tensor: Tensor) -> list[Any]:
-    """The functions that run when the tensor gets its gradient."""
+    """The functions in those dicts."""
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return [hook for table in tables if table for hook in table.values()]
 

@@ -11,7 +11,6 @@ from typing_extensions import override
 
 from ...integrations import torchmetrics
 from ...results.values import NOTHING, Named
-from ...support import keys
 from ...support.errors import PipeError, signature_of
 from ...support.modules import is_metric
 from ...support.precision import widened, works_in_16_bits
@@ -20,7 +19,7 @@ from ..context.context import running
 from ..pieces.attached_state import metric_states
 from ..pieces.piece import Accumulator
 from ..pieces.slot import label_of, role, slot_of
-from ..protocols import MergesRanks
+from ..protocols import EXTRA_STATE, METRIC_STATES, MergesRanks
 from .metric_merging import Growth, Share, growing_states, joined, moved, parts_of, share_of
 
 _BUFFER_BYTES = 2**18
@@ -200,9 +199,9 @@ class Metric(Accumulator, MergesRanks):
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         for state in saved:
-            extra = _SavedMetricPass(**state[keys.EXTRA_STATE])
+            extra = _SavedMetricPass(**state[EXTRA_STATE])
             self._hold_again(extra)
-            if share := share_of(self.metric, state.get(keys.METRIC_STATES, {}), extra.growth):
+            if share := share_of(self.metric, state.get(METRIC_STATES, {}), extra.growth):
                 self._held.earlier.append(share)
 
     def _hold_again(self, saved: "_SavedMetricPass") -> None:
