@@ -14,10 +14,10 @@ from ..engine.protocols import PrintsAsCall
 from ..engine.running.wiring import Wiring
 from ..engine.wire import Wire
 from ..results.run_state import Loop
+from ..results.stage_results import StageKey
 from ..results.values import NOTHING, Named, Record, as_named, join, unread
 from ..support import randomness
 from ..support.errors import PipeError, check_choice, check_count, check_flag, warn
-from ..support.keys import Stage
 
 
 class Every(Composite, PrintsAsCall):
@@ -186,7 +186,7 @@ class _EpochCadence(_Cadence):
         run = running.run
         if self.level in (Level.RECORD, Level.RECORD_BRANCH) and not run.records.ends_epoch:
             return NOTHING
-        if self.level is Level.STAGE and run.finished_stages.has_begun(Stage.LAST):
+        if self.level is Level.STAGE and run.finished_stages.has_begun(StageKey.LAST):
             return run.at_the_end(self.run)
         if self.is_due():
             return self.run(*args)
