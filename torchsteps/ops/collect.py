@@ -9,9 +9,8 @@ from torch import Tensor
 from ..engine.context.context import running
 from ..engine.pieces.piece import Accumulator
 from ..engine.pieces.slot import role
-from ..engine.protocols import MergesRanks
+from ..engine.protocols import EXTRA_STATE, MergesRanks
 from ..results.values import NOTHING, by_key
-from ..support import keys
 from ..support.errors import PipeError, warn
 from ..support.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
 from . import joining
@@ -100,7 +99,7 @@ class Collect(Accumulator, MergesRanks):
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
-        self.set_extra_state([part for state in saved for part in state[keys.EXTRA_STATE]])
+        self.set_extra_state([part for state in saved for part in state[EXTRA_STATE]])
 
 
 def _without_tensordicts(value: Any) -> Any:

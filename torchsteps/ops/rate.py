@@ -11,8 +11,8 @@ from typing_extensions import override
 from ..engine.context.context import running
 from ..engine.context.place import Level
 from ..engine.pieces.slot import role, role_of
+from ..engine.protocols import EXTRA_STATE
 from ..results.values import NOTHING, Named
-from ..support import keys
 from .totals import Total
 
 
@@ -78,7 +78,7 @@ class Rate(Total):
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         super().take_over(saved)
-        self._seconds = max(state[keys.EXTRA_STATE]["seconds"] for state in saved)
+        self._seconds = max(state[EXTRA_STATE]["seconds"] for state in saved)
 
 
 def _is_whole_number(value: Any) -> bool:

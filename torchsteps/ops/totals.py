@@ -9,10 +9,9 @@ from typing_extensions import override
 from ..engine.context.context import running
 from ..engine.pieces.piece import Accumulator
 from ..engine.pieces.slot import label_of, role
-from ..engine.protocols import MergesRanks
+from ..engine.protocols import EXTRA_STATE, MergesRanks
 from ..results.value_parts import is_complex
 from ..results.values import NOTHING, Named, to_number
-from ..support import keys
 from ..support.devices import widest_float
 from ..support.errors import PipeError, check_choice, check_count
 from ..support.loss_counts import LossCounts
@@ -122,7 +121,7 @@ class Total(Accumulator, MergesRanks):
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         for state in saved:
-            for name, part in state[keys.EXTRA_STATE]["tallies"].items():
+            for name, part in state[EXTRA_STATE]["tallies"].items():
                 self._sums.by_name.setdefault(name, BatchMean()).add_saved(part)
 
 

@@ -17,7 +17,7 @@ from ..ops.totals import Mean
 from ..ranks import launch
 from ..results.values import join
 from ..steps import Step
-from ..support import devices, keys
+from ..support import devices
 from ..support.errors import PipeError, as_builtin, check_count, did_you_mean
 from ..support.modules import is_metric
 from ..support.tensors import available, check_device, describe
@@ -40,17 +40,17 @@ class TrainerStep(Step):
         return self.compute(module, self.criterion, batch)
 
 
-@role(saved_as=keys.Piece.TRAIN_STEP)
+@role(saved_as="TrainStep")
 class TrainStep(TrainerStep):
     """With gradients."""
 
 
-@role(saved_as=keys.Piece.EVAL_STEP)
+@role(saved_as="EvalStep")
 class EvalStep(TrainerStep):
     """Without gradients."""
 
 
-@role(saved_as=keys.Piece.SEARCH_STEP)
+@role(saved_as="SearchStep")
 class SearchStep(TrainerStep):
     """The step of gradient-free training. It puts the model in train mode as any training step does."""
 

@@ -12,7 +12,7 @@ from ..changes.keeper import check_also, check_ignore
 from ..engine.pieces.piece import Op
 from ..engine.running.epochs import check_length
 from ..ops.watch import check_mode, check_name
-from ..storage import store
+from ..storage import opening
 from ..support.errors import (
     PipeError,
     as_builtin,
@@ -127,7 +127,7 @@ class TrainConfig:
         >>> ts.TrainConfig.load("runs/config") == config
         True
         """
-        place = store.check_folder("TrainConfig.load", path)
+        place = opening.check_folder("TrainConfig.load", path)
         names = [item.name for item in fields(cls)]
         for name in changes:
             if name not in names:
@@ -200,7 +200,7 @@ class TrainConfig:
             if writes:
                 raise PipeError(f'{writes[0]} needs a place to write to. Add folder="runs/name".')
         elif isinstance(self.folder, (str, os.PathLike)) and os.fspath(self.folder):
-            store.check_folder("TrainConfig", self.folder)
+            opening.check_folder("TrainConfig", self.folder)
         else:
             raise PipeError(f"folder must be a path, such as {str(Path('runs', 'digits'))!r}, not {self.folder!r}.")
 

@@ -10,11 +10,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.disk.folder import write_json
+from ..storage import file_names
 from ..storage.own_files import saved_config
+from ..storage.syncing import write_json
 from ..support import secrets
 from ..support.errors import PipeError
-from ..support.keys import File
 
 _CURES = {  # by what stands where the parser has given up
     "//|/\\*|#": "JSON has no comments",
@@ -44,7 +44,7 @@ def find(place: Path, names: Collection[str]) -> tuple[Path, dict[str, Any]]:
 
     A folder's ``config.json`` goes before the copy that the run has put beside it, unless it is about something else.
     """
-    file = place if place.is_file() else place / File.CONFIG
+    file = place if place.is_file() else place / file_names.CONFIG
     copy, of_the_run = (file, {}) if file == place else saved_config(place)
     if file.is_file():
         found = _read(file, f" Or load the run's own copy, {copy}." if of_the_run and copy != file else "")

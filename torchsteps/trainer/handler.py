@@ -20,11 +20,10 @@ from ..engine.context.context import running
 from ..engine.pieces.piece import Op, Piece
 from ..engine.pieces.slot import role
 from ..ops.early_stop import EarlyStop
-from ..storage import store
+from ..storage.folder_store import FolderStore
 from ..storage.own_files import saved_config
 from ..support import randomness, secrets
 from ..support.errors import CheckpointError, PipeError, as_builtin, refusing, warn
-from ..support.keys import File
 from . import config_file
 from .config import TrainConfig
 from .logger import Callback, Logger
@@ -193,11 +192,11 @@ class ConfigHandler(Op):
         settings = {key: value for key, value in settings.items() if key not in left_out and value is not None}
         settings.setdefault("seed", None)  # The run fills it in.
         if name == "csv":
-            return trackers.CSV(folder / File.CSV, hyperparameters=settings)
+            return trackers.CSV(folder / "metrics.csv", hyperparameters=settings)
         if name == "jsonl":
-            return trackers.JSONL(folder / File.JSONL, hyperparameters=settings)
+            return trackers.JSONL(folder / "metrics.jsonl", hyperparameters=settings)
         if name == "tensorboard":
-            return trackers.TensorBoard(folder / File.TENSORBOARD, hyperparameters=settings)
+            return trackers.TensorBoard(folder / "tensorboard", hyperparameters=settings)
         if name == "mlflow":
             return trackers.MLflow(name=folder.name or None, hyperparameters=settings)
         return trackers.WandB(name=folder.name or None, folder=self.folder, hyperparameters=settings)
@@ -218,7 +217,7 @@ def _absolute(folder: str | os.PathLike[str]) -> Path:
 
 def _saved_seed(folder: Path, default: int) -> Any:
     """The seed of the run that would be resumed from this folder. It is None if that went by the script's."""
-    return saved_config(folder)[1].get("seed", default) if store.checkpoints(folder) else default
+    return saved_config(folder)[1].get("seed", default) if FolderStore(folder).names() else default
 
 
 def _plain(value: Any) -> Any:
