@@ -26,7 +26,7 @@ class _SavedEMA(TypedDict):
 
 
 @dataclass
-class _Followed:
+class _TrainedModel:
     """Keeps the model out of the piece's children, so that it is not saved or moved a second time."""
 
     model: nn.Module
@@ -75,7 +75,7 @@ class EMA(Op):
         self.decay = float(decay)
         self.every = check_count("every", every)
         self.average_buffers = check_flag("buffers", buffers)
-        self._source = _Followed(unwrap(model))
+        self._source = _TrainedModel(unwrap(model))
         self.module = copy.deepcopy(self._source.model).requires_grad_(False).eval()
 
     @property

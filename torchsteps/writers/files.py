@@ -42,7 +42,7 @@ class _WholeLines:
         self.are_over = True
 
 
-class _File(Writer):
+class _TextLog(Writer):
     """Each row goes to the system at once, so a killed run's file is never behind its checkpoint."""
 
     run_only: ClassVar[tuple[str, ...]] = ("_file", "_size")
@@ -134,7 +134,7 @@ class _File(Writer):
 
 
 @draws_nothing
-class JSONL(_File):
+class JSONL(_TextLog):
     """Writes each record's numbers, text and histograms as one line of JSON.
 
     NaN and the infinities become the strings ``"NaN"``, ``"Infinity"`` and ``"-Infinity"``, which ``float`` reads.
@@ -176,7 +176,7 @@ class JSONL(_File):
 
 
 @draws_nothing
-class CSV(_File):
+class CSV(_TextLog):
     """Writes each record's numbers and text as one row of a table. A name that comes late gets its column then.
 
     Args:
