@@ -12,6 +12,7 @@ from torch import nn
 
 import torchsteps as ts
 from torchsteps.checkpoint import forms
+from torchsteps.checkpoint.traits import layers
 
 
 class Learn(ts.steps.Train):
@@ -34,8 +35,9 @@ class Timed(ts.Checkpoint):
         self.times.append((stall, time.perf_counter() - start))
         if self.looking is not None:
             keeper, start = self._memory.keeper, time.perf_counter()
-            keeper.take(inventory := keeper.tracker.inventory())
+            keeper.take(inventory := keeper.inventory())
             forms.describe(inventory)
+            layers.describe(inventory)
             self.looking.append(time.perf_counter() - start)
 
 

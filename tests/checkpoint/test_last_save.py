@@ -14,6 +14,7 @@ from tests.resuming import outcome, simple, unbroken
 from tests.writers import logs
 from torchsteps.engine.context import signals
 from torchsteps.writers import sender
+from torchsteps.writers.writer import reads_only_its_entry
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +49,7 @@ class Server(ts.writers.Writer):
     def has_server(self):
         return True
 
+    @reads_only_its_entry
     def write(self, entry):
         hang()
 
@@ -107,9 +109,7 @@ def test_a_signal_to_another_rank_does_the_same(tmp_path):
 
 def finished(folder):
     class WaitsForTheSave(Server):
-        def has_server(self):
-            return True
-
+        @reads_only_its_entry
         def write(self, entry):
             while not saved_steps(folder):
                 threading.Event().wait(0.01)
@@ -128,9 +128,7 @@ def test_a_run_that_has_finished_saves_before_it_waits_for_a_server(tmp_path):
 
 def slow_and_healthy(folder):
     class Slow(Server):
-        def has_server(self):
-            return True
-
+        @reads_only_its_entry
         def write(self, entry):
             threading.Event().wait(0.4)
 

@@ -1,4 +1,4 @@
-"""The best value of a run so far, which starts again when the data that gives it has changed."""
+"""The best value of a run so far, which starts again when the data or the metric that gives it has changed."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -8,19 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from ..data import inspection
-from ..drivers.iteration.position import Position
 from ..engine.context.context import running
-from ..engine.pieces.slot import declared
+from ..engine.pieces.inventory import Inventory
 from ..ops import direction, watch
 from ..ops.kept_weights import Weights
-from ..ops.witness import Witness
-from ..storage import store
-from ..support import keys
+from ..ops.witness import Witness, WitnessState
+from ..storage import file_names, store
+from ..storage.manifest import BestValue, Manifest
 from ..support.errors import CheckpointError, warn
-from ..support.keys import Manifest, Setting, State
 from . import other_weights
-
-_LENGTHS = (Setting.LENGTH_IN_BATCHES, Setting.LENGTH_IN_SAMPLES)
+from .saved_state import SavedState
+from .stages import stages_in
+from .traits.script import best_keepers
 
 
 class Best:
@@ -32,12 +31,10 @@ class Best:
         self._has_turned = False  # the run that is resumed has looked for its best the other way
         self._witness = Witness()
         self._samples: dict[str, Any] = {}  # of the data of each stage that does not train
-        self._new_data: dict[str, int] = {}  # for the prefix of a stage, the first checkpoint with its present data
+        self._new_data: dict[str, int] = {}  # for a name or a prefix, the first checkpoint that measures it as now
 
-    def begin(self, positions: dict[str, Position]) -> None:
-        self._samples = {
-            name: inspection.sample_of(x.cursor.data) for name, x in positions.items() if not x.loop.trains
-        }
+    def begin(self, inventory: Inventory) -> None:
+        self._samples = {x.name: inspection.sample_of(x.piece.data) for x in stages_in(inventory) if not x.loop.trains}
 
     def before_batches(self, name: str, mode: str | None, hooks: ExitStack) -> None:
         if self._has_turned and self.value is None:  # Or the worst checkpoint would pass for the best a while longer.
@@ -61,95 +58,104 @@ class Best:
             return
         weights = self._witness.hand_over(other_weights.copy)
         if watch.improves(value, self.value, self._settle(name, mode, {})):
-            self.value, self.is_new = value, True
+            self.value = value
+            self.is_new = True
             self.weights = other_weights.differing(weights) if weights else {}
 
-    def state(self, shards: dict[str, Tensor]) -> dict[str, Any]:
-        """The weights that gave the new best value, and those that a value which is yet to come may need."""
-        parts: dict[str, Any] = {}
+    def stage(self, state: SavedState, shards: dict[str, Tensor]) -> None:
+        """Add the weights that gave the new best value, and those that a value which is yet to come may need."""
+        best_weights, witness = {}, {}
         if self.weights:
-            parts[State.BEST_WEIGHTS] = other_weights.stage(self.weights, shards)
+            best_weights = other_weights.stage(self.weights, shards)
         if self._witness.is_needed():
-            staged = other_weights.stage(self._witness.weights, shards)
-            parts[State.WITNESS] = keys.WITNESS.pack(self._witness.step, staged)
-        return parts
+            witness = WitnessState(self._witness.step, other_weights.stage(self._witness.weights, shards))._asdict()
+        if running.run.ranks.rank == 0:
+            state.best_weights = best_weights
+            state.witness = witness
 
-    def manifest(self, name: str | None) -> dict[str, Any]:
-        optional = {
-            Manifest.DATA_SAMPLES: {stage: sample for stage, sample in self._samples.items() if sample},
-            Manifest.NEW_DATA: self._new_data,
-            Manifest.BEST_SINCE: name and self._since(name),
-        }
-        best = None if self.value is None else keys.BEST.pack(name, self._mode, repr(self.value))
-        return {Manifest.BEST: best, Manifest.IS_BEST: self.is_new} | {key: x for key, x in optional.items() if x}
+    def write_into(self, manifest: Manifest, name: str | None) -> None:
+        manifest.is_best = self.is_new
+        manifest.data_samples = {stage: sample for stage, sample in self._samples.items() if sample}
+        manifest.new_data = self._new_data
+        if name is not None:
+            manifest.best_since = self._since(name)
+            if self.value is not None:
+                manifest.best = BestValue(name, str(self._mode), repr(self.value))
 
     def _since(self, name: str) -> int:
         return max((serial for prefix, serial in self._new_data.items() if _is_from(prefix, name)), default=0)
 
-    def note_data(
-        self, saved: store.Saved, positions: dict[str, Position], changes: Collection[tuple[str, str]], serial: int
-    ) -> None:
-        """Find the stages with other data than in the checkpoint, and have all who watch them forget their best."""
-        run, samples = running.run, saved.manifest.get(Manifest.DATA_SAMPLES, {})
-        other = [
-            position.loop.prefix
-            for name, position in positions.items()
-            if any((name, key) in changes for key in _LENGTHS) or _differ(samples.get(name), self._samples.get(name))
-        ]
-        other = run.ranks.first(other)
-        self._new_data = saved.manifest.get(Manifest.NEW_DATA, {}) | dict.fromkeys(other, serial)
-        stale = sorted(name for name in run.records.watched if any(_is_from(prefix, name) for prefix in other))
-        for place in run.places:
-            if (forget := declared(place.piece, "forget_best")) and vars(place.piece).get("monitor") in stale:
-                forget()
+    def other_data(self, saved: store.Saved, inventory: Inventory) -> list[str]:
+        """The prefixes of the stages whose data has other values than in the checkpoint."""
+        then, now = saved.manifest.data_samples, self._samples
+        return [x.loop.prefix for x in stages_in(inventory) if _differ(then.get(x.name), now.get(x.name))]
+
+    def start_again(self, saved: store.Saved, inventory: Inventory, prefixes: Collection[str], serial: int) -> None:
+        """Have all who watch a name with one of these prefixes forget their best."""
+        run = running.run
+        self._new_data = saved.manifest.new_data | dict.fromkeys(prefixes, serial)
+        stale = sorted(name for name in run.records.watched if any(_is_from(prefix, name) for prefix in prefixes))
+        for piece in best_keepers(inventory).values():
+            if piece.monitor in stale:
+                type(piece).forget_best(piece)
         if stale and run.ranks.rank == 0:
             warn(
-                f"The data that gives {' and '.join(map(repr, stale))} is not that of {saved.place}, so the best value "
-                "starts again. The checkpoint that was best on the old data is kept."
+                f"The data or the metric that gives {' and '.join(map(repr, stale))} is not that of {saved.place}, so "
+                "the best value starts again. The checkpoint that was best until now is kept."
             )
 
     def resume(self, saved: store.Saved, name: str | None, mode: str | None) -> None:
         """Starts of the run in between may have watched another value, or none, or this one the other way."""
-        self.value, self.is_new, self.weights = None, False, {}
-        self._witness.step, self._witness.weights = None, {}
+        self.value = None
+        self.is_new = False
+        self.weights = {}
+        self._witness.hold({})
         if name is None:
             return
-        latest = store.best_of(saved)
-        if has_part(saved, State.WITNESS) and (latest is None or latest[0] == name):
-            self._witness.step, stored = keys.WITNESS.unpack(other_weights.read(saved, State.WITNESS))
-            self._witness.weights = other_weights.for_this_rank(stored)
+        latest = saved.manifest.best
+        if "witness" in saved.manifest.other_weights and (latest is None or latest.name == name):
+            stored = WitnessState(**other_weights.read(saved, "witness"))
+            self._witness.hold(other_weights.for_this_rank(stored.weights), stored.step)
         if name not in running.run.state.history.columns:
             return
-        watched = name, self._settle(name, mode, {}), self._since(name)
-        self.value = _best_up_to(saved, watched)
-        self._has_turned = latest is not None and latest[0] == name and latest[1] != self._mode
+        self.value = _best_up_to(saved, (name, self._settle(name, mode, {}), self._since(name)))
+        self._has_turned = latest is not None and latest.name == name and latest.mode != self._mode
 
 
-def has_part(saved: store.Saved, part: str) -> bool:
-    return part in saved.manifest.get(Manifest.OTHER_WEIGHTS, ())
+def follow_new_monitors(saved: store.Saved, inventory: Inventory) -> None:
+    """A piece that now watches another name forgets its best, and what it has decided by that."""
+    run = running.run
+    for name, piece in best_keepers(inventory).items():
+        before = saved.manifest.monitors.get(name, piece.monitor)
+        if before == piece.monitor:
+            continue
+        type(piece).forget_best(piece)
+        run.state.ended = None
+        if run.ranks.rank == 0:
+            warn(f"{name} has watched {before!r} so far, and now watches {piece.monitor!r}. Its best starts again.")
 
 
 def weights_in(saved: store.Saved) -> Weights:
     """Those that gave its best value, where they are not the ones to resume with."""
-    if not has_part(saved, State.BEST_WEIGHTS):
+    if "best_weights" not in saved.manifest.other_weights:
         return {}
-    return other_weights.for_this_rank(other_weights.read(saved, State.BEST_WEIGHTS))
+    return other_weights.for_this_rank(other_weights.read(saved, "best_weights"))
 
 
 def _best_up_to(saved: store.Saved, watched: tuple[str, str, int]) -> float | None:
-    for path in store.checkpoints(saved.path.parent):
+    for name in saved.store.names():
+        if file_names.serial_of(name) > file_names.serial_of(saved.name):
+            continue
         with suppress(store.Damaged, CheckpointError):
-            other = store.Saved.open(path)
-            is_before = store.serial_of(path) <= store.serial_of(saved.path)
-            is_this_run = other.manifest[Manifest.RUN_ID] == running.run.state.run_id
-            if is_before and is_this_run and store.best_of(other) == watched:
-                return float(keys.BEST.unpack(other.manifest[Manifest.BEST])[-1])
+            other = saved.store.open(name).manifest
+            if other.best is not None and other.watched == watched and other.run_id == running.run.state.run_id:
+                return float(other.best.value)
     return None
 
 
 def _is_from(prefix: str, name: str) -> bool:
     if prefix:
-        return name.startswith(f"{prefix}/")
+        return f"{name}/".startswith(f"{prefix}/")
     return not any(loop.prefix and name.startswith(f"{loop.prefix}/") for loop in running.run.loops)
 
 

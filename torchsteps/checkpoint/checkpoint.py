@@ -13,10 +13,11 @@ from ..changes.tracker import Loss
 from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.piece import Op
-from ..engine.pieces.slot import role, slot_of
+from ..engine.pieces.slot import role
+from ..engine.protocols import Saver, Seekable, StatedMode, WatchesValue
 from ..ops import direction, watch
 from ..ops.kept_weights import Weights
-from ..storage import store
+from ..storage import file_names, opening, store
 from ..support import torch_private
 from ..support.errors import (
     CheckpointError,
@@ -28,16 +29,20 @@ from ..support.errors import (
     check_positive,
     warn,
 )
-from ..support.keys import Manifest
-from . import announcing, experiment, other_weights, staging
+from . import announcing, other_weights
 from .best import weights_in
-from .disk import folder, starts
+from .disk import starts
 from .disk.run_folder import RunFolder
-from .disk.writing import Writer
+from .disk.writing import CheckpointWriter
+from .host_buffers import HostBuffers
 from .memory import Given, Memory
 from .resume.branching import check_start
-from .resume.resuming import Resumer, positions
+from .resume.resuming import Resumer
 from .resume.seeking import Seeker
+from .stages import stages_in
+from .staging import Staging
+from .traits import experiment
+from .unsaveable import UnsaveableEntries
 
 _JOINING_SECONDS = 60  # After an error, how long the other ranks may take to begin a save that this one has begun.
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -47,7 +52,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(
     same_on_ranks=("folder", "every", "minutes", "best", "mode", "resume", "keep_every", "each_epoch", "start_from"),
     only_observes=True,
 )
-class Checkpoint(Op):
+class Checkpoint(Op, Saver, Seekable, WatchesValue):
     """Saves the run, so that starting the same script again gives the numbers of a run that never stopped.
 
     It saves after every epoch, at the end and at a stop. SIGTERM, SIGUSR1 and Ctrl-C save at the next batch
@@ -85,16 +90,16 @@ class Checkpoint(Op):
     goes_last = True
     placement = "copied"
     needs_records = True
-    run_only = ("_writer", "_stager", "_resumer", "_cleanup", "_hooks")
-    _writer: Writer | None = None
-    _stager: staging.Stager
+    run_only = ("_writer", "_host_buffers", "_resumer", "_cleanup", "_hooks")
+    _writer: CheckpointWriter | None = None
+    _host_buffers: HostBuffers
     _resumer: Resumer
     _cleanup: ExitStack | None = None
     _hooks: ExitStack
 
     def __init__(
         self,
-        folder: store.PathLike,
+        folder: opening.PathLike,
         *,
         every: int | None = None,
         minutes: float | None = None,
@@ -107,24 +112,29 @@ class Checkpoint(Op):
         keep_every: int | None = None,
         each_epoch: bool = True,
         frozen: bool = True,
-        start_from: store.PathLike | None = None,
+        start_from: opening.PathLike | None = None,
         on_save: Callable[[Path, bool], Any] | None = None,
         config: Any = None,
     ) -> None:
         super().__init__()
-        mode = watch.check_mode(mode)
-        resume = check_choice("resume", resume, (True, False, "force"))
-        self.folder = store.check_place("Checkpoint", folder)
+        self.mode = watch.check_mode(mode)
+        self.resume = check_choice("resume", resume, (True, False, "force"))
+        self.folder = opening.check_place("Checkpoint", folder)
         self.every = None if every is None else check_count("every", every)
         self.minutes = None if minutes is None else check_positive("minutes", minutes)
         self.keep = check_count("keep", keep)
         self.best = None if best is None else watch.check_name("best", best)
-        self.mode, self.resume = mode, resume
         self.keep_every = None if keep_every is None else check_count("keep_every", keep_every)
-        self.each_epoch, self.frozen = check_flag("each_epoch", each_epoch), check_flag("frozen", frozen)
+        self.each_epoch = check_flag("each_epoch", each_epoch)
+        self.frozen = check_flag("frozen", frozen)
         self.start_from = None if start_from is None else check_start(start_from, self.folder)
-        named = check_also("also", also), check_ignore("ignore", as_list(ignore))
-        self._memory = Memory(Given(*named, announcing.check(on_save), starts.check_config(config)), self.frozen)
+        given = Given(
+            also=check_also("also", also),
+            ignore=check_ignore("ignore", as_list(ignore)),
+            on_save=announcing.check(on_save),
+            config=starts.check_config(config),
+        )
+        self._memory = Memory(given, self.frozen)
 
     @override
     def after_copy(self) -> None:
@@ -137,9 +147,9 @@ class Checkpoint(Op):
     def forward(self, record: Mapping[str, Any]) -> None:
         """Let the record pass. The save follows once it has passed the whole pipe."""
 
-    def stated_mode(self) -> direction.Stated:
+    def stated_mode(self) -> StatedMode:
         """:meta private:"""
-        return direction.Stated(self.best, self.mode)
+        return StatedMode(self.best, self.mode)
 
     @override
     def before_batches(self) -> None:
@@ -174,10 +184,10 @@ class Checkpoint(Op):
         if run.stops.agreed and run.stops.agreed.signal and not isinstance(run.error, KeyboardInterrupt):
             self._save_the_end(writer)  # A kill may follow soon, and a teardown may take long.
             writer.done.wait()
-        elif self._mark()[0] != (self._memory.mark or [None])[0]:
+        elif _progress() != self._memory.progress:
             self._memory.keeper.take_early()
 
-    def _wait(self, writer: Writer) -> None:
+    def _wait(self, writer: CheckpointWriter) -> None:
         writer.wait()
         self._warn_of(writer.losses)
         writer.losses = []
@@ -205,31 +215,36 @@ class Checkpoint(Op):
 
     def setup(self) -> None:
         """Take the folder, and resume from its newest checkpoint if it has one."""
-        run, context, memory = running.run, self.context, self._memory
-        if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in run.places):
-            raise PipeError("A run can go on from one folder only. Use one Checkpoint, with every= and best=.")
-        inventory = Inventory(run.root)
-        staging.require_saveable(inventory)
-        for name, position in positions(inventory).items() if context.rank == 0 and memory.latest is None else ():
-            position.cursor.warn_if_inexact(position.loop.stage or name)
-        if self.best is not None:
-            watch.begin(self.best)
-            if self.mode is None:
-                direction.mode_of("Checkpoint", self.best, {})  # If it must refuse, then before any training.
+        run = running.run
+        self._check_pipe()
         self._hooks = ExitStack()
-        if run.dry:
-            experiment.describe(inventory)  # It checks the pieces' resume_settings.
+        if run.mode.is_check:  # These two raise what a run would raise.
+            inventory = Inventory(run.root)
+            experiment.describe(inventory)
+            UnsaveableEntries(inventory)
             return
         with ExitStack() as cleanup:
             place = RunFolder(self.folder)
             cleanup.callback(lambda: place.release(after=self._writer.done if self._writer else None))
-            self._resumer = Resumer(self, memory, place, cleanup)
+            self._resumer = Resumer(self, self._memory, place, cleanup)
             if seeker := next((place.piece for place in run.places if isinstance(place.piece, Seeker)), None):
                 seeker.load(self._resumer)
             else:
                 run.signals.hold(*_SIGNALS)
                 self._begin(place)
             self._cleanup = cleanup.pop_all()
+
+    def _check_pipe(self) -> None:
+        run = running.run
+        if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in run.places):
+            raise PipeError("A run can go on from one folder only. Use one Checkpoint, with every= and best=.")
+        if run.ranks.rank == 0 and self._memory.latest is None:
+            for stage in stages_in(Inventory(run.root)):
+                type(stage.piece).warn_if_inexact(stage.piece, stage.name)
+        if self.best is not None:
+            watch.begin(self.best)
+            if self.mode is None:
+                direction.mode_of("Checkpoint", self.best, {})  # If it must refuse, then before any training.
 
     def make_seeker(self, step: int) -> Seeker:
         """:meta private:"""
@@ -240,16 +255,12 @@ class Checkpoint(Op):
         place.take()
         saved = self._resumer.resume()
         run.stops.reopen_if_extended()
-
-        def write_down() -> None:
-            folder.name_run(place.path, run.state.run_id, is_saved=bool(memory.latest))
-            if not run.stops.finished:
-                starts.record(place.path, memory.given.config)
-
-        place.on_first_rank(write_down)
-        self._stager, run.saver, memory.seconds = staging.Stager(), self, 0.0
-        self._go_on_from(saved)
-        if run.guard is not None and memory.due_at is None and not (saved and Manifest.TURN in saved.manifest):
+        place.record_start(memory.given.config, is_saved=bool(memory.latest))
+        run.saver = self
+        self._host_buffers = HostBuffers()
+        memory.seconds = 0.0
+        self._continue_from(saved)
+        if run.may_go_back and memory.due_at is None and (saved is None or saved.manifest.turn is None):
             memory.due_at = 1  # By then lazy layers and most attributes are there.
         if saved is not None:
             with self._showing(weights_in(saved)):
@@ -259,32 +270,26 @@ class Checkpoint(Op):
         """Inside, ``on_save`` finds these weights in the modules."""
         return other_weights.in_place(weights) if weights and self._memory.given.on_save else nullcontext()
 
-    def _go_on_from(self, saved: store.Saved | None) -> None:
+    def _continue_from(self, saved: store.Saved | None) -> None:
         state, memory = running.run.state, self._memory
         self._writer = self._resumer.place.writer(self.keep, saved)
-        memory.epoch, memory.step = state.epoch, state.step
-        progress, weights = self._mark()
-        # What the user has done to the weights between two runs is nothing to save.
-        memory.mark = memory.mark and (memory.mark[0], weights)
+        memory.epoch = state.epoch
+        memory.step = state.step
+        memory.weight_versions = _weight_versions()  # What the user has done between two runs is nothing to save.
         if saved or not state.has_begun:
-            memory.mark = progress, weights
+            memory.progress = _progress()
 
     def left_out(self) -> Container[int]:
         """:meta private:"""
         frozen = self._memory.frozen
-        return () if frozen is None else frozen.unchanged(self._memory.keeper.tracker.inventory())
+        return () if frozen is None else frozen.unchanged(self._memory.keeper.inventory())
 
     def _turns(self) -> dict[str, int | None]:
         """For each checkpoint, from the newest, its turn if the run can go back to it."""
         if self._writer is not None:
             self._wait(self._writer)
-        turns = dict.fromkeys(store.names_in(path := self._resumer.place.path))
-        for name in turns if self.context.rank == 0 else ():
-            with suppress(store.Damaged):
-                manifest = store.Saved.open(path / name).manifest
-                if manifest[Manifest.FINITE] and manifest[Manifest.RUN_ID] == self.context.run_id:
-                    turns[name] = manifest.get(Manifest.TURN)
-        return running.run.ranks.first(turns)
+        ranks = running.run.ranks
+        return ranks.first(_turns_in(self._resumer.place.store) if ranks.rank == 0 else {})
 
     def turns_saved(self) -> list[int]:
         """:meta private:"""
@@ -292,21 +297,25 @@ class Checkpoint(Op):
 
     def go_back(self, turn: int) -> None:
         """:meta private:"""
-        run, place, turns = running.run, self._resumer.place, self._turns()
-        name, resumed_from = next(name for name, own in turns.items() if own == turn), run.state.resumed_from
+        run, place = running.run, self._resumer.place
+        names, turns = zip(*self._turns().items(), strict=True)
+        index = turns.index(turn)
         place.refresh()
         try:
-            (saved := store.Saved.open(place.path / name)).verify(run.ranks)
+            saved = place.store.open(names[index])
+            saved.verify(run.ranks)
         except store.Damaged as fault:
             raise CheckpointError(
-                f"The run has diverged, and {name} in {self.folder} is damaged: {fault}. Delete it, and run again."
+                f"The run has diverged, and {names[index]} in {self.folder} is damaged: {fault}. Delete it, and run "
+                "again."
             ) from None
-        # In this order a kill leaves a run that diverges again, and then does the same.
-        if later := list(turns)[: list(turns).index(name)]:
-            place.set_aside(later, "diverged")
+        if index:  # In this order a kill leaves a run that diverges again, and then does the same.
+            place.set_aside(list(names[:index]), "diverged")
+        resumed_from = run.state.resumed_from
         self._resumer.go_back(saved)
-        self._go_on_from(saved)
-        run.state.resumed_from, self._memory.due_at = resumed_from, 0
+        self._continue_from(saved)
+        run.state.resumed_from = resumed_from
+        self._memory.due_at = 0
 
     def teardown(self) -> None:
         """Save what is not yet saved, unless an error left it half made, and give the folder back."""
@@ -320,7 +329,7 @@ class Checkpoint(Op):
             if writer is not None:
                 self._wait(writer)
         except CheckpointError:
-            self._memory.mark = None
+            self._memory.progress = None
             raise
         finally:
             if self._cleanup is not None:
@@ -330,65 +339,80 @@ class Checkpoint(Op):
             if self.context.finished:
                 direction.doubt_assumed_mode(self.best)
 
-    def _save_the_end(self, writer: Writer) -> None:
+    def _save_the_end(self, writer: CheckpointWriter) -> None:
         """This asks over the connections for saving, which an error in another piece's teardown leaves open."""
         writer.done.wait()
         failure = writer.error
         if self.best is not None:
             self._memory.best.look(self.best, self.mode)
-        if any(running.run.ranks.in_background().gather(failure is not None or self._mark() != self._memory.mark)):
+        has_news = _progress() != self._memory.progress or _weight_versions() != self._memory.weight_versions
+        if any(running.run.ranks.in_background().gather(failure is not None or has_news)):
             if failure is not None:
                 writer.error = None
                 writer.warnings.append(f"A checkpoint could not be written to {self.folder} ({failure}). Trying again.")
             self._save(writer)
 
-    def _mark(self) -> tuple[Any, int]:
-        """Of the progress and of the weights, something that differs whenever there is something new to save."""
-        context = self.context
-        assert context.root is not None
-        # A finished run may still get other weights: the best ones, from EarlyStop.
-        tensors = Inventory(context.root).tensors().values() if context.finished else ()
-        versions = sum(map(torch_private.version, tensors))
-        # A pass that has only begun is worth a first checkpoint, and no other.
-        passes = [(loop, loop.progress.epochs.total) for loop in running.run.loops]
-        loops = [(loop.batches_begun, counts.completed) for loop, counts in passes], any(x.started for _, x in passes)
-        return (context.epoch, context.step, context.records, running.run.state.ended, loops), versions
-
-    def _save(self, writer: Writer) -> None:
-        context, memory = self.context, self._memory
+    def _save(self, writer: CheckpointWriter) -> None:
+        memory = self._memory
         self._wait(writer)  # Its copy is used again, so there is never more than one.
-        taken = staging.take(memory, self._stager, writer.journal)
-        run, is_best = running.run, memory.best.is_new
+        staged = Staging(memory, self._host_buffers).take(writer.journal)
         begins_a_branch = memory.parent is not None and memory.latest is None and self.keep_every is not None
-        unknown_to_format_1 = {
-            Manifest.MILESTONE: self._has_passed(self.keep_every) or begins_a_branch,
-            Manifest.ADDED_STAGES: slot_of(run.root).late,
-        }
-        taken.needs_format_2 |= any(unknown_to_format_1.values())
-        optional = {**unknown_to_format_1, Manifest.SCHEDULES: memory.schedules, Manifest.PARENT: memory.parent}
-        taken.manifest |= {
-            **memory.best.manifest(self.best),
-            **{key: value for key, value in optional.items() if value},
-            **({} if run.guard is None else {Manifest.TURN: run.turn}),
-            Manifest.SEED: memory.seed,
-            Manifest.EXPERIMENT: {
-                name: traits for name, traits in memory.experiment.items() if name not in taken.left_out
-            },
-        }
-        if (parts := memory.best.state(taken.shards)) and context.rank == 0:
-            taken.state |= parts
-            taken.manifest[Manifest.OTHER_WEIGHTS] = list(parts)
-        best_weights, memory.best.weights = memory.best.weights, {}
-        memory.serial += 1
-        memory.latest, memory.best.is_new = store.checkpoint_name(memory.serial, context.step), False
-        memory.epoch, memory.step, memory.seconds = context.epoch, context.step, context.elapsed
-        memory.mark, memory.due_at = self._mark(), None
-        announced = announcing.around(memory.given.on_save, self._resumer.place, memory.latest, is_best, writer)
+        staged.manifest.milestone = self._has_passed(self.keep_every) or begins_a_branch
+        memory.best.write_into(staged.manifest, self.best)
+        best_weights = memory.best.weights
+        name = self._note_saved()
+        place = self._resumer.place
+        announced = announcing.around(memory.given.on_save, place, name, staged.manifest.is_best, writer)
         with ExitStack() as until_announced, announced:
-            writer.start(memory.latest, taken)
+            writer.start(name, staged)
             until_announced.enter_context(self._showing(best_weights))
-        self._warn_of(taken.losses)
+        self._warn_of(staged.losses)
+
+    def _note_saved(self) -> str:
+        """Returns the name of the new checkpoint."""
+        context, memory = self.context, self._memory
+        memory.serial += 1
+        memory.latest = file_names.checkpoint_name(memory.serial, context.step)
+        memory.epoch = context.epoch
+        memory.step = context.step
+        memory.seconds = context.elapsed
+        memory.progress = _progress()
+        memory.weight_versions = _weight_versions()
+        memory.due_at = None
+        memory.best.is_new = False
+        memory.best.weights = {}
+        return memory.latest
+
+
+def _progress() -> Any:
+    """Something that differs whenever the run has moved on."""
+    run, context = running.run, running.context
+    passes = [(loop.batches_begun, loop.progress.epochs.total.completed) for loop in run.loops]
+    # A pass that has only begun is worth a first checkpoint, and no other.
+    has_begun = any(loop.progress.epochs.total.started for loop in run.loops)
+    return context.epoch, context.step, context.records, run.state.ended, passes, has_begun
+
+
+def _weight_versions() -> int:
+    """A finished run may still get other weights: the best ones, from ``EarlyStop``."""
+    if not running.context.finished:
+        return 0
+    return sum(map(torch_private.version, Inventory(running.run.root).tensors().values()))
+
+
+def _turns_in(folder: store.Store) -> dict[str, int | None]:
+    names = folder.names()
+    own = {}
+    for name in names:
+        with suppress(store.Damaged):
+            manifest = folder.open(name).manifest
+            if manifest.run_id == running.run.state.run_id:
+                own[name] = manifest
+    # If none is finite, that says nothing: the first batch may fill a buffer with NaN.
+    usable = {name: manifest for name, manifest in own.items() if manifest.finite} or own
+    return {name: usable[name].turn if name in usable else None for name in names}
 
 
 def also_and_ignore(checkpoint: Checkpoint) -> tuple[dict[str, Any], tuple[str, ...]]:
-    return checkpoint._memory.given[:2]
+    given = checkpoint._memory.given
+    return given.also, given.ignore

@@ -1,115 +1,200 @@
 """What a run can change about a module that no ``state_dict`` holds: its layers, and the layout of its tensors."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from ..engine.pieces.inventory import Inventory
 from ..storage.saved_devices import Devices
-from ..support import keys, torch_private
+from ..support import torch_private
 from ..support.modules import plain_namer, unwrap
 from ..support.tensors import is_dense, is_sharded
 
-Forms = dict[str, dict[str, Any]]  # by module: the class of each "part.", and the layout of each tensor
+ModuleForms = dict[str, Any]  # the class of each "layer.", and the TensorForm of each tensor; None for what is gone
+Forms = dict[str, ModuleForms]
+_LAZY = "lazy"
 
 
-def _parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+class TensorForm(NamedTuple):
+    """It is stored as a plain tuple."""
+
+    is_buffer: bool
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str
+
+
+def plain_layers(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
+    """Each layer but the wrappers, after the prefix that its tensors have when nothing is wrapped."""
     rename = plain_namer(module)
-    return ((rename(f"{path}.".lstrip(".")), part) for path, part in module.named_modules() if unwrap(part) is part)
+    for path, layer in module.named_modules(remove_duplicate=remove_duplicate):
+        if unwrap(layer) is layer:
+            yield rename(f"{path}.".lstrip(".")), layer
 
 
-def describe(inventory: Inventory) -> Forms:
-    forms: Forms = {}
-    for name, module in inventory.modules.items():
-        own = forms[name] = {}
-        for prefix, part in _parts(module):
-            own[prefix] = (
-                keys.Setting.LAZY if isinstance(part, nn.modules.lazy.LazyModuleMixin) else type(part).__name__
-            )
-            passing = torch_private.unsaved_buffers(part)
-            for key, tensor in (*part.named_parameters(recurse=False), *torch_private.buffers(part).items()):
-                if tensor is not None and key not in passing and is_dense(tensor) and not is_sharded(tensor):
-                    facts = str(tensor.dtype)[6:], tuple(tensor.shape), tensor.stride(), str(tensor.device)
-                    own[prefix + key] = not isinstance(tensor, nn.Parameter), *facts
-    return forms
-
-
-def changed(first: Forms, now: Forms) -> Forms:
-    """What differs from the script's, with None for what is gone."""
-    found = {}
-    for name, forms in now.items():
-        if (before := first.get(name, forms)) != forms:
-            found[name] = {key: forms.get(key) for key in {**before, **forms} if before.get(key) != forms.get(key)}
-            found[name] = {key: form for key, form in found[name].items() if before.get(key) != keys.Setting.LAZY}
-    return {name: forms for name, forms in found.items() if forms}
-
-
-def note_loaded(first: Forms, saved: Forms) -> None:
-    """These stay the run's, even if the script has built them too."""
-    for name, forms in saved.items():
-        first.get(name, {}).update(dict.fromkeys(forms, False))
-
-
-def misfits(module: nn.Module, saved: dict[str, Any]) -> list[str]:
-    classes = {prefix: type(part).__name__ for prefix, part in _parts(module)}
-    return [
-        f"{key[:-1] or 'it'} is {f'a {kind}' if kind else 'absent'} in the checkpoint, and "
-        f"{f'a {classes[key]}' if key in classes else 'absent'} here"
-        for key, kind in saved.items()
-        if key[-1:] in ("", ".") and classes.get(key) != kind
-    ]
-
-
-def buffers_in(module: nn.Module, saved: dict[str, Any]) -> set[str]:
-    """The buffers that :func:`put` makes or removes."""
-    parts, found = dict(_parts(module)), set()
-    for key, form in saved.items():
-        prefix, name = _split(key)
-        if name and prefix in parts and (name in torch_private.buffers(parts[prefix]) if form is None else form[0]):
-            found.add(key)
-    return found
+def _is_layer(key: str) -> bool:
+    return key[-1:] in ("", ".")
 
 
 def _split(key: str) -> tuple[str, str]:
-    return key[: key.rfind(".") + 1], key.rpartition(".")[2]
+    """The prefix of a tensor's layer, and its name there."""
+    prefix, dot, name = key.rpartition(".")
+    return prefix + dot, name
 
 
-def put(module: nn.Module, saved: dict[str, Any], devices: Devices) -> None:
-    """Lay the tensors out as they were. Their values come afterwards."""
-    parts, buffers = dict(_parts(module)), buffers_in(module, saved)
-    for key, form in saved.items():
+def describe(inventory: Inventory) -> Forms:
+    return {name: _describe_module(module) for name, module in inventory.modules.items()}
+
+
+def _describe_module(module: nn.Module) -> ModuleForms:
+    forms: ModuleForms = {}
+    for prefix, layer in plain_layers(module):
+        forms[prefix] = _LAZY if isinstance(layer, LazyModuleMixin) else type(layer).__name__
+        unsaved = torch_private.unsaved_buffers(layer)
+        for key, tensor in (*layer.named_parameters(recurse=False), *torch_private.buffers(layer).items()):
+            if tensor is not None and key not in unsaved and is_dense(tensor) and not is_sharded(tensor):
+                forms[prefix + key] = tuple(_form_of(tensor))
+    return forms
+
+
+def _form_of(tensor: Tensor) -> TensorForm:
+    is_buffer = not isinstance(tensor, nn.Parameter)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return TensorForm(is_buffer, dtype, tuple(tensor.shape), tensor.stride(), str(tensor.device))
+
+
+class FirstForms:
+    """The forms that the script has given the modules."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._first = describe(inventory)
+        self._loaded: dict[str, set[str]] = {}  # These stay the run's, even if the script has built them too.
+        self._children: dict[str, list[tuple[nn.Module, type, dict[str, Any]]]] = {}
+
+    def changes(self, inventory: Inventory) -> Forms:
+        """What the run has changed."""
+        found = {name: self._changes_in(name, now) for name, now in describe(inventory).items() if name in self._first}
+        return {name: forms for name, forms in found.items() if forms}
+
+    def _changes_in(self, name: str, now: ModuleForms) -> ModuleForms:
+        first, loaded = self._first[name], self._loaded.get(name, set())
+        keys = (key for key in first | now | dict.fromkeys(loaded) if first.get(key) != _LAZY)
+        return {key: now.get(key) for key in keys if key in loaded or first.get(key) != now.get(key)}
+
+    def note_loaded(self, saved: Forms) -> None:
+        self._loaded = {name: set(forms) for name, forms in saved.items()}
+
+    def to_go_back(self, inventory: Inventory, saved: Forms) -> Forms:
+        """The saved changes, and what undoes those that the run has made since."""
+        undone = {
+            name: {key: self._first[name].get(key) for key in forms} for name, forms in self.changes(inventory).items()
+        }
+        return {name: undone.get(name, {}) | saved.get(name, {}) for name in undone | saved}
+
+    def keep_layers(self, inventory: Inventory) -> None:
+        """For a run that may go back to before it has added, replaced or removed layers."""
+        changed = self.changes(inventory)
+        for name, module in inventory.modules.items():
+            if name not in self._children and not self._is_rebuilt(name, changed.get(name, {})):
+                self._children[name] = [(x, type(x), dict(torch_private.children(x))) for x in module.modules()]
+
+    def put_layers_back(self, saved: Forms) -> None:
+        """In the modules that still had their first layers at the time of that save."""
+        for name, layers in self._children.items():
+            have_their_classes = all(type(layer) is kind for layer, kind, _ in layers)
+            if have_their_classes and not self._is_rebuilt(name, saved.get(name, {})):
+                for layer, _, children in layers:
+                    torch_private.children(layer).clear()
+                    torch_private.children(layer).update(children)
+
+    def _is_rebuilt(self, name: str, changes: ModuleForms) -> bool:
+        """Whether the changes concern layers or the shapes of parameters."""
+        first = self._first.get(name, {})
+        for key, form in changes.items():
+            if _is_layer(key):
+                return True
+            if form and key in first:
+                then, now = TensorForm(*first[key]), TensorForm(*form)
+                if not now.is_buffer and now.shape != then.shape:
+                    return True
+        return False
+
+
+def misfits(module: nn.Module, saved: ModuleForms) -> list[str]:
+    classes = {prefix: type(layer).__name__ for prefix, layer in plain_layers(module)}
+    return [
+        f"{key[:-1] or 'it'} is {_a(kind)} in the checkpoint, and {_a(classes.get(key))} here"
+        for key, kind in saved.items()
+        if _is_layer(key) and classes.get(key) != kind
+    ]
+
+
+def _a(kind: str | None) -> str:
+    return f"a {kind}" if kind else "absent"
+
+
+def buffers_in(module: nn.Module, saved: ModuleForms) -> set[str]:
+    """The buffers that :func:`put` makes or removes."""
+    return {key for key, layer, name in _tensors(module, saved) if _is_buffer(layer, name, saved[key])}
+
+
+def _tensors(module: nn.Module, saved: ModuleForms) -> Iterator[tuple[str, nn.Module, str]]:
+    """The keys of tensors whose layer is there, each with that layer and its name in it."""
+    layers = dict(plain_layers(module))
+    for key in saved:
         prefix, name = _split(key)
-        if not name or prefix not in parts:
-            continue
-        part = parts[prefix]
-        live: Any = getattr(part, name, None)
-        if form is None:
-            if key in buffers:
-                setattr(part, name, None)
-            continue
-        _, dtype, shape, strides, device = form
-        fits = isinstance(live, nn.Parameter) and is_dense(live) and not is_sharded(live) and live.shape == shape
-        if is_lazy(live) or not (key in buffers or fits):
-            continue
-        here = next(module.parameters(), live)
-        device = devices(device) if devices.are_alike or here is None else here.device
-        empty = torch.empty(shape, dtype=vars(torch)[dtype], device=device)
-        empty = empty if 0 in strides else empty.new_empty_strided(shape, strides)
-        if fits or (live is not None and name in torch_private.buffers(part) and live.device == empty.device):
+        if name and prefix in layers:
+            yield key, layers[prefix], name
+
+
+def _is_buffer(layer: nn.Module, name: str, form: Any) -> bool:
+    return name in torch_private.buffers(layer) if form is None else TensorForm(*form).is_buffer
+
+
+def put(module: nn.Module, saved: ModuleForms, devices: Devices) -> None:
+    """Lay the tensors out as they were. Their values come afterwards."""
+    for key, layer, name in _tensors(module, saved):
+        live: Any = getattr(layer, name, None)
+        if saved[key] is None:
+            if name in torch_private.buffers(layer):
+                setattr(layer, name, None)
+        elif not is_lazy(live):
+            form = TensorForm(*saved[key])
+            here = next(module.parameters(), live)
+            device = devices(form.device) if devices.are_alike or here is None else here.device
+            _put_tensor(layer, name, form, device)
+
+
+def _put_tensor(layer: nn.Module, name: str, form: TensorForm, device: torch.device) -> None:
+    live: Any = getattr(layer, name, None)
+    if isinstance(live, nn.Parameter) and is_dense(live) and not is_sharded(live) and live.shape == form.shape:
+        live.data = _empty(form, device)
+    elif form.is_buffer:
+        empty = _empty(form, device)
+        if live is not None and name in torch_private.buffers(layer) and live.device == empty.device:
             live.data = empty
         else:
-            vars(part).pop(name, None)
-            part.register_buffer(name, empty)
+            vars(layer).pop(name, None)
+            layer.register_buffer(name, empty)
 
 
-def put_own_buffers(piece: nn.Module, saved: dict[str, Any]) -> None:
+def _empty(form: TensorForm, device: torch.device) -> Tensor:
+    dtype = vars(torch)[form.dtype]
+    if 0 in form.strides:  # An expanded tensor could not take its values.
+        return torch.empty(form.shape, dtype=dtype, device=device)
+    return torch.empty_strided(form.shape, form.strides, dtype=dtype, device=device)
+
+
+def put_own_buffers(piece: nn.Module, saved: Mapping[str, Any]) -> None:
     """Lay a piece's buffers out as the saved ones are."""
     for name, live in torch_private.buffers(piece).items():
         old = saved.get(name)
-        if type(live) is type(old) is torch.Tensor and is_dense(live) and is_dense(old):
+        if type(live) is type(old) is Tensor and is_dense(live) and is_dense(old):
             is_turned = old.shape == live.shape and old.stride() != torch.empty_like(live, device="meta").stride()
             if is_turned or old.dtype != live.dtype:
                 setattr(piece, name, torch.zeros_like(old, device=live.device))

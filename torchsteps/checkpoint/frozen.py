@@ -1,7 +1,7 @@
 """The weights that a run leaves as the script has made them, which ``frozen=False`` keeps out of checkpoints."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -13,6 +13,12 @@ from ..support.modules import parameters_of
 from ..support.tensors import checksum, is_dense, is_sharded, raw_bytes
 
 _LEAST_BUFFER = 4096  # A smaller one is saved, as another machine may compute it with other rounding.
+_ALWAYS_COPIED = 2**28  # So many bytes of them are copied even if the run is not known to go back.
+
+
+class _AtFirst(NamedTuple):
+    mark: Any
+    digest: str
 
 
 def _mark(tensor: Tensor) -> Any:
@@ -29,27 +35,44 @@ def digest(tensor: Tensor) -> str:
 
 
 class Frozen:
-    """Each save looks at the values, as an average or a teacher changes with no optimizer and no trace."""
+    """Each save looks at the values, as an average or a teacher changes with no optimizer and no trace.
+
+    Attributes:
+        copies: The first values, by their digest. Going back needs them for a weight that has changed since.
+    """
 
     def __init__(self) -> None:
-        self._first: dict[str, tuple[Any, str]] = {}
+        self._first: dict[str, _AtFirst] = {}
+        self.copies: dict[str, Tensor] = {}
 
     def begin(self, inventory: Inventory) -> None:
         """Call this before anything is loaded."""
         found = _candidates(inventory)
         if running.run.ranks.rank == 0 and any(map(is_sharded, found.values())):
             warn("Checkpoint(frozen=False) cannot leave out sharded weights, and saves them all.")
-        self._first = {name: (_mark(x), digest(x)) for name, x in found.items() if not is_sharded(x)}
+        self._first = {name: _AtFirst(_mark(x), digest(x)) for name, x in found.items() if not is_sharded(x)}
+
+    def keep_copies(self, inventory: Inventory, may_go_back: bool) -> None:
+        tensors = self._unchanged(inventory)
+        if may_go_back or sum(tensor.nbytes for tensor in tensors.values()) <= _ALWAYS_COPIED:
+            for name, tensor in tensors.items():
+                if self._first[name].digest not in self.copies:
+                    self.copies[self._first[name].digest] = tensor.detach().to("cpu", copy=True)
 
     def unchanged(self, inventory: Inventory) -> dict[int, str]:
-        """The digests of those that are still so, by the id of the tensor."""
-        now = {name: tensor for name, tensor in _candidates(inventory).items() if name in self._first}
-        return {id(x): self._first[name][1] for name, x in now.items() if _mark(x) == self._first[name][0]}
+        """The digests of those that are still as the script has made them, by the id of the tensor."""
+        return {id(tensor): self._first[name].digest for name, tensor in self._unchanged(inventory).items()}
+
+    def _unchanged(self, inventory: Inventory) -> dict[str, Tensor]:
+        found = _candidates(inventory)
+        return {name: x for name, x in found.items() if name in self._first and _mark(x) == self._first[name].mark}
 
 
 def _candidates(inventory: Inventory) -> dict[str, Tensor]:
-    updaters = (place.piece for place in running.run.places if isinstance(place.piece, Updater))
-    held = [*parameters_of(inventory.optimizers.values()), *(x for piece in updaters for x in trained_by(piece))]
+    held = parameters_of(inventory.optimizers.values())
+    for place in running.run.places:
+        if isinstance(place.piece, Updater):
+            held += trained_by(place.piece)
     trained = {id(tensor) for tensor in held if tensor.requires_grad}
     return {
         name: tensor

@@ -1,23 +1,23 @@
 """Saved weights for a plain module, with no pipeline."""
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from ..state.members import find_members, members
-from ..storage import store
-from ..support import keys
+from ..state.members import members
+from ..storage import opening, store
 from ..support.errors import CheckpointError, as_builtin, check_flag, did_you_mean, warn
-from ..support.keys import Manifest, State
 from ..support.modules import unwrap
 from ..support.tensors import describe
 from . import saved_weights
-from .best import has_part
+from .saved_state import SavedState
 
 M = TypeVar("M")
+Layout = dict[str, str]  # for each place in a tuple or dict of modules, the name of the saved one
+_SHOWN = 12
 
 
-def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | None = None) -> M:
+def load(folder: opening.PathLike, module: M, best: bool = False, *, stage: str | None = None) -> M:
     """Put a run's saved weights into a module, and return it. If they do not fit, it stays as it was.
 
     Args:
@@ -33,77 +33,119 @@ def load(folder: store.PathLike, module: M, best: bool = False, *, stage: str | 
     >>> torch.equal(trained.weight, model.weight)
     True
     """
-    best, stage = check_flag("best", best), as_builtin(stage)
+    best = check_flag("best", best)
+    stage = as_builtin(stage)
     if not isinstance(stage, str | None):
         raise CheckpointError(f'stage must be the name of a stage, such as "train", not {stage!r}.')
     targets = {path: unwrap(member) for path, member in members(module) if isinstance(member, nn.Module)}
     if not targets:
         raise CheckpointError(f"load needs a module, or a tuple or dict of modules, not {describe(module)}.")
-    saved = store.require(folder, best)
-    stages: dict[str, dict[str, str]] = saved.manifest[Manifest.STAGES]
-    for path in [found.name() for found, _ in find_members(module) if not found.is_near]:
-        if path in targets and targets[path].state_dict() and not any(path in layout for layout in stages.values()):
-            del targets[path]  # An early release did not look that far.
+    saved = opening.require(folder, best)
+    if not saved.manifest.has_all_modules:
+        targets = _those_it_holds(saved, targets)
+    _WeightLoader(saved, targets, best).load(_layouts(saved, stage, best))
+    return module
+
+
+def _those_it_holds(saved: store.Saved, targets: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    held = {path for layout in saved.manifest.stages.values() for path in layout}
+    if held.isdisjoint(targets):
+        return targets
+    for path, target in targets.items():
+        if path not in held and target.state_dict():
             warn(f"{saved.place} holds no weights for {path}, which stays as it is.")
-    if stage is not None and stage not in stages:
-        raise CheckpointError(f"{saved.place} has no stage {stage!r}. {did_you_mean(stage, stages)}")
-    shards = saved_weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
-    in_state = any(keys.MODULE_ENTRY.unpack(entry)[-1] for entry in saved.manifest[Manifest.MODULES].values())
-    has_others = best and has_part(saved, State.BEST_WEIGHTS)
-    content = saved.read(shard=shards) if in_state or has_others else {}
-    rest, measured = content.get(State.MODULES, {}), content[State.BEST_WEIGHTS] if has_others else {}
-    faults, other_base = list[str](), list[str]()
-    for layout in [stages[stage]] if stage is not None else _in_order(stages, saved, best):
-        fitting = []
-        for names in _candidates(targets, layout):
-            bases = {path: saved_weights.of_the_base(saved, name, targets[path]) for path, name in names.items()}
-            states = {path: bases[path][0] | _read(saved, name, rest, measured) for path, name in names.items()}
-            found = [
-                f"{names[path]}: {m}"
-                for path, state in states.items()
-                for m in saved_weights.misfits(targets[path], state)
-            ]
-            other = [line for _, lines in bases.values() for line in lines]
-            other_base = other_base or ([] if found else other)
-            fitting += [] if found or other else [states]
-            faults = faults or found
-        if len(fitting) > 1:
-            raise CheckpointError(
-                f"Several modules in {saved.place} fit this one. Say which, by passing a tuple or dict laid out as it "
-                f"was for Iteration, whose parts are {list(layout)}."
-            )
-        if fitting:
-            shards.fill(value for state in fitting[0].values() for value in state.values())
-            for path, state in fitting[0].items():
-                saved_weights.put(targets[path], state)
-            return module
-    if other_base:
-        raise saved_weights.other_base(saved, other_base)
-    if not faults:
-        layouts = "; ".join(f"stage {name!r} has {_parts(layout)}" for name, layout in stages.items())
-        faults = [f"it has {_parts(targets)}, and {layouts}"]
-    lines = "".join(f"\n  - {fault}" for fault in faults[:12]) + "\n  - and more" * (len(faults) > 12)
-    raise CheckpointError(f"The weights in {saved.place} do not fit this module. Build it as it was trained:{lines}")
+    return {path: target for path, target in targets.items() if path in held}
 
 
-def _in_order(stages: dict[str, dict[str, str]], saved: store.Saved, best: bool) -> list[dict[str, str]]:
+def _layouts(saved: store.Saved, stage: str | None, best: bool) -> list[Layout]:
     """For the best weights, the stage that gave the value comes first. It may have an average of the trained module."""
-    watched = store.best_of(saved) if best else None
-    own = [stage for stage in stages if watched and f"{watched[0]}/".startswith(f"{stage}/")]
-    return [stages[stage] for stage in dict.fromkeys([*sorted(own, key=len, reverse=True), *stages])]
+    stages = saved.manifest.stages
+    if stage is not None:
+        if stage not in stages:
+            raise CheckpointError(f"{saved.place} has no stage {stage!r}. {did_you_mean(stage, stages)}")
+        return [stages[stage]]
+    own = []
+    if best and saved.manifest.best is not None:
+        own = [name for name in stages if f"{saved.manifest.best.name}/".startswith(f"{name}/")]
+    return [stages[name] for name in dict.fromkeys([*sorted(own, key=len, reverse=True), *stages])]
 
 
-def _read(saved: store.Saved, name: str, rest: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
-    """A module's state, with what it held when the best value was measured."""
-    return {key: measured.get(f"{name}:{key}", value) for key, value in saved_weights.read(saved, name, rest).items()}
+class _Pairing(NamedTuple):
+    """The saved states for the given modules, if those are paired in one way, and why they do not fit."""
+
+    states: dict[str, dict[str, Any]]
+    misfits: list[str]
+    other_base: list[str]
 
 
-def _candidates(targets: dict[str, nn.Module], layout: dict[str, str]) -> list[dict[str, str]]:
-    """The ways to pair the given modules with those of a stage."""
-    wanted = [path for path, target in targets.items() if path in layout or target.state_dict()]
-    if wanted and all(path in layout for path in wanted):
-        return [{path: layout[path] for path in wanted}]
-    return [{"": name} for name in dict.fromkeys(layout.values())] if wanted == [""] else []
+class _WeightLoader:
+    def __init__(self, saved: store.Saved, targets: dict[str, nn.Module], best: bool) -> None:
+        self._saved = saved
+        self._targets = targets
+        self._shards = saved_weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
+        has_others = best and "best_weights" in saved.manifest.other_weights
+        state = SavedState()
+        if has_others or any(entry.in_state for entry in saved.manifest.modules.values()):
+            state = SavedState.of(saved.read(shard=self._shards))
+        self._rest = state.modules
+        self._measured = state.best_weights if has_others else {}  # what the modules held when they gave the value
+
+    def load(self, layouts: list[Layout]) -> None:
+        misfits: list[str] = []
+        other_base: list[str] = []
+        for layout in layouts:
+            fitting = []
+            for pairing in map(self._pair, self._candidates(layout)):
+                if pairing.misfits:
+                    misfits = misfits or pairing.misfits
+                elif pairing.other_base:
+                    other_base = other_base or pairing.other_base
+                else:
+                    fitting.append(pairing.states)
+            if len(fitting) > 1:
+                raise CheckpointError(
+                    f"Several modules in {self._saved.place} fit this one. Say which, by passing a tuple or dict laid "
+                    f"out as it was for Iteration, whose parts are {list(layout)}."
+                )
+            if fitting:
+                self._put(fitting[0])
+                return
+        raise saved_weights.other_base(self._saved, other_base) if other_base else self._refusal(misfits)
+
+    def _candidates(self, layout: Layout) -> list[Layout]:
+        """The ways to pair the given modules with those of a stage."""
+        wanted = [path for path, target in self._targets.items() if path in layout or target.state_dict()]
+        if wanted and all(path in layout for path in wanted):
+            return [{path: layout[path] for path in wanted}]
+        return [{"": name} for name in dict.fromkeys(layout.values())] if wanted == [""] else []
+
+    def _pair(self, names: Layout) -> _Pairing:
+        pairing = _Pairing({}, [], [])
+        for path, name in names.items():
+            target = self._targets[path]
+            state, other_base = saved_weights.whole_state(self._saved, name, target, self._rest, {})
+            pairing.states[path] = {key: self._measured.get(f"{name}:{key}", value) for key, value in state.items()}
+            pairing.misfits.extend(f"{name}: {line}" for line in saved_weights.misfits(target, pairing.states[path]))
+            pairing.other_base.extend(other_base)
+        return pairing
+
+    def _put(self, states: dict[str, dict[str, Any]]) -> None:
+        self._shards.fill(value for state in states.values() for value in state.values())
+        for path, state in states.items():
+            saved_weights.resize_buffers(self._targets[path], state)
+            saved_weights.put(self._targets[path], state)
+
+    def _refusal(self, misfits: list[str]) -> CheckpointError:
+        if not misfits:
+            stages = self._saved.manifest.stages
+            layouts = "; ".join(f"stage {name!r} has {_parts(layout)}" for name, layout in stages.items())
+            misfits = [f"it has {_parts(self._targets)}, and {layouts}"]
+        if len(misfits) > _SHOWN:
+            misfits = [*misfits[:_SHOWN], "and more"]
+        lines = "".join(f"\n  - {line}" for line in misfits)
+        return CheckpointError(
+            f"The weights in {self._saved.place} do not fit this module. Build it as it was trained:{lines}"
+        )
 
 
 def _parts(layout: dict[str, Any]) -> str:

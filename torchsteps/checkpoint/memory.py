@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..changes.keeper import Keeper
-from . import experiment, forms
+from ..storage.manifest import Parent
 from .best import Best
+from .first_state import FirstState
 from .frozen import Frozen
+from .traits.script import ScriptTraits
 
 
 class Given(NamedTuple):
@@ -20,18 +22,21 @@ class Given(NamedTuple):
 
 
 class Memory:
+    # These are taken at the start of each run() until there is a checkpoint.
+    traits: ScriptTraits
+    first: FirstState
+
     def __init__(self, given: Given, keeps_frozen: bool) -> None:
-        self.given, self.keeper, self.best = given, Keeper(given.also, given.ignore), Best()
+        self.given = given
+        self.keeper = Keeper(given.also, given.ignore)
+        self.best = Best()
         self.frozen = None if keeps_frozen else Frozen()
+        self.parent: Parent | None = None
+
         self.latest: str | None = None  # the checkpoint that the pipeline's state comes from, or went to
         self.serial = 0
-        self.experiment: experiment.Traits = {}
-        self.switches: dict[str, bool] = {}
-        self.forms: forms.Forms = {}
-        self.schedules: dict[str, Any] = {}
-        self.seed: int | None = None
-        self.parent: dict[str, Any] | None = None
         self.epoch = self.step = 0  # at the latest save
         self.seconds = 0.0
-        self.mark: Any = None
+        self.progress: Any = None  # these two differ from then whenever there is something new to save
+        self.weight_versions = 0
         self.due_at: int | None = None  # a step from which a save is due, whatever the cadence

@@ -11,12 +11,11 @@ from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..ops import kept_weights
 from ..ops.kept_weights import Weights
-from ..state import codec
 from ..storage import store
-from ..support.keys import Tag
-from ..support.modules import plain_namer
 from ..support.tensors import is_dense, is_sharded, local
-from .saved_weights import Shards, like
+from .host_buffers import loadable
+from .module_files import module_state
+from .saved_weights import Shards, add_shard, like
 
 
 def copy() -> Weights:
@@ -44,22 +43,22 @@ def stage(weights: Weights, shards: dict[str, Tensor]) -> dict[str, Any]:
     """For the state file, under each name that a module has for a tensor. Sharded ones go to ``shards``."""
     root = running.run.root
     inventory = Inventory(root)
-    tensors, staged = kept_weights.live(inventory, root), dict[str, Any]()
-    for name, tensor in tensors.items():
-        if name in weights and is_sharded(tensor):
-            key = str(len(shards))
-            shards[key] = torch.empty_like(tensor.detach())
-            local(shards[key]).copy_(weights[name])
-            staged[name] = codec.tagged(Tag.SHARD, (key, tuple(tensor.shape), tensor.dtype))
-        elif name in weights:
-            staged[name] = weights[name]
-    by_id = {id(tensors[name]): value for name, value in staged.items()}
+    staged: dict[str, Any] = {}
+    by_id: dict[int, Any] = {}
+    for name, tensor in kept_weights.live(inventory, root).items():
+        if name in weights:
+            staged[name] = by_id[id(tensor)] = _staged(weights[name], tensor, shards)
     for owner, module in inventory.modules.items():
-        rename = plain_namer(module)
-        for key, value in module.state_dict(keep_vars=True).items():
-            if id(value) in by_id:
-                staged[f"{owner}:{rename(key)}"] = by_id[id(value)]
+        staged |= {f"{owner}:{key}": by_id[id(x)] for key, x in module_state(module).items() if id(x) in by_id}
     return staged
+
+
+def _staged(value: Tensor, live: Tensor, shards: dict[str, Tensor]) -> Any:
+    if not is_sharded(live):
+        return loadable(value)
+    sharded = torch.empty_like(live.detach())
+    local(sharded).copy_(value)
+    return add_shard(shards, sharded)
 
 
 def read(saved: store.Saved, part: str) -> Any:

@@ -1,28 +1,38 @@
 """Reading saved weights, and putting them into modules."""
 
-from collections.abc import Container, Iterable
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..engine.pieces import attached_state
-from ..storage import safetensors, shards, store
-from ..support import keys, torch_private
+from ..state import codec
+from ..storage import shards, store, weight_files
+from ..support import torch_private
 from ..support.errors import CheckpointError
-from ..support.keys import Manifest
 from ..support.modules import plain_namer
 from ..support.tensors import is_dense, is_sharded
-from . import frozen
-from .experiment import in_words
+from . import frozen, unsaveable
+from .forms import plain_layers
+from .module_files import module_state
+from .traits.experiment import in_words
+
+
+def add_shard(to_write: dict[str, Tensor], tensor: Tensor) -> Any:
+    """Returns what stands for the sharded tensor in the state file."""
+    key = str(len(to_write))
+    to_write[key] = tensor
+    return codec.tagged(store.SHARD_TAG, (key, tuple(tensor.shape), tensor.dtype))
 
 
 class Shards:
     """Stands empty tensors in for sharded ones as a checkpoint's state is decoded, and then fills them."""
 
     def __init__(self, saved: store.Saved, live: Iterable[Tensor] = (), group: Any = None) -> None:
-        self._saved, self._group = saved, group
+        self._saved = saved
+        self._group = group
         self._like = {tuple(tensor.shape): tensor for tensor in live if is_sharded(tensor)}
         self._empty: dict[str, Tensor] = {}
 
@@ -39,32 +49,54 @@ class Shards:
             shards.fill(self._saved, tensors, self._group)
 
 
-def read(saved: store.Saved, name: str, rest: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The state of one module. ``rest`` is what the checkpoint's state file holds of all modules."""
-    file, same_as, _ = keys.MODULE_ENTRY.unpack(saved.manifest[Manifest.MODULES][name])
-    weights = {**(safetensors.read(saved.file(file)) if file else {}), **rest.get(name, {})}
-    others = {x: weights if x == name else read(saved, x, rest) for x in {other for other, _ in same_as.values()}}
-    return weights | {key: others[other][there] for key, (other, there) in same_as.items()}
+class WholeState(NamedTuple):
+    """The saved state of a module, with what the checkpoint has left to the script."""
+
+    state: dict[str, Any]
+    other_base: list[str]  # a line for each tensor that frozen=False has left out, and that is another here
 
 
-def of_the_base(saved: store.Saved, name: str, module: nn.Module) -> tuple[dict[str, Tensor], list[str]]:
-    """The module's own tensors for those that the checkpoint has left out, and a line for each that is another."""
-    if not (digests := saved.manifest.get(Manifest.FROZEN, {}).get(name)):
-        return {}, []
-    rename = plain_namer(module)
-    state = {rename(key): value for key, value in module.state_dict(keep_vars=True).items()}
-    own = {
-        key: state[key].detach() for key in digests if isinstance(state.get(key), Tensor) and not is_lazy(state[key])
-    }
-    same = {key for key, x in own.items() if is_dense(x) and not is_sharded(x) and frozen.digest(x) == digests[key]}
-    return own, [f"{name}: {key} {'differs' if key in own else 'is missing'}" for key in digests if key not in same]
+def whole_state(
+    saved: store.Saved, name: str, module: nn.Module, rest: dict[str, dict[str, Any]], copies: Mapping[str, Tensor]
+) -> WholeState:
+    """Read the named module's state, to put it into ``module``.
+
+    Args:
+        rest: What the checkpoint's state file holds of all modules.
+        copies: Frozen tensors as the script has made them, by their digest.
+    """
+    state = unsaveable.filled(_read(saved, name, rest), lambda: module_state(module))
+    digests = saved.manifest.frozen.get(name, {})
+    live = module_state(module) if digests else {}
+    lines = []
+    for key, digest in digests.items():
+        if digest in copies:
+            state[key] = copies[digest]
+        elif isinstance(own := live.get(key), Tensor):
+            state[key] = own.detach()
+            if not is_dense(own) or is_sharded(own) or frozen.digest(own) != digest:
+                lines.append(f"{name}: {key} differs")
+        else:
+            lines.append(f"{name}: {key} is missing")
+    return WholeState(state, lines)
+
+
+def _read(saved: store.Saved, name: str, rest: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    entry = saved.manifest.modules[name]
+    weights = weight_files.read(saved.file(entry.file)) if entry.file else {}
+    modules = {name: weights | rest.get(name, {})}
+    for key, (other, there) in entry.same_as.items():
+        if other not in modules:
+            modules[other] = _read(saved, other, rest)
+        modules[name][key] = modules[other][there]
+    return modules[name]
 
 
 def other_base(saved: store.Saved, lines: list[str]) -> CheckpointError:
     return CheckpointError(
-        f"{saved.place} was saved with frozen=False, and so lacks the weights that its run never changed. This is "
-        f"another base model than that run had:{in_words(lines)}\nBuild it from the same weights, in the same dtype; "
-        "if it is made at random, with the same seed."
+        f"{saved.place} was saved with frozen=False, and so lacks the weights that its run had not changed. This is "
+        f"another base model than that run had:{in_words(lines)}\nBuild it again from the same weights, in the same "
+        "dtype; if it is made at random, with the same seed."
     )
 
 
@@ -81,33 +113,40 @@ def like(value: Any, target: Any) -> Any:
 
 def misfits(module: nn.Module, weights: dict[str, Any], but: Container[str] = ()) -> list[str]:
     """Why the weights, apart from those in ``but``, do not fit the module, one line for each."""
-    rename = plain_namer(module)
-    state = {rename(key): value for key, value in module.state_dict(keep_vars=True).items()}
-    state, weights = ({key: value for key, value in x.items() if key not in but} for x in (state, weights))
-    parts = module.named_modules()
-    buffers = {rename(f"{path}.{key}".lstrip(".")) for path, part in parts for key in torch_private.buffers(part)}
-    found = [f"{key} is not in the checkpoint" for key, v in state.items() if key not in weights and not is_lazy(v)]
-    found += [f"{key} is only in the checkpoint" for key in weights if key not in state and key not in buffers]
-    for key, value in state.items():
-        if isinstance(value, nn.Parameter) and not is_lazy(value) and key in weights:
-            if value.shape != weights[key].shape:
-                found.append(f"{key} was saved as {tuple(weights[key].shape)}, and is {tuple(value.shape)} here")
+    live = module_state(module)
+    places = {*live, *_tensor_names(module)}  # Lazy tensors and buffers that are None take what they are given.
+    found = [f"{key} is not in the checkpoint" for key in live if key not in weights and key not in but]
+    found += [f"{key} is only in the checkpoint" for key in weights if key not in places and key not in but]
+    for key, value in live.items():
+        if isinstance(value, nn.Parameter) and key in weights and value.shape != weights[key].shape:
+            found.append(f"{key} was saved as {tuple(weights[key].shape)}, and is {tuple(value.shape)} here")
     return found
 
 
-def put(module: nn.Module, weights: dict[str, Any], resize: bool = True) -> None:
-    """Load whatever fits. With ``resize``, buffers take the saved shape, as they may grow or start as None."""
-    rename = plain_namer(module)
+def _tensor_names(module: nn.Module) -> Iterable[str]:
+    for prefix, layer in plain_layers(module, remove_duplicate=False):
+        yield from (prefix + key for key in torch_private.buffers(layer))
+        yield from (prefix + key for key, tensor in layer.named_parameters(recurse=False) if is_lazy(tensor))
+
+
+def resize_buffers(module: nn.Module, weights: dict[str, Any]) -> None:
+    """Give them the saved shapes, as they may grow or start as None."""
     device = next((parameter.device for parameter in module.parameters()), None)
-    for path, part in module.named_modules() if resize else ():
-        names = [key for key, buffer in torch_private.buffers(part).items() if buffer is None or not is_lazy(buffer)]
-        saved = {key: weights.get(rename(f"{path}.{key}".lstrip("."))) for key in names}
-        attached_state.fit_buffers(part, saved, device)
+    for prefix, layer in plain_layers(module):
+        names = [key for key, buffer in torch_private.buffers(layer).items() if not is_lazy(buffer)]
+        attached_state.fit_buffers(layer, {key: weights.get(prefix + key) for key in names}, device)
+
+
+def put(module: nn.Module, weights: dict[str, Any]) -> None:
+    """Load whatever fits."""
+    rename = plain_namer(module)
     state = module.state_dict()  # This one has the names and versions that the module expects.
     for key, value in list(state.items()):
         new = weights.get(rename(key), value)
-        if not isinstance(value, Tensor) or is_lazy(value) or new.shape == value.shape:
-            state[key] = like(new, value) if isinstance(value, Tensor) and not is_lazy(value) else new
-        if is_lazy(state[key]):
+        if is_lazy(new):
             del state[key]
+        elif not isinstance(value, Tensor) or is_lazy(value):
+            state[key] = new
+        elif new.shape == value.shape:
+            state[key] = like(new, value)
     module.load_state_dict(state, strict=False)

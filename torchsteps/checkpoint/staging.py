@@ -1,275 +1,228 @@
 """Copying a run's state to host memory, which is all that training waits for."""
 
 import math
-import re
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from ..changes.tracker import Loss
 from ..engine.context.context import running
 from ..engine.context.place import Level
 from ..engine.pieces import attached_state
 from ..engine.pieces.inventory import Inventory
-from ..engine.pieces.slot import Kind, declared, slot_of
+from ..engine.pieces.slot import slot_of
 from ..engine.pieces.updater import Updater, trained_by
 from ..state import codec
 from ..state.members import members
-from ..storage import safetensors, saved_devices
+from ..storage import saved_devices
 from ..storage.journal import Journal
-from ..support import keys, secrets
-from ..support.keys import Manifest, State, Tag
-from ..support.modules import is_optimizer, parameters_of, plain_namer
-from ..support.tensors import is_sharded, local
-from . import experiment, forms
+from ..storage.manifest import Manifest
+from ..support import secrets
+from ..support.modules import is_optimizer, parameters_of
+from ..support.tensors import is_dense, is_sharded, local
+from . import switches
+from .host_buffers import HostBuffers
 from .memory import Memory
+from .module_files import ModuleFiles, module_state
+from .parameter_names import ParameterNames
+from .saved_state import SavedState
+from .saved_weights import add_shard
+from .stages import stages_in
 
 _MOST_VALUES = 4096  # A longer history goes to the journal, as saving all of it each time would slow the run down.
+_OWN_PARTS_OF_THE_RUN = ("random", "done")  # on each rank
 
 
 @dataclass
-class Snapshot:
+class Staged:
     """What one rank has to write."""
 
-    manifest: dict[str, Any] = field(default_factory=dict)
+    manifest: Manifest = field(default_factory=Manifest)
     state: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by file
     blocks: dict[str, Tensor] = field(default_factory=dict)  # of the history; they never change
     journal: tuple[list[int], list[Tensor]] | None = None  # the values that are new to it
     losses: list[Loss] = field(default_factory=list)  # what this rank cannot save
-    left_out: set[str] = field(default_factory=set)  # the things that the run has left alone
-    needs_format_2: bool = False
     shards: dict[str, Tensor] = field(default_factory=dict)  # not copied: torch.distributed.checkpoint does that
     finite: list[Tensor] = field(default_factory=list)  # these must be finite
     not_nan: list[Tensor] = field(default_factory=list)  # buffers, which may hold infinite masks and bounds
 
 
-class Stager:
-    """Copies tensors into host buffers that the next save uses again, as fresh memory is slow to touch."""
+class Staging:
+    """The making of one ``Staged``."""
 
-    def __init__(self) -> None:
-        self._spare: dict[Any, list[Tensor]] = {}
-        self._used: list[Tensor] = []
-        self._seen: dict[Any, tuple[Tensor, Tensor]] = {}
-        self.origins: dict[int, str] = {}  # the devices of the latest snapshot's tensors, by the id of the copy
+    def __init__(self, memory: Memory, buffers: HostBuffers) -> None:
+        self._memory = memory
+        self._buffers = buffers
+        self._is_first_rank = running.run.ranks.rank == 0
+        self._staged = Staged()
+        self._state = SavedState()
+        self._changed_entries: list[str] = []  # of state_dicts; they cannot be saved
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        copy = self._copy(tensor := local(tensor.detach()))
-        if not tensor.is_cpu:
-            self.origins[id(copy)] = str(tensor.device)
-        return copy
+        self._inventory = memory.keeper.inventory()
+        self._state.attributes, self._left_out, self._staged.losses = memory.keeper.take(self._inventory)
+        self._tensors = self._inventory.tensors()
+        self._inventory.leave_out(self._left_out)
+        self._is_sharded = any(map(is_sharded, self._tensors.values()))
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        if tensor.layout is not torch.strided or tensor.is_quantized or type(tensor) is not Tensor:
-            return tensor.to("cpu", copy=True)
-        same = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if same not in self._seen or tensor.is_conj() or tensor.is_neg():
-            strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-            spare = self._spare.get((tensor.shape, strides, tensor.dtype))
-            self._used.append(
-                spare.pop() if spare else torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
-            )
-            # The source is held, or its address could come again for another tensor.
-            self._seen[same] = self._used[-1].copy_(tensor), tensor
-        return self._seen[same][0]
+    def take(self, journal: Journal) -> Staged:
+        run = running.run
+        try:
+            self._take_run(journal)
+            self._take_own_parts()
+            if run.training_optimizers:  # Their weights are about to change.
+                self._buffers.forget()
+            with run.evaluation_weights():
+                self._take_shared_parts()
+            self._note_devices()
+        finally:
+            self._buffers.done()
+        self._memory.best.stage(self._state, self._staged.shards)
+        if self._is_first_rank:
+            self._take_structure()
+            self._fill_manifest()
+        self._note_changed_entries()
+        self._staged.state = self._state.stored()
+        return self._staged
 
-    def forget(self) -> None:
-        """Tensors that were copied may now change."""
-        self._seen = {}
+    def _own(self, state: Any) -> Any:
+        """Encode what each rank writes for itself."""
+        return codec.encode(state, "The state", self._buffers.copy)
 
-    def done(self) -> None:
-        """End a snapshot. Its buffers are not used again before the next begins."""
-        self._spare = {}
-        for buffer in self._used:
-            self._spare.setdefault((buffer.shape, buffer.stride(), buffer.dtype), []).append(buffer)
-        self._used, self._seen = [], {}
-
-
-def switches(inventory: Inventory) -> dict[str, bool]:
-    """What a run can switch that no ``state_dict`` holds: modes outside of passes, and ``requires_grad``."""
-    resting, found = running.run.modes_at_rest, {}
-    for name, module in inventory.modules.items():
-        rename = plain_namer(module)
-        found.update({f"{name}:{rename(f'{key}.')}": resting.get(m, m.training) for key, m in module.named_modules()})
-        found.update({f"{name}:{rename(key)}": p.requires_grad for key, p in module.named_parameters()})
-    return found
-
-
-def parameter_names(optimizer: Any, names: dict[int, str]) -> list[list[str]]:
-    return [
-        [names.get(id(parameter), f"#{number}.{index}") for index, parameter in enumerate(group["params"])]
-        for number, group in enumerate(optimizer.param_groups)
-    ]
-
-
-def require_saveable(inventory: Inventory) -> None:
-    """Raise if some state could not be written, without copying any."""
-    things = inventory.modules | inventory.objects
-    states = {name: attached_state.own_state(piece) for name, piece in inventory.pieces.items()}
-    states.update({name: item.state_dict() for name, item in things.items() if name not in inventory.incidental})
-    for name, state in states.items():
-        codec.encode(state, f"The state of {name}", lambda tensor: None)
-
-
-def hand_stepped(inventory: Inventory) -> dict[str, Any]:
-    """The optimizers that no ``Optimize`` has. Between batches, gradients may wait on their parameters."""
-    pieces = (place.piece for place in running.run.places)
-    ours = {id(tensor) for piece in pieces if isinstance(piece, Updater) for tensor in trained_by(piece)}
-    return {name: x for name, x in inventory.optimizers.items() if ours.isdisjoint(map(id, parameters_of([x])))}
-
-
-def _gradients(inventory: Inventory) -> dict[str, dict[int, Tensor]]:
-    found = {
-        name: {number: local(p.grad) for number, p in enumerate(parameters_of([optimizer])) if p.grad is not None}
-        for name, optimizer in hand_stepped(inventory).items()
-    }
-    return {name: gradients for name, gradients in found.items() if gradients}
-
-
-def take(memory: Memory, stager: Stager, journal: Journal) -> Snapshot:
-    keeper, first_switches, first_forms = memory.keeper, memory.switches, memory.forms
-    root, inventory = running.run.root, keeper.tracker.inventory()
-    snapshot, first = Snapshot(), running.run.ranks.rank == 0
-    attributes, left_out, snapshot.losses = keeper.take(inventory)
-    tensors, stager.origins, snapshot.left_out = inventory.tensors(), {}, left_out
-    inventory.leave_out(left_out)
-    sharded = any(map(is_sharded, tensors.values()))
-
-    def stage(tensor: Tensor) -> Any:
+    def _shared_tensor(self, tensor: Tensor) -> Any:
+        """Rank 0 writes it, unless it is sharded."""
         if is_sharded(tensor):
-            key = str(len(snapshot.shards))
-            snapshot.shards[key] = tensor.detach()
-            return codec.tagged(Tag.SHARD, (key, tuple(tensor.shape), tensor.dtype))
-        return stager.copy(tensor) if first else None
+            return add_shard(self._staged.shards, tensor.detach())
+        return self._buffers.copy(tensor) if self._is_first_rank else None
 
-    # The ops after Epoch see the same records on every rank.
-    alike = {id(place.piece) for place in running.run.places if place.scope.level is Level.RECORD and not sharded}
-    state = running.run.state
-    is_long = sum(state.history.counts()) > _MOST_VALUES
-    slot_of(root).runner.note_random()
-    run = state.state_dict(with_values=first and not is_long)
-    if first and is_long:
-        snapshot.journal, journal.counts = state.history.since(journal.counts), state.history.counts()
-    snapshot.blocks = run[keys.RUN_HISTORY].pop(keys.BLOCKS)
-    own = {
-        State.RUN: run if first else {name: run[name] for name in (keys.RUN_RANDOM, keys.RUN_STAGES)},
-        State.PIECES: {
-            name: attached_state.own_state(piece)
-            for name, piece in inventory.pieces.items()
-            if first or id(piece) not in alike
-        },
-        State.METRICS: {name: attached_state.metric_states(module) for name, module in inventory.metrics.items()},
-    }
-    if gradients := _gradients(inventory):
-        own[State.GRADIENTS] = gradients
-    if not first and not sharded:  # A buffer or an environment is each rank's own.
-        objects = {name: x for name, x in inventory.objects.items() if not (is_optimizer(x) or hasattr(x, "optimizer"))}
-        own |= {State.OBJECTS: {name: item.state_dict() for name, item in objects.items()}} if objects else {}
-    try:
-        snapshot.state = codec.encode(own, "The state", stager.copy)
-        if running.run.training_optimizers:
-            stager.forget()
-        with running.run.evaluation_weights():
-            objects = {name: item.state_dict() for name, item in inventory.objects.items()}
-            frozen = memory.frozen.unchanged(inventory) if memory.frozen and first else None
-            shared = {State.OBJECTS: codec.encode(objects, "The state", stage)}
-            shared |= _weights(inventory, snapshot, stage, frozen)
-    finally:
-        stager.done()
-    if first:
-        names = {id(tensor): name for name, tensor in tensors.items()}
-        now = switches(inventory)
-        snapshot.state |= {
-            **shared,
-            State.PARAMETERS: {name: parameter_names(item, names) for name, item in inventory.optimizers.items()},
-            State.SWITCHES: {name: value for name, value in now.items() if first_switches.get(name, value) != value},
-            State.PROGRESS: codec.encode({loop.stage: loop.progress.state_dict() for loop in running.run.loops}),
-        }
-        snapshot.manifest.update(_summary(inventory))
-    else:
-        snapshot.blocks = {}
-    added = {State.ATTRIBUTES: attributes, State.FORMS: first and forms.changed(first_forms, forms.describe(inventory))}
-    snapshot.state |= {part: content for part, content in added.items() if content}
-    if (home := running.run.between_stages.device).type != "cpu" or stager.origins:
-        parts = (part for part in (State.PIECES, State.OBJECTS) if part in snapshot.state)
-        places = {part: saved_devices.places(snapshot.state[part], stager.origins) for part in parts}
-        snapshot.state[State.DEVICES] = keys.DEVICES.pack(str(home), places)
-    has_outside = any(inventory.name_of(x) not in (None, *left_out) for x in keeper.tracker.baseline.outside.values())
-    has_new_state = any(declared(piece, "needs_format_2", bool)() for piece in inventory.pieces.values())
-    has_new_state |= bool(memory.frozen or running.run.stops.steps or state.closed_at or state.recovery.actions)
-    snapshot.needs_format_2 = bool(has_outside or has_new_state or gradients or any(added.values()) or snapshot.journal)
-    return snapshot
+    def _saveable(self, name: str, state: Any) -> Any:
+        return self._memory.first.unsaveable.leave_out(name, state, self._changed_entries)
 
+    def _take_run(self, journal: Journal) -> None:
+        running.run.note_random()
+        state = running.run.state
+        is_long = sum(state.history.counts()) > _MOST_VALUES
+        saved = state.state_dict(with_values=self._is_first_rank and not is_long)
+        if not self._is_first_rank:
+            self._state.run = self._own({name: saved[name] for name in _OWN_PARTS_OF_THE_RUN})
+            return
+        if is_long:
+            self._staged.journal = state.history.since(journal.counts)
+            journal.counts = state.history.counts()
+        self._staged.blocks = saved["history"].pop("blocks")
+        self._state.run = self._own(saved)
 
-def _weights(inventory: Inventory, snapshot: Snapshot, stage: Any, frozen: dict[int, str] | None) -> dict[str, Any]:
-    """Sort the modules' state into safetensors files, and return what those cannot hold.
+    def _take_own_parts(self) -> None:
+        inventory, state = self._inventory, self._state
+        pieces = inventory.pieces
+        if not self._is_first_rank and not self._is_sharded:
+            # The ops after Epoch see the same records on every rank. A buffer or an environment is each rank's own.
+            alike = {id(place.piece) for place in running.run.places if place.scope.level is Level.RECORD}
+            pieces = {name: piece for name, piece in pieces.items() if id(piece) not in alike}
+            objects = {name: item for name, item in inventory.objects.items() if not _is_alike_on_ranks(item)}
+            state.objects = self._own({name: self._saveable(name, x.state_dict()) for name, x in objects.items()})
+        state.pieces = self._own({name: attached_state.own_state(piece) for name, piece in pieces.items()})
+        state.metrics = self._own({name: attached_state.metric_states(x) for name, x in inventory.metrics.items()})
+        state.gradients = self._own(_waiting_gradients(inventory))
 
-    With ``frozen`` a file is no whole ``state_dict`` anyway, so tied weights are in it once.
-    """
-    rest: dict[str, dict[str, Any]] = {}
-    listed = snapshot.manifest[Manifest.MODULES] = {}
-    earlier: dict[str, dict[int, str]] = {}
-    for name, module in inventory.modules.items():
-        rename = plain_namer(module)
-        state = {rename(k): v for k, v in module.state_dict(keep_vars=True).items() if not is_lazy(v)}
-        if frozen and (digests := {key: frozen[id(value)] for key, value in state.items() if id(value) in frozen}):
-            snapshot.manifest.setdefault(Manifest.FROZEN, {})[name] = digests
-            state = {key: value for key, value in state.items() if key not in digests}
-        ids = {id(value): key for key, value in state.items() if isinstance(value, Tensor)}
-        # A part of an earlier module, or a wrapper around one, is not stored again.
-        related = [
-            (other, keys) for other, keys in earlier.items() if keys.keys() <= ids.keys() or ids.keys() <= keys.keys()
-        ]
-        same_as = {key: [o, keys[id(v)]] for key, v in state.items() for o, keys in reversed(related) if id(v) in keys}
-        if frozen is not None:
-            firsts = {id(value): key for key, value in reversed(state.items()) if isinstance(value, Tensor)}
-            same_as = {
-                key: [name, firsts[id(x)]] for key, x in state.items() if firsts.get(id(x), key) != key
-            } | same_as
-        earlier[name], rest[name] = ids, {}
-        held: dict[str, Tensor] = {}
-        for key, value in state.items():
-            if key not in same_as:
-                staged = codec.encode(value, f"The state of {name}[{key!r}]", stage)
-                (held if safetensors.can_hold(staged) else rest[name])[key] = staged
-                checked = snapshot.finite if isinstance(value, nn.Parameter) else snapshot.not_nan
-                if is_sharded(value):
-                    checked.append(local(value.detach()).sum(dtype=torch.float32).cpu())
-                elif isinstance(staged, Tensor):
-                    checked.append(staged)
-        file = _file_name(name, snapshot.weights) if held else None
-        listed[name] = keys.MODULE_ENTRY.pack(file, same_as, bool(rest[name]))
-        if file:
-            snapshot.weights[file] = held
-    return {State.MODULES: rest}
+    def _take_shared_parts(self) -> None:
+        inventory, memory, staged = self._inventory, self._memory, self._staged
+        objects = {name: self._saveable(name, item.state_dict()) for name, item in inventory.objects.items()}
+        objects = codec.encode(objects, "The state", self._shared_tensor)
+        frozen = memory.frozen.unchanged(inventory) if memory.frozen and self._is_first_rank else None
+        files = ModuleFiles(self._shared_tensor, frozen)
+        for name, module in inventory.modules.items():
+            files.add(name, self._saveable(name, module_state(module)))
+        self._note_what_must_be_finite(files.tensors)
+        if self._is_first_rank:
+            self._state.objects = objects
+            self._state.modules = files.rest
+            staged.weights = files.weights
+            staged.manifest.modules = files.entries
+            staged.manifest.frozen = files.digests
+
+    def _note_what_must_be_finite(self, stored: list[tuple[Tensor, Any]]) -> None:
+        """``stored`` has each tensor of the modules, and what is written for it."""
+        staged = self._staged
+        excused = {id(self._tensors[name]) for name in self._memory.first.never_finite & self._tensors.keys()}
+        for tensor, written in stored:
+            checked = staged.finite if isinstance(tensor, nn.Parameter) else staged.not_nan
+            if id(tensor) not in excused:
+                checked += _to_check(tensor, written)
+        if running.run.may_go_back:  # It must not go back to an optimizer that is ruined.
+            for tensor in _optimizer_tensors(self._inventory, excused):
+                staged.finite += _to_check(tensor, None if is_sharded(tensor) else self._shared_tensor(tensor))
+
+    def _note_devices(self) -> None:
+        home, origins = running.run.between_stages.device, self._buffers.origins
+        if home.type != "cpu" or origins:
+            parts = {"pieces": self._state.pieces, "objects": self._state.objects}
+            places = {name: saved_devices.places(part, origins) for name, part in parts.items()}
+            self._state.devices = saved_devices.SavedDevices(str(home), places)._asdict()
+
+    def _take_structure(self) -> None:
+        inventory, state, first = self._inventory, self._state, self._memory.first
+        names = ParameterNames(inventory, self._tensors)
+        state.parameters = {name: names.of(optimizer) for name, optimizer in inventory.optimizers.items()}
+        state.switches = switches.changed(first.switches, switches.describe(inventory))
+        state.forms = first.forms.changes(inventory)
+        state.progress = codec.encode({loop.stage: loop.progress.state_dict() for loop in running.run.loops})
+
+    def _fill_manifest(self) -> None:
+        run, manifest, inventory = running.run, self._staged.manifest, self._inventory
+        manifest.run_id = run.state.run_id
+        manifest.ranks = run.ranks.size
+        manifest.epoch = run.state.epoch
+        manifest.step = run.state.step
+        manifest.turn = run.turn if run.may_go_back else None
+        manifest.metrics = {name: x if math.isfinite(x) else str(x) for name, x in run.state.history.last().items()}
+        manifest.stop_reason = run.stops.reason and secrets.masked(run.stops.reason)
+        manifest.finished = run.stops.finished
+        manifest.parent = self._memory.parent
+        manifest.added_stages = list(slot_of(run.root).late)
+        manifest.other_weights = [part for part in ("best_weights", "witness") if getattr(self._state, part)]
+        for stage in stages_in(inventory):
+            found = {path: inventory.name_of(member) for path, member in members(stage.piece.module)}
+            manifest.stages[stage.loop.stage] = {path: name for path, name in found.items() if name}
+        self._memory.traits.write_into(manifest, inventory, self._left_out)
+
+    def _note_changed_entries(self) -> None:
+        cure = "Keep it in tensors, arrays, numbers, strings, and lists or dicts of those"
+        for name in self._changed_entries:
+            if not self._memory.keeper.is_ignored(name):
+                self._staged.losses.append(Loss(name, "is in a state_dict, and cannot be saved without pickle", cure))
 
 
-def _file_name(name: str, taken: dict[str, Any]) -> str:
-    stem = re.sub(r"[^a-z0-9_.-]+", "_", name.lower().replace("/", ".")).strip(".")[:100] or "module"
-    if sys.platform == "win32" and re.match(r"(aux|con|nul|prn|com\d|lpt\d)(\.|$)", stem):  # names of devices
-        stem = f"_{stem}"
-    return f"{stem}.safetensors" if f"{stem}.safetensors" not in taken else f"{stem}.{len(taken)}.safetensors"
+def _is_alike_on_ranks(item: Any) -> bool:
+    return is_optimizer(item) or hasattr(item, "optimizer")
 
 
-def _summary(inventory: Inventory) -> dict[str, Any]:
-    state, stages = running.run.state, {}
-    for place in running.run.places:
-        if slot_of(place.piece).makes is Kind.STAGE and place.scope.loop:
-            found = {path: inventory.name_of(member) for path, member in members(place.piece.module)}
-            stages[place.scope.loop.stage] = {path: name for path, name in found.items() if name}
-    last, reason = state.history.last(), running.run.stops.reason
-    return {
-        Manifest.RUN_ID: state.run_id,
-        Manifest.EPOCH: state.epoch,
-        Manifest.STEP: state.step,
-        Manifest.METRICS: {name: value if math.isfinite(value) else str(value) for name, value in last.items()},
-        Manifest.STOP_REASON: reason and secrets.masked(reason),
-        Manifest.FINISHED: running.run.stops.finished,
-        Manifest.RANKS: running.run.ranks.size,
-        Manifest.STAGES: stages,
-        Manifest.SETTINGS: experiment.settings(inventory),
-    }
+def _to_check(tensor: Tensor, written: Any) -> list[Tensor]:
+    if is_sharded(tensor):
+        return [local(tensor.detach()).sum(dtype=torch.float32).cpu()]
+    return [written] if isinstance(written, Tensor) else []
+
+
+def _optimizer_tensors(inventory: Inventory, excused: set[int]) -> list[Tensor]:
+    """Those in the state of each parameter, but for the parameters with these ids."""
+    values = []
+    for optimizer in inventory.optimizers.values():
+        for parameter, state in getattr(optimizer, "state", {}).items():
+            if id(parameter) not in excused and isinstance(state, dict):
+                values += state.values()
+    return [value for value in values if isinstance(value, Tensor) and is_dense(value)]
+
+
+def _waiting_gradients(inventory: Inventory) -> dict[str, dict[int, Tensor]]:
+    """Those of the optimizers that no ``Optimize`` has. Between batches, they may wait on their parameters."""
+    updaters = [place.piece for place in running.run.places if isinstance(place.piece, Updater)]
+    ours = {id(tensor) for updater in updaters for tensor in trained_by(updater)}
+    found = {}
+    for name, optimizer in inventory.optimizers.items():
+        parameters = parameters_of([optimizer])
+        gradients = {number: local(p.grad) for number, p in enumerate(parameters) if p.grad is not None}
+        if gradients and ours.isdisjoint(map(id, parameters)):
+            found[name] = gradients
+    return found

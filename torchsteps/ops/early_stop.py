@@ -1,8 +1,8 @@
 """Ending a run that no longer improves."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from typing_extensions import override
@@ -11,16 +11,26 @@ from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.piece import Op, Piece
 from ..engine.pieces.slot import role
-from ..support import keys
+from ..engine.protocols import KeepsBest, Resumable, SavedPiece, StatedMode, WatchesValue
 from ..support.errors import check_count, check_flag, check_positive, warn
-from ..support.keys import State
 from . import direction, kept_weights, watch
 from .kept_weights import Weights
-from .witness import Witness
+from .witness import Witness, WitnessState
+
+
+class EarlyStopState(NamedTuple):
+    """What is saved of an ``EarlyStop``."""
+
+    best: float | None
+    waited: int
+    best_weights: Weights
+    last_weights: Weights
+    mode: str | None = None  # by which ``best`` is the best
+    witness: dict[str, Any] | None = None  # a WitnessState
 
 
 @role(same_on_ranks=("monitor", "patience", "mode", "min_delta"))
-class EarlyStop(Op):
+class EarlyStop(Op, WatchesValue, KeepsBest, Resumable):
     """Ends the run permanently once ``patience`` values of ``monitor`` in a row have brought no improvement.
 
     Args:
@@ -49,8 +59,10 @@ class EarlyStop(Op):
         self, monitor: str, patience: int, mode: str | None = None, min_delta: float = 0, restore: bool = False
     ) -> None:
         super().__init__()
-        self.mode, self.restore = watch.check_mode(mode), check_flag("restore", restore)
-        self.monitor, self.patience = watch.check_name("monitor", monitor), check_count("patience", patience)
+        self.monitor = watch.check_name("monitor", monitor)
+        self.patience = check_count("patience", patience)
+        self.mode = watch.check_mode(mode)
+        self.restore = check_flag("restore", restore)
         self.min_delta = check_positive("min_delta", min_delta, or_zero=True)
         self.best: float | None = None
         self._best_by = "min"  # the mode by which it is the best
@@ -63,9 +75,9 @@ class EarlyStop(Op):
     def after_copy(self) -> None:
         self._witness = Witness()
 
-    def stated_mode(self) -> direction.Stated:
+    def stated_mode(self) -> StatedMode:
         """:meta private:"""
-        return direction.Stated(self.monitor, self.mode)
+        return StatedMode(self.monitor, self.mode)
 
     def setup(self) -> None:
         watch.begin(self.monitor)
@@ -86,7 +98,7 @@ class EarlyStop(Op):
             if (value := watch.latest(self.monitor)) is not None:
                 self._count(value, {}, {})
         self._hooks.close()
-        if self.restore and not running.run.dry:
+        if self.restore and not running.run.mode.is_check:
             self._witness.listen(self.monitor, self._copy_weights, self._improves, self._hooks)
 
     def forward(self, record: Mapping[str, Any]) -> None:
@@ -95,12 +107,14 @@ class EarlyStop(Op):
         if value is None:
             return
         self._mode(record)  # A dry run finds a mode that cannot be told.
-        if not running.run.dry:
+        if not running.run.mode.is_check:
             self._count(value, record, self._witness.hand_over(self._copy_weights))
 
     def _count(self, value: float, record: Mapping[str, Any], weights: Weights) -> None:
         if self._improves(value, record):
-            self.best, self._best_by, self._waited = value, self._mode(record), 0
+            self.best = value
+            self._best_by = self._mode(record)
+            self._waited = 0
             if self.restore:
                 is_whole = weights and self._best_weights  # A lazy layer has none before its first batch.
                 self._best_weights = weights if is_whole else self._copy_weights(known=weights)
@@ -154,7 +168,10 @@ class EarlyStop(Op):
             self._put(self._best_weights, root)
 
     def forget_best(self) -> None:
-        self.best, self._waited, self._best_weights = None, 0, {}
+        """:meta private:"""
+        self.best = None
+        self._waited = 0
+        self._best_weights = {}
 
     def _copy_weights(self, known: Weights | None = None) -> Weights:
         with running.run.evaluation_weights():
@@ -166,9 +183,9 @@ class EarlyStop(Op):
     def _put(self, weights: Weights, root: Piece) -> None:
         inventory = Inventory(root)
         tensors = kept_weights.live(inventory, root)
-        near = inventory.modules.keys() - inventory.distant
+        owners = inventory.modules.keys() - inventory.incidental
         needed = {
-            name for name, x in tensors.items() if isinstance(x, nn.Parameter) and name.rpartition(":")[0] in near
+            name for name, x in tensors.items() if isinstance(x, nn.Parameter) and name.rpartition(":")[0] in owners
         }
         lacking = needed - weights.keys() - kept_weights.frozen_names(tensors)
         if lacking or not all(kept_weights.fits(weights[name], tensors[name]) for name in weights.keys() & tensors):
@@ -177,28 +194,48 @@ class EarlyStop(Op):
             kept_weights.put(weights, tensors)
 
     def get_extra_state(self) -> Any:
-        witness = self._witness.weights if running.run.root is None or self._witness.is_needed() else {}
-        best = self._best_weights
-        if running.run.saver is not None and (best or witness):  # Or each checkpoint would hold them after all.
-            frozen = kept_weights.frozen_names(kept_weights.of_the_run())
-            best, witness = ({name: x for name, x in kept.items() if name not in frozen} for kept in (best, witness))
-        state = keys.EARLY_STOP.pack(self.best, self._waited, best, self._last_weights)
-        if self._best_by != "min":
-            state[keys.EARLY_STOP_MODE] = self._best_by
-        if witness or self._witness.step is not None:
-            state[State.WITNESS] = keys.WITNESS.pack(self._witness.step, witness)
-        return state
+        witnessed = self._witness.weights if running.run.root is None or self._witness.is_needed() else {}
+        witness = WitnessState(self._witness.step, _without_frozen(witnessed))._asdict()
+        best_weights = _without_frozen(self._best_weights)
+        return EarlyStopState(
+            self.best, self._waited, best_weights, self._last_weights, self._best_by, witness
+        )._asdict()
 
     def set_extra_state(self, state: Any) -> None:
-        self.best, self._waited, self._best_weights, self._last_weights = keys.EARLY_STOP.unpack(state)
-        self._best_by = state.get(keys.EARLY_STOP_MODE, self.mode or "min")
-        self._witness.step, self._witness.weights = None, {}
-        if State.WITNESS in state:
-            self._witness.step, self._witness.weights = keys.WITNESS.unpack(state[State.WITNESS])
+        saved = EarlyStopState(**state)
+        self.best = saved.best
+        self._best_by = saved.mode or self.mode or "min"
+        self._waited = saved.waited
+        self._best_weights = saved.best_weights
+        self._last_weights = saved.last_weights
+        witness = WitnessState(**saved.witness) if saved.witness else WitnessState(None, {})
+        self._witness.hold(witness.weights, witness.step)
+
+    def accepts(self, saved: SavedPiece) -> Collection[str]:
+        """:meta private:"""
+        return ()
+
+    def adapt(self, saved: SavedPiece) -> None:
+        """:meta private:"""
+        self.set_extra_state(saved.state)
+        if saved.is_new_branch:  # Or the parent's weights could come out as the result of the new settings.
+            EarlyStop.forget_best(self)
 
     def extra_repr(self) -> str:
-        options = (f", mode={self.mode!r}" if self.mode else "") + (", restore=True" if self.restore else "")
-        return f"{self.monitor!r}, patience={self.patience}{options}"
+        options = [repr(self.monitor), f"patience={self.patience}"]
+        if self.mode:
+            options.append(f"mode={self.mode!r}")
+        if self.restore:
+            options.append("restore=True")
+        return ", ".join(options)
+
+
+def _without_frozen(weights: Weights) -> Weights:
+    """With ``Checkpoint(frozen=False)``, each checkpoint would otherwise hold them after all."""
+    if not weights or running.run.saver is None:
+        return weights
+    frozen = kept_weights.frozen_names(kept_weights.of_the_run())
+    return {name: value for name, value in weights.items() if name not in frozen}
 
 
 def _with_frozen(weights: Weights) -> Weights:

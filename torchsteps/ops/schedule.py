@@ -1,6 +1,6 @@
 """Stepping a scheduler by epochs or by a metric."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,12 +10,13 @@ from ..drivers.optimize.scheduler_calls import after_epoch, needs_value, require
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import role
+from ..engine.protocols import KeepsBest, StatedMode, StepsSchedulers, WatchesValue
 from ..support.errors import PipeError, warn
 from . import direction, watch
 
 
 @role(same_on_ranks=("monitor",))
-class Schedule(Op):
+class Schedule(Op, WatchesValue, KeepsBest, StepsSchedulers):
     """Steps a scheduler once an epoch, or once for each new value of ``monitor``.
 
     For a step after every update, use ``Optimize(scheduler=...)``.
@@ -57,9 +58,11 @@ class Schedule(Op):
         """Step the scheduler if this record calls for it."""
         if running.run.is_closing:  # A longer run has no record here.
             return
-        epochs, steps = self.context.epoch + getattr(record, "ends_epoch", True), self.context.step
+        ends_epoch = getattr(record, "ends_epoch", True)
+        epochs = self.context.epoch + 1 if ends_epoch else self.context.epoch
+        steps = self.context.step
         if self.monitor is None:
-            if getattr(record, "ends_epoch", True):
+            if ends_epoch:
                 after_epoch(self.scheduler, epochs, steps)
         elif (value := watch.read(self, self.monitor, record)) is not None:
             if not self._has_compared:
@@ -72,7 +75,8 @@ class Schedule(Op):
 
     def _compare_modes(self, name: str, record: Mapping[str, Any]) -> None:
         """The scheduler is the script's, and a default mode cannot be told from one that was meant. So it stays."""
-        self._has_compared, plateau = True, self._plateau()
+        self._has_compared = True
+        plateau = self._plateau()
         if plateau is None or self.context.rank:
             return
         if (mode := direction.known_mode(name, record)) not in (None, plateau.mode):
@@ -82,14 +86,24 @@ class Schedule(Op):
                 f"improves. Build it with mode={mode!r}."
             )
 
-    def stated_mode(self) -> direction.Stated:
+    def stated_mode(self) -> StatedMode:
         """:meta private:"""
         plateau = self._plateau()
-        return direction.Stated(self.monitor, None if plateau is None else plateau.mode, may_be_default=True)
+        return StatedMode(self.monitor, None if plateau is None else plateau.mode, may_be_default=True)
 
     def forget_best(self) -> None:
+        """:meta private:"""
         if (plateau := self._plateau()) is not None:
-            plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
+            plateau.best = plateau.mode_worse
+            plateau.num_bad_epochs = 0
+
+    def stepped_schedulers(self) -> Sequence[Any]:
+        """:meta private:"""
+        return [self.scheduler]
+
+    def scheduler_steps(self) -> int:
+        """:meta private:"""
+        return self.context.epoch
 
     def teardown(self) -> None:
         """Raise if ``monitor`` never came."""

@@ -51,7 +51,7 @@ def require_seen(piece: Piece, name: str) -> None:
     if (
         context.error is None
         and running.run.stops.complete
-        and not running.run.dry
+        and not running.run.mode.is_check
         and name not in running.run.state.history
     ):
         raise _never(piece, name, {})

@@ -20,7 +20,7 @@ from ...storage.manifest import FileEntry, Manifest
 from ...storage.store import Saved, Store
 from ...storage.syncing import sync
 from ...support.errors import CheckpointError, warn
-from ..staging import Snapshot as Staged
+from ..staging import Staged
 from .pruning import Pruner
 
 T = TypeVar("T")

@@ -1,112 +1,132 @@
-"""The edits of a script that leave its training as it was, and so need no ``resume="force"``."""
+"""How a script differs from the saved run, and which of that leaves its training as it was."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...data import inspection
-from ...drivers.iteration.iteration import Iteration, position_of, restart_pass
-from ...drivers.optimize.optimize import Optimize
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
-from ...support import keys
-from ...support.keys import Manifest, Setting, State
-
-Changes = dict[tuple[str, str], str]
-_OF_A_VALIDATION = {Setting.BATCH_SIZE, Setting.BATCHES, Setting.LIMIT}
-
-
-def added_stages(manifest: dict[str, Any]) -> list[str]:
-    """Those that the saved run lacks, and that train nothing."""
-    loops = running.run.loops
-    return [
-        loop.prefix for loop in loops if loop.prefix and not (loop.trains or loop.stage in manifest[Manifest.STAGES])
-    ]
+from ...engine.protocols import EXTRA_STATE, Resumable, SavedPiece
+from ...storage.manifest import Manifest
+from ..saved_state import SavedState
+from ..stages import NamedStage, stages_in
+from ..traits import layers
+from ..traits.experiment import BATCH_SIZE, CLASS, LENGTHS, Changes
 
 
 @dataclass
 class Edits:
+    """What rank 0 has found. ``changes`` and ``other_layers`` make another experiment, and the rest is harmless."""
+
+    changes: Changes = field(default_factory=dict)  # the script's settings that a load must keep
+    other_layers: Changes = field(default_factory=dict)  # these do not affect what is loaded
     added: set[str] = field(default_factory=set)  # the things of new stages
-    validations: set[str] = field(default_factory=set)  # iterations that cut their data otherwise
-    other_samples: set[str] = field(default_factory=set)  # those of them that now see other samples
-    rebatched: dict[str, tuple[int, int]] = field(default_factory=dict)  # pieces, and the old and new batch size
+    accepted: set[str] = field(default_factory=set)  # pieces with other settings that they have accepted
+    batch_sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # of those that train with another one
+    restarted: set[str] = field(default_factory=set)  # validations that cut their data in another way
+    not_loaded: set[str] = field(default_factory=set)  # accumulators whose saved result is of another kind
+    remeasured: set[str] = field(default_factory=set)  # names and prefixes whose values now mean something else
 
-    @property
-    def names(self) -> set[str]:
-        return {*self.added, *self.validations, *self.rebatched}
+    def lines(self) -> list[str]:
+        return [*self.changes.values(), *self.other_layers.values()]
 
-    def take_from(
-        self, changes: Changes, inventory: Inventory, manifest: dict[str, Any], state: dict[str, Any]
-    ) -> None:
-        """Move what is harmless out of ``changes``."""
-        stages, began = tuple(f"{stage}/" for stage in added_stages(manifest)), manifest[Manifest.EXPERIMENT]
-        things = {*inventory.pieces, *inventory.comparable, *inventory.modules, *inventory.objects}
-        self.added = {name for name in things if name.startswith(stages) and name not in began}
-        self.added -= state[State.PIECES].keys()
-        for name in self.added:
-            changes.pop((name, ""), None)
-        for name, piece in inventory.pieces.items():
-            if isinstance(piece, Iteration) and name in began and name in state[State.PIECES]:
-                own = {key for thing, key in changes if thing == name}
-                *_, cursor, _ = keys.POSITION.unpack(state[State.PIECES][name][keys.EXTRA_STATE])
-                old, new = keys.CURSOR.unpack(cursor)[4], getattr(piece.data, "batch_size", None)
-                if type(old) is type(new) is int and old != new and manifest[Manifest.RANKS] == running.run.ranks.size:
-                    own.add(Setting.BATCH_SIZE)  # The settings lack it if the data has no length.
-                    changes[name, Setting.BATCH_SIZE] = f"{name}: {Setting.BATCH_SIZE} was {old}, and is now {new}"
-                    if position_of(piece).loop.trains and own <= {Setting.BATCH_SIZE, Setting.BATCHES}:
-                        self._rebatch(name, piece, (old, new), changes, inventory, began, state[State.PIECES])  # type: ignore[arg-type]
-                if own and own <= _OF_A_VALIDATION and piece.data is not None and not position_of(piece).loop.trains:
-                    self.validations.add(name)
-                    self.other_samples |= (
-                        {name} if own != {Setting.BATCH_SIZE} or piece.batches or piece.limit else set()
-                    )
-                    for key in own:
-                        del changes[name, key]
+    def unfit_for_a_branch(self, inventory: Inventory) -> list[str]:
+        """The lines of those that are more than new settings."""
+        found = [line for (name, key), line in self.changes.items() if name in inventory.modules or not key]
+        return found + [x for (name, key), x in self.other_layers.items() if name in inventory.modules and key == CLASS]
 
-    def _rebatch(
-        self,
-        name: str,
-        iteration: Iteration,
-        sizes: tuple[int, int],
-        changes: Changes,
-        inventory: Inventory,
-        began: dict[str, Any],
-        saved: dict[str, Any],
-    ) -> None:
-        """If each update and each pass still has the same samples."""
-        (old, new), loop = sizes, position_of(iteration).loop
-        places = (place for place in running.run.places if place.scope.loop is loop)
-        own = {
-            str(inventory.name_of(place.piece)): place.piece for place in places if isinstance(place.piece, Optimize)
-        }
-        if not own or own.keys() - began.keys() or iteration.limit:
-            return
-        counts = [(began[key][Setting.ACCUMULATE], piece.accumulate) for key, piece in own.items()]
-        counts.append((began[name][Setting.BATCHES] or 0, iteration.batches or 0))
-        turns = [keys.WINDOW.unpack(saved[key][keys.EXTRA_STATE][keys.OPTIMIZE_WINDOW])[0] for key in own]
-        if all(then * old == now * new for then, now in counts) and not any(count * old % new for count in turns):
-            self.rebatched |= dict.fromkeys([name, *own], sizes)
-            for key in [(name, Setting.BATCH_SIZE), (name, Setting.BATCHES), *((x, Setting.ACCUMULATE) for x in own)]:
-                changes.pop(key, None)
 
-    def before_loading(self, inventory: Inventory, state: dict[str, Any]) -> None:
-        """Count the saved places in batches of the new size."""
-        for name, (old, new) in self.rebatched.items():
-            piece, saved = inventory.pieces[name], state[State.PIECES][name][keys.EXTRA_STATE]
-            if isinstance(piece, Iteration):
-                *flags, done, stepped, in_turn, progress, cursor, losses = keys.POSITION.unpack(saved)
-                cycle, taken, before, stride, _, seed, opening, _, source = keys.CURSOR.unpack(cursor)
-                place = math.ceil((before + taken * stride) * old / new)
-                place = min(place, inspection.length_of(piece.data) or place)
-                cursor = keys.CURSOR.pack(cycle, 0, place, stride, new, seed, opening, {}, source)
-                saved |= keys.POSITION.pack(
-                    *flags, math.ceil(done * old / new), stepped, in_turn, progress, cursor, losses
-                )
-            else:
-                turns, size, unit, *rest = keys.WINDOW.unpack(saved[keys.OPTIMIZE_WINDOW])
-                scaled = math.ceil(size * old / new)
-                saved[keys.OPTIMIZE_WINDOW] = keys.WINDOW.pack(turns * old // new, scaled, unit * size / scaled, *rest)
+def added_stages(manifest: Manifest) -> list[str]:
+    """Those that the saved run lacks, and that train nothing."""
+    return [x.prefix for x in running.run.loops if x.prefix and not x.trains and x.stage not in manifest.stages]
 
-    def after_loading(self, inventory: Inventory) -> None:
-        for name in sorted(self.validations):
-            restart_pass(inventory.pieces[name])  # type: ignore[arg-type]
+
+class EditSorter:
+    """Takes what is harmless out of the changes, and notes what follows from the others."""
+
+    def __init__(self, edits: Edits, inventory: Inventory, manifest: Manifest, state: SavedState) -> None:
+        self._edits = edits
+        self._inventory = inventory
+        self._manifest = manifest
+        self._state = state
+
+    def sort(self) -> None:
+        self._allow_new_stages()
+        for stage in stages_in(self._inventory):
+            if self._is_saved(stage.name):
+                self._ask_pieces(stage)
+            if not self._changed(stage.name).isdisjoint(LENGTHS):
+                self._edits.remeasured.add(stage.loop.prefix)
+        self._note_other_measures()
+
+    def _allow_new_stages(self) -> None:
+        inventory = self._inventory
+        prefixes = tuple(f"{stage}/" for stage in added_stages(self._manifest))
+        for name in (*inventory.pieces, *inventory.comparable, *inventory.modules, *inventory.objects):
+            if name.startswith(prefixes) and name not in self._manifest.experiment and name not in self._state.pieces:
+                self._edits.added.add(name)
+                self._edits.changes.pop((name, ""), None)
+
+    def _is_saved(self, name: str) -> bool:
+        return name in self._manifest.experiment and name in self._state.pieces
+
+    def _changed(self, name: str) -> frozenset[str]:
+        return frozenset(key for thing, key in self._edits.changes if thing == name)
+
+    def _ask_pieces(self, stage: NamedStage) -> None:
+        sizes = self._batch_sizes(stage)
+        if sizes is not None:  # The settings lack it if the data has no length.
+            old, new = sizes
+            self._edits.changes[stage.name, BATCH_SIZE] = f"{stage.name}: {BATCH_SIZE} was {old}, and is now {new}"
+        if not stage.loop.trains:
+            self._ask_validation(stage, sizes)
+        elif sizes is not None:
+            self._ask_training(stage, sizes)
+
+    def _batch_sizes(self, stage: NamedStage) -> tuple[int, int] | None:
+        """The old and the new one, if they differ."""
+        old = type(stage.piece).batch_size_in(stage.piece, self._state.pieces[stage.name][EXTRA_STATE])
+        new = getattr(stage.piece.data, "batch_size", None)
+        if type(old) is int and type(new) is int and old != new and self._manifest.ranks == running.run.ranks.size:
+            return old, new
+        return None
+
+    def _accepted_by(self, name: str, piece: Any, sizes: tuple[int, int] | None) -> set[str]:
+        if not self._is_saved(name):
+            return set()
+        state, settings = self._state.pieces[name][EXTRA_STATE], self._manifest.experiment[name]
+        saved = SavedPiece(state, settings, self._manifest.ranks, self._changed(name), sizes)
+        return set(type(piece).accepts(piece, saved))
+
+    def _accept(self, name: str, settings: set[str]) -> None:
+        self._edits.accepted.add(name)
+        for key in settings:
+            self._edits.changes.pop((name, key), None)
+
+    def _ask_validation(self, stage: NamedStage, sizes: tuple[int, int] | None) -> None:
+        if settings := self._accepted_by(stage.name, stage.piece, sizes):
+            self._accept(stage.name, settings)
+            self._edits.restarted.add(stage.name)
+            if settings != {BATCH_SIZE} or stage.piece.batches or stage.piece.limit:  # It sees other samples.
+                self._edits.remeasured.add(stage.loop.prefix)
+
+    def _ask_training(self, stage: NamedStage, sizes: tuple[int, int]) -> None:
+        """Another batch size needs a piece that makes up for it, and the consent of all."""
+        answers = {}
+        for place in running.run.places:
+            if place.scope.loop is stage.loop and isinstance(place.piece, Resumable):
+                name = str(self._inventory.name_of(place.piece))
+                answers[name] = self._accepted_by(name, place.piece, sizes)
+        if len(answers) > 1 and all(answers.values()):
+            for name, settings in answers.items():
+                self._accept(name, settings)
+                self._edits.batch_sizes[name] = sizes
+
+    def _note_other_measures(self) -> None:
+        changed = {name for name, _ in self._edits.other_layers}
+        for name, subject in layers.subjects(self._inventory).items():
+            if name not in changed or subject.gives is None:
+                continue
+            self._edits.remeasured.add(subject.gives)
+            if subject.piece is not None:
+                names = map(self._inventory.name_of, (subject.piece, *subject.piece.children()))
+                self._edits.not_loaded.update(filter(None, names))

@@ -1,0 +1,31 @@
+"""How the script has made the pipe's modules, before anything is loaded or trained."""
+
+import torch
+from torch import Tensor
+
+from ..engine.pieces.inventory import Inventory
+from ..support.tensors import is_dense, local
+from . import switches
+from .forms import FirstForms
+from .unsaveable import UnsaveableEntries
+
+
+class FirstState:
+    """A save holds what differs from this, and going back starts from it.
+
+    Attributes:
+        never_finite: The names of the tensors that hold NaN or infinity from the start, as a mask may.
+    """
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.switches = switches.describe(inventory)
+        self.forms = FirstForms(inventory)
+        self.unsaveable = UnsaveableEntries(inventory)
+        self.never_finite = {name for name, tensor in inventory.tensors().items() if not _is_finite(tensor)}
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    tensor = local(tensor.detach())
+    if not (is_dense(tensor) and tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1):
+        return True
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -1,0 +1,1 @@
+"""What a checkpoint records of the script, so that a resume can tell another experiment."""
