@@ -1,5 +1,8 @@
 """The order in which the norm of the gradients is summed."""
 
+import functools
+from collections.abc import Callable
+
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,8 +16,8 @@ class ModelOrder:
     each other, and so do the modules in one optimizer.
     """
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
+    def __init__(self, find_modules: Callable[[], list[nn.Module]]) -> None:
+        self._modules = functools.cache(find_modules)  # Only a run that clips pays for the search.
         self._ids: list[int] = []
         self._ordered: list[Tensor] = []
 
@@ -27,7 +30,7 @@ class ModelOrder:
 
     def _sorted(self, parameters: list[Tensor]) -> list[Tensor]:
         places: dict[int, tuple[int, int]] = {}
-        contents = [list(module.parameters()) for module in self._modules]
+        contents = [list(module.parameters()) for module in self._modules()]
         for held in sorted(contents, key=len, reverse=True):  # A whole model comes before a part of it.
             for number, parameter in enumerate(held):
                 places.setdefault(id(parameter), (id(held), number))

@@ -392,7 +392,7 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
             refusals.explain_missing_rates(self.optimizers)
         run.gradient_owners.setdefault(scope.loop, []).append(self.__take_gradients)
         self.__cleanup.enter_context(own_backward.observed())
-        self.__in_order = ModelOrder(refusals.modules_of_stage(self))
+        self.__in_order = ModelOrder(lambda: refusals.modules_of_stage(self))
         self.__accumulator.sync = GradientSync(run.ranks) if run.ranks.size > 1 else None
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
@@ -538,14 +538,6 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         }
         optimizers = _listed(type(optimizer).__name__ for optimizer in self.optimizers)
         return ", ".join([optimizers, *(f"{name}={value}" for name, value in options.items() if value)])
-
-
-def set_shortcuts(optimize: Optimize, shortcuts: Shortcuts) -> None:
-    optimize.use_shortcuts(shortcuts)
-
-
-def is_plain_phase(optimize: Optimize, name: str) -> bool:
-    return not optimize.has_own_phase(name)
 
 
 def _window_in(state: Any) -> WindowState:

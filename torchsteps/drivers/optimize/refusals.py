@@ -120,7 +120,12 @@ def unreached(optimizer: Optimizer) -> str:
 
 def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
     """Check what can be seen before the first batch. Returns which parameters no piece of the pipe holds."""
-    tensors, far_inside = _parameters_in([place.piece for place in running.run.places])
+    pieces = [place.piece for place in running.run.places]
+    stages = [piece for piece in pieces if isinstance(piece, Iteration)]
+    registered = {id(parameter) for stage in stages for parameter in stage.parameters()}
+    if registered.issuperset(map(id, parameters_of(optimizers))):  # That avoids a search through the user's objects.
+        return []
+    tensors, far_inside = _parameters_in(pieces)
     known = set(map(id, [*tensors, *far_inside]))
     for optimizer in optimizers:
         strange = not any(id(parameter) in known for parameter in parameters_of([optimizer]))
