@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import types
 import warnings
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchsteps as ts
+from tests.common import Echo
 from tests.resuming import Noisy, StopAt, assert_exact_at_every_stop, loader, simple, tensors, unbroken, with_stops
 from torchsteps.data import draws
 
@@ -187,3 +189,27 @@ def test_a_stream_that_became_shorter_is_an_error(tmp_path):
     (stream(6) | StopAt(5) | ts.Checkpoint(tmp_path)).run(verbose=False)
     with pytest.raises(ts.CheckpointError, match="ended after 3 batches, but the saved run had read 5"):
         (stream(3) | ts.Checkpoint(tmp_path)).run(verbose=False)
+
+
+def test_a_generator_that_a_deep_helper_replaces_in_each_epoch_is_in_the_state():
+    class Reseeded(Noisy):
+        def __init__(self):
+            super().__init__(8)
+            self.root = helper = types.SimpleNamespace(random=np.random.default_rng(0))
+            self.find = lambda: helper
+            for _ in range(600):
+                self.root = types.SimpleNamespace(inner=self.root, notes=[[]])
+
+        def __getitem__(self, index):
+            return self.find().random.random()
+
+    def build():
+        return Echo() | ts.Iteration(None, DataLoader(data := Reseeded(), 4)), data.find()
+
+    stage, helper = build()
+    for seed in range(3):
+        helper.random = np.random.default_rng(seed)
+        list(stage)
+    other, _ = build()
+    other.load_state_dict(stage.state_dict())
+    assert torch.equal(torch.cat(list(other)), torch.cat(list(stage)))

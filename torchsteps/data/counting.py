@@ -201,7 +201,7 @@ class SampleCounter:
         if not are_alike(batch):
             return False
         if sizes:
-            as_fields = proposals.agreed or [part.second for part in proposals.trusted]
+            as_fields = proposals.agreed or [part.second for part in proposals.trusted if part.second]
             return len(batch) in sizes and set(sizes).isdisjoint(as_fields)
         self.layout = self._layout_of(batch, proposals)
         self.rows_are_samples &= self.layout != _SAMPLES

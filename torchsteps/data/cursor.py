@@ -15,7 +15,6 @@ from ..state import codec, walk
 from ..state.generators import Generators
 from ..support import randomness
 from ..support.errors import CheckpointError, warn
-from ..support.keys import Setting
 from . import components, inspection, samplers
 from .components import Components
 from .cursor_state import CursorState, CycleStart, SourceState
@@ -23,6 +22,7 @@ from .draws import Draws
 from .fingerprints import Fingerprints
 from .reading import BatchReader, Request, can_skip
 
+BATCH_SIZE = "batch size"  # a setting, as it is stored
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
 _NO_BATCH = object()
 
@@ -263,8 +263,8 @@ class DataCursor:
         """What tells this data from other data, as far as that can be seen without reading it."""
         samples = inspection.samples_of(self.data)
         if samples is None:
-            return {Setting.LENGTH_IN_BATCHES: inspection.length_of(self.data)}
-        return {Setting.LENGTH_IN_SAMPLES: samples, Setting.BATCH_SIZE: self.data.batch_size}
+            return {"data length in batches": inspection.length_of(self.data)}
+        return {"data length in samples": samples, BATCH_SIZE: self.data.batch_size}
 
     def close(self) -> None:
         """End the cycle."""

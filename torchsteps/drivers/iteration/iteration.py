@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from ...data import inspection
-from ...data.cursor import DataCursor, Options
+from ...data.cursor import BATCH_SIZE, DataCursor, Options
 from ...data.cursor_state import CursorState
 from ...engine.context.context import running
 from ...engine.context.place import Level, Scope
 from ...engine.pieces.piece import Driver, Piece
 from ...engine.pieces.slot import PieceKind, role, role_of, slot_of
-from ...engine.protocols import MergesRanks, ReadsData, Resumable, SavedPiece, StreamsPass
+from ...engine.protocols import EXTRA_STATE, MergesRanks, ReadsData, Resumable, SavedPiece, StreamsPass
 from ...engine.running.epochs import end_epoch
 from ...engine.running.wiring import WiresAround, Wiring
 from ...engine.wire import Wire
@@ -23,16 +23,15 @@ from ...progress import LoopProgress
 from ...results.run_state import Loop
 from ...results.values import NOTHING, join
 from ...state.members import find_members, members
-from ...support import keys
 from ...support.errors import PipeError, as_builtin, check_choice, check_count, check_flag, check_takes, is_config, warn
-from ...support.keys import Setting
 from ...support.modules import unwrap
 from .loading import END
 from .one_pass import Pass
 from .participants import Participants
 from .position import IterationState, Position
 
-_LENGTH_OF_A_PASS = {Setting.BATCHES, Setting.LIMIT}
+_BATCHES, _LIMIT = "batches", "limit"  # settings, as they are stored
+_LENGTH_OF_A_PASS = {_BATCHES, _LIMIT}
 
 
 # It goes first as it moves modules to their device, which others rely on in their setup.
@@ -197,18 +196,18 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     @override
     def resume_settings(self) -> Mapping[str, Any]:
-        limit = {Setting.LIMIT: self.limit} if self.limit else {}
-        return {**self._position.cursor.settings(), Setting.BATCHES: self.batches, **limit}
+        limit = {_LIMIT: self.limit} if self.limit else {}
+        return {**self._position.cursor.settings(), _BATCHES: self.batches, **limit}
 
     def accepts(self, saved: SavedPiece) -> Collection[str]:
         """:meta private:"""
         if not self._position.loop.trains:  # A validation may cut its data in another way.
-            is_cut_otherwise = self.data is not None and saved.changed <= {Setting.BATCH_SIZE, *_LENGTH_OF_A_PASS}
+            is_cut_otherwise = self.data is not None and saved.changed <= {BATCH_SIZE, *_LENGTH_OF_A_PASS}
             return saved.changed if is_cut_otherwise else ()
-        if saved.batch_sizes is None or self.limit or not saved.changed <= {Setting.BATCH_SIZE, Setting.BATCHES}:
+        if saved.batch_sizes is None or self.limit or not saved.changed <= {BATCH_SIZE, _BATCHES}:
             return ()
         old, new = saved.batch_sizes
-        has_same_samples = (saved.settings[Setting.BATCHES] or 0) * old == (self.batches or 0) * new
+        has_same_samples = (saved.settings[_BATCHES] or 0) * old == (self.batches or 0) * new
         return saved.changed if has_same_samples else ()
 
     def adapt(self, saved: SavedPiece) -> None:
@@ -231,7 +230,7 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         for state in saved:
-            self._position.losses.add_saved(IterationState.of(state[keys.EXTRA_STATE]).losses)
+            self._position.losses.add_saved(IterationState.of(state[EXTRA_STATE]).losses)
 
     def batch_size_in(self, state: Any) -> int | None:
         """:meta private:"""
@@ -249,13 +248,17 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
                 ops.finish()
         self._position.restart_pass()
 
-    def end_pass_early(self, ends_cycle: bool) -> None:
-        """Call this between batches. The next pass begins the data again, or goes on in it.
+    def end_pass(self) -> None:
+        """Call this between batches. The next pass goes on in the data, unless the cursor is closed.
 
         :meta private:
         """
         self._position.data_over = True
         self._pass.limit = 0
+
+    def end_pass_early(self, ends_cycle: object) -> None:
+        """:meta private:"""
+        Iteration.end_pass(self)
         if ends_cycle:
             self._position.cursor.close()
 
@@ -296,7 +299,6 @@ def position_of(iteration: Iteration) -> Position:
     return iteration._position
 
 
-end_pass_early = Iteration.end_pass_early
 restart_pass = Iteration.restart_pass
 watch_batches = Iteration.watch_batches
 

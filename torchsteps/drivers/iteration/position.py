@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...data.counting import SampleCounter
-from ...data.cursor import CursorState, DataCursor
+from ...data.cursor import DataCursor
+from ...data.cursor_state import CursorState
 from ...engine.context.context import running
 from ...results.run_state import Loop
 from .step_losses import Losses
