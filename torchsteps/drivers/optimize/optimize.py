@@ -503,9 +503,6 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
             window = window.rebatched(*saved.batch_sizes)
         self.set_extra_state({**saved.state, "window": window._asdict()})
 
-    def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
-        self.set_extra_state({**state, "window": Window().save([])._asdict()})
-
     def has_open_window(self, state: Any) -> bool:
         """:meta private:"""
         return bool(_window_in(state).turns)

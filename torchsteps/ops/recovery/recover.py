@@ -82,7 +82,6 @@ class Recover(Op):
         if not (self._soundness.has_baseline and run.state.interrupted):
             self._soundness.take_baseline(self._optimizers())  # as the script gives them, before any resume
         run.may_go_back = True
-        run.guard = self._guard  # type: ignore[assignment]
         run.before_final_stop = functools.partial(self._look, after_refusal=False)  # A later piece may ask for one.
 
     def teardown(self) -> None:
@@ -175,10 +174,6 @@ class Recover(Op):
 
     def set_extra_state(self, state: Any) -> None:
         self._guard.load(GuardState(**state))
-
-    def needs_format_2(self) -> bool:
-        """:meta private:"""
-        return True
 
 
 def _require_optimizes() -> list[Optimize]:
