@@ -147,16 +147,6 @@ class Manifest:
     def _stored(cls) -> list[str]:
         return [one.name for one in dataclasses.fields(cls) if one.name not in _NOT_STORED]
 
-    # TRANSITION
-    def __getitem__(self, key: str) -> Any:
-        return _with_dicts_for_records(getattr(self, key))
-
-    def __contains__(self, key: str) -> bool:
-        return self.has_strides if key == "seed" else getattr(self, key) not in (None, {}, [])
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
 
 def _with_dicts_for_records(value: Any) -> Any:
     if isinstance(value, (FileEntry, ModuleEntry, BestValue, Parent)):

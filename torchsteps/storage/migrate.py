@@ -48,7 +48,7 @@ def _note_what_the_first_release_lacks(manifest: Manifest) -> None:
     # Its Trainer did not train the parameters of the loss function, so the optimizers may hold more tensors now.
     for name in filter(_LOSS_OF_A_TRAINER.search, manifest.experiment):
         manifest.optional_parameters += [f"{name}:{key}" for key in manifest.experiment[name]]
-    if manifest.optional_parameters and Path(__file__).parents[1].joinpath("checkpoint/traits").exists():  # TRANSITION
+    if manifest.optional_parameters:
         for name, settings in manifest.settings.items():
             settings.pop("tensors", None)
             manifest.experiment.get(name, {}).pop("tensors", None)

@@ -196,12 +196,6 @@ class Saved:
     def path(self) -> Path:
         return self.store.path / self.name
 
-    # TRANSITION
-    @classmethod
-    def open(cls, path: Path) -> "Saved":
-        store = _of(path if path in STORES else path.parent)
-        return store.open("" if path in STORES else path.name)  # type: ignore[no-any-return]
-
     def verify(self, ranks: Ranks, with_weights: bool = True) -> None:
         """Check every file, or only those that a report needs. The ranks share the work. Raises ``Damaged``."""
         files = self.manifest.files
@@ -282,50 +276,3 @@ class Saved:
 
 def _is_for_a_report(name: str) -> bool:
     return name.partition("/")[0] in (file_names.STATE, file_names.HISTORY)
-
-
-# TRANSITION: the old spellings
-import os, weakref  # noqa
-
-STORES: Any = weakref.WeakValueDictionary()
-PathLike = str | os.PathLike[str]
-serial_of, checkpoint_name, is_checkpoint = file_names.serial_of, file_names.checkpoint_name, manifest.is_checkpoint
-
-
-def _up(name: str) -> Any:
-    return __import__(f"torchsteps.storage.{name}", fromlist=["x"])
-
-
-def _of(path: Path) -> Any:
-    return STORES.get(path) or _up("folder_store").FolderStore(path)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("check_place", "check_folder", "require"):
-        return getattr(_up("opening"), name)
-    raise AttributeError(name)
-
-
-def names_in(path: Path) -> Any:
-    return _of(path).names()
-
-
-def checkpoints(path: Path) -> Any:
-    return [path / name for name in names_in(path) if name]
-
-
-def best_of(saved: Saved) -> Any:
-    return saved.manifest.watched
-
-
-def no_checkpoint(path: Path) -> Any:
-    return _of(path).no_checkpoint()
-
-
-def to_read(folder: Any) -> Any:
-    return (found := _up("opening").store_to_read(folder)).path, found
-
-
-def choose(path: Path, *more: Any, **options: Any) -> Any:
-    saved, damaged = _up("choosing").choose(_of(path), *more, **options)
-    return saved, [path / name for name in damaged]

@@ -30,7 +30,7 @@ from .client import Client, Url
 from .file_names import LOCK, MANIFEST, PARTIAL
 from .folder_store import move_aside
 from .manifest import Damaged, FileEntry, is_file_name
-from .store import STORES, Saved, Store, taken_over
+from .store import Saved, Store, taken_over
 
 _OWN = (file_names.RUN, file_names.STARTS, file_names.CONFIG)
 _SMALL = (MANIFEST, *_OWN, *map(file_names.IF_TAKEN.format, _OWN))
@@ -55,7 +55,6 @@ class UrlStore(Store):
         self._notes: dict[str, str] = {}  # for each, the name of its checkpoint
         self._token: str | None = None  # of this start, once it has taken the URL
         self._earlier_token: bytes | None = None  # until this start changes something
-        STORES[self.path] = self  # TRANSITION
 
     @override
     def shown(self, name: str = "") -> str:

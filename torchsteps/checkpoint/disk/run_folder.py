@@ -27,15 +27,7 @@ class RunFolder:
     def __init__(self, given: Path | Url) -> None:
         self.given = given
         self.store = opening.store_to_write(given)
-        self.path = self.store.path
         self.last_serial = 0
-
-    # TRANSITION
-    @property
-    def mirror(self) -> Any:
-        import types
-
-        return None if self.store.is_shared else types.SimpleNamespace(pull=self.store.refresh)
 
     def take(self) -> None:
         unfinished = self.on_first_rank(self._lock)
@@ -46,7 +38,7 @@ class RunFolder:
         self.store.refresh()
         if self.store.is_checkpoint():
             to_resume = ""
-            if file_names.serial_of(self.path):
+            if file_names.serial_of(self.store.path):
                 to_resume = f"To resume from the newest checkpoint, give it {Path(str(self.given)).parent}. "
             raise CheckpointError(
                 f"{self.given} is one checkpoint, and Checkpoint needs the folder of a run. {to_resume}To go on from "
@@ -59,7 +51,7 @@ class RunFolder:
         if running.run.ranks.rank:
             self.store.refresh()
 
-    def on_first_rank(self, action: Callable[[], T], pushes: bool = True) -> T:
+    def on_first_rank(self, action: Callable[[], T]) -> T:
         """Change the folder on rank 0. All ranks get the result, or the error."""
         result: Any = None
         if running.run.ranks.rank == 0:

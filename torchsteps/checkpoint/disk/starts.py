@@ -120,8 +120,6 @@ def _versions() -> dict[str, str]:
 
 def record(store: Store, config: dict[str, Any] | None) -> None:
     """With no config, the writers' hyperparameters are taken for it."""
-    if isinstance(store, Path):  # TRANSITION
-        store = __import__("torchsteps.storage.store", fromlist=["x"])._of(store)
     run = running.run
     start = Start(
         run_id=run.state.run_id,

@@ -118,10 +118,7 @@ class CheckpointWriter:
         files = {file: entry for part in parts for file, entry in part.files.items()}
         self._on_first_rank(lambda: store.reserve(name, files))
         self._on_all_ranks(lambda: store.upload(name, parts[self._ranks.rank].files))
-        given: Any = staged.manifest
-        if isinstance(given, dict):  # TRANSITION
-            given = Manifest.from_json({"files": {}, **given})
-        manifest = dataclasses.replace(given, files=files, finite=all(part.is_finite for part in parts))
+        manifest = dataclasses.replace(staged.manifest, files=files, finite=all(part.is_finite for part in parts))
         self._on_first_rank(lambda: self._commit(name, manifest))  # No rank leaves run() before it can be read.
 
     def _on_all_ranks(self, action: Callable[[], T]) -> list[T]:
@@ -195,9 +192,6 @@ class CheckpointWriter:
             store.tidy()
         except CheckpointError as error:
             self.warnings.append(f"{name} is saved, but Checkpoint could not prune. {error}")
-
-
-Writer = CheckpointWriter  # TRANSITION
 
 
 def _finish(path: Path) -> FileEntry:
