@@ -18,16 +18,7 @@ EXTRA_STATE = "_extra_state"  # torch's own, for what get_extra_state gives
 METRIC_STATES = "_metric_states"  # for the running states of the torchmetrics that it holds
 
 
-class _ByName(type):
-    """Until all pieces name their protocols."""
-
-    def __instancecheck__(cls, thing: Any) -> bool:
-        if cls.__bases__ != (object,):
-            return super().__instancecheck__(thing)
-        return hasattr(type(thing), next(name for name in vars(cls) if name[0] != "_"))
-
-
-class StreamsPass(metaclass=_ByName):
+class StreamsPass:
     """A driver that can be iterated over."""
 
     @abstractmethod
@@ -35,7 +26,7 @@ class StreamsPass(metaclass=_ByName):
         """Yield the outputs of one pass."""
 
 
-class MergesRanks(metaclass=_ByName):
+class MergesRanks:
     """A piece that has partial results on each rank."""
 
     @abstractmethod
@@ -43,7 +34,7 @@ class MergesRanks(metaclass=_ByName):
         """On rank 0, add up the saved states of all ranks of a run that had another number of them."""
 
 
-class CarriesVotes(metaclass=_ByName):
+class CarriesVotes:
     """An updater that exchanges gradients between ranks."""
 
     @property
@@ -60,7 +51,7 @@ class StatedMode(NamedTuple):
     may_be_default: bool = False  # A scheduler has a mode even if the script gives none.
 
 
-class WatchesValue(metaclass=_ByName):
+class WatchesValue:
     """A piece that looks for the best value of one name in the records."""
 
     @abstractmethod
@@ -68,7 +59,7 @@ class WatchesValue(metaclass=_ByName):
         """What the script has told it."""
 
 
-class KeepsBest(metaclass=_ByName):
+class KeepsBest:
     """A piece that remembers the best value of the name in its ``monitor``."""
 
     monitor: Any
@@ -90,7 +81,7 @@ class SavedPiece(NamedTuple):
     is_new_branch: bool = False  # whether a branch with other settings starts here
 
 
-class Resumable(metaclass=_ByName):
+class Resumable:
     """A piece that can resume although the script has changed."""
 
     @abstractmethod
@@ -105,7 +96,7 @@ class Resumable(metaclass=_ByName):
         """Load the state, fitted to the present script. A resume calls this in place of ``set_extra_state``."""
 
 
-class ReadsData(metaclass=_ByName):
+class ReadsData:
     """A piece that makes passes over its ``data``."""
 
     data: Any
@@ -127,7 +118,7 @@ class ReadsData(metaclass=_ByName):
         """For the rest of this run, show each batch to a function before the step gets it."""
 
 
-class GathersBatches(metaclass=_ByName):
+class GathersBatches:
     """A piece that makes one update from several batches."""
 
     @abstractmethod
@@ -135,7 +126,7 @@ class GathersBatches(metaclass=_ByName):
         """Whether this extra state holds batches whose update is yet to come."""
 
 
-class StepsSchedulers(metaclass=_ByName):
+class StepsSchedulers:
     """A piece that steps learning rate schedulers."""
 
     @abstractmethod
@@ -147,7 +138,7 @@ class StepsSchedulers(metaclass=_ByName):
         """How often it has stepped them in this run."""
 
 
-class PrintsAsCall(metaclass=_ByName):
+class PrintsAsCall:
     """A piece that arranges others, and takes them as arguments."""
 
     @abstractmethod
@@ -155,7 +146,7 @@ class PrintsAsCall(metaclass=_ByName):
         """What is printed between its brackets."""
 
 
-class Seekable(metaclass=_ByName):
+class Seekable:
     """A piece that can take a run to one of its saved steps."""
 
     @abstractmethod
@@ -163,7 +154,7 @@ class Seekable(metaclass=_ByName):
         """The op that joins the run of ``seek``. It leaves the batch to return in its attribute ``batch``."""
 
 
-class Saver(metaclass=_ByName):
+class Saver:
     """The piece that saves the run: ``run.saver``."""
 
     @abstractmethod

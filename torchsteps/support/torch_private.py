@@ -137,7 +137,7 @@ def report_dead_workers() -> None:
 # Ranks
 
 
-def shared_store(group: Any = None) -> Any:
+def shared_store() -> Any:
     """A key-value store that all ranks reach."""
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -255,7 +255,6 @@ is_compiling_a_region._dynamo_marked_constant = True  # type: ignore[attr-define
 
 # Capture
 
-CAN_SEE_KERNELS = True
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 # Unlike no_grad, this lets a kernel see that gradients are on, which an LSTM's goes by.
 without_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView

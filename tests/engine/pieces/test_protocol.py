@@ -13,6 +13,8 @@ from torch import nn
 
 import torchsteps as ts
 from tests.common import Check, Echo, Kit, Learn, StopAt, assert_same, linear, over, quiet, weights
+from torchsteps.engine import protocols
+from torchsteps.engine.running.wiring import WiresAround, WiresItself
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -287,6 +289,24 @@ def test_a_class_to_subclass_takes_one_name_with_an_underscore(base):
 
 NAMES = "_label _kind _given _wake _body _items _pieces _arguments _state _call _device _session _seen _name _trained"
 PROTOCOL = "placement run_only needs_records watches_only repeats after_copy before_batches check_left resume_settings"
+
+
+def test_a_users_methods_may_have_the_names_of_internal_ones(tmp_path):
+    def refuse(*args):
+        raise AssertionError("This method is the user's.")
+
+    ours = [*vars(protocols).values(), WiresItself, WiresAround]
+    classes = [item for item in ours if isinstance(item, type) and item.__module__.startswith("torchsteps.")]
+    methods = {name: refuse for item in classes for name in vars(item) if not name.startswith("_")}
+    driver = type("OwnDriver", (ts.Driver,), {**methods, "forward": lambda self, *args: self.body(*args)})
+    op = type("OwnOp", (ts.Op,), methods)
+    kit = Kit()
+    stage = Learn(kit.criterion) | ts.Optimize(kit.optimizer) | driver() | ts.Iteration(kit.model, kit.data) | op()
+    run = stage | ts.Epoch(1) | op() | ts.EarlyStop("loss", 5) | ts.Checkpoint(tmp_path, keep_every=1)
+    quiet(run)
+
+    assert len(run.run(epochs=2, verbose=False).history["loss"]) == 2 and run.seek(1) is not None
+    assert "OwnOp()" in repr(run)
 
 
 @pytest.mark.parametrize("value", [3, "shared", nn.Identity()], ids=["number", "text", "module"])

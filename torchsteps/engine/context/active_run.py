@@ -1,8 +1,8 @@
 """What the engine and the built-in pieces share during one call of ``run()``."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -10,9 +10,8 @@ from ...ranks.group import Ranks
 from ...results.run_state import Loop, RunState, SavedRandom
 from ...results.stage_results import StageKey
 from ...state.generators import Generators
-from ...support import randomness
+from ...support import randomness, run_mode
 from ...support.modules import evaluation_weights
-from ...support.run_mode import Mode
 from ...support.torch_private import hook_counter
 from ..protocols import Saver
 from .finished_stages import FinishedStages
@@ -25,19 +24,6 @@ from .stops import Stopped, Stops
 REACH = 128  # the most steps by which a run may need to go back
 
 
-class Guard(Protocol):
-    """What ``Optimize`` asks of a ``Recover``."""
-
-    def leaves_out(self) -> bool:
-        """Whether this batch is one of those at fault."""
-
-    def admits(self, name: str, loss: Any, optimizers: Sequence[Any]) -> bool:
-        """Whether the ``Optimize`` of that name may update. The gradients of ``optimizers`` must be finite."""
-
-    def passes(self, loss: Any) -> bool:
-        """Whether a batch inside a window may count in metrics."""
-
-
 def _no_generators() -> Generators:
     return Generators(None)
 
@@ -45,10 +31,10 @@ def _no_generators() -> Generators:
 class ActiveRun:
     """Built-in pieces reach it as ``running.run``. Users' pieces see it through ``Context``."""
 
-    def __init__(self, root: Any, state: RunState, ranks: Ranks, mode: Mode) -> None:
-        self.mode = mode
+    def __init__(self, root: Any, state: RunState, ranks: Ranks) -> None:
+        self.mode = run_mode.RUN
         self.root, self.state, self.ranks = root, state, ranks  # Outside a run, root is None.
-        self.stops = Stops(state, ranks, mode)
+        self.stops = Stops(state, ranks)
         self.signals = Signals(self.stops)
         self.records = Records(state, self.stops, ranks)
         self.finished_stages = FinishedStages(state)
@@ -78,7 +64,6 @@ class ActiveRun:
         self.replayed: dict[str, int] = {}  # the batches of each stage that has a Capture
         self.on_schedule: Callable[..., Any] | None = None  # takes the place of context.by_step while a step is traced
         self.saver: Saver | None = None
-        self.guard: Guard | None = None
         self.may_go_back = False  # A Recover is in the pipe, so checkpoints to go back to are needed.
         self.before_final_stop: Callable[[], None] | None = None  # It may raise GoBack.
         self.watchers: list[Callable[[], None]] = []  # the pieces' between_batches
@@ -86,18 +71,6 @@ class ActiveRun:
         self.find_generators: Callable[[], Generators] = _no_generators  # those of the stages' steps, data and ops
         self.rehook: Callable[[], None] = lambda: None
         self._hooks_seen = hook_counter.next_id
-
-    @property
-    def dry(self) -> bool:
-        return self.mode.is_check
-
-    @property
-    def is_trial(self) -> bool:
-        return self.mode.is_undone
-
-    @property
-    def is_silent(self) -> bool:
-        return not self.mode.writes
 
     def random_now(self) -> SavedRandom:
         return SavedRandom(randomness.capture(), self.ranks.shared_random, self.ranks.size)
@@ -184,7 +157,7 @@ class ActiveRun:
 
     def release(self) -> None:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
-        self.root = self.saver = self.guard = self.before_final_stop = None
+        self.root = self.saver = self.before_final_stop = None
         self.places = []
         self.moves = []
         self.watchers = []

@@ -14,7 +14,6 @@ from ...progress import LoopProgress
 from ...ranks.group import Ranks
 from ...results.report import Report
 from ...results.run_state import RunState
-from ...support import run_mode
 from ...support.errors import PipeError, check_flag
 from ...support.precision import widened
 from ...support.transfers import kept
@@ -43,9 +42,8 @@ class Context:
         root: "pipe_type.Pipeline | None" = None,
         state: RunState | None = None,
         ranks: Ranks | None = None,
-        mode: run_mode.Mode = run_mode.RUN,
     ) -> None:
-        self._run = ActiveRun(root, RunState() if state is None else state, Ranks() if ranks is None else ranks, mode)
+        self._run = ActiveRun(root, RunState() if state is None else state, Ranks() if ranks is None else ranks)
 
     @property
     def root(self) -> "pipe_type.Pipeline | None":
@@ -182,7 +180,7 @@ class Context:
         ``run()`` then resumes from there, unless the stop is ``final``: such a run counts as finished.
         """
         final = check_flag("final", final)
-        if self._run.root is not None:
+        if self._run.root is not None and (final or self._run.mode.heeds_stops):
             self._run.stops.ask(Stop(str(reason), final))
 
     def count_step(self, loss: Any = None) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ...ranks.group import Ranks
 from ...results.run_state import RunState
-from ...support.run_mode import Mode
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,11 @@ class Stops:
     The votes also carry rank 0's clock, so that all ranks decide alike by it.
     """
 
-    def __init__(self, state: RunState, ranks: Ranks, mode: Mode) -> None:
-        self._state, self._ranks, self._mode = state, ranks, mode
+    def __init__(self, state: RunState, ranks: Ranks) -> None:
+        self._state, self._ranks = state, ranks
         self.epochs: int | None = None
         self.steps: int | None = None
         self.always_closes = False  # The last step may leave a stage behind it that must run once more.
-        self.heeds_requests = mode.heeds_stops
         self.request: Stop | None = None  # this rank's
         self.agreed: Stop | None = None  # the request, once all ranks know it
         self.requested_somewhere = False
@@ -92,8 +90,6 @@ class Stops:
         return next((stop.signal for stop in (self.agreed, self.request) if stop and stop.signal), None)
 
     def ask(self, stop: Stop) -> None:
-        if not (self._mode.heeds_stops or stop.final or stop.signal):
-            return
         if old := self.request:
             # A final stop must be remembered, and a signal must still end the process.
             reason = stop.reason if stop.final and not old.final else old.reason

@@ -58,9 +58,7 @@ class Runner:
         alone: bool = False,
         by_hand: bool = False,
         mode: Mode = run_mode.RUN,
-        is_trial: bool = False,
     ) -> None:
-        mode = run_mode.FIND_LR if is_trial else mode
         slot = self._slot = slot_of(root)
         if slot.runner is not None:
             raise PipeError("This pipeline is already running. Finish or close that loop over it first.")
@@ -77,8 +75,9 @@ class Runner:
         self._set_up: list[Place] = []  # the pieces whose setup has returned
 
         ranks = group.Ranks() if alone else launch.join()
-        self.context = Context(root, slot.run_state, ranks, mode.within(run_mode.of_process()))
+        self.context = Context(root, slot.run_state, ranks)
         run = self._run = self.context._run
+        run.mode = mode.within(run_mode.of_process())
         run.streaming = by_hand and not self._has_epoch
         run.is_inner = self._outer.root is not None
         if profile or profiler_enabled():

@@ -58,7 +58,7 @@ class Wiring:
         for index in reversed(range(len(pieces))):
             if isinstance(driver := pieces[index], Driver):
                 sides = scope, pieces[:index], pieces[index + 1 :]
-                if isinstance(driver, WiresAround) or hasattr(type(driver), "wire_around"):
+                if isinstance(driver, WiresAround):
                     return type(driver).wire_around(driver, self, *sides)
                 return self.wire_driver(driver, *sides)
         first = kind_of(pieces[0])
