@@ -109,6 +109,8 @@ class Probe(Op):
             can_be_left = not inspection.reads_once(iteration.data) and (
                 keeper is None or isinstance(keeper, DataLoader)
             )
-            Iteration.end_pass_early(iteration, ends_cycle=iteration.batches is None and can_be_left)
+            Iteration.end_pass(iteration)
+            if iteration.batches is None and can_be_left:
+                position.cursor.close()
             self._trace.cut.add(loop.stage)
         return is_over

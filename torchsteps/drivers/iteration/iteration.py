@@ -25,7 +25,7 @@ from ...results.values import NOTHING, join
 from ...state.members import find_members, members
 from ...support.errors import PipeError, as_builtin, check_choice, check_count, check_flag, check_takes, is_config, warn
 from ...support.modules import unwrap
-from .loading import END
+from .batch_loading import END
 from .one_pass import Pass
 from .participants import Participants
 from .position import IterationState, Position
@@ -224,9 +224,6 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
         elif saved.ranks != ranks.size:
             cursor.change_ranks(saved.ranks, ranks)
 
-    def set_changed_state(self, state: Any, changed: set[str], ranks_before: int) -> None:
-        self.adapt(SavedPiece(state, {}, ranks_before, frozenset(changed)))
-
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
         for state in saved:
@@ -255,12 +252,6 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
         """
         self._position.data_over = True
         self._pass.limit = 0
-
-    def end_pass_early(self, ends_cycle: object) -> None:
-        """:meta private:"""
-        Iteration.end_pass(self)
-        if ends_cycle:
-            self._position.cursor.close()
 
     def watch_batches(self, see: Callable[[Any], None]) -> None:
         """:meta private:"""
@@ -297,10 +288,6 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
 def position_of(iteration: Iteration) -> Position:
     return iteration._position
-
-
-restart_pass = Iteration.restart_pass
-watch_batches = Iteration.watch_batches
 
 
 def bare_tensors(module: Any) -> dict[str, Tensor]:

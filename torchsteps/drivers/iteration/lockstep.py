@@ -21,8 +21,8 @@ from ...support.errors import as_builtin
 from ...support.modules import around_steps
 from ...support.tensors import is_sharded
 from ..gradient_sync import average_before_step
+from .batch_loading import END, INTERRUPTED
 from .collectives import CollectiveGuard
-from .loading import END, INTERRUPTED
 from .participants import Participants
 
 

@@ -22,7 +22,7 @@ from ...support.tensors import detach
 from ...support.transfers import mover
 from ..compile import Compile
 from . import dry, loss_functions, modes, placing
-from .loading import END, INTERRUPTED, Loading
+from .batch_loading import END, INTERRUPTED, Loading
 from .lockstep import Lockstep
 from .participants import Participants
 from .position import Position

@@ -25,11 +25,6 @@ from ...support.modules import around_steps, is_metric, is_optimizer, parameters
 from ...support.tensors import available
 
 
-def optimizers_of(piece: Piece, near: bool = True) -> dict[str, Optimizer]:
-    """Those that the piece holds itself, or else those in its helper objects."""
-    return _optimizers(stateful_attributes(piece), in_helper=not near)
-
-
 def all_optimizers_of(piece: Piece) -> list[Optimizer]:
     """Those in its helper objects, and then those that the piece holds itself."""
     held = stateful_attributes(piece)
