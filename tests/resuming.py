@@ -36,12 +36,7 @@ class StopAt(ts.Op):
     def between_batches(self):
         self.seen.append(self.context.stage)
         if self.n is not None and len(self.seen) == self.n + 1:
-            _end(self.context)
-
-
-def _end(context):
-    """An observer that calls this itself is taken to steer the run, and so to have state."""
-    context.stop("test")
+            self.context.stop("test")
 
 
 def tensors(n, seed=0):

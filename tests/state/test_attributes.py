@@ -8,7 +8,6 @@ import functools
 import pathlib
 import random
 import types
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +19,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Tens
 import torchsteps as ts
 from tests.resuming import assert_exact_at_every_stop
 from tests.state.trials import Fit, assert_exact, go, pairs, run_of, seeded
-from torchsteps.changes.packing import Packer
-from torchsteps.changes.unpacking import Unpacker
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -146,14 +143,14 @@ def test_random_nests_survive_packing_and_what_is_held_twice_stays_one(seed, tmp
             return random.choice(list(LEAVES.values()))()
         return random.choice(HOLDERS)([nest(depth - 1) for _ in range(random.randrange(4))])
 
-    values = [[nest(3)] for _ in range(20)]
-    packer = Packer(lambda thing: None)
-    torch.save(packer.result([packer.pack(value) for value in values * 2]), tmp_path / "pack")
-    warnings.filterwarnings("ignore", "Validating sparse tensor")  # from this test's own torch.load
-    unpacker = Unpacker(torch.load(tmp_path / "pack", weights_only=True), {}.get, {}, torch.device)
-    back = [unpacker.unpack(packed) for packed in unpacker.top]
-    assert facts(back[:20]) == facts(values)
-    assert all(a is b for a, b in zip(back, back[20:], strict=False))
+    def make():
+        return [[nest(3)] for _ in range(40)] * 2
+
+    first, second = (Fit(assign_once(make)) for _ in range(2))
+    go(run_of(first)[0], tmp_path, stop=1)
+    go(run_of(second)[0], tmp_path, stop=1)
+    assert facts(second.value) == facts(first.value)
+    assert all(a is b for a, b in zip(second.value, second.value[40:], strict=False))
 
 
 def count(thing, name="count"):

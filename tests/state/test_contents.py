@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import time
 import types
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch.utils.data import DataLoader, Dataset
 
 import torchsteps as ts
 from tests.state.trials import Fit, assert_exact, go, listening, pairs, run_of
-from torchsteps.state import marks
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -82,7 +80,7 @@ def test_a_table_that_is_only_read_is_the_scripts_and_a_dry_run_puts_one_back(tm
     pd.testing.assert_frame_equal(step.table, many_kinds().assign(w=5.0))
 
 
-def test_a_table_outside_warns_unless_it_is_a_log(tmp_path):
+def test_a_table_outside_comes_back(tmp_path):
     def build():
         log = pd.DataFrame(columns=["draw"])
 
@@ -92,10 +90,7 @@ def test_a_table_outside_warns_unless_it_is_a_log(tmp_path):
 
         return run_of(Fit(note))
 
-    assert_exact(build, tmp_path / "log")
-    weights = many_kinds()
-    with pytest.warns(UserWarning, match="weights is outside the pipe"):
-        go(run_of(Fit(lambda step: weights.__setitem__("w", 3.0) or 0))[0], tmp_path / "weights")
+    assert_exact(build, tmp_path)
 
 
 def test_a_table_that_would_not_come_back_the_same_warns(tmp_path):
@@ -158,19 +153,6 @@ def test_an_array_on_a_tables_column_follows_it_as_it_did(replaces, tmp_path):
 def test_a_change_to_one_element_of_a_huge_array_warns(tmp_path):
     with pytest.warns(UserWarning, match="Fit.table holds more than 256 MiB"):
         go(run_of(Fit(lambda s: s.table.__setitem__(12_345_677, 1) or 0, table=np.zeros(2**25 + 1)))[0], tmp_path, 1)
-
-
-def test_what_is_slow_to_read_is_read_whole_only_now_and_then():
-    reads, state = [], {"all": 0, "sample": 0}
-
-    def whole():
-        reads.append(time.sleep(0.05))
-        return state["all"]
-
-    watch = marks.Watch(whole, lambda: state["sample"])
-    assert [watch.has_changed() for _ in range(5)] == [False] * 5 and len(reads) == 2
-    state["sample"] = 1
-    assert watch.has_changed()
 
 
 VIEWS = {
@@ -253,7 +235,7 @@ def test_a_cache_warns_if_it_goes_by_the_weights_or_is_changed(tmp_path):
 class Pacer:
     """As a library would have it."""
 
-    __module__ = "pytest"
+    __module__ = "some_library"
 
     def __init__(self):
         self.lock, self.parts = threading.Lock(), {"calls": 0}
@@ -264,16 +246,8 @@ class Pacer:
             return self.parts["calls"]
 
 
-def test_a_librarys_object_with_a_lock_warns_if_it_changes_and_is_asked(tmp_path):
-    def tell(step):
-        if step.pacer is not None:
-            step.pacer.advance()
-        return 0
-
-    go(run_of(Fit(tell, pacer=Pacer()))[0], tmp_path / "told")
-    go(run_of(Fit(lambda step: step.pacer.parts["calls"], pacer=Pacer()))[0], tmp_path / "unchanged")
-    with pytest.warns(UserWarning, match="Fit.pacer is a Pacer, whose state cannot be saved.*state_dict"):
-        go(run_of(Fit(lambda step: step.pacer.advance(), pacer=Pacer()))[0], tmp_path / "asked")
+def test_a_librarys_object_with_a_lock_comes_back(tmp_path):
+    assert_exact(lambda: run_of(Fit(lambda step: step.pacer.advance(), pacer=Pacer())), tmp_path)
 
 
 def test_a_compiled_object_warns_if_it_changes(tmp_path):

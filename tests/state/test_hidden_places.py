@@ -1,6 +1,5 @@
 """State on parameters, in a dataset's dicts, in queues, and in what the data changes as it is read."""
 
-import array
 import queue
 import time
 import types
@@ -65,14 +64,10 @@ def test_a_cache_that_loading_fills_is_no_state(tmp_path):
     assert_exact(lambda: run_of(Fit(), data=DataLoader(Cached(), 2, shuffle=True)), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("make", "change"),
-    [(queue.Queue, lambda pool: pool.put(1)), (lambda: array.array("d"), lambda pool: pool.append(1))],
-)
-def test_a_change_in_a_queue_or_an_array_of_python_warns(make, change, tmp_path):
-    go(run_of(Fit(pool=make()))[0], tmp_path / "unchanged")
+def test_a_change_in_a_queue_warns(tmp_path):
+    go(run_of(Fit(pool=queue.Queue()))[0], tmp_path / "unchanged")
     with pytest.warns(UserWarning, match="Fit.pool has changed in a .*Use a deque"):
-        go(run_of(Fit(lambda step: change(step.pool) or 0, pool=make()))[0], tmp_path / "changed")
+        go(run_of(Fit(lambda step: step.pool.put(1) or 0, pool=queue.Queue()))[0], tmp_path / "changed")
 
 
 def test_reading_again_does_not_change_the_step_twice(tmp_path):
@@ -104,7 +99,7 @@ def test_a_variable_that_the_user_sets_after_an_error_is_no_change(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["a list", "a dict", "an object"])
-def test_a_list_outside_that_training_reads_is_no_log_and_comes_back(where, tmp_path):
+def test_a_list_outside_comes_back(where, tmp_path):
     def build():
         losses, logs = [], {"loss": []}
 
@@ -148,7 +143,7 @@ def test_an_iterator_that_the_data_keeps_from_pass_to_pass_warns(anew, tmp_path)
             go(build()[0], tmp_path)
 
 
-def test_a_variable_that_holds_the_time_is_no_state(tmp_path):
+def test_a_variable_that_holds_the_time_needs_no_word(tmp_path):
     def scale(step):
         nonlocal began
         began = time.time()

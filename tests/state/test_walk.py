@@ -138,23 +138,28 @@ def test_what_a_helper_holds_and_the_run_leaves_alone_is_the_scripts(tmp_path):
 
 
 class NeedsPickle:
+    def __init__(self):
+        self.items = []
+
     def state_dict(self):
-        return {"items": [Box(1)]}
+        return {"items": self.items}
 
     load_state_dict = print
 
 
-def test_state_in_a_helper_that_cannot_be_saved_or_has_no_place_is_named(tmp_path):
+def test_state_in_a_helper_that_cannot_be_saved_is_named_and_a_new_module_comes_back(tmp_path):
     def run(epochs):
         kit, step = Kit(), Learn(nn.CrossEntropyLoss())
         step.helper = Box({"replay": NeedsPickle()})
         stage = step | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data) | ts.Epoch(epochs)
-        quiet(stage | (lambda record: step.helper.item.update(late=linear())) | ts.Checkpoint(tmp_path))
+        change = lambda record: step.helper.item["replay"].items.append(Box(1))  # noqa: E731
+        quiet(stage | change | (lambda record: step.helper.item.update(late=linear())) | ts.Checkpoint(tmp_path))
+        return step.helper.item["late"]
 
     with pytest.warns(UserWarning, match="Learn/helper/item/replay has a state_dict that cannot be saved"):
-        run(2)
-    with pytest.raises(ts.CheckpointError, match="Learn/helper/item/late: it is only in the checkpoint"):
-        run(3)
+        first = run(2)
+    with pytest.warns(UserWarning, match="already finished"):
+        assert_same(weights(run(2)), weights(first))
 
 
 def test_a_very_long_container_is_read_once_in_a_run_and_then_only_its_newest_items():

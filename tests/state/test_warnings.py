@@ -16,8 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import torchsteps as ts
-from tests.resuming import unbroken, with_stops
-from tests.state.trials import Fit, assert_exact, go, listening, pairs, run_of, seeded
+from tests.state.trials import Fit, assert_exact, go, listening, pairs, run_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -110,21 +109,23 @@ def play(environment):
     return (environment.reset()[0] if done else observation).sum()
 
 
+OUTSIDE = {
+    **{make.__name__: make for make in (number_in_a_closure, global_number, class_attribute, function_attribute)},
+    "a dict": lambda: outside(lambda: {0: 0}, bump),
+    "a list": lambda: outside(lambda: [0], bump),
+    "a tensor": lambda: outside(lambda: torch.zeros(1), bump),
+    "one of many tensors": lambda: outside(lambda: list(torch.zeros(150, 1)), lambda thing: bump(thing[120])),
+    "an environment": lambda: outside(cartpole, play),
+}
+
+
+@pytest.mark.parametrize("kind", OUTSIDE)
+def test_variables_and_what_they_hold_need_no_word_as_they_are_saved(kind, tmp_path):
+    assert_exact(lambda: run_of(OUTSIDE[kind]()), tmp_path, stops=[4])
+
+
 # The step, the path that the warning gives, and some of its words.
 LOSSES = {
-    "a number in a closure": (number_in_a_closure, "calls", "attribute of a step"),
-    "a global number": (global_number, "calls", "attribute of a step"),
-    "a class attribute": (class_attribute, "Shared.calls", "attribute of a step"),
-    "an attribute of a function": (function_attribute, "tick.calls", "attribute of a step"),
-    "a dict outside": (lambda: outside(lambda: {0: 0}, bump), "thing", 'also={"thing": thing}'),
-    "a list outside": (lambda: outside(lambda: [0], bump), "thing", 'also={"thing": thing}'),
-    "a tensor outside": (lambda: outside(lambda: torch.zeros(1), bump), "thing", 'also={"thing": thing}'),
-    "one of many tensors outside": (
-        lambda: outside(lambda: list(torch.zeros(150, 1)), lambda thing: bump(thing[120])),
-        "thing",
-        'also={"thing": thing}',
-    ),
-    "an environment outside": (lambda: outside(cartpole, play), "thing", 'also={"thing": thing}'),
     "a state_dict that needs pickle": (
         lambda: outside(Unsaveable, lambda thing: setattr(thing, "value", object()) or 0),
         "thing",
@@ -134,8 +135,9 @@ LOSSES = {
     "a generator function": (lambda: Fit(lambda step: next(step.it), it=(x for x in range(99))), "Fit.it", "an index"),
     "a new iterator": (lambda: later(lambda: iter([1])), "Fit.value", "a list and an index"),
     "a new function": (lambda: later(lambda: lambda: 1), "Fit.value", "is code"),
-    "a foreign object": (lambda: later(lambda: [gymnasium.spaces.Discrete(2)]), "Fit.value", "state_dict"),
-    "too many values": (lambda: later(lambda: [0] * 1_000_001), "Fit.value", "more than 1,000,000 values"),
+    "an object that holds a file": (lambda: later(lambda: [Logbook(io.StringIO())]), "Fit.value", "state_dict"),
+    "a class that the run defines": (lambda: later(lambda: type("Late", (), {})()), "Fit.value", "before run()"),
+    "an iterator in a variable": (lambda: outside(itertools.count, next), "thing", "a list and an index"),
     "too many bytes": (lambda: later(lambda: torch.zeros(1).expand(2**26 + 1)), "Fit.value", "more than 256 MiB"),
     "too deep": (lambda: later(deep), "Fit.value", "more than 100 deep"),
     "a new hook": (new_hook, "Fit/layer", "before run()"),
@@ -157,25 +159,10 @@ def test_each_loss_is_told_once_at_the_first_save_and_ignore_silences_it(kind, t
         go(run_of(make())[0], tmp_path / "ignored", stop, ignore=[path])
 
 
-@pytest.mark.parametrize(("make", "function"), [(lambda: {0: 0}, bump), (cartpole, play)])
-def test_the_cures_for_what_is_outside_make_the_resume_exact(make, function, tmp_path):
-    also = {}
+def test_also_lifts_the_limit_of_size(tmp_path):
+    def make():
+        return [np.zeros(2**25 + 1)]
 
-    @seeded
-    def build():
-        thing = also["thing"] = make()
-        return run_of(Fit(lambda step: function(thing)))
-
-    expected = unbroken(build)[0]
-    with listening() as said:
-        assert with_stops(build, tmp_path / "lost", [4]) != expected
-    assert len(said) == 2
-    assert with_stops(build, tmp_path / "named", [4], also=also) == expected
-    assert_exact(lambda: run_of(Fit(lambda step: function(step.thing), thing=make())), tmp_path / "held")
-
-
-@pytest.mark.parametrize("make", [lambda: [0] * 1_000_001, lambda: [np.zeros(2**25 + 1)]], ids=["values", "bytes"])
-def test_also_lifts_the_limits_of_size(make, tmp_path):
     def function(step):
         step.memory.extend([] if step.memory else make())
         return 0
@@ -284,7 +271,7 @@ def test_a_list_that_is_more_than_appended_to_is_no_log(change, tmp_path):
 
     with listening() as said:
         go(run_of(outside(list, function))[0], tmp_path)
-    assert len(said) == 1 and "thing is outside the pipe" in said[0]
+    assert len(said) == 1 and "thing holds an object of the class object" in said[0]
 
 
 def test_saved_values_that_the_script_has_no_place_for_are_named(tmp_path):
@@ -319,8 +306,6 @@ def test_a_trainer_has_both_options(tmp_path):
         trainer.fit(model, lambda x, y: (x - y).square().mean() / bump(counts), pairs(), batch_size=2)
         return model.weight.tolist(), counts
 
-    with pytest.warns(UserWarning, match="(?s)counts is outside.*checkpoint_also and checkpoint_ignore"):
-        fit(tmp_path / "plain", 1)
     assert [fit(tmp_path / "ignore", epochs, "ignore")[1] for epochs in (1, 2)] == [{0: 3}, {0: 3}]
     fit(tmp_path / "also", 1, "also")
     assert fit(tmp_path / "also", 2, "also") == fit(None, 2)

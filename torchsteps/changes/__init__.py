@@ -1,1 +1,1 @@
-"""Telling what a run has changed in plain attributes and variables, saving that, and putting it back."""
+"""Old paths of imports."""

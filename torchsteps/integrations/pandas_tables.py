@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 
 def is_table(value: Any) -> bool:
@@ -24,9 +24,9 @@ def addresses(table: Any) -> list[int]:
     return [has_numpy_dtype(x) and x.to_numpy().__array_interface__["data"][0] for x in columns_of(table)]
 
 
-class Refill(NamedTuple):
-    table: Any
-    in_place: list[bool]  # for each column: the run has written into it, and has not replaced it
+def still_in_place(table: Any, first_addresses: list[int]) -> list[bool]:
+    """For each column, whether it has only been written into, and not replaced."""
+    return [bool(now) and [now] == first_addresses[n : n + 1] for n, now in enumerate(addresses(table))]
 
 
 def fill(table: Any, contents: Any, in_place: Sequence[bool] = ()) -> None:
@@ -103,3 +103,27 @@ def _to_column(dtype: str | None, values: Any, *more: Any) -> Any:
     if dtype == "zoned":
         return pandas.Series(values).dt.tz_localize("UTC").dt.tz_convert(more[0])
     return pandas.Series(values, dtype=dtype or values.dtype)
+
+
+def is_class(cls: type, *names: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return issubclass(cls, tuple(getattr(pandas, name, ()) for name in names))  # type: ignore[arg-type]
+
+
+def arrays_of(table: Any, sample: int | None) -> list[tuple[Any, str, Any]]:
+    """The name and dtype of each column and level of the index, with a NumPy array that stands for its values."""
+    found = []
+    levels = [table.index.get_level_values(level) for level in range(table.index.nlevels)]
+    for column in (*levels, *columns_of(table)):
+        if has_numpy_dtype(column):
+            values = column.to_numpy()
+        else:
+            step = 1 if sample is None else len(column) // sample + 1
+            values = sys.modules["pandas"].util.hash_array(column.array[::step])
+        found.append((column.name, str(column.dtype), values))
+    return found
+
+
+def size_of(table: Any) -> int:
+    """About as many bytes as could be read in the time that the table takes. Text is slow."""
+    return sum(x.nbytes if has_numpy_dtype(x) and x.dtype != object else 1000 * len(x) for x in columns_of(table))

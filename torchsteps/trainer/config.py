@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import torch
 
-from ..changes.keeper import check_also, check_ignore
+from ..checkpoint.attributes.also_and_ignore import check_also, check_ignore
 from ..engine.pieces.piece import Op
 from ..engine.running.epochs import check_length
 from ..ops.watch import check_mode, check_name

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ...changes.keeper import iterations_by_name
+from ...checkpoint.attributes.keeper import iterations_by_name
 from ...data import inspection
 from ...drivers.iteration.iteration import Iteration
 from ...engine.context.context import running
 from ...engine.pieces.piece import Op
 from ...results.run_state import Loop
-from .digests import Reader, digest
+from .digests import StateReader, digest_of
 from .trace import Key, Moment, Order, ProcessTrace, Sort, ValueName, Values
 
 _EPOCHS = 2.5  # that the steps are spread over, if the run has as many
@@ -42,14 +42,14 @@ class Probe(Op):
         named = iterations_by_name()
         self._iterations = {iteration.loop_position.loop: iteration for iteration in named.values()}
         data = {name: iteration.data for name, iteration in named.items()}
-        self._reader = Reader(run, data, self._also, self._ignore)
+        self._reader = StateReader(run, data, self._also, self._ignore)
         self._trace.first = self._reader.first
         self._trace.stages = [loop.stage for loop in run.loops]
         for loop, iteration in self._iterations.items():
             Iteration.watch_batches(iteration, partial(self._see, ValueName(Sort.BATCHES, loop.stage)))
 
     def _see(self, name: ValueName, value: Any) -> None:
-        self._seen[name] = digest((self._seen.get(name), value))
+        self._seen[name] = digest_of((self._seen.get(name), value))
 
     def between_batches(self) -> None:
         run, loop = running.run, running.run.loop

@@ -16,7 +16,6 @@ class Sort(enum.IntEnum):
     GENERATOR = enum.auto()
     # A difference in these three may explain another, but is none by itself.
     IGNORED = enum.auto()
-    LOG = enum.auto()
     DATA = enum.auto()
     BATCHES = enum.auto()
     LOSSES = enum.auto()  # of a stage's batches
@@ -28,7 +27,6 @@ class ValueName(NamedTuple):
     text: str
 
 
-Name = ValueName
 Values = dict[ValueName, bytes]  # digests
 Key = tuple[int, ...]  # tells one batch boundary of a run from all others
 

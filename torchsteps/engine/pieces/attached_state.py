@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...state import walk
-from ...support import keys, torch_private
+from ...integrations import torchmetrics
+from ...state import kinds, packages, walk
+from ...support import torch_private
 from ...support.modules import is_metric
-from .slot import SLOT, is_piece, slot_of
+from ..protocols import EXTRA_STATE, METRIC_STATES
+from .slot import SLOT, is_piece, role_of, slot_of
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {SLOT}
 
@@ -18,26 +20,30 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {SLOT}
 class Held(NamedTuple):
     name: str
     item: Any
-    is_near: bool  # see search.Found
+    is_in_helper: bool  # Only a helper object leads to it, which may refer to all the things of a script.
+
+    @property
+    def is_near(self) -> bool:
+        return not self.is_in_helper
 
 
 def own_attributes(piece: nn.Module) -> dict[str, Any]:
     """Those in which something may be held: not nn.Module's, nor those of one run, nor numbers and strings."""
-    attributes, passing = vars(piece), slot_of(piece).run_only
+    attributes, passing = vars(piece), role_of(piece).run_only
     own = {name: value for name, value in attributes.items() if name not in _MODULE_ATTRIBUTES and name not in passing}
     return {name: value for name, value in own.items() if type(value) not in walk.ATOMS}
 
 
 def stateful_attributes(piece: nn.Module) -> list[Held]:
     """Everything with a ``state_dict`` that the piece holds: as a child, or in containers and helper objects."""
-    passing, distant = slot_of(piece).run_only, slot_of(piece).distant
+    passing, distant = role_of(piece).run_only, slot_of(piece).distant
     children = {name: child for name, child in torch_private.children(piece).items() if child is not None}
-    held = [Held(name, child, name not in distant) for name, child in children.items() if name not in passing]
+    held = [Held(name, child, name in distant) for name, child in children.items() if name not in passing]
     seen, attributes = {id(item) for _, item, _ in held}, own_attributes(piece)
     for found in walk.search(attributes, _is_holder) if attributes else ():
         if not found.entered and id(found.thing) not in seen and _is_stateful(found):
             seen.add(id(found.thing))
-            held.append(Held(found.name(), found.thing, found.is_near))
+            held.append(Held(found.name(), found.thing, found.is_in_helper))
     return held
 
 
@@ -46,19 +52,23 @@ def _is_holder(found: walk.Found) -> bool:
 
 
 def _is_stateful(found: walk.Found) -> bool:
-    thing = found.thing
-    if isinstance(thing, (*walk.CONTAINERS, type)):
+    thing, cls = found.thing, type(found.thing)
+    if issubclass(cls, (*walk.CONTAINERS, type)):
         return False
+    has_methods = packages.defines(cls, "state_dict", "load_state_dict")
     if found.is_in_helper:
         # A helper may refer to the pipe itself, and asking data for its state may start to read it.
-        if walk.is_ours(thing) or _is_data(thing):
-            return False
-        thing = type(thing)
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+        return has_methods and not packages.is_ours(thing) and not _is_data(cls)
+    if has_methods:
+        return True
+    # A wrapper may pass them on. Asking any other object could set off a lazy import.
+    parts = kinds.attributes(thing)
+    is_wrapper = "state_dict" in parts or any(packages.defines(type(part), "state_dict") for part in parts.values())
+    return is_wrapper and hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
-def _is_data(thing: Any) -> bool:
-    return isinstance(thing, walk.DATA) or (isinstance(thing, Iterable) and not isinstance(thing, (Sized, nn.Module)))
+def _is_data(cls: type) -> bool:
+    return issubclass(cls, walk.DATA) or (issubclass(cls, Iterable) and not issubclass(cls, (Sized, nn.Module)))
 
 
 def _metrics(module: nn.Module) -> dict[str, Any]:
@@ -67,24 +77,27 @@ def _metrics(module: nn.Module) -> dict[str, Any]:
 
 def metric_states(module: nn.Module) -> dict[str, Any]:
     """The running states of all torchmetrics in a module, which its ``state_dict`` leaves out."""
-    return {
-        name: keys.TORCHMETRIC.pack(metric.update_count, {k: copy.copy(v) for k, v in metric.metric_state.items()})
-        for name, metric in _metrics(module).items()
-    }
+    states = {}
+    for name, metric in _metrics(module).items():
+        state = {key: list(value) if isinstance(value, list) else value for key, value in metric.metric_state.items()}
+        states[name] = torchmetrics.MetricState(metric.update_count, state)._asdict()
+    return states
 
 
 def load_metric_states(module: nn.Module, states: Mapping[str, Any]) -> None:
     for name, metric in _metrics(module).items():
         if name in states:
+            saved = torchmetrics.MetricState(**states[name])
             metric.reset()
-            metric._update_count, state = keys.TORCHMETRIC.unpack(states[name])
-            for key, value in copy.deepcopy(state).items():
-                moved = [item.to(metric.device) if isinstance(item, Tensor) else item for item in _listed(value)]
-                setattr(metric, key, moved if isinstance(value, list) else moved[0])
+            torchmetrics.set_update_count(metric, saved.updates)
+            for key, value in copy.deepcopy(saved.state).items():
+                setattr(metric, key, _moved(value, metric.device))
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _plain_children(piece: nn.Module) -> nn.Module:
@@ -99,23 +112,23 @@ def unregistered_state(piece: nn.Module) -> dict[str, Any]:
     """The entries that a piece adds to its ``state_dict``."""
     state = {name: item.state_dict() for name, item, _ in _unregistered(piece)}
     if metrics := metric_states(_plain_children(piece)):
-        state[keys.METRIC_STATES] = metrics
+        state[METRIC_STATES] = metrics
     return state
 
 
 def load_unregistered_state(piece: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
     """Load those entries and take them out of ``state``. Returns the keys that it lacks."""
     missing = []
-    for name in slot_of(piece).distant:  # State from an early release lacks what is distant.
+    for name in slot_of(piece).distant:  # What is in a helper object may be missing, and then stays as it is.
         for key, value in getattr(piece, name).state_dict(prefix=f"{prefix}{name}.").items():
             state.setdefault(key, value)
-    for name, item, is_near in _unregistered(piece):
+    for name, item, is_in_helper in _unregistered(piece):
         if prefix + name in state:
             # An optimizer would keep the very tensors that it is given.
             item.load_state_dict(copy.deepcopy(state.pop(prefix + name)))
-        elif is_near:
+        elif not is_in_helper:
             missing.append(prefix + name)
-    load_metric_states(_plain_children(piece), state.pop(prefix + keys.METRIC_STATES, {}))
+    load_metric_states(_plain_children(piece), state.pop(prefix + METRIC_STATES, {}))
     fit_buffers(piece, {name: state.get(prefix + name) for name in torch_private.buffers(piece)})
     return missing
 
@@ -137,7 +150,7 @@ def fit_buffers(module: nn.Module, saved: Mapping[str, Any], device: torch.devic
 
 
 def _own_tensors(piece: nn.Module) -> dict[str, Tensor]:
-    left_out = {*torch_private.unsaved_buffers(piece), *slot_of(piece).run_only}
+    left_out = {*torch_private.unsaved_buffers(piece), *role_of(piece).run_only}
     found = (*piece.named_parameters("", False, False), *piece.named_buffers("", False, False))
     return {name: tensor.detach() for name, tensor in found if name not in left_out}
 
@@ -148,7 +161,7 @@ def has_extra_state(piece: nn.Module) -> bool:
 
 def own_state(piece: nn.Module) -> dict[str, Any]:
     """The piece's parameters, buffers and extra state, without those of its children."""
-    return _own_tensors(piece) | ({keys.EXTRA_STATE: piece.get_extra_state()} if has_extra_state(piece) else {})
+    return _own_tensors(piece) | ({EXTRA_STATE: piece.get_extra_state()} if has_extra_state(piece) else {})
 
 
 def own_misfits(piece: nn.Module, state: dict[str, Any]) -> list[str]:
@@ -157,8 +170,8 @@ def own_misfits(piece: nn.Module, state: dict[str, Any]) -> list[str]:
     for name, tensor in own.items():
         if name in state and state[name].shape != tensor.shape:
             found.append(f"size mismatch for {name}: it was {tuple(state[name].shape)}, and is {tuple(tensor.shape)}")
-    found += [f"{name} is not in the checkpoint" for name in own.keys() - state.keys() - slot_of(piece).run_only]
-    known = {*own, *torch_private.buffers(piece), keys.EXTRA_STATE}
+    found += [f"{name} is not in the checkpoint" for name in own.keys() - state.keys() - role_of(piece).run_only]
+    known = {*own, *torch_private.buffers(piece), EXTRA_STATE}
     return found + [f"{name} is only in the checkpoint" for name in state if name not in known]
 
 
@@ -168,5 +181,5 @@ def load_own_state(piece: nn.Module, state: dict[str, Any], device: torch.device
     for name, tensor in _own_tensors(piece).items():
         if name in state and state[name].shape == tensor.shape:
             tensor.copy_(state[name])
-    if keys.EXTRA_STATE in state and type(piece).set_extra_state is not nn.Module.set_extra_state:
-        piece.set_extra_state(state[keys.EXTRA_STATE])
+    if EXTRA_STATE in state and type(piece).set_extra_state is not nn.Module.set_extra_state:
+        piece.set_extra_state(state[EXTRA_STATE])

@@ -12,7 +12,7 @@ from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
 from . import attached_state, tree
 from .attached_state import Held
 from .piece import Piece
-from .slot import slot_of
+from .slot import role_of, slot_of
 
 
 class Inventory:
@@ -24,7 +24,7 @@ class Inventory:
         metrics: The torchmetrics, and the modules that hold some.
         objects: All else with a ``state_dict``: optimizers, schedulers, and whatever users' pieces hold.
         comparable: The pieces that have settings for a resume to compare.
-        distant: The names of what was found deep in containers, or in helper objects.
+        distant: The names of what was found in helper objects, or outside the pipe.
         incidental: Those of them that may have nothing to do with the run, which is all but an iteration's modules.
 
     Args:
@@ -43,16 +43,17 @@ class Inventory:
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
         # An iteration names its own module, even if a step holds that module too.
-        self._found = found = sorted(_walk(root, ""), key=lambda entry: not slot_of(entry[1]).goes_first)
+        self._found = sorted(_walk(root, ""), key=lambda entry: not role_of(entry[1]).goes_first)
         for stage in slot_of(root).late:
-            found.sort(key=lambda entry: f"{entry[0]}/".startswith(f"{stage}/"))
-        for near in (True, False):  # What is near keeps its name, whichever helper object also leads to it.
-            for path, piece, held in found:
-                self._add(path, piece, [entry for entry in held if entry.is_near is near])
+            self._found.sort(key=lambda entry: f"{entry[0]}/".startswith(f"{stage}/"))
+        for in_helper in (False, True):  # A thing keeps its name, whichever helper object also leads to it.
+            for path, piece, held in self._found:
+                self._add(path, piece, [entry for entry in held if entry.is_in_helper is in_helper])
         self._outside = outside or {}
         for name, item in self._outside.items():
             if id(item := _plain(item)) not in self._names and _has_state(item):
-                self.incidental.add(name := self._add_thing(name, item))
+                name = self._add_thing(name, item)
+                self.incidental.add(name)
                 self.distant.add(name)
 
     def owners(self) -> dict[str, Any]:
@@ -67,11 +68,10 @@ class Inventory:
             return name
 
         for path, piece, held in self._found:
-            slot = slot_of(piece)
-            if not slot.arranges:
-                name = add(join(path, slot.label), piece)
+            if not role_of(piece).arranges:
+                name = add(join(path, slot_of(piece).label), piece)
                 for key, item, _ in held:
-                    add(join(path if slot.goes_first else name, key), _plain(item))
+                    add(join(path if role_of(piece).goes_first else name, key), _plain(item))
         for name, item in self._outside.items():
             add(name, _plain(item))
         return owners
@@ -100,27 +100,30 @@ class Inventory:
         return {name: value for name, value in unique.values() if isinstance(value, Tensor) and not is_lazy(value)}
 
     def _add(self, path: str, piece: Piece, held: list[Held]) -> None:
-        slot = slot_of(piece)
+        role = role_of(piece)
         held = [entry._replace(item=_plain(entry.item)) for entry in held]
         held = [entry for entry in held if id(entry.item) not in self._names and _has_state(entry.item)]
-        has_tensors = any(True for _ in piece.parameters(recurse=False)) or torch_private.buffers(piece)
-        has_own = has_tensors or attached_state.has_extra_state(piece)
+        has_own = _has_own_state(piece)
         has_settings = type(piece).resume_settings is not Piece.resume_settings
-        if slot.arranges or not (held or has_own or has_settings):
+        if role.arranges or not (held or has_own or has_settings):
             return
-        own_name = slot.label if slot.accumulates else slot.saved_as  # A torchmetric goes by its own class.
+        own_name = slot_of(piece).label if role.accumulates else role.saved_as  # A torchmetric goes by its own class.
         key = self._names.get(id(piece)) or self._claim(join(path, own_name), piece)
         if has_own:
             self.pieces[key] = piece
         if has_settings:
             self.comparable[key] = piece
-        for name, item, is_near in held:
-            if id(item) in self._names:
-                continue
-            name = self._add_thing(join(path if slot.goes_first else key, name), item)
-            if not is_near:
-                self.distant.add(name)
-                self.incidental |= set() if slot.goes_first and isinstance(item, nn.Module) else {name}
+        for entry in held:
+            self._add_held(path if role.goes_first else key, entry, role.goes_first)
+
+    def _add_held(self, prefix: str, held: Held, is_of_an_iteration: bool) -> None:
+        if id(held.item) in self._names:
+            return
+        name = self._add_thing(join(prefix, held.name), held.item)
+        if held.is_in_helper:
+            self.distant.add(name)
+            if not (is_of_an_iteration and isinstance(held.item, nn.Module)):
+                self.incidental.add(name)
 
     def _add_thing(self, name: str, item: Any) -> str:
         name = self._claim(name, item)
@@ -156,7 +159,7 @@ def _walk(piece: Piece, path: str) -> Iterator[tuple[str, Piece, list[Held]]]:
     held = attached_state.stateful_attributes(piece)
     yield path, piece, [entry for entry in held if not _is_only_pieces(entry.item)]
     inner = [pair for name, item, _ in held for pair in tree.pieces_in(name, item)]
-    unnamed = slot_of(piece).arranges and not slot_of(piece).branches
+    unnamed = role_of(piece).arranges and not slot_of(piece).branches
     for name, child in tree.branches(piece).items() or inner:
         yield from _walk(child, path if unnamed else join(path, name))
 
@@ -168,3 +171,8 @@ def _is_only_pieces(item: Any) -> bool:
 
 def _has_state(item: Any) -> bool:
     return not isinstance(item, nn.Module) or bool(item.state_dict() or attached_state.metric_states(item))
+
+
+def _has_own_state(piece: Piece) -> bool:
+    has_parameters = next(piece.parameters(recurse=False), None) is not None
+    return has_parameters or bool(torch_private.buffers(piece)) or attached_state.has_extra_state(piece)

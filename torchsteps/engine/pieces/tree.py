@@ -8,7 +8,7 @@ from torch import nn
 from ...support import torch_private
 from .attached_state import stateful_attributes
 from .piece import Piece
-from .slot import slot_of
+from .slot import role_of, slot_of
 
 
 def parts(piece: Piece) -> list[Piece]:
@@ -45,7 +45,7 @@ def all_pieces(piece: Piece) -> Iterator[Piece]:
 
 def arranged(piece: Piece) -> Iterator[Piece]:
     """The pieces that are in the pipe here, without those that a step or an op holds for itself."""
-    if slot_of(piece).arranges:
+    if role_of(piece).arranges:
         for child in parts(piece):
             yield from arranged(child)
     else:

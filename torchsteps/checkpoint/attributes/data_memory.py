@@ -1,0 +1,66 @@
+"""The attributes of one stage's data, which go back to the start of a cycle to read it again."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ...state import kinds
+from ...state.kind import Container, Leaf
+from ...state.nodes import Change
+from ...state.undo import undo
+from ...storage.saved_devices import Devices
+from .plan import Plan
+from .saving import Saving
+from .timing import Timing, is_set_up
+from .watched import RunSnapshot
+
+
+class DataMemory:
+    """``snapshot_now`` takes a new snapshot of the whole pipe."""
+
+    def __init__(
+        self,
+        group: str,
+        snapshot: RunSnapshot,
+        timing: Timing,
+        named: Mapping[str, Any],
+        devices: Devices,
+        snapshot_now: Callable[[], RunSnapshot],
+    ) -> None:
+        self._group, self._snapshot, self._timing = group, snapshot, timing
+        self._named, self._devices, self._snapshot_now = named, devices, snapshot_now
+        self._sides = [side for side in snapshot.sides if side.node.group == group]
+
+    def _save(self) -> Saving:
+        saving = Saving(self._snapshot, self._timing, self._named)
+        saving.add(list(self._snapshot.wanted_changes(self._sides)))
+        return saving
+
+    def capture(self) -> Any:
+        return self._save().result()
+
+    def restore(self, pack: Any) -> None:
+        """What cannot be saved stays as it is, as no pack could bring it back."""
+        plan = Plan(pack, self._snapshot, self._named, self._devices)
+        undo(self._save().changes, self._snapshot.modules)
+        plan.apply(self._timing)
+
+    def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return self._timing.watch_loads(self._group, batches)
+
+    @contextmanager
+    def others_kept(self) -> Iterator[None]:
+        """What reading does to the rest of the pipe, the saved run has already had done."""
+        now = self._snapshot_now()
+        try:
+            yield
+        finally:
+            others = [side for side in now.sides if side.node.group is None]
+            undo([x for x in now.wanted_changes(others) if not _may_be_in_use(x, now)], now.modules)
+
+
+def _may_be_in_use(change: Change, snapshot: RunSnapshot) -> bool:
+    """The data may go on using an object that it has just made."""
+    if isinstance(change.side.kind, (Container, Leaf)):
+        return is_set_up(change.value, snapshot)
+    return type(change.value) not in kinds.ATOMS

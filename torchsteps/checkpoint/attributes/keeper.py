@@ -1,0 +1,234 @@
+"""The one way in which a ``Checkpoint`` uses this folder."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ...data import components, inspection
+from ...drivers.iteration.iteration import Iteration
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory, free_name
+from ...engine.pieces.slot import is_piece
+from ...ops.recovery.recover import Recover
+from ...results.values import join
+from ...state.addresses import shown
+from ...state.generators import Generators
+from ...state.undo import undo
+from ...storage.saved_devices import Devices
+from ...support.errors import warn
+from ...support.modules import parameters_of
+from . import function_caches, start_values
+from .data_memory import DataMemory
+from .incidental import Incidentals
+from .plan import Plan
+from .saving import Loss, Saving
+from .timing import Timing
+from .watched import Earlier, RunSnapshot, matcher
+
+_ROOM_FOR_COPIES = 2**26  # bytes, of how things began. Only going back needs them, so with Recover there is no limit.
+_SHOWN = 20
+
+
+class Kept(NamedTuple):
+    pack: dict[str, Any] | None  # None if nothing has changed
+    left_out: set[str]  # of the inventory
+    losses: list[Loss]
+
+
+class _Run(NamedTuple):
+    snapshot: RunSnapshot
+    timing: Timing
+    caches: function_caches.FunctionCaches
+    used: set[int]
+    with_state: set[str]  # the names of the modules that the script has made
+
+
+def iterations_by_name() -> dict[str, Iteration]:
+    """Those of the running pipe, by the name of their data."""
+    iterations: dict[str, Iteration] = {}
+    for place in running.run.places:
+        if isinstance(place.piece, Iteration):
+            iterations[free_name(join(*place.scope.path, components.ROOT), iterations)] = place.piece
+    return iterations
+
+
+class Keeper:
+    """Lasts from one ``run()`` of a pipeline to the next."""
+
+    def __init__(self, also: Mapping[str, Any], ignore: tuple[str, ...]) -> None:
+        self._also, self._ignore = also, ignore
+        self._incidentals = Incidentals()
+        self._earlier: dict[tuple[Any, str], Earlier] = {}
+        self._warned: set[str] = set()
+        self._now: _Run | None = None
+        self._early: Kept | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        earlier = {place: Earlier(old.keys, None) for place, old in self._earlier.items() if old.keys}
+        return {**vars(self), "_earlier": earlier, "_now": None, "_early": None}
+
+    @property
+    def _run(self) -> _Run:
+        assert self._now is not None
+        return self._now
+
+    def inventory(self) -> Inventory:
+        return self._run.snapshot.inventory()
+
+    def is_ignored(self, name: str) -> bool:
+        return matcher(self._ignore)(name)
+
+    def _snapshot(self, earlier: Mapping[tuple[Any, str], Earlier] | None, room: float) -> RunSnapshot:
+        data = {name: iteration.data for name, iteration in iterations_by_name().items()}
+        snapshot = RunSnapshot(running.run.root, data, self._also, self._ignore, earlier)
+        snapshot.finish(room)
+        return snapshot
+
+    def begin(self, cleanup: ExitStack) -> Inventory:
+        """Take note of how the script has made things. Returns the inventory with what is outside the pipe."""
+        goes_back = any(isinstance(place.piece, Recover) for place in running.run.places)
+        room = math.inf if goes_back else _ROOM_FOR_COPIES
+        snapshot = self._snapshot(self._earlier, room)
+        inventory = snapshot.inventory()
+        caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
+        self._now = _Run(snapshot, Timing(snapshot), caches, used, {*inventory.modules, *inventory.metrics})
+        cleanup.callback(self._end)
+        self._serve_the_data(inventory, cleanup)
+        self._incidentals.begin(inventory, room)
+        return inventory
+
+    def _serve_the_data(self, inventory: Inventory, cleanup: ExitStack) -> None:
+        snapshot, home, tensors = self._run.snapshot, running.run.between_stages.device, inventory.tensors()
+        groups = {side.node.group for side in snapshot.sides}
+        for name, iteration in iterations_by_name().items():
+            cursor = iteration.loop_position.cursor
+            if inspection.is_factory(iteration.data):
+                cursor.of_the_function = Generators(iteration.data)
+                cleanup.callback(setattr, cursor, "of_the_function", None)
+            if name in groups:
+                served = snapshot, self._run.timing, tensors, Devices(str(home), home)
+                cursor.attributes = DataMemory(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
+                cleanup.callback(setattr, cursor, "attributes", None)
+
+    def _end(self) -> None:
+        snapshot = self._run.snapshot
+        if running.run.state.has_begun:
+            start_values.note_used(snapshot)
+        self._earlier, self._now, self._early = snapshot.for_the_next_run(), None, None
+
+    def between_batches(self) -> None:
+        self._run.timing.between_batches()
+
+    # Saving
+
+    def take_early(self) -> None:
+        """What a ``teardown`` does to attributes is no state to resume with, so the last save takes them before."""
+        self._early = self._take_attributes(self.inventory())
+
+    def take(self, inventory: Inventory) -> Kept:
+        kept, self._early = self._early or self._take_attributes(inventory), None
+        data = [iteration.data for iteration in iterations_by_name().values()]
+        # A loader that is a stage's data is saved as that.
+        left_out = {name for name, thing in inventory.objects.items() if any(thing is source for source in data)}
+        left_out = (left_out | set(filter(self.is_ignored, inventory.incidental))) & inventory.incidental
+        left_out |= kept.left_out
+        unchanged, unsaveable = self._incidentals.sort(inventory, inventory.incidental - left_out)
+        cure = "Keep its state in tensors, arrays, numbers, strings, and lists or dicts of those"
+        losses = [Loss(name, "has a state_dict that cannot be saved without pickle", cure) for name in unsaveable]
+        return Kept(kept.pack, left_out | unchanged, kept.losses + losses)
+
+    def _take_attributes(self, inventory: Inventory) -> Kept:
+        snapshot, timing, stops = self._run.snapshot, self._run.timing, running.run.stops
+        new = snapshot.name_owners(inventory)
+        by_value = self._made_whole(new, inventory)
+        named = {name: thing for name, thing in new.items() if id(thing) not in by_value}
+        tensors = {name: tensor for name, tensor in inventory.tensors().items() if id(tensor) not in by_value}
+        changes = list(snapshot.wanted_changes(thoroughly=stops.agreed is not None or stops.finished))
+        timing.look(changes)
+        saving = Saving(snapshot, timing, named | tensors)
+        saving.add(changes)
+        left_out = {name for name, thing in new.items() if self.is_ignored(name) or saving.packer.has_packed(thing)}
+        for name, thing in new.items():
+            if isinstance(thing, nn.Module) and name not in left_out:
+                saving.add_numbers_of(name, thing)
+        cycles = {name: iteration.loop_position.cursor.cycle for name, iteration in iterations_by_name().items()}
+        losses = [loss for loss in saving.losses if loss.stage is None or cycles.get(loss.stage)]
+        for node in self._run.caches.with_state():
+            losses.append(Loss(str(node.address), function_caches.CAUSE, function_caches.CURE))
+        return Kept(saving.result(), left_out, losses)
+
+    def _made_whole(self, new: dict[str, Any], inventory: Inventory) -> set[int]:
+        """The ids of all in the modules that the run has made, and that a resume can make again from their values."""
+        trained = set(map(id, parameters_of(inventory.optimizers.values())))
+        found: set[int] = set()
+        for name, module in inventory.owners().items():
+            is_new = name in new and name not in self._run.with_state
+            if is_new and isinstance(module, nn.Module) and not is_piece(module):
+                if trained.isdisjoint(map(id, module.parameters())):
+                    parts = (*module.modules(), *module.parameters(), *module.buffers())
+                    found.update(id(part) for part in parts if not self._run.snapshot.is_the_scripts(part))
+        return found
+
+    def words_on(self, losses: Iterable[Loss]) -> str | None:
+        """A warning of those that none has named yet."""
+        new = list({loss.name: loss for loss in losses if loss.name not in self._warned}.values())
+        self._warned.update(loss.name for loss in new)
+        new = [x for x in new if not any(x.name.startswith(f"{y.name}.") and x.cure == y.cure for y in new)]
+        if not new:
+            return None
+        lines = [f"\n  - {shown(loss.name)} {loss.cause}. {loss.cure}." for loss in new[:_SHOWN]]
+        if len(new) > _SHOWN:
+            lines.append(f"\n  - and {', '.join(shown(loss.name) for loss in new[_SHOWN:])}.")
+        return (
+            f"The run changes state that its checkpoints do not hold, so a resume may not be exact:{''.join(lines)}\n"
+            f"If it does not matter for training, say so: Checkpoint(..., ignore={[shown(x.name) for x in new]}). "
+            "A TrainConfig has checkpoint_also and checkpoint_ignore."
+        )
+
+    # Loading
+
+    def plan(self, saved: Mapping[str, Any] | None, inventory: Inventory, devices: Devices, same_ranks: bool) -> Plan:
+        snapshot = self._run.snapshot
+        named = snapshot.name_owners(inventory) | inventory.tensors()
+        looks_for_edits = same_ranks and not running.run.state.has_begun
+        return Plan(saved, snapshot, named, devices, self._run.used if looks_for_edits else None, same_ranks)
+
+    def put(self, plan: Plan, held: Collection[str], source: str, goes_back: bool) -> None:
+        """Apply a plan. ``held`` names the modules and objects that the checkpoint holds."""
+        is_ahead = goes_back or running.run.state.failed_mid_batch
+        stay = self._undo_all(plan, held) if is_ahead else []
+        plan.apply(self._run.timing)
+        self._incidentals.note_loaded(held)
+        if plan.homeless and running.run.ranks.rank == 0:
+            warn(
+                f"{source} holds values for {_listed(plan.homeless)}, which this script lacks, so the resume goes on "
+                "without them. If they have another name now, give them the old one back."
+            )
+        if plan.made_again and running.run.ranks.rank == 0:
+            warn(
+                f"The script has another {_listed(plan.made_again.values())} than the saved run. So the run makes "
+                f"{_listed(plan.made_again)} again, which it made once in its first batch."
+            )
+        if stay:
+            warn(
+                f"The run goes back to {source}, but {_listed(stay)} changed only after that save, and stays as it is "
+                "now. For an exact resume, build the pipe anew."
+            )
+
+    def _undo_all(self, plan: Plan, held: Collection[str]) -> list[str]:
+        """Make all as the script made it, but for what could not be saved. Returns what is too large for that."""
+        snapshot, inventory = self._run.snapshot, self.inventory()
+        saving = Saving(snapshot, self._run.timing, snapshot.name_owners(inventory) | inventory.tensors())
+        saving.add(list(snapshot.wanted_changes(thoroughly=True)))
+        unknown = [x for x in undo(saving.changes, snapshot.modules) if (x.side, x.key) not in plan.places]
+        others = {name for name in inventory.incidental if name not in held and not self.is_ignored(name)}
+        return [str(change.name) for change in unknown] + self._incidentals.put_back(inventory, others)
+
+
+def _listed(names: Iterable[str]) -> str:
+    listed = sorted(set(map(shown, names)))
+    more = f" and {len(listed) - _SHOWN} more" if len(listed) > _SHOWN else ""
+    return ", ".join(listed[:_SHOWN]) + more

@@ -1,0 +1,148 @@
+"""The things that have a name of their own in a checkpoint, and which of their attributes are saved in another way."""
+
+import functools
+import types
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from ...engine.pieces.inventory import Inventory
+from ...engine.pieces.slot import SLOT, is_piece, role_of
+from ...state import kinds, packages, walk
+from ...state.kind import ABSENT, Holder, Parts
+from ...support import torch_private
+from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
+
+# The private attributes of these classes are in a state_dict, or left out of it on purpose.
+_MANAGED = ("torchsteps.", "torch.", "torchdata.", "torchmetrics.metric.", "torchmetrics.collections.")
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), SLOT})
+_OF_EVERY_OPTIMIZER = frozenset({"state", "param_groups", "defaults", "step", "zero_grad", torch_private.STEPPED})
+
+
+def owners_of(inventory: Inventory) -> dict[str, Any]:
+    """All that has a name of its own, with each part of each module."""
+    owners: dict[int, tuple[str, Any]] = {}
+    for name, thing in inventory.owners().items():
+        for own_name, part in with_parts(name, thing).items():
+            owners.setdefault(id(part), (own_name, part))
+    return dict(owners.values())
+
+
+def with_parts(name: str, thing: Any) -> dict[str, Any]:
+    if not isinstance(thing, nn.Module) or is_piece(thing):
+        return {name: thing}
+    rename = plain_namer(thing)
+    parts = ((path, part) for path, part in thing.named_modules() if unwrap(part) is part)
+    return {f"{name}.{rename(f'{path}.')}".rstrip("."): part for path, part in parts}
+
+
+def has_state_dict(thing: Any) -> bool:
+    return packages.defines(type(thing), "state_dict", "load_state_dict")
+
+
+def is_owner(thing: Any) -> bool:
+    cls = type(thing)
+    return has_state_dict(thing) and not issubclass(cls, (*walk.DATA, *walk.CONTAINERS))
+
+
+def sort_of(thing: Any) -> str | None:
+    """What a module or an optimizer must be for a resume to fit. A lazy module changes its class by itself."""
+    is_settled = is_owner(thing) and not packages.defines(type(thing), "has_uninitialized_params")
+    return type(thing).__name__ if is_settled else None
+
+
+def is_scheduler(thing: Any) -> bool:
+    return "optimizer" in kinds.attributes(thing) and hasattr(thing, "step") and not packages.is_ours(thing)
+
+
+def is_taken_at_its_word(owner: Any) -> bool:
+    """Whether its ``state_dict`` counts as all of its state. Those of torch's classes are known to leave some out."""
+    return not (isinstance(owner, nn.Module) or is_optimizer(owner) or is_scheduler(owner))
+
+
+def has_own_extra_state(thing: Any) -> bool:
+    """Whether the user saves some of a module's attributes in a way of their own."""
+    getter = getattr(type(thing), "get_extra_state", None) if isinstance(thing, nn.Module) else None
+    return getter is not None and not packages.is_given(getter.__module__)
+
+
+def saved_otherwise(thing: Any) -> frozenset[str]:
+    """The names of the attributes that something else looks after."""
+    cls: Any = type(thing)
+    names = _saved_otherwise_in_class(cls)
+    if is_piece(thing):
+        return names | role_of(thing).run_only
+    if is_metric(thing, ("Metric",)):
+        return names | {*thing.metric_state}
+    if isinstance(thing, DataLoader):
+        return names | {*walk.running_workers(thing)}
+    if has_state_dict(thing) and is_scheduler(thing) and isinstance(state := thing.state_dict(), dict):
+        return names | {*state, *(f"_{key}" for key in state)}
+    return names
+
+
+@functools.lru_cache(maxsize=256)
+def _saved_otherwise_in_class(cls: type) -> frozenset[str]:
+    names = set[str]()
+    if issubclass(cls, nn.Module):
+        names |= _OF_EVERY_MODULE
+    if issubclass(cls, Optimizer):
+        names |= _OF_EVERY_OPTIMIZER
+    keeps_its_place = issubclass(cls, IterableDataset) and packages.defines(cls, "load_state_dict")
+    for base in cls.__mro__:
+        if keeps_its_place or f"{base.__module__}.".startswith(_MANAGED):
+            names |= _private_names(base)
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=256)
+def _private_names(cls: type) -> set[str]:
+    """Those that the methods of a class use, and all that its extra state is made of."""
+    names: set[str] = set()
+    for method_name, method in vars(cls).items():
+        if isinstance(method, types.FunctionType):
+            used = getattr(method, "__wrapped__", method).__code__.co_names
+            is_extra_state = method_name in ("get_extra_state", "set_extra_state")
+            names.update(name for name in used if name.startswith("_") or is_extra_state)
+    return names
+
+
+class ModuleAttributes(kinds.Attributes):
+    """With the buffers that no ``state_dict`` holds, and the children of a piece."""
+
+    def parts(self, thing: Any) -> dict[str, Any]:
+        parts = dict(vars(thing))
+        if passing := torch_private.unsaved_buffers(thing):
+            parts.update({name: item for name, item in torch_private.buffers(thing).items() if name in passing})
+        if is_piece(thing):
+            parts.update(torch_private.children(thing))
+        return parts
+
+    def put(self, thing: Any, key: Any, part: Any) -> None:
+        is_registered = key in torch_private.buffers(thing) or key in torch_private.children(thing)
+        if part is ABSENT and is_registered:
+            nn.Module.__delattr__(thing, key)
+        elif is_registered or (isinstance(part, nn.Module) and is_piece(thing)):
+            nn.Module.__setattr__(thing, key, part)
+        else:
+            super().put(thing, key, part)
+
+
+def is_registered(module: nn.Module, name: str) -> bool:
+    """Whether it is a parameter, a buffer or a child, and saved as such."""
+    parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    return name in parameters or name in torch_private.buffers(module) or name in torch_private.children(module)
+
+
+class Leads(Holder):
+    """Parts that are saved in another way, but may lead to more. The thing is the dict of them."""
+
+    is_fixed = True
+
+    def parts(self, thing: Any) -> Parts:
+        return dict(thing)
+
+
+MODULE_ATTRIBUTES, LEADS = ModuleAttributes(), Leads()

@@ -1,0 +1,290 @@
+"""From the changes of a run to a pack, and to words on those that cannot be saved. There is no third case."""
+
+import collections
+import math
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ...engine.pieces.slot import is_piece, role_of
+from ...state import blobs, hooks, kinds, packages
+from ...state.addresses import shown
+from ...state.kind import ABSENT, Leaf, Unsaveable, values_of
+from ...state.nodes import WHOLE, Change, Node, Side, Unit
+from ...state.packing import Packer
+from ...support import torch_private
+from ...support.tensors import is_dense
+from . import owners, start_values
+from .record import Action, Note, SavedChange, SavedChanges, side_name
+from .timing import Timing, is_flag, is_set_up
+from .watched import RunSnapshot
+
+_MOST_OF_A_CACHE = 2**20  # bytes. If loading drew random numbers, what it filled is saved up to this size.
+_MOST_KNOWN_ITEMS = 100_000  # The items of a longer heap are known only within that heap.
+_MAKE_IN_SETUP = "Make that in __init__ or setup(), or list it in run_only"
+_MAKE_ANEW = "Make it inside the data's function, so that each pass starts it anew"
+
+
+class Loss(NamedTuple):
+    """Something that has changed and is not saved."""
+
+    name: str
+    cause: str
+    cure: str
+    stage: str | None = None  # for an iterator in this data, which a resume finds by reading again from the start
+
+
+class Saving:
+    """Packs one set of changes.
+
+    Args:
+        named: What goes by its name, although the snapshot has no node for it.
+
+    Attributes:
+        losses: What cannot be saved.
+    """
+
+    def __init__(self, snapshot: RunSnapshot, timing: Timing, named: Mapping[str, Any]) -> None:
+        self._snapshot, self._timing, self._named = snapshot, timing, named
+        self._addresses = snapshot.addresses(named)
+        self.packer = Packer(self._addresses)
+        self.losses: list[Loss] = []
+        self._saved: list[tuple[Change, SavedChange]] = []
+        self._left_out: list[Change] = []
+
+    def add(self, changes: list[Change]) -> None:
+        self._choose_heaps(changes)
+        weights = {_memory_of(thing) for thing in self._named.values()} if any(map(_is_tensor, changes)) else set()
+        units = collections.defaultdict[Unit, list[Change]](list)
+        for change in changes:
+            if self._is_made_again(change):
+                self._left_out.append(change)
+            elif self._timing.is_filled_by_loading(change):
+                self._add_cache(change)
+            elif not _is_tensor(change) or _memory_of(change.value) not in weights - {None}:
+                units[Unit(change.side.node) if change.side.kind is hooks.HOOKS else change.unit].append(change)
+        for unit, own in units.items():
+            self._add_unit(unit, own)
+        self._leave_out_flags()
+
+    def _choose_heaps(self, changes: list[Change]) -> None:
+        """If the run has only shuffled or thinned the samples, their order stands for them."""
+        changed = {change.side for change in changes}
+        for side in self._snapshot.sides:
+            if side.is_heap and not side.has_changed_inside:
+                if side.node.holds_samples if side in changed else len(side.before) <= _MOST_KNOWN_ITEMS:
+                    self._addresses.heaps.append(side)
+
+    def _is_made_again(self, change: Change) -> bool:
+        if self._timing.is_filled_without_chance(change):
+            return True
+        return change.key is not WHOLE and is_set_up(change.value, self._snapshot)
+
+    def _add_cache(self, change: Change) -> None:
+        try:
+            with self.packer.all_or_nothing(_MOST_OF_A_CACHE):
+                saved = self._pack(change)
+        except Unsaveable:
+            self._left_out.append(change)
+        else:
+            self._saved.append((change, saved._replace(notes=[*saved.notes, Note.ONCE, Note.OPTIONAL])))
+
+    def _add_unit(self, unit: Unit, changes: list[Change]) -> None:
+        is_limited = all(change.side.node.is_limited for change in changes)
+        try:
+            self._require_readable(unit, changes)
+            with self.packer.all_or_nothing(blobs.MOST_BYTES if is_limited else math.inf):
+                self._saved += [(change, self._pack(change)) for change in changes]
+        except Unsaveable as error:
+            self._left_out += changes
+            if not self._needs_no_word(unit, changes, error):
+                self.losses.append(self._loss(unit, changes, error))
+
+    def _require_readable(self, unit: Unit, changes: list[Change]) -> None:
+        for part in unit.unreadable:
+            where = shown(str(part.address))
+            raise Unsaveable(f"holds a {type(part.thing).__name__} at {where}, whose state cannot be read")
+        for change in changes:
+            is_child = is_piece(change.side.thing) and isinstance(change.first, nn.Module)
+            if is_child and change.value is not change.first and self._snapshot.is_owner(change.value):
+                raise Unsaveable("now refers to another module", "Keep a number or a key that says which is in use")
+
+    def _needs_no_word(self, unit: Unit, changes: list[Change], error: Unsaveable) -> bool:
+        if unit.is_tool:
+            return not any(isinstance(change.side.kind, kinds.Stream) for change in changes)
+        if changes[0].side.kind is hooks.HOOKS:  # A library that adds a hook in its first batch does so again.
+            is_foreign = not any(map(self._snapshot.is_own, _new_hook_modules(changes[0])))
+            return is_foreign and self._timing.came_with_a_first_batch(changes[0])
+        if owners.has_own_extra_state(unit.node.root.thing):
+            return True
+        if isinstance(error, blobs.TooLarge):
+            return False
+        if all(map(self._timing.is_by_loading, changes)):
+            return True
+        logs = [change.side.thing if change.key is WHOLE else change.value for change in changes if _is_a_log(change)]
+        return len(logs) == len(changes) and all(map(self._timing.has_only_grown, logs))
+
+    def _loss(self, unit: Unit, changes: list[Change], error: Unsaveable) -> Loss:
+        name, first = str(unit.name), changes[0]
+        if first.side.kind is hooks.HOOKS:
+            return Loss(name, hooks.NEW_HOOK.cause, hooks.NEW_HOOK.cure)
+        if isinstance(error, blobs.TooLarge):
+            word = re.split(r"[./]", shown(name))[-1].partition("[")[0]
+            thing = word if unit.node.is_outside and unit.node.holder is None else "the_object"
+            return Loss(name, error.cause, f'Name it: Checkpoint(..., also={{"{word}": {thing}}})')
+        iterators = [change for change in changes if isinstance(change.side.kind, kinds.Stream)]
+        if iterators:
+            group = iterators[0].side.node.group
+            cause = f"is an iterator ({type(iterators[0].value).__name__}), whose place cannot be read"
+            return Loss(str(iterators[0].name), cause, kinds.ITERATOR_CURE if group is None else _MAKE_ANEW, group)
+        return Loss(name, error.cause, error.cure)
+
+    def _leave_out_flags(self) -> None:
+        """A flag may say that something has been made. Without that thing, the flag must not come back either."""
+        if not self._left_out:
+            return
+        kept = []
+        for change, saved in self._saved:
+            beside = next((other for other in self._left_out if self._may_stand_for(change, other)), None)
+            if beside is None:
+                kept.append((change, saved))
+            elif not self._is_sure(change, beside):
+                cause = "may stand for something beside it that is not saved"
+                self.losses.append(Loss(str(change.name), cause, _MAKE_IN_SETUP))
+        self._saved = kept
+
+    def _may_stand_for(self, flag: Change, other: Change) -> bool:
+        if self._timing.is_by_loading(other):
+            is_set = isinstance(flag.side.kind, kinds.Set)
+            is_near = _nearest_object(flag.side.node) is _nearest_object(other.side.node)
+            return is_near and self._timing.is_by_loading(flag) and (is_set or is_flag(flag.value))
+        if flag.value is not True or not self._timing.came_together(flag, other):
+            return False
+        if other.side.kind is hooks.HOOKS:
+            bases = {packages.package_of(base.__module__) for base in type(flag.side.thing).__mro__}
+            modules = _new_hook_modules(other)
+            return any(self._snapshot.is_own(x) or packages.package_of(x) in bases for x in modules)
+        return flag.side is other.side
+
+    def _is_sure(self, flag: Change, other: Change) -> bool:
+        timing = self._timing
+        return flag.unit.is_tool or timing.is_by_loading(other) or timing.came_with_a_first_batch(flag)
+
+    def _pack(self, change: Change) -> SavedChange:
+        side, node = change.side, change.side.node
+        notes = []
+        if change.key is WHOLE:
+            action, began, value = self._whole(change)
+            key = None
+        else:
+            action = Action.DELETE if change.value is ABSENT else Action.SET
+            key, began = self.packer.pack(change.key), start_values.typed(change.first)
+            value = None if change.value is ABSENT else self.packer.pack(change.value)
+            notes += self._notes_on_part(change)
+            if Note.CONVERTED in notes:
+                began = start_values.mark_of(change.first)
+        if change.unit.is_tool or _is_a_log(change):
+            notes.append(Note.OPTIONAL)
+        if is_piece(node.root.thing) and role_of(node.root.thing).accumulates:
+            notes.append(Note.PER_RANK)
+        address = str(self._addresses.address(node))
+        return SavedChange(address, type(node.thing).__name__, side_name(side), action, key, began, value, [*notes])
+
+    def _whole(self, change: Change) -> tuple[Action, Any, Any]:
+        side = change.side
+        if isinstance(side.kind, Leaf):
+            contents = side.kind.to_save(side.thing, side.origin)
+            return Action.FILL, side.form, self.packer.pack(contents, anew=side.thing)
+        if side.kind is hooks.HOOKS:
+            return Action.FILL, side.thing.form(), self.packer.pack(change.value)
+        if side.node.is_outside and _has_only_grown(change):
+            return Action.EXTEND, len(side.before), self.packer.pack(change.value[len(side.before) :])
+        first = set(map(id, values_of(side.before))) if side.node.holds_samples else set()
+        has_first_samples = any(id(x) in first and type(x) not in kinds.ATOMS for x in values_of(change.value))
+        is_reordered = has_first_samples and not side.has_changed_inside and isinstance(side.before, list)
+        return Action.FILL, len(side.before) if is_reordered else None, self.packer.pack(change.value)
+
+    def _notes_on_part(self, change: Change) -> list[Note]:
+        notes, thing = [], change.side.thing
+        if change.first is ABSENT:
+            notes.append(Note.NEW)
+        if isinstance(thing, nn.Module) and change.key in torch_private.buffers(thing):
+            notes.append(Note.BUFFER)
+        if start_values.is_converted(change):
+            notes.append(Note.CONVERTED)
+        if self._timing.is_made_once(change):
+            notes.append(Note.ONCE)
+        return notes
+
+    @property
+    def changes(self) -> list[Change]:
+        """Those that are in the pack."""
+        return [change for change, _ in self._saved]
+
+    def add_numbers_of(self, name: str, module: nn.Module) -> None:
+        """Nothing is known of how a module that the run has made began, so all its numbers are saved."""
+        side = Side(Node(module, name), owners.MODULE_ATTRIBUTES, module, owners.saved_otherwise(module))
+        side.node.sides.append(side)
+        for key, value in dict(side.parts()).items():
+            is_number = type(value) in (int, float, bool, str) or isinstance(kinds.kinds_of(value)[0], Leaf)
+            if is_number and not self._snapshot.is_ignored(f"{name}.{key}"):
+                self._add_unit(Unit(side.node, key, is_tool=True), [Change(side, key, value)])
+        for number, (change, saved) in enumerate(self._saved):
+            if change.side is side:
+                self._saved[number] = change, saved._replace(notes=[*saved.notes, Note.OPTIONAL])
+
+    def result(self) -> dict[str, Any] | None:
+        """None if nothing has changed."""
+        if not self._saved:
+            return None
+        for change, _ in self._saved:
+            change.side.note(change.key)
+        with_once = {change.side.node.root for change, saved in self._saved if Note.ONCE in saved.notes}
+        settings = {root.key: start_values.settings_under(root, self._snapshot.sides) for root in with_once}
+        families = {_family(name) for name in self._addresses.used if name}
+        labels = self._snapshot.labels()
+        pieces = {name for name in labels if name not in self._snapshot.scopes}
+        labels = {name: label for name, label in labels.items() if name in pieces or _family(name) in families}
+        return self.packer.result(SavedChanges([saved for _, saved in self._saved], labels, settings))._asdict()
+
+
+def _family(name: str) -> str:
+    return name.partition("#")[0]
+
+
+def _is_tensor(change: Change) -> bool:
+    return isinstance(change.side.kind, kinds.Dense)
+
+
+def _memory_of(thing: Any) -> Any:
+    """The same for a module's tensor in another guise, as the values of a ``state_dict`` are."""
+    if type(thing) in (Tensor, nn.Parameter) and is_dense(thing) and thing.numel():
+        return thing.device, thing.data_ptr(), thing.nbytes, thing.stride()
+    return None
+
+
+def _has_only_grown(change: Change) -> bool:
+    before, now = change.side.before, change.value
+    if type(change.side.kind) is not kinds.List or change.key is not WHOLE or change.side.has_changed_inside:
+        return False
+    return len(now) >= len(before) and all(map(operator.is_, now, before))
+
+
+def _is_a_log(change: Change) -> bool:
+    """Whether it is a list outside the pipe that has only grown, or a new one in a dict there."""
+    is_new_list = change.first is ABSENT and type(change.value) is list and isinstance(change.side.kind, kinds.Dict)
+    return change.side.node.is_outside and (is_new_list or _has_only_grown(change))
+
+
+def _new_hook_modules(change: Change) -> list[str]:
+    first = set(map(id, values_of(change.side.before)))
+    return [hooks.module_of(hook) for hook in values_of(change.value) if callable(hook) and id(hook) not in first]
+
+
+def _nearest_object(node: Node) -> Node:
+    while node.holder is not None and not (node.sides and node.sides[0].has_attributes and node.sides[0].before):
+        node = node.holder
+    return node

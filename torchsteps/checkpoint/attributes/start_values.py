@@ -1,0 +1,96 @@
+"""What the script gave at the start, so that a resume can tell what has been edited."""
+
+import re
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...integrations.numpy import is_array
+from ...state import kinds
+from ...state.digest import digest
+from ...state.kind import ABSENT, pairs
+from ...state.nodes import Change, Node, Side
+from ...state.snapshot import Snapshot
+from ...support import randomness
+from ...support.tensors import is_dense, is_sharded
+
+_TYPED = re.compile(r"-?\d{0,4}\.?0*\d{0,4}(e[-+]\d+)?|-?\d{1,4}0*(\.0)?|-?inf|True|False|'[A-Za-z_ -]*\d{0,3}'")
+_MOST_SETTINGS, _MOST_PARTS = 1000, 100
+_in_earlier_runs = weakref.WeakValueDictionary[int, Any]()
+
+
+def typed(value: Any) -> str | None:
+    """Its text, if it is as short as what people type. A time or a random number differs with no edit at all."""
+    if type(value) is tuple and 0 < len(value) <= _MOST_PARTS:
+        return repr(value) if all(map(typed, value)) else None
+    if type(value) in (bool, int, float, str) and len(text := repr(value)) < 40 and _TYPED.fullmatch(text):
+        return text
+    return None
+
+
+def is_edit(then: str | None, now: Any) -> bool:
+    """A script that has set no seed may have drawn a small number."""
+    if then is None or typed(now) in (then, None):
+        return False
+    return type(now) is not int or randomness.is_seeded()
+
+
+def is_converted(change: Change) -> bool:
+    """Whether the run has only moved the script's value to a device, or given it another type."""
+    is_replaced = change.first is not ABSENT and change.value is not change.first
+    return is_replaced and type(change.value) not in kinds.ATOMS and _has_same_values(change.first, change.value)
+
+
+def _has_same_values(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is dict and list(old) == list(new):
+        old, new = list(old.values()), list(new.values())
+    if type(old) in (list, tuple) and type(new) in (list, tuple):
+        return 0 < len(old) == len(new) <= _MOST_PARTS and all(map(_has_same_values, old, new))
+    if not isinstance(new, Tensor):
+        return old is new
+    if not (type(old) in (int, float, list, tuple) or isinstance(old, Tensor) or is_array(old)):
+        return False
+    if any(isinstance(x, Tensor) and (is_sharded(x) or not is_dense(x)) for x in (old, new)):
+        return False
+    try:
+        converted = torch.as_tensor(old.copy() if is_array(old) else old, device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError):  # It does not hold numbers.
+        return False
+    return converted.numel() == new.numel() and torch.equal(converted.to(new).flatten(), new.flatten())
+
+
+def mark_of(value: Any) -> str:
+    return digest(value).hex()
+
+
+def settings_under(root: Node, sides: list[Side]) -> dict[str, str]:
+    """The typed values that the script has given to a root and its helpers, and that the run has left alone."""
+    found: dict[str, str] = {}
+    for side in sides:
+        if side.node.root is root and not side.is_heap and len(found) < _MOST_SETTINGS:
+            for key, value in pairs(side.before):
+                if key not in side.changed and (text := typed(value)) is not None:
+                    found[str(side.node.name_of(key, side.has_attributes)).removeprefix(root.key)] = text
+    return found
+
+
+def _makers(snapshot: Snapshot, node: Node) -> list[Any]:
+    return [snapshot.makers.get(node.root), *(step.thing for step in node.path())]
+
+
+def used_things() -> set[int]:
+    """The ids of the objects that an earlier run of this process had. Their values are no longer the script's."""
+    return set(_in_earlier_runs)
+
+
+def is_fresh(snapshot: Snapshot, node: Node, used: set[int]) -> bool:
+    return used.isdisjoint(map(id, _makers(snapshot, node)))
+
+
+def note_used(snapshot: Snapshot) -> None:
+    helpers = (side.thing for side in snapshot.sides if side.kind is kinds.ATTRIBUTES)
+    for thing in (*snapshot.makers.values(), *helpers):
+        if type(thing).__weakrefoffset__:
+            _in_earlier_runs[id(thing)] = thing

@@ -1,0 +1,212 @@
+"""When the run has changed things. That tells a cache from state, which no look at its code could."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...engine.context.context import running
+from ...integrations.numpy import is_array
+from ...results.run_state import Loop
+from ...state import hooks, kinds, packages, plain_data
+from ...state.digest import digest
+from ...state.kind import ABSENT, Container, Leaf, pairs, values_of
+from ...state.nodes import WHOLE, Change, Side, same
+from ...support import randomness
+from .watched import RunSnapshot
+
+_LOADS_WATCHED = 2  # The first also draws the seed of a shuffle.
+Place = tuple[Side, Any]  # and a key
+
+
+class _FirstValue(NamedTuple):
+    mark: Any
+    loop: Loop | None
+    batches: int
+
+
+def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
+    """Whether it is a file, a bar or the like, which is no state: the next process makes its own."""
+    cls = type(value)
+    if cls.__module__ == "logging" or issubclass(cls, type(itertools)) or packages.tie_of(cls):
+        return True
+    if kinds.kind_of_class(cls) is not kinds.ATTRIBUTES or value is ABSENT or id(value) in snapshot.nodes:
+        return False
+    if cls.__module__.startswith("torchsteps.") and not cls.__module__.startswith(
+        ("torchsteps.results", "torchsteps.data")
+    ):
+        return not hasattr(value, "forward")
+    return not snapshot.is_own(cls.__module__) and bool(packages.ties_in(value))
+
+
+class Timing:
+    """Looks as the batches begin, after the first batch of each stage, and around the first loads of its data."""
+
+    def __init__(self, snapshot: RunSnapshot) -> None:
+        self._snapshot = snapshot
+        self._holders = [side for side in snapshot.sides if not isinstance(side.kind, Leaf) and not side.is_heap]
+        self._looks = 0
+        self._first_seen: dict[Place, int] = {}
+        self._first_batches: set[int] = set()  # the numbers of those looks
+        self._made_once: dict[Place, _FirstValue] = {}
+        self._loops = list(running.run.loops)
+        self._batches = {loop: loop.batches_begun for loop in self._loops}
+        self._has_begun = False
+        self._logs: dict[int, tuple[list[Any], list[Any]]] = {}
+        self._loads_left: dict[str, int] = {}
+        self._loaded: dict[Place, Any] = {}  # what loading has left there
+        self._loaded_without_chance: set[Place] = set()
+
+    def between_batches(self) -> None:
+        if not self._has_begun:
+            self._begin()
+        elif self._loops and (loop := running.run.loop) in self._loops and loop.batches_begun > self._batches[loop]:
+            self._loops.remove(loop)
+            self._after_first_batch(loop)
+
+    def _begin(self) -> None:
+        """What ``before_batches`` has set up, it sets up in each process."""
+        self._has_begun = True
+        self._batches = {loop: loop.batches_begun for loop in self._loops}
+        for side in self._holders:
+            if side.kind is hooks.HOOKS:
+                side.thing.leave_the_new_alone()
+        changes = list(self._snapshot.changes(self._holders))
+        self.look(changes)
+
+    def _after_first_batch(self, loop: Loop) -> None:
+        changes = [x for x in self._snapshot.wanted_changes(self._holders) if (x.side, x.key) not in self._first_seen]
+        self.look(changes)
+        self._first_batches.add(self._looks)
+        changes = [change for change in changes if change.key is not WHOLE and not change.unit.is_tool]
+        filled = {change.side for change in changes if _was_empty(change.first) and type(change.value) is not bool}
+        for change in changes:
+            if change.side in filled and (_was_empty(change.first) or type(change.value) is bool):
+                self.note_made_once(change, loop)
+
+    def look(self, changes: Iterable[Change]) -> None:
+        self._looks += 1
+        for change in changes:
+            self._first_seen.setdefault((change.side, change.key), self._looks)
+
+    def came_together(self, a: Change, b: Change) -> bool:
+        return self._first_seen.get((a.side, a.key)) == self._first_seen.get((b.side, b.key))
+
+    def came_with_a_first_batch(self, change: Change) -> bool:
+        return self._first_seen.get((change.side, change.key)) in self._first_batches
+
+    def note_made_once(self, change: Change, loop: Loop | None = None) -> None:
+        value = self._mark(change.value)
+        self._made_once[change.side, change.key] = _FirstValue(value, loop, loop.batches_begun if loop else 0)
+
+    def is_made_once(self, change: Change) -> bool:
+        """Whether a first batch has made it, and later batches have left it so. It may follow from settings."""
+        first = self._made_once.get((change.side, change.key))
+        if first is None or (first.loop is not None and first.loop.batches_begun <= first.batches):
+            return False
+        if self._mark(change.value) != first.mark:
+            del self._made_once[change.side, change.key]
+            return False
+        return True
+
+    def _mark(self, value: Any) -> Any:
+        objects = plain_data.probe([value], most=plain_data.LARGE).objects
+        return (id(value), objects) if objects > plain_data.LARGE else digest(value, self._snapshot.is_the_scripts)
+
+    def has_only_grown(self, log: list[Any]) -> bool:
+        """Since the last time that this was asked."""
+        before = self._logs.get(id(log), (log, []))[1]
+        self._logs[id(log)] = log, list(log)
+        return len(log) >= len(before) and all(map(operator.is_, log, before))
+
+    # Loading
+
+    def watch_loads(self, group: str, batches: Iterator[Any]) -> Iterator[Any]:
+        sides = [side for side in self._snapshot.sides if side.node.group == group and _may_be_a_cache(side)]
+        if not sides or not self._loads_left.setdefault(group, _LOADS_WATCHED):
+            return batches
+        return itertools.chain(self._first_loads(group, sides, batches), batches)
+
+    def _first_loads(self, group: str, sides: list[Side], batches: Iterator[Any]) -> Iterator[Any]:
+        generators = [side.thing for side in self._snapshot.sides if isinstance(side.kind, kinds.Generator)]
+        while self._loads_left[group]:
+            before, drawn = list(map(_quick_look, sides)), _drawn(generators)
+            batch = list(itertools.islice(batches, 1))
+            if not batch:
+                return
+            self._loads_left[group] -= 1
+            has_drawn = not randomness.same(drawn, _drawn(generators))
+            for side, then in zip(sides, before, strict=True):
+                for key, value in _differences(side, then):
+                    self._loaded.setdefault((side, key), value)
+                    if not has_drawn:
+                        self._loaded_without_chance.add((side, key))
+            yield batch.pop()
+
+    def _place_in_loading(self, change: Change) -> Place:
+        return change.side, WHOLE if isinstance(change.side.kind, Container) else change.key
+
+    def is_by_loading(self, change: Change) -> bool:
+        return self._place_in_loading(change) in self._loaded
+
+    def is_filled_by_loading(self, change: Change) -> bool:
+        """Whether loading has only filled what was empty, and with more than counts."""
+        place = self._place_in_loading(change)
+        if place not in self._loaded or isinstance(change.side.kind, Leaf):
+            return False
+        if place[1] is not WHOLE:
+            return _was_empty(change.first) and change.value is self._loaded[place] and not _is_number(change.value)
+        side, now = change.side, change.side.parts()
+        if isinstance(side.kind, kinds.Set) or (isinstance(now, list) and len(now) != len(side.before)):
+            return False
+        now = dict(pairs(now))
+        is_intact = all(old is None or now.get(key, ABSENT) is old for key, old in pairs(side.before))
+        return is_intact and not all(_is_number(x) or x is None for x in values_of(now))
+
+    def is_filled_without_chance(self, change: Change) -> bool:
+        """Then loading again gives the same."""
+        return self._place_in_loading(change) in self._loaded_without_chance and self.is_filled_by_loading(change)
+
+
+def _was_empty(value: Any) -> bool:
+    return value is ABSENT or value is None
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float, bool)
+
+
+def is_flag(value: Any) -> bool:
+    """Whether it may say that something else has been made."""
+    if isinstance(value, Tensor) or is_array(value):
+        return "bool" in str(value.dtype)
+    return value is True or (type(value) is list and True in map(same, value, itertools.repeat(True)))
+
+
+def _may_be_a_cache(side: Side) -> bool:
+    if isinstance(side.kind, Leaf):
+        return side.node.holds_samples and is_flag(side.thing)
+    is_in_reach = side.node.holds_samples or side.node.is_outside
+    return is_in_reach and side.kind is not kinds.TRAINING and not isinstance(side.kind, kinds.Function)
+
+
+def _quick_look(side: Side) -> Any:
+    if isinstance(side.kind, Leaf):
+        return side.mark(briefly=False)
+    return len(side.thing) if side.is_heap and not isinstance(side.kind, kinds.List) else side.parts()
+
+
+def _differences(side: Side, then: Any) -> list[tuple[Any, Any]]:
+    now = _quick_look(side)
+    if isinstance(side.kind, Leaf) or type(now) is int:
+        return [] if now == then else [(WHOLE, None)]
+    if isinstance(side.kind, Container):
+        is_same = len(now) == len(then) and all(map(same, values_of(now), values_of(then)))
+        return [] if is_same else [(WHOLE, None)]
+    return [(key, value) for key, value in now.items() if not same(value, then.get(key, ABSENT))]
+
+
+def _drawn(generators: list[Any]) -> list[Any]:
+    return [randomness.capture(devices=False), *map(randomness.get_state, generators)]

@@ -1,0 +1,114 @@
+"""What the classes of objects tell: which package they are of, and whether they are tied to the world outside.
+
+Nothing here goes by where a package is installed, and no code of an object runs.
+"""
+
+import enum
+import functools
+import gc
+import importlib.machinery
+import itertools
+import sys
+import types
+from typing import Any
+
+_GIVEN = frozenset({*sys.stdlib_module_names, "torch", "torchsteps"})
+_COMPILED_FILES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_MOST_ITEMS, _MOST_OBJECTS = 20, 10_000  # How far to look for ties. The items of a long container are alike.
+
+
+class Tie(enum.IntEnum):
+    NONE = 0
+    HANDLE = 1  # a file or a lock: it cannot be saved, and the next process makes its own
+    PARTNER = 2  # a thread, a process or a connection, which may act at any time
+
+
+_HANDLES = ("io", "thread", "weakref", "tempfile", "mmap", "multiprocessing.synchronize", "torchsteps.engine.context")
+_PARTNERS = ("socket", "ssl", "queue", "subprocess", "sqlite3", "asyncio", "concurrent", "multiprocessing")
+
+
+def package_of(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_pythons(module: str | None) -> bool:
+    return package_of(module) in sys.stdlib_module_names
+
+
+def is_given(module: str | None) -> bool:
+    """Whether a module of this name is Python's, torch's or ours."""
+    return package_of(module) in _GIVEN
+
+
+def is_followed(module: str | None) -> bool:
+    """Whether the variables of a module count as state.
+
+    Those of a package with compiled parts, such as NumPy or Pillow, do not. They go with state that Python cannot see,
+    so putting back only them would break it.
+    """
+    return not is_given(module) and package_of(module) not in _compiled_packages(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled_packages(modules_loaded: int) -> frozenset[str]:
+    found = set()
+    for name, module in list(sys.modules.items()):
+        file = own_dict(module).get("__file__")
+        if type(file) is str and file.endswith(_COMPILED_FILES):
+            found.add(package_of(name))
+    return frozenset(found)
+
+
+def own_dict(thing: Any) -> Any:
+    """``vars(thing)``, or an empty dict. A lazy module or a proxy does not notice."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def defines(cls: type, *names: str) -> bool:
+    """Like ``hasattr`` for each name, which would run the code of a metaclass."""
+    return all(any(name in vars(base) for base in cls.__mro__) for name in names)
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether the thing is of a class of torchsteps, or of a subclass."""
+    return any(package_of(base.__module__) == "torchsteps" for base in type(thing).__mro__)
+
+
+def tie_of(cls: type) -> Tie:
+    """What the objects of this class are themselves."""
+    for base in cls.__mro__[:-1]:
+        module = str(base.__module__).lstrip("_")
+        if module == "threading" or base.__name__ == "_local":
+            return Tie.PARTNER if base.__name__ in ("Thread", "_local") else Tie.HANDLE
+        if module == "multiprocessing.sharedctypes":
+            return Tie.NONE
+        if module.startswith(_HANDLES) and is_given(base.__module__):
+            return Tie.HANDLE
+        if package_of(module) in _PARTNERS:
+            return Tie.PARTNER
+    return Tie.NONE
+
+
+def ties_in(thing: Any) -> Tie:
+    """The strongest tie in a thing, its containers, and the objects of its own package that it holds."""
+    packages = {package_of(base.__module__) for base in type(thing).__mro__} - {"builtins"}
+    strongest, seen, pending = Tie.NONE, {id(thing)}, [thing]
+    for part in itertools.islice(pending, _MOST_OBJECTS):
+        cls = type(part)
+        strongest = max(strongest, tie := tie_of(cls))
+        if tie is not Tie.NONE:
+            continue
+        if issubclass(cls, (dict, list, tuple, set)):
+            inner = gc.get_referents(part)[: None if issubclass(cls, dict) and len(part) < 500 else _MOST_ITEMS]
+        elif cls is types.MethodType or package_of(cls.__module__) in packages:
+            inner = gc.get_referents(part)
+        else:
+            continue
+        for item in inner:
+            if id(item) not in seen and not issubclass(type(item), (type, str, int, float)):
+                seen.add(id(item))
+                pending.append(item)
+    return strongest

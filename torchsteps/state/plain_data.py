@@ -1,0 +1,122 @@
+"""Reading large heaps of plain data, such as samples or a replay buffer, a whole level at a time.
+
+That runs no Python for each object, and so is a hundred times as fast as the walk.
+"""
+
+import gc
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ..support import torch_private
+from . import kinds, marks, packages
+from .kind import Holder, Leaf, Sealed
+
+LARGE = 1000  # objects
+_large_and_plain: set[tuple[int, type]] | None = None
+
+
+def levels_in(holders: list[Any]) -> Iterator[tuple[list[Any], set[type]]]:
+    """What these hold, then what that holds, and so on. Each level comes with its classes, but for numbers and text."""
+    seen = set(map(id, holders))
+    while holders:
+        level = gc.get_referents(*holders)
+        classes = {cls for cls in set(map(type, level)) - kinds.ATOMS if not issubclass(cls, type)}
+        yield level, classes
+        inner = {cls for cls in classes if isinstance(kinds.kind_of_class(cls), Holder) and not is_notable(cls)}
+        found = {id(item): item for item in level if type(item) in inner} if inner else {}
+        for key in seen.intersection(found):
+            del found[key]
+        seen.update(found)
+        holders = list(found.values())
+
+
+def is_notable(cls: type) -> bool:
+    """Whether its objects are more than plain data."""
+    if issubclass(cls, (Callable, nn.Parameter, DataLoader, Dataset, Sampler)):  # type: ignore[arg-type]
+        return True
+    is_hidden = isinstance(kinds.kind_of_class(cls), (kinds.Generator, kinds.Stream, kinds.Environment))
+    return is_hidden or packages.defines(cls, "load_state_dict")
+
+
+class Probe(NamedTuple):
+    is_plain: bool  # as far as it has looked
+    objects: int
+
+
+def probe(container: Any, most: float = float("inf")) -> Probe:
+    """Whether there is only plain data in it, among about that many objects."""
+    objects = 0
+    for level, classes in levels_in([container]):
+        if any(map(is_notable, classes)):
+            return Probe(False, objects)
+        if not objects and Tensor in classes and any(type(x) is Tensor and x.requires_grad for x in level):
+            return Probe(False, objects)
+        objects += len(level)
+        if objects > most:
+            break
+    return Probe(True, objects)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Inside, :func:`probe_once` reads a large container in full only once."""
+    global _large_and_plain
+    before, _large_and_plain = _large_and_plain, set()
+    try:
+        yield
+    finally:
+        _large_and_plain = None if before is None else set()
+
+
+def probe_once(container: Any) -> Probe:
+    """Of a large container that was plain before, this looks only at the newest items."""
+    key = id(container), type(container)
+    if _large_and_plain is not None and key in _large_and_plain:
+        items = container.values() if isinstance(container, dict) else container
+        newest = [item for item, _ in zip(reversed(items), range(20), strict=False)]
+        if probe(newest, most=100).is_plain:
+            return Probe(True, LARGE + 1)
+    found = probe(container)
+    if _large_and_plain is not None and found.is_plain and found.objects > LARGE:
+        if not isinstance(container, (set, frozenset)):
+            _large_and_plain.add(key)
+    return found
+
+
+class InsideMark:
+    """A mark of all that some items hold. It keeps what it has seen, so that no address comes twice.
+
+    Args:
+        are_samples: Then their arrays are not read, as they may be all of a dataset.
+    """
+
+    def __init__(self, items: list[Any], are_samples: bool) -> None:
+        self._seen: list[Any] = []
+        self._marks: list[Any] = []
+        for level, classes in levels_in([items]):
+            self._seen += level
+            for cls in classes:
+                if mark := _marker(cls, are_samples):
+                    self._marks.append((cls.__name__, [mark(item) for item in level if type(item) is cls]))
+        self._marks.sort(key=operator.itemgetter(0))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, InsideMark) or len(self._seen) != len(other._seen):
+            return False
+        return self._marks == other._marks and all(map(operator.is_, self._seen, other._seen))
+
+
+def _marker(cls: type, are_samples: bool) -> Callable[[Any], Any] | None:
+    kind = kinds.kind_of_class(cls)
+    if cls in (dict, list, set):
+        return len
+    if cls is Tensor:
+        return torch_private.version
+    if are_samples or isinstance(kind, Sealed) or not isinstance(kind, Leaf):
+        return None
+    return marks.of_small_array if isinstance(kind, kinds.Array) else lambda item: kind.mark(item, False)

@@ -1,0 +1,375 @@
+"""All that some roots lead to, as it is at one moment: through items, attributes and code."""
+
+import collections
+import sys
+import traceback
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from . import kinds, packages, plain_data, variables, walk
+from .kind import ABSENT, Container, Holder, Kind, Leaf, Value, pairs
+from .nodes import OUTSIDE, VARIABLE, Change, Node, Side, Unit, step_key
+from .variables import GLOBALS, Namespace
+
+# The rules by size. A look is one call of Snapshot.changes.
+READ_IN_EACH_LOOK = 2**27  # bytes of leaves, the smallest first. Of the others, only a thorough look reads all.
+_ITEMS_IN_EACH_LOOK = 10_000  # of one heap of plain data
+_MOST_SAMPLES_READ = 100_000  # In a longer list of samples, only some are ever looked into.
+_MOST_WEIGHTS = 2048  # Up to so many tensors may be a model's, and change through ``.data``.
+_DEEP = 4  # From this depth on, a large nest of short containers is a heap too.
+
+
+class Snapshot:
+    """Add roots, call :meth:`finish`, and later ask for the changes.
+
+    A subclass may choose what to watch of a thing, in the methods at the end.
+
+    Args:
+        pieces: The steps and ops of the script. Their packages are its own code; see ``Unit`` for what that means.
+
+    Attributes:
+        roots: By name. A variable's value is one, even if another way has led to it first.
+        scopes: For the names of variables: the function or the module that has them.
+        makers: For each root, the function, class or module through which it was found, or else its thing.
+    """
+
+    long = 100  # A longer container of plain data is a heap: its items get no nodes.
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        self.nodes: dict[int, Node] = {}
+        self.sides: list[Side] = []
+        self.roots: dict[str, Node] = {}
+        self.scopes: dict[str, str] = {}
+        self.makers: dict[Node, Any] = {}
+        self._maker: Any = None
+        self.group: str | None = None  # for what is added now
+        self._own = _own_packages(pieces)
+        self._counts = collections.Counter[str]()
+        self._own_code = collections.deque[Node]()
+        self._other_code = collections.deque[Node]()
+        self._namespaces: dict[int, Node] = {}
+        self._tools: dict[str, Unit] = {}
+
+    def is_own(self, module: str | None) -> bool:
+        return packages.package_of(module) in self._own
+
+    def is_followed(self, module: str | None) -> bool:
+        return self.is_own(module) or packages.is_followed(module)
+
+    def add(self, name: str, thing: Any, **facts: Any) -> Node:
+        """Add a root and all that it holds. What its code leads to follows in :meth:`follow_code`."""
+        root = Node(thing, name, group=self.group, **facts)
+        self.makers[root] = thing if self._maker is None else self._maker
+        for _ in walk.walk(root, self._enter):
+            pass
+        self.roots.setdefault(name, self.nodes.get(id(thing), root))
+        return root
+
+    def add_outside(self, name: str, thing: Any, scope: str, module: str | None = None, **facts: Any) -> None:
+        """Add the value of a variable. ``module`` is that of the code which has it."""
+        if type(thing) in kinds.ATOMS or not self.is_wanted(OUTSIDE + name):
+            return
+        if variables.is_module(thing):
+            self._add_module(name, thing)
+        elif id(thing) in self.nodes:
+            self.roots.setdefault(VARIABLE + OUTSIDE + name, self.nodes[id(thing)])
+        else:
+            facts.setdefault("is_outside", True)
+            self.add(self._numbered(OUTSIDE + name, scope), thing, unit=self._tools.get(str(module)), **facts)
+
+    def _numbered(self, name: str, scope: str) -> str:
+        self._counts[name] += 1
+        if self._counts[name] > 1:
+            name = f"{name}#{self._counts[name]}"
+        self.scopes[name] = scope
+        return name
+
+    def _enter(self, node: Node) -> list[Node]:
+        """Make the sides of a thing, and give its parts."""
+        thing = node.thing
+        if id(thing) in self.nodes or not self.admit(node):
+            return []
+        self.nodes[id(thing)] = node
+        own_kinds = self._place(node)
+        if issubclass(type(thing), (types.FunctionType, type, kinds.CACHED)):
+            self._queue_code(node)
+        elif own_kinds and not packages.is_given(type(thing).__module__):
+            self._add_class_later(type(thing))
+        parts = []
+        for side in self.sides_of(node, own_kinds):
+            parts += self.add_side(side)
+        return parts
+
+    def add_side(self, side: Side) -> list[Node]:
+        node = side.node
+        node.sides.append(side)
+        if isinstance(side.kind, Holder):
+            side.before = self.parts_at_start(side)
+            side.is_heap = isinstance(side.kind, Container) and self._is_heap(side)
+        if side.is_heap or not (isinstance(side.kind, Holder) and side.kind.is_fixed):
+            self.sides.append(side)
+        if side.is_heap or side.kind is kinds.CELL:
+            return []
+        found = [(n, key, part) for n, (key, part) in enumerate(pairs(side.before)) if type(part) not in kinds.ATOMS]
+        return [self._part_of(side, key if side.has_attributes else step_key(key, n), part) for n, key, part in found]
+
+    def _part_of(self, side: Side, key: Any, part: Any) -> Node:
+        holder = side.node
+        return Node(
+            part,
+            key,
+            holder,
+            side.has_attributes,
+            probes_left=holder.probes_left,
+            unit=holder.unit_of(key),
+            group=holder.group,
+            holds_samples=holder.holds_samples,
+            is_limited=holder.is_limited,
+            is_outside=holder.is_outside,
+            depth=holder.depth + 1,
+        )
+
+    def _is_heap(self, side: Side) -> bool:
+        node, length = side.node, len(side.before)
+        first = next(iter(side.before.values() if isinstance(side.before, dict) else side.before), None)
+        if node.holds_samples:
+            return length > self.long and not plain_data.is_notable(type(first))
+        is_long = length > (max(_MOST_WEIGHTS, self.long) if issubclass(type(first), Tensor) else self.long)
+        if not is_long and (node.depth < _DEEP or not node.probes_left):
+            return False
+        is_plain, objects = plain_data.probe(side.before)
+        node.probes_left = 0 if is_plain else max(0, node.probes_left - 1)
+        return is_plain and (is_long or objects > 10 * self.long)
+
+    def _place(self, node: Node) -> tuple[Kind, ...]:
+        """Say which unit a thing belongs to. Returns the kinds by which it is looked at."""
+        thing, own_kinds = node.thing, kinds.kinds_of(node.thing)
+        main = own_kinds[0]
+        if variables.is_module(thing):
+            self._add_module(str(node.key), thing)
+        if isinstance(main, kinds.ClassAttributes):
+            node.unit, node.holds_samples = self._tool_of(thing.__module__, node), False
+            return own_kinds if self.is_followed(thing.__module__) else ()
+        if isinstance(main, kinds.Function):
+            node.unit, node.holds_samples = self._tool_of(variables.module_of(thing), node), False
+        elif main is kinds.ATTRIBUTES:
+            return self._place_object(node)
+        elif isinstance(main, kinds.Generator) or node.unit is None:
+            node.unit = Unit(node)
+        return own_kinds
+
+    def _place_object(self, node: Node) -> tuple[Kind, ...]:
+        thing, above = node.thing, node.unit
+        package = packages.package_of(type(thing).__module__)
+        node.holds_samples = self.is_dataset(node) or (node.holds_samples and not callable(thing))
+        if self.stands_alone(node):
+            node.unit = None
+            return (kinds.ATTRIBUTES,)
+        if self.is_own(package):
+            node.unit = Unit(node)
+        elif above is None or above.package != package:
+            tie = packages.ties_in(thing)
+            if tie is packages.Tie.PARTNER and walk.is_at_work(thing):
+                return (kinds.ENVIRONMENT,) if kinds.is_environment(type(thing)) else ()
+            if above is None or not above.is_tool:
+                node.unit = Unit(node, package=package, is_tool=bool(tie) or package == "torch")
+        if kinds.is_environment(type(thing)) and packages.ties_in(thing) is packages.Tie.PARTNER:
+            node.unit = Unit(node)
+            return (kinds.ENVIRONMENT,)
+        return (kinds.ATTRIBUTES,)
+
+    def _tool_of(self, module: str, node: Node) -> Unit | None:
+        """All variables of another package's module are one unit."""
+        if self.is_own(module):
+            return None
+        return self._tools.setdefault(module, Unit(node, package=packages.package_of(module), is_tool=True))
+
+    # Code
+
+    def _queue_code(self, node: Node) -> None:
+        thing = node.thing
+        module = variables.module_of(thing) if type(thing) is types.FunctionType else getattr(thing, "__module__", None)
+        (self._own_code if self.is_own(module) else self._other_code).append(node)
+
+    def _add_class_later(self, cls: type) -> None:
+        if id(cls) not in self.nodes:
+            self._queue_code(Node(cls, group=self.group))
+
+    def follow_code(self) -> None:
+        """Add what the functions and classes found so far lead to. The script's own variables get their names first."""
+        while self._own_code or self._other_code:
+            code = (self._own_code or self._other_code).popleft()
+            self._maker = code.thing
+            if issubclass(type(code.thing), type):
+                self._follow_class(code)
+            elif type(code.thing) is kinds.CACHED:
+                self.add_outside(code.thing.__name__, code.thing.__wrapped__, code.thing.__qualname__)
+            elif self.is_followed(variables.module_of(code.thing)):
+                self._follow_function(code.thing)
+            else:
+                self._follow_wrapper(code.thing)
+        self._maker = None
+
+    def _follow_class(self, node: Node) -> None:
+        cls = node.thing
+        if id(cls) not in self.nodes:
+            self.add_outside(cls.__name__, cls, cls.__module__)
+        elif self.nodes[id(cls)] is node and self.is_followed(cls.__module__):
+            for name, code in variables.code_of_class(cls, self.is_followed):
+                self.add_outside(name, code, cls.__module__)
+
+    def _follow_wrapper(self, function: types.FunctionType) -> None:
+        """A decorator such as ``torch.no_grad()`` has the function that counts in its closure."""
+        for _, cell in variables.cells_of(function):
+            inner = kinds.CELL.value(cell)
+            if type(inner) in (types.FunctionType, types.MethodType):
+                self.add_outside(inner.__name__, inner, inner.__qualname__)
+
+    def _follow_function(self, function: types.FunctionType) -> None:
+        module, scope = variables.module_of(function), function.__code__.co_qualname
+        for name, cell in variables.cells_of(function):
+            if name != "__class__" and id(cell) not in self.nodes and self.is_wanted(OUTSIDE + name):
+                self._add_cell(name, cell, scope, module)
+        for variable in variables.globals_of(function):
+            self._add_global(variable)
+        for name, value in variables.defaults_of(function).items():
+            self.add_outside(name, value, scope, module)
+
+    def _add_cell(self, name: str, cell: types.CellType, scope: str, module: str) -> None:
+        root = self.add(self._numbered(VARIABLE + name, scope), cell, unit=self._tools.get(module), is_outside=True)
+        value = root.sides[0].first("") if root.sides else ABSENT
+        if name == "self" and not self.is_own(module):
+            name = type(value).__name__
+        if value is not ABSENT:
+            self.add_outside(name, value, scope, module)
+
+    def _add_global(self, variable: variables.Global) -> None:
+        module, value = str(variable.namespace.get("__name__")), variable.value
+        if not self.is_followed(module):
+            if issubclass(type(value), variables.CODE) and not packages.is_pythons(module):
+                self.add_outside(variable.name, value, module)  # The run may come to refer to it.
+            return
+        node = self._namespace(variable.namespace)
+        if variable.key in node.thing.names or not self.is_wanted(OUTSIDE + variable.name):
+            return
+        node.thing.names[variable.key] = variable.name
+        value = self.value_at_start(node, variable.key, value)
+        if value is not ABSENT:
+            kinds.DICT.put(node.sides[0].before, variable.key, value)
+            function, self._maker = self._maker, self.makers[node]
+            self.add_outside(variable.name, value, module, module)
+            self._maker = function
+
+    def _namespace(self, namespace: dict[str, Any]) -> Node:
+        if id(namespace) not in self._namespaces:
+            module = str(namespace.get("__name__"))
+            name = self._numbered(f"{VARIABLE}<{module}>", module)
+            node = self.roots[name] = Node(Namespace(namespace), name, group=self.group, is_outside=True)
+            node.unit, self._namespaces[id(namespace)] = self._tool_of(module, node), node
+            self.makers[node] = sys.modules.get(module, self._maker)
+            self.add_side(Side(node, GLOBALS, node.thing))
+        return self._namespaces[id(namespace)]
+
+    def _add_module(self, name: str, module: Any) -> None:
+        """Code that has a module may get at any of its variables, as with ``getattr(config, name)``."""
+        namespace = packages.own_dict(module)
+        if not self.is_followed(namespace.get("__name__")):
+            return
+        watched = self._namespace(namespace).thing
+        if watched.prefix is None:
+            watched.prefix = name
+            for key in watched.plain_keys():
+                self._add_global(variables.Global(f"{name}.{key}", namespace, key))
+
+    # Contents
+
+    def finish(self, room: float, marks: bool = True) -> None:
+        """Note the contents of leaves and heaps. ``room`` is how many bytes the copies of leaves may take."""
+        self.follow_code()
+        leaves = [(side.kind.size(side.thing), side) for side in self.sides if isinstance(side.kind, Leaf)]
+        read = 0
+        for size, side in sorted(leaves, key=lambda pair: pair[0]):
+            assert isinstance(side.kind, Leaf)
+            side.form, side.origin = side.kind.form(side.thing), side.kind.origin(side.thing)
+            if self.must_keep(side) or (size <= room and self.may_keep(side, size)):
+                side.kept = side.kind.keep(side.thing) if side.kept is None else side.kept
+                room -= 0 if self.must_keep(side) else size
+            read += size
+            if marks or side.kept is None:
+                self._mark_leaf(side, is_large=read > READ_IN_EACH_LOOK)
+        for side in self.sides:
+            if side.is_heap:
+                self._mark_heap(side)
+
+    def _mark_leaf(self, side: Side, is_large: bool) -> None:
+        node = side.node
+        # A tensor counts its own changes, and that of a dataset may be a file's.
+        only_briefly = node.holds_samples and isinstance(side.kind, kinds.Dense)
+        if side.kind is kinds.COMPILED and node.holds_samples:
+            return
+        if not only_briefly:
+            side.marks[False] = side.mark(briefly=False)
+        if only_briefly or (is_large and node.is_limited):
+            side.marks[True] = side.mark(briefly=True)
+        if side.kind is kinds.COMPILED and side.marks[False] is None:
+            side.marks.clear()
+            if node.unit is not None and node.unit.node is not node:
+                node.unit.unreadable.append(node)
+
+    def _mark_heap(self, side: Side) -> None:
+        length, node = len(side.before), side.node
+        if not node.holds_samples or length <= _MOST_SAMPLES_READ:
+            side.marks[False] = side.mark(briefly=False)
+        if length > _ITEMS_IN_EACH_LOOK and (node.is_limited or not side.marks):
+            side.marks[True] = side.mark(briefly=True)
+
+    def changes(self, sides: Iterable[Side] | None = None, thoroughly: bool = False) -> Iterator[Change]:
+        for side in self.sides if sides is None else sides:
+            yield from side.changes(thoroughly)
+
+    # What a subclass may choose
+
+    def is_wanted(self, name: str) -> bool:
+        """Whether to add the variable of that name."""
+        return True
+
+    def admit(self, node: Node) -> bool:
+        """Whether a thing gets its node by this way."""
+        return True
+
+    def is_dataset(self, node: Node) -> bool:
+        is_in_loader = node.holder is not None and issubclass(type(node.holder.thing), DataLoader)
+        return issubclass(type(node.thing), Dataset) or (is_in_loader and node.key == "dataset")
+
+    def stands_alone(self, node: Node) -> bool:
+        """Whether each attribute of an object is a unit."""
+        return issubclass(type(node.thing), walk.DATA) or packages.defines(type(node.thing), "load_state_dict")
+
+    def sides_of(self, node: Node, own_kinds: tuple[Kind, ...]) -> list[Side]:
+        return [Side(node, kind, node.thing) for kind in own_kinds if not isinstance(kind, Value)]
+
+    def parts_at_start(self, side: Side) -> Any:
+        return side.parts()
+
+    def value_at_start(self, namespace: Node, key: str, value: Any) -> Any:
+        return value
+
+    def must_keep(self, side: Side) -> bool:
+        """Whether a leaf is copied whatever its size."""
+        return False
+
+    def may_keep(self, side: Side, size: int) -> bool:
+        return True
+
+
+def _own_packages(pieces: Iterable[Any]) -> set[str]:
+    """Those of the script, of the code that has called us, and of the pieces' classes."""
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = ["__main__", next((name for name in callers if not packages.is_given(name)), "__main__")]
+    for piece in pieces:
+        modules += [base.__module__ for base in type(piece).__mro__ if issubclass(base, nn.Module)]
+    return {packages.package_of(module) for module in modules if not packages.is_given(module)}

@@ -1,0 +1,135 @@
+"""The variables that code leads to: those of its closure, its module and the modules that it names."""
+
+import dis
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from . import kinds, packages
+from .kind import ABSENT, Holder, Parts, Value
+
+CODE = (types.FunctionType, types.BuiltinFunctionType, type)
+_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
+
+
+class Global(NamedTuple):
+    name: str  # as the code has it, such as "config.WEIGHT"
+    namespace: dict[str, Any]
+    key: str
+
+    @property
+    def value(self) -> Any:
+        return self.namespace.get(self.key, ABSENT)
+
+
+def module_of(function: types.FunctionType) -> str:
+    """A decorator copies ``__module__`` onto its own function."""
+    return str(function.__globals__.get("__name__"))
+
+
+def is_module(thing: Any) -> bool:
+    return issubclass(type(thing), types.ModuleType)
+
+
+def cells_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
+    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+
+
+def defaults_of(function: types.FunctionType) -> dict[str, Any]:
+    arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
+    positional = zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False)
+    return {**dict(positional), **(function.__kwdefaults__ or {})}
+
+
+def globals_of(function: types.FunctionType) -> Iterator[Global]:
+    """Those that the function names, also in the modules that it names. Some may have no value yet."""
+    namespace, names = function.__globals__, _names_in(function.__code__)
+    used = [name for name in names if name in namespace]
+    # An attribute may have the name of a global. Reading the instructions tells them apart, but is slow.
+    if _stores_a_global(function.__code__) or any(_may_change(namespace[name]) for name in used):
+        used = _globals_in(function.__code__)
+    modules = [(name, kinds.CELL.value(cell)) for name, cell in cells_of(function)]
+    for name in used:
+        yield Global(name, namespace, name)
+        modules.append((name, namespace.get(name)))
+    seen = set()
+    for prefix, module in modules:
+        if is_module(module) and id(module) not in seen:
+            seen.add(id(module))
+            inner = packages.own_dict(module)
+            for name in filter(inner.__contains__, names):
+                yield Global(f"{prefix}.{name}", inner, name)
+                modules.append((f"{prefix}.{name}", inner[name]))
+
+
+def _may_change(value: Any) -> bool:
+    is_constant = type(value) in kinds.ATOMS or isinstance(kinds.kinds_of(value)[0], Value)
+    return not is_constant and not issubclass(type(value), CODE)
+
+
+def _all_code(code: types.CodeType) -> list[types.CodeType]:
+    """It, and the functions and comprehensions in it."""
+    found = [code]
+    for outer in found:
+        found += [constant for constant in outer.co_consts if type(constant) is types.CodeType]
+    return found
+
+
+@functools.lru_cache(maxsize=2**14)
+def _names_in(code: types.CodeType) -> list[str]:
+    return sorted({name for part in _all_code(code) for name in part.co_names if not name.startswith("__")})
+
+
+def _stores_a_global(code: types.CodeType) -> bool:
+    return any(_STORE_GLOBAL in part.co_code[::2] for part in _all_code(code))
+
+
+@functools.lru_cache(maxsize=2**12)
+def _globals_in(code: types.CodeType) -> list[str]:
+    instructions = (item for part in _all_code(code) for item in dis.get_instructions(part))
+    return sorted({item.argval for item in instructions if item.opname.endswith("_GLOBAL")})
+
+
+def code_of_class(cls: type, is_followed: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """Its bases, and the special methods that are not among its parts."""
+    for base in cls.__mro__[1:]:
+        if is_followed(base.__module__):
+            yield base.__name__, base
+    for name, member in packages.own_dict(cls).items():
+        if name.startswith("__") and type(member) is types.FunctionType:
+            yield f"{cls.__name__}.{name}", member
+
+
+class Namespace:
+    """The global variables of one module that are watched.
+
+    Attributes:
+        names: For each, what the code calls it.
+        prefix: If the code has the module itself, its name there. All its plain variables are then watched.
+    """
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.variables = variables
+        self.names: dict[str, str] = {}
+        self.prefix: str | None = None
+
+    def name_of(self, key: str) -> str:
+        return self.names.get(key) or f"{self.prefix}.{key}"
+
+    def plain_keys(self) -> list[str]:
+        """Of all variables but code and modules."""
+        items = list(self.variables.items())
+        return [key for key, x in items if key[:2] != "__" and not issubclass(type(x), (*CODE, types.ModuleType))]
+
+
+class Globals(Holder):
+    def parts(self, thing: Any) -> Parts:
+        keys = thing.names if thing.prefix is None else [*thing.names, *thing.plain_keys()]
+        return {key: thing.variables[key] for key in keys if key in thing.variables}
+
+    def put(self, thing: Any, key: Any, part: Any) -> None:
+        kinds.DICT.put(thing.variables, key, part)
+
+
+GLOBALS = Globals()
