@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from ...integrations import torchmetrics
 from ...state import walk
 from ...support import randomness
 from ...support.errors import PipeError, check_choice
 from ...support.modules import is_metric
 from .attached_state import own_attributes
-from .slot import SLOT, declared, is_piece, label_of, slot_of
+from .slot import SLOT, is_piece, label_of, role_of, slot_of
 
 P = TypeVar("P", bound=nn.Module)
 _PLACEMENTS = ("shared", "copied")
@@ -61,7 +62,7 @@ def keep_template(piece: nn.Module) -> None:
 def note_what_is_own(piece: nn.Module) -> None:
     """Call this when ``__init__`` ends: only then can what a piece has made be told from what is set on it later."""
     slot, attributes = slot_of(piece), own_attributes(piece)
-    slot.initial = tuple((name, vars(piece)[name]) for name in sorted(slot_of(piece).run_only) if name in vars(piece))
+    slot.initial = tuple((name, vars(piece)[name]) for name in sorted(role_of(piece).run_only) if name in vars(piece))
     for name, value in slot.initial:
         if not isinstance(value, int | float | str | None):
             raise PipeError(
@@ -130,8 +131,8 @@ def _copy_of(piece: P, after_epoch: bool) -> P:
         if id(buffer) in copier.given:
             setattr(new, name, _fresh(buffer))
     slot.made, slot.run_state = tuple(map(copier.copy, slot.made)), None
-    slot.after_epoch = None if slot.arranges else after_epoch
-    declared(new, "after_copy")()
+    slot.after_epoch = None if slot.role.arranges else after_epoch
+    type(new).after_copy(new)  # type: ignore[attr-defined]
     return new
 
 
@@ -200,7 +201,7 @@ class _Copier:
 def _fresh_metric(metric: Any) -> Any:
     # Shared networks, and shortcuts for what deepcopy is slow at.
     known: dict[int, Any] = {id(parameter): parameter for parameter in metric.parameters()}
-    for item in (*vars(metric).values(), *getattr(metric, "_defaults", {}).values()):
+    for item in (*vars(metric).values(), *torchmetrics.defaults(metric).values()):
         if type(item) is Tensor or (isinstance(item, (dict, set)) and not item):
             known[id(item)] = item.detach().clone() if isinstance(item, Tensor) else item.copy()
     new = copy.deepcopy(metric, known)
