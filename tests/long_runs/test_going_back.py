@@ -6,10 +6,12 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import torchsteps as ts
 from tests.long_runs.kit import go, spoiled, weights
 from tests.resuming import StopAt
+from tests.state.trials import listening
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -102,6 +104,46 @@ def test_seek_goes_back_in_a_pipe_that_has_sought_a_later_step(kind, tmp_path):
     run.seek(5)
     run.seek(3)
     assert state_of(*parts) == state_of(*expected)
+
+
+class FailsOnce(list):
+    """It fails as it gives the sixth batch for the first time."""
+
+    failures = 1
+
+    def __iter__(self):
+        for number, batch in enumerate(super().__iter__()):
+            if number == 5 and self.failures:
+                self.failures -= 1
+                raise OSError("The disk is gone.")
+            yield batch
+
+
+def test_a_run_after_an_error_takes_back_the_group_that_the_run_had_added(tmp_path):
+    whole, *expected = build(unfreeze, spoiled(8), tmp_path / "whole")
+    go(whole)
+    run, *parts = build(unfreeze, FailsOnce(spoiled(8)), tmp_path / "failed", every=3, ignore=["data"])
+    with pytest.raises(OSError, match="disk"):
+        go(run)
+    go(run)
+    assert state_of(*parts) == state_of(*expected)
+
+
+def test_it_does_not_undo_what_the_user_has_frozen_after_the_error(tmp_path):
+    run, model, *_ = build(sync, FailsOnce(spoiled(8)), tmp_path, every=3, ignore=["data"])
+    with pytest.raises(OSError, match="disk"):
+        go(run)
+    model[2].bias.requires_grad_(False)
+    go(run)
+    assert not model[2].bias.requires_grad
+
+
+def test_going_back_to_before_a_layer_was_pruned_is_refused(tmp_path):
+    def prune_it(model, *_):
+        prune.l1_unstructured(model[2], "weight", 0.5)
+
+    with pytest.raises(ts.CheckpointError, match="nothing was loaded"), listening():
+        go(build(prune_it, spoiled(14, b7=7), tmp_path, ts.Recover(patience=2))[0])
 
 
 def test_a_resume_adds_the_parameters_that_the_run_had_added_to_a_group(tmp_path):

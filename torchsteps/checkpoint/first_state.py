@@ -26,6 +26,8 @@ class FirstState:
 
 def _is_finite(tensor: Tensor) -> bool:
     tensor = local(tensor.detach())
-    if not (is_dense(tensor) and tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1):
+    if type(tensor) is not Tensor or not is_dense(tensor):
+        return True
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.element_size() == 1:
         return True
     return bool(torch.stack(tensor.aminmax()).isfinite().all())

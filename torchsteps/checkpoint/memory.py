@@ -39,4 +39,5 @@ class Memory:
         self.seconds = 0.0
         self.progress: Any = None  # these two differ from then whenever there is something new to save
         self.weight_versions = 0
+        self.left_by_an_error: Any = None  # the switches and parameter groups, to tell what the user does next
         self.due_at: int | None = None  # a step from which a save is due, whatever the cadence

@@ -133,7 +133,7 @@ def resize_buffers(module: nn.Module, weights: dict[str, Any]) -> None:
     """Give them the saved shapes, as they may grow or start as None."""
     device = next((parameter.device for parameter in module.parameters()), None)
     for prefix, layer in plain_layers(module):
-        names = [key for key, buffer in torch_private.buffers(layer).items() if not is_lazy(buffer)]
+        names = [key for key, x in torch_private.buffers(layer).items() if x is None or not is_lazy(x)]
         attached_state.fit_buffers(layer, {key: weights.get(prefix + key) for key in names}, device)
 
 

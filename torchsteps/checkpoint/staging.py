@@ -207,7 +207,7 @@ def _to_check(tensor: Tensor, written: Any) -> list[Tensor]:
 
 def _optimizer_tensors(inventory: Inventory, excused: set[int]) -> list[Tensor]:
     """Those in the state of each parameter, but for the parameters with these ids."""
-    values = []
+    values: list[Any] = []
     for optimizer in inventory.optimizers.values():
         for parameter, state in getattr(optimizer, "state", {}).items():
             if id(parameter) not in excused and isinstance(state, dict):

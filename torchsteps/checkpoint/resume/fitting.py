@@ -33,7 +33,7 @@ class Fitting:
     """How the saved state fits.
 
     Attributes:
-        is_ahead: Whether the live objects have trained, and may be further on than the checkpoint.
+        is_ahead: Whether what the run has done to the live objects since the checkpoint is to be undone.
         weights: The state of each module.
         forms: What to change about the modules before that is loaded.
         other_base: A line for each tensor that ``frozen=False`` has left out, and that is another here.
@@ -41,13 +41,15 @@ class Fitting:
         optional: The names of live things that it need not hold.
     """
 
-    def __init__(self, saved: store.Saved, state: SavedState, inventory: Inventory, memory: Memory) -> None:
+    def __init__(
+        self, saved: store.Saved, state: SavedState, inventory: Inventory, memory: Memory, is_ahead: bool
+    ) -> None:
         run, manifest = running.run, saved.manifest
         self.saved = saved
         self.state = state
         self.inventory = inventory
         self._keeper = memory.keeper
-        self.is_ahead = run.state.has_begun
+        self.is_ahead = is_ahead
         self.same_ranks = manifest.ranks == run.ranks.size
         self.devices = Devices(SavedDevices(**state.devices).home if state.devices else None, run.between_stages.device)
         self.held = {*manifest.modules, *state.objects, *state.metrics}

@@ -10,7 +10,7 @@ from ...engine.pieces.slot import slot_of
 from ...engine.protocols import ReadsData
 from ...storage import choosing, file_names, store
 from ...support.errors import warn
-from .. import best, saved_weights
+from .. import best, saved_weights, switches
 from ..disk.run_folder import RunFolder
 from ..first_state import FirstState
 from ..memory import Memory
@@ -29,6 +29,7 @@ class Resumer:
         self._settings = settings
         self._memory = memory
         self._cleanup = cleanup
+        self._has_user_edits = False  # since an error ended the last run()
         self.place = place
 
     def resume(self) -> store.Saved | None:
@@ -90,6 +91,9 @@ class Resumer:
             late = [*saved.manifest.added_stages, *added_stages(saved.manifest)]
             slot_of(run.root).late = tuple(dict.fromkeys(late))
         inventory = memory.keeper.begin(self._cleanup)
+        self._has_user_edits = bool(memory.left_by_an_error) and memory.left_by_an_error != _arrangement(inventory)
+        memory.left_by_an_error = None
+        self._cleanup.callback(self._note_an_error, inventory)
         if memory.latest is None:
             memory.traits = ScriptTraits(inventory)
             memory.first = FirstState(inventory)
@@ -103,6 +107,11 @@ class Resumer:
             memory.frozen.keep_copies(inventory, may_go_back)
         return inventory
 
+    def _note_an_error(self, inventory: Inventory) -> None:
+        """The next ``run()`` goes back, but must not undo what the user does before it, such as freezing a layer."""
+        if running.run.error is not None:
+            self._memory.left_by_an_error = _arrangement(inventory)
+
     def go_back(self, saved: store.Saved) -> None:
         """Load a checkpoint into objects that may be further on."""
         self._load(saved, self._memory.keeper.inventory(), goes_back=running.run.state.has_begun)
@@ -112,9 +121,10 @@ class Resumer:
         memory, run = self._memory, running.run
         refusing.require_same_run(saved, str(self.place.given), is_branch)
         state = read_state(saved, inventory)
-        if goes_back:
+        is_ahead = goes_back or (run.state.has_begun and not self._has_user_edits)
+        if is_ahead:
             memory.first.forms.put_layers_back(state.forms)
-        fitting = Fitting(saved, state, inventory, memory)
+        fitting = Fitting(saved, state, inventory, memory, is_ahead)
         is_first_load = memory.latest is None
         # The manifest describes rank 0, and another rank's own data may well have another length.
         edits = run.ranks.first(self._compare(fitting) if is_first_load and run.ranks.rank == 0 else Edits())
@@ -189,3 +199,8 @@ class Resumer:
             memory.traits.seed = state.seed = other_seed
             state.random = None
         memory.parent = branching.origin(parent, changes)
+
+
+def _arrangement(inventory: Inventory) -> Any:
+    groups = [group for optimizer in inventory.optimizers.values() for group in optimizer.param_groups]
+    return switches.describe(inventory), [list(map(id, group["params"])) for group in groups]

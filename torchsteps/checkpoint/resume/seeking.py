@@ -94,7 +94,7 @@ class Seeker(Op):
         self._extended_at = until
         for name, scheduler in planned.items():
             self._later_lengths.append((scheduler, scheduler.total or 1))
-            scheduler.plan(PlannedState(**states[name]).total)
+            scheduler.plan(PlannedState(**states[name]).total or 1)
 
     def _nearest(self, folder: store.Store) -> store.Saved | None:
         ranks = running.run.ranks

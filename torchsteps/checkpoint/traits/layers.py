@@ -124,7 +124,8 @@ def _function_traits(function: Any) -> dict[str, Any]:
 def _layer_traits(layer: nn.Module) -> dict[str, Any]:
     attributes, buffers = vars(layer), torch_private.buffers(layer)
     values = {}
-    for name in _setting_names(type(layer), is_metric(layer)):
+    kind: type = type(layer)
+    for name in _setting_names(kind, is_metric(layer)):
         if name in attributes:
             value = attributes[name]
             values[name] = value.__name__ if inspect.isroutine(value) else value
