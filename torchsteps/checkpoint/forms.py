@@ -29,12 +29,14 @@ class TensorForm(NamedTuple):
     device: str
 
 
-def plain_layers(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
+def plain_layers(module: nn.Module, remove_duplicate: bool = True) -> list[tuple[str, nn.Module]]:
     """Each layer but the wrappers, after the prefix that its tensors have when nothing is wrapped."""
+    named = [(f"{path}.".lstrip("."), layer) for path, layer in module.named_modules(remove_duplicate=remove_duplicate)]
+    plain = [(prefix, layer) for prefix, layer in named if unwrap(layer) is layer]
+    if len(plain) == len(named):
+        return plain
     rename = plain_namer(module)
-    for path, layer in module.named_modules(remove_duplicate=remove_duplicate):
-        if unwrap(layer) is layer:
-            yield rename(f"{path}.".lstrip(".")), layer
+    return [(rename(prefix), layer) for prefix, layer in plain]
 
 
 def _is_layer(key: str) -> bool:
@@ -83,6 +85,8 @@ class FirstForms:
 
     def _changes_in(self, name: str, now: ModuleForms) -> ModuleForms:
         first, loaded = self._first[name], self._loaded.get(name, set())
+        if now == first and not loaded:
+            return {}
         keys = (key for key in first | now | dict.fromkeys(loaded) if first.get(key) != _LAZY)
         return {key: now.get(key) for key in keys if key in loaded or first.get(key) != now.get(key)}
 

@@ -34,7 +34,9 @@ class HostBuffers:
         self.origins: dict[int, str] = {}  # the devices of this save's tensors, by the id of the copy
 
     def copy(self, tensor: Tensor) -> Tensor:
-        tensor = loadable(local(tensor.detach()))
+        tensor = tensor.detach()
+        if type(tensor) is not Tensor:
+            tensor = loadable(local(tensor))
         if tensor.layout is torch.strided and not tensor.is_quantized and type(tensor) is Tensor:
             copy = self._copy_once(tensor)
         else:

@@ -94,6 +94,9 @@ def simple_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are numbers, strings, None or flat lists of them, as JSON values."""
     found = {}
     for key, value in values.items():
+        if value is None or type(value) in (bool, int, str):
+            found[key] = value
+            continue
         value = as_builtin(value) if is_config(value) else value
         is_list = isinstance(value, (tuple, list))
         items = list(map(_as_json, value)) if is_list else [_as_json(value)]
