@@ -7,6 +7,7 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ CORE = ("context", "pieces", "running", "display", "trials", "pipes", "__init__"
 NOT_PRIVATE = {
     "_asdict",
     "_fields",
+    "_make",
     "_field_defaults",
     "_replace",
     "_getframe",
@@ -145,6 +147,23 @@ def test_no_files_import_each_other_in_a_circle():
 
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
     assert "torchsteps.engine.pieces.slot" in graph["torchsteps.engine.pieces.piece"]
+
+
+def twins(names_and_homes):
+    homes = defaultdict(list)
+    for name, home in names_and_homes:
+        homes[name].append(home)
+    return {name: found for name, found in homes.items() if len(found) > 1}
+
+
+def test_no_two_files_share_a_name():
+    assert twins((path.stem, module) for module, path in FILES.items() if path.stem != "__init__") == {}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = ((node, module) for module in FILES for node in ast.walk(ast.parse(source_of(module))))
+
+    assert twins((node.name, module) for node, module in nodes if isinstance(node, ast.ClassDef)) == {}
 
 
 @pytest.mark.parametrize(

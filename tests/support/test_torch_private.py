@@ -61,8 +61,8 @@ def test_every_private_name_is_there():
     module.register_buffer("cache", None, persistent=False)
     module.child = nn.Identity()
     assert not torch_private.may_have_hooks(module)
-    module.register_forward_pre_hook(print), module.register_full_backward_hook(repr)
-    assert torch_private.may_have_hooks(module) and set(torch_private.hooks_of(module)) == {print, repr}
+    module.register_forward_pre_hook(print)
+    assert torch_private.may_have_hooks(module)
     assert torch_private.children(module) == {"child": module.child}
     assert "cache" in torch_private.buffers(module) and set(torch_private.unsaved_buffers(module)) == {"cache"}
     with nn.modules.module.register_module_forward_hook(print):

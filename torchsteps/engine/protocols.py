@@ -138,6 +138,12 @@ class StepsSchedulers:
         """How often it has stepped them in this run."""
 
 
+class HasHyperparameters:
+    """A piece that was given the user's settings, to store with its log."""
+
+    hyperparameters: dict[str, Any]
+
+
 class PrintsAsCall:
     """A piece that arranges others, and takes them as arguments."""
 

@@ -87,12 +87,6 @@ def without_subclass_code() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    """The functions that run around the module's forward and backward."""
-    tables = (table for name, table in vars(module).items() if name.endswith("ward_hooks") or "ward_pre_h" in name)
-    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
-
-
 def global_hooks() -> list[Any]:
     """The dicts of the hooks that run around every module."""
     return [table for name, table in vars(nn.modules.module).items() if name.endswith("hooks") and "global" in name]

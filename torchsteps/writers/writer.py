@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import ClassOnly, label_of, role
+from ..engine.protocols import HasHyperparameters
 from ..results.values import Record
 from ..support import randomness, secrets
 from ..support.errors import PipeError, as_builtin, require
@@ -25,7 +26,7 @@ _reads_only_its_entry: set[Callable[..., None]] = set()
 
 
 @role(only_observes=True)
-class Writer(Op):
+class Writer(Op, HasHyperparameters):
     """The base class of the ops that write records to a file or a tracker. Override ``write``.
 
     The methods are called on rank 0 only, and never while ``context.dry``. Random numbers that they draw leave the

@@ -20,6 +20,7 @@ from ...engine.pieces.attached_state import has_extra_state
 from ...engine.pieces.inventory import free_name
 from ...engine.pieces.piece import Piece
 from ...engine.pieces.slot import role_of, slot_of
+from ...engine.protocols import HasHyperparameters
 from ...results.values import join
 from ...storage.own_files import Start
 from ...storage.store import Store
@@ -108,8 +109,8 @@ def _hyperparameters() -> dict[str, Any]:
     """Those that the writers were given."""
     found: dict[str, Any] = {}
     for place in running.run.places:
-        if isinstance(given := vars(place.piece).get("hyperparameters"), dict):
-            found |= given
+        if isinstance(place.piece, HasHyperparameters):
+            found |= place.piece.hyperparameters
     return found
 
 

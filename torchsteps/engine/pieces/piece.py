@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from ...state import walk
 from ...support import torch_private
 from ...support.errors import PipeError, check_flag
 from .. import pipe_type
@@ -78,7 +77,6 @@ class Piece(nn.Module):
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         if getattr(cls.__init__, SLOT, None) is not cls.__init__:  # Only now has a dataclass got its __init__.
             cls.__init__ = _noting_what_is_own(cls.__init__)  # type: ignore[method-assign]
-        walk.note_piece_class(cls)
         piece = super().__new__(cls)
         slot = vars(piece)[SLOT] = new_slot(cls)
         slot.given = (*args, *kwargs.values())

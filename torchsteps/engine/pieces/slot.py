@@ -28,9 +28,6 @@ class PieceKind(enum.Enum):
     DRIVER = "a driver with nothing on its left"
 
 
-Kind = PieceKind
-
-
 @dataclass(frozen=True)
 class Role:
     """The facts of a class of pieces, as :func:`role` declares them."""
@@ -67,7 +64,7 @@ class Slot:
     made: tuple[Any, ...] = ()  # the helper objects that are its own, which copies do not share
     initial: tuple[tuple[str, Any], ...] = ()  # what its run_only attributes are outside a run
     began_as_none: tuple[str, ...] = ()  # buffers
-    distant: tuple[str, ...] = ()  # children that were found far inside an argument; see Found.is_near
+    distant: tuple[str, ...] = ()  # children that only a helper object leads to
     branches: tuple[str, ...] | None = None  # the names of its children, if it is a dict
     device: torch.device | None = None  # what a step was asked to run on
     after_epoch: bool | None = None  # of a copy: whether it was made for a place after Epoch
@@ -79,11 +76,6 @@ class Slot:
     body: Wire | None = None  # what is on a driver's left
     call: Call | None = None  # what a piece that arranges others comes to
     runner: ActiveRun | None = None  # of a pipeline that is running
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in Role.__annotations__:
-            raise AttributeError(name)
-        return getattr(self.role, name)
 
 
 def role(**facts: Any) -> Callable[[C], C]:
@@ -128,12 +120,6 @@ def kind_of(piece: nn.Module) -> PieceKind:
 
 def label_of(piece: nn.Module) -> str:
     return slot_of(piece).label
-
-
-def declared(piece: nn.Module, name: str, default: Any = None) -> Any:
-    """What the piece's class has under a name of the protocol. A user's attribute of that name is not meant."""
-    found = getattr(type(piece), name, default)
-    return found.__get__(piece, type(piece)) if hasattr(found, "__get__") else found
 
 
 class ClassOnly:
