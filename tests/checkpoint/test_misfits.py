@@ -119,7 +119,7 @@ def test_force_loads_what_fits_and_says_what_does_not(kind, accumulate, tmp_path
     assert len(run.run(verbose=False).state_loss_map) == 9 // accumulate
 
 
-def test_a_module_that_a_step_makes_on_the_way_is_refused_until_it_is_made_before(tmp_path):
+def test_a_module_that_a_step_makes_on_the_way_is_made_again(tmp_path):
     def function(step):
         if not hasattr(step, "probe"):
             step.probe = nn.Linear(1, 1)
@@ -127,9 +127,7 @@ def test_a_module_that_a_step_makes_on_the_way_is_refused_until_it_is_made_befor
 
     expected = unbroken(seeded(lambda: run_of(Fit(function))))[0]
     go(seeded(lambda: run_of(Fit(function)))()[0], tmp_path, stop=2)
-    with pytest.raises(ts.CheckpointError, match=r"(?s)nothing was loaded.*Fit[./]probe"):
-        go(run_of(Fit(function))[0], tmp_path)
-    run, model = seeded(lambda: run_of(Fit(function, probe=nn.Linear(1, 1))))()
+    run, model = seeded(lambda: run_of(Fit(function)))()
     assert outcome(go(run, tmp_path), model) == expected
 
 

@@ -79,7 +79,28 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("kind", EDITS)
+SETTINGS = ["dropout", "stride", "its setting", "its weights", "partial", "decay"]
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_setting_wins_while_there_is_training_left_and_never_gets_the_old_result(kind, tmp_path):
+    argument, old, new, words = EDITS[kind]
+    go(script(**{argument: old()}), tmp_path)
+    with pytest.raises(ts.CheckpointError, match="another experiment") as refusal:
+        go(script(**{argument: new()}), tmp_path)
+    assert words in str(refusal.value)
+    assert len(go(script(**{argument: new()}, epochs=3), tmp_path).state_loss_map) == 9
+    with pytest.raises(ts.CheckpointError, match="another experiment"):
+        go(script(**{argument: old()}, epochs=3), tmp_path)
+
+
+def test_edited_weights_of_a_loss_are_not_overwritten_by_the_saved_ones(tmp_path):
+    go(script(criterion=nn.BCEWithLogitsLoss(torch.ones(2))), tmp_path, stop=2)
+    go(script(criterion=(edited := nn.BCEWithLogitsLoss(torch.tensor([1.0, 3.0])))), tmp_path)
+    assert edited.weight.tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in EDITS if kind not in SETTINGS])
 def test_it_is_refused_the_same_script_is_not_and_force_makes_it_the_experiment(kind, tmp_path):
     argument, old, new, words = EDITS[kind]
     go(script(**{argument: old()}), tmp_path, stop=1)
@@ -221,5 +242,5 @@ SWAPS = {
 @pytest.mark.parametrize("kind", SWAPS)
 def test_things_that_have_changed_places_are_refused(kind, tmp_path):
     go(of_points(functools.partial(SWAPS[kind], is_swapped=False)), tmp_path, stop=3)
-    with pytest.raises(ts.CheckpointError, match=r"only in the checkpoint|optimizer was"):
+    with pytest.raises(ts.CheckpointError, match=r"is in its group|optimizer was"):
         go(of_points(functools.partial(SWAPS[kind], is_swapped=True)), tmp_path)

@@ -8,8 +8,6 @@ from typing import Any, Literal
 
 from typing_extensions import override
 
-from ..changes.keeper import check_also, check_ignore
-from ..changes.tracker import Loss
 from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.piece import Op
@@ -30,6 +28,8 @@ from ..support.errors import (
     warn,
 )
 from . import announcing, other_weights
+from .attributes.also_and_ignore import check_also, check_ignore
+from .attributes.saving import Loss
 from .best import weights_in
 from .disk import starts
 from .disk.run_folder import RunFolder
@@ -160,8 +160,10 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
     def between_batches(self) -> None:
         """Save if it is time, and raise if a write has failed."""
         writer, history = self._writer, running.run.state.history
-        if writer is not None and (writer.error is not None or writer.warnings or writer.losses):
-            self._wait(writer)
+        if writer is not None:
+            if writer.error is not None or writer.warnings or writer.losses:
+                self._wait(writer)
+            self._memory.keeper.between_batches()
         self.save_if_due()
         # A stage that is making its first pass may yet give the value.
         if self.best is not None and self.best not in history.columns and self.context.epoch and not self.context.stage:

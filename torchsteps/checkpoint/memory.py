@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..changes.keeper import Keeper
 from ..storage.manifest import Parent
+from .attributes.keeper import Keeper
 from .best import Best
 from .first_state import FirstState
 from .frozen import Frozen

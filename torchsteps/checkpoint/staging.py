@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..changes.tracker import Loss
 from ..engine.context.context import running
 from ..engine.context.place import Level
 from ..engine.pieces import attached_state
@@ -23,6 +22,7 @@ from ..support import secrets
 from ..support.modules import is_optimizer, parameters_of
 from ..support.tensors import is_dense, is_sharded, local
 from . import switches
+from .attributes.saving import Loss
 from .host_buffers import HostBuffers
 from .memory import Memory
 from .module_files import ModuleFiles, module_state

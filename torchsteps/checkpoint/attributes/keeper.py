@@ -196,10 +196,17 @@ class Keeper:
         looks_for_edits = same_ranks and not running.run.state.has_begun
         return Plan(saved, snapshot, named, devices, self._run.used if looks_for_edits else None, same_ranks)
 
-    def put(self, plan: Plan, held: Collection[str], source: str, goes_back: bool) -> None:
-        """Apply a plan. ``held`` names the modules and objects that the checkpoint holds."""
+    def take_back(self, plan: Plan, held: Collection[str], source: str, goes_back: bool) -> None:
+        """Undo what the run has changed. ``held`` names the modules and objects that the checkpoint holds."""
         is_ahead = goes_back or running.run.state.failed_mid_batch
-        stay = self._undo_all(plan, held) if is_ahead else []
+        if is_ahead and (stay := self._undo_all(plan, held)):
+            warn(
+                f"The run goes back to {source}, but {_listed(stay)} changed only after that save, and stays as it is "
+                "now. For an exact resume, build the pipe anew."
+            )
+
+    def put(self, plan: Plan, held: Collection[str], source: str) -> None:
+        """Apply a plan, once the pieces have loaded their own state."""
         plan.apply(self._run.timing)
         self._incidentals.note_loaded(held)
         if plan.homeless and running.run.ranks.rank == 0:
@@ -211,11 +218,6 @@ class Keeper:
             warn(
                 f"The script has another {_listed(plan.made_again.values())} than the saved run. So the run makes "
                 f"{_listed(plan.made_again)} again, which it made once in its first batch."
-            )
-        if stay:
-            warn(
-                f"The run goes back to {source}, but {_listed(stay)} changed only after that save, and stays as it is "
-                "now. For an exact resume, build the pipe anew."
             )
 
     def _undo_all(self, plan: Plan, held: Collection[str]) -> list[str]:

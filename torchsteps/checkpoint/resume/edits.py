@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...engine.context.context import running
+from ...engine.context.stops import Stops
 from ...engine.pieces.inventory import Inventory
 from ...engine.protocols import EXTRA_STATE, Resumable, SavedPiece
+from ...results.run_state import RunState
+from ...storage import store
 from ...storage.manifest import Manifest
 from ..saved_state import SavedState
 from ..stages import NamedStage, stages_in
@@ -15,10 +18,12 @@ from ..traits.experiment import BATCH_SIZE, CLASS, LENGTHS, Changes
 
 @dataclass
 class Edits:
-    """What rank 0 has found. ``changes`` and ``other_layers`` make another experiment, and the rest is harmless."""
+    """What rank 0 has found. ``lines`` gives what makes another experiment, and the rest is harmless."""
 
     changes: Changes = field(default_factory=dict)  # the script's settings that a load must keep
     other_layers: Changes = field(default_factory=dict)  # these do not affect what is loaded
+    other_settings: Changes = field(default_factory=dict)  # of layers; they win while there is training left
+    other_values: list[str] = field(default_factory=list)  # first values of attributes, on any rank
     added: set[str] = field(default_factory=set)  # the things of new stages
     accepted: set[str] = field(default_factory=set)  # pieces with other settings that they have accepted
     batch_sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # of those that train with another one
@@ -27,7 +32,10 @@ class Edits:
     remeasured: set[str] = field(default_factory=set)  # names and prefixes whose values now mean something else
 
     def lines(self) -> list[str]:
-        return [*self.changes.values(), *self.other_layers.values()]
+        return [*self.changes.values(), *self.other_layers.values(), *self.other_values]
+
+    def all_lines(self) -> list[str]:
+        return list(dict.fromkeys([*self.lines(), *self.other_settings.values()]))
 
     def unfit_for_a_branch(self, inventory: Inventory) -> list[str]:
         """The lines of those that are more than new settings."""
@@ -43,10 +51,11 @@ def added_stages(manifest: Manifest) -> list[str]:
 class EditSorter:
     """Takes what is harmless out of the changes, and notes what follows from the others."""
 
-    def __init__(self, edits: Edits, inventory: Inventory, manifest: Manifest, state: SavedState) -> None:
+    def __init__(self, edits: Edits, inventory: Inventory, saved: store.Saved, state: SavedState) -> None:
         self._edits = edits
         self._inventory = inventory
-        self._manifest = manifest
+        self._saved = saved
+        self._manifest = saved.manifest
         self._state = state
 
     def sort(self) -> None:
@@ -57,6 +66,7 @@ class EditSorter:
             if not self._changed(stage.name).isdisjoint(LENGTHS):
                 self._edits.remeasured.add(stage.loop.prefix)
         self._note_other_measures()
+        self._let_settings_win()
 
     def _allow_new_stages(self) -> None:
         inventory = self._inventory
@@ -130,3 +140,23 @@ class EditSorter:
             if subject.piece is not None:
                 names = map(self._inventory.name_of, (subject.piece, *subject.piece.children()))
                 self._edits.not_loaded.update(filter(None, names))
+
+    def _let_settings_win(self) -> None:
+        """Such as a dropout rate. A run with no training left would hand the edited script the old results."""
+        edits, subjects = self._edits, layers.subjects(self._inventory)
+        for (name, key), line in edits.other_layers.items():
+            if key != CLASS and subjects[name].piece is None:
+                edits.other_settings[name, key] = line
+        if edits.other_settings and not self._is_finished():
+            for setting in edits.other_settings:
+                del edits.other_layers[setting]
+
+    def _is_finished(self) -> bool:
+        """Whether the saved run has reached the end that this script gives it."""
+        run, state = running.run, RunState()
+        state.load_state_dict(self._saved.run_state(self._state.run))
+        stops = Stops(state, run.ranks)
+        stops.epochs = run.stops.epochs
+        stops.steps = run.stops.steps
+        stops.reopen_if_extended()
+        return stops.finished or stops.out_of_steps

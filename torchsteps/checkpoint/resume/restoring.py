@@ -11,8 +11,9 @@ from ...support.errors import warn
 from ...support.modules import is_optimizer
 from .. import forms, saved_weights, switches, unsaveable
 from ..memory import Memory
+from ..module_files import module_state
 from ..parameter_names import ParameterNames
-from ..traits import schedules
+from ..traits import layers, schedules
 from ..traits.experiment import CLASS, TENSORS
 from .edits import Edits
 from .fitting import Fitting
@@ -50,8 +51,9 @@ class Restorer:
         for name, item in self._inventory.objects.items():
             if self._can_load(name) and not is_optimizer(item) and name not in new_schedules.schedulers:
                 self._load_object(name, item)
-        self._memory.keeper.put(fitting.plan, fitting.held, fitting.saved.place, goes_back)
+        self._memory.keeper.take_back(fitting.plan, fitting.held, fitting.saved.place, goes_back)
         self._load_pieces()
+        self._memory.keeper.put(fitting.plan, fitting.held, fitting.saved.place)
         if run.ranks.rank == 0:
             self._warn_of_gaps()
         run.state.load_state_dict(fitting.saved.run_state(state.run))
@@ -64,9 +66,12 @@ class Restorer:
 
     def _load_modules(self) -> None:
         fitting = self._fitting
+        edited = layers.tensors_among(self._inventory, self._edits.other_settings)
         while fitting.weights:  # Each is freed as soon as it is loaded.
             name, saved = fitting.weights.popitem()
             module = self._inventory.modules[name]
+            if edited:  # such as the weights of a loss's classes
+                saved = saved | {key: live for key, live in module_state(module).items() if id(live) in edited}
             if name not in self._changed:
                 forms.put(module, fitting.forms.get(name, {}), fitting.devices)
                 saved_weights.resize_buffers(module, saved)

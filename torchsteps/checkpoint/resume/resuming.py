@@ -132,13 +132,13 @@ class Resumer:
         other_seed = self._other_seed(fitting) if is_first_load else None
         run_id = run.state.run_id
 
-        is_new_branch = is_branch and (bool(edits.lines()) or other_seed is not None)
+        is_new_branch = is_branch and (bool(edits.all_lines()) or other_seed is not None)
         Restorer(fitting, edits, memory, is_new_branch).restore(goes_back)
         memory.parent = saved.manifest.parent
         if is_first_load:
             self._take_over_traits(fitting, edits)
         if is_branch:
-            self._branch(saved, run_id, edits.lines(), other_seed)
+            self._branch(saved, run_id, edits.all_lines(), other_seed)
         elif other_seed is not None and run.ranks.rank == 0:
             warn(
                 f"The run in {self.place.given} began with the seed {saved.manifest.seed}, and this script has "
@@ -157,18 +157,22 @@ class Resumer:
             manifest, traits.experiment, running.run.ranks.size, fitting.optional, fitting.fitting_weights()
         )
         edits.other_layers = layers.differences(manifest.layers, traits.layers)
-        edits.other_layers |= twins.differences(manifest.twins, traits.twins)
         edits.remeasured.update(self._memory.best.other_data(fitting.saved, inventory))
-        EditSorter(edits, inventory, manifest, fitting.state).sort()
+        EditSorter(edits, inventory, fitting.saved, fitting.state).sort()
+        edits.other_layers |= twins.differences(manifest.twins, traits.twins)
         return edits
 
     def _allow(self, fitting: Fitting, edits: Edits, is_branch: bool) -> None:
         """Raise on all ranks if the load is not allowed, and else warn of what differs."""
         saved, ranks = fitting.saved, running.run.ranks
-        changes = edits.unfit_for_a_branch(fitting.inventory) if is_branch else edits.lines()
         own_misfits = fitting.misfits({name for name, _ in edits.changes})
-        shares, other_bases = zip(*ranks.gather((own_misfits, fitting.other_base)), strict=True)
+        shares, other_bases, values = zip(
+            *ranks.gather((own_misfits, fitting.other_base, fitting.plan.edits)), strict=True
+        )
         misfits = [line for share in shares for line in share]
+        if not misfits:  # Another structure has other attributes too, and is the cause to name.
+            edits.other_values = [line for share in values for line in share]
+        changes = edits.unfit_for_a_branch(fitting.inventory) if is_branch else edits.lines()
         if self._settings.resume != "force":
             if other_bases[0]:
                 raise saved_weights.other_base(saved, other_bases[0])
@@ -186,6 +190,7 @@ class Resumer:
         memory.traits.seed = saved.manifest.seed
         if not edits.lines() and fitting.same_ranks:
             memory.traits.take_over(saved.manifest, fitting.optional, edits.added | edits.accepted)
+
         memory.best.start_again(saved, fitting.inventory, sorted(edits.remeasured), memory.serial + 1)
         best.follow_new_monitors(saved, fitting.inventory)
 

@@ -12,8 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.piece import Piece
 from ...engine.pieces.slot import label_of
+from ...state.nodes import OUTSIDE
 from ...storage.manifest import Manifest
-from ...support import keys, secrets
+from ...support import secrets
 from ...support.errors import PipeError, as_builtin, is_config
 from ...support.modules import is_optimizer, plain_namer
 from ...support.tensors import to_python
@@ -128,7 +129,7 @@ def differences(
     found: Changes = {}
     for name in began | now:
         if name not in now:
-            if not name.startswith(f"{keys.OUTSIDE}/"):
+            if not name.startswith(OUTSIDE):
                 found[name, ""] = f"{name} is only in the checkpoint"
         elif name not in began:
             if name not in may_be_new:

@@ -24,6 +24,7 @@ from ...support.errors import signature_of
 from ...support.modules import is_metric
 from ...support.tensors import is_dense
 from ..forms import plain_layers
+from ..module_files import module_state
 from ..stages import stages_in
 from .experiment import CLASS, Changes, simple_values
 
@@ -198,8 +199,17 @@ def differences(saved: Layers, now: Layers) -> Changes:
                 continue
             for key, was in old.items():  # Another release of torch may have other settings.
                 if key != CLASS and new.get(key, was) != was:
-                    found[name, join(path, key)] = f"{where}: {key} was {was}, and is now {new[key]}"
+                    found[name, f"{path}.{key}".lstrip(".")] = f"{where}: {key} was {was}, and is now {new[key]}"
     return found
+
+
+def tensors_among(inventory: Inventory, changes: Changes) -> set[int]:
+    """The ids of the changed settings that are buffers. A load must leave them alone."""
+    if not changes:
+        return set()
+    things = {name: subject.thing for name, subject in subjects(inventory).items()}
+    found = [module_state(things[name]).get(key) for name, key in changes if isinstance(things[name], nn.Module)]
+    return {id(value) for value in found if isinstance(value, Tensor)}
 
 
 def _is_same_class(old: str, new: str) -> bool:

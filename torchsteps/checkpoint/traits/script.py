@@ -30,7 +30,9 @@ class ScriptTraits:
         own = self.experiment
         self.experiment = {name: own[name] for name in optional if name in own} | manifest.experiment
         self.experiment |= {name: own[name] for name in edited if name in own}
-        self.layers |= {name: saved for name, saved in manifest.layers.items() if name in self.layers}
+        for name, saved in manifest.layers.items():
+            if name in self.layers and not layers.differences({name: saved}, self.layers):
+                self.layers[name] = saved
         self.schedules |= manifest.schedules
 
     def write_into(self, manifest: Manifest, inventory: Inventory, left_out: Collection[str]) -> None:

@@ -1,1 +1,0 @@
-"""Old paths of imports."""

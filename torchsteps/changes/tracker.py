@@ -1,1 +1,0 @@
-from ..checkpoint.attributes.saving import Loss  # noqa
