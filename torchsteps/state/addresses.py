@@ -213,13 +213,16 @@ def match_twins(saved: Mapping[str, str], live: Mapping[str, str]) -> dict[str, 
             families[re.sub(r"#\d+$", "", name)][which].append(name)
     matched: dict[str, str | None] = {}
     for old, new in families.values():
-        for name in old:
-            same_label = [other for other in new if live[other] == saved[name]]
-            if len(same_label) == 1 and [saved[other] for other in old].count(saved[name]) == 1:
-                matched[name] = same_label[0]
-        old_left, new_left = [x for x in old if x not in matched], [x for x in new if x not in matched.values()]
-        if len(old_left) == len(new_left):
-            matched.update(zip(old_left, new_left, strict=True))
-        elif new_left or len(old_left) < len(old):
-            matched.update(dict.fromkeys(old_left))
+        matched |= _match_family({name: saved[name] for name in old}, {name: live[name] for name in new})
     return matched
+
+
+def _match_family(saved: dict[str, str], live: dict[str, str]) -> dict[str, str | None]:
+    counts = collections.Counter(saved.values()), collections.Counter(live.values())
+    by_label = {label: name for name, label in live.items() if counts[0][label] == counts[1][label] == 1}
+    matched: dict[str, str | None] = {name: by_label[label] for name, label in saved.items() if label in by_label}
+    old = [name for name in saved if name not in matched]
+    new = [name for name, label in live.items() if label not in by_label]
+    if len(old) == len(new):
+        return matched | dict(zip(old, new, strict=True))
+    return matched | dict.fromkeys(old) if live else {}

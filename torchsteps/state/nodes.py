@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import kinds, plain_data
-from .kind import ABSENT, Container, Holder, Kind, Leaf, Parts, values_of
+from .kind import ABSENT, Container, Holder, Kind, Leaf, Parts, pairs, values_of
 from .variables import Namespace
 from .walk import Found
 
@@ -67,6 +67,14 @@ class Node(Found):
     def root(self) -> "Node":
         node = self
         while node.holder is not None:
+            node = node.holder
+        return node
+
+    @property
+    def nearest_object(self) -> "Node":
+        """Itself, or for an item the object that holds its container."""
+        node = self
+        while node.holder is not None and not isinstance(kinds.kinds_of(node.thing)[0], kinds.Attributes):
             node = node.holder
         return node
 
@@ -179,23 +187,19 @@ class Side:
 
     def _keys_that_differ(self, now: Parts) -> list[Any] | None:
         """Some parts may be settings, and others counters. None if only the whole can say what has happened."""
-        before = self.before
-        if isinstance(now, list):
-            if len(now) != len(before):
-                return None
-            keys = [key for key, part in enumerate(now) if key in self.changed or not same(part, before[key])]
-        else:
-            assert isinstance(before, dict)
-            if not self.has_attributes and not _are_in_order(now, before):
-                return None
-            keys = [key for key, part in now.items() if key in self.changed or not same(part, before.get(key, ABSENT))]
-            keys += [key for key in before if key not in now]
-        if not keys or not isinstance(self.kind, Container):
-            return keys
-        has_names = self.kind.has_keys and not self.is_heap and all(map(is_name, keys))
-        if self.node.holds_samples and isinstance(now, list):  # Their order is one thing.
-            has_names &= all(type(now[key]) in kinds.ATOMS for key in keys)
-        return keys if has_names else None
+        if isinstance(self.kind, Container) and not _are_in_order(now, self.before):
+            return None
+        keys = [key for key, part in pairs(now) if key in self.changed or not same(part, self.first(key))]
+        if isinstance(now, dict):
+            keys += [key for key in self.before if key not in now]
+        return keys if not keys or self._can_name(keys, now) else None
+
+    def _can_name(self, keys: list[Any], now: Parts) -> bool:
+        if not isinstance(self.kind, Container):
+            return True
+        if self.node.holds_samples and isinstance(now, list) and any(type(now[x]) not in kinds.ATOMS for x in keys):
+            return False  # The order of samples is one thing.
+        return self.kind.has_keys and not self.is_heap and all(map(is_name, keys))
 
     def note(self, key: Any) -> None:
         if key is WHOLE or self.first(key) is not ABSENT:
@@ -217,8 +221,10 @@ def are_identical(a: Parts, b: Parts) -> bool:
     return isinstance(a, list) or all(map(operator.is_, a, b)) or all(map(same, a, b))
 
 
-def _are_in_order(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
+def _are_in_order(now: Parts, before: Parts) -> bool:
     """Whether setting and deleting a few keys makes the one of the other."""
+    if isinstance(now, list):
+        return len(now) == len(before)
     if len(now) > len(before) + _MOST_NEW_KEYS:
         return False
     return all(map(same, now, [key for key in before if key in now]))

@@ -328,7 +328,10 @@ class Snapshot:
             side.marks[True] = side.mark(briefly=True)
 
     def changes(self, sides: Iterable[Side] | None = None, thoroughly: bool = False) -> Iterator[Change]:
-        for side in self.sides if sides is None else sides:
+        """Those of some sides, or of all."""
+        if sides is None:
+            sides = self.sides
+        for side in sides:
             yield from side.changes(thoroughly)
 
     # What a subclass may choose

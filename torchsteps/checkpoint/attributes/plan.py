@@ -61,7 +61,7 @@ class Plan:
         self._top = SavedChanges(*self._unpacker.top)
         self._twins = match_twins(self._top.labels, snapshot.labels())
         self._addresses.rename(self._twins)
-        self._edited: dict[Node, str | None] = {}
+        self._edited = {} if used is None else self._edited_settings()
         for change in map(SavedChange._make, self._top.changes):
             if same_ranks or Note.PER_RANK not in change.notes:
                 self._add(change)
@@ -113,7 +113,7 @@ class Plan:
 
     def _still_follows(self, change: Change, saved: SavedChange) -> bool:
         """Whether something that the run has made once is still what the script would make."""
-        setting = self._edited_setting(change.side.node.root, str(self._addresses.root_of(saved.address)))
+        setting = self._edited.get(change.side.node.nearest_object)
         if setting is None:
             return True
         is_same = _gives_the_same(change)
@@ -121,13 +121,16 @@ class Plan:
             self.made_again[str(change.name)] = setting
         return bool(is_same)
 
-    def _edited_setting(self, root: Node, saved_name: str) -> str | None:
-        if root not in self._edited:
-            then = self._top.settings.get(saved_name, {}) if self._used is not None else {}
-            now = start_values.settings_under(root, self._snapshot.sides)
-            edited = [root.key + name for name in then if now.get(name, then[name]) != then[name]]
-            self._edited[root] = edited[0] if edited else None
-        return self._edited[root]
+    def _edited_settings(self) -> dict[Node, str]:
+        """For the objects that have made something once, the name of a setting that differs."""
+        found = {}
+        for address, then in self._top.settings.items():
+            if (node := self._addresses.node(address)) is not None:
+                now = start_values.settings_in(node, self._snapshot)
+                found.update(
+                    {node: f"{node.address}{name}" for name in then if now.get(name, then[name]) != then[name]}
+                )
+        return found
 
     def _note_homeless(self, name: str, key: Any, saved: SavedChange) -> None:
         if Note.OPTIONAL in saved.notes:

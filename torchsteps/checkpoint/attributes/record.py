@@ -38,7 +38,7 @@ class SavedChanges(NamedTuple):
 
     changes: list[Any]
     labels: dict[str, str]  # what tells roots of one name apart
-    settings: dict[str, dict[str, Any]]  # for the roots that have something made once: what the script gave them
+    settings: dict[str, dict[str, Any]]  # for the objects that have made something once: what the script gave them
 
 
 def side_name(side: Side) -> str:

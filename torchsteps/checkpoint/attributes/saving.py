@@ -159,7 +159,7 @@ class Saving:
     def _may_stand_for(self, flag: Change, other: Change) -> bool:
         if self._timing.is_by_loading(other):
             is_set = isinstance(flag.side.kind, kinds.Set)
-            is_near = _nearest_object(flag.side.node) is _nearest_object(other.side.node)
+            is_near = flag.side.node.nearest_object is other.side.node.nearest_object
             return is_near and self._timing.is_by_loading(flag) and (is_set or is_flag(flag.value))
         if flag.value is not True or not self._timing.came_together(flag, other):
             return False
@@ -242,8 +242,8 @@ class Saving:
             return None
         for change, _ in self._saved:
             change.side.note(change.key)
-        with_once = {change.side.node.root for change, saved in self._saved if Note.ONCE in saved.notes}
-        settings = {root.key: start_values.settings_under(root, self._snapshot.sides) for root in with_once}
+        makers = {change.side.node.nearest_object for change, saved in self._saved if Note.ONCE in saved.notes}
+        settings = {str(node.address): start_values.settings_in(node, self._snapshot) for node in makers}
         families = {_family(name) for name in self._addresses.used if name}
         labels = self._snapshot.labels()
         pieces = {name for name in labels if name not in self._snapshot.scopes}
@@ -282,9 +282,3 @@ def _is_a_log(change: Change) -> bool:
 def _new_hook_modules(change: Change) -> list[str]:
     first = set(map(id, values_of(change.side.before)))
     return [hooks.module_of(hook) for hook in values_of(change.value) if callable(hook) and id(hook) not in first]
-
-
-def _nearest_object(node: Node) -> Node:
-    while node.holder is not None and not (node.sides and node.sides[0].has_attributes and node.sides[0].before):
-        node = node.holder
-    return node

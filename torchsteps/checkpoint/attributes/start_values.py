@@ -1,5 +1,6 @@
 """What the script gave at the start, so that a resume can tell what has been edited."""
 
+import itertools
 import re
 import weakref
 from typing import Any
@@ -11,7 +12,7 @@ from ...integrations.numpy import is_array
 from ...state import kinds
 from ...state.digest import digest
 from ...state.kind import ABSENT, pairs
-from ...state.nodes import Change, Node, Side
+from ...state.nodes import Change, Node
 from ...state.snapshot import Snapshot
 from ...support import randomness
 from ...support.tensors import is_dense, is_sharded
@@ -48,14 +49,16 @@ def _has_same_values(old: Any, new: Any) -> bool:
         old, new = list(old.values()), list(new.values())
     if type(old) in (list, tuple) and type(new) in (list, tuple):
         return 0 < len(old) == len(new) <= _MOST_PARTS and all(map(_has_same_values, old, new))
-    if not isinstance(new, Tensor):
-        return old is new
+    return _is_tensor_of(old, new) if isinstance(new, Tensor) else old is new
+
+
+def _is_tensor_of(old: Any, new: Tensor) -> bool:
     if not (type(old) in (int, float, list, tuple) or isinstance(old, Tensor) or is_array(old)):
         return False
     if any(isinstance(x, Tensor) and (is_sharded(x) or not is_dense(x)) for x in (old, new)):
         return False
     try:
-        converted = torch.as_tensor(old.copy() if is_array(old) else old, device="cpu").detach()
+        converted = torch.as_tensor(old.copy() if is_array(old) else old).detach()
     except (TypeError, ValueError, RuntimeError):  # It does not hold numbers.
         return False
     return converted.numel() == new.numel() and torch.equal(converted.to(new).flatten(), new.flatten())
@@ -65,14 +68,18 @@ def mark_of(value: Any) -> str:
     return digest(value).hex()
 
 
-def settings_under(root: Node, sides: list[Side]) -> dict[str, str]:
-    """The typed values that the script has given to a root and its helpers, and that the run has left alone."""
+def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
+    """The typed values that the script has given to an object and its helpers, and that the run has left alone."""
     found: dict[str, str] = {}
-    for side in sides:
-        if side.node.root is root and not side.is_heap and len(found) < _MOST_SETTINGS:
-            for key, value in pairs(side.before):
-                if key not in side.changed and (text := typed(value)) is not None:
-                    found[str(side.node.name_of(key, side.has_attributes)).removeprefix(root.key)] = text
+    pending = [node]
+    for holder in itertools.islice(pending, _MOST_SETTINGS):
+        sides = [side for side in holder.sides if not side.is_heap]
+        for side, (key, value) in ((side, pair) for side in sides for pair in pairs(side.before)):
+            part = snapshot.nodes.get(id(value))
+            if key not in side.changed and (text := typed(value)) is not None:
+                found[str(holder.name_of(key, side.has_attributes)).removeprefix(str(node.address))] = text
+            elif part is not None and part.holder is holder:
+                pending.append(part)
     return found
 
 

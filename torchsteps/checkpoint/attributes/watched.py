@@ -329,7 +329,8 @@ def _leads(node: Node, parts: Mapping[str, Any]) -> list[Side]:
 
 
 def _functions_in(thing: Any) -> tuple[Any, ...]:
-    parts = [x for part in kinds.attributes(thing).values() for x in (part if type(part) is list else [part])]
+    parts = list(kinds.attributes(thing).values())
+    parts += [item for part in parts if type(part) is list for item in part]
     return tuple(part for part in parts if issubclass(type(part), variables.CODE))
 
 

@@ -17,7 +17,7 @@ from ...results.values import join
 from ...state import hooks, kinds, walk
 from ...state.addresses import shown
 from ...state.digest import digest
-from ...state.kind import ABSENT, Leaf, values_of
+from ...state.kind import ABSENT, Leaf, Sealed, values_of
 from ...state.nodes import WHOLE, Side, is_name
 from ...support import randomness
 from ...support.modules import plain_namer
@@ -113,12 +113,8 @@ class StateReader:
 
     def _parts(self, side: Side) -> dict[Any, Any]:
         """The new entries of a container have one name, as their keys may be times."""
-        if isinstance(side.kind, kinds.Stream):
-            return {WHOLE: None if type(mark := side.mark(briefly=False)) is object else mark}
-        if isinstance(side.kind, kinds.Environment):
-            return {}
         if isinstance(side.kind, Leaf):
-            return {WHOLE: digest(side.thing) if not side.node.holds_samples else _brief_mark(side)}
+            return {WHOLE: _contents(side)}
         now = side.parts()
         if side.kind is hooks.HOOKS:
             return {"<hooks>": list(values_of(now))}
@@ -131,9 +127,13 @@ class StateReader:
         return named | (new if side.has_attributes else {WHOLE: new})
 
 
-def _brief_mark(side: Side) -> Any:
-    """That of a tensor also counts its changes, which differs from process to process."""
+def _contents(side: Side) -> Any:
+    if not side.node.holds_samples and not isinstance(side.kind, Sealed):
+        return digest(side.thing)
     mark = side.mark(briefly=True)
+    if type(mark) is object or isinstance(side.kind, kinds.Queue):  # It does not show its place.
+        return None
+    # That of a tensor also counts its changes, which differs from process to process.
     return mark[-1] if isinstance(side.kind, kinds.Dense) and isinstance(mark, tuple) else repr(mark)
 
 

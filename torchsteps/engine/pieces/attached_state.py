@@ -40,7 +40,9 @@ def stateful_attributes(piece: nn.Module) -> list[Held]:
     children = {name: child for name, child in torch_private.children(piece).items() if child is not None}
     held = [Held(name, child, name in distant) for name, child in children.items() if name not in passing]
     seen, attributes = {id(item) for _, item, _ in held}, own_attributes(piece)
-    for found in walk.search(attributes, _is_holder) if attributes else ():
+    if not attributes:
+        return held
+    for found in walk.search(attributes, _is_holder):
         if not found.entered and id(found.thing) not in seen and _is_stateful(found):
             seen.add(id(found.thing))
             held.append(Held(found.name(), found.thing, found.is_in_helper))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...integrations import torchmetrics
-from ...state import walk
+from ...state import kinds, walk
 from ...support import randomness
 from ...support.errors import PipeError, check_choice
 from ...support.modules import is_metric
@@ -61,7 +61,7 @@ def keep_template(piece: nn.Module) -> None:
 
 def note_what_is_own(piece: nn.Module) -> None:
     """Call this when ``__init__`` ends: only then can what a piece has made be told from what is set on it later."""
-    slot, attributes = slot_of(piece), own_attributes(piece)
+    slot = slot_of(piece)
     slot.initial = tuple((name, vars(piece)[name]) for name in sorted(role_of(piece).run_only) if name in vars(piece))
     for name, value in slot.initial:
         if not isinstance(value, int | float | str | None):
@@ -69,17 +69,26 @@ def note_what_is_own(piece: nn.Module) -> None:
                 f"{slot.label} lists {name!r} in run_only, so it is dropped after each run and no copy has it. "
                 "Make it in setup(), not in __init__."
             )
-    if not attributes or placement_of(piece) == "shared":
-        return
-    handed = set(map(id, slot.given))
+    if (attributes := own_attributes(piece)) and placement_of(piece) != "shared":
+        slot.made = _helpers_made(piece, attributes)
+
+
+def _helpers_made(piece: nn.Module, attributes: dict[str, Any]) -> tuple[Any, ...]:
+    given = slot_of(piece).given
+    handed = set(map(id, given))
     held = list(walk.search(attributes, lambda x: id(x.thing) not in handed and walk.is_helper(x), long=math.inf))
-    if helpers := [found.thing for found in held if found.entered and _can_be_copied(found.thing)]:
-        # What an argument, a global, a closure or a module's hook leads to has another holder, who must keep it.
-        functions = [x.thing for x in held if callable(x.thing) and not (x.entered or _is_method(x.thing))]
-        others = [thing for thing in (*functions, *piece.children()) if not is_piece(thing)]
-        outside = walk.reachable([slot.given, type(piece), others])
-        shared = {id(found.thing) for found in outside}
-        slot.made = tuple(helper for helper in helpers if id(helper) not in shared)
+    helpers = [found.thing for found in held if found.entered and _can_be_copied(found.thing)]
+    if not helpers:
+        return ()
+    # What an argument, a global, a closure or a module's hook leads to has another holder, who must keep it.
+    functions = [found.thing for found in held if _is_function(found)]
+    others = [thing for thing in (*functions, *piece.children()) if not is_piece(thing)]
+    shared = {id(found.thing) for found in walk.reachable([given, type(piece), others])}
+    return tuple(helper for helper in helpers if id(helper) not in shared)
+
+
+def _is_function(found: walk.Found) -> bool:
+    return callable(found.thing) and not found.entered and not _is_method(found.thing)
 
 
 def _handed_out(piece: nn.Module) -> set[int]:
@@ -166,8 +175,9 @@ class _Copier:
             return type(value)(map(self.copy, value))
         if type(value) is dict:
             return {self._key(key): self.copy(item) for key, item in value.items()}
-        if type(value) is set:
-            return set(map(self._key, value))
+        return set(map(self._key, value)) if type(value) is set else self._copy_object(value)
+
+    def _copy_object(self, value: Any) -> Any:
         if _is_method(value):
             is_own = id(value.__self__) in self.made or value.__self__ is self.source
             return types.MethodType(value.__func__, self.copy(value.__self__)) if is_own else value
@@ -175,9 +185,10 @@ class _Copier:
         is_holder = isinstance(value, (dict, collections.deque)) or type(value) in (nn.ModuleList, nn.ModuleDict)
         if id(value) in self.made or is_holder or (is_record and not isinstance(value, nn.Module)):
             return self._with_copied_parts(value)
-        if isinstance(value, (set, bytearray)) or type(value).__name__ == "ndarray":
-            return copy.copy(value)
-        return copy.deepcopy(value) if randomness.is_generator(value) else value
+        if randomness.is_generator(value):
+            return copy.deepcopy(value)
+        is_flat = isinstance(kinds.kinds_of(value)[0], (kinds.Set, kinds.Buffer)) or type(value).__name__ == "ndarray"
+        return copy.copy(value) if is_flat else value
 
     def _key(self, key: Any) -> Any:
         return self.copy(key) if id(key) in self.made else key
@@ -188,11 +199,11 @@ class _Copier:
         kind: Any = type(value)
         new: Any = copy.copy(value) if isinstance(value, walk.CONTAINERS) else kind.__new__(kind)
         self.memo[id(value)] = value, new  # Its parts may lead back to it.
-        items = enumerate(value) if isinstance(value, (list, collections.deque)) else ()
-        if isinstance(value, dict) and any(id(key) in self.made for key in value):
-            new.clear()
-        for key, item in value.items() if isinstance(value, dict) else items:
-            new[self._key(key)] = self.copy(item)
+        if isinstance(value, dict):
+            kinds.DICT.fill(new, {self._key(key): self.copy(item) for key, item in value.items()})
+        elif isinstance(value, (list, collections.deque)):
+            for number, item in enumerate(value):
+                new[number] = self.copy(item)
         for name, item in walk.attributes(value).items():
             object.__setattr__(new, name, self.copy(item))
         return new

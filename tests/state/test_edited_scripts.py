@@ -1,0 +1,162 @@
+"""An edited script wins, or is refused."""
+
+import functools
+import random
+import time
+
+import pytest
+import torch
+
+import torchsteps as ts
+from tests.state.test_attributes import Box, count
+from tests.state.trials import Fit, go, run_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+CONVERSIONS = {
+    "a dtype": (lambda x: torch.tensor(x, dtype=torch.float64), lambda x: x.float(), float),
+    "a number": (lambda x: x, torch.as_tensor, float),
+    "a list": (lambda x: [x, 1], torch.as_tensor, lambda x: float(x[0])),
+    "a dict": (lambda x: {"a": torch.tensor(x)}, lambda x: {"a": x["a"].half()}, lambda x: float(x["a"])),
+}
+
+
+@pytest.mark.parametrize("kind", CONVERSIONS)
+def test_a_value_that_the_run_has_only_converted_does_not_beat_an_edit(kind, tmp_path):
+    make, convert, read = CONVERSIONS[kind]
+    for weight in 1.0, 0.25:
+        step = Fit(lambda step: setattr(step, "weight", convert(step.weight)) or 0, weight=make(weight))
+        go(run_of(step)[0], tmp_path, stop=2)
+    assert read(step.weight) == 0.25
+
+
+class Caching(Fit):
+    @functools.cached_property
+    def scale(self):
+        return 2 * self.options.weight
+
+    @functools.cached_property
+    def noise(self):
+        return torch.rand(())
+
+
+def test_a_cached_property_follows_an_edit_unless_it_is_random(tmp_path):
+    steps = [Caching(lambda step: step.scale + step.noise, options=Box(weight=weight)) for weight in (1.0, 0.25)]
+    for step in steps:
+        go(run_of(step)[0], tmp_path, stop=2)
+    assert (steps[1].scale, steps[1].noise) == (0.5, steps[0].noise)
+
+
+def test_what_a_first_batch_has_made_is_made_again_after_an_edit_and_only_then(tmp_path):
+    def function(step):
+        if not step.is_ready:
+            step.scale, step.is_ready = step.weight + random.random(), True
+        return count(step)
+
+    first, same, edited = (Fit(function, weight=weight, is_ready=False) for weight in (1, 1, 5))
+    go(run_of(first)[0], tmp_path, stop=2)
+    go(run_of(same)[0], tmp_path, stop=2)
+    with pytest.warns(UserWarning, match=r"another Fit\.weight.*makes Fit\.is_ready, Fit\.scale again"):
+        go(run_of(edited)[0], tmp_path, stop=1)
+    assert same.scale == first.scale and edited.scale > 5 and edited.count == 4
+
+
+def annealed(start, where):
+    def in_a_step(step):
+        step.temperature /= 2
+        return 0
+
+    def in_a_variable(step):
+        nonlocal start
+        start /= 2
+        return 0
+
+    step = Fit(in_a_step, temperature=start) if where == "step" else Fit(in_a_variable)
+    return run_of(step)[0], lambda: step.temperature if where == "step" else start
+
+
+@pytest.mark.parametrize("where", ["step", "variable"])
+def test_another_first_value_of_what_the_run_changes_is_refused_or_forced(where, tmp_path):
+    go(annealed(1.0, where)[0], tmp_path, stop=2)
+    run, value = annealed(8.0, where)
+    with pytest.raises(ts.CheckpointError, match=r"(temperature|start) began as 1\.0, and now begins as 8\.0"):
+        go(run, tmp_path)
+    with pytest.warns(UserWarning, match="began as 1.0"):
+        go(run, tmp_path, stop=1, resume="force")
+    assert value() == 4
+
+
+def test_a_branch_takes_the_new_first_value(tmp_path):
+    go(annealed(1.0, "step")[0], tmp_path / "parent", stop=2)
+    run, value = annealed(8.0, "step")
+    go(run, tmp_path / "branch", stop=1, start_from=tmp_path / "parent")
+    assert value() == 4
+
+
+def test_a_time_or_a_random_number_at_the_start_is_no_edit(tmp_path):
+    def function(step):
+        step.began, step.level = time.time(), step.level + 1
+        return 0
+
+    steps = [Fit(function, began=time.time(), level=random.random()) for _ in range(2)]
+    for step, stop in zip(steps, (2, 0), strict=True):
+        go(run_of(step)[0], tmp_path, stop)
+    assert steps[1].level == steps[0].level
+
+
+def test_objects_that_have_run_on_since_the_save_are_no_edit(tmp_path):
+    step = Fit(count, count=0)
+    go(run_of(step)[0], tmp_path, stop=2)
+    step.count += 5
+    go(run_of(step)[0], tmp_path, stop=1)
+    assert step.count == 3
+
+
+class Total(ts.Op):
+    def __init__(self, amount):
+        super().__init__()
+        self.amount, self.total = amount, 0
+
+    def forward(self, record):
+        self.total += self.amount
+
+
+@pytest.mark.parametrize(
+    ("amounts", "totals"),
+    [([100], [300]), ([100, 1], [300, 3]), ([7, 1, 100], [7, 3, 300]), ([1, 50], [3, 250])],
+)
+def test_ops_of_one_class_keep_their_own_state_wherever_they_are(amounts, totals, tmp_path):
+    def run(epochs, amounts):
+        pipe = ts.pipe(run_of(Fit(), epochs=epochs)[0], *map(Total, amounts), ts.Checkpoint(tmp_path))
+        pipe.run(verbose=False)
+        return [piece.total for piece in pipe.modules() if isinstance(piece, Total)]
+
+    run(2, [1, 100])
+    assert run(3, amounts) == totals
+
+
+def test_variables_of_one_name_keep_their_own_state_when_one_goes(tmp_path):
+    def counter(amount):
+        total = 0
+
+        def add(record):
+            nonlocal total
+            total += amount
+            seen[amount] = total
+
+        return add
+
+    def other_counter():
+        total = 0
+
+        def add(record):
+            nonlocal total
+            total += 1
+
+        return add
+
+    seen = {}
+    go(run_of(Fit(), epochs=2)[0] | other_counter() | counter(100), tmp_path, ignore=["seen"])
+    with pytest.warns(UserWarning, match="holds values for total, which this script lacks"):
+        go(run_of(Fit())[0] | counter(100), tmp_path, ignore=["seen"])
+    assert seen == {100: 300}

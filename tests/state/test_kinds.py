@@ -1,0 +1,309 @@
+"""Values of libraries and of Python's own modules, hooks, and the variables of other modules."""
+
+import array
+import collections
+import copy
+import datetime
+import decimal
+import fractions
+import functools
+import importlib
+import multiprocessing
+import random
+import re
+import sys
+import types
+import uuid
+import zoneinfo
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from tests.state.test_attributes import Box, Transition, assign_once, count
+from tests.state.trials import Fit, assert_exact, go, pairs, run_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+class Scan(torch.Tensor):
+    pass
+
+
+def scan():
+    tensor = torch.rand(2).as_subclass(Scan)
+    tensor.spacing = (1.0, 2.0)
+    return tensor
+
+
+def scaled(value, factor):
+    return value * factor
+
+
+VALUES = [
+    slice(1, None, -2),
+    ...,
+    datetime.date(2020, 2, 29),
+    datetime.time(1, 2, 3),
+    datetime.datetime(2020, 10, 25, 2, 30, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"), fold=1),
+    datetime.timedelta(days=-1, microseconds=3),
+    decimal.Decimal("1.10"),
+    fractions.Fraction(1, 3),
+    uuid.UUID(int=5),
+    re.compile("a+", re.IGNORECASE),
+    array.array("d", [0.5]),
+    np.dtype("float16"),
+    torch.channels_last,
+    float,
+    functools.partial(scaled, factor=2),
+    gymnasium.spaces.Discrete(3),
+    OmegaConf.create({"a": [1, {"b": "${a.0}"}]}),
+    nn.Sequential(nn.Dropout(0.25), nn.Tanh()),
+]
+
+
+def test_values_of_many_libraries_come_back(tmp_path):
+    def make():
+        return [*map(copy.deepcopy, VALUES[:14]), functools.partial(scaled, factor=2), *copy.deepcopy(VALUES[15:])]
+
+    first, second = (Fit(assign_once(lambda: [*make(), scan()])) for _ in range(2))
+    go(run_of(first)[0], tmp_path, stop=1)
+    go(run_of(second)[0], tmp_path, stop=1)
+    assert [(type(x), repr(x)) for x in second.value] == [(type(x), repr(x)) for x in first.value]
+    assert second.value[-1].spacing == (1.0, 2.0)
+
+
+def test_a_long_buffer_comes_back_with_what_its_transitions_share(tmp_path):
+    def make():
+        states = [np.random.rand(3).astype("float32") for _ in range(3001)]
+        rewards = [random.choice([random.random(), None, np.float64(1), b"a"]) for _ in range(3000)]
+        pairs = zip(states, states[1:], rewards, strict=False)
+        return collections.deque((Transition({"now": a, "next": b}, r) for a, b, r in pairs), maxlen=5000)
+
+    first, second = (Fit(assign_once(make)) for _ in range(2))
+    go(run_of(first)[0], tmp_path, stop=1)
+    go(run_of(second)[0], tmp_path, stop=1)
+    assert repr([x.reward for x in second.value]) == repr([x.reward for x in first.value])
+    assert np.array_equal([x.state["now"] for x in second.value], [x.state["now"] for x in first.value])
+    assert second.value[1500].state["next"] is second.value[1501].state["now"]
+
+
+def test_a_config_of_omegaconf_is_saved_by_its_entries(tmp_path):
+    def anneal(step):
+        step.config.loss.weight *= 0.5
+        step.config.loss.seen.append(1)
+        return 0
+
+    for rate in 1, 2:
+        config = OmegaConf.create({"rate": rate, "loss": {"weight": 1.0, "seen": [], "twice": "${.weight}"}})
+        OmegaConf.set_struct(config, True)
+        go(run_of(Fit(anneal, config=config))[0], tmp_path, stop=2)
+    assert config == {"rate": 2, "loss": {"weight": 1 / 16, "seen": [1] * 4, "twice": 1 / 16}}
+
+
+def test_a_value_that_is_shared_with_workers_comes_back(tmp_path):
+    def advance(step):
+        step.epoch.value += 1
+        return step.epoch.value
+
+    assert_exact(lambda: run_of(Fit(advance, epoch=multiprocessing.Value("i", 0))), tmp_path, stops=[4])
+
+
+def test_a_copy_of_the_model_that_the_run_makes_comes_back(tmp_path):
+    def build():
+        def remember(step):
+            if step.context.step % 3 == 0:
+                step.teacher = copy.deepcopy(model).requires_grad_(False)
+            return step.teacher.weight.sum()
+
+        model = nn.Linear(4, 2)
+        return run_of(Fit(remember), model)
+
+    assert_exact(build, tmp_path)
+
+
+def halve(module, inputs, output):
+    return output / 2
+
+
+def shift(module, inputs, keywords, output):
+    return output + 1
+
+
+def removed():
+    model = nn.Linear(4, 2)
+    handle = model.register_forward_hook(halve)
+    model.register_forward_hook(shift, with_kwargs=True)
+    return run_of(Fit(lambda step: step.context.step == 1 and handle.remove() is None), model)
+
+
+def coming_and_going():
+    def switch(step):
+        if step.context.step % 4 == 1:
+            step.handle = model.register_forward_hook(shift, with_kwargs=True)
+        elif step.context.step % 4 == 3:
+            step.handle.remove()
+        return 0
+
+    model = nn.Linear(4, 2)
+    return run_of(Fit(switch), model)
+
+
+def on_a_parameter():
+    def double(gradient):
+        return 2 * gradient
+
+    model = nn.Linear(4, 2)
+    return run_of(Fit(lambda step: step.context.step == 1 and model.weight.register_hook(double) is None), model)
+
+
+def in_each_process():
+    class Hooking(Fit):
+        def before_batches(self):
+            model.register_forward_hook(halve)
+
+    model = nn.Linear(4, 2)
+    return run_of(Hooking(), model)
+
+
+@pytest.mark.parametrize("build", [removed, coming_and_going, on_a_parameter, in_each_process])
+def test_hooks(build, tmp_path):
+    assert_exact(build, tmp_path)
+
+
+PROJECT = {
+    "__init__.py": "from . import config, helpers",
+    "config.py": "WEIGHT = 1.0",
+    "helpers.py": """
+import random, threading
+chance, calls = random.Random(0), 0
+
+class Meter:
+    made = 0
+
+    def __init__(self):
+        self.total, self.lock = 0, threading.Lock()
+
+def jitter(meter):
+    global calls, last
+    calls += 1
+    Meter.made += 1
+    meter.total += 1
+    last = chance.random() + calls + Meter.made + meter.total + globals().get("last", 0)
+    return last
+""",
+}
+
+
+@pytest.mark.parametrize("place", ["site-packages", "source"])
+def test_a_package_is_followed_wherever_it_is(place, tmp_path, monkeypatch):
+    (folder := tmp_path / place / "my_project").mkdir(parents=True)
+    for name, source in PROJECT.items():
+        (folder / name).write_text(source)
+    monkeypatch.syspath_prepend(folder.parent)
+
+    def forget():
+        for name in ("my_project", "my_project.config", "my_project.helpers"):
+            sys.modules.pop(name, None)
+
+    def build():
+        forget()
+        project = importlib.import_module("my_project")
+
+        def function(step):
+            project.config.WEIGHT *= 0.5
+            return project.helpers.jitter(step.meter) + project.config.WEIGHT
+
+        return run_of(Fit(function, meter=project.helpers.Meter()))
+
+    assert_exact(build, tmp_path / "run")
+    forget()
+
+
+def test_a_module_that_is_held_as_a_value_is_read_whole(tmp_path):
+    def build():
+        config = types.ModuleType("config")
+        return run_of(Fit(lambda step: count(step.config, "calls"), config=config))
+
+    assert_exact(build, tmp_path)
+
+
+def test_looking_asks_no_object_for_anything(tmp_path):
+    class Lazy:
+        def __getattr__(self, name):
+            raise ImportError(name)
+
+        @property
+        def __class__(self):
+            raise ImportError("__class__")
+
+    class LazyModule(types.ModuleType):
+        __getattr__ = Lazy.__getattr__
+
+    missing, module = Lazy(), LazyModule("lazy")
+    step = Fit(lambda step: step.context.step > 99 and missing.a + module.b, helper=Box(missing=missing))
+    run_of(step)[0].check(verbose=False)
+    go(run_of(step)[0], tmp_path)
+
+
+class Counting(Dataset):
+    """Loading changes it in the named way."""
+
+    def __init__(self, change, scale=1.0):
+        self.change, self.scale = change, scale
+        self.calls, self.visits, self.cache, self.rows, self.last, self.is_loaded = 0, {}, {}, None, None, False
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return pairs()[0][index] * self.change(self, index), pairs()[1][index]
+
+
+def plain_count(data, index):
+    data.calls = data.calls + 1
+    return data.calls / 9
+
+
+def count_by_index(data, index):
+    data.visits[index] = data.visits.get(index, 0) + 1
+    return data.visits[index]
+
+
+def mix_with_last(data, index):
+    last, data.last = data.last, torch.tensor(index + 1.0)
+    return 1 if last is None else last
+
+
+def random_once(data, index):
+    return data.cache.setdefault(index, torch.rand(()))
+
+
+def cached(data, index):
+    if index not in data.cache:
+        data.cache[index] = torch.full((50_000,), data.scale)
+    return data.cache[index][0]
+
+
+def loaded_late(data, index):
+    if not data.is_loaded:
+        data.rows, data.is_loaded = torch.full((500_000,), data.scale), True
+    return data.rows[0]
+
+
+@pytest.mark.parametrize("change", [plain_count, count_by_index, mix_with_last, random_once, cached, loaded_late])
+def test_what_loading_changes(change, tmp_path):
+    assert_exact(lambda: run_of(Fit(), data=DataLoader(Counting(change), 2, shuffle=True)), tmp_path)
+
+
+@pytest.mark.parametrize("change", [cached, loaded_late])
+def test_a_cache_that_loading_fills_takes_no_room_and_beats_no_edit(change, tmp_path):
+    for scale in 1.0, 2.0:
+        data = Counting(change, scale)
+        go(run_of(Fit(), data=DataLoader(data, 2, shuffle=True))[0], tmp_path, stop=4)
+    assert change(data, 0) == change(data, 5) == 2
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 400_000
