@@ -99,10 +99,13 @@ def test_a_config_of_omegaconf_is_saved_by_its_entries(tmp_path):
         return 0
 
     for rate in 1, 2:
-        config = OmegaConf.create({"rate": rate, "loss": {"weight": 1.0, "seen": [], "twice": "${.weight}"}})
+        config = OmegaConf.create(
+            {"rate": rate, "loss": {"weight": 1.0, "seen": [], "same": "${.weight}"}, "sizes": [rate]}
+        )
         OmegaConf.set_struct(config, True)
         go(run_of(Fit(anneal, config=config))[0], tmp_path, stop=2)
-    assert config == {"rate": 2, "loss": {"weight": 1 / 16, "seen": [1] * 4, "twice": 1 / 16}}
+    loss = {"weight": 1 / 8, "seen": [1] * 3, "same": 1 / 8}
+    assert OmegaConf.to_container(config, resolve=True) == {"rate": 2, "loss": loss, "sizes": [2]}
 
 
 def test_a_value_that_is_shared_with_workers_comes_back(tmp_path):

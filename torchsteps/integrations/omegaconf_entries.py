@@ -25,8 +25,21 @@ def entries(config: Any) -> dict[tuple[Any, ...], Any]:
         if isinstance(value, dict) and (value or not keys):
             pending += [((*keys, key), item) for key, item in value.items()]  # type: ignore[misc]
         else:
-            found[keys] = value
+            found[keys] = _frozen(value)
     return found
+
+
+def _frozen(value: Any) -> Any:
+    """As tuples, which are equal if their items are. A config holds no tuples itself."""
+    if isinstance(value, dict):
+        return "dict", *((key, _frozen(item)) for key, item in value.items())
+    return ("list", *map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _thawed(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    return {key: _thawed(item) for key, item in value[1:]} if value[0] == "dict" else list(map(_thawed, value[1:]))
 
 
 def put(config: Any, keys: tuple[Any, ...], value: Any, remove: bool) -> None:
@@ -35,7 +48,7 @@ def put(config: Any, keys: tuple[Any, ...], value: Any, remove: bool) -> None:
     with library.read_write(config), library.open_dict(config):
         if not keys:
             config.clear()
-            config.extend(value)
+            config.extend(_thawed(value))
             return
         key, *rest = keys
         if rest and remove and key not in config:
@@ -47,4 +60,4 @@ def put(config: Any, keys: tuple[Any, ...], value: Any, remove: bool) -> None:
         elif remove:
             config.pop(key, None)
         else:
-            config[key] = value
+            config[key] = _thawed(value)

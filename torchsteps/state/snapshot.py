@@ -270,6 +270,7 @@ class Snapshot:
             name = self._numbered(f"{VARIABLE}<{module}>", module)
             node = self.roots[name] = Node(Namespace(namespace), name, group=self.group, is_outside=True)
             node.unit, self._namespaces[id(namespace)] = self._tool_of(module, node), node
+            self.nodes[id(node.thing)] = node
             self.makers[node] = sys.modules.get(module, self._maker)
             self.add_side(Side(node, GLOBALS, node.thing))
         return self._namespaces[id(namespace)]

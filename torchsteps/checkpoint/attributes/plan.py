@@ -127,9 +127,9 @@ class Plan:
         for address, then in self._top.settings.items():
             if (node := self._addresses.node(address)) is not None:
                 now = start_values.settings_in(node, self._snapshot)
-                found.update(
-                    {node: f"{node.address}{name}" for name in then if now.get(name, then[name]) != then[name]}
-                )
+                edited = [name for name in then if now.get(name, then[name]) != then[name]]
+                if edited:
+                    found[node] = f"{node.address}{edited[0]}"
         return found
 
     def _note_homeless(self, name: str, key: Any, saved: SavedChange) -> None:

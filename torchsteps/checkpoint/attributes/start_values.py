@@ -73,13 +73,15 @@ def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
     found: dict[str, str] = {}
     pending = [node]
     for holder in itertools.islice(pending, _MOST_SETTINGS):
-        sides = [side for side in holder.sides if not side.is_heap]
-        for side, (key, value) in ((side, pair) for side in sides for pair in pairs(side.before)):
-            part = snapshot.nodes.get(id(value))
-            if key not in side.changed and (text := typed(value)) is not None:
-                found[str(holder.name_of(key, side.has_attributes)).removeprefix(str(node.address))] = text
-            elif part is not None and part.holder is holder:
-                pending.append(part)
+        for side in holder.sides:
+            if side.is_heap:
+                continue
+            for key, value in pairs(side.before):
+                part = snapshot.nodes.get(id(value))
+                if key not in side.changed and (text := typed(value)) is not None:
+                    found[str(holder.name_of(key, side.has_attributes)).removeprefix(str(node.address))] = text
+                elif part is not None and part.holder is holder:
+                    pending.append(part)
     return found
 
 
