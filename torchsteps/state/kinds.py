@@ -194,7 +194,7 @@ class Constant(Value):
 # Holders
 
 
-class Attributes(Holder):
+class Object(Holder):
     """Those of an object, slots included. No ``__setattr__`` or property of it runs."""
 
     def matches(self, cls: type) -> bool:
@@ -433,7 +433,7 @@ class ClassAttributes(Holder):
         raise Unsaveable(f"holds the class {thing.__name__}, which is code", "Define it before run()")
 
 
-class Function(Attributes):
+class FunctionAttributes(Object):
     """Its own attributes. ``variables.py`` finds what its code leads to."""
 
     def matches(self, cls: type) -> bool:
@@ -800,7 +800,7 @@ class Compiled(Sealed):
         raise Unsaveable(f"is a {type(thing).__name__}, whose state cannot be saved without pickle")
 
 
-ATTRIBUTES, DICT, CELL, TRAINING = Attributes(), Dict(), Cell(), Training()
+ATTRIBUTES, DICT, CELL, TRAINING = Object(), Dict(), Cell(), Training()
 COMPILED, ENVIRONMENT, CONSTANT = Compiled(), Environment(), Constant()
 
 # The first that matches counts.
@@ -809,7 +809,7 @@ KINDS: list[Kind] = [
     *(Member(), Scalar(), NumpyDtype(), Handle()),
     *(Dense(), Array(), Table(), Generator(), Buffer(), SharedValue(), Queue(), Config()),
     *(DefaultDict(), DICT, List(), Deque(), Set(), Tuple(), ReadOnlyDict()),
-    *(ClassAttributes(), Function(), CELL, Bound()),
+    *(ClassAttributes(), FunctionAttributes(), CELL, Bound()),
     *(CONSTANT, Stream(), ENVIRONMENT, COMPILED, ATTRIBUTES),
 ]
 

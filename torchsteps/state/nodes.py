@@ -29,7 +29,7 @@ def is_name(key: Any) -> bool:
 
 
 @dataclass(eq=False)
-class Unit:
+class SaveUnit:
     """What is saved whole or not at all, and what a warning names: an attribute, a helper object or a variable.
 
     Attributes:
@@ -55,13 +55,13 @@ class Node(Found):
     """A thing, by the first way that leads to it. For a root, ``key`` is its name, or None once it has left."""
 
     sides: list["Side"] = field(default_factory=list)
-    unit: Unit | None = None  # None if each of its parts is one
+    unit: SaveUnit | None = None  # None if each of its parts is one
     group: str | None = None  # whose data it is a part of
     holds_samples: bool = False
     is_limited: bool = True  # in the size that is saved of it
     is_outside: bool = False  # only a variable leads to it
     depth: int = 0
-    units: dict[Any, Unit] | None = None
+    units: dict[Any, SaveUnit] | None = None
 
     @property
     def root(self) -> "Node":
@@ -74,7 +74,7 @@ class Node(Found):
     def nearest_object(self) -> "Node":
         """Itself, or for an item the object that holds its container."""
         node = self
-        while node.holder is not None and not isinstance(kinds.kinds_of(node.thing)[0], kinds.Attributes):
+        while node.holder is not None and not isinstance(kinds.kinds_of(node.thing)[0], kinds.Object):
             node = node.holder
         return node
 
@@ -93,26 +93,26 @@ class Node(Found):
             return OUTSIDE + address.removeprefix(VARIABLE).partition("#")[0]
         return address if address is None or key is WHOLE else address + step_text(key, is_attribute)
 
-    def unit_of(self, key: Any) -> Unit:
+    def unit_of(self, key: Any) -> SaveUnit:
         if self.unit is not None:
             return self.unit
         self.units = self.units or {}
-        return self.units.setdefault(key, Unit(self, key))
+        return self.units.setdefault(key, SaveUnit(self, key))
 
 
-class Position(int):
+class ObjectKey(int):
     """In place of a key that is some object, which has no stable text."""
 
 
 def step_text(key: Any, is_attribute: bool) -> str:
     if is_attribute:
         return f".{key}" if type(key) is str else "".join(f".{part}" for part in key)
-    return f"[#{int(key)}]" if type(key) is Position else f"[{key!r}]"
+    return f"[#{int(key)}]" if type(key) is ObjectKey else f"[{key!r}]"
 
 
 def step_key(key: Any, number: int) -> Any:
     is_text = type(key) in kinds.ATOMS or (type(key) is tuple and kinds.ATOMS.issuperset(map(type, key)))
-    return key if is_text else Position(number)
+    return key if is_text else ObjectKey(number)
 
 
 @dataclass(eq=False, slots=True)
@@ -240,7 +240,7 @@ class Change(NamedTuple):
         return self.side.node.name_of(self.key, self.side.has_attributes)
 
     @property
-    def unit(self) -> Unit:
+    def unit(self) -> SaveUnit:
         return self.side.node.unit_of(self.key)
 
     @property

@@ -242,7 +242,7 @@ class Packer:
     def _data_of(self, things: list[Any], kind: Kind) -> Any:
         is_numbers = isinstance(kind, kinds.Array) and things[0].dtype != object
         if not is_numbers and not isinstance(kind, kinds.Dense):
-            if type(kind).take_apart in (kinds.Items.take_apart, kinds.Attributes.take_apart):
+            if type(kind).take_apart in (kinds.Items.take_apart, kinds.Object.take_apart):
                 return kind.take_apart(things[0])  # It only checks the class.
             return self._column([kind.take_apart(thing) for thing in things])
         if things[0] is not self._anew:

@@ -43,23 +43,23 @@ def is_notable(cls: type) -> bool:
     return is_hidden or packages.defines(cls, "load_state_dict")
 
 
-class Probe(NamedTuple):
+class Finding(NamedTuple):
     is_plain: bool  # as far as it has looked
     objects: int
 
 
-def probe(container: Any, most: float = float("inf")) -> Probe:
+def probe(container: Any, most: float = float("inf")) -> Finding:
     """Whether there is only plain data in it, among about that many objects."""
     objects = 0
     for level, classes in levels_in([container]):
         if any(map(is_notable, classes)):
-            return Probe(False, objects)
+            return Finding(False, objects)
         if not objects and Tensor in classes and any(type(x) is Tensor and x.requires_grad for x in level):
-            return Probe(False, objects)
+            return Finding(False, objects)
         objects += len(level)
         if objects > most:
             break
-    return Probe(True, objects)
+    return Finding(True, objects)
 
 
 @contextmanager
@@ -73,14 +73,14 @@ def remembering() -> Iterator[None]:
         _large_and_plain = None if before is None else set()
 
 
-def probe_once(container: Any) -> Probe:
+def probe_once(container: Any) -> Finding:
     """Of a large container that was plain before, this looks only at the newest items."""
     key = id(container), type(container)
     if _large_and_plain is not None and key in _large_and_plain:
         items = container.values() if isinstance(container, dict) else container
         newest = [item for item, _ in zip(reversed(items), range(20), strict=False)]
         if probe(newest, most=100).is_plain:
-            return Probe(True, LARGE + 1)
+            return Finding(True, LARGE + 1)
     found = probe(container)
     if _large_and_plain is not None and found.is_plain and found.objects > LARGE:
         if not isinstance(container, (set, frozenset)):

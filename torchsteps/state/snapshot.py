@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from . import kinds, packages, plain_data, variables, walk
 from .kind import ABSENT, Container, Holder, Kind, Leaf, Value, pairs
-from .nodes import OUTSIDE, VARIABLE, Change, Node, Side, Unit, step_key
+from .nodes import OUTSIDE, VARIABLE, Change, Node, SaveUnit, Side, step_key
 from .variables import GLOBALS, Namespace
 
 # The rules by size. A look is one call of Snapshot.changes.
@@ -29,7 +29,7 @@ class Snapshot:
     A subclass may choose what to watch of a thing, in the methods at the end.
 
     Args:
-        pieces: The steps and ops of the script. Their packages are its own code; see ``Unit`` for what that means.
+        pieces: The steps and ops of the script. Their packages are its own code; see ``SaveUnit`` for what that means.
 
     Attributes:
         roots: By name. A variable's value is one, even if another way has led to it first.
@@ -52,7 +52,7 @@ class Snapshot:
         self._own_code = collections.deque[Node]()
         self._other_code = collections.deque[Node]()
         self._namespaces: dict[int, Node] = {}
-        self._tools: dict[str, Unit] = {}
+        self._tools: dict[str, SaveUnit] = {}
 
     def is_own(self, module: str | None) -> bool:
         return packages.package_of(module) in self._own
@@ -154,12 +154,12 @@ class Snapshot:
         if isinstance(main, kinds.ClassAttributes):
             node.unit, node.holds_samples = self._tool_of(thing.__module__, node), False
             return own_kinds if self.is_followed(thing.__module__) else ()
-        if isinstance(main, kinds.Function):
+        if isinstance(main, kinds.FunctionAttributes):
             node.unit, node.holds_samples = self._tool_of(variables.module_of(thing), node), False
         elif main is kinds.ATTRIBUTES:
             return self._place_object(node)
         elif isinstance(main, kinds.Generator) or node.unit is None:
-            node.unit = Unit(node)
+            node.unit = SaveUnit(node)
         return own_kinds
 
     def _place_object(self, node: Node) -> tuple[Kind, ...]:
@@ -170,23 +170,23 @@ class Snapshot:
             node.unit = None
             return (kinds.ATTRIBUTES,)
         if self.is_own(package):
-            node.unit = Unit(node)
+            node.unit = SaveUnit(node)
         elif above is None or above.package != package:
             tie = packages.ties_in(thing)
             if tie is packages.Tie.PARTNER and walk.is_at_work(thing):
                 return (kinds.ENVIRONMENT,) if kinds.is_environment(type(thing)) else ()
             if above is None or not above.is_tool:
-                node.unit = Unit(node, package=package, is_tool=bool(tie) or package == "torch")
+                node.unit = SaveUnit(node, package=package, is_tool=bool(tie) or package == "torch")
         if kinds.is_environment(type(thing)) and packages.ties_in(thing) is packages.Tie.PARTNER:
-            node.unit = Unit(node)
+            node.unit = SaveUnit(node)
             return (kinds.ENVIRONMENT,)
         return (kinds.ATTRIBUTES,)
 
-    def _tool_of(self, module: str, node: Node) -> Unit | None:
+    def _tool_of(self, module: str, node: Node) -> SaveUnit | None:
         """All variables of another package's module are one unit."""
         if self.is_own(module):
             return None
-        return self._tools.setdefault(module, Unit(node, package=packages.package_of(module), is_tool=True))
+        return self._tools.setdefault(module, SaveUnit(node, package=packages.package_of(module), is_tool=True))
 
     # Code
 

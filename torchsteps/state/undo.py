@@ -14,7 +14,7 @@ from ..support import randomness, torch_private
 from ..support.errors import warn
 from . import kinds, packages, variables, walk
 from .kind import ABSENT, Holder, Kind, Leaf, Parts, Sealed, values_of
-from .nodes import WHOLE, Change, Node, Side, Unit
+from .nodes import WHOLE, Change, Node, SaveUnit, Side
 from .snapshot import Snapshot
 
 _SPARE_BYTES = 2**28  # for copies of the tensors and arrays that no module or optimizer holds, which may be data
@@ -108,7 +108,7 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
 
 def undo(changes: Iterable[Change], modules_before: set[str]) -> list[Change]:
     """Returns those that could not be undone. A tool that has set itself up stays so, as it may not do that twice."""
-    by_unit: dict[Unit, list[Change]] = collections.defaultdict(list)
+    by_unit: dict[SaveUnit, list[Change]] = collections.defaultdict(list)
     changes = list(changes)
     for change in changes:
         by_unit[change.unit].append(change)

@@ -229,7 +229,3 @@ def running_workers(loader: DataLoader[Any]) -> list[str]:
     """The attribute in which a loader keeps the iterator of its persistent workers, once they have started."""
     iterators = {name: type(item).__mro__ for name, item in vars(loader).items() if issubclass(type(item), Iterator)}
     return [name for name, bases in iterators.items() if any(b.__module__ == DataLoader.__module__ for b in bases)]
-
-
-def note_piece_class(cls: type) -> None:
-    pass

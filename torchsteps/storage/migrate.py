@@ -131,7 +131,7 @@ class _OldPack:
         owner, path, class_name, is_per_rank, action, key, was, value = old
         address, side = owner + path, "main"
         if address.endswith(".__dict__"):  # of a container's subclass
-            address, side = address.removesuffix(".__dict__"), "Attributes"
+            address, side = address.removesuffix(".__dict__"), "Object"
         facts = {"per rank": is_per_rank, "optional": is_log or action == "optional", "buffer": action == "buffer"}
         notes = [note for note, holds in facts.items() if holds]
         if action == "fill":
@@ -230,7 +230,7 @@ class _OldPack:
         return [kind, class_name, self._value(option), [[kind, *parts]]]
 
     def _object(self, class_name: str, names: list[str], values: list[Any], contents: Any) -> list[Any]:
-        kind, _, data, parts = self._container(*contents) if contents else ("Attributes", None, None, [])
+        kind, _, data, parts = self._container(*contents) if contents else ("Object", None, None, [])
         if names:
-            parts.append(["Attributes", self._row(names), self._row(values)])
+            parts.append(["Object", self._row(names), self._row(values)])
         return [kind, _class_name(class_name), data, parts]

@@ -109,7 +109,7 @@ def _private_names(cls: type) -> set[str]:
     return names
 
 
-class ModuleAttributes(kinds.Attributes):
+class ModuleAttributes(kinds.Object):
     """With the buffers that no ``state_dict`` holds, and the children of a piece."""
 
     def parts(self, thing: Any) -> dict[str, Any]:

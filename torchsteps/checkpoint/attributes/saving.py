@@ -13,7 +13,7 @@ from ...engine.pieces.slot import is_piece, role_of
 from ...state import blobs, hooks, kinds, packages
 from ...state.addresses import shown
 from ...state.kind import ABSENT, Leaf, Unsaveable, values_of
-from ...state.nodes import WHOLE, Change, Node, Side, Unit
+from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.packing import Packer
 from ...support import torch_private
 from ...support.tensors import is_dense
@@ -58,14 +58,14 @@ class Saving:
     def add(self, changes: list[Change]) -> None:
         self._choose_heaps(changes)
         weights = {_memory_of(thing) for thing in self._named.values()} if any(map(_is_tensor, changes)) else set()
-        units = collections.defaultdict[Unit, list[Change]](list)
+        units = collections.defaultdict[SaveUnit, list[Change]](list)
         for change in changes:
             if self._is_made_again(change):
                 self._left_out.append(change)
             elif self._timing.is_filled_by_loading(change):
                 self._add_cache(change)
             elif not _is_tensor(change) or _memory_of(change.value) not in weights - {None}:
-                units[Unit(change.side.node) if change.side.kind is hooks.HOOKS else change.unit].append(change)
+                units[SaveUnit(change.side.node) if change.side.kind is hooks.HOOKS else change.unit].append(change)
         for unit, own in units.items():
             self._add_unit(unit, own)
         self._leave_out_flags()
@@ -92,7 +92,7 @@ class Saving:
         else:
             self._saved.append((change, saved._replace(notes=[*saved.notes, Note.ONCE, Note.OPTIONAL])))
 
-    def _add_unit(self, unit: Unit, changes: list[Change]) -> None:
+    def _add_unit(self, unit: SaveUnit, changes: list[Change]) -> None:
         is_limited = all(change.side.node.is_limited for change in changes)
         try:
             self._require_readable(unit, changes)
@@ -103,7 +103,7 @@ class Saving:
             if not self._needs_no_word(unit, changes, error):
                 self.losses.append(self._loss(unit, changes, error))
 
-    def _require_readable(self, unit: Unit, changes: list[Change]) -> None:
+    def _require_readable(self, unit: SaveUnit, changes: list[Change]) -> None:
         for part in unit.unreadable:
             where = shown(str(part.address))
             raise Unsaveable(f"holds a {type(part.thing).__name__} at {where}, whose state cannot be read")
@@ -112,7 +112,7 @@ class Saving:
             if is_child and change.value is not change.first and self._snapshot.is_owner(change.value):
                 raise Unsaveable("now refers to another module", "Keep a number or a key that says which is in use")
 
-    def _needs_no_word(self, unit: Unit, changes: list[Change], error: Unsaveable) -> bool:
+    def _needs_no_word(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> bool:
         if unit.is_tool:
             return not any(isinstance(change.side.kind, kinds.Stream) for change in changes)
         if changes[0].side.kind is hooks.HOOKS:  # A library that adds a hook in its first batch does so again.
@@ -127,7 +127,7 @@ class Saving:
         logs = [change.side.thing if change.key is WHOLE else change.value for change in changes if _is_a_log(change)]
         return len(logs) == len(changes) and all(map(self._timing.has_only_grown, logs))
 
-    def _loss(self, unit: Unit, changes: list[Change], error: Unsaveable) -> Loss:
+    def _loss(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> Loss:
         name, first = str(unit.name), changes[0]
         if first.side.kind is hooks.HOOKS:
             return Loss(name, hooks.NEW_HOOK.cause, hooks.NEW_HOOK.cure)
@@ -231,7 +231,7 @@ class Saving:
         for key, value in dict(side.parts()).items():
             is_number = type(value) in (int, float, bool, str) or isinstance(kinds.kinds_of(value)[0], Leaf)
             if is_number and not self._snapshot.is_ignored(f"{name}.{key}"):
-                self._add_unit(Unit(side.node, key, is_tool=True), [Change(side, key, value)])
+                self._add_unit(SaveUnit(side.node, key, is_tool=True), [Change(side, key, value)])
         for number, (change, saved) in enumerate(self._saved):
             if change.side is side:
                 self._saved[number] = change, saved._replace(notes=[*saved.notes, Note.OPTIONAL])

@@ -189,7 +189,7 @@ def _may_be_a_cache(side: Side) -> bool:
     if isinstance(side.kind, Leaf):
         return side.node.holds_samples and is_flag(side.thing)
     is_in_reach = side.node.holds_samples or side.node.is_outside
-    return is_in_reach and side.kind is not kinds.TRAINING and not isinstance(side.kind, kinds.Function)
+    return is_in_reach and side.kind is not kinds.TRAINING and not isinstance(side.kind, kinds.FunctionAttributes)
 
 
 def _quick_look(side: Side) -> Any:

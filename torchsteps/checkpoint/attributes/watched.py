@@ -16,7 +16,7 @@ from ...engine.pieces.slot import is_piece, role_of, slot_of
 from ...state import hooks, kinds, packages, variables
 from ...state.addresses import Addresses, shown
 from ...state.kind import ABSENT, Kind, Leaf, Value
-from ...state.nodes import WHOLE, Change, Node, Side, Unit
+from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.snapshot import Snapshot
 from ...support import torch_private
 from ...support.modules import is_optimizer, parameters_of, unwrap
@@ -199,7 +199,7 @@ class RunSnapshot(Snapshot):
     def _sides_of_owner(self, node: Node) -> list[Side]:
         owner = node.thing
         if is_piece(owner) and role_of(owner).only_observes:
-            node.unit = Unit(node, is_tool=True)
+            node.unit = SaveUnit(node, is_tool=True)
             if "__torchsteps__" in vars(type(owner)) or packages.is_given(type(owner).__module__):
                 return []
         if isinstance(owner, nn.Module):
