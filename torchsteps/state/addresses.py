@@ -4,7 +4,7 @@ import collections
 import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -67,19 +67,19 @@ class Addresses:
         return node.address
 
     def known_among(self, things: list[Any]) -> dict[int, Any]:
-        ids = set(map(id, things))
+        ids = list(map(id, things))
         known: dict[int, Any] = {}
-        for key in ids & self._heap_items.keys():
+        for key in _among(ids, self._heap_items):
             side, number = self._heap_items[key]
             known[key] = self.address(side.node), number
         if not is_saved_by_value(things[0]):
-            for key in ids & self._snapshot.nodes.keys():
+            for key in _among(ids, self._snapshot.nodes):
                 node = self._snapshot.nodes[key]
                 known[key] = self.address(node), self._sort_of(node.thing)
-            for key in ids & self._names.keys():
+            for key in _among(ids, self._names):
                 known[key] = self._names[key], self._sort_of(self._named[self._names[key]])
         if isinstance(things[0], (collections.OrderedDict, collections.ChainMap)):
-            known.update({key: (self._hook_tables[key], None) for key in ids & self._hook_tables.keys()})
+            known.update({key: (self._hook_tables[key], None) for key in _among(ids, self._hook_tables)})
         return {key: place for key, place in known.items() if place[0] is not None}
 
     @functools.cached_property
@@ -191,6 +191,10 @@ class Addresses:
     def _classes(self) -> dict[str, type]:
         classes = [node.thing for node in reversed(self._snapshot.nodes.values()) if issubclass(type(node.thing), type)]
         return {name: cls for cls in classes for name in (class_name(cls), cls.__qualname__)}
+
+
+def _among(ids: list[int], table: Mapping[int, Any]) -> Iterable[int]:
+    return filter(table.__contains__, ids) if table else ()
 
 
 def _in_its_module(name: str) -> type | None:

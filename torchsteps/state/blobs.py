@@ -4,6 +4,7 @@ A replay buffer holds many small tensors, which ``torch.save`` would take minute
 """
 
 import array
+import collections
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -45,11 +46,21 @@ class Arrays(NamedTuple):
     size: int
 
 
-def forms_of(things: list[Any]) -> list[Hashable]:
-    """For each of some tensors or arrays of one class, what it must share with those that are saved beside it."""
-    if not isinstance(things[0], Tensor):
-        return list(map(_FORM_OF_ARRAY, things))
-    return [(x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_leaf) if is_dense(x) else x for x in things]
+def alike(things: list[Any]) -> list[list[Any]]:
+    """Sort tensors or arrays of one class into groups that can be saved together."""
+    form_of: Any = _form_of_tensor if things and isinstance(things[0], Tensor) else _FORM_OF_ARRAY
+    if not things or all(map(form_of(things[0]).__eq__, map(form_of, things))):
+        return [things]
+    groups = collections.defaultdict(list)
+    for thing in things:
+        groups[form_of(thing)].append(thing)
+    return list(groups.values())
+
+
+def _form_of_tensor(tensor: Tensor) -> Hashable:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return (id(tensor),)
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad, tensor.is_leaf
 
 
 class BlobWriter:

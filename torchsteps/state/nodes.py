@@ -162,7 +162,8 @@ class Side:
         if isinstance(self.kind, Leaf):
             return self.kind.mark(self.thing, briefly)
         items = list(values_of(self.before))
-        return plain_data.InsideMark(items[:: len(items) // 256 + 1] if briefly else items, self.node.holds_samples)
+        stride = len(items) // plain_data.ITEMS_IN_A_SAMPLE + 1 if briefly else 1
+        return plain_data.InsideMark(items[::stride], self.node.holds_samples)
 
     def _mark_differs(self, thoroughly: bool) -> bool:
         briefly = True in self.marks and not (thoroughly and False in self.marks)

@@ -4,7 +4,6 @@ Values are packed a column at a time, and things of one class together. So a rep
 a few for each transition.
 """
 
-import collections
 import itertools
 import json
 import operator
@@ -17,8 +16,8 @@ from torch import Tensor
 
 from ..integrations import numpy_memory
 from ..support import torch_private
-from . import blobs, kinds, views
-from .kind import Holder, Kind, Unsaveable, Value, values_of
+from . import blobs, kinds, plain_data, views
+from .kind import Holder, Kind, Unsaveable, Value
 
 Column = list[Any]  # a tag, and what that needs
 _JSON = frozenset({type(None), bool, int, float, str})
@@ -88,7 +87,7 @@ class Packer:
     def pack(self, value: Any, anew: Any = None) -> Column:
         """``anew`` is packed by its contents, although the script makes it."""
         self._anew = anew
-        with torch_private.without_subclass_code():
+        with torch_private.without_subclass_code(), plain_data.without_collection():
             return self._column([value])
 
     def has_packed(self, thing: Any) -> bool:
@@ -122,7 +121,10 @@ class Packer:
         if self._depth == _MOST_DEPTH:
             raise Unsaveable(f"is nested more than {_MOST_DEPTH} deep")
         self._depth += 1
-        column = self._split(values, list(map(type, values)), self._of_one_class)
+        if len(classes) == 1:
+            column = self._of_one_class(list(values))
+        else:
+            column = self._split(values, list(map(type, values)), self._of_one_class)
         self._depth -= 1
         return column
 
@@ -213,14 +215,16 @@ class Packer:
     def _numbered(self, things: list[Any], kind: Kind) -> Column:
         ids = list(map(id, things))
         new = dict(zip(ids, things, strict=True))
-        for key in self._numbers.keys() & new.keys():
+        for key in list(filter(self._numbers.__contains__, new)):
             del new[key]
-        if new and isinstance(kind, (kinds.Dense, kinds.Array)):
-            for alike in _grouped(list(new.values())):
-                self._add_batch(alike, kind)
-        elif new:
-            self._add_batch(list(new.values()), kind)
-        column = ["made", self._atoms(list(map(self._numbers.__getitem__, ids)))]
+        first = len(self._things)
+        groups = blobs.alike(list(new.values())) if isinstance(kind, (kinds.Dense, kinds.Array)) else [[*new.values()]]
+        for alike in filter(None, groups):
+            self._add_batch(alike, kind)
+        if len(groups) == 1 and len(new) == len(things):
+            column = ["made", ["range", first, first + len(things)]]
+        else:
+            column = ["made", self._atoms(list(map(self._numbers.__getitem__, ids)))]
         if id(self._anew) in new:
             del self._numbers[id(self._anew)]
         return column
@@ -261,17 +265,7 @@ class Packer:
             parts = list(map(_in_a_steady_order, parts))
         if isinstance(parts[0], list):
             return [None, self._rows(parts)]
-        return [self._rows(list(map(list, parts))), self._rows([list(values_of(own)) for own in parts])]
-
-
-def _grouped(things: list[Any]) -> list[list[Any]]:
-    forms = blobs.forms_of(things)
-    if not isinstance(things[0], Tensor) and forms.count(forms[0]) == len(forms):
-        return [things]
-    groups = collections.defaultdict(list)
-    for form, thing in zip(forms, things, strict=True):
-        groups[form].append(thing)
-    return list(groups.values())
+        return [self._rows(list(map(tuple, parts))), self._rows(list(map(tuple, map(dict.values, parts))))]
 
 
 def _in_a_steady_order(members: Any) -> list[Any]:

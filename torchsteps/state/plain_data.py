@@ -4,6 +4,7 @@ That runs no Python for each object, and so is a hundred times as fast as the wa
 """
 
 import gc
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,20 @@ from . import kinds, marks, packages
 from .kind import Holder, Leaf, Sealed
 
 LARGE = 1000  # objects
+ITEMS_IN_A_SAMPLE = 256
 _large_and_plain: set[tuple[int, type]] | None = None
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Making many small objects sets off the garbage collector again and again, which would take most of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def levels_in(holders: list[Any]) -> Iterator[tuple[list[Any], set[type]]]:
@@ -28,11 +42,16 @@ def levels_in(holders: list[Any]) -> Iterator[tuple[list[Any], set[type]]]:
         classes = {cls for cls in set(map(type, level)) - kinds.ATOMS if not issubclass(cls, type)}
         yield level, classes
         inner = {cls for cls in classes if isinstance(kinds.kind_of_class(cls), Holder) and not is_notable(cls)}
-        found = {id(item): item for item in level if type(item) in inner} if inner else {}
+        holders = _of_classes(level, inner)
+        found = dict(zip(map(id, holders), holders, strict=True))
         for key in seen.intersection(found):
             del found[key]
         seen.update(found)
         holders = list(found.values())
+
+
+def _of_classes(items: list[Any], classes: set[type]) -> list[Any]:
+    return list(itertools.compress(items, map(classes.__contains__, map(type, items)))) if classes else []
 
 
 def is_notable(cls: type) -> bool:
@@ -102,8 +121,12 @@ class InsideMark:
             self._seen += level
             for cls in classes:
                 if mark := _marker(cls, are_samples):
-                    self._marks.append((cls.__name__, [mark(item) for item in level if type(item) is cls]))
+                    self._marks.append((cls.__name__, list(map(mark, _of_classes(level, {cls})))))
         self._marks.sort(key=operator.itemgetter(0))
+
+    @property
+    def objects(self) -> int:
+        return len(self._seen)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, InsideMark) or len(self._seen) != len(other._seen):

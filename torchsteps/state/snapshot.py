@@ -17,8 +17,8 @@ from .variables import GLOBALS, Namespace
 
 # The rules by size. A look is one call of Snapshot.changes.
 READ_IN_EACH_LOOK = 2**27  # bytes of leaves, the smallest first. Of the others, only a thorough look reads all.
-_ITEMS_IN_EACH_LOOK = 10_000  # of one heap of plain data
-_MOST_SAMPLES_READ = 100_000  # In a longer list of samples, only some are ever looked into.
+_OBJECTS_IN_EACH_LOOK = 100_000  # of one heap of plain data
+_MOST_OBJECTS_IN_SAMPLES = 300_000  # Of a larger list of samples, only some are ever looked into.
 _MOST_WEIGHTS = 2048  # Up to so many tensors may be a model's, and change through ``.data``.
 _DEEP = 4  # From this depth on, a large nest of short containers is a heap too.
 
@@ -64,8 +64,8 @@ class Snapshot:
         """Add a root and all that it holds. What its code leads to follows in :meth:`follow_code`."""
         root = Node(thing, name, group=self.group, **facts)
         self.makers[root] = thing if self._maker is None else self._maker
-        for _ in walk.walk(root, self._enter):
-            pass
+        with plain_data.without_collection():
+            collections.deque(walk.walk(root, self._enter), maxlen=0)
         self.roots.setdefault(name, self.nodes.get(id(thing), root))
         return root
 
@@ -322,11 +322,12 @@ class Snapshot:
                 node.unit.unreadable.append(node)
 
     def _mark_heap(self, side: Side) -> None:
-        length, node = len(side.before), side.node
-        if not node.holds_samples or length <= _MOST_SAMPLES_READ:
+        brief = side.mark(briefly=True)
+        objects = brief.objects * (len(side.before) // plain_data.ITEMS_IN_A_SAMPLE + 1)
+        if not side.node.holds_samples or objects <= _MOST_OBJECTS_IN_SAMPLES:
             side.marks[False] = side.mark(briefly=False)
-        if length > _ITEMS_IN_EACH_LOOK and (node.is_limited or not side.marks):
-            side.marks[True] = side.mark(briefly=True)
+        if objects > _OBJECTS_IN_EACH_LOOK and (side.node.is_limited or not side.marks):
+            side.marks[True] = brief
 
     def changes(self, sides: Iterable[Side] | None = None, thoroughly: bool = False) -> Iterator[Change]:
         """Those of some sides, or of all."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from . import blobs, kinds, views
+from . import blobs, kinds, plain_data, views
 from .kind import Holder, Kind, Misfit
 from .packing import Batch, Column, Pack
 
@@ -36,7 +36,8 @@ class Unpacker:
         self._made: dict[int, Any] = {}
 
     def unpack(self, packed: Column) -> Any:
-        return self._column(packed)[0]
+        with plain_data.without_collection():
+            return self._column(packed)[0]
 
     def _column(self, column: Column) -> list[Any]:
         tag, *rest = column
@@ -136,6 +137,7 @@ class Unpacker:
 
 _READERS: dict[str, Callable[..., list[Any]]] = {
     "json": lambda _, values: values,
+    "range": lambda _, start, stop: list(range(start, stop)),
     "repeated": lambda _, value, count: [value] * count,
     "numbers": lambda self, *place: self._blobs.numbers(*place),
     "flags": lambda self, *place: list(map(bool, self._blobs.bytes(*place))),

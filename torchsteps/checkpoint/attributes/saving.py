@@ -202,10 +202,7 @@ class Saving:
             return Action.FILL, side.thing.form(), self.packer.pack(change.value)
         if side.node.is_outside and _has_only_grown(change):
             return Action.EXTEND, len(side.before), self.packer.pack(change.value[len(side.before) :])
-        first = set(map(id, values_of(side.before))) if side.node.holds_samples else set()
-        has_first_samples = any(id(x) in first and type(x) not in kinds.ATOMS for x in values_of(change.value))
-        is_reordered = has_first_samples and not side.has_changed_inside and isinstance(side.before, list)
-        return Action.FILL, len(side.before) if is_reordered else None, self.packer.pack(change.value)
+        return Action.FILL, len(side.before) if _is_reordered(change) else None, self.packer.pack(change.value)
 
     def _notes_on_part(self, change: Change) -> list[Note]:
         notes, thing = [], change.side.thing
@@ -271,6 +268,15 @@ def _has_only_grown(change: Change) -> bool:
     if type(change.side.kind) is not kinds.List or change.key is not WHOLE or change.side.has_changed_inside:
         return False
     return len(now) >= len(before) and all(map(operator.is_, now, before))
+
+
+def _is_reordered(change: Change) -> bool:
+    """Whether it is a list of samples that will be saved as the places of the script's samples."""
+    side = change.side
+    if not side.node.holds_samples or side.has_changed_inside or not isinstance(side.before, list):
+        return False
+    first = {id(sample) for sample in side.before if type(sample) not in kinds.ATOMS}
+    return not first.isdisjoint(map(id, change.value))
 
 
 def _is_a_log(change: Change) -> bool:
