@@ -60,6 +60,10 @@ class Holder(Kind):
         """A new dict or list of them."""
         raise NotImplementedError
 
+    def parts_of_all(self, things: list[Any]) -> list[Any]:
+        """For things of one class, and only to be read. A buffer may hold millions."""
+        return list(map(self.parts, things))
+
     def put(self, thing: Any, key: Any, part: Any) -> None:
         """Replace one. ``ABSENT`` removes it."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ import enum
 import fractions
 import functools
 import inspect
+import itertools
 import operator
 import pathlib
 import queue
@@ -210,6 +211,11 @@ class Object(Holder):
                 pass
         return found
 
+    def parts_of_all(self, things: list[Any]) -> list[Any]:
+        if _slots(type(things[0])):
+            return super().parts_of_all(things)
+        return list(map(object.__getattribute__, things, itertools.repeat("__dict__")))
+
     def put(self, thing: Any, key: Any, part: Any) -> None:
         slot = _slots(type(thing)).get(key)
         if slot is None:
@@ -279,6 +285,9 @@ class Dict(Items):
 
     def parts(self, thing: Any) -> Parts:
         return thing.copy() if type(thing) is dict else dict(self.base(thing).items(thing))
+
+    def parts_of_all(self, things: list[Any]) -> list[Any]:
+        return things if type(things[0]) is dict else super().parts_of_all(things)
 
     def put(self, thing: Any, key: Any, part: Any) -> None:
         if part is ABSENT:

@@ -258,7 +258,7 @@ class Packer:
     def _parts_of(self, things: list[Any], kind: Holder) -> list[Any]:
         if isinstance(kind, kinds.Config):
             return []
-        parts: list[Any] = list(map(kind.parts, things))
+        parts = kind.parts_of_all(things)
         if not any(parts):
             return []
         if isinstance(kind, kinds.Set):
