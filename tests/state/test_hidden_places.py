@@ -1,6 +1,7 @@
 """State on parameters, in a dataset's dicts, in queues, and in what the data changes as it is read."""
 
 import queue
+import signal
 import time
 import types
 
@@ -151,3 +152,38 @@ def test_a_variable_that_holds_the_time_needs_no_word(tmp_path):
 
     began = time.time()
     assert go(run_of(Fit(scale))[0], tmp_path).stop_reason is None
+
+
+@pytest.mark.parametrize("where", ["a variable", "a dict", "an object"])
+def test_a_flag_that_a_signal_has_set_does_not_stop_the_next_process(where, tmp_path):
+    class Killer:
+        is_told = False
+
+        def handle(self, *_):
+            self.is_told = True
+
+    def script(send):
+        is_told, flags, killer = False, {"stop": False}, Killer()
+
+        def handle(*_):
+            nonlocal is_told
+            is_told = True
+
+        def function(step):
+            if send and step.context.step == 1:
+                signal.raise_signal(signal.SIGUSR2)
+            if is_told or flags["stop"] or killer.is_told:
+                step.context.stop("told to")
+            return 0
+
+        def set_item(*_):
+            flags["stop"] = True
+
+        handlers = {"a variable": handle, "a dict": set_item, "an object": killer.handle}
+        before = signal.signal(signal.SIGUSR2, handlers[where])
+        try:
+            return go(run_of(Fit(function))[0], tmp_path).stop_reason
+        finally:
+            signal.signal(signal.SIGUSR2, before)
+
+    assert (script(send=True), script(send=False)) == ("told to", None)

@@ -264,6 +264,9 @@ class Snapshot:
             self.add_outside(variable.name, value, module, module)
             self._maker = function
 
+    def node_of_namespace(self, namespace: Any) -> Node | None:
+        return self._namespaces.get(id(namespace))
+
     def _namespace(self, namespace: dict[str, Any]) -> Node:
         if id(namespace) not in self._namespaces:
             module = str(namespace.get("__name__"))

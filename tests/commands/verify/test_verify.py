@@ -49,6 +49,7 @@ EXACT = {
     "short epochs": {"before": "data = held_out = [(inputs, targets)]"},
     "no Epoch": {"run": "train.run()"},
     "only torch is seeded": {"seed": "torch.manual_seed(0)"},
+    "a variable": {"before": "n = 0", "in_step": "global n\nn += 1\nloss = loss * n"},
     "a log": {"before": "losses = []", "in_step": "losses.append(loss.item())"},
     "a list that is read": {"before": "seen = []", "in_step": "seen.append(1)\nloss = loss * sum(seen)"},
     "ignored": {"before": "n = 0\noptions = {'ignore': ['n']}", "in_step": "global n\nn += 1"},
@@ -90,8 +91,11 @@ HIDDEN_DATA = """
 """
 COUNT = "global n\nn += 1\n"
 LOST = {
-    "a variable": ({"before": "n = 0", "in_step": COUNT + "loss = loss * n"}, "at step 4 ", "cause: n does not come"),
-    "a late effect": ({"before": "n = 0", "in_step": COUNT}, "not yet changed the weights", "cause: n does not come"),
+    "a late effect": (
+        {"before": "n = itertools.count()", "in_step": "next(n)"},
+        "not yet changed the weights",
+        "cause: n does not come",
+    ),
     "wrongly ignored": (
         {"before": "n = 0\noptions = {'ignore': ['n']}", "in_step": COUNT + "loss = loss * n"},
         "at step 4 ",

@@ -21,6 +21,7 @@ from ...state.snapshot import Snapshot
 from ...support import torch_private
 from ...support.modules import is_optimizer, parameters_of, unwrap
 from . import owners
+from .signal_flags import leave_out_signal_flags
 
 _LARGEST_KEPT_OF_DATA = 2**20  # bytes
 
@@ -265,6 +266,7 @@ class RunSnapshot(Snapshot):
 
     def finish(self, room: float, marks: bool = True) -> None:
         super().finish(room, marks)
+        leave_out_signal_flags(self)
         optimizers = [node.thing for node in self._owners.values() if node and is_optimizer(node.thing)]
         optimized = set(map(id, parameters_of(optimizers)))
         for side in self.sides:

@@ -8,8 +8,8 @@ from .trace import Moment, ProcessTrace, Sort, ValueName
 Names = set[ValueName]
 _RESULTS = {Sort.WEIGHTS: "the weights", Sort.LOSSES: "the losses of a stage", Sort.HISTORY: "the history"}
 _CURE = (
-    "Keep it in an attribute of a step or an op, or name it in Checkpoint(..., also=). If it does not matter, name it "
-    "in ignore=."
+    "Keep it in plain values, or in an object with state_dict and load_state_dict. If it does not matter, name it in "
+    "Checkpoint(..., ignore=)."
 )
 
 
