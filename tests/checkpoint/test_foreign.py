@@ -18,7 +18,6 @@ from torch.distributed.checkpoint import BytesStorageMetadata
 import torchsteps as ts
 from tests.common import quiet
 from tests.resuming import network, outcome, simple, unbroken
-from torchsteps.changes.unpacking import Misfit, Unpacker
 from torchsteps.storage.manifest import is_file_name
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -211,11 +210,6 @@ def test_shards_that_the_manifest_does_not_list_are_not_read(gift, tmp_path):
         train(tmp_path / "branch", 2, start_from=gift)
 
 
-class Helper:
-    def clean_up(self):
-        mark()
-
-
 class Colour(enum.Enum):
     RED = 1
 
@@ -233,27 +227,45 @@ class Pair(collections.namedtuple("Pair", "a b")):
         mark()
 
 
-def unpack(packed):
-    pack = {"tree": "[null, []]", "bytes": torch.zeros(8, dtype=torch.uint8), "tensors": [], "others": []}
-    return Unpacker(pack, lambda name: None, {}, torch.device).unpack(packed)
+class Choosing(ts.Op):
+    def forward(self, record):
+        self.value = Colour.RED, Rights.READ | Rights.WRITE
 
 
-@pytest.mark.parametrize(
-    "packed",
-    [
-        ["object", "subprocess:Popen", [], [], None],
-        ["object", f"{__name__}:Pair", [], [], None],
-        ["enum", f"{__name__}:Colour", 2],
-        ["method", ["object", f"{__name__}:Helper", [], [], None], "clean_up"],
-        ["view", ["objects", [1], [0]], ["array", "|u1", [8], "C", 0, 8], ["uint8", [8], [1]], 0, [8], False],
-    ],
-    ids=lambda packed: packed[0],
-)
-def test_a_saved_attribute_reaches_no_code(packed):
-    with pytest.raises((Misfit, ts.CheckpointError)):
-        unpack(packed)
+def choose(folder, epochs):
+    run = simple(epochs=epochs)[0] | Choosing() | ts.Checkpoint(folder, keep=1)
+    run.seek(6) if epochs == 1 and folder.exists() else quiet(run)
+    return run[Choosing].value
 
 
-def test_members_of_enums_come_back():
-    assert unpack(["enum", f"{__name__}:Colour", 1]) is Colour.RED
-    assert unpack(["enum", f"{__name__}:Rights", 3]) == Rights.READ | Rights.WRITE
+def one(*values):
+    return ["rows", ["json", [len(values)]], ["json", list(values)]]
+
+
+MADE = ["made", ["json", [0]]]
+FORGED = {
+    "a process": (MADE, [0, 1, "Object", "subprocess:Popen", None, []]),
+    "a class with its own __new__": (MADE, [0, 1, "Object", f"{__name__}:Pair", None, []]),
+    "a class that is not imported": (MADE, [0, 1, "Object", "antigravity:Thing", None, []]),
+    "an unknown member": (["values", "Member", f"{__name__}:Colour", ["json", [2]]], None),
+    "a function of Python": (["values", "Bound", None, ["tuples", "builtins:tuple", one("os.system", 1, 2)]], None),
+    "addresses in an array": (MADE, [0, 1, "Array", None, ["arrays", ["|O", [1], "C", 0, 8]], []]),
+}
+
+
+@pytest.mark.parametrize("kind", FORGED)
+def test_a_saved_attribute_reaches_no_code(kind, tmp_path):
+    choose(tmp_path / "run", 1)
+    [checkpoint] = (tmp_path / "run").glob("checkpoint-*")
+    state, (value, batch) = torch.load(checkpoint / "state.pt"), FORGED[kind]
+    top, _, views = json.loads(state["attributes"]["tree"])
+    top[0][0][6] = value
+    state["attributes"] |= {"tree": json.dumps([top, [batch] if batch else [], views]), "bytes": torch.ones(8).byte()}
+    torch.save(state, checkpoint / "state.pt")
+    forge(checkpoint)
+    with pytest.raises(ts.CheckpointError, match=r"Choosing\.value: "):
+        choose(tmp_path / "run", 2)
+
+
+def test_members_of_enums_come_back(tmp_path):
+    assert choose(tmp_path / "run", 1) == choose(tmp_path / "run", 1) == (Colour.RED, Rights.READ | Rights.WRITE)

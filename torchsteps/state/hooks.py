@@ -35,25 +35,24 @@ def module_of(hook: Any) -> str:
 
 
 class HookSet:
-    """The hooks of one owner. Those that torch or we add later, as DDP does, are left alone."""
+    """The hooks of one owner. Those of torch and our own, such as a lazy layer's, are left alone."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        self._first = sorted(self._numbers())
         self._left_alone: set[int] = set()
+        self._first = sorted({number for _, number, _ in self._watched()})
 
-    def _numbers(self) -> set[int]:
-        return {number for table in tables_of(self.owner).values() if table for number in table}
-
-    def leave_the_new_alone(self) -> None:
-        self._left_alone = {number for number in self._numbers() if number >= 0} - set(self._first)
-
-    def entries(self) -> dict[tuple[str, int], Any]:
+    def _watched(self) -> list[tuple[str, int, Any]]:
         tables = tables_of(self.owner).items()
         found = [(name, number, hook) for name, table in tables if table for number, hook in table.items()]
-        passing = {number for _, number, hook in found if callable(hook) and packages.is_given(module_of(hook))}
-        left_alone = self._left_alone | passing.difference(self._first)
-        return {(name, self._key(number)): hook for name, number, hook in found if number not in left_alone}
+        given = {number for _, number, hook in found if callable(hook) and packages.is_given(module_of(hook))}
+        return [entry for entry in found if entry[1] not in given and entry[1] not in self._left_alone]
+
+    def leave_the_new_alone(self) -> None:
+        self._left_alone |= {number for _, number, _ in self._watched() if number >= 0} - set(self._first)
+
+    def entries(self) -> dict[tuple[str, int], Any]:
+        return {(name, self._key(number)): hook for name, number, hook in self._watched()}
 
     def _key(self, number: int) -> int:
         return self._first.index(number) if number in self._first else min(number, -1 - number)

@@ -73,6 +73,8 @@ class Plan:
         name = _name_of(saved, key, node)
         if self._snapshot.is_ignored(name):
             return
+        if side is not None and side.kind is hooks.HOOKS and self._has_other_hooks_from_a_run(side, saved):
+            return
         try:
             if node is not None:
                 _require_fit(node, side, saved)
@@ -83,6 +85,10 @@ class Plan:
         except (Misfit, ValueError) as misfit:
             if Note.OPTIONAL not in saved.notes:
                 self.misfits.append(f"{shown(name)}: {misfit}")
+
+    def _has_other_hooks_from_a_run(self, side: Side, saved: SavedChange) -> bool:
+        """A notebook may bring a module as the run has left it."""
+        return self._used is not None and not self._is_fresh(side.node) and side.thing.form() != saved.began
 
     def _add_to(self, side: Side, key: Any, saved: SavedChange) -> None:
         first = side.first(key)

@@ -212,7 +212,8 @@ class _Copier:
 def _fresh_metric(metric: Any) -> Any:
     # Shared networks, and shortcuts for what deepcopy is slow at.
     known: dict[int, Any] = {id(parameter): parameter for parameter in metric.parameters()}
-    for item in (*vars(metric).values(), *torchmetrics.defaults(metric).values()):
+    defaults = torchmetrics.defaults(metric) if is_metric(metric, ("Metric",)) else {}
+    for item in (*vars(metric).values(), *defaults.values()):
         if type(item) is Tensor or (isinstance(item, (dict, set)) and not item):
             known[id(item)] = item.detach().clone() if isinstance(item, Tensor) else item.copy()
     new = copy.deepcopy(metric, known)
