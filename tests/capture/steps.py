@@ -26,6 +26,7 @@ class Step(ts.steps.Train):
         super().__init__()
         self.function, self.calls, self.scale, self.notes = function, 0, 1.0, []
         self.table, self.rng, self.own = np.ones(2), np.random.default_rng(0), torch.Generator().manual_seed(0)
+        self.note = [].append
         self.register_buffer("running", torch.ones(()))
 
     def forward(self, module, batch):
@@ -242,6 +243,7 @@ MEDDLED = {
 REFUSED = {
     "a counter": (counts, "changes Step.calls"),
     "a list": (appends, "changes Step.notes"),
+    "a list behind its method": (scaled(lambda step: step.note(1) or 1), "changes Step.note"),
     "a counter in a hook": (counts_in_backward, "changes Step.calls"),
     "a counter on a weight": (counts_on_a_weight, "changes Parameter.calls"),
     "a ContextVar": (scaled(lambda step: FACTOR.set(FACTOR.get() + 1) and 1), "changes the variable factor"),

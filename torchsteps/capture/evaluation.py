@@ -16,7 +16,7 @@ from ..drivers.optimize.refusals import loss_in
 from ..drivers.optimize.window import Plan, divided, divisor_from
 from ..engine.context.context import running
 from ..results.values import NOTHING, loss_of
-from ..state import walk
+from ..state import packages
 from ..support import torch_private
 from ..support.devices import widest_float
 from ..support.loss_counts import LossCount, Number
@@ -175,7 +175,7 @@ class _HiddenReads(TorchFunctionMode):
 
     @staticmethod
     def is_needed(watch: CodeWatch) -> bool:
-        codes = (code for code, own in watch.codes.items() if not walk.is_given(own.get("__name__")))
+        codes = (code for code, own in watch.codes.items() if not packages.is_given(own.get("__name__")))
         return any(name == "one_hot" or _MAKES.fullmatch(name) for code in codes for name in code.co_names)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

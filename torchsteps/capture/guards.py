@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..engine.context.context import running
 from ..integrations import pandas_tables
-from ..state import walk
+from ..state import kinds, walk
 from ..support import randomness, torch_private
 from ..support.tensors import is_array, is_dense
 from ..support.torch_private import gradient_hooks
@@ -123,7 +123,7 @@ class Guards:
                 self._containers.append(vars(thing))
         elif isinstance(thing, _VIEWS):
             self._containers += gc.get_referents(thing)
-        elif type(thing) is contextvars.ContextVar and type(thing.get(None)) in walk.ATOMS:
+        elif type(thing) is contextvars.ContextVar and type(thing.get(None)) in kinds.ATOMS:
             self._polled.append((thing, functools.partial(thing.get, None), thing.get(None)))
         elif (obstacle := _obstacle(found)) is not None:
             what, cure = obstacle

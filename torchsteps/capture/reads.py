@@ -1,5 +1,6 @@
 """Which Python objects a step may have read, going by the code that has run, and what that code calls them."""
 
+import dis
 import enum
 import logging
 import re
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from ..engine.context.active_run import ActiveRun
 from ..engine.context.context import Context
 from ..engine.pieces.slot import Slot
-from ..state import walk
+from ..state import packages, walk
 
 MOST_ITEMS = 5000  # of a container that is checked in every batch
 Variable = tuple[dict[str, Any], str]  # the globals of a module, and a name in them
@@ -27,12 +28,12 @@ def is_engine(thing: Any) -> bool:
 
 def global_variables(code: types.CodeType, names: dict[str, Any]) -> Iterator[Variable]:
     """Those that the code names, in its own module and in others, but not in Python's, torch's or ours."""
-    if walk.is_given(names.get("__name__")):
+    if packages.is_given(names.get("__name__")):
         return
-    for name in code.co_names:
+    for name in dict.fromkeys(x.argval for x in dis.get_instructions(code) if x.opname.endswith(("_GLOBAL", "_NAME"))):
         if name in names:
             yield names, name
-            if isinstance(other := names[name], types.ModuleType) and not walk.is_given(other.__name__):
+            if isinstance(other := names[name], types.ModuleType) and not packages.is_given(other.__name__):
                 yield from ((vars(other), key) for key in code.co_names if key in vars(other))
 
 
@@ -47,7 +48,7 @@ class Reads:
         self._codes = codes
         self.variables = [variable for code, names in codes.items() for variable in global_variables(code, names)]
         self._names = {name for code in codes for name in _names_in(code)} | {"training", "forward", *vars(nn.Module())}
-        foreign = (code for code, names in codes.items() if not walk.is_given(names.get("__name__")))
+        foreign = (code for code, names in codes.items() if not packages.is_given(names.get("__name__")))
         self._computes_names = any(not _DYNAMIC.isdisjoint(code.co_names) for code in foreign)
 
     def search(self, roots: list[Any]) -> Iterator[walk.Found]:
@@ -69,7 +70,7 @@ class Reads:
         if isinstance(thing, types.FunctionType):
             return thing.__code__ in self._codes
         if isinstance(thing, type):
-            return not walk.is_given(thing.__module__)
+            return not packages.is_given(thing.__module__)
         if is_engine(thing):
             return False
         is_variable = found.holder is not None and isinstance(found.holder.thing, types.FunctionType)
@@ -88,7 +89,7 @@ class Reads:
         if isinstance(thing, (Tensor, logging.Logger, enum.Enum)) or walk.is_live(thing):
             return False
         methods = (x for kind in type(thing).__mro__ for x in vars(kind).values() if type(x) is types.FunctionType)
-        return walk.is_given(type(thing).__module__) and any(method.__code__ in self._codes for method in methods)
+        return packages.is_given(type(thing).__module__) and any(method.__code__ in self._codes for method in methods)
 
 
 def _names_in(code: types.CodeType) -> set[str]:

@@ -13,7 +13,7 @@ from ..drivers.iteration import loss_functions
 from ..drivers.optimize import own_backward
 from ..engine.context.context import Context
 from ..engine.pieces.piece import Piece
-from ..state import walk
+from ..state import packages
 from ..support import loss_counts
 
 BY_STEP = "For a number that follows the step, use self.context.by_step(lambda step: ...)"
@@ -45,7 +45,7 @@ def users_line(frame: types.FrameType | None) -> str | None:
     """The innermost line that is not Python's, torch's or ours. If it is in another file, the step's own line too."""
     places = []
     while frame is not None and not _module_of(frame).endswith("capture.replayer"):
-        if not walk.is_given(_module_of(frame)):
+        if not packages.is_given(_module_of(frame)):
             places.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     if not places:
@@ -57,7 +57,7 @@ def users_line(frame: types.FrameType | None) -> str | None:
 def _called_by_user(frame: types.FrameType | None) -> str | None:
     """The function of Python or torch through which that line has come to this frame."""
     name = None
-    while frame is not None and walk.is_given(_module_of(frame)):
+    while frame is not None and packages.is_given(_module_of(frame)):
         name, frame = frame.f_code.co_qualname, frame.f_back
     return name
 
@@ -131,7 +131,7 @@ class CodeWatch:
 
     def _see_code(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
-        if {"random", "seed"} <= set(code.co_names) and not walk.is_given(module):
+        if {"random", "seed"} <= set(code.co_names) and not packages.is_given(module):
             self.refusal = self.refusal or Refusal("seeds a generator", _ONCE, self.line_with("seed"))
         elif module.startswith("torchsteps.") and "running" in code.co_names and code is not _GET_CONTEXT:
             name = code.co_qualname.partition(".")[0]
@@ -166,7 +166,7 @@ class CodeWatch:
             self.refuse(f"calls {name}, which goes by the values of the lengths", NO_CURE, frame)
         elif name in _READS_VALUES and (isinstance(owner, torch.Tensor) or owner is None or "torch" in modules[0]):
             self.refuse(f"reads a tensor's values with {name}", TO_AN_OP, frame)
-        elif name in ("globals", "eval", "exec") and not walk.is_given(_module_of(frame)):
+        elif name in ("globals", "eval", "exec") and not packages.is_given(_module_of(frame)):
             self.refuse(f"calls {name}, so that it may read anything", "TensorName the variables in the code", frame)
         elif name in ("print", "open", "input") or (not _OUTSIDE.isdisjoint(modules) and self._is_asked_for(frame)):
             self.refuse(f"calls {_called_by_user(frame) or name}, which a replay would leave out", TO_AN_OP, frame)
@@ -181,7 +181,7 @@ class CodeWatch:
     @staticmethod
     def _is_asked_for(frame: types.FrameType | None) -> bool:
         """Locks and the like are no matter if torch or Python use them for their own ends, as in an import."""
-        while frame is not None and walk.is_given(module := _module_of(frame)):
+        while frame is not None and packages.is_given(module := _module_of(frame)):
             if module.startswith(("torch.", "importlib", "_frozen_importlib", "warnings")) and ".utils." not in module:
                 return False
             frame = frame.f_back
@@ -189,7 +189,7 @@ class CodeWatch:
 
     def line_with(self, *names: str, writes: bool = False) -> str | None:
         """A line that has run and has one of the names, the earlier if it can. ``writes`` prefers an assignment."""
-        codes = [code for code, own in self.codes.items() if not walk.is_given(own.get("__name__"))]
+        codes = [code for code, own in self.codes.items() if not packages.is_given(own.get("__name__"))]
         uses = [(code, x) for code in codes for x in dis.get_instructions(code) if x.opname.startswith(_NAMING)]
         if writes:
             uses.sort(key=lambda use: not use[1].opname.startswith("STORE"))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DistributedSampler, Sampler
 
 from ..integrations.distributed_samplers import takes_a_share
-from ..state import walk
+from ..state import packages, walk
 from ..support import randomness
 from ..support.cached_search import CachedSearch
 from .batches import Batches
@@ -105,7 +105,7 @@ def _is_part(found: walk.Found) -> bool:
 def _is_not_samples(found: walk.Found) -> bool:
     thing = found.thing
     if not isinstance(thing, walk.CONTAINERS):
-        return (isinstance(thing, Batches) or not walk.is_ours(thing)) and walk.is_open(found)
+        return (isinstance(thing, Batches) or not packages.is_ours(thing)) and walk.is_open(found)
     first = next(iter(thing.values() if isinstance(thing, dict) else thing), None)
     return isinstance(first, (*walk.DATA, Batches, nn.Module)) or randomness.is_generator(first)
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
 from ..integrations import graph_batches
-from ..state import walk
+from ..state import kinds
 from ..support.tensors import is_tensordict, named_items
 from . import inspection
 from .batches import Batches
@@ -74,7 +74,7 @@ def parts_of(value: Any, depth: int = 0) -> list[Part]:
         return _parts_of_fields(items.values(), depth)
     if isinstance(shape, tuple):
         return []
-    parts, length = _parts_of_fields(walk.attributes(value).values(), depth), inspection.length_of(value)
+    parts, length = _parts_of_fields(kinds.attributes(value).values(), depth), inspection.length_of(value)
     return parts if length is None else [*parts, Part((length,), _WEAK)]
 
 

@@ -53,6 +53,8 @@ class Attributes(Protocol):
 
     def restore(self, pack: Any) -> None: ...
 
+    def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]: ...
+
     def others_kept(self) -> AbstractContextManager[None]: ...
 
 
@@ -345,6 +347,8 @@ class DataCursor:
         skipped, replayed = self._way_back()
         request = Request(skipped, sharing, self._batch_seeds(ranks, sharing), first_cycle=self.cycle == 0)
         iterator = self._reader.read(self._source, request)
+        if self.attributes is not None and not self.has_workers:
+            iterator = self.attributes.watch_loads(iterator)
         try:
             self._replay(iterator, replayed, loop, ranks, gives_up)
         finally:

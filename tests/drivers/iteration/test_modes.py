@@ -1,3 +1,4 @@
+import collections
 import types
 
 import pytest
@@ -171,7 +172,7 @@ def test_a_module_that_the_step_holds_is_switched_too():
     assert list(step | ts.Iteration(None, [1])) == [False] and step.head.training
 
 
-@pytest.mark.parametrize("holder", ["the module"])
+@pytest.mark.parametrize("holder", ["the module", "the step"])
 def test_a_module_deep_in_containers_gets_the_mode_and_one_in_a_helper_object_does_not(holder):
     deep, referred = nn.Dropout().eval(), nn.Dropout().eval()
     held = {"a": [{"b": [[deep]]}], "helper": types.SimpleNamespace(other=referred)}
@@ -187,7 +188,7 @@ def test_a_module_that_a_step_gets_during_the_run_is_switched_too():
     assert seen == [False] * 3
 
 
-class Index(dict):
+class Index(collections.UserDict):
     """Counts how often it is searched."""
 
     searches = 0

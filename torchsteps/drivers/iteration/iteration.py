@@ -286,10 +286,6 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
         return wiring.direct(self, scope)
 
 
-def position_of(iteration: Iteration) -> Position:
-    return iteration._position
-
-
 def bare_tensors(module: Any) -> dict[str, Tensor]:
     """The tensors that are trained in place of a module."""
     return {name: x for name, x in members(module) if isinstance(x, Tensor) and x.requires_grad and x.is_leaf}

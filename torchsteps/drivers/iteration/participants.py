@@ -32,11 +32,7 @@ def all_optimizers_of(piece: Piece) -> list[Optimizer]:
 
 
 def _optimizers(held: list[Held], in_helper: bool) -> dict[str, Optimizer]:
-    return {entry.name: entry.item for entry in held if is_optimizer(entry.item) and _is_in_helper(entry) == in_helper}
-
-
-def _is_in_helper(entry: Held) -> bool:
-    return not entry.is_near
+    return {entry.name: entry.item for entry in held if is_optimizer(entry.item) and entry.is_in_helper == in_helper}
 
 
 def _is_module_class(kind: type) -> bool:
@@ -110,7 +106,7 @@ class Participants:
             return [(member, found.is_in_helper) for found, member in find_members(self.module)]
 
         given = self._members.result([self.module], search)
-        held = [(entry.item, _is_in_helper(entry)) for step in self.steps for entry in self._held_by(step)]
+        held = [(entry.item, entry.is_in_helper) for step in self.steps for entry in self._held_by(step)]
         return [(item, in_helper) for item, in_helper in given + held if _is_network(item)]
 
     def tensors(self) -> list[Tensor]:

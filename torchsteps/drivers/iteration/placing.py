@@ -6,7 +6,7 @@ from torch import nn
 from ...engine.context.active_run import ActiveRun
 from ...engine.pieces.slot import is_piece
 from ...results.run_state import Loop
-from ...state import walk
+from ...state import packages
 from ...support.errors import PipeError
 from ...support.tensors import is_sharded
 
@@ -14,7 +14,7 @@ from ...support.tensors import is_sharded
 def move_users_pieces(loop: Loop, run: ActiveRun) -> None:
     """The parameters, buffers and layers of the user's ops and drivers in this stage, which meet its batches."""
     for piece in (place.piece for place in run.places if place.scope.loop is loop):
-        if walk.is_given(type(piece).__module__) or any(is_piece(part) for part in piece.children()):
+        if packages.is_given(type(piece).__module__) or any(is_piece(part) for part in piece.children()):
             continue
         tensors = [*piece.parameters(), *piece.buffers()]
         if tensors and all(tensor.is_cpu and not is_sharded(tensor) for tensor in tensors):

@@ -138,7 +138,7 @@ def check_in_pipe(optimizers: list[Optimizer]) -> list[int]:
 
 
 def _parameters_in(pieces: list[Piece]) -> tuple[list[Tensor], list[Tensor]]:
-    """Those that the pieces hold, and those that lie far inside their helper objects."""
+    """Those that the pieces hold, and those that are in their helper objects."""
     near: list[Tensor] = []
     far: list[Tensor] = []
     for piece in pieces:
@@ -147,7 +147,7 @@ def _parameters_in(pieces: list[Piece]) -> tuple[list[Tensor], list[Tensor]]:
             near += bare_tensors(piece.module).values()
         for held in stateful_attributes(piece):
             if _is_plain_module(held.item):
-                (near if held.is_near else far).extend(held.item.parameters())
+                (far if held.is_in_helper else near).extend(held.item.parameters())
     return near, far
 
 
