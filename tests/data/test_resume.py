@@ -145,11 +145,17 @@ def test_loaders_with_workers(kind, tmp_path):
 
 
 def test_batches_that_are_done_are_not_loaded_again(tmp_path):
-    for stop, loaded in ((3, 12), (None, 10)):
-        noisy = Noisy(22)
-        run, _ = simple(lambda: DataLoader(noisy, 4, shuffle=True), epochs=1)  # noqa: B023
-        (run | StopAt(stop) | ts.Checkpoint(tmp_path)).run(verbose=False)
-        assert noisy.loaded == loaded
+    class Logged(Noisy):
+        def __getitem__(self, index):
+            with log.open("a") as file:  # A counter would be saved, and put back.
+                file.write(".")
+            return super().__getitem__(index)
+
+    log = tmp_path / "loads"
+    for stop, loaded in ((3, 12), (None, 22)):
+        run, _ = simple(lambda: DataLoader(Logged(22), 4, shuffle=True), epochs=1)
+        (run | StopAt(stop) | ts.Checkpoint(tmp_path / "run")).run(verbose=False)
+        assert len(log.read_text()) == loaded
 
 
 def test_seeding_each_batch_gives_the_same_numbers_with_any_number_of_workers():
