@@ -116,7 +116,8 @@ class Surroundings(Snapshot):
     def _may_have_changed(self, names: dict[str, Any], name: str) -> bool:
         """One that we have not seen before the step counts as changed. The next recording knows it."""
         value, before = names[name], self._variables.get((id(names), name), ABSENT)
-        if isinstance(value, (types.ModuleType, *variables.CODE)):
+        is_label = name.startswith("__") and name.endswith("__")  # such as __version__
+        if is_label or isinstance(value, (types.ModuleType, *variables.CODE)):
             return False
         return self.is_followed(names.get("__name__")) if before is ABSENT else not equal(before, value)
 
@@ -153,7 +154,7 @@ def _refusal_for(change: Change, found: Found, watch: CodeWatch) -> Refusal:
 def _names_of(change: Change, found: Found) -> tuple[str, str]:
     """What the code calls the changed part, and what a message does."""
     key, thing = change.key, found.thing
-    if isinstance(change.side.kind, (kinds.Attributes, kinds.ClassAttributes)):
+    if change.side.has_attributes and change.side.kind is not kinds.CELL:
         return key, f"{getattr(thing, '__name__', type(thing).__name__)}.{key}"
     name, text = name_of(found), shown(found)
     if name in vars(nn.Module()) and type(key) is str:  # a buffer, a parameter or a child
