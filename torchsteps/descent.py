@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from .drivers.search.ask_tell import Nevergrad
 from .drivers.search.spsa import SPSA
+from .support.argument_checks import as_builtin, check_count, check_options
 from .support.devices import FUSED_DTYPES
-from .support.errors import PipeError, as_builtin, check_count, check_options, refusing
+from .support.errors import PipeError, refusing
 from .support.modules import parameters_of
 
 __all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Descent", "GradientFree", "Torch"]

@@ -8,7 +8,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from .support.errors import check_flag
+from .support.argument_checks import check_flag
 
 __all__ = [
     "BatchProgress",

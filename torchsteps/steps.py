@@ -14,8 +14,9 @@ from .engine.running.wiring import WiresItself, Wiring
 from .engine.wire import Wire
 from .results.values import NOTHING
 from .support import torch_private
-from .support.errors import PipeError, check_flag, signature_of
-from .support.tensors import check_device, describe
+from .support.argument_checks import check_device, check_flag, signature_of
+from .support.errors import PipeError
+from .support.tensors import describe
 
 __all__ = ["Eval", "Step", "Train"]
 

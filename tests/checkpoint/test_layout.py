@@ -11,7 +11,7 @@ import torchsteps as ts
 from tests.state.trials import Fit, assert_exact, go, run_of, seeded
 from torchsteps.storage.manifest import seal
 from torchsteps.storage.saved_devices import Devices
-from torchsteps.support.tensors import map_leaves
+from torchsteps.support.containers import map_leaves
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -18,7 +18,8 @@ from ..engine.pieces.slot import PieceKind, body_of, label_of, role
 from ..engine.pieces.updater import Updater
 from ..engine.running.wiring import WiresAround, Wiring
 from ..engine.wire import Wire
-from ..support.errors import PipeError, check_flag, warn
+from ..support.argument_checks import check_flag
+from ..support.errors import PipeError, warn
 from ..support.modules import is_second_order
 
 

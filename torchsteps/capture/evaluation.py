@@ -15,12 +15,13 @@ from ..drivers.optimize.accumulation import ALONE
 from ..drivers.optimize.refusals import loss_in
 from ..drivers.optimize.window import Plan, divided, divisor_from
 from ..engine.context.context import running
+from ..integrations.tensordict import is_tensordict
 from ..results.values import NOTHING, loss_of
 from ..state import packages
 from ..support import torch_private
+from ..support.containers import detach, map_leaves, named_items
 from ..support.devices import widest_float
 from ..support.loss_counts import LossCount, Number
-from ..support.tensors import detach, is_tensordict, map_leaves, named_items
 from .graph import Graph, Tracer, is_plain, memory_of, tensors_in
 from .tensor_copies import overwrite
 from .watching import CodeWatch, Refusal

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from ..engine.context.context import running
 from ..integrations import pandas_tables
+from ..integrations.numpy import is_array
 from ..state import kinds, walk
 from ..support import randomness, torch_private
-from ..support.tensors import is_array, is_dense
+from ..support.tensors import is_dense
 from ..support.torch_private import gradient_hooks
 from .graph import is_plain
 from .reads import MOST_ITEMS, Reads, name_of, shown

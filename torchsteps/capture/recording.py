@@ -11,8 +11,8 @@ from ..drivers.optimize.window import Plan
 from ..engine.context.context import running
 from ..results.values import loss_of
 from ..support import torch_private
+from ..support.containers import map_leaves
 from ..support.loss_counts import LossCount
-from ..support.tensors import map_leaves
 from .evaluation import Evaluation, Output, StepTrace, seeds_for
 from .guards import Guards
 from .programs import Program, in_python

@@ -10,8 +10,8 @@ from ..drivers.optimize.accumulation import ALONE
 from ..drivers.optimize.window import Plan
 from ..engine.context.context import running
 from ..results.values import NOTHING
+from ..support.containers import map_leaves
 from ..support.errors import PipeError, warn
-from ..support.tensors import map_leaves
 from . import evaluation, programs
 from .compiler import Compiler
 from .evaluation import Evaluation, signature

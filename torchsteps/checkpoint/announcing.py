@@ -9,7 +9,8 @@ from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..storage.store import Saved
 from ..support import randomness
-from ..support.errors import PipeError, check_takes
+from ..support.argument_checks import check_takes
+from ..support.errors import PipeError
 from .disk.run_folder import RunFolder
 from .disk.writing import CheckpointWriter
 

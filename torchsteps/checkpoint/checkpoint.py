@@ -17,16 +17,8 @@ from ..ops import direction, watch
 from ..ops.kept_weights import Weights
 from ..storage import file_names, opening, store
 from ..support import torch_private
-from ..support.errors import (
-    CheckpointError,
-    PipeError,
-    as_list,
-    check_choice,
-    check_count,
-    check_flag,
-    check_positive,
-    warn,
-)
+from ..support.argument_checks import as_list, check_choice, check_count, check_flag, check_positive
+from ..support.errors import CheckpointError, PipeError, warn
 from . import announcing, other_weights
 from .attributes.also_and_ignore import check_also, check_ignore
 from .attributes.saving import Loss

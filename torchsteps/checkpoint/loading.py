@@ -6,7 +6,8 @@ from torch import nn
 
 from ..state.members import members
 from ..storage import opening, store
-from ..support.errors import CheckpointError, as_builtin, check_flag, did_you_mean, warn
+from ..support.argument_checks import as_builtin, check_flag
+from ..support.errors import CheckpointError, did_you_mean, warn
 from ..support.modules import unwrap
 from ..support.tensors import describe
 from . import saved_weights

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from ..integrations.tensordict import is_tensordict
 from ..ranks.group import Ranks
-from ..support.errors import PipeError, check_count, check_flag
-from ..support.tensors import describe, is_tensordict
+from ..support.argument_checks import check_count, check_flag
+from ..support.errors import PipeError
+from ..support.tensors import describe
 from ..support.transfers import upload
 
 

@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, default_collate
 
 from ..integrations import graph_batches
+from ..integrations.tensordict import is_tensordict
 from ..state import kinds
-from ..support.tensors import is_tensordict, named_items
+from ..support.containers import named_items
 from . import inspection
 from .batches import Batches
 

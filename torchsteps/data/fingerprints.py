@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..integrations.numpy import is_array
+from ..support.containers import named_items
 from ..support.errors import warn
-from ..support.tensors import is_array, is_dense, named_items, raw_bytes, spread
+from ..support.tensors import is_dense, raw_bytes, spread
 
 _ELEMENTS, _PARTS = 64, 16
 

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from ..integrations import hf_datasets
 from ..state import walk
 from ..support import torch_private
+from ..support.containers import map_leaves
 from ..support.errors import PipeError
-from ..support.tensors import is_dense, map_leaves, spread
+from ..support.tensors import is_dense, spread
 from .batches import Batches, is_plain_tensor_dataset, sample_count, tensors_of
 
 _SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler, torch_data.WeightedRandomSampler

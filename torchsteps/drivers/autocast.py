@@ -12,7 +12,8 @@ from ..engine.pieces.slot import PieceKind, label_of, role
 from ..engine.pieces.updater import Updater
 from ..engine.running.wiring import WiresAround, Wiring
 from ..engine.wire import Wire
-from ..support.errors import PipeError, check_choice, check_count, check_options, refusing
+from ..support.argument_checks import check_choice, check_count, check_options
+from ..support.errors import PipeError, refusing
 
 
 @role(takes=PieceKind.STEP)

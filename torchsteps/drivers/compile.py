@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..engine.pieces.slot import role
-from ..support.errors import check_options, refusing
+from ..support.argument_checks import check_options
+from ..support.errors import refusing
 from .autocast import AroundStep
 
 # The compiler would take each value of these counts for a constant, and compile again for the next.

@@ -17,7 +17,8 @@ from ..results.run_state import Loop
 from ..results.stage_results import StageKey
 from ..results.values import NOTHING, Named, Record, as_named, join, unread
 from ..support import randomness
-from ..support.errors import PipeError, check_choice, check_count, check_flag, warn
+from ..support.argument_checks import check_choice, check_count, check_flag
+from ..support.errors import PipeError, warn
 
 
 class Every(Composite, PrintsAsCall):

@@ -13,7 +13,8 @@ from ..engine.pieces.piece import Driver, repeats_of
 from ..engine.pieces.slot import body_of, label_of, slot_of
 from ..engine.pieces.updater import Updater
 from ..engine.wire import Wire
-from ..support.errors import PipeError, check_count, warn
+from ..support.argument_checks import check_count
+from ..support.errors import PipeError, warn
 from .every import Every
 from .iteration.iteration import Iteration
 

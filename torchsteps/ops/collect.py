@@ -10,9 +10,12 @@ from ..engine.context.context import running
 from ..engine.pieces.piece import Accumulator
 from ..engine.pieces.slot import role
 from ..engine.protocols import EXTRA_STATE, MergesRanks
+from ..integrations.numpy import is_array
+from ..integrations.tensordict import is_tensordict
 from ..results.values import NOTHING, by_key
+from ..support.argument_checks import available, check_device
+from ..support.containers import map_leaves, named_items, rebuild
 from ..support.errors import PipeError, warn
-from ..support.tensors import available, check_device, is_array, is_tensordict, map_leaves, named_items, rebuild
 from . import joining
 
 

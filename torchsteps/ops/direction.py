@@ -16,7 +16,7 @@ from ..integrations import metric_wrappers
 from ..results.values import join
 from ..support.errors import PipeError, warn
 from ..support.modules import is_metric
-from ..support.tensors import as_scalar, is_scalar
+from ..support.scalars import as_scalar, is_scalar
 from .log import Log
 from .select import Select
 from .totals import Total

@@ -12,7 +12,8 @@ from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.piece import Op, Piece
 from ..engine.pieces.slot import role
 from ..engine.protocols import KeepsBest, Resumable, SavedPiece, StatedMode, WatchesValue
-from ..support.errors import check_count, check_flag, check_positive, warn
+from ..support.argument_checks import check_count, check_flag, check_positive
+from ..support.errors import warn
 from . import direction, kept_weights, watch
 from .kept_weights import Weights
 from .witness import Witness, WitnessState

@@ -14,7 +14,8 @@ from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import PieceKind, kind_of
 from ..state.members import members
-from ..support.errors import PipeError, check_count, check_flag, check_positive
+from ..support.argument_checks import check_count, check_flag, check_positive
+from ..support.errors import PipeError
 from ..support.modules import around_steps, hookable_parts, parameters_of, takes_hooks, unwrap
 from ..support.tensors import describe, is_sharded
 from .averaging import Averager

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..data import counting
 from ..integrations import numpy
 from ..results.values import Args
+from ..support.containers import map_leaves, named_items, rebuild
 from ..support.errors import PipeError, warn
-from ..support.tensors import map_leaves, named_items, rebuild
 
 
 def may_hold_samples(value: Any, samples: int) -> bool:

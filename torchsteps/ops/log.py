@@ -7,7 +7,8 @@ from typing import Any
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import role
 from ..results.values import by_key
-from ..support.errors import PipeError, check_choice, check_count
+from ..support.argument_checks import check_choice, check_count
+from ..support.errors import PipeError
 from ..support.readable import format_value, format_values
 from ..support.terminal import printable
 

@@ -10,8 +10,11 @@ from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import role
 from ..integrations import hf_outputs
 from ..results.values import NOTHING, Args, Named, Record, by_key, loss_of
-from ..support.errors import PipeError, as_builtin, did_you_mean
-from ..support.tensors import describe, is_scalar, named_items
+from ..support.argument_checks import as_builtin
+from ..support.containers import named_items
+from ..support.errors import PipeError, did_you_mean
+from ..support.scalars import is_scalar
+from ..support.tensors import describe
 
 
 @role(takes_16_bits=True)

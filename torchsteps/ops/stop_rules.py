@@ -12,8 +12,9 @@ from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import role
 from ..results.value_parts import is_complex
 from ..results.values import NOTHING, Named, Outputs, Record, loss_of, unread
-from ..support.errors import PipeError, check_positive
-from ..support.tensors import as_scalar, is_scalar
+from ..support.argument_checks import check_positive
+from ..support.errors import PipeError
+from ..support.scalars import as_scalar, is_scalar
 from ..support.transfers import Arrivals, is_remote
 
 

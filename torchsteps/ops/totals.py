@@ -10,15 +10,18 @@ from ..engine.context.context import running
 from ..engine.pieces.piece import Accumulator
 from ..engine.pieces.slot import label_of, role
 from ..engine.protocols import EXTRA_STATE, MergesRanks
+from ..integrations.numpy import is_array
 from ..results.value_parts import is_complex
 from ..results.values import NOTHING, Named, to_number
+from ..support.argument_checks import check_choice, check_count
 from ..support.devices import widest_float
-from ..support.errors import PipeError, check_choice, check_count
+from ..support.errors import PipeError
 from ..support.loss_counts import LossCounts
 from ..support.loss_weights import BatchMean, joined
 from ..support.precision import widened
+from ..support.scalars import is_scalar
 from ..support.sums import is_whole
-from ..support.tensors import describe, is_array, is_scalar
+from ..support.tensors import describe
 
 
 class _SavedTotal(TypedDict):

@@ -8,7 +8,8 @@ from ..engine.context.context import running
 from ..engine.pieces.piece import Piece
 from ..engine.pieces.slot import label_of
 from ..results.run_state import Loop
-from ..support.errors import PipeError, check_choice, did_you_mean
+from ..support.argument_checks import check_choice
+from ..support.errors import PipeError, did_you_mean
 from ..support.tensors import describe
 
 

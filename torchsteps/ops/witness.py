@@ -11,7 +11,7 @@ from ..engine.pieces.slot import role_of
 from ..engine.pipes.metric import Metric
 from ..results.run_state import Loop
 from ..results.values import Named, as_named, join
-from ..support.tensors import as_scalar, is_scalar
+from ..support.scalars import as_scalar, is_scalar
 from . import direction, watch
 from .kept_weights import Weights
 from .select import Select

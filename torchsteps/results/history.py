@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..support.containers import detach
+from ..support.scalars import as_scalar, is_scalar, to_python
 from ..support.sums import ScalarBuffer
-from ..support.tensors import as_scalar, detach, is_scalar, raw_bytes, to_python
+from ..support.tensors import raw_bytes
 from ..support.transfers import kept
 from .value_parts import IMAGINARY, REAL, complex_parts, is_complex, is_per_class
 from .values import Record, unread

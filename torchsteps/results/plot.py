@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..support.errors import PipeError, check_choice, did_you_mean
+from ..support.argument_checks import check_choice
+from ..support.errors import PipeError, did_you_mean
 from .report_table import Results
 from .value_parts import IMAGINARY, REAL, whole_of
 from .values import join

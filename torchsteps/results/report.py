@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..progress import LoopProgress
 from ..storage import opening
-from ..support.errors import PipeError, check_flag, require
+from ..support.argument_checks import check_flag
+from ..support.errors import PipeError, require
 from . import report_table
 from .history import LossMap
 from .run_state import RunState

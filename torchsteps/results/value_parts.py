@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..support.tensors import as_scalar, is_array, is_dense, is_scalar
+from ..integrations.numpy import is_array
+from ..support.scalars import as_scalar, is_scalar
+from ..support.tensors import is_dense
 
 MOST_CLASSES = 256
 REAL, IMAGINARY = "real", "imag"

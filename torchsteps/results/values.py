@@ -6,8 +6,9 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from ..support.errors import PipeError, check_flag, did_you_mean
-from ..support.tensors import as_scalar, to_python
+from ..support.argument_checks import check_flag
+from ..support.errors import PipeError, did_you_mean
+from ..support.scalars import as_scalar, to_python
 from .value_parts import is_complex, is_number
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..integrations import numpy, numpy_memory, omegaconf
 from ..support import torch_private
-from ..support.errors import CheckpointError, PipeError, as_builtin
+from ..support.argument_checks import as_builtin
+from ..support.errors import CheckpointError, PipeError
 from ..support.tensors import raw_bytes
 from . import kinds
 

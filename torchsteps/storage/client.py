@@ -12,7 +12,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
-from ..support import background, randomness, secrets
+from ..support import client_randomness, randomness, secrets
 from ..support.errors import CheckpointError, PipeError
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def _in_thread(action: Callable[[], T]) -> futures.Future[T]:
 
     def work() -> None:
         try:
-            with background.own_random_numbers():
+            with client_randomness.own_random_numbers():
                 value = action()
             result.set_result(value)
         except BaseException as error:
@@ -138,7 +138,7 @@ class Client:
         system.invalidate_cache()
         if not (self._is_async and system.mirror_sync_methods):
             return deadline.wait_for(_in_thread(lambda: getattr(system, method)(*arguments, **options)))
-        system.loop.call_soon_threadsafe(background.mark_thread)
+        system.loop.call_soon_threadsafe(client_randomness.mark_thread)
         call = getattr(system, f"_{method}")(*arguments, **options)  # fsspec's name for the coroutine
         return deadline.wait_for(asyncio.run_coroutine_threadsafe(call, system.loop))
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .loss_counts import SUMMED, LossCount, Number
+from .scalars import to_python
 from .sums import WeightedSum
-from .tensors import to_python
 
 SAMPLES = ""  # the kind of a value that shows no count
 UNKNOWN = "stored"  # that of a saved mean which names none; the next batch tells it

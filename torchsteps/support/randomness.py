@@ -11,7 +11,8 @@ import torch
 
 from ..integrations import numpy
 from . import devices as hardware
-from .errors import PipeError, check_count
+from .argument_checks import check_count
+from .errors import PipeError
 
 RandomState = dict[str, Any]  # by these keys, which are saved:
 PYTHON = "python"

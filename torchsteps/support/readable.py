@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from . import secrets
-from .tensors import to_python
+from .scalars import to_python
 from .terminal import printable
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .devices import widest_float
-from .tensors import to_python
+from .scalars import to_python
 from .transfers import upload
 
 _BUFFER_SIZE = 128

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import devices
-from .tensors import map_leaves
+from .containers import map_leaves
 
 K = TypeVar("K")
 _MOST_HELD_BYTES = 2**28

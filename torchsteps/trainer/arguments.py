@@ -18,9 +18,10 @@ from ..ranks import launch
 from ..results.values import join
 from ..steps import Step
 from ..support import devices
-from ..support.errors import PipeError, as_builtin, check_count, did_you_mean
+from ..support.argument_checks import as_builtin, available, check_count, check_device
+from ..support.errors import PipeError, did_you_mean
 from ..support.modules import is_metric
-from ..support.tensors import available, check_device, describe
+from ..support.tensors import describe
 from .samples import are_samples
 
 BATCH_SIZE = 64

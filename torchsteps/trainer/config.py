@@ -13,16 +13,8 @@ from ..engine.pieces.piece import Op
 from ..engine.running.epochs import check_length
 from ..ops.watch import check_mode, check_name
 from ..storage import opening
-from ..support.errors import (
-    PipeError,
-    as_builtin,
-    as_list,
-    check_choice,
-    check_count,
-    check_positive,
-    did_you_mean,
-    warn,
-)
+from ..support.argument_checks import as_builtin, as_list, check_choice, check_count, check_positive
+from ..support.errors import PipeError, did_you_mean, warn
 from . import config_file
 from .logger import as_callbacks
 

@@ -17,7 +17,8 @@ from ..engine.running.runner import Runner
 from ..engine.trials.detours import files_shadowed
 from ..state.undo import undone
 from ..support import run_mode
-from ..support.errors import PipeError, check_count, check_positive, require
+from ..support.argument_checks import check_count, check_positive
+from ..support.errors import PipeError, require
 
 _DIVERGED = 4  # times the size of the first loss above the lowest
 

@@ -23,7 +23,8 @@ from ..ops.early_stop import EarlyStop
 from ..storage.folder_store import FolderStore
 from ..storage.own_files import saved_config
 from ..support import randomness, secrets
-from ..support.errors import CheckpointError, PipeError, as_builtin, refusing, warn
+from ..support.argument_checks import as_builtin
+from ..support.errors import CheckpointError, PipeError, refusing, warn
 from . import config_file
 from .config import TrainConfig
 from .logger import Callback, Logger

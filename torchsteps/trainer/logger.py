@@ -14,7 +14,8 @@ from ..engine.pieces.piece import Op, Piece
 from ..engine.pieces.slot import body_of
 from ..results.run_state import Loop
 from ..results.values import Named, Record, as_named, join
-from ..support.errors import PipeError, as_list, check_choice, check_count, signature_of
+from ..support.argument_checks import as_list, check_choice, check_count, signature_of
+from ..support.errors import PipeError
 from ..support.tensors import describe
 
 POINTS = tuple(f"{what}_{when}" for what in ("run", "epoch", "batch", "validation") for when in ("start", "end"))

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..integrations.numpy import is_array
 from ..results.value_parts import complex_parts, is_complex
 from ..support import secrets
 from ..support.errors import PipeError
-from ..support.tensors import as_scalar, describe, is_array, is_scalar, to_python
+from ..support.scalars import as_scalar, is_scalar, to_python
+from ..support.tensors import describe
 
 BINS = 64
 GRID = 64  # the most pictures of a batch that are shown

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..support import secrets
-from ..support.errors import PipeError, as_builtin
+from ..support.argument_checks import as_builtin
+from ..support.errors import PipeError
 from .entry import Entry
 from .writer import Writer, check_text, need, reads_only_its_entry
 

@@ -14,7 +14,7 @@ from ..engine.context import signals
 from ..engine.context.context import running
 from ..results.history import History
 from ..results.values import Record
-from ..support.background import own_random_numbers
+from ..support.client_randomness import own_random_numbers
 from ..support.errors import warn
 from .entry import Entry
 from .open_log import OpenLog

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..results.values import Record, unread, with_values
-from ..support.tensors import is_scalar
+from ..support.scalars import is_scalar
 from ..support.transfers import Arrivals, is_remote
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..engine.context import signals
 from ..support import secrets
-from ..support.errors import PipeError, check_choice, check_options, did_you_mean, signature_of
+from ..support.argument_checks import check_choice, check_options, signature_of
+from ..support.errors import PipeError, did_you_mean
 from .entry import Entry
 from .wandb_journal import MediaJournal
 from .wandb_offline import earlier_starts

@@ -13,8 +13,10 @@ from ..engine.pieces.slot import ClassOnly, label_of, role
 from ..engine.protocols import HasHyperparameters
 from ..results.values import Record
 from ..support import randomness, secrets
-from ..support.errors import PipeError, as_builtin, require
-from ..support.tensors import describe, to_python
+from ..support.argument_checks import as_builtin
+from ..support.errors import PipeError, require
+from ..support.scalars import to_python
+from ..support.tensors import describe
 from .entry import Entry, flatten
 from .open_log import OpenLog
 from .sender import RemoteLog

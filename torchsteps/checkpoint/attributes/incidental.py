@@ -13,9 +13,10 @@ from ...engine.pieces import attached_state
 from ...engine.pieces.inventory import Inventory
 from ...state import codec
 from ...state.digest import digest
+from ...support.containers import map_leaves
 from ...support.errors import CheckpointError
 from ...support.modules import is_optimizer, parameters_of
-from ...support.tensors import is_dense, is_sharded, map_leaves
+from ...support.tensors import is_dense, is_sharded
 
 
 class _Start(NamedTuple):

@@ -25,8 +25,10 @@ from ...results.values import join
 from ...storage.own_files import Start
 from ...storage.store import Store
 from ...support import devices, secrets
-from ...support.errors import PipeError, as_builtin, warn
-from ...support.tensors import describe, to_python
+from ...support.argument_checks import as_builtin
+from ...support.errors import PipeError, warn
+from ...support.scalars import to_python
+from ...support.tensors import describe
 
 _LIBRARIES = "torchsteps torch numpy torchmetrics transformers peft datasets timm torchvision"
 _MOST_DEPTH = 12

@@ -12,12 +12,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.piece import Piece
 from ...engine.pieces.slot import label_of
+from ...integrations.omegaconf import is_config
 from ...state.nodes import OUTSIDE
 from ...storage.manifest import Manifest
 from ...support import secrets
-from ...support.errors import PipeError, as_builtin, is_config
+from ...support.argument_checks import as_builtin
+from ...support.errors import PipeError
 from ...support.modules import is_optimizer, plain_namer
-from ...support.tensors import to_python
+from ...support.scalars import to_python
 
 Traits = dict[str, dict[str, Any]]  # by the name of a thing, and then of its trait
 Changes = dict[tuple[str, str], str]  # for a thing and a trait, how it differs; the trait "" is the thing as a whole

@@ -20,7 +20,7 @@ from ...results.values import join
 from ...state.members import members
 from ...steps import Step
 from ...support import secrets, torch_private
-from ...support.errors import signature_of
+from ...support.argument_checks import signature_of
 from ...support.modules import is_metric
 from ...support.tensors import is_dense
 from ..forms import plain_layers

@@ -19,12 +19,13 @@ from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory, free_name
 from ...engine.pieces.slot import label_of
 from ...engine.protocols import StepsSchedulers
+from ...integrations.omegaconf import is_config
 from ...results.values import join
 from ...state import walk
 from ...state.undo import undone
-from ...support.errors import as_builtin, is_config
+from ...support.argument_checks import as_builtin
 from ...support.modules import is_optimizer
-from ...support.tensors import to_python
+from ...support.scalars import to_python
 from .experiment import Changes
 
 RATES = "rates"  # the trait of a schedule that has changed

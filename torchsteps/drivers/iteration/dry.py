@@ -9,8 +9,8 @@ from torch import Tensor
 from ...engine.context.active_run import ActiveRun
 from ...engine.pieces.slot import is_piece, role_of
 from ...state import walk
+from ...support.containers import map_leaves
 from ...support.errors import warn
-from ...support.tensors import map_leaves
 
 
 def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:

@@ -19,11 +19,13 @@ from ...engine.protocols import EXTRA_STATE, MergesRanks, ReadsData, Resumable, 
 from ...engine.running.epochs import end_epoch
 from ...engine.running.wiring import WiresAround, Wiring
 from ...engine.wire import Wire
+from ...integrations.omegaconf import is_config
 from ...progress import LoopProgress
 from ...results.run_state import Loop
 from ...results.values import NOTHING, join
 from ...state.members import find_members, members
-from ...support.errors import PipeError, as_builtin, check_choice, check_count, check_flag, check_takes, is_config, warn
+from ...support.argument_checks import as_builtin, check_choice, check_count, check_flag, check_takes
+from ...support.errors import PipeError, warn
 from ...support.modules import unwrap
 from .batch_loading import END
 from .one_pass import Pass

@@ -17,7 +17,7 @@ from ...engine.running.same_pipes import require_same
 from ...engine.wire import Wire
 from ...results.values import NOTHING
 from ...support import randomness, torch_private
-from ...support.errors import as_builtin
+from ...support.argument_checks import as_builtin
 from ...support.modules import around_steps
 from ...support.tensors import is_sharded
 from ..gradient_sync import average_before_step

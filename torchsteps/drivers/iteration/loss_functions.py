@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...engine.context.context import running
 from ...support import torch_private
-from ...support.errors import signature_of
+from ...support.argument_checks import signature_of
 from ...support.loss_counts import EACH, SUMMED, LossCount, LossCounts
 from ...support.patching import StandIn, standing_in
 

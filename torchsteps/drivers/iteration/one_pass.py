@@ -17,8 +17,8 @@ from ...engine.wire import Wire
 from ...results.stage_results import StageKey
 from ...results.values import NOTHING, Named, Outputs, as_named, loss_of
 from ...support import devices
+from ...support.containers import detach
 from ...support.errors import PipeError
-from ...support.tensors import detach
 from ...support.transfers import mover
 from ..compile import Compile
 from . import dry, loss_functions, modes, placing

@@ -19,10 +19,10 @@ from ...progress import OptimizerProgress
 from ...results.run_state import Loop
 from ...state.members import find_members, members
 from ...steps import Step
+from ...support.argument_checks import available
 from ...support.cached_search import CachedSearch
 from ...support.errors import PipeError
 from ...support.modules import around_steps, is_metric, is_optimizer, parameters_of
-from ...support.tensors import available
 
 
 def all_optimizers_of(piece: Piece) -> list[Optimizer]:

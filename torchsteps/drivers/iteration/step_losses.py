@@ -10,7 +10,7 @@ from ...ranks.group import Ranks
 from ...results.run_state import Loop
 from ...results.values import Named, Outputs, join, loss_of
 from ...support.loss_weights import BatchMean, is_empty, joined
-from ...support.tensors import to_python
+from ...support.scalars import to_python
 from ...support.transfers import kept
 
 

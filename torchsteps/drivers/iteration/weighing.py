@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...support.errors import PipeError
-from ...support.tensors import to_python
+from ...support.scalars import to_python
 from .position import Position
 
 

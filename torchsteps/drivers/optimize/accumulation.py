@@ -10,7 +10,8 @@ from ...engine.context.context import running
 from ...support.errors import PipeError
 from ...support.loss_counts import LossCount, Number
 from ...support.loss_weights import UNKNOWN, Unit, is_empty, quotient
-from ...support.tensors import is_sharded, local, to_python
+from ...support.scalars import to_python
+from ...support.tensors import is_sharded, local
 from ...support.transfers import kept
 from ..gradient_sync import GradientSync
 from . import own_backward

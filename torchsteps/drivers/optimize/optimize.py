@@ -21,10 +21,11 @@ from ...engine.protocols import CarriesVotes, GathersBatches, Resumable, SavedPi
 from ...progress import OptimizerProgress
 from ...results.values import NOTHING, join, loss_of
 from ...support import torch_private
-from ...support.errors import PipeError, as_list, check_choice, check_count, check_flag, check_positive
+from ...support.argument_checks import as_list, check_choice, check_count, check_flag, check_positive
+from ...support.containers import detach
+from ...support.errors import PipeError
 from ...support.loss_counts import LossCount
 from ...support.modules import TrainingWeights, is_second_order, parameters_of
-from ...support.tensors import detach
 from ..gradient_sync import GradientSync
 from . import own_backward, refusals, stepping
 from .accumulation import GradientAccumulator

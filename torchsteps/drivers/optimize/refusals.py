@@ -14,7 +14,8 @@ from ...engine.pieces.slot import label_of
 from ...engine.pieces.updater import Updater, scope_of
 from ...results.values import loss_of
 from ...steps import Step
-from ...support.errors import PipeError, as_builtin, signature_of, warn
+from ...support.argument_checks import as_builtin, signature_of
+from ...support.errors import PipeError, warn
 from ...support.modules import parameters_of
 from ...support.tensors import describe
 from ..iteration.iteration import Iteration, bare_tensors

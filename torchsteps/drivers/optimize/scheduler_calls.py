@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...engine.context.context import running
 from ...integrations import scheduler_libraries
-from ...support.errors import PipeError, signature_of
+from ...support.argument_checks import signature_of
+from ...support.errors import PipeError
 
 _EPOCH = ("epoch", "epochs", "current_epoch")
 _STEP = ("step", "steps", "num_updates", "num_steps", "global_step", "current_step", "iteration", "t")

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from ...engine.context.context import running
 from ...engine.pieces.piece import Driver
 from ...engine.pieces.slot import role_of
-from ...support.errors import PipeError, as_builtin, refusing, warn
+from ...support.argument_checks import as_builtin
+from ...support.errors import PipeError, refusing, warn
 from ..run_length import counting_repeats, total_steps, unknown_length
 from . import scheduler_calls as calls
 

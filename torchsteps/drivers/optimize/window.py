@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...support.loss_counts import SUMMED, LossCount, Number
 from ...support.loss_weights import Unit, is_empty, quotient
+from ...support.scalars import to_python
 from ...support.sums import WeightedSum
-from ...support.tensors import is_sharded, laid_out_like, local, to_python
+from ...support.tensors import is_sharded, laid_out_like, local
 
 
 class Plan(NamedTuple):

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ...integrations.nevergrad import end_threads_at_exit
 from ...support import randomness
-from ...support.errors import PipeError, check_count, check_positive, check_takes, refusing, require, warn
+from ...support.argument_checks import check_count, check_positive, check_takes
+from ...support.errors import PipeError, refusing, require, warn
 from ...support.modules import parameters_of
 from .searcher import Closure, Searcher, as_real
 

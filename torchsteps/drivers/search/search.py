@@ -15,11 +15,13 @@ from ...results.values import NOTHING, loss_of
 from ...state.members import members
 from ...steps import Step
 from ...support import randomness, torch_private
+from ...support.containers import detach, map_leaves
 from ...support.errors import PipeError
 from ...support.loss_counts import SUMMED
 from ...support.loss_weights import Unit, is_empty
 from ...support.modules import parameters_of
-from ...support.tensors import describe, detach, is_scalar, map_leaves
+from ...support.scalars import is_scalar
+from ...support.tensors import describe
 from ..iteration.iteration import Iteration
 from ..run_length import total_steps
 from .searcher import Searcher

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...support import randomness
-from ...support.errors import PipeError, check_count, refusing
+from ...support.argument_checks import check_count
+from ...support.errors import PipeError, refusing
 from ...support.modules import parameters_of
 from ...support.tensors import is_sharded
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...support import devices, randomness
-from ...support.errors import check_count, check_positive
+from ...support.argument_checks import check_count, check_positive
 from ...support.transfers import upload
 from .searcher import Closure, Searcher, as_real
 

@@ -14,7 +14,8 @@ from ...progress import LoopProgress
 from ...ranks.group import Ranks
 from ...results.report import Report
 from ...results.run_state import RunState
-from ...support.errors import PipeError, check_flag
+from ...support.argument_checks import check_flag
+from ...support.errors import PipeError
 from ...support.precision import widened
 from ...support.transfers import kept
 from .. import pipe_type

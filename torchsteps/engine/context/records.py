@@ -8,7 +8,7 @@ from ...results.run_state import Loop, RunState
 from ...results.value_parts import numbers_of_result
 from ...results.values import NOTHING, Named, Record, join, with_values
 from ...support.errors import PipeError, warn
-from ...support.tensors import as_scalar, is_scalar, to_python
+from ...support.scalars import as_scalar, is_scalar, to_python
 from .stops import Stops
 
 

@@ -12,7 +12,7 @@ from ...results.run_state import Loop
 from ...results.value_parts import is_number, whole_of
 from ...results.values import Record, to_number, unread
 from ...support.readable import format_seconds, format_value, format_values
-from ...support.tensors import as_scalar
+from ...support.scalars import as_scalar
 from ...support.terminal import message, printable
 from ...support.transfers import Arrivals, is_remote
 from ..context.active_run import ActiveRun

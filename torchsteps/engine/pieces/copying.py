@@ -15,7 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...integrations import torchmetrics
 from ...state import kinds, walk
 from ...support import randomness
-from ...support.errors import PipeError, check_choice
+from ...support.argument_checks import check_choice
+from ...support.errors import PipeError
 from ...support.modules import is_metric
 from .attached_state import own_attributes
 from .slot import SLOT, is_piece, label_of, role_of, slot_of

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from ...support import torch_private
-from ...support.errors import PipeError, check_flag
+from ...support.argument_checks import check_flag
+from ...support.errors import PipeError
 from .. import pipe_type
 from ..context.context import Context, running
 from . import attached_state, copying

@@ -11,7 +11,8 @@ from typing_extensions import override
 
 from ...integrations import torchmetrics
 from ...results.values import NOTHING, Named
-from ...support.errors import PipeError, signature_of
+from ...support.argument_checks import signature_of
+from ...support.errors import PipeError
 from ...support.modules import is_metric
 from ...support.precision import widened, works_in_16_bits
 from ...support.tensors import describe

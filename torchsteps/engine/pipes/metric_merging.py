@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...integrations import torchmetrics
+from ...support.containers import map_leaves
 from ...support.errors import PipeError
 from ...support.modules import is_metric
-from ...support.tensors import map_leaves
 
 Growth = list[tuple[int, int]]  # the turns in which a state has grown, each with its length afterwards
 Share = dict[str, dict[str, Any]]  # of one rank: a PartShare for each metric inside a metric

@@ -7,7 +7,8 @@ from ...results.report import Report
 from ...results.run_state import RunState
 from ...results.values import NOTHING, Named, to_number
 from ...support import run_mode
-from ...support.errors import PipeError, as_builtin, check_count, check_flag, did_you_mean
+from ...support.argument_checks import as_builtin, check_count, check_flag
+from ...support.errors import PipeError, did_you_mean
 from .. import pipe_type
 from ..context.place import Scope
 from ..display.bar import Display

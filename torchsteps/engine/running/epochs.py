@@ -5,7 +5,8 @@ from typing import Any
 from ...results.stage_results import StageKey
 from ...results.values import NOTHING, Named, as_named
 from ...support import randomness
-from ...support.errors import PipeError, check_count
+from ...support.argument_checks import check_count
+from ...support.errors import PipeError
 from ..context.active_run import ActiveRun
 from ..context.place import Level
 from ..context.stops import OutOfSteps

@@ -12,8 +12,9 @@ from ...drivers.optimize.gradients import gradient_norm
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...support import torch_private
+from ...support.containers import map_leaves
 from ...support.modules import parameters_of
-from ...support.tensors import is_dense, local, map_leaves
+from ...support.tensors import is_dense, local
 
 
 def read_gradient_norm(optimizers: Sequence[Optimizer]) -> float:

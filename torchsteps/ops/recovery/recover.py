@@ -13,7 +13,8 @@ from ...engine.pieces.piece import Op
 from ...engine.pieces.slot import label_of, role
 from ...engine.pieces.updater import Updater, name_in_loop, scope_of
 from ...results.values import join
-from ...support.errors import PipeError, check_count, check_positive
+from ...support.argument_checks import check_count, check_positive
+from ...support.errors import PipeError
 from . import health
 from .going_back import WENT_BACK, Divergence, go_back
 from .guard import GuardState, UpdateGuard

@@ -10,7 +10,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from torchsteps.support.background import own_random_numbers
+from torchsteps.support.client_randomness import own_random_numbers
 
 
 class Busy(http.server.BaseHTTPRequestHandler):
