@@ -119,7 +119,7 @@ class Surroundings(Snapshot):
         is_label = name.startswith("__") and name.endswith("__")  # such as __version__
         if is_label or isinstance(value, (types.ModuleType, *variables.CODE)):
             return False
-        return self.is_followed(names.get("__name__")) if before is ABSENT else not equal(before, value)
+        return self.reach.is_followed(names.get("__name__")) if before is ABSENT else not equal(before, value)
 
 
 def _is_watched(kind: Kind, thing: Any) -> bool:

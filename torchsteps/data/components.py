@@ -8,8 +8,8 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from ..integrations.distributed_samplers import takes_a_share
 from ..state import packages, walk
+from ..state.cached_search import CachedSearch
 from ..support import randomness
-from ..support.cached_search import CachedSearch
 from .batches import Batches
 
 ROOT = "data"  # begins the name of each part

@@ -85,9 +85,3 @@ class _SummingPickler(pickle.Pickler):
 def of_small_array(array: Any) -> Any:
     """For one of very many."""
     return of_array(array, briefly=False) if array.dtype.hasobject else zlib.crc32(array.tobytes())
-
-
-def mark(thing: Any) -> Any:
-    from . import kinds
-
-    return kinds.kinds_of(thing)[0].mark(thing, False)  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import walk
+from . import packages, walk
 
 
 def find_members(holder: Any) -> Iterator[tuple[walk.Found, nn.Module | Tensor]]:
@@ -19,7 +19,7 @@ def find_members(holder: Any) -> Iterator[tuple[walk.Found, nn.Module | Tensor]]
     for found in walk.search(holder, enters):
         thing: Any = found.thing.__self__ if isinstance(found.thing, types.MethodType) else found.thing
         is_member = isinstance(thing, nn.Module) or isinstance(found.thing, Tensor)
-        if is_member and not (found.is_in_helper and walk.is_ours(thing)):
+        if is_member and not (found.is_in_helper and packages.is_ours(thing)):
             yield found, thing
 
 

@@ -3,17 +3,23 @@
 Nothing here goes by where a package is installed, and no code of an object runs.
 """
 
+import collections
 import enum
 import functools
 import gc
 import importlib.machinery
 import itertools
 import sys
+import traceback
 import types
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import nn
 
 _GIVEN = frozenset({*sys.stdlib_module_names, "torch", "torchsteps"})
 _COMPILED_FILES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_LARGE_PACKAGE = 40  # modules that are loaded
 _MOST_ITEMS, _MOST_OBJECTS = 20, 10_000  # How far to look for ties. The items of a long container are alike.
 
 
@@ -46,17 +52,49 @@ def is_followed(module: str | None) -> bool:
     Those of a package with compiled parts, such as NumPy or Pillow, do not. They go with state that Python cannot see,
     so putting back only them would break it.
     """
-    return not is_given(module) and package_of(module) not in _compiled_packages(len(sys.modules))
+    return not is_given(module) and package_of(module) not in _loaded_packages(len(sys.modules)).compiled
+
+
+class _LoadedPackages(NamedTuple):
+    compiled: set[str]
+    sizes: collections.Counter[str]  # in modules
 
 
 @functools.lru_cache(maxsize=1)
-def _compiled_packages(modules_loaded: int) -> frozenset[str]:
-    found = set()
-    for name, module in list(sys.modules.items()):
-        file = own_dict(module).get("__file__")
-        if type(file) is str and file.endswith(_COMPILED_FILES):
-            found.add(package_of(name))
-    return frozenset(found)
+def _loaded_packages(modules_loaded: int) -> _LoadedPackages:
+    files = {name: own_dict(module).get("__file__") for name, module in list(sys.modules.items())}
+    compiled = [name for name, file in files.items() if type(file) is str and file.endswith(_COMPILED_FILES)]
+    return _LoadedPackages(set(map(package_of, compiled)), collections.Counter(map(package_of, files)))
+
+
+class Reach:
+    """How far code is followed.
+
+    The script's own packages are ``__main__``, that of the code which has called us, and those that define the pieces.
+    """
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+        modules = ["__main__", next((name for name in callers if not is_given(name)), "__main__")]
+        for piece in filter(is_ours, pieces):
+            modules += [base.__module__ for base in type(piece).__mro__ if issubclass(base, nn.Module)]
+        self._own = {package_of(module) for module in modules if not is_given(module)}
+
+    def is_own(self, module: str | None) -> bool:
+        return package_of(module) in self._own
+
+    def is_followed(self, module: str | None) -> bool:
+        return self.is_own(module) or is_followed(module)
+
+    def is_large(self, module: str | None) -> bool:
+        """Whether it is of a large package that is not the script's. Its code leads to half of all that is loaded."""
+        size = _loaded_packages(len(sys.modules)).sizes[package_of(module)]
+        return size >= _LARGE_PACKAGE and not self.is_own(module)
+
+    def leads(self, source: str | None, module: str | None) -> bool:
+        """Whether code of one module is followed into another."""
+        is_left = self.is_large(source) and package_of(source) != package_of(module)
+        return not is_left or self.is_own(module)
 
 
 def own_dict(thing: Any) -> Any:

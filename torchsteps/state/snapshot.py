@@ -2,12 +2,11 @@
 
 import collections
 import sys
-import traceback
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from . import kinds, packages, plain_data, variables, walk
@@ -29,7 +28,7 @@ class Snapshot:
     A subclass may choose what to watch of a thing, in the methods at the end.
 
     Args:
-        pieces: The steps and ops of the script. Their packages are its own code; see ``SaveUnit`` for what that means.
+        pieces: The steps and ops of the script. Their packages are its own; see ``SaveUnit`` for what that means.
 
     Attributes:
         roots: By name. A variable's value is one, even if another way has led to it first.
@@ -47,18 +46,13 @@ class Snapshot:
         self.makers: dict[Node, Any] = {}
         self._maker: Any = None
         self.group: str | None = None  # for what is added now
-        self._own = _own_packages(pieces)
+        self.reach = packages.Reach(pieces)
+        self._source: str | None = None  # the module whose code is being followed
         self._counts = collections.Counter[str]()
         self._own_code = collections.deque[Node]()
         self._other_code = collections.deque[Node]()
         self._namespaces: dict[int, Node] = {}
         self._tools: dict[str, SaveUnit] = {}
-
-    def is_own(self, module: str | None) -> bool:
-        return packages.package_of(module) in self._own
-
-    def is_followed(self, module: str | None) -> bool:
-        return self.is_own(module) or packages.is_followed(module)
 
     def add(self, name: str, thing: Any, **facts: Any) -> Node:
         """Add a root and all that it holds. What its code leads to follows in :meth:`follow_code`."""
@@ -71,7 +65,7 @@ class Snapshot:
 
     def add_outside(self, name: str, thing: Any, scope: str, module: str | None = None, **facts: Any) -> None:
         """Add the value of a variable. ``module`` is that of the code which has it."""
-        if type(thing) in kinds.ATOMS or not self.is_wanted(OUTSIDE + name):
+        if type(thing) in kinds.ATOMS or not self._is_in_reach(thing) or not self.is_wanted(OUTSIDE + name):
             return
         if variables.is_module(thing):
             self._add_module(name, thing)
@@ -91,7 +85,7 @@ class Snapshot:
     def _enter(self, node: Node) -> list[Node]:
         """Make the sides of a thing, and give its parts."""
         thing = node.thing
-        if id(thing) in self.nodes or not self.admit(node):
+        if id(thing) in self.nodes or not self._is_in_reach(thing) or not self.admit(node):
             return []
         self.nodes[id(thing)] = node
         own_kinds = self._place(node)
@@ -103,6 +97,12 @@ class Snapshot:
         for side in self.sides_of(node, own_kinds):
             parts += self.add_side(side)
         return parts
+
+    def _is_in_reach(self, thing: Any) -> bool:
+        if self._source is None:
+            return True
+        module = variables.home_of(thing)
+        return packages.is_given(module) or self.reach.leads(self._source, module)
 
     def add_side(self, side: Side) -> list[Node]:
         node = side.node
@@ -153,7 +153,7 @@ class Snapshot:
             self._add_module(str(node.key), thing)
         if isinstance(main, kinds.ClassAttributes):
             node.unit, node.holds_samples = self._tool_of(thing.__module__, node), False
-            return own_kinds if self.is_followed(thing.__module__) else ()
+            return own_kinds if self.reach.is_followed(thing.__module__) else ()
         if isinstance(main, kinds.FunctionAttributes):
             node.unit, node.holds_samples = self._tool_of(variables.module_of(thing), node), False
         elif main is kinds.ATTRIBUTES:
@@ -169,7 +169,7 @@ class Snapshot:
         if self.stands_alone(node):
             node.unit = None
             return (kinds.ATTRIBUTES,)
-        if self.is_own(package):
+        if self.reach.is_own(package):
             node.unit = SaveUnit(node)
         elif above is None or above.package != package:
             tie = packages.ties_in(thing)
@@ -184,16 +184,15 @@ class Snapshot:
 
     def _tool_of(self, module: str, node: Node) -> SaveUnit | None:
         """All variables of another package's module are one unit."""
-        if self.is_own(module):
+        if self.reach.is_own(module):
             return None
         return self._tools.setdefault(module, SaveUnit(node, package=packages.package_of(module), is_tool=True))
 
     # Code
 
     def _queue_code(self, node: Node) -> None:
-        thing = node.thing
-        module = variables.module_of(thing) if type(thing) is types.FunctionType else getattr(thing, "__module__", None)
-        (self._own_code if self.is_own(module) else self._other_code).append(node)
+        is_own = self.reach.is_own(variables.home_of(node.thing))
+        (self._own_code if is_own else self._other_code).append(node)
 
     def _add_class_later(self, cls: type) -> None:
         if id(cls) not in self.nodes:
@@ -203,23 +202,23 @@ class Snapshot:
         """Add what the functions and classes found so far lead to. The script's own variables get their names first."""
         while self._own_code or self._other_code:
             code = (self._own_code or self._other_code).popleft()
-            self._maker = code.thing
+            self._maker, self._source = code.thing, variables.home_of(code.thing)
             if issubclass(type(code.thing), type):
                 self._follow_class(code)
             elif type(code.thing) is kinds.CACHED:
                 self.add_outside(code.thing.__name__, code.thing.__wrapped__, code.thing.__qualname__)
-            elif self.is_followed(variables.module_of(code.thing)):
+            elif self.reach.is_followed(variables.module_of(code.thing)):
                 self._follow_function(code.thing)
             else:
                 self._follow_wrapper(code.thing)
-        self._maker = None
+        self._maker = self._source = None
 
     def _follow_class(self, node: Node) -> None:
         cls = node.thing
         if id(cls) not in self.nodes:
             self.add_outside(cls.__name__, cls, cls.__module__)
-        elif self.nodes[id(cls)] is node and self.is_followed(cls.__module__):
-            for name, code in variables.code_of_class(cls, self.is_followed):
+        elif self.nodes[id(cls)] is node and self.reach.is_followed(cls.__module__):
+            for name, code in variables.code_of_class(cls, self.reach.is_followed):
                 self.add_outside(name, code, cls.__module__)
 
     def _follow_wrapper(self, function: types.FunctionType) -> None:
@@ -242,16 +241,18 @@ class Snapshot:
     def _add_cell(self, name: str, cell: types.CellType, scope: str, module: str) -> None:
         root = self.add(self._numbered(VARIABLE + name, scope), cell, unit=self._tools.get(module), is_outside=True)
         value = root.sides[0].first("") if root.sides else ABSENT
-        if name == "self" and not self.is_own(module):
+        if name == "self" and not self.reach.is_own(module):
             name = type(value).__name__
         if value is not ABSENT:
             self.add_outside(name, value, scope, module)
 
     def _add_global(self, variable: variables.Global) -> None:
         module, value = str(variable.namespace.get("__name__")), variable.value
-        if not self.is_followed(module):
+        if not self.reach.is_followed(module):
             if issubclass(type(value), variables.CODE) and not packages.is_pythons(module):
                 self.add_outside(variable.name, value, module)  # The run may come to refer to it.
+            return
+        if not self.reach.leads(self._source, module):
             return
         node = self._namespace(variable.namespace)
         if variable.key in node.thing.names or not self.is_wanted(OUTSIDE + variable.name):
@@ -281,7 +282,7 @@ class Snapshot:
     def _add_module(self, name: str, module: Any) -> None:
         """Code that has a module may get at any of its variables, as with ``getattr(config, name)``."""
         namespace = packages.own_dict(module)
-        if not self.is_followed(namespace.get("__name__")):
+        if not self.reach.is_followed(namespace.get("__name__")) or not self._is_in_reach(module):
             return
         watched = self._namespace(namespace).thing
         if watched.prefix is None:
@@ -372,12 +373,3 @@ class Snapshot:
 
     def may_keep(self, side: Side, size: int) -> bool:
         return True
-
-
-def _own_packages(pieces: Iterable[Any]) -> set[str]:
-    """Those of the script, of the code that has called us, and of the pieces' classes."""
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
-    modules = ["__main__", next((name for name in callers if not packages.is_given(name)), "__main__")]
-    for piece in pieces:
-        modules += [base.__module__ for base in type(piece).__mro__ if issubclass(base, nn.Module)]
-    return {packages.package_of(module) for module in modules if not packages.is_given(module)}

@@ -28,6 +28,15 @@ def module_of(function: types.FunctionType) -> str:
     return str(function.__globals__.get("__name__"))
 
 
+def home_of(thing: Any) -> str:
+    """The name of a module; or that of the module which defines a function, a class, or the class of an object."""
+    if type(thing) is types.FunctionType:
+        return module_of(thing)
+    if is_module(thing):
+        return str(packages.own_dict(thing).get("__name__"))
+    return str((thing if issubclass(type(thing), (type, kinds.CACHED)) else type(thing)).__module__)
+
+
 def is_module(thing: Any) -> bool:
     return issubclass(type(thing), types.ModuleType)
 

@@ -20,10 +20,6 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from . import kinds, packages, plain_data, variables
 from .kind import Container, pairs
 from .kinds import ATOMS, attributes
-from .packages import is_given, is_ours
-from .plain_data import remembering
-
-__all__ = ["ATOMS", "attributes", "is_given", "is_ours", "remembering"]
 
 DATA = (DataLoader, Dataset, Sampler)
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -173,7 +169,7 @@ def is_open(found: Found) -> bool:
 def is_at_work(thing: Any) -> bool:
     """Whether an object runs by itself, as a tracker does, so that nothing in it may be touched."""
     cls = type(thing)
-    if cls.__module__ == "__main__" or packages.defines(cls, "load_state_dict") or is_ours(thing):
+    if cls.__module__ == "__main__" or packages.defines(cls, "load_state_dict") or packages.is_ours(thing):
         return False
     for part in attributes(thing).values():
         if isinstance(kinds.kinds_of(part)[0], (kinds.Dense, kinds.Array, kinds.Table, kinds.Generator)):
@@ -185,7 +181,7 @@ def is_helper(found: Found) -> bool:
     """Whether a thing is a container or an open object, and is no module, optimizer, data or part of torchsteps."""
     if is_container(found.thing):
         return True
-    is_known = issubclass(type(found.thing), (nn.Module, Optimizer, *DATA)) or is_ours(found.thing)
+    is_known = issubclass(type(found.thing), (nn.Module, Optimizer, *DATA)) or packages.is_ours(found.thing)
     return not is_known and is_open(found)
 
 
@@ -205,24 +201,36 @@ def holds_anything_live(root: Any) -> bool:
 
 
 def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False, long: float = 10_000) -> Iterator[Found]:
-    """All that code which holds ``root`` can get at, each thing once, without what ``but`` is true of."""
+    """All that code which holds ``root`` can get at, each thing once, without what ``but`` is true of.
 
-    def left_out(found: Found) -> bool:
-        holder = found.holder.thing if found.holder else None
-        if found.is_attribute and issubclass(type(holder), DataLoader) and found.key in running_workers(holder):  # type: ignore[arg-type]
-            return True
-        return (found.is_attribute and found.key == "__annotations__") or but(found.thing)
+    The code of a large package is not followed.
+    """
 
-    def enters(found: Found) -> bool:
-        cls = type(found.thing)
-        if issubclass(cls, type):
-            return packages.is_followed(found.thing.__module__)
-        return not left_out(found) and (issubclass(cls, (types.FunctionType, *WRAPPERS)) or is_open(found))
+    reach = packages.Reach(root if type(root) is list else [root])
+
+    def is_wanted(found: Found) -> bool:
+        return not _is_bookkeeping(found) and not but(found.thing)
 
     seen: dict[int, Found] = {}
-    for found in search(root, enters, code=True, long=long):
-        if not left_out(found) and seen.setdefault(id(found.thing), found) is found:
+    for found in search(root, lambda found: is_wanted(found) and _leads_on(found, reach), code=True, long=long):
+        if is_wanted(found) and seen.setdefault(id(found.thing), found) is found:
             yield found
+
+
+def _is_bookkeeping(found: Found) -> bool:
+    if found.holder is None or not found.is_attribute:
+        return False
+    is_of_a_loader = issubclass(type(found.holder.thing), DataLoader)
+    return found.key == "__annotations__" or (is_of_a_loader and found.key in running_workers(found.holder.thing))
+
+
+def _leads_on(found: Found, reach: packages.Reach) -> bool:
+    cls, module = type(found.thing), variables.home_of(found.thing)
+    if issubclass(cls, type):
+        return reach.is_followed(module) and not reach.is_large(module)
+    if cls is types.FunctionType:
+        return packages.is_given(module) or not reach.is_large(module)
+    return issubclass(cls, WRAPPERS) or is_open(found)
 
 
 def running_workers(loader: DataLoader[Any]) -> list[str]:

@@ -30,7 +30,7 @@ class FunctionCaches:
 
     def __init__(self, snapshot: RunSnapshot) -> None:
         nodes = [node for node in snapshot.nodes.values() if type(node.thing) is kinds.CACHED and node.group is None]
-        own = [node for node in nodes if snapshot.is_own(node.thing.__module__) or not _is_in_a_tool(node)]
+        own = [node for node in nodes if snapshot.reach.is_own(node.thing.__module__) or not _is_in_a_tool(node)]
         self._misses = {node: node.thing.cache_info().misses for node in own}
         self._with_state: list[Node] = []
 

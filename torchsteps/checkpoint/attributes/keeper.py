@@ -154,11 +154,15 @@ class Keeper:
         for name, thing in new.items():
             if isinstance(thing, nn.Module) and name not in left_out:
                 saving.add_numbers_of(name, thing)
+        return Kept(saving.result(), left_out, self._losses(saving))
+
+    def _losses(self, saving: Saving) -> list[Loss]:
+        """In its first cycle, reading the data again from the start finds an iterator's place."""
         cycles = {name: iteration.loop_position.cursor.cycle for name, iteration in iterations_by_name().items()}
         losses = [loss for loss in saving.losses if loss.stage is None or cycles.get(loss.stage)]
         for node in self._run.caches.with_state():
             losses.append(Loss(str(node.address), function_caches.CAUSE, function_caches.CURE))
-        return Kept(saving.result(), left_out, losses)
+        return losses
 
     def _made_whole(self, new: dict[str, Any], inventory: Inventory) -> set[int]:
         """The ids of all in the modules that the run has made, and that a resume can make again from their values."""

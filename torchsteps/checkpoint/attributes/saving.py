@@ -114,9 +114,10 @@ class Saving:
 
     def _needs_no_word(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> bool:
         if unit.is_tool:
-            return not any(isinstance(change.side.kind, kinds.Stream) for change in changes)
+            has_iterator = any(isinstance(change.side.kind, kinds.Stream) for change in changes)
+            return not has_iterator or self._snapshot.reach.is_large(unit.package)
         if changes[0].side.kind is hooks.HOOKS:  # A library that adds a hook in its first batch does so again.
-            is_foreign = not any(map(self._snapshot.is_own, _new_hook_modules(changes[0])))
+            is_foreign = not any(map(self._snapshot.reach.is_own, _new_hook_modules(changes[0])))
             return is_foreign and self._timing.came_with_a_first_batch(changes[0])
         if owners.has_own_extra_state(unit.node.root.thing):
             return True
@@ -166,7 +167,7 @@ class Saving:
         if other.side.kind is hooks.HOOKS:
             bases = {packages.package_of(base.__module__) for base in type(flag.side.thing).__mro__}
             modules = _new_hook_modules(other)
-            return any(self._snapshot.is_own(x) or packages.package_of(x) in bases for x in modules)
+            return any(self._snapshot.reach.is_own(x) or packages.package_of(x) in bases for x in modules)
         return flag.side is other.side
 
     def _is_sure(self, flag: Change, other: Change) -> bool:

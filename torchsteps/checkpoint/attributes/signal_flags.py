@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...state import kinds, packages, variables
-from ...state.kind import ABSENT
+from ...state.kind import ABSENT, pairs
 from ...state.snapshot import Snapshot
 
 
@@ -19,7 +19,7 @@ def leave_out_signal_flags(snapshot: Snapshot) -> None:
             first = side.first(key)
             if first is False or (first is ABSENT and getattr(type(holder), key, None) is False):
                 side.left_out |= {key}
-                side.before.pop(key, None)  # type: ignore[call-arg]
+                side.before = {name: part for name, part in pairs(side.before) if name != key}
 
 
 def _places_in_reach(handler: Any) -> Iterator[tuple[Any, str]]:

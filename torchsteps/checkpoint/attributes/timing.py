@@ -38,7 +38,7 @@ def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
         ("torchsteps.results", "torchsteps.data")
     ):
         return not hasattr(value, "forward")
-    return not snapshot.is_own(cls.__module__) and bool(packages.ties_in(value))
+    return not snapshot.reach.is_own(cls.__module__) and bool(packages.ties_in(value))
 
 
 class Timing:

@@ -21,7 +21,7 @@ from ...engine.pieces.slot import label_of
 from ...engine.protocols import StepsSchedulers
 from ...integrations.omegaconf import is_config
 from ...results.values import join
-from ...state import walk
+from ...state import packages, walk
 from ...state.undo import undone
 from ...support.argument_checks import as_builtin
 from ...support.modules import is_optimizer
@@ -113,7 +113,7 @@ def _trial(scheduler: Any) -> tuple[Any, list[dict[str, Any]]]:
 
 def _is_shared(part: Any) -> bool:
     is_large = isinstance(part, (nn.Module, *walk.DATA)) or (isinstance(part, Tensor) and part.numel() > 1)
-    return not is_optimizer(part) and (is_large or walk.is_ours(part) or walk.is_live(part))
+    return not is_optimizer(part) and (is_large or packages.is_ours(part) or walk.is_live(part))
 
 
 def counters(scheduler: Any) -> dict[tuple[int, str], tuple[Any, int]]:

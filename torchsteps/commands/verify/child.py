@@ -13,7 +13,7 @@ from ...checkpoint.checkpoint import Checkpoint, also_and_ignore
 from ...engine.context.active_run import ActiveRun
 from ...engine.context.context import running
 from ...engine.trials.detours import Detours
-from ...state import walk
+from ...state import packages
 from ...support import errors, run_mode
 from ...support.errors import CheckpointError, PipeError
 from .probe import Probe
@@ -126,7 +126,7 @@ def _resolved(folder: Path) -> Path:
 
 def _line_of_caller() -> str:
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals is not globals() and not walk.is_given(frame.f_globals.get("__name__")):
+        if frame.f_globals is not globals() and not packages.is_given(frame.f_globals.get("__name__")):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return "an unknown line"
 

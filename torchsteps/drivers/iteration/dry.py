@@ -25,7 +25,7 @@ def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
 def _iterator_in(roots: list[Any]) -> Any:
     """An iterator that the roots lead to, or None. Nothing can put back what is read from one."""
     found = walk.reachable(roots, but=lambda thing: is_piece(thing) and role_of(thing).arranges)
-    iterators = (item.thing for item in found if isinstance(item.thing, Iterator))
+    iterators = (item.thing for item in found if issubclass(type(item.thing), Iterator))
     # A file that is merely held is mostly written to, or read by position.
     return next((item for item in iterators if not isinstance(item, io.IOBase) or item is roots[0]), None)
 

@@ -100,7 +100,7 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
                 name = join("module", found.name()).replace(".", "_")
                 self.add_module(name, member)
                 if found.is_in_helper:
-                    slot_of(self).distant += (name,)
+                    slot_of(self).in_helpers += (name,)
         self.batches = None if batches is None else check_count("batches", batches)
         self.limit = None if limit is None else check_count("limit", limit)
         self.weight = weight

@@ -17,10 +17,10 @@ from ...engine.pieces.slot import is_piece, slot_of
 from ...engine.pieces.updater import Updater, trained_by
 from ...progress import OptimizerProgress
 from ...results.run_state import Loop
+from ...state.cached_search import CachedSearch
 from ...state.members import find_members, members
 from ...steps import Step
 from ...support.argument_checks import available
-from ...support.cached_search import CachedSearch
 from ...support.errors import PipeError
 from ...support.modules import around_steps, is_metric, is_optimizer, parameters_of
 

@@ -22,23 +22,19 @@ class Held(NamedTuple):
     item: Any
     is_in_helper: bool  # Only a helper object leads to it, which may refer to all the things of a script.
 
-    @property
-    def is_near(self) -> bool:
-        return not self.is_in_helper
-
 
 def own_attributes(piece: nn.Module) -> dict[str, Any]:
     """Those in which something may be held: not nn.Module's, nor those of one run, nor numbers and strings."""
     attributes, passing = vars(piece), role_of(piece).run_only
     own = {name: value for name, value in attributes.items() if name not in _MODULE_ATTRIBUTES and name not in passing}
-    return {name: value for name, value in own.items() if type(value) not in walk.ATOMS}
+    return {name: value for name, value in own.items() if type(value) not in kinds.ATOMS}
 
 
 def stateful_attributes(piece: nn.Module) -> list[Held]:
     """Everything with a ``state_dict`` that the piece holds: as a child, or in containers and helper objects."""
-    passing, distant = role_of(piece).run_only, slot_of(piece).distant
+    passing, in_helpers = role_of(piece).run_only, slot_of(piece).in_helpers
     children = {name: child for name, child in torch_private.children(piece).items() if child is not None}
-    held = [Held(name, child, name in distant) for name, child in children.items() if name not in passing]
+    held = [Held(name, child, name in in_helpers) for name, child in children.items() if name not in passing]
     seen, attributes = {id(item) for _, item, _ in held}, own_attributes(piece)
     if not attributes:
         return held
@@ -121,7 +117,7 @@ def unregistered_state(piece: nn.Module) -> dict[str, Any]:
 def load_unregistered_state(piece: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
     """Load those entries and take them out of ``state``. Returns the keys that it lacks."""
     missing = []
-    for name in slot_of(piece).distant:  # What is in a helper object may be missing, and then stays as it is.
+    for name in slot_of(piece).in_helpers:  # What is in a helper object may be missing, and then stays as it is.
         for key, value in getattr(piece, name).state_dict(prefix=f"{prefix}{name}.").items():
             state.setdefault(key, value)
     for name, item, is_in_helper in _unregistered(piece):

@@ -157,7 +157,7 @@ class _Copier:
         self.memo: dict[int, tuple[Any, Any]] = {id(source): (source, new)}
 
     def copy(self, value: Any) -> Any:
-        if type(value) in walk.ATOMS:
+        if type(value) in kinds.ATOMS:
             return value
         if id(value) not in self.memo:
             self.memo[id(value)] = value, self._copy(value)
@@ -205,7 +205,7 @@ class _Copier:
         elif isinstance(value, (list, collections.deque)):
             for number, item in enumerate(value):
                 new[number] = self.copy(item)
-        for name, item in walk.attributes(value).items():
+        for name, item in kinds.attributes(value).items():
             object.__setattr__(new, name, self.copy(item))
         return new
 

@@ -24,7 +24,7 @@ class Inventory:
         metrics: The torchmetrics, and the modules that hold some.
         objects: All else with a ``state_dict``: optimizers, schedulers, and whatever users' pieces hold.
         comparable: The pieces that have settings for a resume to compare.
-        distant: The names of what was found in helper objects, or outside the pipe.
+        in_helpers: The names of what was found in helper objects, or outside the pipe.
         incidental: Those of them that may have nothing to do with the run, which is all but an iteration's modules.
 
     Args:
@@ -38,7 +38,7 @@ class Inventory:
         self.metrics: dict[str, nn.Module] = {}
         self.objects: dict[str, Any] = {}
         self.comparable: dict[str, Piece] = {}
-        self.distant: set[str] = set()
+        self.in_helpers: set[str] = set()
         self.incidental: set[str] = set()
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
@@ -54,7 +54,7 @@ class Inventory:
             if id(item := _plain(item)) not in self._names and _has_state(item):
                 name = self._add_thing(name, item)
                 self.incidental.add(name)
-                self.distant.add(name)
+                self.in_helpers.add(name)
 
     def owners(self) -> dict[str, Any]:
         """Every piece, and all with a ``state_dict``, whether it has state or not. A function goes by its own name."""
@@ -121,7 +121,7 @@ class Inventory:
             return
         name = self._add_thing(join(prefix, held.name), held.item)
         if held.is_in_helper:
-            self.distant.add(name)
+            self.in_helpers.add(name)
             if not (is_of_an_iteration and isinstance(held.item, nn.Module)):
                 self.incidental.add(name)
 

@@ -64,7 +64,7 @@ class Slot:
     made: tuple[Any, ...] = ()  # the helper objects that are its own, which copies do not share
     initial: tuple[tuple[str, Any], ...] = ()  # what its run_only attributes are outside a run
     began_as_none: tuple[str, ...] = ()  # buffers
-    distant: tuple[str, ...] = ()  # children that only a helper object leads to
+    in_helpers: tuple[str, ...] = ()  # children that only a helper object leads to
     branches: tuple[str, ...] | None = None  # the names of its children, if it is a dict
     device: torch.device | None = None  # what a step was asked to run on
     after_epoch: bool | None = None  # of a copy: whether it was made for a place after Epoch

@@ -103,8 +103,8 @@ class Inspector(Op):
             if isinstance(place.piece, Updater):
                 updated += trained_by(place.piece)
         held = set(map(id, updated))
-        if held and (self._stepped or inventory.optimizers.keys() - inventory.distant or not inventory.optimizers):
-            own = [name for name in trainable if name.partition(":")[0] not in inventory.distant]
+        if held and (self._stepped or inventory.optimizers.keys() - inventory.in_helpers or not inventory.optimizers):
+            own = [name for name in trainable if name.partition(":")[0] not in inventory.in_helpers]
             self._note(
                 [name for name in own if id(trainable[name]) not in held],
                 "are trainable but in no optimizer, so they will never change",
