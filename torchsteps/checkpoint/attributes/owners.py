@@ -74,9 +74,9 @@ def saved_otherwise(thing: Any) -> frozenset[str]:
     names = _saved_otherwise_in_class(cls)
     if is_piece(thing):
         return names | role_of(thing).run_only
-    if is_metric(thing, ("Metric",)):
+    if issubclass(cls, nn.Module) and is_metric(thing, ("Metric",)):
         return names | {*thing.metric_state}
-    if isinstance(thing, DataLoader):
+    if issubclass(cls, DataLoader):
         return names | {*walk.running_workers(thing)}
     if has_state_dict(thing) and is_scheduler(thing) and isinstance(state := thing.state_dict(), dict):
         return names | {*state, *(f"_{key}" for key in state)}

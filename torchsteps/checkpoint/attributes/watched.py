@@ -15,7 +15,7 @@ from ...engine.pieces.piece import Piece, only_watches
 from ...engine.pieces.slot import is_piece, role_of, slot_of
 from ...state import hooks, kinds, packages, variables
 from ...state.addresses import Addresses, shown
-from ...state.kind import ABSENT, Kind, Leaf, Value
+from ...state.kind import ABSENT, Kind, Leaf
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.snapshot import Snapshot
 from ...support import torch_private
@@ -173,15 +173,12 @@ class RunSnapshot(Snapshot):
             return self._sides_of_owner(node)
         if _is_the_engines(thing):
             return []
-        if kinds.ATTRIBUTES not in own_kinds or own_kinds[0] is not kinds.ATTRIBUTES:
-            return [Side(node, kind, thing) for kind in own_kinds if not isinstance(kind, Value)]
-        if (
-            not isinstance(thing, Sampler)
-            and owners.has_state_dict(thing)
-            and inspection.position_keeper(thing) is thing
-        ):
-            return _leads(node, {"dataset": thing.dataset} if isinstance(thing, DataLoader) else {})
-        if isinstance(thing, nn.Module):
+        if own_kinds[:1] != (kinds.ATTRIBUTES,):
+            return super().sides_of(node, own_kinds)
+        cls = type(thing)
+        if owners.has_state_dict(thing) and not issubclass(cls, Sampler) and inspection.position_keeper(thing) is thing:
+            return _leads(node, {"dataset": thing.dataset} if issubclass(cls, DataLoader) else {})
+        if issubclass(cls, nn.Module):
             return [*self._sides_of_module(node), *_leads(node, torch_private.children(thing))]
         return [Side(node, kinds.ATTRIBUTES, thing, owners.saved_otherwise(thing))]
 
