@@ -17,12 +17,6 @@ VISION = [
     Row(
         "detection.build",
         "torchvision: Faster R-CNN with mAP, and images with no object",
-        cells={
-            "no_warning": Fault(
-                "A checkpoint cannot save a helper that the model makes in its first batch, and warns of it.",
-                "exact:\n[^\n]*map_levels holds an object of the class LevelMapper[^\n]*\nIf it",
-            )
-        },
         replays=False,
     ),
     Row(
@@ -68,12 +62,6 @@ VISION = [
         "segmentation.build",
         "MONAI: the same with no workers",
         each("workers", 0),
-        cells={
-            "no_warning": Fault(
-                "A checkpoint warns of a flag that MONAI's random transforms set anew for each sample.",
-                "exact:\n[^\n]*_do_transform may stand for something beside it[^\n]*\nIf it",
-            )
-        },
         replays=False,
         noise=BEFORE_NORMS,
     ),
@@ -81,17 +69,6 @@ VISION = [
         "segmentation.build",
         "MONAI: `RandSpatialCropd` with no workers",
         {"spatial": {"workers": 0, "balanced": False}},
-        cells={
-            "resume": Fault(
-                "A checkpoint cannot save the slices that this crop keeps, and then leaves out its generator too.",
-                ENDS_ELSEWHERE,
-                without={"balanced": True},
-            ),
-            "no_warning": Fault(
-                "The checkpoint warns of those slices.",
-                "holds an object of the class slice",
-            ),
-        },
         replays=False,
         noise=BEFORE_NORMS,
     ),

@@ -46,17 +46,11 @@ def test_the_resume_differs_without(name, ignored, stop, part, tmp_path):
 class TestPPOThatCollectsInItsData:
     """The last cure, a stage of its own for the rollout, is the PPO of the table."""
 
-    def test_it_warns_at_the_save_and_at_the_resume(self, tmp_path):
-        differences, saving, resuming = resume("ppo", tmp_path, 10, own_stage=False)
-        assert "agent" in differences
-        assert 'also={"rollout": rollout}' in saving
-        assert "collect it in a stage of its own" in resuming
+    def test_a_stop_between_rollouts_is_exact(self, tmp_path):
+        assert resume("ppo", tmp_path, 7, own_stage=False) == (set(), "", "")
 
-    def test_naming_the_rollout_cures_a_stop_between_rollouts(self, tmp_path):
-        assert resume("ppo", tmp_path, 7, also=["rollout"], own_stage=False) == (set(), "", "")
-
-    def test_a_stop_within_a_rollout_still_warns(self, tmp_path):
-        differences, _, resuming = resume("ppo", tmp_path, 10, also=["rollout"], own_stage=False)
+    def test_a_stop_within_a_rollout_warns(self, tmp_path):
+        differences, _, resuming = resume("ppo", tmp_path, 10, own_stage=False)
         assert "agent" in differences
         assert "collect it in a stage of its own" in resuming
 
