@@ -2,11 +2,13 @@
 
 import array
 import collections
+import configparser
 import copy
 import datetime
 import decimal
 import fractions
 import functools
+import gc
 import importlib
 import multiprocessing
 import random
@@ -14,6 +16,7 @@ import re
 import sys
 import types
 import uuid
+import weakref
 import zoneinfo
 
 import gymnasium
@@ -310,3 +313,118 @@ def test_a_cache_that_loading_fills_takes_no_room_and_beats_no_edit(change, tmp_
         go(run_of(Fit(), data=DataLoader(data, 2, shuffle=True))[0], tmp_path, stop=4)
     assert change(data, 0) == change(data, 5) == 2
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 400_000
+
+
+class Place:
+    """A node of a graph, whose hash goes by an attribute."""
+
+    def __init__(self, name):
+        self.name, self.near, self.count = name, set(), 0
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+class Later(Box):
+    factor = 3
+
+
+def grow_graph(step):
+    step.value.append(new := Place(len(step.value)))
+    new.near.update(step.value)
+    return sum(place in new.near for place in step.value) + len(step.value[0].near)
+
+
+def nest_arrays(step):
+    step.value.append(outer := np.empty(1, object))
+    outer[0] = step.value[0] if len(step.value) > 1 else 1
+    return sum(array[0] is step.value[0] for array in step.value)
+
+
+def weigh_members(step):
+    for member in step.value:
+        member.count += member.weight
+    return sum(member.count * member.weight for member in step.value) / 10
+
+
+def pass_on(step):
+    place = next(number for number, queue in enumerate(step.value) if queue)
+    step.value[place + 1].append(step.value[place].pop())
+    return place
+
+
+def gather_gradients(step):
+    step.value = torch.zeros(1, requires_grad=True) if step.value is None else step.value
+    step.value.grad = torch.ones(1) + (0 if step.value.grad is None else step.value.grad)
+    return step.value.grad
+
+
+def take_class(step):
+    if step.context.step == 1:
+        step.value.__class__ = Later
+    return getattr(step.value, "factor", 1)
+
+
+def count_weakly(step):
+    step.value[step] = step.value.get(step, 0) + 1
+    return step.value[step]
+
+
+def set_option(step):
+    step.value["DEFAULT"]["seen"] = step.value["DEFAULT"].get("seen", "") + "x"
+    return len(step.value["DEFAULT"]["seen"])
+
+
+HIDDEN = {
+    "a graph with hashes": (list, grow_graph),
+    "arrays in arrays": (list, nest_arrays),
+    "the members of a set": (lambda: {Box(weight=weight, count=0) for weight in range(6)}, weigh_members),
+    "the keys of a dict": (lambda: {Box(weight=weight, count=0): 0 for weight in range(3)}, weigh_members),
+    "a method of a generator": (lambda: random.Random(0).random, lambda step: step.value()),
+    "a method of the global generator": (lambda: random.random, lambda step: step.value()),
+    "many queues": (lambda: [collections.deque([1][number:]) for number in range(200)], pass_on),
+    "a gradient": (lambda: None, gather_gradients),
+    "another class": (Box, take_class),
+    "a weak dict": (weakref.WeakKeyDictionary, count_weakly),
+    "a ConfigParser": (configparser.ConfigParser, set_option),
+    "a name that torch uses too": (lambda: None, lambda step: count(step, "_metadata")),
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN)
+def test_state_in_less_common_places(kind, tmp_path):
+    make, function = HIDDEN[kind]
+    assert_exact(lambda: run_of(Fit(function, value=make())), tmp_path)
+
+
+def test_a_class_that_a_function_has_made_does_not_keep_its_model_alive(tmp_path):
+    def script():
+        model = nn.Linear(4, 2)
+
+        class Helper:
+            __slots__ = ("count",)
+
+            def size(self):
+                return len(model.weight)
+
+        class Local(Fit):
+            def forward(self, module, inputs, targets):
+                return super().forward(model, inputs, targets) * self.helper.size()
+
+        go(run_of(Local(helper=Helper()), model)[0], tmp_path)
+        return weakref.ref(model)
+
+    model = script()
+    gc.collect(), gc.collect()
+    assert model() is None
+
+
+def test_trying_a_cache_changes_no_buffer(tmp_path):
+    norm = nn.BatchNorm1d(2)
+
+    @functools.cache
+    def normalised():
+        return norm(torch.arange(4.0).view(2, 2)).detach()
+
+    go(run_of(Fit(lambda step: normalised().sum()))[0], tmp_path)
+    assert norm.num_batches_tracked == 1

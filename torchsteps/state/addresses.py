@@ -229,4 +229,6 @@ def _match_family(saved: dict[str, str], live: dict[str, str]) -> dict[str, str 
     new = [name for name, label in live.items() if label not in by_label]
     if len(old) == len(new):
         return matched | dict(zip(old, new, strict=True))
-    return matched | dict.fromkeys(old) if live else {}
+    if not live:
+        return {}
+    return matched | dict.fromkeys(old)

@@ -1,16 +1,15 @@
 """A search of the user's objects that is made once, and again only when a quick look sees a change."""
 
-import collections
 import gc
 import operator
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+from . import kinds, walk
+
 T = TypeVar("T")
 _MOST_THINGS, _LONGEST = 1000, 200
-_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _CODE = (type, types.ModuleType, types.FunctionType, types.GeneratorType)
 
 
@@ -47,12 +46,12 @@ class CachedSearch(Generic[T]):
             if self._is_sought(kind):
                 sought.append(thing)
             elif len(things) < _MOST_THINGS and not issubclass(kind, _CODE) and not _is_long(thing):
-                parts = [x for x in gc.get_referents(thing) if type(x) not in _ATOMS and id(x) not in visited]
+                parts = [x for x in gc.get_referents(thing) if type(x) not in kinds.ATOMS and id(x) not in visited]
                 visited.update(map(id, parts))
                 things += parts
         return sorted(sought, key=id)
 
 
 def _is_long(thing: Any) -> bool:
-    kind = next((kind for kind in _CONTAINERS if issubclass(type(thing), kind)), None)
+    kind: Any = next((kind for kind in walk.CONTAINERS if issubclass(type(thing), kind)), None)
     return kind is not None and kind.__len__(thing) > _LONGEST

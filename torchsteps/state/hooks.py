@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..support import torch_private
 from . import packages, variables
-from .kind import Container, Parts, Unsaveable
+from .kind import Container, Parts
 
 _OF_A_MODULE = [name for name, table in vars(nn.Module()).items() if isinstance(table, collections.OrderedDict)]
 
@@ -83,4 +83,3 @@ class Hooks(Container):
 
 
 HOOKS = Hooks()
-NEW_HOOK = Unsaveable("has got a hook that the run has made, which is code", "Make it before run(), or in setup()")

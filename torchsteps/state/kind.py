@@ -38,6 +38,10 @@ class Kind:
     def matches(self, cls: type) -> bool:
         return issubclass(cls, self.types)
 
+    def leads(self, thing: Any) -> dict[str, Any]:
+        """More things that it holds and that never give way to others, by names for them."""
+        return {}
+
     def take_apart(self, thing: Any) -> Any:
         """What :meth:`make` needs, as values of other kinds. Raises ``Unsaveable`` if there is no way."""
         raise needs_pickle(thing)
@@ -82,7 +86,10 @@ class Container(Holder):
 
 
 class Leaf(Kind):
-    """A thing with contents that change in place, such as a tensor."""
+    """A thing with contents that change in place, such as a tensor.
+
+    If a run may also make such a thing, write ``take_apart`` and ``make`` as well.
+    """
 
     def mark(self, thing: Any, briefly: bool) -> Any:
         """A small value that differs whenever the contents do. With ``briefly`` it may go by a sample of them."""

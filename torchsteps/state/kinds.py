@@ -5,6 +5,7 @@
 
 import array
 import collections
+import contextlib
 import ctypes
 import datetime
 import decimal
@@ -184,7 +185,7 @@ class Constant(Value):
     """A thing that is not looked into: one of Python's, a handle to the world outside, or compiled code."""
 
     def matches(self, cls: type) -> bool:
-        if issubclass(cls, (types.ModuleType, types.BuiltinFunctionType)) or packages.tie_of(cls):
+        if issubclass(cls, types.ModuleType) or packages.tie_of(cls):
             return True
         return tokenizers.is_compiled_tokenizer(cls) or pandas_tables.is_class(cls, "Index", "Timestamp", "Timedelta")
 
@@ -196,19 +197,17 @@ class Constant(Value):
 
 
 class Object(Holder):
-    """Those of an object, slots included. No ``__setattr__`` or property of it runs."""
+    """An object's attributes, slots included. No ``__setattr__`` or property of it runs."""
 
     def matches(self, cls: type) -> bool:
-        is_namespace = cls.__name__ in ("SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap")
-        return _has_attributes(cls) and (is_namespace or not packages.is_pythons(cls.__module__))
+        is_plain = cls.__module__ in ("types", "argparse", "collections", "configparser")
+        return _has_attributes(cls) and (is_plain or not packages.is_pythons(cls.__module__))
 
     def parts(self, thing: Any) -> dict[str, Any]:
         found = dict(packages.own_dict(thing))
-        for name, slot in _slots(type(thing)).items():
-            try:  # noqa: SIM105
-                found[name] = slot.__get__(thing)
-            except AttributeError:
-                pass
+        for name in _slots(type(thing)):
+            with contextlib.suppress(AttributeError):
+                found[name] = object.__getattribute__(thing, name)
         return found
 
     def parts_of_all(self, things: list[Any]) -> list[Any]:
@@ -217,13 +216,12 @@ class Object(Holder):
         return list(map(object.__getattribute__, things, itertools.repeat("__dict__")))
 
     def put(self, thing: Any, key: Any, part: Any) -> None:
-        slot = _slots(type(thing)).get(key)
-        if slot is None:
+        if key not in _slots(type(thing)):
             DICT.put(packages.own_dict(thing), key, part)
         elif part is not ABSENT:
-            slot.__set__(thing, part)
+            object.__setattr__(thing, key, part)
         elif key in self.parts(thing):
-            slot.__delete__(thing)
+            object.__delattr__(thing, key)
 
     def take_apart(self, thing: Any) -> Any:
         if _maker_of(type(thing)) is None:
@@ -238,28 +236,14 @@ def _has_attributes(cls: type) -> bool:
     return bool(cls.__dictoffset__ or _slots(cls))
 
 
-def _by_class(function: Callable[[type], Any]) -> Callable[[type], Any]:
-    """A cache that lets go of a class, as a class that a function has made may hold a whole model."""
-    results: dict[int, Any] = {}
-
-    def cached(cls: type) -> Any:
-        try:
-            return results[id(cls)]
-        except KeyError:
-            weakref.finalize(cls, results.pop, id(cls), None).atexit = False
-            return results.setdefault(id(cls), function(cls))
-
-    return cached
-
-
-@_by_class
-def _slots(cls: type) -> dict[str, Any]:
+@packages.by_class
+def _slots(cls: type) -> list[str]:
     bases = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     members = {name: member for base in bases for name, member in vars(base).items()}
-    return {name: x for name, x in members.items() if type(x) is types.MemberDescriptorType and name[:2] != "__"}
+    return [name for name, x in members.items() if type(x) is types.MemberDescriptorType and name[:2] != "__"]
 
 
-@_by_class
+@packages.by_class
 def _maker_of(cls: Any) -> Any:
     """Python's own ``__new__``. A class with another one may be a singleton, or keep state where we cannot see it."""
     bases = (object, types.SimpleNamespace, dict, list, set, collections.deque)
@@ -289,6 +273,12 @@ class Dict(Items):
     def parts_of_all(self, things: list[Any]) -> list[Any]:
         return things if type(things[0]) is dict else super().parts_of_all(things)
 
+    def leads(self, thing: Any) -> dict[str, Any]:
+        """Keys that are objects."""
+        classes = {cls for cls in set(map(type, dict.keys(thing))) - ATOMS if kind_of_class(cls) is ATTRIBUTES}
+        keys = filter(lambda key: type(key) in classes, dict.keys(thing))
+        return {f"<key {number}>": key for number, key in enumerate(keys)} if classes else {}
+
     def put(self, thing: Any, key: Any, part: Any) -> None:
         if part is ABSENT:
             self.base(thing).pop(thing, key, None)
@@ -306,6 +296,9 @@ class DefaultDict(Dict):
     def matches(self, cls: type) -> bool:
         return issubclass(cls, collections.defaultdict)
 
+    def leads(self, thing: Any) -> dict[str, Any]:
+        return super().leads(thing) | {"default_factory": thing.default_factory}
+
     def take_apart(self, thing: Any) -> Any:
         super().take_apart(thing)
         factory = thing.default_factory
@@ -315,6 +308,30 @@ class DefaultDict(Dict):
         thing = super().make(cls, None)
         collections.defaultdict.__init__(thing, FACTORIES[data] if isinstance(data, str) else data)
         return thing
+
+
+class WeakDict(Container):
+    types = (weakref.WeakKeyDictionary,)
+    needs_class = has_attributes = False
+
+    def parts(self, thing: Any) -> Parts:
+        return dict(thing)
+
+    def put(self, thing: Any, key: Any, part: Any) -> None:
+        if part is ABSENT:
+            thing.pop(key, None)
+        else:
+            thing[key] = part
+
+    def fill(self, thing: Any, parts: Any) -> None:
+        thing.clear()
+        thing.update(parts)
+
+    def take_apart(self, thing: Any) -> Any:
+        """It has only its items."""
+
+    def make(self, cls: Any, data: Any) -> Any:
+        return weakref.WeakKeyDictionary()
 
 
 class List(Items):
@@ -412,6 +429,25 @@ class Config(Holder):
         return omegaconf_entries.create(data)
 
 
+class Leads(Holder):
+    """For what :meth:`Kind.leads` gives. The thing is that dict."""
+
+    is_fixed = True
+
+    def parts(self, thing: Any) -> Parts:
+        return dict(thing)
+
+
+class OwnClass(Holder):
+    """An object may take another class, as a lazy module does."""
+
+    def parts(self, thing: Any) -> Parts:
+        return {"__class__": type(thing)}
+
+    def put(self, thing: Any, key: Any, part: Any) -> None:
+        object.__setattr__(thing, key, part)
+
+
 class Training(Holder):
     """What autograd keeps on a tensor."""
 
@@ -476,7 +512,10 @@ class Cell(Holder):
 class Bound(Holder):
     """A function that is joined to an object or to arguments."""
 
-    types = (types.MethodType, functools.partial, property, staticmethod, classmethod, functools.cached_property)
+    types = (
+        *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial),
+        *(property, staticmethod, classmethod, functools.cached_property),
+    )
     is_fixed = True
     needs_class = False
 
@@ -810,6 +849,7 @@ class Compiled(Sealed):
 
 
 ATTRIBUTES, DICT, CELL, TRAINING = Object(), Dict(), Cell(), Training()
+LEADS, OWN_CLASS = Leads(), OwnClass()
 COMPILED, ENVIRONMENT, CONSTANT = Compiled(), Environment(), Constant()
 
 # The first that matches counts.
@@ -817,13 +857,13 @@ KINDS: list[Kind] = [
     *SIMPLE_VALUES,
     *(Member(), Scalar(), NumpyDtype(), Handle()),
     *(Dense(), Array(), Table(), Generator(), Buffer(), SharedValue(), Queue(), Config()),
-    *(DefaultDict(), DICT, List(), Deque(), Set(), Tuple(), ReadOnlyDict()),
+    *(DefaultDict(), DICT, WeakDict(), List(), Deque(), Set(), Tuple(), ReadOnlyDict()),
     *(ClassAttributes(), FunctionAttributes(), CELL, Bound()),
     *(CONSTANT, Stream(), ENVIRONMENT, COMPILED, ATTRIBUTES),
 ]
 
 
-@_by_class
+@packages.by_class
 def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
     kind = next((kind for kind in KINDS if kind.matches(cls)), CONSTANT)
     more: list[Kind] = []
@@ -842,7 +882,7 @@ def kinds_of(thing: Any) -> tuple[Kind, ...]:
 
 
 def kind_named(name: str) -> Kind:
-    for kind in KINDS:
+    for kind in (*KINDS, TRAINING):
         if kind.name == name:
             return kind
     raise Misfit(f"it holds a value of the unknown kind {name!r}")

@@ -151,6 +151,8 @@ class Side:
         if self.left_out and isinstance(parts, dict):
             for key in self.left_out.intersection(parts):
                 del parts[key]
+        if isinstance(self.kind, kinds.Set) and set(map(id, parts)) == set(map(id, self.before)):
+            return list(self.before)
         return parts
 
     def first(self, key: Any) -> Any:

@@ -12,7 +12,8 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -103,6 +104,20 @@ def own_dict(thing: Any) -> Any:
         return object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
+
+
+def by_class(function: Callable[[type], Any]) -> Callable[[type], Any]:
+    """A cache that lets go of a class, as a class that a function has made may hold a whole model."""
+    results: dict[int, Any] = {}
+
+    def cached(cls: type) -> Any:
+        try:
+            return results[id(cls)]
+        except KeyError:
+            weakref.finalize(cls, results.pop, id(cls), None).atexit = False
+            return results.setdefault(id(cls), function(cls))
+
+    return cached
 
 
 def defines(cls: type, *names: str) -> bool:

@@ -64,7 +64,8 @@ class Packer:
         self._things: list[Any] = []  # by their numbers
         self._numbers: dict[int, int] = {}
         self._with_memory: list[list[Any]] = []
-        self._anew: Any = None
+        self._unfinished: set[int] = set()
+        self._anew: Any = None  # the leaf whose contents are being saved, and which so does not go by its address
         self._depth = 0
 
     @contextmanager
@@ -76,6 +77,7 @@ class Packer:
         try:
             yield
         except Unsaveable:
+            self._unfinished.clear()
             for thing in self._things[sizes[0] :]:
                 self._numbers.pop(id(thing), None)
             for store, size in zip(stores, sizes, strict=True):
@@ -218,9 +220,12 @@ class Packer:
         for key in list(filter(self._numbers.__contains__, new)):
             del new[key]
         first = len(self._things)
-        groups = blobs.alike(list(new.values())) if isinstance(kind, (kinds.Dense, kinds.Array)) else [[*new.values()]]
-        for alike in filter(None, groups):
-            self._add_batch(alike, kind)
+        groups = _groups(list(new.values()), kind)
+        for alike in groups:
+            if id(alike[0]) not in self._numbers:  # An earlier one may hold it.
+                self._add_batch(alike, kind)
+        if not self._unfinished.isdisjoint(ids):
+            raise Unsaveable(f"holds a {type(things[0]).__name__} that holds itself")
         if len(groups) == 1 and len(new) == len(things):
             column = ["made", ["range", first, first + len(things)]]
         else:
@@ -234,12 +239,14 @@ class Packer:
         self._things += things
         self._numbers.update(zip(map(id, things), itertools.count(first)))
         self._batches.append(None)
+        self._unfinished.add(id(things[0]))  # A resume cannot make it before its data.
         data, parts = self._data_of(things, kind), []
+        self._unfinished.remove(id(things[0]))
         if things[0] is self._anew:  # Only its contents count.
             class_name = "torch:Tensor" if isinstance(kind, kinds.Dense) else None
         else:
             class_name = self._class_name(kind, things[0])
-            sides = [x for x in kinds.kinds_of(things[0]) if isinstance(x, Holder) and x is not kinds.TRAINING]
+            sides = [x for x in kinds.kinds_of(things[0]) if isinstance(x, Holder)]
             parts = [[side.name, *rows] for side in sides if (rows := self._parts_of(things, side))]
         self._batches[place] = Batch(first, len(things), kind.name, class_name, data, parts)
 
@@ -256,7 +263,7 @@ class Packer:
         return ["tensors", self._blobs.add_tensors(things)]
 
     def _parts_of(self, things: list[Any], kind: Holder) -> list[Any]:
-        if isinstance(kind, kinds.Config):
+        if isinstance(kind, kinds.Config) or (kind is kinds.TRAINING and not _have_gradients(things)):
             return []
         parts = kind.parts_of_all(things)
         if not any(parts):
@@ -266,6 +273,24 @@ class Packer:
         if isinstance(parts[0], list):
             return [None, self._rows(parts)]
         return [self._rows(list(map(tuple, parts))), self._rows(list(map(tuple, map(dict.values, parts))))]
+
+
+def _groups(things: list[Any], kind: Kind) -> list[list[Any]]:
+    """Those that can be made together."""
+    if isinstance(kind, Holder):
+        return [things] if things else []
+    if not things or not isinstance(kind, (kinds.Dense, kinds.Array)):
+        return [[thing] for thing in things]
+    groups = []
+    for alike in blobs.alike(things):
+        holds_objects = isinstance(kind, kinds.Array) and alike[0].dtype == object
+        groups += [[thing] for thing in alike] if holds_objects else [alike]
+    return groups
+
+
+def _have_gradients(tensors: list[Tensor]) -> bool:
+    """They are alike."""
+    return tensors[0].requires_grad and tensors[0].is_leaf and any(x.grad is not None for x in tensors)
 
 
 def _in_a_steady_order(members: Any) -> list[Any]:

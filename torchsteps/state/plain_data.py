@@ -3,6 +3,7 @@
 That runs no Python for each object, and so is a hundred times as fast as the walk.
 """
 
+import collections
 import gc
 import itertools
 import operator
@@ -136,7 +137,7 @@ class InsideMark:
 
 def _marker(cls: type, are_samples: bool) -> Callable[[Any], Any] | None:
     kind = kinds.kind_of_class(cls)
-    if cls in (dict, list, set):
+    if cls in (dict, list, set, collections.deque, collections.defaultdict, collections.Counter):
         return len
     if cls is Tensor:
         return torch_private.version

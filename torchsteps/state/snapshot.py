@@ -6,10 +6,12 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..support import randomness
 from . import kinds, packages, plain_data, variables, walk
+from .digest import digest
 from .kind import ABSENT, Container, Holder, Kind, Leaf, Value, pairs
 from .nodes import OUTSIDE, VARIABLE, Change, Node, SaveUnit, Side, step_key
 from .variables import GLOBALS, Namespace
@@ -110,6 +112,8 @@ class Snapshot:
         if isinstance(side.kind, Holder):
             side.before = self.parts_at_start(side)
             side.is_heap = isinstance(side.kind, Container) and self._is_heap(side)
+            if issubclass(type(side.thing), (set, frozenset)) and not side.is_heap:
+                side.before = sorted(side.before, key=digest)  # Its own order differs from process to process.
         if side.is_heap or not (isinstance(side.kind, Holder) and side.kind.is_fixed):
             self.sides.append(side)
         if side.is_heap or side.kind is kinds.CELL:
@@ -158,6 +162,8 @@ class Snapshot:
             node.unit, node.holds_samples = self._tool_of(variables.module_of(thing), node), False
         elif main is kinds.ATTRIBUTES:
             return self._place_object(node)
+        elif randomness.is_global_generator(thing):  # It is saved with the run.
+            return ()
         elif isinstance(main, kinds.Generator) or node.unit is None:
             node.unit = SaveUnit(node)
         return own_kinds
@@ -359,7 +365,16 @@ class Snapshot:
         return issubclass(type(node.thing), walk.DATA) or packages.defines(type(node.thing), "load_state_dict")
 
     def sides_of(self, node: Node, own_kinds: tuple[Kind, ...]) -> list[Side]:
-        return [Side(node, kind, node.thing) for kind in own_kinds if not isinstance(kind, Value)]
+        sides = [Side(node, kind, node.thing) for kind in own_kinds if not isinstance(kind, Value)]
+        if sides and (leads := sides[0].kind.leads(node.thing)):
+            sides.append(Side(node, kinds.LEADS, leads))
+        if own_kinds == (kinds.ATTRIBUTES,) and self.may_take_another_class(node):
+            sides.append(Side(node, kinds.OWN_CLASS, node.thing))
+        return sides
+
+    def may_take_another_class(self, node: Node) -> bool:
+        cls = type(node.thing)
+        return self.reach.is_own(cls.__module__) and not issubclass(cls, nn.Module)
 
     def parts_at_start(self, side: Side) -> Any:
         return side.parts()

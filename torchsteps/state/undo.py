@@ -13,24 +13,12 @@ from torch.utils.data import DataLoader
 from ..support import randomness, torch_private
 from ..support.errors import warn
 from . import kinds, packages, variables, walk
-from .kind import ABSENT, Holder, Kind, Leaf, Parts, Sealed, values_of
+from .kind import ABSENT, Kind, Leaf, Sealed, values_of
 from .nodes import WHOLE, Change, Node, SaveUnit, Side
 from .snapshot import Snapshot
 
+_SMALL_BYTES = 2**16
 _SPARE_BYTES = 2**28  # for copies of the tensors and arrays that no module or optimizer holds, which may be data
-
-
-class OwnClass(Holder):
-    """A lazy module becomes a real one by taking another class."""
-
-    def parts(self, thing: Any) -> Parts:
-        return {"__class__": type(thing)}
-
-    def put(self, thing: Any, key: Any, part: Any) -> None:
-        object.__setattr__(thing, key, part)
-
-
-_OWN_CLASS = OwnClass()
 
 
 class Backup(Snapshot):
@@ -48,11 +36,11 @@ class Backup(Snapshot):
     def sides_of(self, node: Node, own_kinds: tuple[Kind, ...]) -> list[Side]:
         thing, sides = node.thing, []
         for side in super().sides_of(node, own_kinds):
-            is_skipped = isinstance(side.kind, (kinds.Dense, kinds.Array, kinds.Table)) and not self._values
+            is_skipped = isinstance(side.kind, Leaf) and not self._values and not _is_small(side)
             if not is_skipped and not isinstance(side.kind, Sealed):
                 sides.append(side)
         if issubclass(type(thing), nn.Module):
-            sides.insert(0, Side(node, _OWN_CLASS, thing))
+            sides.insert(0, Side(node, kinds.OWN_CLASS, thing))
         elif issubclass(type(thing), Tensor):
             for table in torch_private.gradient_hook_tables(thing).values():
                 sides.append(Side(node, kinds.DICT, table))
@@ -66,19 +54,20 @@ class Backup(Snapshot):
         return super().is_dataset(node) and not issubclass(type(node.thing), nn.Module)
 
     def must_keep(self, side: Side) -> bool:
-        """Weights, their gradients, and what optimizers keep."""
-        node: Node | None = side.node
+        """Weights, gradients, buffers, the tensors of layers, and what optimizers keep."""
         if issubclass(type(side.thing), nn.Parameter) or side.node.key == "grad":
             return True
-        while node is not None and (node is side.node or walk.is_container(node.thing)):
-            node = node.holder
-        if node is None:
-            return False
-        is_layer = issubclass(type(node.thing), nn.Module) and not packages.is_ours(node.thing)
-        is_buffer = issubclass(type(node.thing), nn.Module) and side.node.depth - node.depth <= 2
-        return issubclass(type(node.thing), Optimizer) or (
-            is_buffer and (is_layer or side.node.depth - node.depth == 2)
-        )
+        holder = side.node.holder
+        owner = None if holder is None else holder.nearest_object.thing
+        if holder is None or not issubclass(type(owner), nn.Module):
+            return issubclass(type(owner), Optimizer)
+        is_buffer = holder.thing is torch_private.buffers(owner)  # type: ignore[arg-type]
+        return is_buffer or (holder.thing is owner and not packages.is_ours(owner))
+
+
+def _is_small(side: Side) -> bool:
+    assert isinstance(side.kind, Leaf)
+    return side.kind.size(side.thing) <= _SMALL_BYTES and not issubclass(type(side.thing), nn.Parameter)
 
 
 @contextmanager
@@ -86,7 +75,7 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
     """Whatever happens inside to the random generators, and to all that ``root`` leads to, is undone afterwards.
 
     What is too large to copy is only watched, and if it has changed, a warning names ``who`` as the cause. Without
-    ``values``, the contents of tensors and arrays are neither copied nor watched.
+    ``values``, weights and all larger tensors and arrays are neither copied nor watched.
     """
     backup, modules = Backup(root, values), set(sys.modules)
     for node in backup.nodes.values():

@@ -34,10 +34,15 @@ class Unpacker:
         self._firsts = [batch.first for batch in self._batches]
         self._views = {number: (base, views.Placement(*where)) for number, base, where in placed}
         self._made: dict[int, Any] = {}
+        self._to_fill: list[tuple[Holder, Any, Any]] = []  # last of all, as a hash may go by a key's attributes
 
     def unpack(self, packed: Column) -> Any:
         with plain_data.without_collection():
-            return self._column(packed)[0]
+            value = self._column(packed)[0]
+            while self._to_fill:
+                kind, thing, parts = self._to_fill.pop()
+                kind.fill(thing, parts if isinstance(kind, kinds.Set) else dict(zip(*parts, strict=True)))
+            return value
 
     def _column(self, column: Column) -> list[Any]:
         tag, *rest = column
@@ -97,7 +102,7 @@ class Unpacker:
         try:
             for number in filter(self._views.__contains__, numbers):
                 self._made[number] = self._view(self._made[number], *self._views[number])
-            for side in batch.parts[::-1]:  # Attributes come first, as a hash may go by them.
+            for side in batch.parts:
                 self._fill([self._made[number] for number in numbers], *side)
         except Misfit:
             for number in numbers:
@@ -120,7 +125,7 @@ class Unpacker:
 
     def _view(self, copy: Any, base: Column, where: views.Placement) -> Any:
         try:
-            return views.inside(self.unpack(base), copy, where)
+            return views.inside(self._column(base)[0], copy, where)
         except Misfit:  # The script no longer has the base.
             return copy
 
@@ -130,9 +135,13 @@ class Unpacker:
             raise Misfit(f"it holds a {type(things[0]).__name__}, which is no longer a class of that kind")
         rows = self._rows(values)
         if keys is not None:
-            rows = [dict(zip(*row, strict=True)) for row in zip(self._rows(keys), rows, strict=True)]
-        for thing, parts in zip(things, rows, strict=True):
-            kind.fill(thing, parts)
+            rows = list(zip(self._rows(keys), rows, strict=True))
+        for thing, row in zip(things, rows, strict=True):
+            hashed = row if keys is None else row[0]
+            if (keys is not None or isinstance(kind, kinds.Set)) and not kinds.ATOMS.issuperset(map(type, hashed)):
+                self._to_fill.append((kind, thing, row))
+            else:
+                kind.fill(thing, row if keys is None else dict(zip(*row, strict=True)))
 
 
 _READERS: dict[str, Callable[..., list[Any]]] = {

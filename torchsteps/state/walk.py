@@ -39,7 +39,6 @@ class Found:
     holder: Self | None = None
     is_attribute: bool = False
     entered: bool = False  # the walk looks into it
-    is_plain_data: bool = False  # a large container with nothing to find in it
     probes_left: int = _MOST_PROBES
 
     def path(self) -> list[Self]:
@@ -97,9 +96,9 @@ def search(root: Any, enters: Callable[[Found], bool], *, code: bool = False, lo
         if not found.entered:
             return []
         seen[id(found.thing)] = found.thing
-        if is_container(found.thing) and long != math.inf:
-            found.is_plain_data = _is_plain_data(found, long, may_be_deep=not code)
-        return [] if found.is_plain_data else _parts(found, code)
+        if is_container(found.thing) and long != math.inf and _is_plain_data(found, long, may_be_deep=not code):
+            return []
+        return _parts(found, code)
 
     return walk(Found(root), enter)
 
@@ -200,7 +199,7 @@ def holds_anything_live(root: Any) -> bool:
     return any(is_live(found.thing) for found in search(root, enters))
 
 
-def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False, long: float = 10_000) -> Iterator[Found]:
+def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False) -> Iterator[Found]:
     """All that code which holds ``root`` can get at, each thing once, without what ``but`` is true of.
 
     The code of a large package is not followed.
@@ -212,7 +211,7 @@ def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False, long: flo
         return not _is_bookkeeping(found) and not but(found.thing)
 
     seen: dict[int, Found] = {}
-    for found in search(root, lambda found: is_wanted(found) and _leads_on(found, reach), code=True, long=long):
+    for found in search(root, lambda found: is_wanted(found) and _leads_on(found, reach), code=True, long=10_000):
         if is_wanted(found) and seen.setdefault(id(found.thing), found) is found:
             yield found
 

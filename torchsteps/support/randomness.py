@@ -150,6 +150,12 @@ def is_generator(value: Any) -> bool:
     return is_generator_class(type(value))
 
 
+def is_global_generator(value: Any) -> bool:
+    """A function such as ``random.shuffle`` is a method of one."""
+    methods = random.random, getattr(numpy.global_generator(), "rand", None)
+    return value is torch.default_generator or any(value is getattr(x, "__self__", x) for x in methods)
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()

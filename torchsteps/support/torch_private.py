@@ -390,6 +390,7 @@ def mark_static(tensors: Collection[Tensor]) -> None:
 # Updates. On a small model, the Python around backward, step and zero_grad costs more than all of this library. The
 # functions below leave it out where it would do nothing.
 
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that ``module.compile()`` sets
 STEPPED = "_opt_called"  # A scheduler warns if it does not find this attribute on its optimizer.
 _optimizers = sys.modules[Optimizer.__module__]
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__

@@ -14,7 +14,6 @@ from ...engine.pieces.inventory import Inventory
 from ...state import codec
 from ...state.digest import digest
 from ...support.containers import map_leaves
-from ...support.errors import CheckpointError
 from ...support.modules import is_optimizer, parameters_of
 from ...support.tensors import is_dense, is_sharded
 
@@ -36,7 +35,7 @@ class Incidentals:
         for name in sorted(inventory.incidental - self._changed):
             state = _state_of(inventory, name)
             size, kept = _size_of(state), None
-            if size <= room and _can_be_saved(state):
+            if size <= room and codec.is_plain(state):
                 kept = codec.encode(state, tensor=_on_the_host)
                 room -= size
             self._starts[name] = _Start(digest(state), kept)
@@ -53,7 +52,7 @@ class Incidentals:
     def sort(self, inventory: Inventory, names: Collection[str]) -> tuple[set[str], list[str]]:
         """Of these, the ones to leave out of a checkpoint, and those among them that have changed."""
         changed = [name for name in sorted(names) if self._has_changed(inventory, name)]
-        unsaveable = [name for name in changed if not _can_be_saved(_state_of(inventory, name))]
+        unsaveable = [name for name in changed if not codec.is_plain(_state_of(inventory, name))]
         return {*names} - {*changed} | {*unsaveable}, unsaveable
 
     def put_back(self, inventory: Inventory, names: Collection[str]) -> list[str]:
@@ -101,11 +100,3 @@ def _on_the_host(leaf: Tensor) -> Tensor:
     if not is_dense(leaf):
         return leaf
     return leaf.detach().clone() if is_sharded(leaf) else leaf.detach().to("cpu", copy=True)
-
-
-def _can_be_saved(state: Any) -> bool:
-    try:
-        codec.encode(state, tensor=lambda tensor: None)
-    except CheckpointError:
-        return False
-    return True

@@ -1,6 +1,5 @@
 """The things that have a name of their own in a checkpoint, and which of their attributes are saved in another way."""
 
-import functools
 import types
 from typing import Any
 
@@ -11,13 +10,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.slot import SLOT, is_piece, role_of
 from ...state import kinds, packages, walk
-from ...state.kind import ABSENT, Holder, Parts
+from ...state.kind import ABSENT
 from ...support import torch_private
 from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
 
 # The private attributes of these classes are in a state_dict, or left out of it on purpose.
 _MANAGED = ("torchsteps.", "torch.", "torchdata.", "torchmetrics.metric.", "torchmetrics.collections.")
-_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), SLOT})
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), SLOT, torch_private.COMPILED_CALL})
 _OF_EVERY_OPTIMIZER = frozenset({"state", "param_groups", "defaults", "step", "zero_grad", torch_private.STEPPED})
 
 
@@ -71,7 +70,7 @@ def has_own_extra_state(thing: Any) -> bool:
 def saved_otherwise(thing: Any) -> frozenset[str]:
     """The names of the attributes that something else looks after."""
     cls: Any = type(thing)
-    names = _saved_otherwise_in_class(cls)
+    names: frozenset[str] = _saved_otherwise_in_class(cls)
     if is_piece(thing):
         return names | role_of(thing).run_only
     if issubclass(cls, nn.Module) and is_metric(thing, ("Metric",)):
@@ -83,7 +82,7 @@ def saved_otherwise(thing: Any) -> frozenset[str]:
     return names
 
 
-@functools.lru_cache(maxsize=256)
+@packages.by_class
 def _saved_otherwise_in_class(cls: type) -> frozenset[str]:
     names = set[str]()
     if issubclass(cls, nn.Module):
@@ -92,12 +91,12 @@ def _saved_otherwise_in_class(cls: type) -> frozenset[str]:
         names |= _OF_EVERY_OPTIMIZER
     keeps_its_place = issubclass(cls, IterableDataset) and packages.defines(cls, "load_state_dict")
     for base in cls.__mro__:
-        if keeps_its_place or f"{base.__module__}.".startswith(_MANAGED):
+        if base is not nn.Module and (keeps_its_place or f"{base.__module__}.".startswith(_MANAGED)):
             names |= _private_names(base)
     return frozenset(names)
 
 
-@functools.lru_cache(maxsize=256)
+@packages.by_class
 def _private_names(cls: type) -> set[str]:
     """Those that the methods of a class use, and all that its extra state is made of."""
     names: set[str] = set()
@@ -136,13 +135,4 @@ def is_registered(module: nn.Module, name: str) -> bool:
     return name in parameters or name in torch_private.buffers(module) or name in torch_private.children(module)
 
 
-class Leads(Holder):
-    """Parts that are saved in another way, but may lead to more. The thing is the dict of them."""
-
-    is_fixed = True
-
-    def parts(self, thing: Any) -> Parts:
-        return dict(thing)
-
-
-MODULE_ATTRIBUTES, LEADS = ModuleAttributes(), Leads()
+MODULE_ATTRIBUTES = ModuleAttributes()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...engine.pieces.slot import is_piece, role_of
-from ...state import blobs, hooks, kinds, packages
+from ...state import blobs, hooks, kinds, packages, variables
 from ...state.addresses import shown
 from ...state.kind import ABSENT, Leaf, Unsaveable, values_of
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
@@ -74,14 +74,17 @@ class Saving:
         """If the run has only shuffled or thinned the samples, their order stands for them."""
         changed = {change.side for change in changes}
         for side in self._snapshot.sides:
-            if side.is_heap and not side.has_changed_inside:
-                if side.node.holds_samples if side in changed else len(side.before) <= _MOST_KNOWN_ITEMS:
-                    self._addresses.heaps.append(side)
+            if not side.is_heap or side.has_changed_inside:
+                continue
+            is_shuffled = side in changed and side.node.holds_samples
+            if is_shuffled or (side not in changed and len(side.before) <= _MOST_KNOWN_ITEMS):
+                self._addresses.heaps.append(side)
 
     def _is_made_again(self, change: Change) -> bool:
         if self._timing.is_filled_without_chance(change):
             return True
-        return change.key is not WHOLE and is_set_up(change.value, self._snapshot)
+        is_a_choice = variables.is_module(change.first)
+        return change.key is not WHOLE and not is_a_choice and is_set_up(change.value, self._snapshot)
 
     def _add_cache(self, change: Change) -> None:
         try:
@@ -131,7 +134,7 @@ class Saving:
     def _loss(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> Loss:
         name, first = str(unit.name), changes[0]
         if first.side.kind is hooks.HOOKS:
-            return Loss(name, hooks.NEW_HOOK.cause, hooks.NEW_HOOK.cure)
+            return Loss(name, "has got a new hook, which is code", "Make it before run(), or in setup()")
         if isinstance(error, blobs.TooLarge):
             word = re.split(r"[./]", shown(name))[-1].partition("[")[0]
             thing = word if unit.node.is_outside and unit.node.holder is None else "the_object"
@@ -172,7 +175,8 @@ class Saving:
 
     def _is_sure(self, flag: Change, other: Change) -> bool:
         timing = self._timing
-        return flag.unit.is_tool or timing.is_by_loading(other) or timing.came_with_a_first_batch(flag)
+        is_for_a_hook = other.side.kind is hooks.HOOKS and timing.came_with_a_first_batch(flag)
+        return flag.unit.is_tool or timing.is_by_loading(other) or is_for_a_hook
 
     def _pack(self, change: Change) -> SavedChange:
         side, node = change.side, change.side.node
@@ -226,13 +230,11 @@ class Saving:
         """Nothing is known of how a module that the run has made began, so all its numbers are saved."""
         side = Side(Node(module, name), owners.MODULE_ATTRIBUTES, module, owners.saved_otherwise(module))
         side.node.sides.append(side)
+        side.node.unit = SaveUnit(side.node, is_tool=True)
         for key, value in dict(side.parts()).items():
             is_number = type(value) in (int, float, bool, str) or isinstance(kinds.kinds_of(value)[0], Leaf)
             if is_number and not self._snapshot.is_ignored(f"{name}.{key}"):
-                self._add_unit(SaveUnit(side.node, key, is_tool=True), [Change(side, key, value)])
-        for number, (change, saved) in enumerate(self._saved):
-            if change.side is side:
-                self._saved[number] = change, saved._replace(notes=[*saved.notes, Note.OPTIONAL])
+                self._add_unit(side.node.unit, [Change(side, key, value)])
 
     def result(self) -> dict[str, Any] | None:
         """None if nothing has changed."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engine.context.context import running
 from ...integrations.numpy import is_array
 from ...results.run_state import Loop
-from ...state import hooks, kinds, packages, plain_data
+from ...state import hooks, kinds, packages, plain_data, variables
 from ...state.digest import digest
 from ...state.kind import ABSENT, Container, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Side, same
@@ -30,8 +30,8 @@ class _FirstValue(NamedTuple):
 def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
     """Whether it is a file, a bar or the like, which is no state: the next process makes its own."""
     cls = type(value)
-    if cls.__module__ == "logging" or issubclass(cls, type(itertools)) or packages.tie_of(cls):
-        return True
+    if isinstance(kinds.kind_of_class(cls), (kinds.Constant, kinds.Queue)):
+        return cls.__module__ == "logging" or variables.is_module(value) or bool(packages.tie_of(cls))
     if kinds.kind_of_class(cls) is not kinds.ATTRIBUTES or value is ABSENT or id(value) in snapshot.nodes:
         return False
     if cls.__module__.startswith("torchsteps.") and not cls.__module__.startswith(
@@ -52,7 +52,7 @@ class Timing:
         self._first_batches: set[int] = set()  # the numbers of those looks
         self._made_once: dict[Place, _FirstValue] = {}
         self._loops = list(running.run.loops)
-        self._batches = {loop: loop.batches_begun for loop in self._loops}
+        self._batches: dict[Loop, int] = {}
         self._has_begun = False
         self._logs: dict[int, tuple[list[Any], list[Any]]] = {}
         self._loads_left: dict[str, int] = {}

@@ -180,7 +180,9 @@ class RunSnapshot(Snapshot):
             return _leads(node, {"dataset": thing.dataset} if issubclass(cls, DataLoader) else {})
         if issubclass(cls, nn.Module):
             return [*self._sides_of_module(node), *_leads(node, torch_private.children(thing))]
-        return [Side(node, kinds.ATTRIBUTES, thing, owners.saved_otherwise(thing))]
+        sides = super().sides_of(node, own_kinds)
+        sides[0].left_out = owners.saved_otherwise(thing)
+        return sides
 
     def _sides_of_weight(self, node: Node, own_kinds: tuple[Kind, ...]) -> list[Side]:
         """Some methods keep their state on the parameters themselves."""
@@ -324,7 +326,7 @@ class RunSnapshot(Snapshot):
 
 
 def _leads(node: Node, parts: Mapping[str, Any]) -> list[Side]:
-    return [Side(node, owners.LEADS, parts)] if parts else []
+    return [Side(node, kinds.LEADS, parts)] if parts else []
 
 
 def _functions_in(thing: Any) -> tuple[Any, ...]:
