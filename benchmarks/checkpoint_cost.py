@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import torchsteps as ts
-from torchsteps.checkpoint import forms
+from torchsteps.checkpoint import module_structure
 from torchsteps.checkpoint.traits import layers
 
 
@@ -36,7 +36,7 @@ class Timed(ts.Checkpoint):
         if self.looking is not None:
             keeper, start = self._memory.keeper, time.perf_counter()
             keeper.take(inventory := keeper.inventory())
-            forms.describe(inventory)
+            module_structure.describe(inventory)
             layers.describe(inventory)
             self.looking.append(time.perf_counter() - start)
 

@@ -20,7 +20,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 OPTIONAL = "IPython PIL matplotlib mlflow nevergrad pandas sklearn tensorboard torchmetrics transformers wandb"
 
 
-CORE = ("context", "pieces", "running", "display", "trials", "pipes", "__init__")
+CORE = ("context", "pieces", "running", "display", "dry_runs", "pipes", "__init__")
 # Documented in spite of their underscores; and two of other libraries, which are only written or tried.
 NOT_PRIVATE = {
     "_asdict",

@@ -57,8 +57,8 @@ if TYPE_CHECKING or not _SOURCE:
     from .support.errors import PipeError as PipeError
     from .support.randomness import seed as seed
     from .trainer.config import TrainConfig as TrainConfig
+    from .trainer.config_handler import ConfigHandler as ConfigHandler
     from .trainer.find_lr import find_lr as find_lr
-    from .trainer.handler import ConfigHandler as ConfigHandler
     from .trainer.logger import Callback as Callback
     from .trainer.logger import Logger as Logger
     from .trainer.monitor import Monitor as Monitor

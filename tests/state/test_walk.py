@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import torchsteps as ts
 from tests import resuming
 from tests.common import Kit, Learn, assert_same, dataset, eval_step, linear, quiet, weights
-from torchsteps.state import plain_data, undo, walk
+from torchsteps.state import heaps, undo, walk
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -167,7 +167,7 @@ def test_a_very_long_container_is_read_once_in_a_run_and_then_only_its_newest_it
         return sum(isinstance(found.thing, nn.Module) for found in walk.search(buffer, walk.is_helper))
 
     buffer = collections.deque((n, "text") for n in range(2000))
-    with plain_data.remembering():
+    with heaps.remembering():
         assert modules() == 0
         buffer.append((0, linear()))
         assert modules() == 1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..state import kinds, packages, variables
-from ..state.kind import ABSENT, Holder, Kind, Leaf, Parts, Sealed
+from ..state.kind_bases import ABSENT, Holder, Kind, Leaf, Parts, Sealed
 from ..state.nodes import Change, Node, Side
 from ..state.snapshot import Snapshot
 from ..state.walk import Found
@@ -154,7 +154,7 @@ def _refusal_for(change: Change, found: Found, watch: CodeWatch) -> Refusal:
 def _names_of(change: Change, found: Found) -> tuple[str, str]:
     """What the code calls the changed part, and what a message does."""
     key, thing = change.key, found.thing
-    if change.side.has_attributes and change.side.kind is not kinds.CELL:
+    if change.side.keys_are_names and change.side.kind is not kinds.CELL:
         return key, f"{getattr(thing, '__name__', type(thing).__name__)}.{key}"
     name, text = name_of(found), shown(found)
     if name in vars(nn.Module()) and type(key) is str:  # a buffer, a parameter or a child

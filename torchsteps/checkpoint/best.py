@@ -12,13 +12,13 @@ from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..ops import direction, watch
 from ..ops.kept_weights import Weights
-from ..ops.witness import Witness, WitnessState
+from ..ops.weights_at_value import Witness, WitnessState
 from ..storage import file_names, store
 from ..storage.manifest import BestValue, Manifest
 from ..support.errors import CheckpointError, warn
 from . import other_weights
 from .saved_state import SavedState
-from .stages import stages_in
+from .stage_names import stages_in
 from .traits.script import best_keepers
 
 

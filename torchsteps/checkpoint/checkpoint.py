@@ -19,19 +19,19 @@ from ..storage import file_names, opening, store
 from ..support import torch_private
 from ..support.argument_checks import as_list, check_choice, check_count, check_flag, check_positive
 from ..support.errors import CheckpointError, PipeError, warn
-from . import announcing, other_weights
+from . import on_save_calls, other_weights
 from .attributes.also_and_ignore import check_also, check_ignore
-from .attributes.saving import Loss
+from .attributes.save_changes import Unsaved
 from .best import weights_in
+from .between_runs import Given, Memory
 from .disk import starts
 from .disk.run_folder import RunFolder
 from .disk.writing import CheckpointWriter
 from .host_buffers import HostBuffers
-from .memory import Given, Memory
 from .resume.branching import check_start
 from .resume.resuming import Resumer
 from .resume.seeking import Seeker
-from .stages import stages_in
+from .stage_names import stages_in
 from .staging import Staging
 from .traits import experiment
 from .unsaveable import UnsaveableEntries
@@ -123,7 +123,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         given = Given(
             also=check_also("also", also),
             ignore=check_ignore("ignore", as_list(ignore)),
-            on_save=announcing.check(on_save),
+            on_save=on_save_calls.check(on_save),
             config=starts.check_config(config),
         )
         self._memory = Memory(given, self.frozen)
@@ -186,7 +186,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         self._warn_of(writer.losses)
         writer.losses = []
 
-    def _warn_of(self, losses: list[Loss]) -> None:
+    def _warn_of(self, losses: list[Unsaved]) -> None:
         if self.context.rank == 0 and (words := self._memory.keeper.words_on(losses)):
             warn(words)
 
@@ -258,7 +258,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
             memory.due_at = 1  # By then lazy layers and most attributes are there.
         if saved is not None:
             with self._showing(weights_in(saved)):
-                announcing.catch_up(memory.given.on_save, place, saved)
+                on_save_calls.catch_up(memory.given.on_save, place, saved)
 
     def _showing(self, weights: Weights) -> AbstractContextManager[None]:
         """Inside, ``on_save`` finds these weights in the modules."""
@@ -356,7 +356,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         best_weights = memory.best.weights
         name = self._note_saved()
         place = self._resumer.place
-        announced = announcing.around(memory.given.on_save, place, name, staged.manifest.is_best, writer)
+        announced = on_save_calls.around(memory.given.on_save, place, name, staged.manifest.is_best, writer)
         with ExitStack() as until_announced, announced:
             writer.start(name, staged)
             until_announced.enter_context(self._showing(best_weights))

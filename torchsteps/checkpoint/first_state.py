@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..engine.pieces.inventory import Inventory
 from ..support.tensors import is_dense, local
-from . import switches
-from .forms import FirstForms
+from . import modes_and_freezing
+from .module_structure import FirstForms
 from .unsaveable import UnsaveableEntries
 
 
@@ -18,7 +18,7 @@ class FirstState:
     """
 
     def __init__(self, inventory: Inventory) -> None:
-        self.switches = switches.describe(inventory)
+        self.switches = modes_and_freezing.describe(inventory)
         self.forms = FirstForms(inventory)
         self.unsaveable = UnsaveableEntries(inventory)
         self.never_finite = {name for name, tensor in inventory.tensors().items() if not _is_finite(tensor)}

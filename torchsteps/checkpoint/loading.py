@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from ..state.members import members
+from ..state.find_modules import members
 from ..storage import opening, store
 from ..support.argument_checks import as_builtin, check_flag
 from ..support.errors import CheckpointError, did_you_mean, warn

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ..engine.pieces.inventory import Inventory
-from ..state.members import members
-from .stages import stages_in
+from ..state.find_modules import members
+from .stage_names import stages_in
 
 Groups = list[list[str]]
 

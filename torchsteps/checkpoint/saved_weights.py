@@ -15,8 +15,8 @@ from ..support.errors import CheckpointError
 from ..support.modules import plain_namer
 from ..support.tensors import is_dense, is_sharded
 from . import frozen, unsaveable
-from .forms import plain_layers
 from .module_files import module_state
+from .module_structure import plain_layers
 from .traits.experiment import in_words
 
 

@@ -14,22 +14,22 @@ from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.slot import slot_of
 from ..engine.pieces.updater import Updater, trained_by
 from ..state import codec
-from ..state.members import members
+from ..state.find_modules import members
 from ..storage import saved_devices
 from ..storage.journal import Journal
 from ..storage.manifest import Manifest
 from ..support import secrets
 from ..support.modules import is_optimizer, parameters_of
 from ..support.tensors import is_dense, is_sharded, local
-from . import switches
-from .attributes.saving import Loss
+from . import modes_and_freezing
+from .attributes.save_changes import Unsaved
+from .between_runs import Memory
 from .host_buffers import HostBuffers
-from .memory import Memory
 from .module_files import ModuleFiles, module_state
 from .parameter_names import ParameterNames
 from .saved_state import SavedState
 from .saved_weights import add_shard
-from .stages import stages_in
+from .stage_names import stages_in
 
 _MOST_VALUES = 4096  # A longer history goes to the journal, as saving all of it each time would slow the run down.
 _OWN_PARTS_OF_THE_RUN = ("random", "done")  # on each rank
@@ -44,7 +44,7 @@ class Staged:
     weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by file
     blocks: dict[str, Tensor] = field(default_factory=dict)  # of the history; they never change
     journal: tuple[list[int], list[Tensor]] | None = None  # the values that are new to it
-    losses: list[Loss] = field(default_factory=list)  # what this rank cannot save
+    losses: list[Unsaved] = field(default_factory=list)  # what this rank cannot save
     shards: dict[str, Tensor] = field(default_factory=dict)  # not copied: torch.distributed.checkpoint does that
     finite: list[Tensor] = field(default_factory=list)  # these must be finite
     not_nan: list[Tensor] = field(default_factory=list)  # buffers, which may hold infinite masks and bounds
@@ -166,7 +166,7 @@ class Staging:
         inventory, state, first = self._inventory, self._state, self._memory.first
         names = ParameterNames(inventory, self._tensors)
         state.parameters = {name: names.of(optimizer) for name, optimizer in inventory.optimizers.items()}
-        state.switches = switches.changed(first.switches, switches.describe(inventory))
+        state.switches = modes_and_freezing.changed(first.switches, modes_and_freezing.describe(inventory))
         state.forms = first.forms.changes(inventory)
         state.progress = codec.encode({loop.stage: loop.progress.state_dict() for loop in running.run.loops})
 
@@ -192,7 +192,9 @@ class Staging:
         cure = "Keep it in tensors, arrays, numbers, strings, and lists or dicts of those"
         for name in self._changed_entries:
             if not self._memory.keeper.is_ignored(name):
-                self._staged.losses.append(Loss(name, "is in a state_dict, and cannot be saved without pickle", cure))
+                self._staged.losses.append(
+                    Unsaved(name, "is in a state_dict, and cannot be saved without pickle", cure)
+                )
 
 
 def _is_alike_on_ranks(item: Any) -> bool:

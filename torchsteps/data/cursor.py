@@ -12,7 +12,7 @@ from ..integrations import hf_datasets
 from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..state import codec, walk
-from ..state.generators import Generators
+from ..state.random_generators import Generators
 from ..support import randomness
 from ..support.errors import CheckpointError, warn
 from . import components, inspection, samplers

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..state.generators import Generators
+from ..state.random_generators import Generators
 from ..support import randomness
 from ..support.errors import warn
 

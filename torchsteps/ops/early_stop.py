@@ -16,7 +16,7 @@ from ..support.argument_checks import check_count, check_flag, check_positive
 from ..support.errors import warn
 from . import direction, kept_weights, watch
 from .kept_weights import Weights
-from .witness import Witness, WitnessState
+from .weights_at_value import Witness, WitnessState
 
 
 class EarlyStopState(NamedTuple):

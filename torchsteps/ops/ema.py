@@ -13,7 +13,7 @@ from ..drivers.iteration.participants import all_optimizers_of
 from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import PieceKind, kind_of
-from ..state.members import members
+from ..state.find_modules import members
 from ..support.argument_checks import check_count, check_flag, check_positive
 from ..support.errors import PipeError
 from ..support.modules import around_steps, hookable_parts, parameters_of, takes_hooks, unwrap

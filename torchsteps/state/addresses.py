@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from . import hooks, kinds, packages
-from .kind import Misfit, Unsaveable, Value, pairs, values_of
+from .kind_bases import Misfit, Unsaveable, Value, pairs, values_of
 from .nodes import OUTSIDE, VARIABLE, Node, Side, step_key, step_text
 from .snapshot import Snapshot
 
@@ -162,7 +162,7 @@ class Addresses:
                 if side.kind is hooks.HOOKS:
                     steps.update({f".<{name}>": table for name, table in hooks.tables_of(thing).items()})
                 for number, (key, part) in enumerate(pairs(side.before)):
-                    steps[step_text(key if side.has_attributes else step_key(key, number), side.has_attributes)] = part
+                    steps[step_text(key if side.keys_are_names else step_key(key, number), side.keys_are_names)] = part
         return self._steps[node]
 
     def thing(self, address: str, class_name: str | None) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..integrations import numpy_memory
 from ..support.tensors import is_dense, raw_bytes, with_strides
 from . import kinds
-from .kind import Misfit, Unsaveable, needs_pickle
+from .kind_bases import Misfit, Unsaveable, needs_pickle
 
 MOST_BYTES = 2**28
 _SMALL_BYTES = 2**16

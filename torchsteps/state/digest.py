@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import kinds, packages, variables
-from .kind import Holder, Leaf, Sealed, Unsaveable, pairs
+from .kind_bases import Holder, Leaf, Sealed, Unsaveable, pairs
 
 _MOST_DEPTH = 50
 

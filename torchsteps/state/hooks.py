@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..support import torch_private
 from . import packages, variables
-from .kind import Container, Parts
+from .kind_bases import Container, Parts
 
 _OF_A_MODULE = [name for name, table in vars(nn.Module()).items() if isinstance(table, collections.OrderedDict)]
 

@@ -1,6 +1,6 @@
 """The kinds of thing that can hold state. To teach the snapshot one more, write a class and add it to ``KINDS``.
 
-``kind.py`` says which methods each sort of class needs.
+``kind_bases.py`` says which methods each sort of class needs.
 """
 
 import array
@@ -35,7 +35,7 @@ from ..integrations import numpy_memory, omegaconf_entries, pandas_tables, token
 from ..support import randomness, torch_private
 from ..support.tensors import copy_into, is_dense, is_sharded, local
 from . import marks, packages
-from .kind import ABSENT, Container, Holder, Kind, Leaf, Misfit, Parts, Sealed, Unsaveable, Value, needs_pickle
+from .kind_bases import ABSENT, Container, Holder, Kind, Leaf, Misfit, Parts, Sealed, Unsaveable, Value, needs_pickle
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), *weakref.ProxyTypes})
 FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set, str, tuple, bool, collections.deque)}

@@ -4,8 +4,8 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from . import kinds, plain_data
-from .kind import ABSENT, Container, Holder, Kind, Leaf, Parts, pairs, values_of
+from . import heaps, kinds
+from .kind_bases import ABSENT, Container, Holder, Kind, Leaf, Parts, pairs, values_of
 from .variables import Namespace
 from .walk import Found
 
@@ -123,8 +123,9 @@ class Side:
         thing: The node's, or what stands for a side of it, such as its hooks.
         before: The parts of a holder.
         changed: The keys of what has differed. That stays the run's, even if it is equal again.
-        is_heap: Whether its items are plain data, which has no nodes. ``marks`` then stand for what is in them.
-        marks: That of all the contents, and that of a sample. Only one that is needed is there.
+        is_heap: Whether its items are plain data, which has no nodes. The marks then stand for what is in them.
+        full_mark: That of all the contents, unless they are never read in full.
+        sample_mark: That of a sample, if not each look reads all.
         kept: What a leaf needs to be put back.
     """
 
@@ -136,13 +137,14 @@ class Side:
     changed: set[Any] = field(default_factory=set)
     is_heap: bool = False
     has_changed_inside: bool = False
-    marks: dict[bool, Any] = field(default_factory=dict)
+    full_mark: Any = ABSENT
+    sample_mark: Any = ABSENT
     kept: Any = None
     form: Any = None
     origin: Any = None
 
     @property
-    def has_attributes(self) -> bool:
+    def keys_are_names(self) -> bool:
         return not isinstance(self.kind, Container)
 
     def parts(self) -> Parts:
@@ -164,12 +166,13 @@ class Side:
         if isinstance(self.kind, Leaf):
             return self.kind.mark(self.thing, briefly)
         items = list(values_of(self.before))
-        stride = len(items) // plain_data.ITEMS_IN_A_SAMPLE + 1 if briefly else 1
-        return plain_data.InsideMark(items[::stride], self.node.holds_samples)
+        stride = len(items) // heaps.ITEMS_IN_A_SAMPLE + 1 if briefly else 1
+        return heaps.InsideMark(items[::stride], self.node.holds_samples)
 
     def _mark_differs(self, thoroughly: bool) -> bool:
-        briefly = True in self.marks and not (thoroughly and False in self.marks)
-        return briefly in self.marks and bool(self.mark(briefly) != self.marks[briefly])
+        if self.full_mark is not ABSENT and (thoroughly or self.sample_mark is ABSENT):
+            return bool(self.mark(briefly=False) != self.full_mark)
+        return self.sample_mark is not ABSENT and bool(self.mark(briefly=True) != self.sample_mark)
 
     def changes(self, thoroughly: bool, inside: bool = True) -> list["Change"]:
         """``inside`` says whether to look into the items of a heap."""
@@ -240,7 +243,7 @@ class Change(NamedTuple):
 
     @property
     def name(self) -> str | None:
-        return self.side.node.name_of(self.key, self.side.has_attributes)
+        return self.side.node.name_of(self.key, self.side.keys_are_names)
 
     @property
     def unit(self) -> SaveUnit:

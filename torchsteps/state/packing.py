@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ..integrations import numpy_memory
 from ..support import torch_private
-from . import blobs, kinds, plain_data, views
-from .kind import Holder, Kind, Unsaveable, Value
+from . import blobs, heaps, kinds, views
+from .kind_bases import Holder, Kind, Unsaveable, Value
 
 Column = list[Any]  # a tag, and what that needs
 _JSON = frozenset({type(None), bool, int, float, str})
@@ -89,7 +89,7 @@ class Packer:
     def pack(self, value: Any, anew: Any = None) -> Column:
         """``anew`` is packed by its contents, although the script makes it."""
         self._anew = anew
-        with torch_private.without_subclass_code(), plain_data.without_collection():
+        with torch_private.without_subclass_code(), heaps.without_collection():
             return self._column([value])
 
     def has_packed(self, thing: Any) -> bool:

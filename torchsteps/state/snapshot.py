@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..support import randomness
-from . import kinds, packages, plain_data, variables, walk
+from . import heaps, kinds, packages, variables, walk
 from .digest import digest
-from .kind import ABSENT, Container, Holder, Kind, Leaf, Value, pairs
+from .kind_bases import ABSENT, Container, Holder, Kind, Leaf, Value, pairs
 from .nodes import OUTSIDE, VARIABLE, Change, Node, SaveUnit, Side, step_key
 from .variables import GLOBALS, Namespace
 
@@ -60,7 +60,7 @@ class Snapshot:
         """Add a root and all that it holds. What its code leads to follows in :meth:`follow_code`."""
         root = Node(thing, name, group=self.group, **facts)
         self.makers[root] = thing if self._maker is None else self._maker
-        with plain_data.without_collection():
+        with heaps.without_collection():
             collections.deque(walk.walk(root, self._enter), maxlen=0)
         self.roots.setdefault(name, self.nodes.get(id(thing), root))
         return root
@@ -119,7 +119,7 @@ class Snapshot:
         if side.is_heap or side.kind is kinds.CELL:
             return []
         found = [(n, key, part) for n, (key, part) in enumerate(pairs(side.before)) if type(part) not in kinds.ATOMS]
-        return [self._part_of(side, key if side.has_attributes else step_key(key, n), part) for n, key, part in found]
+        return [self._part_of(side, key if side.keys_are_names else step_key(key, n), part) for n, key, part in found]
 
     def _part_of(self, side: Side, key: Any, part: Any) -> Node:
         holder = side.node
@@ -127,7 +127,7 @@ class Snapshot:
             part,
             key,
             holder,
-            side.has_attributes,
+            side.keys_are_names,
             probes_left=holder.probes_left,
             unit=holder.unit_of(key),
             group=holder.group,
@@ -141,11 +141,11 @@ class Snapshot:
         node, length = side.node, len(side.before)
         first = next(iter(side.before.values() if isinstance(side.before, dict) else side.before), None)
         if node.holds_samples:
-            return length > self.long and not plain_data.is_notable(type(first))
+            return length > self.long and not heaps.is_notable(type(first))
         is_long = length > (max(_MOST_WEIGHTS, self.long) if issubclass(type(first), Tensor) else self.long)
         if not is_long and (node.depth < _DEEP or not node.probes_left):
             return False
-        is_plain, objects = plain_data.probe(side.before)
+        is_plain, objects = heaps.probe(side.before)
         node.probes_left = 0 if is_plain else max(0, node.probes_left - 1)
         return is_plain and (is_long or objects > 10 * self.long)
 
@@ -323,21 +323,21 @@ class Snapshot:
         if side.kind is kinds.COMPILED and node.holds_samples:
             return
         if not only_briefly:
-            side.marks[False] = side.mark(briefly=False)
+            side.full_mark = side.mark(briefly=False)
         if only_briefly or (is_large and node.is_limited):
-            side.marks[True] = side.mark(briefly=True)
-        if side.kind is kinds.COMPILED and side.marks[False] is None:
-            side.marks.clear()
+            side.sample_mark = side.mark(briefly=True)
+        if side.kind is kinds.COMPILED and side.full_mark is None:
+            side.full_mark = side.sample_mark = ABSENT
             if node.unit is not None and node.unit.node is not node:
                 node.unit.unreadable.append(node)
 
     def _mark_heap(self, side: Side) -> None:
         brief = side.mark(briefly=True)
-        objects = brief.objects * (len(side.before) // plain_data.ITEMS_IN_A_SAMPLE + 1)
+        objects = brief.objects * (len(side.before) // heaps.ITEMS_IN_A_SAMPLE + 1)
         if not side.node.holds_samples or objects <= _MOST_OBJECTS_IN_SAMPLES:
-            side.marks[False] = side.mark(briefly=False)
-        if objects > _OBJECTS_IN_EACH_LOOK and (side.node.is_limited or not side.marks):
-            side.marks[True] = brief
+            side.full_mark = side.mark(briefly=False)
+        if objects > _OBJECTS_IN_EACH_LOOK and (side.node.is_limited or side.full_mark is ABSENT):
+            side.sample_mark = brief
 
     def changes(self, sides: Iterable[Side] | None = None, thoroughly: bool = False) -> Iterator[Change]:
         """Those of some sides, or of all."""

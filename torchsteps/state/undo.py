@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ..support import randomness, torch_private
 from ..support.errors import warn
 from . import kinds, packages, variables, walk
-from .kind import ABSENT, Kind, Leaf, Sealed, values_of
+from .kind_bases import ABSENT, Kind, Leaf, Sealed, values_of
 from .nodes import WHOLE, Change, Node, SaveUnit, Side
 from .snapshot import Snapshot
 

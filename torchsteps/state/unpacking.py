@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import torch
 
-from . import blobs, kinds, plain_data, views
-from .kind import Holder, Kind, Misfit
+from . import blobs, heaps, kinds, views
+from .kind_bases import Holder, Kind, Misfit
 from .packing import Batch, Column, Pack
 
 
@@ -37,7 +37,7 @@ class Unpacker:
         self._to_fill: list[tuple[Holder, Any, Any]] = []  # last of all, as a hash may go by a key's attributes
 
     def unpack(self, packed: Column) -> Any:
-        with plain_data.without_collection():
+        with heaps.without_collection():
             value = self._column(packed)[0]
             while self._to_fill:
                 kind, thing, parts = self._to_fill.pop()

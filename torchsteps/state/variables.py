@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import kinds, packages
-from .kind import ABSENT, Holder, Parts, Value
+from .kind_bases import ABSENT, Holder, Parts, Value
 
 CODE = (types.FunctionType, types.BuiltinFunctionType, type)
 _STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]

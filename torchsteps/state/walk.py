@@ -17,8 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from . import kinds, packages, plain_data, variables
-from .kind import Container, pairs
+from . import heaps, kinds, packages, variables
+from .kind_bases import Container, pairs
 from .kinds import ATOMS, attributes
 
 DATA = (DataLoader, Dataset, Sampler)
@@ -107,9 +107,9 @@ def _is_plain_data(found: Found, long: float, may_be_deep: bool) -> bool:
     is_long = len(found.thing) > long
     if not is_long and not (may_be_deep and found.probes_left and found.is_attribute):
         return False
-    is_plain, objects = plain_data.probe_once(found.thing)
+    is_plain, objects = heaps.probe_once(found.thing)
     found.probes_left = 0 if is_plain else max(0, found.probes_left - 1)
-    return is_plain and (is_long or objects > plain_data.LARGE)
+    return is_plain and (is_long or objects > heaps.LARGE)
 
 
 def _parts(holder: Found, code: bool) -> list[Found]:

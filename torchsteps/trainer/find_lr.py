@@ -9,12 +9,12 @@ from ..drivers.epoch import Epoch
 from ..drivers.iteration.iteration import Iteration
 from ..drivers.optimize.optimize import Optimize
 from ..engine.context.context import running
+from ..engine.dry_runs.file_redirects import files_shadowed
 from ..engine.pieces import tree
 from ..engine.pieces.piece import Op
 from ..engine.pieces.tree import all_pieces
 from ..engine.pipes.pipeline import Pipeline, pipe
 from ..engine.running.runner import Runner
-from ..engine.trials.detours import files_shadowed
 from ..state.undo import undone
 from ..support import run_mode
 from ..support.argument_checks import check_count, check_positive

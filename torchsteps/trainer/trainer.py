@@ -32,7 +32,7 @@ from ..support.errors import PipeError, warn
 from ..support.tensors import describe
 from . import arguments, global_generators, loss_parameters
 from .config import PRECISIONS, TrainConfig
-from .handler import ConfigHandler
+from .config_handler import ConfigHandler
 from .monitor import Monitor
 
 Weight = Callable[[Any], Any] | None

@@ -14,7 +14,7 @@ from ..results.values import Record
 from ..support import randomness
 from ..support.errors import warn
 from .entry import Entry, refused
-from .waiting import WaitingRecords
+from .pending_records import WaitingRecords
 
 FLUSH_SECONDS = 2.0
 RETRY_SECONDS = 30.0

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from ...engine.trials.detours import files_shadowed
-from ...state import kinds, plain_data, walk
+from ...engine.dry_runs.file_redirects import files_shadowed
+from ...state import heaps, kinds, walk
 from ...state.digest import digest
-from ...state.kind import Leaf
+from ...state.kind_bases import Leaf
 from ...state.nodes import Node
 from ...state.undo import undone
-from .watched import RunSnapshot
+from .run_snapshot import RunSnapshot
 
 CAUSE = "is a cache of results that go by random numbers or by the weights, or that the run changes"
 CURE = "Keep them in a dict on a step or an op"
@@ -76,7 +76,7 @@ def _arguments(key: Any) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _is_small(result: Any) -> bool:
-    if not plain_data.probe([result], most=plain_data.LARGE).objects <= plain_data.LARGE:
+    if not heaps.probe([result], most=heaps.LARGE).objects <= heaps.LARGE:
         return False
     size = 0
     for found in walk.search([result], lambda found: isinstance(found.thing, nn.Module) or walk.is_helper(found)):

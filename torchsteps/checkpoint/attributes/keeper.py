@@ -15,18 +15,18 @@ from ...engine.pieces.slot import is_piece
 from ...ops.recovery.recover import Recover
 from ...results.values import join
 from ...state.addresses import shown
-from ...state.generators import Generators
+from ...state.random_generators import Generators
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
 from ...support.errors import warn
 from ...support.modules import parameters_of
 from . import function_caches, start_values
-from .data_memory import DataMemory
-from .incidental import Incidentals
-from .plan import Plan
-from .saving import Loss, Saving
-from .timing import Timing
-from .watched import Earlier, RunSnapshot, matcher
+from .data_rewind import DataRewind
+from .load_changes import Plan
+from .outside_state_dicts import Incidentals
+from .run_snapshot import Earlier, RunSnapshot, matcher
+from .save_changes import Saving, Unsaved
+from .when_changed import WhenChanged
 
 _ROOM_FOR_COPIES = 2**26  # bytes, of how things began. Only going back needs them, so with Recover there is no limit.
 _SHOWN = 20
@@ -35,12 +35,12 @@ _SHOWN = 20
 class Kept(NamedTuple):
     pack: dict[str, Any] | None  # None if nothing has changed
     left_out: set[str]  # of the inventory
-    losses: list[Loss]
+    losses: list[Unsaved]
 
 
 class _Run(NamedTuple):
     snapshot: RunSnapshot
-    timing: Timing
+    when: WhenChanged
     caches: function_caches.FunctionCaches
     used: set[int]
     with_state: set[str]  # the names of the modules that the script has made
@@ -94,7 +94,7 @@ class Keeper:
         snapshot = self._snapshot(self._earlier, room)
         inventory = snapshot.inventory()
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
-        self._now = _Run(snapshot, Timing(snapshot), caches, used, {*inventory.modules, *inventory.metrics})
+        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, {*inventory.modules, *inventory.metrics})
         cleanup.callback(self._end)
         self._serve_the_data(inventory, cleanup)
         self._incidentals.begin(inventory, room)
@@ -109,8 +109,8 @@ class Keeper:
                 cursor.of_the_function = Generators(iteration.data)
                 cleanup.callback(setattr, cursor, "of_the_function", None)
             if name in groups:
-                served = snapshot, self._run.timing, tensors, Devices(str(home), home)
-                cursor.attributes = DataMemory(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
+                served = snapshot, self._run.when, tensors, Devices(str(home), home)
+                cursor.attributes = DataRewind(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
                 cleanup.callback(setattr, cursor, "attributes", None)
 
     def _end(self) -> None:
@@ -120,7 +120,7 @@ class Keeper:
         self._earlier, self._now, self._early = snapshot.for_the_next_run(), None, None
 
     def between_batches(self) -> None:
-        self._run.timing.between_batches()
+        self._run.when.between_batches()
 
     # Saving
 
@@ -137,18 +137,18 @@ class Keeper:
         left_out |= kept.left_out
         unchanged, unsaveable = self._incidentals.sort(inventory, inventory.incidental - left_out)
         cure = "Keep its state in tensors, arrays, numbers, strings, and lists or dicts of those"
-        losses = [Loss(name, "has a state_dict that cannot be saved without pickle", cure) for name in unsaveable]
+        losses = [Unsaved(name, "has a state_dict that cannot be saved without pickle", cure) for name in unsaveable]
         return Kept(kept.pack, left_out | unchanged, kept.losses + losses)
 
     def _take_attributes(self, inventory: Inventory) -> Kept:
-        snapshot, timing, stops = self._run.snapshot, self._run.timing, running.run.stops
+        snapshot, when, stops = self._run.snapshot, self._run.when, running.run.stops
         new = snapshot.name_owners(inventory)
         by_value = self._made_whole(new, inventory)
         named = {name: thing for name, thing in new.items() if id(thing) not in by_value}
         tensors = {name: tensor for name, tensor in inventory.tensors().items() if id(tensor) not in by_value}
         changes = list(snapshot.wanted_changes(thoroughly=stops.agreed is not None or stops.finished))
-        timing.look(changes)
-        saving = Saving(snapshot, timing, named | tensors)
+        when.look(changes)
+        saving = Saving(snapshot, when, named | tensors)
         saving.add(changes)
         left_out = {name for name, thing in new.items() if self.is_ignored(name) or saving.packer.has_packed(thing)}
         for name, thing in new.items():
@@ -156,12 +156,12 @@ class Keeper:
                 saving.add_numbers_of(name, thing)
         return Kept(saving.result(), left_out, self._losses(saving))
 
-    def _losses(self, saving: Saving) -> list[Loss]:
+    def _losses(self, saving: Saving) -> list[Unsaved]:
         """In its first cycle, reading the data again from the start finds an iterator's place."""
         cycles = {name: iteration.loop_position.cursor.cycle for name, iteration in iterations_by_name().items()}
         losses = [loss for loss in saving.losses if loss.stage is None or cycles.get(loss.stage)]
         for node in self._run.caches.with_state():
-            losses.append(Loss(str(node.address), function_caches.CAUSE, function_caches.CURE))
+            losses.append(Unsaved(str(node.address), function_caches.CAUSE, function_caches.CURE))
         return losses
 
     def _made_whole(self, new: dict[str, Any], inventory: Inventory) -> set[int]:
@@ -176,7 +176,7 @@ class Keeper:
                     found.update(id(part) for part in parts if not self._run.snapshot.is_the_scripts(part))
         return found
 
-    def words_on(self, losses: Iterable[Loss]) -> str | None:
+    def words_on(self, losses: Iterable[Unsaved]) -> str | None:
         """A warning of those that none has named yet."""
         new = list({loss.name: loss for loss in losses if loss.name not in self._warned}.values())
         self._warned.update(loss.name for loss in new)
@@ -211,7 +211,7 @@ class Keeper:
 
     def put(self, plan: Plan, held: Collection[str], source: str) -> None:
         """Apply a plan, once the pieces have loaded their own state."""
-        plan.apply(self._run.timing)
+        plan.apply(self._run.when)
         self._incidentals.note_loaded(held)
         if plan.homeless and running.run.ranks.rank == 0:
             warn(
@@ -227,7 +227,7 @@ class Keeper:
     def _undo_all(self, plan: Plan, held: Collection[str]) -> list[str]:
         """Make all as the script made it, but for what could not be saved. Returns what is too large for that."""
         snapshot, inventory = self._run.snapshot, self.inventory()
-        saving = Saving(snapshot, self._run.timing, snapshot.name_owners(inventory) | inventory.tensors())
+        saving = Saving(snapshot, self._run.when, snapshot.name_owners(inventory) | inventory.tensors())
         saving.add(list(snapshot.wanted_changes(thoroughly=True)))
         unknown = [x for x in undo(saving.changes, snapshot.modules) if (x.side, x.key) not in plan.places]
         others = {name for name in inventory.incidental if name not in held and not self.is_ignored(name)}

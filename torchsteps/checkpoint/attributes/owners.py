@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.slot import SLOT, is_piece, role_of
 from ...state import kinds, packages, walk
-from ...state.kind import ABSENT
+from ...state.kind_bases import ABSENT
 from ...support import torch_private
 from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...state import kinds, packages, variables
-from ...state.kind import ABSENT, pairs
+from ...state.kind_bases import ABSENT, pairs
 from ...state.snapshot import Snapshot
 
 

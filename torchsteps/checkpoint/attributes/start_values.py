@@ -11,7 +11,7 @@ from torch import Tensor
 from ...integrations.numpy import is_array
 from ...state import kinds
 from ...state.digest import digest
-from ...state.kind import ABSENT, pairs
+from ...state.kind_bases import ABSENT, pairs
 from ...state.nodes import Change, Node
 from ...state.snapshot import Snapshot
 from ...support import randomness
@@ -79,7 +79,7 @@ def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
             for key, value in pairs(side.before):
                 part = snapshot.nodes.get(id(value))
                 if key not in side.changed and (text := typed(value)) is not None:
-                    found[str(holder.name_of(key, side.has_attributes)).removeprefix(str(node.address))] = text
+                    found[str(holder.name_of(key, side.keys_are_names)).removeprefix(str(node.address))] = text
                 elif part is not None and part.holder is holder:
                     pending.append(part)
     return found

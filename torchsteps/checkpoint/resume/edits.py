@@ -11,7 +11,7 @@ from ...results.run_state import RunState
 from ...storage import store
 from ...storage.manifest import Manifest
 from ..saved_state import SavedState
-from ..stages import NamedStage, stages_in
+from ..stage_names import NamedStage, stages_in
 from ..traits import layers
 from ..traits.experiment import BATCH_SIZE, CLASS, LENGTHS, Changes
 

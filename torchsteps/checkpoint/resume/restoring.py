@@ -9,14 +9,14 @@ from ...engine.protocols import EXTRA_STATE, Resumable, SavedPiece
 from ...support import torch_private
 from ...support.errors import warn
 from ...support.modules import is_optimizer
-from .. import forms, saved_weights, switches, unsaveable
-from ..memory import Memory
+from .. import modes_and_freezing, module_structure, saved_weights, unsaveable
+from ..between_runs import Memory
 from ..module_files import module_state
 from ..parameter_names import ParameterNames
 from ..traits import layers, schedules
 from ..traits.experiment import CLASS, TENSORS
 from .edits import Edits
-from .fitting import Fitting
+from .matching import Fitting
 from .new_schedules import NewSchedules
 from .optimizer_state import KnownLayout, OptimizerLoader, put_gradients
 from .other_ranks import hand_over
@@ -73,11 +73,11 @@ class Restorer:
             if edited:  # such as the weights of a loss's classes
                 saved = saved | {key: live for key, live in module_state(module).items() if id(live) in edited}
             if name not in self._changed:
-                forms.put(module, fitting.forms.get(name, {}), fitting.devices)
+                module_structure.put(module, fitting.forms.get(name, {}), fitting.devices)
                 saved_weights.resize_buffers(module, saved)
             saved_weights.put(module, saved)
         first = self._memory.first.switches if fitting.is_ahead else {}
-        switches.put(self._inventory, first | self._state.switches)
+        modes_and_freezing.put(self._inventory, first | self._state.switches)
 
     def _can_load(self, name: str) -> bool:
         return name in self._state.objects and self._changed.get(name, set()).isdisjoint((CLASS, ""))
@@ -139,7 +139,7 @@ class Restorer:
     def _load_piece(self, name: str, piece: Any) -> None:
         state = dict(self._state.pieces[name])
         if self._manifest.has_strides and not self._changed:
-            forms.put_own_buffers(piece, state)
+            module_structure.put_own_buffers(piece, state)
         if isinstance(piece, Resumable):
             saved = SavedPiece(
                 state=state.pop(EXTRA_STATE),

@@ -10,15 +10,15 @@ from ...engine.pieces.slot import slot_of
 from ...engine.protocols import ReadsData
 from ...storage import choosing, file_names, store
 from ...support.errors import warn
-from .. import best, saved_weights, switches
+from .. import best, modes_and_freezing, saved_weights
+from ..between_runs import Memory
 from ..disk.run_folder import RunFolder
 from ..first_state import FirstState
-from ..memory import Memory
 from ..traits import experiment, layers, schedules, twins
 from ..traits.script import ScriptTraits
 from . import branching, refusing
 from .edits import Edits, EditSorter, added_stages
-from .fitting import Fitting, read_state
+from .matching import Fitting, read_state
 from .restoring import Restorer
 
 
@@ -208,4 +208,4 @@ class Resumer:
 
 def _arrangement(inventory: Inventory) -> Any:
     groups = [group for optimizer in inventory.optimizers.values() for group in optimizer.param_groups]
-    return switches.describe(inventory), [list(map(id, group["params"])) for group in groups]
+    return modes_and_freezing.describe(inventory), [list(map(id, group["params"])) for group in groups]

@@ -13,7 +13,7 @@ from ...results.run_state import RunState
 from ...storage import choosing, store
 from ...support.errors import CheckpointError, PipeError, warn
 from ...support.transfers import mover
-from ..stages import stages_in
+from ..stage_names import stages_in
 from .resuming import Resumer
 
 _ROUNDING = 1e-3

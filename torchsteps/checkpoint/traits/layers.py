@@ -17,15 +17,15 @@ from ...engine.pieces.piece import Accumulator, Piece
 from ...engine.pipes.metric import Metric
 from ...ops.ema import EMA
 from ...results.values import join
-from ...state.members import members
+from ...state.find_modules import members
 from ...steps import Step
 from ...support import secrets, torch_private
 from ...support.argument_checks import signature_of
 from ...support.modules import is_metric
 from ...support.tensors import is_dense
-from ..forms import plain_layers
 from ..module_files import module_state
-from ..stages import stages_in
+from ..module_structure import plain_layers
+from ..stage_names import stages_in
 from .experiment import CLASS, Changes, simple_values
 
 # By subject and then by layer: its class and settings. A layer that the run has made, replaced or removed has None.

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ...checkpoint.checkpoint import Checkpoint, also_and_ignore
 from ...engine.context.active_run import ActiveRun
 from ...engine.context.context import running
-from ...engine.trials.detours import Detours
+from ...engine.dry_runs.file_redirects import Detours
 from ...state import packages
 from ...support import errors, run_mode
 from ...support.errors import CheckpointError, PipeError

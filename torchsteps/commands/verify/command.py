@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ...engine.trials.shadow import Shadow
+from ...engine.dry_runs.shadow import Shadow
 from ...ranks import launch
 from ...support import run_mode
 from ...support.terminal import message, say

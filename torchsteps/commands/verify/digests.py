@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...checkpoint.attributes import owners
-from ...checkpoint.attributes.timing import is_set_up
-from ...checkpoint.attributes.watched import RunSnapshot, matcher
+from ...checkpoint.attributes.run_snapshot import RunSnapshot, matcher
+from ...checkpoint.attributes.when_changed import is_set_up
 from ...data.batches import Batches
 from ...drivers.iteration.iteration import Iteration
 from ...engine.context.active_run import ActiveRun
@@ -17,7 +17,7 @@ from ...results.values import join
 from ...state import hooks, kinds, walk
 from ...state.addresses import shown
 from ...state.digest import digest
-from ...state.kind import ABSENT, Leaf, Sealed, values_of
+from ...state.kind_bases import ABSENT, Leaf, Sealed, values_of
 from ...state.nodes import WHOLE, Side, is_name
 from ...support import randomness
 from ...support.modules import plain_namer
@@ -102,7 +102,7 @@ class StateReader:
         sort = Sort.GENERATOR if isinstance(side.kind, kinds.Generator) else Sort.STATE
         found = {}
         for key, value in self._parts(side).items():
-            if name := node.name_of(key, side.has_attributes):
+            if name := node.name_of(key, side.keys_are_names):
                 found[self._name(Sort.DATA if node.group else sort, name)] = digest(value, self._has_its_own_name)
         return found
 
@@ -124,7 +124,7 @@ class StateReader:
             return {WHOLE: side.thing}
         named = {key: now.get(key, ABSENT) for key in side.before if is_name(key)}
         new = {key: value for key, value in now.items() if key not in named}
-        return named | (new if side.has_attributes else {WHOLE: new})
+        return named | (new if side.keys_are_names else {WHOLE: new})
 
 
 def _contents(side: Side) -> Any:

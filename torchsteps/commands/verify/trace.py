@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ...engine.trials.shadow import Shadow
+from ...engine.dry_runs.shadow import Shadow
 
 
 class Sort(enum.IntEnum):

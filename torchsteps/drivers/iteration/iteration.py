@@ -23,7 +23,7 @@ from ...integrations.omegaconf import is_config
 from ...progress import LoopProgress
 from ...results.run_state import Loop
 from ...results.values import NOTHING, join
-from ...state.members import find_members, members
+from ...state.find_modules import find_members, members
 from ...support.argument_checks import as_builtin, check_choice, check_count, check_flag, check_takes
 from ...support.errors import PipeError, warn
 from ...support.modules import unwrap

@@ -18,7 +18,7 @@ from ...engine.pieces.updater import Updater, trained_by
 from ...progress import OptimizerProgress
 from ...results.run_state import Loop
 from ...state.cached_search import CachedSearch
-from ...state.members import find_members, members
+from ...state.find_modules import find_members, members
 from ...steps import Step
 from ...support.argument_checks import available
 from ...support.errors import PipeError

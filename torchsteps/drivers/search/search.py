@@ -12,7 +12,7 @@ from ...engine.context.context import running
 from ...engine.pieces.slot import role
 from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
 from ...results.values import NOTHING, loss_of
-from ...state.members import members
+from ...state.find_modules import members
 from ...steps import Step
 from ...support import randomness, torch_private
 from ...support.containers import detach, map_leaves

@@ -9,7 +9,7 @@ from torch import nn
 from ...ranks.group import Ranks
 from ...results.run_state import Loop, RunState, SavedRandom
 from ...results.stage_results import StageKey
-from ...state.generators import Generators
+from ...state.random_generators import Generators
 from ...support import randomness, run_mode
 from ...support.modules import evaluation_weights
 from ...support.torch_private import hook_counter

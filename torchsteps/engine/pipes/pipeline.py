@@ -12,6 +12,8 @@ from ...support.errors import PipeError, did_you_mean
 from .. import pipe_type
 from ..context.place import Scope
 from ..display.bar import Display
+from ..dry_runs.check import dry_run
+from ..dry_runs.file_redirects import files_shadowed
 from ..pieces import tree
 from ..pieces.copying import copy_for_pipe
 from ..pieces.piece import Driver, Piece, Pipeable
@@ -20,8 +22,6 @@ from ..pieces.tree import all_pieces
 from ..protocols import Seekable, StreamsPass
 from ..running.runner import Runner
 from ..running.wiring import Wiring
-from ..trials.check import dry_run
-from ..trials.detours import files_shadowed
 from ..wire import Wire
 from .branches import to_pieces
 from .composite import Composite

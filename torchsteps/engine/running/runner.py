@@ -9,8 +9,8 @@ from typing import Any
 
 from ...ranks import group, launch
 from ...results.values import NOTHING, Record
-from ...state import plain_data
-from ...state.generators import Generators
+from ...state import heaps
+from ...state.random_generators import Generators
 from ...support import randomness, run_mode, transfers
 from ...support.errors import PipeError, warn
 from ...support.run_mode import Mode
@@ -88,7 +88,7 @@ class Runner:
     def execute(self) -> Any:
         """Run to the end, or to a stop."""
         run, value = self._run, NOTHING
-        with run.signals, plain_data.remembering(), self._until_the_end():
+        with run.signals, heaps.remembering(), self._until_the_end():
             if not run.is_inner:  # The outer run can stop at a boundary of its own.
                 run.signals.hold(signal.SIGINT)
             wire = self._begin()
@@ -105,7 +105,7 @@ class Runner:
 
     def stream(self, one_pass: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
         """Make one pass, and hand the caller's context back around each value."""
-        with plain_data.remembering(), self._until_the_end(), suppress(GeneratorExit):
+        with heaps.remembering(), self._until_the_end(), suppress(GeneratorExit):
             self._begin()
             self._run.state.has_begun = True
             with closing(one_pass()) as values:

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from ...engine.pieces.slot import is_piece, role_of
 from ...state import blobs, hooks, kinds, packages, variables
 from ...state.addresses import shown
-from ...state.kind import ABSENT, Leaf, Unsaveable, values_of
+from ...state.kind_bases import ABSENT, Leaf, Unsaveable, values_of
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.packing import Packer
 from ...support import torch_private
 from ...support.tensors import is_dense
 from . import owners, start_values
-from .record import Action, Note, SavedChange, SavedChanges, side_name
-from .timing import Timing, is_flag, is_set_up
-from .watched import RunSnapshot
+from .change_format import Action, Note, SavedChange, SavedChanges, side_name
+from .run_snapshot import RunSnapshot
+from .when_changed import WhenChanged, is_flag, is_set_up
 
 _MOST_OF_A_CACHE = 2**20  # bytes. If loading drew random numbers, what it filled is saved up to this size.
 _MOST_KNOWN_ITEMS = 100_000  # The items of a longer heap are known only within that heap.
@@ -28,7 +28,7 @@ _MAKE_IN_SETUP = "Make that in __init__ or setup(), or list it in run_only"
 _MAKE_ANEW = "Make it inside the data's function, so that each pass starts it anew"
 
 
-class Loss(NamedTuple):
+class Unsaved(NamedTuple):
     """Something that has changed and is not saved."""
 
     name: str
@@ -47,11 +47,11 @@ class Saving:
         losses: What cannot be saved.
     """
 
-    def __init__(self, snapshot: RunSnapshot, timing: Timing, named: Mapping[str, Any]) -> None:
-        self._snapshot, self._timing, self._named = snapshot, timing, named
+    def __init__(self, snapshot: RunSnapshot, when: WhenChanged, named: Mapping[str, Any]) -> None:
+        self._snapshot, self._when, self._named = snapshot, when, named
         self._addresses = snapshot.addresses(named)
         self.packer = Packer(self._addresses)
-        self.losses: list[Loss] = []
+        self.losses: list[Unsaved] = []
         self._saved: list[tuple[Change, SavedChange]] = []
         self._left_out: list[Change] = []
 
@@ -62,7 +62,7 @@ class Saving:
         for change in changes:
             if self._is_made_again(change):
                 self._left_out.append(change)
-            elif self._timing.is_filled_by_loading(change):
+            elif self._when.is_filled_by_loading(change):
                 self._add_cache(change)
             elif not _is_tensor(change) or _memory_of(change.value) not in weights - {None}:
                 units[SaveUnit(change.side.node) if change.side.kind is hooks.HOOKS else change.unit].append(change)
@@ -81,7 +81,7 @@ class Saving:
                 self._addresses.heaps.append(side)
 
     def _is_made_again(self, change: Change) -> bool:
-        if self._timing.is_filled_without_chance(change):
+        if self._when.is_filled_without_chance(change):
             return True
         is_a_choice = variables.is_module(change.first)
         return change.key is not WHOLE and not is_a_choice and is_set_up(change.value, self._snapshot)
@@ -121,30 +121,30 @@ class Saving:
             return not has_iterator or self._snapshot.reach.is_large(unit.package)
         if changes[0].side.kind is hooks.HOOKS:  # A library that adds a hook in its first batch does so again.
             is_foreign = not any(map(self._snapshot.reach.is_own, _new_hook_modules(changes[0])))
-            return is_foreign and self._timing.came_with_a_first_batch(changes[0])
+            return is_foreign and self._when.came_with_a_first_batch(changes[0])
         if owners.has_own_extra_state(unit.node.root.thing):
             return True
         if isinstance(error, blobs.TooLarge):
             return False
-        if all(map(self._timing.is_by_loading, changes)):
+        if all(map(self._when.is_by_loading, changes)):
             return True
         logs = [change.side.thing if change.key is WHOLE else change.value for change in changes if _is_a_log(change)]
-        return len(logs) == len(changes) and all(map(self._timing.has_only_grown, logs))
+        return len(logs) == len(changes) and all(map(self._when.has_only_grown, logs))
 
-    def _loss(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> Loss:
+    def _loss(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> Unsaved:
         name, first = str(unit.name), changes[0]
         if first.side.kind is hooks.HOOKS:
-            return Loss(name, "has got a new hook, which is code", "Make it before run(), or in setup()")
+            return Unsaved(name, "has got a new hook, which is code", "Make it before run(), or in setup()")
         if isinstance(error, blobs.TooLarge):
             word = re.split(r"[./]", shown(name))[-1].partition("[")[0]
             thing = word if unit.node.is_outside and unit.node.holder is None else "the_object"
-            return Loss(name, error.cause, f'Name it: Checkpoint(..., also={{"{word}": {thing}}})')
+            return Unsaved(name, error.cause, f'Name it: Checkpoint(..., also={{"{word}": {thing}}})')
         iterators = [change for change in changes if isinstance(change.side.kind, kinds.Stream)]
         if iterators:
             group = iterators[0].side.node.group
             cause = f"is an iterator ({type(iterators[0].value).__name__}), whose place cannot be read"
-            return Loss(str(iterators[0].name), cause, kinds.ITERATOR_CURE if group is None else _MAKE_ANEW, group)
-        return Loss(name, error.cause, error.cure)
+            return Unsaved(str(iterators[0].name), cause, kinds.ITERATOR_CURE if group is None else _MAKE_ANEW, group)
+        return Unsaved(name, error.cause, error.cure)
 
     def _leave_out_flags(self) -> None:
         """A flag may say that something has been made. Without that thing, the flag must not come back either."""
@@ -157,15 +157,15 @@ class Saving:
                 kept.append((change, saved))
             elif not self._is_sure(change, beside):
                 cause = "may stand for something beside it that is not saved"
-                self.losses.append(Loss(str(change.name), cause, _MAKE_IN_SETUP))
+                self.losses.append(Unsaved(str(change.name), cause, _MAKE_IN_SETUP))
         self._saved = kept
 
     def _may_stand_for(self, flag: Change, other: Change) -> bool:
-        if self._timing.is_by_loading(other):
+        if self._when.is_by_loading(other):
             is_set = isinstance(flag.side.kind, kinds.Set)
             is_near = flag.side.node.nearest_object is other.side.node.nearest_object
-            return is_near and self._timing.is_by_loading(flag) and (is_set or is_flag(flag.value))
-        if flag.value is not True or not self._timing.came_together(flag, other):
+            return is_near and self._when.is_by_loading(flag) and (is_set or is_flag(flag.value))
+        if flag.value is not True or not self._when.came_together(flag, other):
             return False
         if other.side.kind is hooks.HOOKS:
             bases = {packages.package_of(base.__module__) for base in type(flag.side.thing).__mro__}
@@ -174,9 +174,9 @@ class Saving:
         return flag.side is other.side
 
     def _is_sure(self, flag: Change, other: Change) -> bool:
-        timing = self._timing
-        is_for_a_hook = other.side.kind is hooks.HOOKS and timing.came_with_a_first_batch(flag)
-        return flag.unit.is_tool or timing.is_by_loading(other) or is_for_a_hook
+        when = self._when
+        is_for_a_hook = other.side.kind is hooks.HOOKS and when.came_with_a_first_batch(flag)
+        return flag.unit.is_tool or when.is_by_loading(other) or is_for_a_hook
 
     def _pack(self, change: Change) -> SavedChange:
         side, node = change.side, change.side.node
@@ -217,7 +217,7 @@ class Saving:
             notes.append(Note.BUFFER)
         if start_values.is_converted(change):
             notes.append(Note.CONVERTED)
-        if self._timing.is_made_once(change):
+        if self._when.is_made_once(change):
             notes.append(Note.ONCE)
         return notes
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..support import torch_private
 from . import kinds, marks, packages
-from .kind import Holder, Leaf, Sealed
+from .kind_bases import Holder, Leaf, Sealed
 
 LARGE = 1000  # objects
 ITEMS_IN_A_SAMPLE = 256

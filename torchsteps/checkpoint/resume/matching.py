@@ -10,8 +10,8 @@ from ...engine.pieces import attached_state
 from ...engine.pieces.inventory import Inventory
 from ...storage import file_names, store
 from ...storage.saved_devices import Devices, SavedDevices
-from .. import forms, saved_weights
-from ..memory import Memory
+from .. import module_structure, saved_weights
+from ..between_runs import Memory
 from ..parameter_names import Groups, ParameterNames
 from ..saved_state import SavedState
 from ..traits import experiment
@@ -72,8 +72,8 @@ class Fitting:
         own = self.forms.get(name, {})
         self.weights[name] = weights
         self.other_base += other_base
-        self.module_misfits[name] = saved_weights.misfits(module, weights, forms.buffers_in(module, own))
-        self.module_misfits[name] += forms.misfits(module, own)
+        self.module_misfits[name] = saved_weights.misfits(module, weights, module_structure.buffers_in(module, own))
+        self.module_misfits[name] += module_structure.misfits(module, own)
 
     def _optimizer_misfits(self) -> dict[str, list[str]]:
         names = ParameterNames(self.inventory, self.inventory.tensors())

@@ -11,7 +11,7 @@ from ...engine.pieces.slot import PieceKind, is_piece, kind_of
 from ...state import hooks, kinds
 from ...state.addresses import match_twins, shown
 from ...state.digest import digest
-from ...state.kind import ABSENT, Container, Leaf, Misfit
+from ...state.kind_bases import ABSENT, Container, Leaf, Misfit
 from ...state.nodes import OUTSIDE, VARIABLE, WHOLE, Change, Node, Side, step_text
 from ...state.packing import Pack
 from ...state.unpacking import Unpacker
@@ -19,9 +19,9 @@ from ...state.variables import GLOBALS
 from ...storage.saved_devices import Devices
 from ...support import randomness, torch_private
 from . import start_values
-from .record import Action, Note, SavedChange, SavedChanges, side_name
-from .timing import Timing
-from .watched import RunSnapshot
+from .change_format import Action, Note, SavedChange, SavedChanges, side_name
+from .run_snapshot import RunSnapshot
+from .when_changed import WhenChanged
 
 _CONTAINERS = ("dict", "list", "set", "deque", "OrderedDict", "defaultdict", "Counter")
 
@@ -160,7 +160,7 @@ class Plan:
     def places(self) -> set[tuple[Side, Any]]:
         return {(change.side, change.key) for change, _ in self._changes}
 
-    def apply(self, timing: Timing) -> None:
+    def apply(self, when: WhenChanged) -> None:
         for change, saved in self._changes:
             thing = change.side.thing
             if Note.BUFFER in saved.notes and change.key not in torch_private.buffers(thing):
@@ -170,7 +170,7 @@ class Plan:
                 change.side.put(change.key, change.value)
             change.side.note(change.key)
             if Note.ONCE in saved.notes and change.key is not WHOLE:
-                timing.note_made_once(change)
+                when.note_made_once(change)
 
 
 def _is_watched(side: Side, saved: SavedChange) -> bool:
@@ -183,7 +183,7 @@ def _name_of(saved: SavedChange, key: Any, node: Node | None) -> str:
         is_watched = node is not None and (key in node.thing.names or node.thing.prefix)
         return str(node.name_of(key)) if node and is_watched else OUTSIDE + key
     if node is not None:
-        return str(node.name_of(key, saved.side != "main" or not node.sides or node.sides[0].has_attributes))
+        return str(node.name_of(key, saved.side != "main" or not node.sides or node.sides[0].keys_are_names))
     return saved.address if key in (WHOLE, "") else saved.address + step_text(key, is_attribute)
 
 
@@ -224,7 +224,7 @@ def _gives_the_same(change: Change) -> bool | None:
     One that draws random numbers does not follow from settings alone, and so stays as it was saved.
     """
     thing, key = change.side.thing, change.key
-    prop = getattr(type(thing), key, None) if change.side.has_attributes and type(key) is str else None
+    prop = getattr(type(thing), key, None) if change.side.keys_are_names and type(key) is str else None
     if not isinstance(prop, functools.cached_property):
         return None
     with randomness.preserved():

@@ -10,12 +10,12 @@ from torch import Tensor
 from ...engine.context.context import running
 from ...integrations.numpy import is_array
 from ...results.run_state import Loop
-from ...state import hooks, kinds, packages, plain_data, variables
+from ...state import heaps, hooks, kinds, packages, variables
 from ...state.digest import digest
-from ...state.kind import ABSENT, Container, Leaf, pairs, values_of
+from ...state.kind_bases import ABSENT, Container, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Side, same
 from ...support import randomness
-from .watched import RunSnapshot
+from .run_snapshot import RunSnapshot
 
 _LOADS_WATCHED = 2  # The first also draws the seed of a shuffle.
 Place = tuple[Side, Any]  # and a key
@@ -41,7 +41,7 @@ def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
     return not snapshot.reach.is_own(cls.__module__) and bool(packages.ties_in(value))
 
 
-class Timing:
+class WhenChanged:
     """Looks as the batches begin, after the first batch of each stage, and around the first loads of its data."""
 
     def __init__(self, snapshot: RunSnapshot) -> None:
@@ -112,8 +112,8 @@ class Timing:
         return True
 
     def _mark(self, value: Any) -> Any:
-        objects = plain_data.probe([value], most=plain_data.LARGE).objects
-        return (id(value), objects) if objects > plain_data.LARGE else digest(value, self._snapshot.is_the_scripts)
+        objects = heaps.probe([value], most=heaps.LARGE).objects
+        return (id(value), objects) if objects > heaps.LARGE else digest(value, self._snapshot.is_the_scripts)
 
     def has_only_grown(self, log: list[Any]) -> bool:
         """Since the last time that this was asked."""

@@ -5,34 +5,34 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...state import kinds
-from ...state.kind import Container, Leaf
+from ...state.kind_bases import Container, Leaf
 from ...state.nodes import Change
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
-from .plan import Plan
-from .saving import Saving
-from .timing import Timing, is_set_up
-from .watched import RunSnapshot
+from .load_changes import Plan
+from .run_snapshot import RunSnapshot
+from .save_changes import Saving
+from .when_changed import WhenChanged, is_set_up
 
 
-class DataMemory:
+class DataRewind:
     """``snapshot_now`` takes a new snapshot of the whole pipe."""
 
     def __init__(
         self,
         group: str,
         snapshot: RunSnapshot,
-        timing: Timing,
+        when: WhenChanged,
         named: Mapping[str, Any],
         devices: Devices,
         snapshot_now: Callable[[], RunSnapshot],
     ) -> None:
-        self._group, self._snapshot, self._timing = group, snapshot, timing
+        self._group, self._snapshot, self._when = group, snapshot, when
         self._named, self._devices, self._snapshot_now = named, devices, snapshot_now
         self._sides = [side for side in snapshot.sides if side.node.group == group]
 
     def _save(self) -> Saving:
-        saving = Saving(self._snapshot, self._timing, self._named)
+        saving = Saving(self._snapshot, self._when, self._named)
         saving.add(list(self._snapshot.wanted_changes(self._sides)))
         return saving
 
@@ -43,10 +43,10 @@ class DataMemory:
         """What cannot be saved stays as it is, as no pack could bring it back."""
         plan = Plan(pack, self._snapshot, self._named, self._devices)
         undo(self._save().changes, self._snapshot.modules)
-        plan.apply(self._timing)
+        plan.apply(self._when)
 
     def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]:
-        return self._timing.watch_loads(self._group, batches)
+        return self._when.watch_loads(self._group, batches)
 
     @contextmanager
     def others_kept(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from ...engine.pieces.piece import Piece, only_watches
 from ...engine.pieces.slot import is_piece, role_of, slot_of
 from ...state import hooks, kinds, packages, variables
 from ...state.addresses import Addresses, shown
-from ...state.kind import ABSENT, Kind, Leaf
+from ...state.kind_bases import ABSENT, Kind, Leaf
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.snapshot import Snapshot
 from ...support import torch_private
@@ -275,7 +275,8 @@ class RunSnapshot(Snapshot):
             elif isinstance(side.kind, Leaf) and (earlier := self._inherited(side.node, side.kind)):
                 side.changed = set(earlier.keys)
                 if earlier.side is not None and earlier.side.thing is side.thing:
-                    side.kept, side.marks, side.form = earlier.side.kept, earlier.side.marks, earlier.side.form
+                    side.kept, side.form = earlier.side.kept, earlier.side.form
+                    side.full_mark, side.sample_mark = earlier.side.full_mark, earlier.side.sample_mark
 
     def for_the_next_run(self) -> dict[tuple[Any, str], Earlier]:
         """It reads no tensor, so it also works after an error of the device."""

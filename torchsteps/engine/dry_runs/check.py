@@ -20,7 +20,7 @@ from ..pieces.inventory import Inventory
 from ..pieces.piece import Op
 from ..pieces.updater import Updater, trained_by
 from ..running.runner import Runner
-from .detours import files_shadowed
+from .file_redirects import files_shadowed
 
 _MOST_NAMES = 5
 

@@ -16,7 +16,7 @@ import torch
 from torch import load, nn, save
 
 import torchsteps as ts
-from torchsteps.engine.trials.detours import files_shadowed
+from torchsteps.engine.dry_runs.file_redirects import files_shadowed
 
 pytestmark = pytest.mark.filterwarnings("error")
 
