@@ -878,7 +878,7 @@ def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
 
 def kinds_of(thing: Any) -> tuple[Kind, ...]:
     """A thing may have several sides, as a subclass of ``list`` has items and attributes. The first kind makes it."""
-    return _kinds_of_class(type(thing))  # type: ignore[no-any-return]
+    return _kinds_of_class(type(thing))
 
 
 def kind_named(name: str) -> Kind:
@@ -889,7 +889,7 @@ def kind_named(name: str) -> Kind:
 
 
 def kind_of_class(cls: type) -> Kind:
-    return _kinds_of_class(cls)[0]  # type: ignore[no-any-return]
+    return _kinds_of_class(cls)[0]
 
 
 def attributes(thing: Any) -> dict[str, Any]:

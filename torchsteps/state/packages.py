@@ -14,10 +14,11 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+T = TypeVar("T")
 _GIVEN = frozenset({*sys.stdlib_module_names, "torch", "torchsteps"})
 _COMPILED_FILES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _LARGE_PACKAGE = 40  # modules that are loaded
@@ -106,11 +107,11 @@ def own_dict(thing: Any) -> Any:
         return {}
 
 
-def by_class(function: Callable[[type], Any]) -> Callable[[type], Any]:
+def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """A cache that lets go of a class, as a class that a function has made may hold a whole model."""
-    results: dict[int, Any] = {}
+    results: dict[int, T] = {}
 
-    def cached(cls: type) -> Any:
+    def cached(cls: type) -> T:
         try:
             return results[id(cls)]
         except KeyError:
@@ -130,6 +131,7 @@ def is_ours(thing: Any) -> bool:
     return any(package_of(base.__module__) == "torchsteps" for base in type(thing).__mro__)
 
 
+@by_class
 def tie_of(cls: type) -> Tie:
     """What the objects of this class are themselves."""
     for base in cls.__mro__[:-1]:

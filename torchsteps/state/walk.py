@@ -161,7 +161,8 @@ def is_open(found: Found) -> bool:
         return True
     if kinds.kind_of_class(cls) is not kinds.ATTRIBUTES:
         return False
-    is_part = found.holder is not None and type(found.holder.thing).__module__ == cls.__module__
+    holder = type(found.holder.thing if found.holder else None)
+    is_part = packages.package_of(holder.__module__) == packages.package_of(cls.__module__)
     return is_part or not is_at_work(found.thing)
 
 
@@ -217,6 +218,8 @@ def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False) -> Iterat
 
 
 def _is_bookkeeping(found: Found) -> bool:
+    if type(found.thing).__module__.startswith("torchsteps.checkpoint.attributes."):  # It has a whole snapshot.
+        return True
     if found.holder is None or not found.is_attribute:
         return False
     is_of_a_loader = issubclass(type(found.holder.thing), DataLoader)
