@@ -86,6 +86,33 @@ def test_another_first_value_of_what_the_run_changes_is_refused_or_forced(where,
     assert value() == 4
 
 
+def test_an_edit_inside_what_the_run_replaces_as_a_whole_is_refused(tmp_path):
+    def script(aux):
+        def anneal(step):
+            step.weights = dict(step.weights, kl=step.weights["kl"] + 0.5)
+            return 0
+
+        return run_of(Fit(anneal, weights={"kl": 0.0, "aux": aux}))[0]
+
+    go(script(1.0), tmp_path, stop=2)
+    go(script(1.0), tmp_path, stop=1)
+    with pytest.raises(ts.CheckpointError, match=r"Fit\.weights\['aux'\] began as 1\.0, and now begins as 2\.0"):
+        go(script(2.0), tmp_path)
+
+
+def test_a_cached_property_follows_an_edited_variable(tmp_path):
+    def script(args):
+        class Step(Fit):
+            @functools.cached_property
+            def scale(self):
+                return 2 * args.weight
+
+        go(run_of(step := Step(lambda step: step.scale))[0], tmp_path, stop=2)
+        return step.scale
+
+    assert [script(Box(weight=weight)) for weight in (1.0, 0.25)] == [2, 0.5]
+
+
 def test_a_branch_takes_the_new_first_value(tmp_path):
     go(annealed(1.0, "step")[0], tmp_path / "parent", stop=2)
     run, value = annealed(8.0, "step")

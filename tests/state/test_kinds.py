@@ -4,12 +4,14 @@ import array
 import collections
 import configparser
 import copy
+import csv
 import datetime
 import decimal
 import fractions
 import functools
 import gc
 import importlib
+import io
 import multiprocessing
 import random
 import re
@@ -23,6 +25,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -176,7 +179,12 @@ def in_each_process():
     return run_of(Hooking(), model)
 
 
-@pytest.mark.parametrize("build", [removed, coming_and_going, on_a_parameter, in_each_process])
+def of_torch():
+    model = nn.Linear(4, 2)
+    return run_of(Fit(lambda step: step.context.step == 1 and model.weight.register_hook(torch.sign) is None), model)
+
+
+@pytest.mark.parametrize("build", [of_torch, removed, coming_and_going, on_a_parameter, in_each_process])
 def test_hooks(build, tmp_path):
     assert_exact(build, tmp_path)
 
@@ -428,3 +436,77 @@ def test_trying_a_cache_changes_no_buffer(tmp_path):
 
     go(run_of(Fit(lambda step: normalised().sum()))[0], tmp_path)
     assert norm.num_batches_tracked == 1
+
+
+LOGBOOK = """
+import concurrent.futures, io
+from matplotlib.figure import Figure
+
+class Logbook:
+    def __init__(self):
+        self.count, self.file, self.axes = 0, io.StringIO(), Figure().subplots()
+        self.uploads = concurrent.futures.ThreadPoolExecutor(1)
+
+    def note(self):
+        self.count += 1
+        self.axes.plot([self.uploads.submit(abs, 1).result()])
+        return self.count
+"""
+
+
+@pytest.mark.parametrize("file", ["logbook.py", "logbook/__init__.py"])
+def test_a_helper_of_another_module_with_a_file_a_thread_and_a_figure(file, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(LOGBOOK)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "logbook", raising=False)
+
+    def build():
+        return run_of(Fit(lambda step: step.book.note(), book=importlib.import_module("logbook").Logbook()))
+
+    assert_exact(build, tmp_path / "run", stops=[4])
+    run = build()[0]
+    run.check(verbose=False)
+    assert run[0].book.count == 0
+
+
+def test_the_mode_of_a_teacher_outside_the_pipe_comes_back(tmp_path):
+    def build():
+        teacher = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+        run, model = run_of(Fit(lambda step: teacher(torch.ones(4)).sum().detach()))
+        return run | (lambda record: teacher.eval() and None), model
+
+    assert_exact(build, tmp_path, stops=[6])
+
+
+def test_a_pool_that_has_only_grown_is_named_unless_it_is_a_log_of_figures(tmp_path):
+    def script(make):
+        pool = []
+        go(run_of(Fit(lambda step: pool.append(make()) or 0), epochs=1)[0], tmp_path / make.__name__)
+
+    def opponent():
+        return Box(act=lambda: 0)
+
+    script(Figure)
+    with pytest.warns(UserWarning, match="pool holds the function <lambda>"):
+        script(opponent)
+
+
+def test_a_writer_of_csv_that_the_run_opens_needs_no_word(tmp_path):
+    def function(step):
+        step.writer = csv.DictWriter(io.StringIO(), ["a"])
+        return 0
+
+    go(run_of(Fit(function))[0], tmp_path)
+
+
+def test_a_check_undoes_a_hook_on_a_weight_and_a_change_in_an_array_of_lists():
+    def function(step):
+        step.rows[0].append(1)
+        return model.weight.register_hook(torch.sign) is None
+
+    model, rows = nn.Linear(4, 2), np.empty(1, object)
+    rows[0] = []
+    run_of(Fit(function, rows=rows), model)[0].check(verbose=False)
+    (3 * model.weight.sum()).backward()
+    assert rows[0] == [] and model.weight.grad.unique().tolist() == [3]

@@ -238,7 +238,7 @@ def note(value):
 }
 
 
-def test_a_check_puts_back_installed_classes_but_not_a_tracker(tmp_path, monkeypatch):
+def test_a_check_puts_back_installed_classes(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     for name, source in INSTALLED.items():
         (folder / f"{name}.py").write_text(source)
@@ -248,7 +248,7 @@ def test_a_check_puts_back_installed_classes_but_not_a_tracker(tmp_path, monkeyp
     step = steps.Count()
     (step | ts.Iteration(None, [1, 2, 3]) | meters.note).check(verbose=False)
     assert (step.counter.count, step.meter.total, steps.CALLS, meters.SEEN) == (0, 0, [], [])
-    assert step.tracker.sent == 2
+    assert step.tracker.sent == 0
 
 
 @pytest.mark.parametrize(

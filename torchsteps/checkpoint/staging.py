@@ -64,6 +64,7 @@ class Staging:
         self._inventory = memory.keeper.inventory()
         self._state.attributes, self._left_out, self._staged.losses = memory.keeper.take(self._inventory)
         self._tensors = self._inventory.tensors()
+        self._switches = modes_and_freezing.describe(self._inventory)  # also of modules whose weights are left out
         self._inventory.leave_out(self._left_out)
         self._is_sharded = any(map(is_sharded, self._tensors.values()))
 
@@ -166,7 +167,7 @@ class Staging:
         inventory, state, first = self._inventory, self._state, self._memory.first
         names = ParameterNames(inventory, self._tensors)
         state.parameters = {name: names.of(optimizer) for name, optimizer in inventory.optimizers.items()}
-        state.switches = modes_and_freezing.changed(first.switches, modes_and_freezing.describe(inventory))
+        state.switches = modes_and_freezing.changed(first.switches, self._switches)
         state.forms = first.forms.changes(inventory)
         state.progress = codec.encode({loop.stage: loop.progress.state_dict() for loop in running.run.loops})
 

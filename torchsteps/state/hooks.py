@@ -34,6 +34,11 @@ def module_of(hook: Any) -> str:
     return variables.module_of(hook) if type(hook) is types.FunctionType else type(hook).__module__
 
 
+def _is_given(hook: Any) -> bool:
+    """Only a script registers a function such as ``torch.sign``."""
+    return callable(hook) and type(hook) is not types.BuiltinFunctionType and packages.is_given(module_of(hook))
+
+
 class HookSet:
     """The hooks of one owner. Those of torch and our own, such as a lazy layer's, are left alone."""
 
@@ -45,7 +50,7 @@ class HookSet:
     def _watched(self) -> list[tuple[str, int, Any]]:
         tables = tables_of(self.owner).items()
         found = [(name, number, hook) for name, table in tables if table for number, hook in table.items()]
-        given = {number for _, number, hook in found if callable(hook) and packages.is_given(module_of(hook))}
+        given = {number for _, number, hook in found if _is_given(hook)}
         return [entry for entry in found if entry[1] not in given and entry[1] not in self._left_alone]
 
     def leave_the_new_alone(self) -> None:

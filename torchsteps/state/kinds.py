@@ -635,6 +635,12 @@ class Array(Leaf):
     def to_save(self, thing: Any, origin: Any) -> Any:
         return thing
 
+    def leads(self, thing: Any) -> dict[str, Any]:
+        """The objects in it, which a copy shares."""
+        if thing.dtype != object or thing.size > marks.SAMPLE:
+            return {}
+        return {f"<{number}>": item for number, item in enumerate(thing.flat) if type(item) not in ATOMS}
+
     def keep(self, thing: Any) -> Any:
         return thing.copy() if thing.flags.writeable else None
 

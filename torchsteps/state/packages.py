@@ -21,6 +21,7 @@ from torch import nn
 T = TypeVar("T")
 _GIVEN = frozenset({*sys.stdlib_module_names, "torch", "torchsteps"})
 _COMPILED_FILES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 _LARGE_PACKAGE = 40  # modules that are loaded
 _MOST_ITEMS, _MOST_OBJECTS = 20, 10_000  # How far to look for ties. The items of a long container are alike.
 
@@ -57,6 +58,11 @@ def is_followed(module: str | None) -> bool:
     return not is_given(module) and package_of(module) not in _loaded_packages(len(sys.modules)).compiled
 
 
+def is_library(module: str | None) -> bool:
+    """Whether it is of a package that is too large or too compiled to be a script's helper."""
+    return not is_followed(module) or _loaded_packages(len(sys.modules)).sizes[package_of(module)] >= _LARGE_PACKAGE
+
+
 class _LoadedPackages(NamedTuple):
     compiled: set[str]
     sizes: collections.Counter[str]  # in modules
@@ -73,6 +79,7 @@ class Reach:
     """How far code is followed.
 
     The script's own packages are ``__main__``, that of the code which has called us, and those that define the pieces.
+    A module that is in no package, such as a ``utils.py``, counts as its own too.
     """
 
     def __init__(self, pieces: Iterable[Any]) -> None:
@@ -83,7 +90,11 @@ class Reach:
         self._own = {package_of(module) for module in modules if not is_given(module)}
 
     def is_own(self, module: str | None) -> bool:
-        return package_of(module) in self._own
+        if package_of(module) in self._own:
+            return True
+        loaded = sys.modules.get(str(module))
+        is_one_file = loaded is not None and "." not in str(module) and "__path__" not in own_dict(loaded)
+        return is_one_file and is_followed(module)
 
     def is_followed(self, module: str | None) -> bool:
         return self.is_own(module) or is_followed(module)
@@ -149,7 +160,7 @@ def tie_of(cls: type) -> Tie:
 
 def ties_in(thing: Any) -> Tie:
     """The strongest tie in a thing, its containers, and the objects of its own package that it holds."""
-    packages = {package_of(base.__module__) for base in type(thing).__mro__} - {"builtins"}
+    packages = {package_of(base.__module__).lstrip("_") for base in type(thing).__mro__} - {"builtins"}
     strongest, seen, pending = Tie.NONE, {id(thing)}, [thing]
     for part in itertools.islice(pending, _MOST_OBJECTS):
         cls = type(part)
@@ -158,7 +169,7 @@ def ties_in(thing: Any) -> Tie:
             continue
         if issubclass(cls, (dict, list, tuple, set)):
             inner = gc.get_referents(part)[: None if issubclass(cls, dict) and len(part) < 500 else _MOST_ITEMS]
-        elif cls is types.MethodType or package_of(cls.__module__) in packages:
+        elif cls in _METHODS or package_of(cls.__module__).lstrip("_") in packages:
             inner = gc.get_referents(part)
         else:
             continue

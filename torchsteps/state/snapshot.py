@@ -181,12 +181,15 @@ class Snapshot:
             tie = packages.ties_in(thing)
             if tie is packages.Tie.PARTNER and walk.is_at_work(thing):
                 return (kinds.ENVIRONMENT,) if kinds.is_environment(type(thing)) else ()
-            if above is None or not above.is_tool:
-                node.unit = SaveUnit(node, package=package, is_tool=bool(tie) or package == "torch")
+            is_tool = tie is packages.Tie.PARTNER or (bool(tie) and packages.is_library(package)) or package == "torch"
+            node.unit = SaveUnit(node, package=package, is_tool=is_tool or self._is_in_a_library(above))
         if kinds.is_environment(type(thing)) and packages.ties_in(thing) is packages.Tie.PARTNER:
             node.unit = SaveUnit(node)
             return (kinds.ENVIRONMENT,)
         return (kinds.ATTRIBUTES,)
+
+    def _is_in_a_library(self, unit: SaveUnit | None) -> bool:
+        return unit is not None and unit.is_tool and unit.package is not None
 
     def _tool_of(self, module: str, node: Node) -> SaveUnit | None:
         """All variables of another package's module are one unit."""

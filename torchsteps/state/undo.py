@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from ..support import randomness, torch_private
 from ..support.errors import warn
-from . import kinds, packages, variables, walk
+from . import hooks, kinds, packages, variables, walk
 from .kind_bases import ABSENT, Kind, Leaf, Sealed, values_of
 from .nodes import WHOLE, Change, Node, SaveUnit, Side
 from .snapshot import Snapshot
@@ -41,9 +41,8 @@ class Backup(Snapshot):
                 sides.append(side)
         if issubclass(type(thing), nn.Module):
             sides.insert(0, Side(node, kinds.OWN_CLASS, thing))
-        elif issubclass(type(thing), Tensor):
-            for table in torch_private.gradient_hook_tables(thing).values():
-                sides.append(Side(node, kinds.DICT, table))
+        elif issubclass(type(thing), Tensor) and thing.requires_grad:
+            sides.append(Side(node, hooks.HOOKS, hooks.HookSet(thing)))
         return sides
 
     def admit(self, node: Node) -> bool:

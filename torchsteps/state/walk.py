@@ -167,9 +167,9 @@ def is_open(found: Found) -> bool:
 
 
 def is_at_work(thing: Any) -> bool:
-    """Whether an object runs by itself, as a tracker does, so that nothing in it may be touched."""
+    """Whether a library's object runs by itself, as a tracker does, so that nothing in it may be touched."""
     cls = type(thing)
-    if cls.__module__ == "__main__" or packages.defines(cls, "load_state_dict") or packages.is_ours(thing):
+    if not packages.is_library(cls.__module__) or packages.defines(cls, "load_state_dict") or packages.is_ours(thing):
         return False
     for part in attributes(thing).values():
         if isinstance(kinds.kinds_of(part)[0], (kinds.Dense, kinds.Array, kinds.Table, kinds.Generator)):

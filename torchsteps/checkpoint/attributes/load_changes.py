@@ -101,21 +101,23 @@ class Plan:
             change = change._replace(value=[*side.before[: saved.began], *value])  # type: ignore[index]
         elif not self._devices.are_alike and type(value) is torch.Tensor and isinstance(first, torch.Tensor):
             change = change._replace(value=value.to(first.device))
-        if self._is_edited(change, saved):
-            now = start_values.typed(first)
-            self.edits.append(f"{shown(str(change.name))} began as {saved.began}, and now begins as {now}")
+        if (edit := self._edit_of(change, saved)) is not None:
+            self.edits.append(edit)
         elif Note.ONCE not in saved.notes or self._still_follows(change, saved):
             self._changes.append((change, saved))
 
     def _is_fresh(self, node: Node) -> bool:
         return self._used is not None and start_values.is_fresh(self._snapshot, node, self._used)
 
-    def _is_edited(self, change: Change, saved: SavedChange) -> bool:
-        """A script may also bring a value as the run left it."""
-        if change.key is WHOLE or not {Note.CONVERTED, Note.OPTIONAL}.isdisjoint(saved.notes):
-            return False
-        is_as_left = start_values.typed(change.first) == start_values.typed(change.value)
-        return start_values.is_edit(saved.began, change.first) and not is_as_left and self._is_fresh(change.side.node)
+    def _edit_of(self, change: Change, saved: SavedChange) -> str | None:
+        """A line on how the script's first value differs. A script may also bring a value as the run left it."""
+        if type(saved.began) is not dict or Note.OPTIONAL in saved.notes or not self._is_fresh(change.side.node):
+            return None
+        now = start_values.typed_in(change.first)
+        way = start_values.edit_between(saved.began, now)
+        if way is None or now == start_values.typed_in(change.value):
+            return None
+        return f"{shown(str(change.name))}{way} began as {saved.began[way]}, and now begins as {now[way]}"
 
     def _still_follows(self, change: Change, saved: SavedChange) -> bool:
         """Whether something that the run has made once is still what the script would make."""
@@ -135,7 +137,7 @@ class Plan:
                 now = start_values.settings_in(node, self._snapshot)
                 edited = [name for name in then if now.get(name, then[name]) != then[name]]
                 if edited:
-                    found[node] = f"{node.address}{edited[0]}"
+                    found[node] = edited[0].strip() if edited[0][0] == " " else f"{node.address}{edited[0]}"
         return found
 
     def _note_homeless(self, name: str, key: Any, saved: SavedChange) -> None:

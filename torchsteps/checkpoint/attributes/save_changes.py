@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...engine.pieces.slot import is_piece, role_of
-from ...state import blobs, hooks, kinds, packages, variables
+from ...state import blobs, hooks, kinds, packages, variables, walk
 from ...state.addresses import shown
 from ...state.kind_bases import ABSENT, Leaf, Unsaveable, values_of
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
@@ -129,7 +129,7 @@ class Saving:
         if all(map(self._when.is_by_loading, changes)):
             return True
         logs = [change.side.thing if change.key is WHOLE else change.value for change in changes if _is_a_log(change)]
-        return len(logs) == len(changes) and all(map(self._when.has_only_grown, logs))
+        return len(logs) == len(changes) and all(map(self._when.has_only_grown, logs)) and any(map(_has_exhibits, logs))
 
     def _loss(self, unit: SaveUnit, changes: list[Change], error: Unsaveable) -> Unsaved:
         name, first = str(unit.name), changes[0]
@@ -186,7 +186,7 @@ class Saving:
             key = None
         else:
             action = Action.DELETE if change.value is ABSENT else Action.SET
-            key, began = self.packer.pack(change.key), start_values.typed(change.first)
+            key, began = self.packer.pack(change.key), start_values.typed_in(change.first) or None
             value = None if change.value is ABSENT else self.packer.pack(change.value)
             notes += self._notes_on_part(change)
             if Note.CONVERTED in notes:
@@ -286,6 +286,14 @@ def _is_a_log(change: Change) -> bool:
     """Whether it is a list outside the pipe that has only grown, or a new one in a dict there."""
     is_new_list = change.first is ABSENT and type(change.value) is list and isinstance(change.side.kind, kinds.Dict)
     return change.side.node.is_outside and (is_new_list or _has_only_grown(change))
+
+
+def _has_exhibits(log: list[Any]) -> bool:
+    """Whether it holds objects of libraries, such as figures or pictures, and so is no pool to train with."""
+    things = (found.thing for found in walk.search(log, lambda found: walk.is_container(found.thing)))
+    classes = {type(thing) for thing in things if not isinstance(thing, nn.Module)}
+    plain = (kinds.Object, kinds.Constant, kinds.Compiled)
+    return any(packages.is_library(cls.__module__) and isinstance(kinds.kind_of_class(cls), plain) for cls in classes)
 
 
 def _new_hook_modules(change: Change) -> list[str]:

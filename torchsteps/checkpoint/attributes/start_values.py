@@ -1,18 +1,20 @@
 """What the script gave at the start, so that a resume can tell what has been edited."""
 
+import functools
+import inspect
 import itertools
 import re
 import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...integrations.numpy import is_array
-from ...state import kinds
+from ...state import kinds, variables
 from ...state.digest import digest
-from ...state.kind_bases import ABSENT, pairs
-from ...state.nodes import Change, Node
+from ...state.kind_bases import ABSENT, Holder, pairs
+from ...state.nodes import Change, Node, step_text
 from ...state.snapshot import Snapshot
 from ...support import randomness
 from ...support.tensors import is_dense, is_sharded
@@ -31,11 +33,28 @@ def typed(value: Any) -> str | None:
     return None
 
 
-def is_edit(then: str | None, now: Any) -> bool:
-    """A script that has set no seed may have drawn a small number."""
-    if then is None or typed(now) in (then, None):
-        return False
-    return type(now) is not int or randomness.is_seeded()
+def typed_in(value: Any, depth: int = 2) -> dict[str, str]:
+    """The typed values in it, by the way to them. A run may replace a whole dict or record to change one entry."""
+    if (text := typed(value)) is not None:
+        return {"": text}
+    kind = kinds.kinds_of(value)[0]
+    is_record = kind is kinds.ATTRIBUTES and not isinstance(value, nn.Module)
+    if not depth or not (is_record or isinstance(kind, kinds.Dict)):
+        return {}
+    assert isinstance(kind, Holder)
+    found = {}
+    for key, part in itertools.islice(pairs(kind.parts(value)), _MOST_PARTS):
+        if type(key) is str:
+            found |= {step_text(key, is_record) + way: text for way, text in typed_in(part, depth - 1).items()}
+    return found
+
+
+def edit_between(then: dict[str, str], now: dict[str, str]) -> str | None:
+    """The way to a value that differs. A script that has set no seed may have drawn a small integer."""
+    for way in sorted(then.keys() & now.keys()):
+        if then[way] != now[way] and (randomness.is_seeded() or not now[way].lstrip("-").isdigit()):
+            return way
+    return None
 
 
 def is_converted(change: Change) -> bool:
@@ -82,6 +101,17 @@ def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
                     found[str(holder.name_of(key, side.keys_are_names)).removeprefix(str(node.address))] = text
                 elif part is not None and part.holder is holder:
                     pending.append(part)
+    return found | _variables_of_cached_properties(type(node.thing))
+
+
+def _variables_of_cached_properties(cls: type) -> dict[str, str]:
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    functions = [x.func for x in members if isinstance(x, functools.cached_property) and inspect.isfunction(x.func)]
+    found = {}
+    for function in functions:
+        named = {name: kinds.CELL.value(cell) for name, cell in variables.cells_of(function)}
+        for name, value in (named | {x.name: x.value for x in variables.globals_of(function)}).items():
+            found |= {f" {name}{way}": text for way, text in typed_in(value).items()}
     return found
 
 

@@ -31,7 +31,7 @@ def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
     """Whether it is a file, a bar or the like, which is no state: the next process makes its own."""
     cls = type(value)
     if isinstance(kinds.kind_of_class(cls), (kinds.Constant, kinds.Queue)):
-        return cls.__module__ == "logging" or variables.is_module(value) or bool(packages.tie_of(cls))
+        return cls.__module__ == "logging" or variables.is_module(value) or bool(packages.ties_in(value))
     if kinds.kind_of_class(cls) is not kinds.ATTRIBUTES or value is ABSENT or id(value) in snapshot.nodes:
         return False
     if cls.__module__.startswith("torchsteps.") and not cls.__module__.startswith(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine.context.active_run import ActiveRun
 from ...engine.pieces.slot import is_piece, role_of
-from ...state import walk
+from ...state import packages, walk
 from ...support.containers import map_leaves
 from ...support.errors import warn
 
@@ -22,10 +22,16 @@ def copying(move: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
     return lambda batch: map_leaves(copy, batch if move is None else move(batch))
 
 
+def _is_in_a_tool(found: walk.Found) -> bool:
+    """A figure, say, has counters of its own."""
+    modules = (type(step.thing).__module__ for step in found.path()[:-1])
+    return any(packages.is_library(module) and not packages.is_given(module) for module in modules)
+
+
 def _iterator_in(roots: list[Any]) -> Any:
     """An iterator that the roots lead to, or None. Nothing can put back what is read from one."""
     found = walk.reachable(roots, but=lambda thing: is_piece(thing) and role_of(thing).arranges)
-    iterators = (item.thing for item in found if issubclass(type(item.thing), Iterator))
+    iterators = (item.thing for item in found if issubclass(type(item.thing), Iterator) and not _is_in_a_tool(item))
     # A file that is merely held is mostly written to, or read by position.
     return next((item for item in iterators if not isinstance(item, io.IOBase) or item is roots[0]), None)
 
