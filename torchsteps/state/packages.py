@@ -23,7 +23,7 @@ _GIVEN = frozenset({*sys.stdlib_module_names, "torch", "torchsteps"})
 _COMPILED_FILES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _LARGE_PACKAGE = 40  # modules that are loaded
-_MOST_ITEMS, _MOST_OBJECTS = 20, 10_000  # How far to look for ties. The items of a long container are alike.
+_MOST_ITEMS, _MOST_OBJECTS = 20, 500  # How far to look for ties. The items of a long container are alike.
 
 
 class Tie(enum.IntEnum):

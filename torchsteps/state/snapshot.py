@@ -289,8 +289,14 @@ class Snapshot:
         return self._namespaces[id(namespace)]
 
     def _add_module(self, name: str, module: Any) -> None:
-        """Code that has a module may get at any of its variables, as with ``getattr(config, name)``."""
+        """Code that has a module may get at any of its variables, as with ``getattr(config, name)``.
+
+        Of a library, only the variables that the code names count.
+        """
         namespace = packages.own_dict(module)
+        is_a_library = "__path__" in namespace or self.reach.is_large(namespace.get("__name__"))
+        if is_a_library and not self.reach.is_own(namespace.get("__name__")):
+            return
         if not self.reach.is_followed(namespace.get("__name__")) or not self._is_in_reach(module):
             return
         watched = self._namespace(namespace).thing
