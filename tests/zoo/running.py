@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import importlib
-import inspect
 import multiprocessing
 import os
 import random
@@ -90,13 +89,10 @@ def pipe(script, folder, *, capture=False):
     return _start(1, folder, _unbroken, script, capture)[0]
 
 
-def with_stops(script, folder, stops, *, also=(), ignore=()):
-    """The pipe, stopped at these batch boundaries and resumed each time in a new process. An ending for each process.
-
-    ``also`` names variables that the program's ``state`` uses.
-    """
+def with_stops(script, folder, stops, *, ignore=()):
+    """The pipe, stopped at these batch boundaries and resumed each time in a new process. An ending for each."""
     lengths = [stop - before for before, stop in zip([0, *stops], stops, strict=False)]
-    endings = [_start(1, folder, _saved, script, length, also, ignore)[0] for length in (*lengths, None)]
+    endings = [_start(1, folder, _saved, script, length, ignore)[0] for length in (*lengths, None)]
     assert [ending.was_stopped for ending in endings] == [True] * len(stops) + [False]
     assert [ending.was_resumed for ending in endings] == [False] + [True] * len(stops)
     return endings
@@ -148,13 +144,11 @@ def _unbroken(script, capture):
     return ending
 
 
-def _saved(script, length, also, ignore):
+def _saved(script, length, ignore):
     def add_checkpoint(run, program):
         if os.path.exists("run"):  # A resume must not lean on where the script has left the generators.
             torch.rand(3), random.random(), np.random.rand()
-        variables = inspect.getclosurevars(program.state).nonlocals
-        named = {name: variables[name] for name in also}
-        return run | StopAt(length) | ts.Checkpoint("run", also=named, ignore=ignore)
+        return run | StopAt(length) | ts.Checkpoint("run", ignore=ignore)
 
     return _run_pipe(script, ts.Iteration, add_checkpoint)
 

@@ -28,11 +28,11 @@ PLAIN_STATE = [
 ]
 
 
-def resume(name, folder, stop, also=(), ignore=(), **options):
+def resume(name, folder, stop, ignore=(), **options):
     """The parts in which the run differs from the unbroken one, and what each of the two processes warned of."""
     script = Script(f"{name}.build", options)
     unbroken = running.pipe(script, folder)
-    stopped, resumed = running.with_stops(script, folder, [stop], also=also, ignore=ignore)
+    stopped, resumed = running.with_stops(script, folder, [stop], ignore=ignore)
     paths = unequal(resumed.state, unbroken.state) + unequal(resumed.report, unbroken.report)
     return {path.partition("/")[0] for path in paths}, "\n".join(stopped.warnings), "\n".join(resumed.warnings)
 
