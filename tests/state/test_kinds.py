@@ -190,8 +190,16 @@ def test_hooks(build, tmp_path):
 
 
 PROJECT = {
-    "__init__.py": "from . import config, helpers",
+    "__init__.py": "from . import config, helpers, late, tally",
     "config.py": "WEIGHT = 1.0",
+    "late.py": "STEPS = 0",
+    "tally.py": """
+SEEN = 0
+
+def add(name):
+    globals()[name] += 1
+    return globals()[name]
+""",
     "helpers.py": """
 import random, threading
 chance, calls = random.Random(0), 0
@@ -204,7 +212,10 @@ class Meter:
 
 def jitter(meter):
     global calls, last
-    calls += 1
+    from . import late
+    from .tally import add
+    late.STEPS += 1
+    calls += late.STEPS + add("SEEN")
     Meter.made += 1
     meter.total += 1
     last = chance.random() + calls + Meter.made + meter.total + globals().get("last", 0)
@@ -221,8 +232,8 @@ def test_a_package_is_followed_wherever_it_is(place, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder.parent)
 
     def forget():
-        for name in ("my_project", "my_project.config", "my_project.helpers"):
-            sys.modules.pop(name, None)
+        for name in [name for name in sys.modules if name.startswith("my_project")]:
+            del sys.modules[name]
 
     def build():
         forget()

@@ -244,6 +244,8 @@ class Snapshot:
                 self._add_cell(name, cell, scope, module)
         for variable in variables.globals_of(function):
             self._add_global(variable)
+        if "globals" in function.__code__.co_names and module in sys.modules:
+            self._add_module(module, sys.modules[module])
         for name, value in variables.defaults_of(function).items():
             self.add_outside(name, value, scope, module)
 

@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import importlib.util
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +12,6 @@ from . import kinds, packages
 from .kind_bases import ABSENT, Holder, Parts, Value
 
 CODE = (types.FunctionType, types.BuiltinFunctionType, type)
-_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
 
 
 class Global(NamedTuple):
@@ -56,9 +57,11 @@ def globals_of(function: types.FunctionType) -> Iterator[Global]:
     namespace, names = function.__globals__, _names_in(function.__code__)
     used = [name for name in names if name in namespace]
     # An attribute may have the name of a global. Reading the instructions tells them apart, but is slow.
-    if _stores_a_global(function.__code__) or any(_may_change(namespace[name]) for name in used):
+    if _has(function.__code__, "STORE_GLOBAL") or any(_may_change(namespace[name]) for name in used):
         used = _globals_in(function.__code__)
     modules = [(name, kinds.CELL.value(cell)) for name, cell in cells_of(function)]
+    if _has(function.__code__, "IMPORT_NAME") and not packages.is_library(module_of(function)):
+        modules += _imports_of(function)
     for name in used:
         yield Global(name, namespace, name)
         modules.append((name, namespace.get(name)))
@@ -70,6 +73,17 @@ def globals_of(function: types.FunctionType) -> Iterator[Global]:
             for name in filter(inner.__contains__, names):
                 yield Global(f"{prefix}.{name}", inner, name)
                 modules.append((f"{prefix}.{name}", inner[name]))
+
+
+def _imports_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The modules that it imports as it runs, if they are loaded."""
+    package = function.__globals__.get("__package__")
+    for code in _all_code(function.__code__):
+        instructions = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
+        for level, item in zip(instructions, instructions[2:], strict=False):
+            if item.opname == "IMPORT_NAME" and (package or not level.argval):
+                name = importlib.util.resolve_name("." * level.argval + item.argval, package)
+                yield name.rpartition(".")[2], sys.modules.get(name)
 
 
 def _may_change(value: Any) -> bool:
@@ -90,8 +104,8 @@ def _names_in(code: types.CodeType) -> list[str]:
     return sorted({name for part in _all_code(code) for name in part.co_names if not name.startswith("__")})
 
 
-def _stores_a_global(code: types.CodeType) -> bool:
-    return any(_STORE_GLOBAL in part.co_code[::2] for part in _all_code(code))
+def _has(code: types.CodeType, instruction: str) -> bool:
+    return any(dis.opmap[instruction] in part.co_code[::2] for part in _all_code(code))
 
 
 @functools.lru_cache(maxsize=2**12)
