@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import itertools
 import random
 import sys
 import types
@@ -197,12 +198,33 @@ def test_a_generator_deep_in_the_data_resumes_exactly(tmp_path):
     assert resuming.with_stops(lambda: resuming.simple(data), tmp_path, [9]) == expected
 
 
+def test_a_project_of_many_modules_is_no_library(tmp_path, monkeypatch):
+    (folder := tmp_path / "large_project").mkdir()
+    for number in range(50):
+        (folder / f"part_{number}.py").write_text("")
+    (folder / "__init__.py").write_text("".join(f"from . import part_{number}\n" for number in range(50)))
+    (folder / "part_0.py").write_text("import torchsteps as ts")
+    (folder / "part_1.py").write_text("class Feed:\n    def __iter__(self):\n        return self.source")
+    monkeypatch.syspath_prepend(tmp_path)
+    feed = importlib.import_module("large_project").part_1.Feed()
+    feed.source = (number for number in range(3))
+    with pytest.warns(UserWarning, match="read only once"):
+        (eval_step(lambda module, batch: batch) | ts.Iteration(None, feed)).check(verbose=False)
+    assert list(feed) == [0, 1, 2]
+
+
 def test_the_samples_of_a_long_list_are_not_visited_one_by_one():
     samples = [Slot((n, {"text": "word", "image": torch.zeros(1)})) for n in range(500)]
     assert len(list(walk.search({"samples": samples}, walk.is_helper))) == 2
     samples[250].item[1]["model"] = model = linear()
     found = [item.name() for item in walk.search({"samples": samples}, walk.is_helper) if item.thing is model]
     assert found == ["samples/250/item/1/model"]
+
+
+def test_predictions_that_are_read_side_by_side_leave_no_stale_search_behind():
+    streams = [iter(eval_step(lambda module, batch: batch) | ts.Iteration(None, [1, 2])) for _ in range(2)]
+    assert list(itertools.zip_longest(*streams)) == [(1, 1), (2, 2)]
+    test_the_samples_of_a_long_list_are_not_visited_one_by_one()
 
 
 INSTALLED = {

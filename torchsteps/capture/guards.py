@@ -64,7 +64,7 @@ def _settings() -> tuple[Any, ...]:
 
 
 def _is_opaque(thing: Any) -> bool:
-    is_of_module = type(thing).__module__.lstrip("_").startswith(_OPAQUE_MODULES)
+    is_of_module = str(type(thing).__module__).lstrip("_").startswith(_OPAQUE_MODULES)
     return is_of_module or isinstance(thing, _OPAQUE_CLASSES) or pandas_tables.is_table(thing)
 
 

@@ -9,6 +9,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from .kind_bases import Holder, Leaf, Sealed
 
 LARGE = 1000  # objects
 ITEMS_IN_A_SAMPLE = 256
-_large_and_plain: set[tuple[int, type]] | None = None
+_large_and_plain = ContextVar[set[tuple[int, type]] | None]("large_and_plain", default=None)
 
 
 @contextmanager
@@ -85,26 +86,25 @@ def probe(container: Any, most: float = float("inf")) -> Finding:
 @contextmanager
 def remembering() -> Iterator[None]:
     """Inside, :func:`probe_once` reads a large container in full only once."""
-    global _large_and_plain
-    before, _large_and_plain = _large_and_plain, set()
+    token = _large_and_plain.set(set())
     try:
         yield
     finally:
-        _large_and_plain = None if before is None else set()
+        _large_and_plain.reset(token)
 
 
 def probe_once(container: Any) -> Finding:
     """Of a large container that was plain before, this looks only at the newest items."""
-    key = id(container), type(container)
-    if _large_and_plain is not None and key in _large_and_plain:
+    known, key = _large_and_plain.get(), (id(container), type(container))
+    if known is not None and key in known:
         items = container.values() if isinstance(container, dict) else container
         newest = [item for item, _ in zip(reversed(items), range(20), strict=False)]
         if probe(newest, most=100).is_plain:
             return Finding(True, LARGE + 1)
     found = probe(container)
-    if _large_and_plain is not None and found.is_plain and found.objects > LARGE:
+    if known is not None and found.is_plain and found.objects > LARGE:
         if not isinstance(container, (set, frozenset)):
-            _large_and_plain.add(key)
+            known.add(key)
     return found
 
 

@@ -60,19 +60,38 @@ def is_followed(module: str | None) -> bool:
 
 def is_library(module: str | None) -> bool:
     """Whether it is of a package that is too large or too compiled to be a script's helper."""
-    return not is_followed(module) or _loaded_packages(len(sys.modules)).sizes[package_of(module)] >= _LARGE_PACKAGE
+    return not is_followed(module) or _is_large_library(package_of(module), len(sys.modules))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_large_library(package: str, modules_loaded: int) -> bool:
+    """A package that uses torchsteps is a user's project, however large it is."""
+    modules = _loaded_packages(modules_loaded).modules[package]
+    if len(modules) < _LARGE_PACKAGE:
+        return False
+    return not any(_is_import_of_ours(value) for module in modules for value in list(own_dict(module).values()))
+
+
+def _is_import_of_ours(value: Any) -> bool:
+    if type(value) is types.ModuleType:
+        return package_of(own_dict(value).get("__name__")) == "torchsteps"
+    return issubclass(type(value), type) and package_of(own_dict(value).get("__module__")) == "torchsteps"
 
 
 class _LoadedPackages(NamedTuple):
     compiled: set[str]
-    sizes: collections.Counter[str]  # in modules
+    modules: dict[str, list[Any]]
 
 
 @functools.lru_cache(maxsize=1)
 def _loaded_packages(modules_loaded: int) -> _LoadedPackages:
-    files = {name: own_dict(module).get("__file__") for name, module in list(sys.modules.items())}
-    compiled = [name for name, file in files.items() if type(file) is str and file.endswith(_COMPILED_FILES)]
-    return _LoadedPackages(set(map(package_of, compiled)), collections.Counter(map(package_of, files)))
+    found = _LoadedPackages(set(), collections.defaultdict(list))
+    for name, module in list(sys.modules.items()):
+        found.modules[package_of(name)].append(module)
+        file = own_dict(module).get("__file__")
+        if type(file) is str and file.endswith(_COMPILED_FILES):
+            found.compiled.add(package_of(name))
+    return found
 
 
 class Reach:
@@ -101,8 +120,7 @@ class Reach:
 
     def is_large(self, module: str | None) -> bool:
         """Whether it is of a large package that is not the script's. Its code leads to half of all that is loaded."""
-        size = _loaded_packages(len(sys.modules)).sizes[package_of(module)]
-        return size >= _LARGE_PACKAGE and not self.is_own(module)
+        return not self.is_own(module) and _is_large_library(package_of(module), len(sys.modules))
 
     def leads(self, source: str | None, module: str | None) -> bool:
         """Whether code of one module is followed into another."""

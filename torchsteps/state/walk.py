@@ -218,7 +218,7 @@ def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False) -> Iterat
 
 
 def _is_bookkeeping(found: Found) -> bool:
-    if type(found.thing).__module__.startswith("torchsteps.checkpoint.attributes."):  # It has a whole snapshot.
+    if str(type(found.thing).__module__).startswith("torchsteps.checkpoint.attributes."):  # It has a whole snapshot.
         return True
     if found.holder is None or not found.is_attribute:
         return False

@@ -34,11 +34,10 @@ def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
         return cls.__module__ == "logging" or variables.is_module(value) or bool(packages.ties_in(value))
     if kinds.kind_of_class(cls) is not kinds.ATTRIBUTES or value is ABSENT or id(value) in snapshot.nodes:
         return False
-    if cls.__module__.startswith("torchsteps.") and not cls.__module__.startswith(
-        ("torchsteps.results", "torchsteps.data")
-    ):
+    module = str(cls.__module__)
+    if module.startswith("torchsteps.") and not module.startswith(("torchsteps.results", "torchsteps.data")):
         return not hasattr(value, "forward")
-    return not snapshot.reach.is_own(cls.__module__) and bool(packages.ties_in(value))
+    return not snapshot.reach.is_own(module) and bool(packages.ties_in(value))
 
 
 class WhenChanged:

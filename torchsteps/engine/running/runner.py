@@ -105,8 +105,9 @@ class Runner:
 
     def stream(self, one_pass: Callable[[], Generator[Any, None, None]]) -> Iterator[Any]:
         """Make one pass, and hand the caller's context back around each value."""
-        with heaps.remembering(), self._until_the_end(), suppress(GeneratorExit):
-            self._begin()
+        with self._until_the_end(), suppress(GeneratorExit):
+            with heaps.remembering():
+                self._begin()
             self._run.state.has_begun = True
             with closing(one_pass()) as values:
                 for value in values:
