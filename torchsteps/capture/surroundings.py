@@ -24,7 +24,7 @@ from .watching import TO_AN_OP, CodeWatch, Refusal
 _WITH_TORCH = "Draw with torch, as in torch.rand(()) or torch.distributions"
 
 
-class TensorForm(Holder):
+class TensorLayout(Holder):
     """All of a tensor but its values, which a replay changes just as the step does."""
 
     def parts(self, thing: Any) -> Parts:
@@ -47,7 +47,7 @@ class Wrapped(Holder):
         return [part for part in gc.get_referents(thing) if not variables.is_module(part)]
 
 
-_TENSOR_FORM, _WRAPPED = TensorForm(), Wrapped()
+_TENSOR_LAYOUT, _WRAPPED = TensorLayout(), Wrapped()
 
 
 class Surroundings(Snapshot):
@@ -91,7 +91,7 @@ class Surroundings(Snapshot):
         thing = node.thing
         watched = [kind for kind in own_kinds if _is_watched(kind, thing)]
         if issubclass(type(thing), Tensor):
-            watched.append(_TENSOR_FORM)
+            watched.append(_TENSOR_LAYOUT)
         elif _WRAPPED.matches(type(thing)):
             watched.append(_WRAPPED)
         return super().sides_of(node, tuple(watched))
@@ -136,10 +136,10 @@ def _refusal_for(change: Change, found: Found, watch: CodeWatch) -> Refusal:
         return Refusal(f"draws from {shown(found)}", _WITH_TORCH, watch.line_with(name_of(found)))
     if isinstance(kind, Leaf):
         return Refusal(f"changes {shown(found)}", AS_TENSOR, watch.line_with(name_of(found)))
-    if kind is _TENSOR_FORM and key == "requires_grad":
+    if kind is _TENSOR_LAYOUT and key == "requires_grad":
         cure = "Do that in an op. In a GAN it is not needed: each Optimize learns from its own loss alone"
         return Refusal("freezes or unfreezes parameters", cure, watch.line_with("requires_grad_"))
-    if kind is _TENSOR_FORM:
+    if kind is _TENSOR_LAYOUT:
         cure = "Change it in place, as with copy_"
         return Refusal("gives a tensor other data", cure, watch.line_with("data", writes=True))
     name, text = _names_of(change, found)

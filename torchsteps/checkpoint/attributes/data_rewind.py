@@ -9,7 +9,7 @@ from ...state.kind_bases import Container, Leaf
 from ...state.nodes import Change
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
-from .load_changes import Plan
+from .load_changes import LoadPlan
 from .run_snapshot import RunSnapshot
 from .save_changes import Saving
 from .when_changed import WhenChanged, is_set_up
@@ -41,7 +41,7 @@ class DataRewind:
 
     def restore(self, pack: Any) -> None:
         """What cannot be saved stays as it is, as no pack could bring it back."""
-        plan = Plan(pack, self._snapshot, self._named, self._devices)
+        plan = LoadPlan(pack, self._snapshot, self._named, self._devices)
         undo(self._save().changes, self._snapshot.modules)
         plan.apply(self._when)
 

@@ -22,7 +22,7 @@ from ...support.errors import warn
 from ...support.modules import parameters_of
 from . import function_caches, start_values
 from .data_rewind import DataRewind
-from .load_changes import Plan
+from .load_changes import LoadPlan
 from .outside_state_dicts import Incidentals
 from .run_snapshot import Earlier, RunSnapshot, matcher
 from .save_changes import Saving, Unsaved
@@ -194,13 +194,15 @@ class Keeper:
 
     # Loading
 
-    def plan(self, saved: Mapping[str, Any] | None, inventory: Inventory, devices: Devices, same_ranks: bool) -> Plan:
+    def plan(
+        self, saved: Mapping[str, Any] | None, inventory: Inventory, devices: Devices, same_ranks: bool
+    ) -> LoadPlan:
         snapshot = self._run.snapshot
         named = snapshot.name_owners(inventory) | inventory.tensors()
         looks_for_edits = same_ranks and not running.run.state.has_begun
-        return Plan(saved, snapshot, named, devices, self._run.used if looks_for_edits else None, same_ranks)
+        return LoadPlan(saved, snapshot, named, devices, self._run.used if looks_for_edits else None, same_ranks)
 
-    def take_back(self, plan: Plan, held: Collection[str], source: str, goes_back: bool) -> None:
+    def take_back(self, plan: LoadPlan, held: Collection[str], source: str, goes_back: bool) -> None:
         """Undo what the run has changed. ``held`` names the modules and objects that the checkpoint holds."""
         is_ahead = goes_back or running.run.state.failed_mid_batch
         if is_ahead and (stay := self._undo_all(plan, held)):
@@ -209,7 +211,7 @@ class Keeper:
                 "now. For an exact resume, build the pipe anew."
             )
 
-    def put(self, plan: Plan, held: Collection[str], source: str) -> None:
+    def put(self, plan: LoadPlan, held: Collection[str], source: str) -> None:
         """Apply a plan, once the pieces have loaded their own state."""
         plan.apply(self._run.when)
         self._incidentals.note_loaded(held)
@@ -224,7 +226,7 @@ class Keeper:
                 f"{_listed(plan.made_again)} again, which it made once in its first batch."
             )
 
-    def _undo_all(self, plan: Plan, held: Collection[str]) -> list[str]:
+    def _undo_all(self, plan: LoadPlan, held: Collection[str]) -> list[str]:
         """Make all as the script made it, but for what could not be saved. Returns what is too large for that."""
         snapshot, inventory = self._run.snapshot, self.inventory()
         saving = Saving(snapshot, self._run.when, snapshot.name_owners(inventory) | inventory.tensors())

@@ -26,7 +26,7 @@ from .when_changed import WhenChanged
 _CONTAINERS = ("dict", "list", "set", "deque", "OrderedDict", "defaultdict", "Counter")
 
 
-class Plan:
+class LoadPlan:
     """Saved changes, matched to the live objects. Making it changes nothing.
 
     Args:

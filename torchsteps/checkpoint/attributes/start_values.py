@@ -42,7 +42,7 @@ def typed_in(value: Any, depth: int = 2) -> dict[str, str]:
     if not depth or not (is_record or isinstance(kind, kinds.Dict)):
         return {}
     assert isinstance(kind, Holder)
-    found = {}
+    found: dict[str, str] = {}
     for key, part in itertools.islice(pairs(kind.parts(value)), _MOST_PARTS):
         if type(key) is str:
             found |= {step_text(key, is_record) + way: text for way, text in typed_in(part, depth - 1).items()}
@@ -107,7 +107,7 @@ def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
 def _variables_of_cached_properties(cls: type) -> dict[str, str]:
     members = (member for base in cls.__mro__ for member in vars(base).values())
     functions = [x.func for x in members if isinstance(x, functools.cached_property) and inspect.isfunction(x.func)]
-    found = {}
+    found: dict[str, str] = {}
     for function in functions:
         named = {name: kinds.CELL.value(cell) for name, cell in variables.cells_of(function)}
         for name, value in (named | {x.name: x.value for x in variables.globals_of(function)}).items():
