@@ -81,7 +81,8 @@ def with_torchsteps(job, folder):
             return job.loss(batch, self.context.epoch)
 
     stage = Learn() | ts.Optimize(job.optimizer) | ts.Iteration(job.model, job.loader)
-    (stage | ts.Epoch(EPOCHS) | ts.Checkpoint(folder, every=SAVE_AT)).run(verbose=False)
+    checkpoint = ts.Checkpoint(folder, every=SAVE_AT, ignore=["job.seen"])  # That is what each start has trained on.
+    (stage | ts.Epoch(EPOCHS) | checkpoint).run(verbose=False)
 
 
 def with_ignite(job, folder, deterministic=False):

@@ -7,6 +7,7 @@ from torch import nn
 
 import torchsteps as ts
 from tests.common import assert_same, dataset, linear, weights
+from torchsteps.support import randomness
 
 D = ts.descent
 
@@ -90,9 +91,9 @@ def test_gradient_free_builds_the_named_search():
 
 
 def test_making_a_descent_draws_no_random_number():
-    before = ts.base.randomness.capture()
+    before = randomness.capture()
     D.Adam(), D.GradientFree("CMA"), D.GradientFree("SPSA")
-    assert ts.base.randomness.same(before, ts.base.randomness.capture())
+    assert randomness.same(before, randomness.capture())
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def a_trainer_resumes_after_a_signal(ts, resuming):
     def fit(folder, number=None):
         def interrupt(*_):
             calls.append(None)
-            if number and len(calls) == 9:
+            if number and len(calls) % 9 == 0:
                 signal.raise_signal(number)
 
         torch.manual_seed(0)

@@ -306,7 +306,7 @@ def test_an_error_in_a_step_saves_no_half_made_update(tmp_path):
 
     failed = []
     plain, model = simple()
-    run = plain[0] | Fails(plain[1].optimizer) | plain[2] | ts.Epoch(2) | ts.Checkpoint(tmp_path)
+    run = plain[0] | Fails(plain[1].optimizer) | plain[2] | ts.Epoch(2) | ts.Checkpoint(tmp_path, ignore=["failed"])
     with pytest.raises(RuntimeError, match="half way"):
         run.run(verbose=False)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-000001-step-6"]

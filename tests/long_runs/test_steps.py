@@ -159,7 +159,7 @@ def test_a_config_that_was_edited_by_hand_loads_or_names_the_slip(tmp_path):
     file.write_text(json.dumps({**saved, "clip_norm": "high"}))
     with pytest.raises(ts.PipeError, match=r"clip_norm.*'high'"):
         ts.TrainConfig.load(file)
-    del saved["clip_norm"]
+    del saved["clip_norm"], saved["steps"]
     for key, name in [("clipnorm", "clip_norm"), ("Step", "steps")]:
         file.write_text(json.dumps({**saved, key: 5}))
         with pytest.warns(UserWarning, match=f"{key!r}, which is no setting.*{name!r}"):

@@ -8,6 +8,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import torchsteps as ts
 from tests import resuming
 from tests.common import Check, Kit, Learn, assert_same, linear, loader, quiet, train_step, weights
+from torchsteps.storage.opening import require
 
 
 def plain(epochs=2, **options):
@@ -157,7 +158,7 @@ def test_resumes_exactly_and_is_stored_once(whole, tmp_path):
     resuming.assert_exact_at_every_stop(lambda: experiment(whole), tmp_path, step=5)
     run, (model, average) = experiment(whole)
     quiet(run | ts.Checkpoint(tmp_path / "run"))
-    assert len(ts.storage.store.require(tmp_path / "run", False).manifest["modules"]) == 2
+    assert len(require(tmp_path / "run").manifest.modules) == 2
     assert_same(weights(ts.load(tmp_path / "run", resuming.network())), weights(model))
     if not whole:
         assert_same(weights(ts.load(tmp_path / "run", resuming.network(), stage="valid")), weights(average))

@@ -111,7 +111,8 @@ def build(seed, mishap, folder):
     watched = "valid/loss" if logging_rank is None else "train/noted"
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
     tail = rng.choice([[], [ts.Schedule(plateau, watched)], [ts.EarlyStop(watched, 4)]])
-    checkpoint = ts.Checkpoint(folder, every=rng.choice([None, 1, 2]), best=rng.choice([None, watched]))
+    mishaps = ["Step.mishap", "Watch.mishap", "data.mishap"]
+    checkpoint = ts.Checkpoint(folder, every=rng.choice([None, 1, 2]), best=rng.choice([None, watched]), ignore=mishaps)
     return ts.pipe({"train": train, "valid": valid}, ts.Epoch(3), *tail, checkpoint), model
 
 

@@ -94,7 +94,7 @@ def test_the_folder_holds_the_config_the_logs_and_the_checkpoints(tmp_path):
     assert [float(row["valid/loss"]) for row in rows("run/metrics.csv")] == report.history["valid/loss"]
     assert json.loads((tmp_path / "run/metrics.csv.json").read_text())["hyperparameters"]["seed"] == report.seed
     assert len((tmp_path / "own.jsonl").read_text().splitlines()) == 2
-    assert list(tmp_path.glob("run/tensorboard/events*")) and len(ts.storage.store.checkpoints(tmp_path / "run")) == 4
+    assert list(tmp_path.glob("run/tensorboard/events*")) and len(list(tmp_path.glob("run/checkpoint-*"))) == 4
     assert_same(weights(ts.load("run", classifier())), weights(model))
     assert ts.load("run", classifier(), best=True) and ts.Report.load("run").history == report.history
 

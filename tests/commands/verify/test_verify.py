@@ -153,13 +153,14 @@ def test_a_script_that_does_not_repeat_is_told_from_that(name, verify):
 def test_times_are_left_out_and_named_whatever_they_are_called(verify):
     in_step = """
         self.began = time.time()
-        laps.append(self.began), own.append(self.began)
+        laps.append(self.began)
         self.context.log('loss_clock', self.began)
     """
-    status, output = verify(script(before="laps, own = [], []\noptions = {'also': {'own': own}}", in_step=in_step))
+    status, output = verify(script(before="laps = []", in_step=in_step))
 
     assert (status, "Likely cause" in output) == (0, False), output
-    assert all(name in output.partition("were left out:")[2] for name in ("train/Learn.began", "train/loss_clock"))
+    left_out = output.partition("were left out:")[2]
+    assert all(name in left_out for name in ("laps", "train/Learn.began", "train/loss_clock")), output
 
 
 def test_a_resume_that_is_refused_is_a_difference_and_a_rebuilt_structure_is_none(verify):
