@@ -70,6 +70,7 @@ class Fitting:
     def _read_module(self, name: str, module: nn.Module, copies: dict[str, Tensor]) -> None:
         weights, other_base = saved_weights.whole_state(self.saved, name, module, self.state.modules, copies)
         own = self.forms.get(name, {})
+        weights = {key: weights[key] for key in own if key in weights} | weights  # A file has them sorted.
         self.weights[name] = weights
         self.other_base += other_base
         self.module_misfits[name] = saved_weights.misfits(module, weights, module_structure.buffers_in(module, own))
