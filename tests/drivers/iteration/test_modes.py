@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchsteps as ts
+from tests import resuming
 from tests.common import Check, Kit, Learn, assert_same, classifier, dataset, eval_step, quiet, train_step, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -210,3 +211,28 @@ def test_more_epochs_make_no_more_searches(holder):
         return Index.searches
 
     assert searches(5) == searches(1) > 0
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_mode_that_a_step_sets_lasts_for_the_pass_also_across_a_resume(nested, tmp_path):
+    class Freezing(Learn):
+        def forward(self, module, batch):
+            if self.context.step == 2:
+                module[1].eval()
+            return super().forward(module, batch)
+
+    def build():
+        ts.seed(0)
+        kit = Kit()
+        train = Freezing(nn.CrossEntropyLoss()) | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data)
+        return (train | {"valid": ts.Every(2, kit.valid())} if nested else train) | ts.Epoch(2), kit.model
+
+    run, model = build()
+    quiet(run | ts.Checkpoint(tmp_path / "whole", every=1, keep=99))
+    assert model[1].num_batches_tracked == 2 + 6
+    for step in 3, 4, 5:
+        resumed, other = build()
+        (saved,) = sorted((tmp_path / "whole").glob(f"checkpoint-*-step-{step}"))[:1]
+        quiet(resumed | ts.Checkpoint(tmp_path / f"from-{step}", start_from=saved))
+        assert_same(weights(other), weights(model))
+    resuming.assert_exact_at_every_stop(build, tmp_path)

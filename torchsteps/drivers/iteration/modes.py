@@ -1,15 +1,16 @@
 """Train and eval mode for the length of a pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from ...engine.context.active_run import ActiveRun
+from ...engine.context.stops import OutOfSteps, Stopped
 from ...engine.pieces.updater import Updater, trained_by
 from ...integrations import pretrained
-from ...support.modules import has_modes
+from ...support.modules import has_modes, plain_namer
 from .participants import Participants
 
 Modes = dict[nn.Module, bool]
@@ -41,12 +42,13 @@ def _modes_of(modules: Sequence[nn.Module]) -> Modes:
 
 
 @contextmanager
-def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Iterator[None]:
+def of_pass(participants: Participants, mode: str | None, switched: dict[str, bool], run: ActiveRun) -> Iterator[None]:
     """Set the modes of a pass, and give every submodule its own mode back afterwards.
 
     Args:
         participants: Their optimizers with modes go to training mode, and all others to eval mode.
         mode: ``"train"``, ``"eval"``, or None to go by the steps.
+        switched: The modes that the steps have set in this pass so far. This keeps it up to date for a save.
         run: It records what is switched.
     """
     modules, bystanders = participants.modules()
@@ -58,7 +60,8 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
     before = _modes_of(modules)
     first_here = [part for part in before if part not in run.modes_at_rest]
     nested = bool(run.modes_at_rest)
-    optimizers_before = run.training_optimizers
+    optimizers_before, note_outer = run.training_optimizers, run.note_switched_modes
+    note_outer()
     run.modes_at_rest.update({part: before[part] for part in first_here})
     try:
         for network in networks(modules):
@@ -68,14 +71,42 @@ def of_pass(participants: Participants, mode: str | None, run: ActiveRun) -> Ite
                 network.train()
             else:
                 network.eval()
+        run.note_switched_modes = _follow_switches(modules, switched)
         _switch_optimizers(run, list(filter(has_modes, participants.optimizers)))
         yield
         if nested:
             _switch_optimizers(run, optimizers_before)
+    except (Stopped, OutOfSteps):
+        run.note_switched_modes()
+        raise
     finally:
+        run.note_switched_modes = note_outer
         _restore(before)
         for part in first_here:
             del run.modes_at_rest[part]
+
+
+def _follow_switches(modules: Sequence[nn.Module], switched: dict[str, bool]) -> Callable[[], None]:
+    """Make the switches of a resumed pass again. Returns a function that notes which there are by then."""
+    began = _modes_of(modules)
+    if switched:
+        _restore({part: switched.get(name, part.training) for part, name in _names_of(modules).items()})
+
+    def note() -> None:
+        switched.clear()
+        if parts := {part for part, training in began.items() if part.training != training}:
+            switched.update({name: part.training for part, name in _names_of(modules).items() if part in parts})
+
+    return note
+
+
+def _names_of(modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
+    names: dict[nn.Module, str] = {}
+    for number, module in enumerate(modules):
+        rename = plain_namer(module)
+        for path, part in module.named_modules():
+            names.setdefault(part, f"{number}:{rename(f'{path}.')}")
+    return names
 
 
 def validates(participants: Participants, run: ActiveRun) -> bool:

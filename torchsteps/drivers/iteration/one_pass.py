@@ -392,7 +392,9 @@ class Pass:
             self.loading.begin_pass()
             if self.lockstep is not None:
                 self.lockstep.align()
-            stack.enter_context(modes.of_pass(self.participants, self.settings.mode, run))
+            if not loop.in_pass:
+                position.switched_modes.clear()
+            stack.enter_context(modes.of_pass(self.participants, self.settings.mode, position.switched_modes, run))
             run.clear_gradients()
             self._judge_modes()
             if not position.has_checked_modes and self.settings.mode is None and not loop.in_pass:

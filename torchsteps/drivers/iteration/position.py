@@ -29,6 +29,7 @@ class IterationState(NamedTuple):
     losses: dict[str, Any]
     tensors: dict[str, Tensor]  # those that are trained in place of a module
     layout: str | None = None  # see SampleCounter
+    switched_modes: dict[str, bool] | None = None
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "IterationState":
@@ -53,6 +54,7 @@ class Position:
         self.losses = Losses()
         self.counter = SampleCounter()
         self.has_checked_modes = False
+        self.switched_modes: dict[str, bool] = {}  # by the steps, in this pass
 
     def begin_pass(self) -> None:
         loop = self.loop
@@ -75,6 +77,7 @@ class Position:
             self.losses = Losses()
             self.data_over = False
             self.loop.batches_done = 0
+            self.switched_modes.clear()
 
     def end_pass(self) -> None:
         self.loop.in_pass = False
@@ -82,6 +85,7 @@ class Position:
 
     def save(self, tensors: dict[str, Tensor]) -> IterationState:
         loop = self.loop
+        running.run.note_switched_modes()
         return IterationState(
             in_pass=loop.in_pass,
             data_over=self.data_over,
@@ -95,6 +99,7 @@ class Position:
             losses=self.losses.save(),
             tensors=tensors,
             layout=self.counter.layout,
+            switched_modes=dict(self.switched_modes) if loop.in_pass else None,
         )
 
     def load(self, state: IterationState) -> None:
@@ -110,3 +115,4 @@ class Position:
         self.cursor.load_state_dict(state.feed)
         self.losses.load(state.losses, loop.device if running.run.root else None)
         self.counter.layout = state.layout
+        self.switched_modes = dict(state.switched_modes or {})

@@ -45,6 +45,7 @@ class ActiveRun:
         self.loops: list[Loop] = []
         self.loop = self.between_stages = Loop()  # the one that is running
         self.modes_at_rest: dict[nn.Module, bool] = {}  # what modules go back to after the passes under way
+        self.note_switched_modes: Callable[[], None] = lambda: None  # for the innermost of those passes
         self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
 
         self.moves: list[Callable[[], None]] = []  # each puts a stage's modules on the device that its step names
