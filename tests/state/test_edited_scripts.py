@@ -61,6 +61,23 @@ def test_what_a_first_batch_has_made_is_made_again_after_an_edit_and_only_then(t
     assert same.scale == first.scale and edited.scale > 5 and edited.count == 4
 
 
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: {"weight": x}], ids=["a number", "a dict"])
+def test_so_is_what_it_has_made_of_a_variable(hold, tmp_path):
+    def script(setting):
+        class Lazy(Fit):
+            def forward(self, module, inputs, targets):
+                if self.scale is None:
+                    self.scale = (setting["weight"] if isinstance(setting, dict) else setting) + random.random()
+                return super().forward(module, inputs, targets)
+
+        go(run_of(step := Lazy(scale=None))[0], tmp_path, stop=2)
+        return step.scale
+
+    assert script(hold(1)) == script(hold(1))
+    with pytest.warns(UserWarning, match=r"another setting.*makes Lazy\.scale again"):
+        assert script(hold(5)) > 5
+
+
 def annealed(start, where):
     def in_a_step(step):
         step.temperature /= 2

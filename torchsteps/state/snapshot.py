@@ -181,15 +181,11 @@ class Snapshot:
             tie = packages.ties_in(thing)
             if tie is packages.Tie.PARTNER and walk.is_at_work(thing):
                 return (kinds.ENVIRONMENT,) if kinds.is_environment(type(thing)) else ()
-            is_tool = tie is packages.Tie.PARTNER or (bool(tie) and packages.is_library(package)) or package == "torch"
-            node.unit = SaveUnit(node, package=package, is_tool=is_tool or self._is_in_a_library(above))
+            node.unit = SaveUnit(node, package=package, is_tool=_is_a_tool(package, tie, above))
         if kinds.is_environment(type(thing)) and packages.ties_in(thing) is packages.Tie.PARTNER:
             node.unit = SaveUnit(node)
             return (kinds.ENVIRONMENT,)
         return (kinds.ATTRIBUTES,)
-
-    def _is_in_a_library(self, unit: SaveUnit | None) -> bool:
-        return unit is not None and unit.is_tool and unit.package is not None
 
     def _tool_of(self, module: str, node: Node) -> SaveUnit | None:
         """All variables of another package's module are one unit."""
@@ -399,3 +395,12 @@ class Snapshot:
 
     def may_keep(self, side: Side, size: int) -> bool:
         return True
+
+
+def _is_a_tool(package: str, tie: packages.Tie, above: SaveUnit | None) -> bool:
+    """For an object of another package than the script's, with that tie, in that unit."""
+    if package == "torch" or tie is packages.Tie.PARTNER:
+        return True
+    if tie is packages.Tie.HANDLE and packages.is_library(package):
+        return True
+    return above is not None and above.is_tool and above.package is not None

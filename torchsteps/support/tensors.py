@@ -1,9 +1,7 @@
 """One tensor: its memory, its layout, and a few words on it."""
 
 import ctypes
-import gc
 import zlib
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,12 +75,6 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     if tensor.stride() == tuple(strides):
         return tensor
     return copy_into(tensor.new_empty_strided(tensor.shape, strides), tensor)
-
-
-def hooks_on(thing: Any) -> list[Any]:
-    """Those of a tensor or an optimizer. torch keeps them in ordered dicts, and has no way to list them."""
-    held = gc.get_referents(thing) if isinstance(thing, Tensor) else getattr(thing, "__dict__", {}).values()
-    return [hook for hooks in held if type(hooks) is OrderedDict for hook in hooks.values() if callable(hook)]
 
 
 def describe(value: Any) -> str:

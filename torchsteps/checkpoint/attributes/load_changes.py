@@ -137,7 +137,7 @@ class LoadPlan:
                 now = start_values.settings_in(node, self._snapshot)
                 edited = [name for name in then if now.get(name, then[name]) != then[name]]
                 if edited:
-                    found[node] = edited[0].strip() if edited[0][0] == " " else f"{node.address}{edited[0]}"
+                    found[node] = edited[0]
         return found
 
     def _note_homeless(self, name: str, key: Any, saved: SavedChange) -> None:

@@ -27,10 +27,7 @@ def _places_set_by(handler: Any) -> Iterator[tuple[Any, str]]:
     function = handler.__func__ if type(handler) is types.MethodType else handler
     if type(function) is not types.FunctionType or packages.is_given(variables.module_of(function)):
         return
-    instructions = list(dis.get_instructions(function))
-    stored = {item.argval for item in instructions if item.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
-    if any(item.opname == "STORE_SUBSCR" for item in instructions):
-        stored.update(constant for constant in function.__code__.co_consts if type(constant) is str)
+    stored = _names_stored_by(function)
     holders = [handler.__self__] if function is not handler else []
     for name, cell in variables.cells_of(function):
         holders.append(kinds.CELL.value(cell))
@@ -41,3 +38,11 @@ def _places_set_by(handler: Any) -> Iterator[tuple[Any, str]]:
         if variable.key in stored:
             yield variable.namespace, variable.key
     yield from ((holder, name) for holder in holders for name in stored)
+
+
+def _names_stored_by(function: types.FunctionType) -> set[str]:
+    instructions = list(dis.get_instructions(function))
+    stored = {item.argval for item in instructions if item.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
+    if any(item.opname == "STORE_SUBSCR" for item in instructions):
+        stored.update(constant for constant in function.__code__.co_consts if type(constant) is str)
+    return stored

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import re
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ...integrations.numpy import is_array
 from ...state import kinds, variables
 from ...state.digest import digest
 from ...state.kind_bases import ABSENT, Holder, pairs
-from ...state.nodes import Change, Node, step_text
+from ...state.nodes import Change, Node, Side, step_text
 from ...state.snapshot import Snapshot
 from ...support import randomness
 from ...support.tensors import is_dense, is_sharded
@@ -88,9 +89,15 @@ def mark_of(value: Any) -> str:
 
 
 def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
-    """The typed values that the script has given to an object and its helpers, and that the run has left alone."""
+    """The typed values that an object and its helpers hold, or its methods name, and that the run has left alone."""
     found: dict[str, str] = {}
     pending = [node]
+    for side, key in _variables_of(type(node.thing), snapshot):
+        part = snapshot.nodes.get(id(side.first(key)))
+        if key not in side.changed and (text := typed(side.first(key))) is not None:
+            found[str(side.node.name_of(key))] = text
+        elif part is not None and part.is_outside and part not in pending:
+            pending.append(part)
     for holder in itertools.islice(pending, _MOST_SETTINGS):
         for side in holder.sides:
             if side.is_heap:
@@ -98,21 +105,24 @@ def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
             for key, value in pairs(side.before):
                 part = snapshot.nodes.get(id(value))
                 if key not in side.changed and (text := typed(value)) is not None:
-                    found[str(holder.name_of(key, side.keys_are_names)).removeprefix(str(node.address))] = text
+                    found[str(holder.name_of(key, side.keys_are_names))] = text
                 elif part is not None and part.holder is holder:
                     pending.append(part)
-    return found | _variables_of_cached_properties(type(node.thing))
-
-
-def _variables_of_cached_properties(cls: type) -> dict[str, str]:
-    members = (member for base in cls.__mro__ for member in vars(base).values())
-    functions = [x.func for x in members if isinstance(x, functools.cached_property) and inspect.isfunction(x.func)]
-    found: dict[str, str] = {}
-    for function in functions:
-        named = {name: kinds.CELL.value(cell) for name, cell in variables.cells_of(function)}
-        for name, value in (named | {x.name: x.value for x in variables.globals_of(function)}).items():
-            found |= {f" {name}{way}": text for way, text in typed_in(value).items()}
     return found
+
+
+def _variables_of(cls: type, snapshot: Snapshot) -> Iterator[tuple[Side, str]]:
+    """Where the snapshot has those that the script's methods of a class name."""
+    bases = [base for base in cls.__mro__ if snapshot.reach.is_own(base.__module__)]
+    members = [member for base in bases for member in vars(base).values()]
+    members += [member.func for member in members if isinstance(member, functools.cached_property)]
+    members += [member.fget for member in members if isinstance(member, property)]
+    members += [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    places: list[tuple[Node | None, str]] = []
+    for function in filter(inspect.isfunction, members):
+        places += [(snapshot.nodes.get(id(cell)), "") for _, cell in variables.cells_of(function)]
+        places += [(snapshot.node_of_namespace(x.namespace), x.key) for x in variables.globals_of(function)]
+    return ((node.sides[0], key) for node, key in places if node is not None and node.sides)
 
 
 def _makers(snapshot: Snapshot, node: Node) -> list[Any]:
