@@ -114,6 +114,18 @@ def test_a_config_of_omegaconf_is_saved_by_its_entries(tmp_path):
     assert OmegaConf.to_container(config, resolve=True) == {"rate": 2, "loss": loss, "sizes": [2]}
 
 
+def test_generators_that_numpy_spawns_go_on(tmp_path):
+    def spawn(step):
+        (step.child,) = step.child.spawn(1) if step.context.step % 4 else step.parent.spawn(1)
+        return step.child.random() + step.seeds.spawn(1)[0].generate_state(1)[0]
+
+    def build():
+        first = np.random.default_rng(1)
+        return run_of(Fit(spawn, parent=np.random.default_rng(0), child=first, seeds=np.random.SeedSequence(2)))
+
+    assert_exact(build, tmp_path)
+
+
 def test_a_value_that_is_shared_with_workers_comes_back(tmp_path):
     def advance(step):
         step.epoch.value += 1

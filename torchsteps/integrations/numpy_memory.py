@@ -80,10 +80,26 @@ def view(memory: Any, like: Any, offset: int, strides: Sequence[int]) -> Any:
     return sys.modules["numpy"].ndarray(like.shape, like.dtype, memory, offset, strides)
 
 
-def new_generator(class_name: str, bit_generator: str) -> Any:
+def is_seeds_class(cls: type) -> bool:
+    return cls is getattr(sys.modules.get("numpy.random"), "SeedSequence", None)
+
+
+def seeds_of(generator: Any) -> Any:
+    """The ``SeedSequence`` of a ``Generator``, or None."""
+    seeds = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+    return seeds if is_seeds_class(type(seeds)) else None
+
+
+def new_seeds(state: dict[str, Any]) -> Any:
+    import numpy
+
+    return numpy.random.SeedSequence(**state)
+
+
+def new_generator(class_name: str, bit_generator: str, seeds: Any) -> Any:
     import numpy
 
     if bit_generator not in _BIT_GENERATORS:
         raise ValueError(f"it holds a random generator of the unknown kind {bit_generator}")
-    bits = getattr(numpy.random, bit_generator)(0)
+    bits = getattr(numpy.random, bit_generator)(0 if seeds is None else seeds)
     return numpy.random.RandomState(bits) if class_name == "RandomState" else numpy.random.Generator(bits)

@@ -719,18 +719,22 @@ class Generator(Leaf):
     def write(self, thing: Any, contents: Any) -> None:
         randomness.set_state(thing, contents)
 
+    def leads(self, thing: Any) -> dict[str, Any]:
+        seeds = numpy_memory.seeds_of(thing)
+        return {} if seeds is None else {"seed_seq": seeds}
+
     def take_apart(self, thing: Any) -> Any:
-        device = str(thing.device) if isinstance(thing, torch.Generator) else None
-        return device, randomness.get_state(thing)
+        argument = str(thing.device) if isinstance(thing, torch.Generator) else numpy_memory.seeds_of(thing)
+        return argument, randomness.get_state(thing)
 
     def make(self, cls: Any, data: Any) -> Any:
-        device, state = data
+        argument, state = data
         if issubclass(cls, torch.Generator):
-            generator: Any = torch.Generator(device)
+            generator: Any = torch.Generator(argument)
         elif issubclass(cls, random.Random):
             generator = random.Random.__new__(cls)
         else:
-            generator = numpy_memory.new_generator(cls.__name__, state["bit_generator"])
+            generator = numpy_memory.new_generator(cls.__name__, state["bit_generator"], argument)
         randomness.set_state(generator, state)
         return generator
 
@@ -741,6 +745,30 @@ def _text_of_state(state: Any) -> Any:
     if isinstance(state, Tensor):
         return marks.of_tensor(state, briefly=False)
     return state.tobytes() if hasattr(state, "tobytes") else state
+
+
+class Seeds(Leaf):
+    """NumPy's ``SeedSequence``, which counts the generators that it has spawned."""
+
+    needs_class = False
+
+    def matches(self, cls: type) -> bool:
+        return numpy_memory.is_seeds_class(cls)
+
+    def mark(self, thing: Any, briefly: bool) -> Any:
+        return thing.n_children_spawned
+
+    def read(self, thing: Any) -> Any:
+        return thing.state
+
+    def write(self, thing: Any, contents: Any) -> None:
+        thing.__init__(**contents)
+
+    def take_apart(self, thing: Any) -> Any:
+        return thing.state
+
+    def make(self, cls: Any, data: Any) -> Any:
+        return numpy_memory.new_seeds(data)
 
 
 class Buffer(Leaf):
@@ -862,7 +890,7 @@ COMPILED, ENVIRONMENT, CONSTANT = Compiled(), Environment(), Constant()
 KINDS: list[Kind] = [
     *SIMPLE_VALUES,
     *(Member(), Scalar(), NumpyDtype(), Handle()),
-    *(Dense(), Array(), Table(), Generator(), Buffer(), SharedValue(), Queue(), Config()),
+    *(Dense(), Array(), Table(), Generator(), Seeds(), Buffer(), SharedValue(), Queue(), Config()),
     *(DefaultDict(), DICT, WeakDict(), List(), Deque(), Set(), Tuple(), ReadOnlyDict()),
     *(ClassAttributes(), FunctionAttributes(), CELL, Bound()),
     *(CONSTANT, Stream(), ENVIRONMENT, COMPILED, ATTRIBUTES),

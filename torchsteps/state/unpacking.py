@@ -120,7 +120,7 @@ class Unpacker:
             return self._blobs.arrays(blobs.Arrays(*batch.data[1]), batch.size)
         data = self._column(batch.data)
         if isinstance(kind, kinds.Generator):
-            data = [(device and self._device(device), state) for device, state in data]
+            data = [(self._device(first) if type(first) is str else first, state) for first, state in data]
         return [kind.make(cls, own) for own in data]
 
     def _view(self, copy: Any, base: Column, where: views.Placement) -> Any:
