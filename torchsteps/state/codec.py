@@ -83,7 +83,11 @@ def _encode_mapping(value: Mapping[Any, Any], where: str, tensor: Stage) -> Any:
         if value.default_factory not in kinds.FACTORIES.values():
             raise CheckpointError(_refusal(f"The default factory of {where}", value.default_factory))
         return tagged("defaultdict", (value.default_factory.__name__, inner))
-    return tagged("OrderedDict", inner) if type(value) is collections.OrderedDict else inner
+    if type(value) is not collections.OrderedDict:
+        return inner
+    if vars(value) and is_plain(vars(value)):  # torch keeps the versions of a state_dict's layers there.
+        return tagged("OrderedDict with attributes", (inner, encode(vars(value), where, tensor)))
+    return tagged("OrderedDict", inner)
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -117,10 +121,18 @@ def _decode_array(value: Any) -> Any:
     return array if is_array else array[()]
 
 
+def _decode_with_attributes(value: Any) -> Any:
+    items, attributes = value
+    mapping = collections.OrderedDict(items)
+    vars(mapping).update(attributes)
+    return mapping
+
+
 # Each takes a value whose own members are already decoded.
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "Counter": collections.Counter,
     "OrderedDict": collections.OrderedDict,
+    "OrderedDict with attributes": _decode_with_attributes,
     "defaultdict": lambda value: collections.defaultdict(kinds.FACTORIES[value[0]], value[1]),
     "deque": lambda value: collections.deque(*value),
     "dict": dict,
