@@ -114,6 +114,33 @@ def test_a_config_of_omegaconf_is_saved_by_its_entries(tmp_path):
     assert OmegaConf.to_container(config, resolve=True) == {"rate": 2, "loss": loss, "sizes": [2]}
 
 
+class Keeper:
+    def __init__(self, module):
+        self.module = module
+
+    def state_dict(self):
+        return self.module.state_dict()
+
+    def load_state_dict(self, state):
+        self.versions = state._metadata
+        self.module.load_state_dict(state)
+
+
+def test_objects_with_a_state_dict_that_the_run_makes_come_back(tmp_path):
+    def add(step):
+        step.pool.append(Keeper(nn.Linear(1, 1).requires_grad_(False)))
+        return sum(keeper.module.bias for keeper in step.pool)
+
+    assert_exact(lambda: run_of(Fit(add, pool=[])), tmp_path)
+
+
+def test_a_state_dict_keeps_the_versions_of_its_layers(tmp_path):
+    for _ in range(2):
+        keeper = Keeper(nn.BatchNorm1d(2))
+        go(run_of(Fit(keeper=keeper))[0], tmp_path, stop=2)
+    assert keeper.versions == {"": {"version": 2}}
+
+
 def test_generators_that_numpy_spawns_go_on(tmp_path):
     def spawn(step):
         (step.child,) = step.child.spawn(1) if step.context.step % 4 else step.parent.spawn(1)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from hydra.utils import instantiate
+from tensordict import TensorDict
 from torch_geometric.data import Data, TemporalData
 from torch_geometric.loader import DenseDataLoader, TemporalDataLoader
 from transformers import AutoModelForCausalLM
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import torchsteps as ts
 from tests import resuming
 from tests.common import over
+from tests.state import trials
 from tests.zoo.by_hand import OneProcess
 from tests.zoo.programs import common, sentences, with_hydra, with_tensordict, with_transformers
 
@@ -100,3 +102,33 @@ def test_stacked_graphs_and_events_are_counted():
     events = TemporalData(src=torch.arange(9), dst=torch.arange(9) + 3, t=torch.arange(9), msg=torch.zeros(9, 4))
     for loader in (DenseDataLoader(graphs, 4), TemporalDataLoader(events, 4)):
         assert list(over(loader) | (lambda batch: ts.Op().context.weight)) == [4, 4, 1]
+
+
+def _sum_of(tensordict):
+    return sum(value.sum() for value in tensordict.values(include_nested=True, leaves_only=True))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("place", ["attribute", "variable"])
+def test_a_tensordict_whose_keys_and_shapes_change_comes_back(place, tmp_path):
+    def build():
+        def remember(step):
+            number = step.context.step
+            memory["recent", str(number % 4)] = torch.rand(2, number + 1)
+            memory.pop("first", None)
+            memory["count"] += 1
+            return _sum_of(memory)
+
+        memory = TensorDict({"count": torch.zeros(2), "first": torch.ones(2)}, [2])
+        return trials.run_of(trials.Fit(remember, held=memory if place == "attribute" else None))
+
+    trials.assert_exact(build, tmp_path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_buffer_of_tensordicts_comes_back(tmp_path):
+    def collect(step):
+        step.buffer.append(TensorDict({"next": {"reward": torch.rand(2)}}, [2]))
+        return sum(map(_sum_of, step.buffer))
+
+    trials.assert_exact(lambda: trials.run_of(trials.Fit(collect, buffer=[])), tmp_path)

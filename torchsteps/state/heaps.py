@@ -61,7 +61,7 @@ def is_notable(cls: type) -> bool:
     if issubclass(cls, (Callable, nn.Parameter, DataLoader, Dataset, Sampler)):  # type: ignore[arg-type]
         return True
     is_hidden = isinstance(kinds.kind_of_class(cls), (kinds.Generator, kinds.Stream, kinds.Environment))
-    return is_hidden or packages.defines(cls, "load_state_dict")
+    return is_hidden or packages.keeps_its_own_state(cls)
 
 
 class Finding(NamedTuple):

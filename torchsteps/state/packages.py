@@ -18,6 +18,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from ..integrations.tensordict import is_tensordict_class
+
 T = TypeVar("T")
 _GIVEN = frozenset({*sys.stdlib_module_names, "torch", "torchsteps"})
 _COMPILED_FILES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
@@ -153,6 +155,11 @@ def by_class(function: Callable[[type], T]) -> Callable[[type], T]:
 def defines(cls: type, *names: str) -> bool:
     """Like ``hasattr`` for each name, which would run the code of a metaclass."""
     return all(any(name in vars(base) for base in cls.__mro__) for name in names)
+
+
+def keeps_its_own_state(cls: type) -> bool:
+    """Whether it has a ``state_dict``, and is more than data that has one."""
+    return defines(cls, "state_dict", "load_state_dict") and not is_tensordict_class(cls)
 
 
 def is_ours(thing: Any) -> bool:

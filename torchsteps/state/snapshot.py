@@ -369,7 +369,7 @@ class Snapshot:
 
     def stands_alone(self, node: Node) -> bool:
         """Whether each attribute of an object is a unit."""
-        return issubclass(type(node.thing), walk.DATA) or packages.defines(type(node.thing), "load_state_dict")
+        return issubclass(type(node.thing), walk.DATA) or packages.keeps_its_own_state(type(node.thing))
 
     def sides_of(self, node: Node, own_kinds: tuple[Kind, ...]) -> list[Side]:
         sides = [Side(node, kind, node.thing) for kind in own_kinds if not isinstance(kind, Value)]

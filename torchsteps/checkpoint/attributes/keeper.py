@@ -20,7 +20,7 @@ from ...state.undo import undo
 from ...storage.saved_devices import Devices
 from ...support.errors import warn
 from ...support.modules import parameters_of
-from . import function_caches, start_values
+from . import function_caches, owners, start_values
 from .data_rewind import DataRewind
 from .load_changes import LoadPlan
 from .outside_state_dicts import Incidentals
@@ -43,7 +43,7 @@ class _Run(NamedTuple):
     when: WhenChanged
     caches: function_caches.FunctionCaches
     used: set[int]
-    with_state: set[str]  # the names of the modules that the script has made
+    with_state: set[str]  # the names of the modules and objects that the script has made
 
 
 def iterations_by_name() -> dict[str, Iteration]:
@@ -94,7 +94,8 @@ class Keeper:
         snapshot = self._snapshot(self._earlier, room)
         inventory = snapshot.inventory()
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
-        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, {*inventory.modules, *inventory.metrics})
+        with_state = {*inventory.modules, *inventory.metrics, *inventory.objects}
+        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, with_state)
         cleanup.callback(self._end)
         self._serve_the_data(inventory, cleanup)
         self._incidentals.begin(inventory, room)
@@ -165,15 +166,17 @@ class Keeper:
         return losses
 
     def _made_whole(self, new: dict[str, Any], inventory: Inventory) -> set[int]:
-        """The ids of all in the modules that the run has made, and that a resume can make again from their values."""
+        """The ids of the modules and objects that the run has made, and that a resume makes again from their values."""
         trained = set(map(id, parameters_of(inventory.optimizers.values())))
         found: set[int] = set()
-        for name, module in inventory.owners().items():
-            is_new = name in new and name not in self._run.with_state
-            if is_new and isinstance(module, nn.Module) and not is_piece(module):
-                if trained.isdisjoint(map(id, module.parameters())):
-                    parts = (*module.modules(), *module.parameters(), *module.buffers())
-                    found.update(id(part) for part in parts if not self._run.snapshot.is_the_scripts(part))
+        for name, thing in inventory.owners().items():
+            if name not in new or name in self._run.with_state or is_piece(thing):
+                continue
+            if owners.is_taken_at_its_word(thing):
+                found.add(id(thing))
+            elif isinstance(thing, nn.Module) and trained.isdisjoint(map(id, thing.parameters())):
+                parts = (*thing.modules(), *thing.parameters(), *thing.buffers())
+                found.update(id(part) for part in parts if not self._run.snapshot.is_the_scripts(part))
         return found
 
     def words_on(self, losses: Iterable[Unsaved]) -> str | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...engine.pieces import attached_state
 from ...engine.pieces.inventory import Inventory
+from ...integrations import tensordict
 from ...state import codec
 from ...state.digest import digest
 from ...support.containers import map_leaves
@@ -85,7 +86,7 @@ def _load(inventory: Inventory, name: str, state: tuple[Any, Any, Any]) -> None:
         del thing.param_groups[len(own.get("param_groups", thing.param_groups)) :]
         for tensor, gradient in zip(parameters_of([thing]), gradients, strict=False):
             tensor.grad = None if gradient is None else gradient.to(tensor.device)
-    thing.load_state_dict(own)
+    tensordict.load_state(thing, own)
     if metrics is not None:
         attached_state.load_metric_states(thing, metrics)
 

@@ -38,7 +38,7 @@ def with_parts(name: str, thing: Any) -> dict[str, Any]:
 
 
 def has_state_dict(thing: Any) -> bool:
-    return packages.defines(type(thing), "state_dict", "load_state_dict")
+    return packages.keeps_its_own_state(type(thing))
 
 
 def is_owner(thing: Any) -> bool:

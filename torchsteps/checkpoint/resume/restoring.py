@@ -6,6 +6,7 @@ from ...engine.context.context import running
 from ...engine.pieces import attached_state
 from ...engine.pieces.slot import role_of
 from ...engine.protocols import EXTRA_STATE, Resumable, SavedPiece
+from ...integrations import tensordict
 from ...support import torch_private
 from ...support.errors import warn
 from ...support.modules import is_optimizer
@@ -118,7 +119,7 @@ class Restorer:
             state = state | {key: current[key] for key in kept if key in current}
             if has_new_rates and "original" in state:
                 state["total"] = None  # A planned scheduler is then built again, and moved on to its step.
-        item.load_state_dict(state)
+        tensordict.load_state(item, state)
 
     def _load_pieces(self) -> None:
         fitting, run = self._fitting, running.run
