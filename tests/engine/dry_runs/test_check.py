@@ -260,6 +260,23 @@ def test_an_iterator_in_a_step_is_not_touched():
     assert next(extra) == 0
 
 
+def test_an_iterator_that_keeps_its_place_in_attributes_is_checked_and_put_back():
+    class Counter:
+        place = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.place += 1
+            return self.place
+
+    kit, extra = Kit(), Counter()
+    step = train_step(lambda module, batch: kit.loss(batch) * next(extra))
+    assert "loss" in (step | ts.Optimize(kit.optimizer) | ts.Iteration(kit.model, kit.data)).check().last
+    assert next(extra) == 1
+
+
 def test_modes_gradients_hooks_and_counts_are_as_before():
     kit, calls, progress = Kit(), [], ts.progress.LoopProgress()
     kit.loss(next(iter(kit.data))).backward()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine.context.active_run import ActiveRun
 from ...engine.pieces.slot import is_piece, role_of
-from ...state import packages, walk
+from ...state import kinds, packages, walk
 from ...support.containers import map_leaves
 from ...support.errors import warn
 
@@ -32,8 +32,14 @@ def _iterator_in(roots: list[Any]) -> Any:
     """An iterator that the roots lead to, or None. Nothing can put back what is read from one."""
     found = walk.reachable(roots, but=lambda thing: is_piece(thing) and role_of(thing).arranges)
     iterators = (item.thing for item in found if issubclass(type(item.thing), Iterator) and not _is_in_a_tool(item))
-    # A file that is merely held is mostly written to, or read by position.
-    return next((item for item in iterators if not isinstance(item, io.IOBase) or item is roots[0]), None)
+    return next((item for item in iterators if item is roots[0] or _loses_its_place(item)), None)
+
+
+def _loses_its_place(iterator: Any) -> bool:
+    if isinstance(iterator, io.IOBase):  # A file that is merely held is mostly written to, or read by position.
+        return False
+    has_only_attributes = kinds.kinds_of(iterator)[0] is kinds.ATTRIBUTES and not walk.holds_anything_live(iterator)
+    return not has_only_attributes or packages.is_library(type(iterator).__module__)
 
 
 def must_leave_out(iteration: Any, steps: list[Any], run: ActiveRun) -> bool:
