@@ -141,6 +141,11 @@ def test_a_state_dict_keeps_the_versions_of_its_layers(tmp_path):
     assert keeper.versions == {"": {"version": 2}}
 
 
+def test_a_cache_of_something_with_no_name_is_no_obstacle(tmp_path):
+    doubled = functools.cache(functools.partial(scaled, factor=2))
+    assert_exact(lambda: run_of(Fit(lambda step: doubled(step.context.step))), tmp_path)
+
+
 def test_generators_that_numpy_spawns_go_on(tmp_path):
     def spawn(step):
         (step.child,) = step.child.spawn(1) if step.context.step % 4 else step.parent.spawn(1)

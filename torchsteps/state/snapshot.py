@@ -211,7 +211,8 @@ class Snapshot:
             if issubclass(type(code.thing), type):
                 self._follow_class(code)
             elif type(code.thing) is kinds.CACHED:
-                self.add_outside(code.thing.__name__, code.thing.__wrapped__, code.thing.__qualname__)
+                names = vars(code.thing)  # A cache of a partial has none.
+                self.add_outside(names.get("__name__", "cache"), code.thing.__wrapped__, names.get("__qualname__", ""))
             elif self.reach.is_followed(variables.module_of(code.thing)):
                 self._follow_function(code.thing)
             else:
@@ -231,7 +232,8 @@ class Snapshot:
         for _, cell in variables.cells_of(function):
             inner = kinds.CELL.value(cell)
             if type(inner) in (types.FunctionType, types.MethodType):
-                self.add_outside(inner.__name__, inner, inner.__qualname__)
+                name = getattr(inner, "__name__", "method")
+                self.add_outside(name, inner, getattr(inner, "__qualname__", name))
 
     def _follow_function(self, function: types.FunctionType) -> None:
         module, scope = variables.module_of(function), function.__code__.co_qualname
