@@ -2,7 +2,10 @@
 
 import functools
 import random
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -204,3 +207,41 @@ def test_variables_of_one_name_keep_their_own_state_when_one_goes(tmp_path):
     with pytest.warns(UserWarning, match="holds values for total, which this script lacks"):
         go(run_of(Fit())[0] | counter(100), tmp_path, ignore=["seen"])
     assert seen == {100: 300}
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_another_first_value_of_a_tensor_that_the_run_changes_is_refused(in_place, tmp_path):
+    def regrow(step):
+        step.mask = step.mask.copy_(step.mask.roll(1)) if in_place else step.mask.roll(1)
+        return step.mask[0]
+
+    def script(kept):
+        ts.seed(0)
+        go(run_of(step := Fit(regrow, mask=(torch.arange(10) < kept).float()))[0], tmp_path, stop=2)
+        return step.mask.nonzero().flatten().tolist()
+
+    assert [script(2), script(2)] == [[2, 3], [3, 4]]
+    with pytest.raises(ts.CheckpointError, match="began as 8 times 0, 2 times 1, and now begins as 4 times 0, 6 times"):
+        script(6)
+
+
+UNSEEDED = """
+import sys, torch, torchsteps as ts
+from tests.state.trials import Fit, go, run_of
+
+def function(step):
+    step.drifting = step.drifting.roll(1)
+    return step.mask.sum() + target(step.same).sum().detach()
+
+target = torch.nn.Linear(4, 1)
+step = Fit(function, mask=torch.rand(64) < 0.5, drifting=torch.rand(999) < 0.5, same=torch.ones(4))
+go(run_of(step)[0], sys.argv[1], stop=2)
+"""
+
+
+@pytest.mark.slow
+def test_what_a_script_with_no_seed_has_drawn_anew_is_named(tmp_path):
+    command, root = [sys.executable, "-c", UNSEEDED, str(tmp_path)], Path(__file__).parents[2]
+    first, second = (subprocess.run(command, cwd=root, capture_output=True, text=True, check=True) for _ in range(2))
+    assert "Warning" not in first.stderr
+    assert "has another Fit.mask, target than the run in" in second.stderr

@@ -127,6 +127,7 @@ class Side:
         full_mark: That of all the contents, unless they are never read in full.
         sample_mark: That of a sample, if not each look reads all.
         kept: What a leaf needs to be put back.
+        first_text: What the contents of a leaf were, if that is short to say.
     """
 
     node: Node
@@ -142,6 +143,7 @@ class Side:
     kept: Any = None
     form: Any = None
     origin: Any = None
+    first_text: str | None = None
 
     @property
     def keys_are_names(self) -> bool:

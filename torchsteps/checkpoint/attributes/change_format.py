@@ -28,9 +28,10 @@ class SavedChange(NamedTuple):
     side: str
     action: str
     key: Any  # packed, like the value
-    began: Any  # what the script gave, as far as a resume compares it
+    began: Any  # the shape, length or mark of what the script gave
     value: Any
     notes: list[str]
+    typed: dict[str, str] | None = None  # the values in it that the script gave, if they are as short as people type
 
 
 class SavedChanges(NamedTuple):
@@ -39,6 +40,7 @@ class SavedChanges(NamedTuple):
     changes: list[Any]
     labels: dict[str, str]  # what tells roots of one name apart
     settings: dict[str, dict[str, Any]]  # for the objects that have made something once: what the script gave them
+    unseeded: dict[str, str] | None = None  # if the script had no seed: marks of what it may have drawn
 
 
 def side_name(side: Side) -> str:

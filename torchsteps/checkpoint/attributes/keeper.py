@@ -15,9 +15,11 @@ from ...engine.pieces.slot import is_piece
 from ...ops.recovery.recover import Recover
 from ...results.values import join
 from ...state.addresses import shown
+from ...state.nodes import WHOLE, Change
 from ...state.random_generators import Generators
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
+from ...support import randomness
 from ...support.errors import warn
 from ...support.modules import parameters_of
 from . import function_caches, owners, start_values
@@ -44,6 +46,7 @@ class _Run(NamedTuple):
     caches: function_caches.FunctionCaches
     used: set[int]
     with_state: set[str]  # the names of the modules and objects that the script has made
+    is_seeded: bool
 
 
 def iterations_by_name() -> dict[str, Iteration]:
@@ -95,7 +98,7 @@ class Keeper:
         inventory = snapshot.inventory()
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
         with_state = {*inventory.modules, *inventory.metrics, *inventory.objects}
-        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, with_state)
+        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, with_state, randomness.is_seeded())
         cleanup.callback(self._end)
         self._serve_the_data(inventory, cleanup)
         self._incidentals.begin(inventory, room)
@@ -155,7 +158,15 @@ class Keeper:
         for name, thing in new.items():
             if isinstance(thing, nn.Module) and name not in left_out:
                 saving.add_numbers_of(name, thing)
-        return Kept(saving.result(), left_out, self._losses(saving))
+        unseeded = None if self._run.is_seeded else self._marks_of_the_rest(changes)
+        return Kept(saving.result(unseeded), left_out, self._losses(saving))
+
+    def _marks_of_the_rest(self, changes: Iterable[Change]) -> dict[str, str]:
+        """Of the tensors and modules that come from the script at a resume. With no seed, it may draw others."""
+        snapshot = self._run.snapshot
+        replaced = {id(change.side.thing if change.key is WHOLE else change.first) for change in changes}
+        marks = start_values.marks_of_tensors(snapshot, but=replaced) | self._incidentals.marks()
+        return {name: mark for name, mark in marks.items() if not snapshot.is_ignored(name)}
 
     def _losses(self, saving: Saving) -> list[Unsaved]:
         """In its first cycle, reading the data again from the start finds an iterator's place."""
@@ -218,6 +229,14 @@ class Keeper:
         """Apply a plan, once the pieces have loaded their own state."""
         plan.apply(self._run.when)
         self._incidentals.note_loaded(held)
+        now = self._marks_of_the_rest([]) if plan.unseeded else {}
+        drawn = [name for name, mark in plan.unseeded.items() if now.get(name, mark) != mark]
+        if drawn and running.run.ranks.rank == 0:
+            warn(
+                f"The script has another {_listed(drawn)} than the run in {source}, which had no seed. If that is "
+                "drawn at random, the resume is not exact. Call ts.seed(0) first, or keep it in a buffer or a module "
+                "of a step."
+            )
         if plan.homeless and running.run.ranks.rank == 0:
             warn(
                 f"{source} holds values for {_listed(plan.homeless)}, which this script lacks, so the resume goes on "

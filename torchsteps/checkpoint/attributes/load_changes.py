@@ -1,6 +1,7 @@
 """Putting saved changes into what the script has made."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ class LoadPlan:
         edits: A line for each whose first value the script has changed. It is not put back.
         homeless: The names of those that the script has nothing for.
         made_again: The names of those that may follow from an edited setting, and the name of that setting.
+        unseeded: If the saved run's script had no seed, marks of the tensors and modules that it made.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class LoadPlan:
         self.edits: list[str] = []
         self.homeless: list[str] = []
         self.made_again: dict[str, str] = {}
+        self.unseeded: dict[str, str] = {}
         self._changes: list[tuple[Change, SavedChange]] = []
         if saved is None:
             return
@@ -62,7 +65,8 @@ class LoadPlan:
         self._twins = match_twins(self._top.labels, snapshot.labels())
         self._addresses.rename(self._twins)
         self._edited = {} if used is None else self._edited_settings()
-        for change in map(SavedChange._make, self._top.changes):
+        self.unseeded = self._top.unseeded or {}
+        for change in itertools.starmap(SavedChange, self._top.changes):
             if same_ranks or Note.PER_RANK not in change.notes:
                 self._add(change)
 
@@ -111,13 +115,13 @@ class LoadPlan:
 
     def _edit_of(self, change: Change, saved: SavedChange) -> str | None:
         """A line on how the script's first value differs. A script may also bring a value as the run left it."""
-        if type(saved.began) is not dict or Note.OPTIONAL in saved.notes or not self._is_fresh(change.side.node):
+        if saved.typed is None or Note.OPTIONAL in saved.notes or not self._is_fresh(change.side.node):
             return None
-        now = start_values.typed_in(change.first)
-        way = start_values.edit_between(saved.began, now)
-        if way is None or now == start_values.typed_in(change.value):
+        now = start_values.typed_at_start(change, self._snapshot)
+        way = start_values.edit_between(saved.typed, now)
+        if way is None or now == start_values.typed_in(change.value, self._snapshot):
             return None
-        return f"{shown(str(change.name))}{way} began as {saved.began[way]}, and now begins as {now[way]}"
+        return f"{shown(str(change.name))}{way} began as {saved.typed[way]}, and now begins as {now[way]}"
 
     def _still_follows(self, change: Change, saved: SavedChange) -> bool:
         """Whether something that the run has made once is still what the script would make."""

@@ -41,6 +41,10 @@ class Incidentals:
                 room -= size
             self._starts[name] = _Start(digest(state), kept)
 
+    def marks(self) -> dict[str, str]:
+        """How those began that the run has left alone."""
+        return {name: start.digest.hex() for name, start in self._starts.items() if name not in self._changed}
+
     def note_loaded(self, names: Iterable[str]) -> None:
         self._changed.update(names)
 

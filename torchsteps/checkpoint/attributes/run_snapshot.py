@@ -20,7 +20,7 @@ from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.snapshot import Snapshot
 from ...support import torch_private
 from ...support.modules import is_optimizer, parameters_of, unwrap
-from . import owners
+from . import owners, start_values
 from .signal_flags import leave_out_signal_flags
 
 _LARGEST_KEPT_OF_DATA = 2**20  # bytes
@@ -276,7 +276,10 @@ class RunSnapshot(Snapshot):
                 side.changed = set(earlier.keys)
                 if earlier.side is not None and earlier.side.thing is side.thing:
                     side.kept, side.form = earlier.side.kept, earlier.side.form
+                    side.first_text = earlier.side.first_text
                     side.full_mark, side.sample_mark = earlier.side.full_mark, earlier.side.sample_mark
+            elif isinstance(side.kind, kinds.Dense) and not side.node.holds_samples:
+                side.first_text = start_values.typed_tensor(side.thing)
 
     def for_the_next_run(self) -> dict[tuple[Any, str], Earlier]:
         """It reads no tensor, so it also works after an error of the device."""

@@ -186,7 +186,7 @@ class Saving:
             key = None
         else:
             action = Action.DELETE if change.value is ABSENT else Action.SET
-            key, began = self.packer.pack(change.key), start_values.typed_in(change.first) or None
+            key, began = self.packer.pack(change.key), None
             value = None if change.value is ABSENT else self.packer.pack(change.value)
             notes += self._notes_on_part(change)
             if Note.CONVERTED in notes:
@@ -195,8 +195,9 @@ class Saving:
             notes.append(Note.OPTIONAL)
         if is_piece(node.root.thing) and role_of(node.root.thing).accumulates:
             notes.append(Note.PER_RANK)
-        address = str(self._addresses.address(node))
-        return SavedChange(address, type(node.thing).__name__, side_name(side), action, key, began, value, [*notes])
+        address, class_name = str(self._addresses.address(node)), type(node.thing).__name__
+        typed = None if Note.CONVERTED in notes else start_values.typed_at_start(change, self._snapshot) or None
+        return SavedChange(address, class_name, side_name(side), action, key, began, value, [*notes], typed)
 
     def _whole(self, change: Change) -> tuple[Action, Any, Any]:
         side = change.side
@@ -236,9 +237,9 @@ class Saving:
             if is_number and not self._snapshot.is_ignored(f"{name}.{key}"):
                 self._add_unit(side.node.unit, [Change(side, key, value)])
 
-    def result(self) -> dict[str, Any] | None:
-        """None if nothing has changed."""
-        if not self._saved:
+    def result(self, unseeded: dict[str, str] | None = None) -> dict[str, Any] | None:
+        """None if there is nothing to say."""
+        if not self._saved and not unseeded:
             return None
         for change, _ in self._saved:
             change.side.note(change.key)
@@ -248,7 +249,8 @@ class Saving:
         labels = self._snapshot.labels()
         pieces = {name for name in labels if name not in self._snapshot.scopes}
         labels = {name: label for name, label in labels.items() if name in pieces or _family(name) in families}
-        return self.packer.result(SavedChanges([saved for _, saved in self._saved], labels, settings))._asdict()
+        top = SavedChanges([saved for _, saved in self._saved], labels, settings, unseeded)
+        return self.packer.result(top)._asdict()
 
 
 def _family(name: str) -> str:

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +21,9 @@ from ...support import randomness
 from ...support.tensors import is_dense, is_sharded
 
 _TYPED = re.compile(r"-?\d{0,4}\.?0*\d{0,4}(e[-+]\d+)?|-?\d{1,4}0*(\.0)?|-?inf|True|False|'[A-Za-z_ -]*\d{0,3}'")
+_MAY_BE_DRAWN = re.compile(r"(\d+ times )?-?\d+(, (\d+ times )?-?\d+)*")
 _MOST_SETTINGS, _MOST_PARTS = 1000, 100
+_MOST_ELEMENTS, _MOST_VALUES = 2**18, 8  # of a typed tensor
 _in_earlier_runs = weakref.WeakValueDictionary[int, Any]()
 
 
@@ -34,9 +36,32 @@ def typed(value: Any) -> str | None:
     return None
 
 
-def typed_in(value: Any, depth: int = 2) -> dict[str, str]:
+def typed_tensor(tensor: Tensor) -> str | None:
+    """How often it has each value, if it has only a few, and those are typed."""
+    if type(tensor) is not Tensor or not is_dense(tensor) or not 0 < tensor.numel() <= _MOST_ELEMENTS:
+        return None
+    if tensor.is_complex() or tensor.is_meta:
+        return None
+    values = tensor.detach().cpu().flatten().double()
+    if len(values[:_MOST_PARTS].unique()) > _MOST_VALUES:
+        return None
+    distinct, counts = values.unique(return_counts=True)
+    if ((distinct != 0) & (distinct.abs() < 1e-30)).any():  # what torch.empty leaves
+        return None
+    texts = [f"{value:.6g}" for value in distinct[: _MOST_VALUES + 1].tolist()]
+    if len(texts) > _MOST_VALUES or not all(map(_TYPED.fullmatch, texts)):
+        return None
+    return ", ".join(text if n == 1 else f"{n} times {text}" for text, n in zip(texts, counts.tolist(), strict=True))
+
+
+def typed_in(value: Any, snapshot: Snapshot, depth: int = 2) -> dict[str, str]:
     """The typed values in it, by the way to them. A run may replace a whole dict or record to change one entry."""
-    if (text := typed(value)) is not None:
+    if isinstance(value, Tensor):
+        node = snapshot.nodes.get(id(value))  # The run may have changed it in place since.
+        text = node.sides[0].first_text if node and node.sides else typed_tensor(value)
+    else:
+        text = typed(value)
+    if text is not None:
         return {"": text}
     kind = kinds.kinds_of(value)[0]
     is_record = kind is kinds.ATTRIBUTES and not isinstance(value, nn.Module)
@@ -46,14 +71,21 @@ def typed_in(value: Any, depth: int = 2) -> dict[str, str]:
     found: dict[str, str] = {}
     for key, part in itertools.islice(pairs(kind.parts(value)), _MOST_PARTS):
         if type(key) is str:
-            found |= {step_text(key, is_record) + way: text for way, text in typed_in(part, depth - 1).items()}
+            inner = typed_in(part, snapshot, depth - 1)
+            found |= {step_text(key, is_record) + way: text for way, text in inner.items()}
     return found
 
 
+def typed_at_start(change: Change, snapshot: Snapshot) -> dict[str, str]:
+    is_in_place = isinstance(change.side.kind, kinds.Dense)
+    return typed_in(change.side.thing if is_in_place else change.first, snapshot)
+
+
 def edit_between(then: dict[str, str], now: dict[str, str]) -> str | None:
-    """The way to a value that differs. A script that has set no seed may have drawn a small integer."""
+    """The way to a value that differs. A script that has set no seed may have drawn a small integer, or a mask."""
     for way in sorted(then.keys() & now.keys()):
-        if then[way] != now[way] and (randomness.is_seeded() or not now[way].lstrip("-").isdigit()):
+        may_be_drawn = not randomness.is_seeded() and _MAY_BE_DRAWN.fullmatch(now[way])
+        if then[way] != now[way] and not may_be_drawn:
             return way
     return None
 
@@ -82,6 +114,24 @@ def _is_tensor_of(old: Any, new: Tensor) -> bool:
     except (TypeError, ValueError, RuntimeError):  # It does not hold numbers.
         return False
     return converted.numel() == new.numel() and torch.equal(converted.to(new).flatten(), new.flatten())
+
+
+def marks_of_tensors(snapshot: Snapshot, but: Container[int]) -> dict[str, str]:
+    """By address, for the tensors and arrays that the script may have drawn, but for its data and all in ``but``."""
+    marks = {}
+    for side in snapshot.sides:
+        if _may_be_drawn(side) and not any(id(node.thing) in but for node in (side.node.root, *side.node.path())):
+            marks[str(side.node.address)] = mark_of(repr(side.full_mark))
+    return marks
+
+
+def _may_be_drawn(side: Side) -> bool:
+    node = side.node
+    if not isinstance(side.kind, (kinds.Dense, kinds.Array)) or node.group is not None or node.holds_samples:
+        return False
+    if node.unit is not None and node.unit.is_tool:
+        return False
+    return side.first_text is None or bool(_MAY_BE_DRAWN.fullmatch(side.first_text))
 
 
 def mark_of(value: Any) -> str:
@@ -115,14 +165,19 @@ def _variables_of(cls: type, snapshot: Snapshot) -> Iterator[tuple[Side, str]]:
     """Where the snapshot has those that the script's methods of a class name."""
     bases = [base for base in cls.__mro__ if snapshot.reach.is_own(base.__module__)]
     members = [member for base in bases for member in vars(base).values()]
-    members += [member.func for member in members if isinstance(member, functools.cached_property)]
-    members += [member.fget for member in members if isinstance(member, property)]
-    members += [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     places: list[tuple[Node | None, str]] = []
-    for function in filter(inspect.isfunction, members):
+    for function in filter(inspect.isfunction, map(_function_in, members)):
         places += [(snapshot.nodes.get(id(cell)), "") for _, cell in variables.cells_of(function)]
         places += [(snapshot.node_of_namespace(x.namespace), x.key) for x in variables.globals_of(function)]
     return ((node.sides[0], key) for node, key in places if node is not None and node.sides)
+
+
+def _function_in(member: Any) -> Any:
+    if isinstance(member, functools.cached_property):
+        return member.func
+    if isinstance(member, property):
+        return member.fget
+    return inspect.unwrap(member) if inspect.isfunction(member) else None
 
 
 def _makers(snapshot: Snapshot, node: Node) -> list[Any]:
