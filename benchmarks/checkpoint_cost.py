@@ -24,7 +24,7 @@ class Timed(ts.Checkpoint):
     """Notes how long each save stalls training, and how long until it is on disk."""
 
     def __init__(self, folder, times, looking=None, **options):
-        super().__init__(folder, **options)
+        super().__init__(folder, ignore=["Timed.times", "young"], **options)  # These would be saved as logs.
         self.times, self.looking = times, looking
 
     def _save(self, writer):
