@@ -22,9 +22,10 @@ def load_state(thing: Any, state: Any) -> None:
         thing.load_state_dict(state)
         return
     live: Any = thing
+    is_flat = set(state) != set(live.keys())  # Nested keys are joined with dots.
     saved = sys.modules["tensordict"].TensorDict()
-    saved.load_state_dict(state, strict=False, assign=True)
+    saved.load_state_dict(state, strict=False, assign=True, from_flatten=is_flat)
     for key, value in list(live.items(include_nested=True, leaves_only=True)):
         if getattr(saved.get(key, None), "shape", None) != value.shape:
             del live[key]
-    live.load_state_dict(state, strict=False)
+    live.load_state_dict(state, strict=False, from_flatten=is_flat)
