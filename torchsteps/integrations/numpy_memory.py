@@ -33,7 +33,7 @@ def bytes_in_parts(array: Any) -> Iterator[Any]:
     rows = numpy.atleast_1d(array.T if array.flags.f_contiguous else array)
     step = max(1, _PART_BYTES * len(rows) // max(1, rows.nbytes))
     for start in range(0, len(rows), step):
-        yield numpy.require(rows[start : start + step], requirements="CWE").reshape(-1).view("uint8")
+        yield numpy.require(rows[start : start + step], requirements=["C", "W", "E"]).reshape(-1).view("uint8")
 
 
 def address(array: Any) -> int:
