@@ -1,12 +1,11 @@
 """An edited script wins, or is refused."""
 
+import collections
 import functools
 import random
-import subprocess
-import sys
 import time
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -225,23 +224,69 @@ def test_another_first_value_of_a_tensor_that_the_run_changes_is_refused(in_plac
         script(6)
 
 
-UNSEEDED = """
-import sys, torch, torchsteps as ts
-from tests.state.trials import Fit, go, run_of
+class Ring:
+    def __init__(self, size, make):
+        self.size, self.make, self.items, self.place = size, make, None, 0
 
-def function(step):
-    step.drifting = step.drifting.roll(1)
-    return step.mask.sum() + target(step.same).sum().detach()
-
-target = torch.nn.Linear(4, 1)
-step = Fit(function, mask=torch.rand(64) < 0.5, drifting=torch.rand(999) < 0.5, same=torch.ones(4))
-go(run_of(step)[0], sys.argv[1], stop=2)
-"""
+    def push(self):
+        if self.items is None:
+            self.items = self.make(self.size)
+        self.items[self.place % self.size] = self.place + 1
+        self.place += 1
+        return self.place
 
 
-@pytest.mark.slow
-def test_what_a_script_with_no_seed_has_drawn_anew_is_named(tmp_path):
-    command, root = [sys.executable, "-c", UNSEEDED, str(tmp_path)], Path(__file__).parents[2]
-    first, second = (subprocess.run(command, cwd=root, capture_output=True, text=True, check=True) for _ in range(2))
-    assert "Warning" not in first.stderr
-    assert "has another Fit.mask, target than the run in" in second.stderr
+STORES = {
+    "a tensor": lambda size: torch.zeros(size, 3),
+    "an array with room to spare": lambda size: np.zeros(2 * size),
+    "a list": lambda size: [None] * size,
+    "a deque": lambda size: collections.deque([0] * size, maxlen=size),
+    "a dict of tensors": lambda size: collections.defaultdict(int, x=torch.zeros(size + 1)),
+}
+
+
+@pytest.mark.parametrize("size", [4, 9])
+@pytest.mark.parametrize("store", STORES)
+def test_another_size_of_what_the_run_has_built_and_filled_is_refused_or_forced(store, size, tmp_path):
+    def script(size, stop, **options):
+        go(
+            run_of(step := Fit(lambda step: step.ring.push(), ring=Ring(size, STORES[store])))[0],
+            tmp_path,
+            stop,
+            **options,
+        )
+        return step.ring
+
+    assert [script(7, stop=3).place, script(7, stop=2).place] == [3, 4]
+    with pytest.raises(ts.CheckpointError, match=rf"items was built while Fit.ring.size was 7, which is now {size}"):
+        script(size, stop=1)
+    with pytest.warns(UserWarning, match="was built while"):
+        ring = script(size, stop=1, resume="force")
+    fresh = Ring(size, STORES[store])
+    fresh.push()
+    assert ring.place == 1 and repr(ring.items) == repr(fresh.items)
+
+
+def test_so_is_another_number_that_the_run_has_given_to_a_helper(tmp_path):
+    def average(step):
+        step.average = step.average or Box(decay=step.decay, value=0.0)
+        step.average.value = step.average.decay * step.average.value + 1
+        return 0
+
+    go(run_of(Fit(average, decay=0.9, average=None))[0], tmp_path, stop=2)
+    with pytest.raises(ts.CheckpointError, match=r"Fit\.average was built while Fit\.decay was 0\.9"):
+        go(run_of(Fit(average, decay=0.5, average=None))[0], tmp_path)
+
+
+def test_a_setting_that_has_no_part_in_what_the_run_has_built_is_free(tmp_path):
+    def script(args, warmup):
+        class Step(Fit):
+            def forward(self, module, inputs, targets):
+                self.totals = torch.zeros(args.classes) if self.totals is None else self.totals + 1
+                return super().forward(module, inputs, targets)
+
+        go(run_of(step := Step(totals=None, warmup=warmup))[0], tmp_path, stop=2)
+        return step.totals.tolist()
+
+    assert script(Box(classes=10, epochs=10), warmup=5) == [1] * 10
+    assert script(Box(classes=10, epochs=20), warmup=2) == [2] * 10

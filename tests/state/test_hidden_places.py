@@ -1,7 +1,9 @@
 """State on parameters, in a dataset's dicts, in queues, and in what the data changes as it is read."""
 
+import contextvars
 import queue
 import signal
+import threading
 import time
 import types
 
@@ -187,3 +189,57 @@ def test_a_flag_that_a_signal_has_set_does_not_stop_the_next_process(where, tmp_
             signal.signal(signal.SIGUSR2, before)
 
     assert (script(send=True), script(send=False)) == ("told to", None)
+
+
+class Local(threading.local):
+    calls = 0
+
+
+def in_a_thread_local(make):
+    local = make()
+
+    def function(step):
+        local.calls = getattr(local, "calls", 0) + 1
+        return local.calls
+
+    return function
+
+
+def in_a_context_variable(**default):
+    variable = contextvars.ContextVar("calls", **default)
+
+    def function(step):
+        variable.set(variable.get(0) + 1)
+        return variable.get()
+
+    return function
+
+
+def through_data(every):
+    tensors = [torch.zeros(2) for _ in range(3000)]
+
+    def function(step):
+        for tensor in tensors[1::every]:
+            tensor.data += 1
+        return tensors[1][0]
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: in_a_thread_local(threading.local),
+        lambda: in_a_thread_local(Local),
+        in_a_context_variable,
+        lambda: in_a_context_variable(default=0),
+    ],
+)
+def test_thread_local_and_context_variables(make, tmp_path):
+    assert_exact(lambda: run_of(Fit(make())), tmp_path)
+    run_of(step := Fit(make()))[0].check(verbose=False)
+    assert step.function(step) == 1
+
+
+def test_a_change_through_data_in_a_long_list(tmp_path):
+    assert_exact(lambda: run_of(Fit(through_data(every=3000))), tmp_path, stops=[2])

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-_OPTIONAL = frozenset({"attributes", "forms", "gradients", "devices", "best_weights", "witness"})
+_OPTIONAL = frozenset({"attributes", "imports", "draws", "forms", "gradients", "devices", "best_weights", "witness"})
 
 
 @dataclass
@@ -24,6 +24,8 @@ class SavedState:
 
     # These are stored only if they hold something.
     attributes: Any = None
+    imports: dict[str, Any] = field(default_factory=dict)
+    draws: dict[str, Any] = field(default_factory=dict)
     forms: dict[str, dict[str, Any]] = field(default_factory=dict)
     gradients: dict[str, dict[int, Tensor]] = field(default_factory=dict)
     devices: dict[str, Any] = field(default_factory=dict)
@@ -40,6 +42,8 @@ class SavedState:
     def take_own_parts(self, own: Self) -> None:
         """Make the state of rank 0 into that of the rank whose file is ``own``."""
         self.attributes = own.attributes
+        self.imports = own.imports
+        self.draws = own.draws
         self.gradients = own.gradients
         self.run |= own.run
         self.pieces |= own.pieces

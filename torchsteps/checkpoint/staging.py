@@ -62,7 +62,7 @@ class Staging:
         self._changed_entries: list[str] = []  # of state_dicts; they cannot be saved
 
         self._inventory = memory.keeper.inventory()
-        self._state.attributes, self._left_out, self._staged.losses = memory.keeper.take(self._inventory)
+        self._state.attributes, self._left_out, self._staged.losses, self._draws = memory.keeper.take(self._inventory)
         self._tensors = self._inventory.tensors()
         self._switches = modes_and_freezing.describe(self._inventory)  # also of modules whose weights are left out
         self._inventory.leave_out(self._left_out)
@@ -126,6 +126,8 @@ class Staging:
             state.objects = self._own({name: self._saveable(name, x.state_dict()) for name, x in objects.items()})
         state.pieces = self._own({name: attached_state.own_state(piece) for name, piece in pieces.items()})
         state.metrics = self._own({name: attached_state.metric_states(x) for name, x in inventory.metrics.items()})
+        state.imports = self._own(self._memory.keeper.late_imports())
+        state.draws = self._own(self._draws)
         state.gradients = self._own(_waiting_gradients(inventory))
 
     def _take_shared_parts(self) -> None:

@@ -1,10 +1,11 @@
 """The samplers, datasets and transforms inside a user's data, and what they remember."""
 
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Sampler
 
 from ..integrations.distributed_samplers import takes_a_share
 from ..state import packages, walk
@@ -13,14 +14,19 @@ from ..support import randomness
 from .batches import Batches
 
 ROOT = "data"  # begins the name of each part
-_PARTS = ("dataset", "datasets", "sampler", "batch_sampler", "collate_fn", "transform", "transforms", "loader")
-_COUNTERS = ("epoch", "current_epoch", "seed")
 
 
 def parts_of(source: Any) -> list[tuple[str, Any]]:
     """The data and its samplers, datasets and transforms, at any depth, under each name that they have."""
-    found = walk.search(source, _is_part)
-    return [(_name(item), item.thing) for item in found if _is_part(item) and hasattr(item.thing, "__dict__")]
+    return [(_name(found), found.thing) for found in _parts(source)]
+
+
+def samplers_of(source: Any) -> list[tuple[str, Any]]:
+    return [(_name(found), found.thing) for found in _parts(source) if _is_sampler(found)]
+
+
+def _parts(source: Any) -> list[walk.Found]:
+    return [found for found in walk.search(source, _is_part) if _is_part(found) and hasattr(found.thing, "__dict__")]
 
 
 def tell_epoch(source: Any, epoch: int) -> None:
@@ -36,9 +42,16 @@ class Components:
         self._samplers = CachedSearch[list[walk.Found]](_is_sampler_class)
         self._generators = CachedSearch[list[walk.Found]](randomness.is_generator_class)
         self._holders: list[Any] = []  # of those generators, so that a new one in their place is seen at any depth
+        self._first: dict[str, int] = {}  # how the counters began
+
+    def for_a_copy(self) -> "Components":
+        fresh = Components()
+        fresh._first = dict(self._first)
+        return fresh
 
     def note_new_source(self) -> None:
         """The names of its generators may differ, and the old source must be free to go."""
+        self._first = {}
         self._samplers.forget()
         if self._holders:
             self._holders = []
@@ -53,39 +66,69 @@ class Components:
         samplers = self._samplers.result([source], lambda: _search(source, _is_sampler_class))
         return any(takes_a_share(found.thing, ranks) for found in samplers)
 
-    def state(self, source: Any, with_helpers: bool = True) -> dict[str, Any]:
-        """What the data remembers from pass to pass."""
-        memory = _memory_of_parts(source)
-        if with_helpers:
-            memory = self._generators_in(source) | memory
-        return {name: x if type(x) is int else randomness.get_state(x) for name, (_, x) in memory.items()}
+    def state(self, source: Any, with_counters: bool) -> dict[str, Any]:
+        """What the data remembers from pass to pass: its generators, and the counters that have moved."""
+        generators = self._generators_in(source) | _generators_of_parts(source)
+        state = {name: randomness.get_state(generator) for name, generator in generators.items()}
+        if with_counters:
+            state |= {name: x for name, x in _integers(source).items() if x != self._first.setdefault(name, x)}
+        return state
 
-    def load_state(self, source: Any, state: Mapping[str, Any]) -> None:
+    def load_state(self, source: Any, state: Mapping[str, Any], with_counters: bool) -> None:
+        if with_counters:
+            first = {name: self._first.setdefault(name, value) for name, value in _integers(source).items()}
+            state = first | dict(state)
         if not state:
             return
-        for name, (part, value) in (self._generators_in(source) | _memory_of_parts(source)).items():
-            if name not in state:
-                continue
-            if type(value) is int:
-                vars(part)[name.rpartition(".")[2]] = state[name]
-            else:
-                randomness.set_state(value, state[name])
+        for name, generator in (self._generators_in(source) | _generators_of_parts(source)).items():
+            if name in state:
+                randomness.set_state(generator, state[name])
+        for name, part, key in _attributes(_parts(source)):
+            if name in state and type(vars(part)[key]) is int:
+                vars(part)[key] = state[name]
 
-    def _generators_in(self, source: Any) -> dict[str, tuple[Any, Any]]:
+    def _generators_in(self, source: Any) -> dict[str, Any]:
         roots = [source, *self._holders]
         found = self._generators.result(roots, lambda: _search(source, randomness.is_generator_class))
         self._holders = [item.holder.thing for item in found if item.holder]
-        return {_name(item): (None, item.thing) for item in found}
+        return {_name(item): item.thing for item in found}
 
 
-def _memory_of_parts(source: Any) -> dict[str, tuple[Any, Any]]:
-    """The holder and the value of each epoch counter and generator."""
-    memory = {}
-    for path, part in parts_of(source):
-        for name, value in vars(part).items():
-            if randomness.is_generator(value) or (type(value) is int and name.strip("_") in _COUNTERS):
-                memory[f"{path}.{name}"] = part, value
-    return memory
+def order_of(source: Any) -> dict[str, Any]:
+    """All that may decide the order of the samples, as a state for :meth:`Components.load_state`."""
+    generators = _generators_of_parts(source)
+    return _integers(source) | {name: randomness.get_state(generator) for name, generator in generators.items()}
+
+
+def _attributes(parts: Iterable[walk.Found]) -> list[tuple[str, Any, str]]:
+    """The full name, the holder and the key of each."""
+    return [(f"{_name(found)}.{key}", found.thing, key) for found in parts for key in vars(found.thing)]
+
+
+def _generators_of_parts(source: Any) -> dict[str, Any]:
+    values = {name: vars(part)[key] for name, part, key in _attributes(_parts(source))}
+    return {name: value for name, value in values.items() if randomness.is_generator(value)}
+
+
+def _integers(source: Any) -> dict[str, int]:
+    """Those of the parts that give the order, such as an epoch or a seed."""
+    values = {name: vars(part)[key] for name, part, key in _attributes(filter(_gives_the_order, _parts(source)))}
+    return {name: value for name, value in values.items() if type(value) is int}
+
+
+def _gives_the_order(found: walk.Found) -> bool:
+    cls = type(found.thing)
+    if issubclass(cls, (DataLoader, Batches)) or packages.keeps_its_own_state(cls):
+        return False
+    return _is_sampler(found) or issubclass(cls, Iterable) or packages.defines(cls, "set_epoch")
+
+
+def _is_sampler(found: walk.Found) -> bool:
+    """A loader takes any iterable as one."""
+    thing, holder = found.thing, found.holder and found.holder.thing
+    if isinstance(holder, DataLoader):
+        return thing is holder.sampler or thing is holder.batch_sampler
+    return isinstance(thing, Sampler) or (isinstance(holder, BatchSampler) and thing is holder.sampler)
 
 
 def _search(source: Any, is_sought: Callable[[type], bool]) -> list[walk.Found]:
@@ -97,9 +140,24 @@ def _is_sampler_class(kind: type) -> bool:
 
 
 def _is_part(found: walk.Found) -> bool:
-    if isinstance(found.thing, walk.CONTAINERS):
-        return found.key in ("datasets", "transforms")
-    return not found.is_attribute or found.key in _PARTS
+    """Whether it holds, orders, loads or transforms samples, or is a list of such things."""
+    thing, cls = found.thing, type(found.thing)
+    if cls in (list, tuple) and found.is_attribute:
+        return bool(thing) and _is_part(walk.Found(thing[0], holder=found))
+    if issubclass(cls, walk.CONTAINERS):
+        return False
+    if found.holder is None or issubclass(cls, (*walk.DATA, Batches)) or packages.defines(cls, "set_epoch"):
+        return True
+    if packages.is_ours(thing) or issubclass(cls, type) or found.key in _workers_of(found.holder.thing):
+        return False
+    if issubclass(cls, nn.Module):
+        return next(thing.parameters(), None) is None
+    is_wrapped = issubclass(cls, Iterable) and not isinstance(found.holder.thing, Dataset)
+    return (callable(thing) or is_wrapped) and (cls is types.FunctionType or walk.is_open(found))
+
+
+def _workers_of(holder: Any) -> list[str]:
+    return walk.running_workers(holder) if isinstance(holder, DataLoader) else []
 
 
 def _is_not_samples(found: walk.Found) -> bool:

@@ -110,7 +110,7 @@ class DataCursor:
             "iterator": None,
             "attributes": None,
             "of_the_function": None,
-            "_components": Components(),
+            "_components": self._components.for_a_copy(),
             "_reader": BatchReader(),
             "_anchor": [],
             "_source": source,
@@ -253,13 +253,19 @@ class DataCursor:
 
     def warn_if_inexact(self, stage: str) -> None:
         cause = inspection.why_inexact(self._source, self.options.seeded, self.options.reread)
-        if self.options.is_endless and self._source is not None and inspection.has_a_loader(self.data):
-            cause = cause or (
-                'its stream goes through a loader, which reread="never" starts again. Hand Iteration the loader '
-                "itself, which it repeats and finds its place in."
-            )
         if cause:
             warn(f"A resume of stage {stage!r} may not be exact: {cause}")
+
+    def _warning_of_a_loader(self, batches: Iterator[Any], stage: str) -> Iterator[Any]:
+        """Only a stream that has begun shows what it reads from."""
+        first = list(itertools.islice(batches, 1))
+        if inspection.is_reading_a_loader(self._source):
+            warn(
+                f'A resume of stage {stage!r} may not be exact: its stream goes through a loader, which reread="never" '
+                "starts again. Hand Iteration the loader itself, which it repeats and finds its place in."
+            )
+        while first:
+            yield first.pop()
 
     def settings(self) -> dict[str, Any]:
         """What tells this data from other data, as far as that can be seen without reading it."""
@@ -318,10 +324,12 @@ class DataCursor:
             self._call_data_function(ranks)
         if ranks.size > 1 and self.sharing(ranks) is ranks and not self._was_opened:
             # The ranks must draw one shuffle, whatever seed each has given its sampler.
-            of_rank_0 = ranks.first(self._components.state(self._source, with_helpers=False))
-            self._components.load_state(self._source, of_rank_0)
+            of_rank_0 = ranks.first(components.order_of(self._source))
+            self._components.load_state(self._source, of_rank_0, with_counters=False)
             if self._opening:
-                self._opening["data"] = self._components.state(self._source)
+                self._opening["data"] = self._data_state()
+                if self.attributes is not None:
+                    self._opening["attributes"] = self.attributes.capture()
         if self.options.set_epoch:
             components.tell_epoch(self._source, self._epoch_of_data)
 
@@ -355,6 +363,8 @@ class DataCursor:
             loop.replayed = None
         if self.options.is_endless and self._batches_read:
             iterator = self._prints.expect_new(iterator, loop.stage)
+        if self.options.is_endless and watched and not self._was_opened and inspection.is_factory(self.data):
+            iterator = itertools.chain(self._warning_of_a_loader(iterator, loop.stage), iterator)
         if watched and self._keeper(self._source) is None and not can_skip(self._source, self.options.seeded):
             iterator = self._prepare_replay(iterator, loop.stage)
         if self.options.limit:
@@ -441,7 +451,7 @@ class DataCursor:
         if not self._needs_generators:
             return {}
         shared = ranks.shared_random if ranks.size > 1 else None
-        state = CycleStart(own=randomness.capture(), shared=shared, data=self._components.state(self._source))
+        state = CycleStart(own=randomness.capture(), shared=shared, data=self._data_state())
         if with_attributes and self.attributes is not None:
             state["attributes"] = self.attributes.capture()
         if self.of_the_function is not None and (states := self.of_the_function.capture()):
@@ -457,12 +467,19 @@ class DataCursor:
         ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
         if "attributes" in state and self.attributes is not None:
             self.attributes.restore(state["attributes"])
-        self._components.load_state(self._source, state["data"])
+        self._load_data_state(state["data"])
         if self.of_the_function is not None:
             self.of_the_function.restore(state.get("generators", {}))
 
+    def _data_state(self) -> dict[str, Any]:
+        """In a saved run, the counters are among the attributes."""
+        return self._components.state(self._source, with_counters=self.attributes is None)
+
+    def _load_data_state(self, state: dict[str, Any]) -> None:
+        self._components.load_state(self._source, state, with_counters=self.attributes is None)
+
     def _source_state(self, with_data: bool = True) -> SourceState:
-        state: SourceState = {"data": self._components.state(self._source)} if with_data else {}
+        state: SourceState = {"data": self._data_state()} if with_data else {}
         if "position" in self._to_load:
             return {**self._to_load, **state}
         keeper = self._keeper(self._source)
@@ -506,7 +523,7 @@ class DataCursor:
         self._draws = Draws(state.marks)
         self._prints = Fingerprints(state.prints)
         self._to_load = state.source
-        self._components.load_state(self._source, state.source["data"])
+        self._load_data_state(state.source["data"])
 
     def change_ranks(self, before: int, ranks: Ranks) -> None:
         """Keep the place in the data, which ``before`` ranks had reached."""

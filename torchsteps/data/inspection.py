@@ -1,15 +1,15 @@
 """What can be told about a user's data by looking at it."""
 
-import inspect
+import gc
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ..integrations import hf_datasets
-from ..state import walk
 from ..support import torch_private
 from ..support.containers import map_leaves
 from ..support.errors import PipeError
@@ -106,14 +106,19 @@ def shuffles(source: Any) -> bool:
     return is_indexed_loader(source) and _sample_order(source) in _SHUFFLING
 
 
-def has_a_loader(function: Any) -> bool:
-    """Whether a function that makes the data names one, or makes one."""
-    if not is_factory(function):
-        return False
-    things = [found.thing for found in walk.reachable(function, but=lambda thing: isinstance(thing, nn.Module))]
-    names = {name for thing in things if inspect.isfunction(thing) for name in thing.__code__.co_names}
-    holds_one = any(isinstance(thing, (DataLoader, Batches)) and length_of(thing) for thing in things)
-    return holds_one or not names.isdisjoint(("DataLoader", "Batches"))
+def is_reading_a_loader(stream: Any) -> bool:
+    """Whether it is a loader, or is part of the way through one. Iterators show that only to the garbage collector."""
+    things, seen = [stream], {id(stream)}
+    for thing in things:
+        if issubclass(type(thing), (DataLoader, Batches)) and length_of(thing):
+            return True
+        if issubclass(type(thing), Iterator) and type(thing).__module__ == DataLoader.__module__:
+            return not any(isinstance(part, IterableDataset) for part in vars(thing).values())
+        if issubclass(type(thing), (Iterator, types.FrameType, types.CellType)):
+            inner = [part for part in gc.get_referents(thing) if id(part) not in seen]
+            seen.update(map(id, inner))
+            things += inner
+    return False
 
 
 def loads_without_chance(loader: DataLoader[Any]) -> bool:

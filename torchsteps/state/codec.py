@@ -5,6 +5,7 @@ simple values of ``kinds.py``, so it runs no code from a file. What may share pa
 """
 
 import collections
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -85,8 +86,9 @@ def _encode_mapping(value: Mapping[Any, Any], where: str, tensor: Stage) -> Any:
         return tagged("defaultdict", (value.default_factory.__name__, inner))
     if type(value) is not collections.OrderedDict:
         return inner
-    if vars(value) and is_plain(vars(value)):  # torch keeps the versions of a state_dict's layers there.
-        return tagged("OrderedDict with attributes", (inner, encode(vars(value), where, tensor)))
+    if vars(value):  # torch keeps the versions of a state_dict's layers there.
+        with contextlib.suppress(CheckpointError):
+            return tagged("OrderedDict with attributes", (inner, encode(vars(value), where, tensor)))
     return tagged("OrderedDict", inner)
 
 

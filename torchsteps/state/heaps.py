@@ -112,18 +112,25 @@ class InsideMark:
     """A mark of all that some items hold. It keeps what it has seen, so that no address comes twice.
 
     Args:
-        are_samples: Then their arrays are not read, as they may be all of a dataset.
+        are_samples: Then their arrays and tensors are not read, as they may be all of a dataset.
+        thoroughly: Whether to read all tensors, or only some. Each counts its changes, but not those through ``.data``.
     """
 
-    def __init__(self, items: list[Any], are_samples: bool) -> None:
+    def __init__(self, items: list[Any], are_samples: bool, thoroughly: bool) -> None:
         self._seen: list[Any] = []
         self._marks: list[Any] = []
+        tensors: list[Tensor] = []
         for level, classes in levels_in([items]):
             self._seen += level
+            if Tensor in classes and not are_samples:
+                tensors += _of_classes(level, {Tensor})
             for cls in classes:
                 if mark := _marker(cls, are_samples):
                     self._marks.append((cls.__name__, list(map(mark, _of_classes(level, {cls})))))
         self._marks.sort(key=operator.itemgetter(0))
+        some = tensors[:: len(tensors) // ITEMS_IN_A_SAMPLE + 1]
+        self._marks.append([marks.of_tensor(tensor, briefly=tensor.numel() > marks.SAMPLE) for tensor in some])
+        self._of_all_tensors = [marks.of_tensor(x, briefly=False) for x in tensors] if thoroughly else None
 
     @property
     def objects(self) -> int:
@@ -131,6 +138,9 @@ class InsideMark:
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, InsideMark) or len(self._seen) != len(other._seen):
+            return False
+        sums = self._of_all_tensors, other._of_all_tensors
+        if None not in sums and sums[0] != sums[1]:
             return False
         return self._marks == other._marks and all(map(operator.is_, self._seen, other._seen))
 

@@ -6,6 +6,7 @@
 import array
 import collections
 import contextlib
+import contextvars
 import ctypes
 import datetime
 import decimal
@@ -19,6 +20,7 @@ import pathlib
 import queue
 import random
 import re
+import threading
 import types
 import uuid
 import weakref
@@ -509,6 +511,43 @@ class Cell(Holder):
             thing.cell_contents = part
 
 
+class ThreadLocal(Holder):
+    """Its attributes, as the thread of the run sees them."""
+
+    types = (threading.local,)
+    needs_class = False
+
+    def _attributes(self, thing: Any) -> Any:
+        return threading.local.__getattribute__(thing, "__dict__")
+
+    def parts(self, thing: Any) -> Parts:
+        return dict(self._attributes(thing))
+
+    def put(self, thing: Any, key: Any, part: Any) -> None:
+        DICT.put(self._attributes(thing), key, part)
+
+    def take_apart(self, thing: Any) -> Any:
+        if type(thing) is not threading.local:
+            raise needs_pickle(thing)
+
+    def make(self, cls: Any, data: Any) -> Any:
+        return threading.local()
+
+
+class ContextVariable(Holder):
+    types = (contextvars.ContextVar,)
+
+    def parts(self, thing: Any) -> Parts:
+        try:
+            return {"value": thing.get()}
+        except LookupError:  # It has no value yet, and no default.
+            return {}
+
+    def put(self, thing: Any, key: Any, part: Any) -> None:
+        if part is not ABSENT:  # Python has no way to take a value away.
+            thing.set(part)
+
+
 class Bound(Holder):
     """A function that is joined to an object or to arguments."""
 
@@ -892,7 +931,7 @@ KINDS: list[Kind] = [
     *(Member(), Scalar(), NumpyDtype(), Handle()),
     *(Dense(), Array(), Table(), Generator(), Seeds(), Buffer(), SharedValue(), Queue(), Config()),
     *(DefaultDict(), DICT, WeakDict(), List(), Deque(), Set(), Tuple(), ReadOnlyDict()),
-    *(ClassAttributes(), FunctionAttributes(), CELL, Bound()),
+    *(ClassAttributes(), FunctionAttributes(), CELL, ThreadLocal(), ContextVariable(), Bound()),
     *(CONSTANT, Stream(), ENVIRONMENT, COMPILED, ATTRIBUTES),
 ]
 

@@ -164,16 +164,16 @@ class Side:
             return self.before.get(key, ABSENT)
         return self.before[key] if type(key) is int and 0 <= key < len(self.before) else ABSENT
 
-    def mark(self, briefly: bool) -> Any:
+    def mark(self, briefly: bool, thoroughly: bool = True) -> Any:
         if isinstance(self.kind, Leaf):
             return self.kind.mark(self.thing, briefly)
         items = list(values_of(self.before))
         stride = len(items) // heaps.ITEMS_IN_A_SAMPLE + 1 if briefly else 1
-        return heaps.InsideMark(items[::stride], self.node.holds_samples)
+        return heaps.InsideMark(items[::stride], self.node.holds_samples, thoroughly)
 
     def _mark_differs(self, thoroughly: bool) -> bool:
         if self.full_mark is not ABSENT and (thoroughly or self.sample_mark is ABSENT):
-            return bool(self.mark(briefly=False) != self.full_mark)
+            return bool(self.mark(briefly=False, thoroughly=thoroughly) != self.full_mark)
         return self.sample_mark is not ABSENT and bool(self.mark(briefly=True) != self.sample_mark)
 
     def changes(self, thoroughly: bool, inside: bool = True) -> list["Change"]:

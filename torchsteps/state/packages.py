@@ -124,6 +124,10 @@ class Reach:
         """Whether it is of a large package that is not the script's. Its code leads to half of all that is loaded."""
         return not self.is_own(module) and _is_large_library(package_of(module), len(sys.modules))
 
+    def is_helper(self, module: str) -> bool:
+        """Whether it is the script's, or of a small package in plain Python."""
+        return self.is_followed(module) and not self.is_large(module)
+
     def leads(self, source: str | None, module: str | None) -> bool:
         """Whether code of one module is followed into another."""
         is_left = self.is_large(source) and package_of(source) != package_of(module)

@@ -3,14 +3,15 @@
 import collections
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..support import randomness
-from . import heaps, kinds, packages, variables, walk
+from . import heaps, kinds, late_imports, packages, variables, walk
 from .digest import digest
 from .kind_bases import ABSENT, Container, Holder, Kind, Leaf, Value, pairs
 from .nodes import OUTSIDE, VARIABLE, Change, Node, SaveUnit, Side, step_key
@@ -36,6 +37,8 @@ class Snapshot:
         roots: By name. A variable's value is one, even if another way has led to it first.
         scopes: For the names of variables: the function or the module that has them.
         makers: For each root, the function, class or module through which it was found, or else its thing.
+        modules: The names of the Python modules that were loaded at the start.
+        imports: The names of the helper modules that the code imports as it runs, loaded or not.
     """
 
     long = 100  # A longer container of plain data is a heap: its items get no nodes.
@@ -55,6 +58,10 @@ class Snapshot:
         self._other_code = collections.deque[Node]()
         self._namespaces: dict[int, Node] = {}
         self._tools: dict[str, SaveUnit] = {}
+        self.modules = set(sys.modules)
+        self.imports: set[str] = set()
+        self._importers: dict[types.FunctionType, str | None] = {}  # with their groups, if they may yet import more
+        self._room, self._marks = 0.0, True
 
     def add(self, name: str, thing: Any, **facts: Any) -> Node:
         """Add a root and all that it holds. What its code leads to follows in :meth:`follow_code`."""
@@ -240,12 +247,42 @@ class Snapshot:
         for name, cell in variables.cells_of(function):
             if name != "__class__" and id(cell) not in self.nodes and self.is_wanted(OUTSIDE + name):
                 self._add_cell(name, cell, scope, module)
-        for variable in variables.globals_of(function):
+        # A library that is imported only during the run is left to set itself up.
+        imports = [
+            name for name in variables.imports_of(function) if name in self.modules or self.reach.is_helper(name)
+        ]
+        for variable in variables.globals_of(function, imports):
             self._add_global(variable)
-        if "globals" in function.__code__.co_names and module in sys.modules:
-            self._add_module(module, sys.modules[module])
+        self._follow_imports(function, imports)
         for name, value in variables.defaults_of(function).items():
             self.add_outside(name, value, scope, module)
+
+    def _follow_imports(self, function: types.FunctionType, names: list[str]) -> None:
+        module = variables.module_of(function)
+        if module in sys.modules and variables.looks_names_up(function, names):
+            self._add_module(module, sys.modules[module])
+        for name in names:
+            if name in sys.modules:
+                self.add_outside(name.rpartition(".")[2], sys.modules[name], module)
+            if self.reach.is_helper(name):
+                self.imports.add(name)
+                if name not in sys.modules:
+                    self._importers[function] = self.group
+
+    def watching_imports(self, then: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+        """Inside, a module that the code imports joins the snapshot, as its import has left it."""
+
+        def add_modules() -> None:
+            known = len(self.sides)
+            for function, group in list(self._importers.items()):
+                self.group = group
+                self._queue_code(self.nodes[id(function)])
+                self.follow_code()
+            self.group = None
+            self.note_contents(self.sides[known:])
+            then()
+
+        return late_imports.watched(self.imports, add_modules) if self._importers else nullcontext()
 
     def _add_cell(self, name: str, cell: types.CellType, scope: str, module: str) -> None:
         root = self.add(self._numbered(VARIABLE + name, scope), cell, unit=self._tools.get(module), is_outside=True)
@@ -308,20 +345,25 @@ class Snapshot:
     # Contents
 
     def finish(self, room: float, marks: bool = True) -> None:
-        """Note the contents of leaves and heaps. ``room`` is how many bytes the copies of leaves may take."""
+        """``room`` is how many bytes the copies of leaves may take. Without ``marks``, a copied one gets no mark."""
+        self._room, self._marks = room, marks
         self.follow_code()
-        leaves = [(side.kind.size(side.thing), side) for side in self.sides if isinstance(side.kind, Leaf)]
+        self.note_contents(self.sides)
+
+    def note_contents(self, sides: list[Side]) -> None:
+        """Take what the leaves and heaps among these hold now as their start."""
+        leaves = [(side.kind.size(side.thing), side) for side in sides if isinstance(side.kind, Leaf)]
         read = 0
         for size, side in sorted(leaves, key=lambda pair: pair[0]):
             assert isinstance(side.kind, Leaf)
             side.form, side.origin = side.kind.form(side.thing), side.kind.origin(side.thing)
-            if self.must_keep(side) or (size <= room and self.may_keep(side, size)):
+            if self.must_keep(side) or (size <= self._room and self.may_keep(side, size)):
                 side.kept = side.kind.keep(side.thing) if side.kept is None else side.kept
-                room -= 0 if self.must_keep(side) else size
+                self._room -= 0 if self.must_keep(side) else size
             read += size
-            if marks or side.kept is None:
+            if self._marks or side.kept is None:
                 self._mark_leaf(side, is_large=read > READ_IN_EACH_LOOK)
-        for side in self.sides:
+        for side in sides:
             if side.is_heap:
                 self._mark_heap(side)
 

@@ -1,7 +1,6 @@
 """Putting objects back, in place, as they were."""
 
 import collections
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -76,18 +75,18 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
     What is too large to copy is only watched, and if it has changed, a warning names ``who`` as the cause. Without
     ``values``, weights and all larger tensors and arrays are neither copied nor watched.
     """
-    backup, modules = Backup(root, values), set(sys.modules)
+    backup = Backup(root, values)
     for node in backup.nodes.values():
         if issubclass(type(node.thing), DataLoader):  # Its workers have a random state.
             vars(node.thing).update(dict.fromkeys(walk.running_workers(node.thing)))
     try:
-        with randomness.preserved():
+        with randomness.preserved(), backup.watching_imports():
             yield
     finally:
         copied = [side for side in backup.sides if side.kept is not None]
         others = [side for side in backup.sides if side.kept is None]
         changes = [Change(side, WHOLE, side.thing) for side in copied] + list(backup.changes(others, thoroughly=True))
-        for change in undo(changes, modules):
+        for change in undo(changes, backup.modules):
             warn(
                 f"{who} has changed something in {_where(change.side.node)}, which is too large to put back. Build it "
                 "again before the real run, or have your code change a copy."

@@ -1,8 +1,10 @@
 """The variables that code leads to: those of its closure, its module and the modules that it names."""
 
+import builtins
 import dis
 import functools
 import importlib.util
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from . import kinds, packages
 from .kind_bases import ABSENT, Holder, Parts, Value
 
 CODE = (types.FunctionType, types.BuiltinFunctionType, type)
+_LOOKUPS = set(map(id, (globals, eval, exec, importlib.import_module, sys.modules)))  # They take a name as text.
 
 
 class Global(NamedTuple):
@@ -52,16 +55,16 @@ def defaults_of(function: types.FunctionType) -> dict[str, Any]:
     return {**dict(positional), **(function.__kwdefaults__ or {})}
 
 
-def globals_of(function: types.FunctionType) -> Iterator[Global]:
-    """Those that the function names, also in the modules that it names. Some may have no value yet."""
+def globals_of(function: types.FunctionType, imports: list[str] | None = None) -> Iterator[Global]:
+    """Those that the function names, also in the modules that it names or imports. Some may have no value yet."""
+    imports = imports_of(function) if imports is None else imports
     namespace, names = function.__globals__, _names_in(function.__code__)
     used = [name for name in names if name in namespace]
     # An attribute may have the name of a global. Reading the instructions tells them apart, but is slow.
     if _has(function.__code__, "STORE_GLOBAL") or any(_may_change(namespace[name]) for name in used):
         used = _globals_in(function.__code__)
     modules = [(name, kinds.CELL.value(cell)) for name, cell in cells_of(function)]
-    if _has(function.__code__, "IMPORT_NAME") and not packages.is_library(module_of(function)):
-        modules += _imports_of(function)
+    modules += [(name.rpartition(".")[2], sys.modules.get(name)) for name in imports]
     for name in used:
         yield Global(name, namespace, name)
         modules.append((name, namespace.get(name)))
@@ -75,15 +78,40 @@ def globals_of(function: types.FunctionType) -> Iterator[Global]:
                 modules.append((f"{prefix}.{name}", inner[name]))
 
 
-def _imports_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The modules that it imports as it runs, if they are loaded."""
-    package = function.__globals__.get("__package__")
-    for code in _all_code(function.__code__):
-        instructions = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
-        for level, item in zip(instructions, instructions[2:], strict=False):
+def imports_of(function: types.FunctionType) -> list[str]:
+    """The names of the modules that it may import as it runs, each after its package. Some may be no modules."""
+    code = function.__code__
+    if packages.is_library(module_of(function)):
+        return []
+    names = _in_import_statements(code, function.__globals__.get("__package__")) if _has(code, "IMPORT_NAME") else []
+    if looks_names_up(function, names):
+        names = [*names, *(text for text in _texts_in(code) if all(map(str.isidentifier, text.split("."))))]
+    with_packages = (itertools.accumulate(name.split("."), "{}.{}".format) for name in names)
+    return list(dict.fromkeys(itertools.chain.from_iterable(with_packages)))
+
+
+@functools.lru_cache(maxsize=2**12)
+def _in_import_statements(code: types.CodeType, package: str | None) -> list[str]:
+    names = []
+    for part in _all_code(code):
+        instructions = [item for item in dis.get_instructions(part) if item.opname != "EXTENDED_ARG"]
+        for level, members, item in zip(instructions, instructions[1:], instructions[2:], strict=False):
             if item.opname == "IMPORT_NAME" and (package or not level.argval):
                 name = importlib.util.resolve_name("." * level.argval + item.argval, package)
-                yield name.rpartition(".")[2], sys.modules.get(name)
+                names += [name, *(f"{name}.{member}" for member in members.argval or ())]
+    return names
+
+
+def looks_names_up(function: types.FunctionType, imports: list[str]) -> bool:
+    """Whether it has the means to get at a variable or a module by a name that it works out, as ``globals()`` is."""
+    if any(_is_a_lookup(variable.value) for variable in globals_of(function, imports)):
+        return True
+    code = function.__code__
+    return any(_is_a_lookup(vars(builtins).get(name)) and name in _globals_in(code) for name in _names_in(code))
+
+
+def _is_a_lookup(value: Any) -> bool:
+    return id(value) in _LOOKUPS
 
 
 def _may_change(value: Any) -> bool:
@@ -102,6 +130,15 @@ def _all_code(code: types.CodeType) -> list[types.CodeType]:
 @functools.lru_cache(maxsize=2**14)
 def _names_in(code: types.CodeType) -> list[str]:
     return sorted({name for part in _all_code(code) for name in part.co_names if not name.startswith("__")})
+
+
+def _texts_in(code: types.CodeType) -> list[str]:
+    return [constant for part in _all_code(code) for constant in part.co_consts if type(constant) is str]
+
+
+def words_in(function: types.FunctionType) -> list[str]:
+    """All that it may use as the name of an attribute, or as a key."""
+    return [*_names_in(function.__code__), *_texts_in(function.__code__)]
 
 
 def _has(code: types.CodeType, instruction: str) -> bool:

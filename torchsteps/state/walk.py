@@ -229,7 +229,7 @@ def _is_bookkeeping(found: Found) -> bool:
 def _leads_on(found: Found, reach: packages.Reach) -> bool:
     cls, module = type(found.thing), variables.home_of(found.thing)
     if issubclass(cls, type):
-        return reach.is_followed(module) and not reach.is_large(module)
+        return reach.is_helper(module)
     if cls is types.FunctionType:
         return packages.is_given(module) or not reach.is_large(module)
     return issubclass(cls, WRAPPERS) or is_open(found)

@@ -1,5 +1,6 @@
 """Finding a learning rate."""
 
+import contextvars
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -89,7 +90,7 @@ def find_lr(stage: Pipeline, start: float = 1e-6, end: float = 10.0, steps: int 
     with undone(trial, "find_lr"), files_shadowed():
         trial[Optimize].schedulers = []
         runner = Runner(trial, mode=run_mode.FIND_LR)
-        runner.execute()
+        contextvars.copy_context().run(runner.execute)
         losses = list(runner.context.report().state_loss_map.values())[:steps]
     smoothed = _smooth(losses)
     finite = [index for index, loss in enumerate(smoothed) if math.isfinite(loss)]

@@ -32,6 +32,7 @@ class SavedChange(NamedTuple):
     value: Any
     notes: list[str]
     typed: dict[str, str] | None = None  # the values in it that the script gave, if they are as short as people type
+    built_from: dict[str, str] | None = None  # the settings that show in what the run has made, such as its size
 
 
 class SavedChanges(NamedTuple):
@@ -40,7 +41,6 @@ class SavedChanges(NamedTuple):
     changes: list[Any]
     labels: dict[str, str]  # what tells roots of one name apart
     settings: dict[str, dict[str, Any]]  # for the objects that have made something once: what the script gave them
-    unseeded: dict[str, str] | None = None  # if the script had no seed: marks of what it may have drawn
 
 
 def side_name(side: Side) -> str:

@@ -29,11 +29,11 @@ class DataRewind:
     ) -> None:
         self._group, self._snapshot, self._when = group, snapshot, when
         self._named, self._devices, self._snapshot_now = named, devices, snapshot_now
-        self._sides = [side for side in snapshot.sides if side.node.group == group]
 
     def _save(self) -> Saving:
         saving = Saving(self._snapshot, self._when, self._named)
-        saving.add(list(self._snapshot.wanted_changes(self._sides)))
+        own = [side for side in self._snapshot.sides if side.node.group == self._group]
+        saving.add(list(self._snapshot.wanted_changes(own)))
         return saving
 
     def capture(self) -> Any:
@@ -53,7 +53,8 @@ class DataRewind:
         """What reading does to the rest of the pipe, the saved run has already had done."""
         now = self._snapshot_now()
         try:
-            yield
+            with now.watching_imports():
+                yield
         finally:
             others = [side for side in now.sides if side.node.group is None]
             undo([x for x in now.wanted_changes(others) if not _may_be_in_use(x, now)], now.modules)

@@ -1,6 +1,7 @@
 """The one way in which a ``Checkpoint`` uses this folder."""
 
 import math
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -14,12 +15,12 @@ from ...engine.pieces.inventory import Inventory, free_name
 from ...engine.pieces.slot import is_piece
 from ...ops.recovery.recover import Recover
 from ...results.values import join
+from ...state import codec, late_imports
 from ...state.addresses import shown
-from ...state.nodes import WHOLE, Change
+from ...state.nodes import Change
 from ...state.random_generators import Generators
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
-from ...support import randomness
 from ...support.errors import warn
 from ...support.modules import parameters_of
 from . import function_caches, owners, start_values
@@ -28,6 +29,7 @@ from .load_changes import LoadPlan
 from .outside_state_dicts import Incidentals
 from .run_snapshot import Earlier, RunSnapshot, matcher
 from .save_changes import Saving, Unsaved
+from .start_draws import StartDraws
 from .when_changed import WhenChanged
 
 _ROOM_FOR_COPIES = 2**26  # bytes, of how things began. Only going back needs them, so with Recover there is no limit.
@@ -38,6 +40,14 @@ class Kept(NamedTuple):
     pack: dict[str, Any] | None  # None if nothing has changed
     left_out: set[str]  # of the inventory
     losses: list[Unsaved]
+    draws: dict[str, Any]
+
+
+class _Attributes(NamedTuple):
+    pack: dict[str, Any] | None
+    left_out: set[str]
+    losses: list[Unsaved]
+    changes: list[Change]
 
 
 class _Run(NamedTuple):
@@ -46,7 +56,7 @@ class _Run(NamedTuple):
     caches: function_caches.FunctionCaches
     used: set[int]
     with_state: set[str]  # the names of the modules and objects that the script has made
-    is_seeded: bool
+    draws: StartDraws
 
 
 def iterations_by_name() -> dict[str, Iteration]:
@@ -67,7 +77,7 @@ class Keeper:
         self._earlier: dict[tuple[Any, str], Earlier] = {}
         self._warned: set[str] = set()
         self._now: _Run | None = None
-        self._early: Kept | None = None
+        self._early: _Attributes | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         earlier = {place: Earlier(old.keys, None) for place, old in self._earlier.items() if old.keys}
@@ -98,11 +108,19 @@ class Keeper:
         inventory = snapshot.inventory()
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
         with_state = {*inventory.modules, *inventory.metrics, *inventory.objects}
-        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, with_state, randomness.is_seeded())
+        draws = StartDraws(snapshot, self._incidentals)
+        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, with_state, draws)
         cleanup.callback(self._end)
         self._serve_the_data(inventory, cleanup)
         self._incidentals.begin(inventory, room)
+        cleanup.enter_context(snapshot.watching_imports(then=self._note_imported))
         return inventory
+
+    def _note_imported(self) -> None:
+        inventory = self.inventory()
+        new = inventory.incidental.intersection(self._run.snapshot.outside) - self._run.with_state
+        self._run.with_state.update(new)
+        self._incidentals.note_start(inventory, new)
 
     def _serve_the_data(self, inventory: Inventory, cleanup: ExitStack) -> None:
         snapshot, home, tensors = self._run.snapshot, running.run.between_stages.device, inventory.tensors()
@@ -142,9 +160,16 @@ class Keeper:
         unchanged, unsaveable = self._incidentals.sort(inventory, inventory.incidental - left_out)
         cure = "Keep its state in tensors, arrays, numbers, strings, and lists or dicts of those"
         losses = [Unsaved(name, "has a state_dict that cannot be saved without pickle", cure) for name in unsaveable]
-        return Kept(kept.pack, left_out | unchanged, kept.losses + losses)
+        draws = self._run.draws.to_save(inventory, kept.changes)
+        return Kept(kept.pack, left_out | unchanged, kept.losses + losses, draws)
 
-    def _take_attributes(self, inventory: Inventory) -> Kept:
+    def late_imports(self) -> dict[str, Any]:
+        """The modules that the script's code has imported as it ran. A resume needs them before it puts state back."""
+        snapshot = self._run.snapshot
+        loaded = {name for name in snapshot.imports if name in sys.modules and snapshot.reach.is_helper(name)}
+        return {name: generators for name, generators in late_imports.seen.items() if name in loaded}
+
+    def _take_attributes(self, inventory: Inventory) -> _Attributes:
         snapshot, when, stops = self._run.snapshot, self._run.when, running.run.stops
         new = snapshot.name_owners(inventory)
         by_value = self._made_whole(new, inventory)
@@ -158,15 +183,7 @@ class Keeper:
         for name, thing in new.items():
             if isinstance(thing, nn.Module) and name not in left_out:
                 saving.add_numbers_of(name, thing)
-        unseeded = None if self._run.is_seeded else self._marks_of_the_rest(changes)
-        return Kept(saving.result(unseeded), left_out, self._losses(saving))
-
-    def _marks_of_the_rest(self, changes: Iterable[Change]) -> dict[str, str]:
-        """Of the tensors and modules that come from the script at a resume. With no seed, it may draw others."""
-        snapshot = self._run.snapshot
-        replaced = {id(change.side.thing if change.key is WHOLE else change.first) for change in changes}
-        marks = start_values.marks_of_tensors(snapshot, but=replaced) | self._incidentals.marks()
-        return {name: mark for name, mark in marks.items() if not snapshot.is_ignored(name)}
+        return _Attributes(saving.result(), left_out, self._losses(saving), changes)
 
     def _losses(self, saving: Saving) -> list[Unsaved]:
         """In its first cycle, reading the data again from the start finds an iterator's place."""
@@ -208,6 +225,13 @@ class Keeper:
 
     # Loading
 
+    def import_again(self, saved: Mapping[str, Any]) -> Inventory:
+        """A checkpoint may only choose among the modules that the script's code imports."""
+        for name, generators in codec.decode(saved).items():
+            if name in self._run.snapshot.imports:
+                late_imports.import_again(name, generators)
+        return self.inventory()
+
     def plan(
         self, saved: Mapping[str, Any] | None, inventory: Inventory, devices: Devices, same_ranks: bool
     ) -> LoadPlan:
@@ -229,14 +253,6 @@ class Keeper:
         """Apply a plan, once the pieces have loaded their own state."""
         plan.apply(self._run.when)
         self._incidentals.note_loaded(held)
-        now = self._marks_of_the_rest([]) if plan.unseeded else {}
-        drawn = [name for name, mark in plan.unseeded.items() if now.get(name, mark) != mark]
-        if drawn and running.run.ranks.rank == 0:
-            warn(
-                f"The script has another {_listed(drawn)} than the run in {source}, which had no seed. If that is "
-                "drawn at random, the resume is not exact. Call ts.seed(0) first, or keep it in a buffer or a module "
-                "of a step."
-            )
         if plan.homeless and running.run.ranks.rank == 0:
             warn(
                 f"{source} holds values for {_listed(plan.homeless)}, which this script lacks, so the resume goes on "
@@ -246,6 +262,15 @@ class Keeper:
             warn(
                 f"The script has another {_listed(plan.made_again.values())} than the saved run. So the run makes "
                 f"{_listed(plan.made_again)} again, which it made once in its first batch."
+            )
+
+    def put_draws(self, saved: Mapping[str, Any], source: str, is_edited: bool) -> None:
+        drawn = self._run.draws.load(codec.decode(saved), self.inventory(), is_edited)
+        if drawn and running.run.ranks.rank == 0:
+            warn(
+                f"The script has another {_listed(drawn)} than the run in {source}, which had no seed. That may be an "
+                "edit, so it stays. If it is drawn at random, the resume is not exact: call ts.seed(0) first, or keep "
+                "it in a buffer or a module of a step."
             )
 
     def _undo_all(self, plan: LoadPlan, held: Collection[str]) -> list[str]:

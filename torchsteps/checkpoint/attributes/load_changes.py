@@ -38,7 +38,6 @@ class LoadPlan:
         edits: A line for each whose first value the script has changed. It is not put back.
         homeless: The names of those that the script has nothing for.
         made_again: The names of those that may follow from an edited setting, and the name of that setting.
-        unseeded: If the saved run's script had no seed, marks of the tensors and modules that it made.
     """
 
     def __init__(
@@ -54,7 +53,6 @@ class LoadPlan:
         self.edits: list[str] = []
         self.homeless: list[str] = []
         self.made_again: dict[str, str] = {}
-        self.unseeded: dict[str, str] = {}
         self._changes: list[tuple[Change, SavedChange]] = []
         if saved is None:
             return
@@ -65,10 +63,11 @@ class LoadPlan:
         self._twins = match_twins(self._top.labels, snapshot.labels())
         self._addresses.rename(self._twins)
         self._edited = {} if used is None else self._edited_settings()
-        self.unseeded = self._top.unseeded or {}
+        self._begin_anew: set[Node] = set()
         for change in itertools.starmap(SavedChange, self._top.changes):
             if same_ranks or Note.PER_RANK not in change.notes:
                 self._add(change)
+        self._changes = [x for x in self._changes if x[0].side.node.nearest_object not in self._begin_anew]
 
     def _add(self, saved: SavedChange) -> None:
         key = WHOLE if saved.key is None else self._unpacker.unpack(saved.key)
@@ -107,6 +106,9 @@ class LoadPlan:
             change = change._replace(value=value.to(first.device))
         if (edit := self._edit_of(change, saved)) is not None:
             self.edits.append(edit)
+        elif (edit := self._edit_behind(change, saved)) is not None:
+            self.edits.append(edit)
+            self._begin_anew.add(side.node.nearest_object)  # A place in the old buffer may not be in the new one.
         elif Note.ONCE not in saved.notes or self._still_follows(change, saved):
             self._changes.append((change, saved))
 
@@ -122,6 +124,16 @@ class LoadPlan:
         if way is None or now == start_values.typed_in(change.value, self._snapshot):
             return None
         return f"{shown(str(change.name))}{way} began as {saved.typed[way]}, and now begins as {now[way]}"
+
+    def _edit_behind(self, change: Change, saved: SavedChange) -> str | None:
+        """A line on an edited setting from which the run has built something that it has changed since."""
+        if not saved.built_from or self._used is None:
+            return None
+        now = start_values.settings_in(change.side.node.nearest_object, self._snapshot)
+        for name, then in saved.built_from.items():
+            if now.get(name, then) != then:
+                return f"{shown(str(change.name))} was built while {shown(name)} was {then}, which is now {now[name]}"
+        return None
 
     def _still_follows(self, change: Change, saved: SavedChange) -> bool:
         """Whether something that the run has made once is still what the script would make."""

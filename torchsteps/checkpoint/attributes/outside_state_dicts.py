@@ -30,15 +30,20 @@ class Incidentals:
     def __init__(self) -> None:
         self._starts: dict[str, _Start] = {}
         self._changed: set[str] = set()
+        self._room = 0.0
 
     def begin(self, inventory: Inventory, room: float) -> None:
         """``room`` is how many bytes the copies for going back may take."""
-        for name in sorted(inventory.incidental - self._changed):
+        self._room = room
+        self.note_start(inventory, inventory.incidental - self._changed)
+
+    def note_start(self, inventory: Inventory, names: Iterable[str]) -> None:
+        for name in sorted(names):
             state = _state_of(inventory, name)
             size, kept = _size_of(state), None
-            if size <= room and codec.is_plain(state):
+            if size <= self._room and codec.is_plain(state):
                 kept = codec.encode(state, tensor=_on_the_host)
-                room -= size
+                self._room -= size
             self._starts[name] = _Start(digest(state), kept)
 
     def marks(self) -> dict[str, str]:

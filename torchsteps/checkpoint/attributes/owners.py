@@ -5,17 +5,18 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.slot import SLOT, is_piece, role_of
+from ...integrations.state_dicts import MODULES_WITH_WHOLE_STATE_DICTS
 from ...state import kinds, packages, walk
 from ...state.kind_bases import ABSENT
 from ...support import torch_private
 from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
 
 # The private attributes of these classes are in a state_dict, or left out of it on purpose.
-_MANAGED = ("torchsteps.", "torch.", "torchdata.", "torchmetrics.metric.", "torchmetrics.collections.")
+_MANAGED = ("torchsteps.", "torch.", *MODULES_WITH_WHOLE_STATE_DICTS)
 _OF_EVERY_MODULE = frozenset({*vars(nn.Module()), SLOT, torch_private.COMPILED_CALL})
 _OF_EVERY_OPTIMIZER = frozenset({"state", "param_groups", "defaults", "step", "zero_grad", torch_private.STEPPED})
 
@@ -89,9 +90,8 @@ def _saved_otherwise_in_class(cls: type) -> frozenset[str]:
         names |= _OF_EVERY_MODULE
     if issubclass(cls, Optimizer):
         names |= _OF_EVERY_OPTIMIZER
-    keeps_its_place = issubclass(cls, IterableDataset) and packages.defines(cls, "load_state_dict")
     for base in cls.__mro__:
-        if base is not nn.Module and (keeps_its_place or f"{base.__module__}.".startswith(_MANAGED)):
+        if base is not nn.Module and f"{base.__module__}.".startswith(_MANAGED):
             names |= _private_names(base)
     return frozenset(names)
 

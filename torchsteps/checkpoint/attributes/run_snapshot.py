@@ -1,7 +1,6 @@
 """The snapshot that a saved run takes as it begins: all that its pipe leads to, but for what is in a ``state_dict``."""
 
 import re
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from ...data.batches import Batches
 from ...engine.pieces.inventory import Inventory, free_name
 from ...engine.pieces.piece import Piece, only_watches
 from ...engine.pieces.slot import is_piece, role_of, slot_of
-from ...state import hooks, kinds, packages, variables
+from ...state import hooks, kinds, packages, variables, walk
 from ...state.addresses import Addresses, shown
 from ...state.kind_bases import ABSENT, Kind, Leaf
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
@@ -50,7 +49,7 @@ class RunSnapshot(Snapshot):
 
     Attributes:
         outside: What has a ``state_dict`` and is not in the pipe, by name.
-        modules: The names of the Python modules that were imported.
+        samplers: Those in the data.
     """
 
     def __init__(
@@ -65,11 +64,12 @@ class RunSnapshot(Snapshot):
         super().__init__(filter(is_piece, in_pipe.values()))
         self.pipeline, self.is_ignored = root, matcher(ignored)
         self.outside: dict[str, Any] = {}
-        self.modules = set(sys.modules)
         self._ignores_some, self._earlier = bool(ignored), earlier or {}
         self._named = set(map(id, also.values()))
         self._sources = set(map(id, data.values()))
         self._data_parts = {id(part) for source in data.values() for _, part in components.parts_of(source)}
+        self._left_to_the_data: list[Node] = []
+        self.samplers: list[Any] = []
         self._owners: dict[int, Node | None] = {}
         self._weights: set[int] = set()
         self._closed = {id(source) for source in data.values() if inspection.reads_once(source)}
@@ -85,13 +85,18 @@ class RunSnapshot(Snapshot):
         for name, thing in also.items():
             self.add_outside(name, thing, "also", is_outside=False)
         for name, source in data.items():
-            samplers = [(path, part) for path, part in components.parts_of(source) if path.endswith("sampler")]
+            samplers = components.samplers_of(source)
+            self.samplers += [sampler for _, sampler in samplers]
             self._add_data(name, {path.removeprefix(components.ROOT): part for path, part in reversed(samplers)})
         for name, owner in in_pipe.items():
             self._add_owner(name, owner)
         self.follow_code()
         for name, source in data.items():
             self._add_data(name, {"": source})
+        for node in self._left_to_the_data:  # Data that is taken at its word has not led to its parts.
+            if id(node.thing) not in self.nodes and not issubclass(type(node.thing), walk.DATA):
+                self._data_parts.discard(id(node.thing))
+                self.add(str(node.address), node.thing, is_outside=node.is_outside)
 
     def _add_data(self, name: str, parts: dict[str, Any]) -> None:
         self.group = name
@@ -144,8 +149,11 @@ class RunSnapshot(Snapshot):
         node.is_limited = node.is_limited and id(thing) not in self._named
         if thing is self._adding:
             return node.holder is None
-        if id(thing) in self._owners or (id(thing) in self._data_parts and self.group is None):
+        if id(thing) in self._owners:
             return False  # It gets its node under its own name.
+        if id(thing) in self._data_parts and self.group is None:
+            self._left_to_the_data.append(node)
+            return False
         if owners.is_owner(thing) and id(thing) not in self._sources and not self._is_mere_code(node):
             self._add_outside_owner(str(node.address), thing)
             return False
@@ -263,12 +271,12 @@ class RunSnapshot(Snapshot):
         """Data goes back to the start of its cycle."""
         return side.node.group is not None and not side.node.holds_samples and not side.node.is_outside
 
-    def finish(self, room: float, marks: bool = True) -> None:
-        super().finish(room, marks)
+    def note_contents(self, sides: list[Side]) -> None:
+        super().note_contents(sides)
         leave_out_signal_flags(self)
         optimizers = [node.thing for node in self._owners.values() if node and is_optimizer(node.thing)]
         optimized = set(map(id, parameters_of(optimizers)))
-        for side in self.sides:
+        for side in sides:
             if side.kind is kinds.TRAINING and id(side.thing) in optimized:  # Its gradient is saved with the optimizer.
                 side.left_out = frozenset({"grad"})
                 side.before = side.parts()

@@ -197,7 +197,10 @@ class Saving:
             notes.append(Note.PER_RANK)
         address, class_name = str(self._addresses.address(node)), type(node.thing).__name__
         typed = None if Note.CONVERTED in notes else start_values.typed_at_start(change, self._snapshot) or None
-        return SavedChange(address, class_name, side_name(side), action, key, began, value, [*notes], typed)
+        saved = SavedChange(address, class_name, side_name(side), action, key, began, value, [*notes], typed)
+        if Note.ONCE in notes or Note.OPTIONAL in notes:
+            return saved
+        return saved._replace(built_from=self._when.settings_behind(change) or None)
 
     def _whole(self, change: Change) -> tuple[Action, Any, Any]:
         side = change.side
@@ -237,9 +240,9 @@ class Saving:
             if is_number and not self._snapshot.is_ignored(f"{name}.{key}"):
                 self._add_unit(side.node.unit, [Change(side, key, value)])
 
-    def result(self, unseeded: dict[str, str] | None = None) -> dict[str, Any] | None:
+    def result(self) -> dict[str, Any] | None:
         """None if there is nothing to say."""
-        if not self._saved and not unseeded:
+        if not self._saved:
             return None
         for change, _ in self._saved:
             change.side.note(change.key)
@@ -249,7 +252,7 @@ class Saving:
         labels = self._snapshot.labels()
         pieces = {name for name in labels if name not in self._snapshot.scopes}
         labels = {name: label for name, label in labels.items() if name in pieces or _family(name) in families}
-        top = SavedChanges([saved for _, saved in self._saved], labels, settings, unseeded)
+        top = SavedChanges([saved for _, saved in self._saved], labels, settings)
         return self.packer.result(top)._asdict()
 
 

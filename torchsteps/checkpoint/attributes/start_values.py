@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from ...support import randomness
 from ...support.tensors import is_dense, is_sharded
 
 _TYPED = re.compile(r"-?\d{0,4}\.?0*\d{0,4}(e[-+]\d+)?|-?\d{1,4}0*(\.0)?|-?inf|True|False|'[A-Za-z_ -]*\d{0,3}'")
-_MAY_BE_DRAWN = re.compile(r"(\d+ times )?-?\d+(, (\d+ times )?-?\d+)*")
+_INTEGERS = re.compile(r"(\d+ times )?-?\d+(, (\d+ times )?-?\d+)*")
 _MOST_SETTINGS, _MOST_PARTS = 1000, 100
 _MOST_ELEMENTS, _MOST_VALUES = 2**18, 8  # of a typed tensor
 _in_earlier_runs = weakref.WeakValueDictionary[int, Any]()
@@ -81,10 +81,15 @@ def typed_at_start(change: Change, snapshot: Snapshot) -> dict[str, str]:
     return typed_in(change.side.thing if is_in_place else change.first, snapshot)
 
 
+def has_only_integers(text: str) -> bool:
+    """For the text of a typed number or tensor."""
+    return _INTEGERS.fullmatch(text) is not None
+
+
 def edit_between(then: dict[str, str], now: dict[str, str]) -> str | None:
     """The way to a value that differs. A script that has set no seed may have drawn a small integer, or a mask."""
     for way in sorted(then.keys() & now.keys()):
-        may_be_drawn = not randomness.is_seeded() and _MAY_BE_DRAWN.fullmatch(now[way])
+        may_be_drawn = not randomness.is_seeded() and has_only_integers(now[way])
         if then[way] != now[way] and not may_be_drawn:
             return way
     return None
@@ -116,31 +121,17 @@ def _is_tensor_of(old: Any, new: Tensor) -> bool:
     return converted.numel() == new.numel() and torch.equal(converted.to(new).flatten(), new.flatten())
 
 
-def marks_of_tensors(snapshot: Snapshot, but: Container[int]) -> dict[str, str]:
-    """By address, for the tensors and arrays that the script may have drawn, but for its data and all in ``but``."""
-    marks = {}
-    for side in snapshot.sides:
-        if _may_be_drawn(side) and not any(id(node.thing) in but for node in (side.node.root, *side.node.path())):
-            marks[str(side.node.address)] = mark_of(repr(side.full_mark))
-    return marks
-
-
-def _may_be_drawn(side: Side) -> bool:
-    node = side.node
-    if not isinstance(side.kind, (kinds.Dense, kinds.Array)) or node.group is not None or node.holds_samples:
-        return False
-    if node.unit is not None and node.unit.is_tool:
-        return False
-    return side.first_text is None or bool(_MAY_BE_DRAWN.fullmatch(side.first_text))
-
-
 def mark_of(value: Any) -> str:
     return digest(value).hex()
 
 
-def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
-    """The typed values that an object and its helpers hold, or its methods name, and that the run has left alone."""
+def settings_in(node: Node, snapshot: Snapshot, only_named: bool = False) -> dict[str, str]:
+    """The typed values that an object and its helpers hold, or its methods name, and that the run has left alone.
+
+    A config holds the settings of the whole script. With ``only_named``, those that no method names are left out.
+    """
     found: dict[str, str] = {}
+    named = {word for method in _methods_of(type(node.thing), snapshot) for word in variables.words_in(method)}
     pending = [node]
     for side, key in _variables_of(type(node.thing), snapshot):
         part = snapshot.nodes.get(id(side.first(key)))
@@ -149,27 +140,40 @@ def settings_in(node: Node, snapshot: Snapshot) -> dict[str, str]:
         elif part is not None and part.is_outside and part not in pending:
             pending.append(part)
     for holder in itertools.islice(pending, _MOST_SETTINGS):
-        for side in holder.sides:
-            if side.is_heap:
-                continue
-            for key, value in pairs(side.before):
-                part = snapshot.nodes.get(id(value))
-                if key not in side.changed and (text := typed(value)) is not None:
+        for side, key, value in _first_parts(holder):
+            part, text = snapshot.nodes.get(id(value)), typed(value)
+            if key not in side.changed and text is not None:
+                if not only_named or holder is node or _last_word(key) in named:
                     found[str(holder.name_of(key, side.keys_are_names))] = text
-                elif part is not None and part.holder is holder:
-                    pending.append(part)
+            elif part is not None and part.holder is holder:
+                pending.append(part)
     return found
+
+
+def _first_parts(node: Node) -> Iterator[tuple[Side, Any, Any]]:
+    for side in node.sides:
+        if not side.is_heap:
+            yield from ((side, key, value) for key, value in pairs(side.before))
+
+
+def _last_word(key: Any) -> Any:
+    """A nested config has paths as keys."""
+    return key[-1] if type(key) is tuple and key else key
 
 
 def _variables_of(cls: type, snapshot: Snapshot) -> Iterator[tuple[Side, str]]:
     """Where the snapshot has those that the script's methods of a class name."""
-    bases = [base for base in cls.__mro__ if snapshot.reach.is_own(base.__module__)]
-    members = [member for base in bases for member in vars(base).values()]
     places: list[tuple[Node | None, str]] = []
-    for function in filter(inspect.isfunction, map(_function_in, members)):
+    for function in _methods_of(cls, snapshot):
         places += [(snapshot.nodes.get(id(cell)), "") for _, cell in variables.cells_of(function)]
         places += [(snapshot.node_of_namespace(x.namespace), x.key) for x in variables.globals_of(function)]
     return ((node.sides[0], key) for node, key in places if node is not None and node.sides)
+
+
+def _methods_of(cls: type, snapshot: Snapshot) -> list[Any]:
+    bases = [base for base in cls.__mro__ if snapshot.reach.is_own(base.__module__)]
+    members = [member for base in bases for member in vars(base).values()]
+    return list(filter(inspect.isfunction, map(_function_in, members)))
 
 
 def _function_in(member: Any) -> Any:

@@ -15,6 +15,7 @@ from ...state.digest import digest
 from ...state.kind_bases import ABSENT, Container, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Side, same
 from ...support import randomness
+from . import setting_traces
 from .run_snapshot import RunSnapshot
 
 _LOADS_WATCHED = 2  # The first also draws the seed of a shuffle.
@@ -45,11 +46,11 @@ class WhenChanged:
 
     def __init__(self, snapshot: RunSnapshot) -> None:
         self._snapshot = snapshot
-        self._holders = [side for side in snapshot.sides if not isinstance(side.kind, Leaf) and not side.is_heap]
         self._looks = 0
         self._first_seen: dict[Place, int] = {}
         self._first_batches: set[int] = set()  # the numbers of those looks
         self._made_once: dict[Place, _FirstValue] = {}
+        self._traces: dict[Place, set[setting_traces.Trace]] = {}  # those that each look has seen
         self._loops = list(running.run.loops)
         self._batches: dict[Loop, int] = {}
         self._has_begun = False
@@ -57,6 +58,10 @@ class WhenChanged:
         self._loads_left: dict[str, int] = {}
         self._loaded: dict[Place, Any] = {}  # what loading has left there
         self._loaded_without_chance: set[Place] = set()
+
+    @property
+    def _holders(self) -> list[Side]:
+        return [side for side in self._snapshot.sides if not isinstance(side.kind, Leaf) and not side.is_heap]
 
     def between_batches(self) -> None:
         if not self._has_begun:
@@ -89,6 +94,19 @@ class WhenChanged:
         self._looks += 1
         for change in changes:
             self._first_seen.setdefault((change.side, change.key), self._looks)
+            if change.key is not WHOLE and _was_empty(change.first) and not change.unit.is_tool:
+                self._note_traces(change)
+
+    def _note_traces(self, change: Change) -> None:
+        place = change.side, change.key
+        if self._traces.get(place) != set() and not _was_empty(change.value):
+            now = setting_traces.traces_in(change.value, self._snapshot)
+            self._traces[place] = now & self._traces.get(place, now)
+
+    def settings_behind(self, change: Change) -> dict[str, str]:
+        """Those that have left their trace in something that the run has made."""
+        traces = self._traces.get((change.side, change.key))
+        return setting_traces.settings_with(traces, change.side.node.nearest_object, self._snapshot) if traces else {}
 
     def came_together(self, a: Change, b: Change) -> bool:
         return self._first_seen.get((a.side, a.key)) == self._first_seen.get((b.side, b.key))

@@ -55,6 +55,9 @@ class Restorer:
         self._memory.keeper.take_back(fitting.plan, fitting.held, fitting.saved.place, goes_back)
         self._load_pieces()
         self._memory.keeper.put(fitting.plan, fitting.held, fitting.saved.place)
+        if state.draws:
+            is_edited = bool(self._edits.all_lines()) or not fitting.same_ranks
+            self._memory.keeper.put_draws(state.draws, fitting.saved.place, is_edited)
         if run.ranks.rank == 0:
             self._warn_of_gaps()
         run.state.load_state_dict(fitting.saved.run_state(state.run))

@@ -121,6 +121,8 @@ class Resumer:
         memory, run = self._memory, running.run
         refusing.require_same_run(saved, str(self.place.given), is_branch)
         state = read_state(saved, inventory)
+        if state.imports:
+            inventory = memory.keeper.import_again(state.imports)
         is_ahead = goes_back or (run.state.has_begun and not self._has_user_edits)
         if is_ahead:
             memory.first.forms.put_layers_back(state.forms)

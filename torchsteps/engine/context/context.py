@@ -40,7 +40,7 @@ class Context:
 
     def __init__(
         self,
-        root: "pipe_type.Pipeline | None" = None,
+        root: Any = None,
         state: RunState | None = None,
         ranks: Ranks | None = None,
     ) -> None:

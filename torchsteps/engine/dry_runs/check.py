@@ -1,5 +1,6 @@
 """A dry run: ``run.check()``."""
 
+import contextvars
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +14,10 @@ from ...support import run_mode
 from ...support.errors import CheckpointError, warn
 from ...support.modules import parameters_of, takes_hooks
 from ...support.terminal import say
-from .. import pipe_type
 from ..context.context import running
 from ..pieces.copying import copy_for_pipe
 from ..pieces.inventory import Inventory
-from ..pieces.piece import Op
+from ..pieces.piece import Op, Piece
 from ..pieces.updater import Updater, trained_by
 from ..running.runner import Runner
 from .file_redirects import files_shadowed
@@ -25,13 +25,13 @@ from .file_redirects import files_shadowed
 _MOST_NAMES = 5
 
 
-def dry_run(pipeline: "pipe_type.Pipeline", verbose: bool, alone: bool) -> Report:
+def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
     """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
     trial = copy_for_pipe(pipeline)
     inspector = Inspector()
     with undone(trial, "check()"), files_shadowed():
         runner = Runner(trial, observer=inspector, alone=alone, mode=run_mode.CHECK)
-        runner.execute()
+        contextvars.copy_context().run(runner.execute)
         report = runner.context.report()
     if inspector.through:
         report.stop_reason = None

@@ -15,7 +15,6 @@ from ...support import randomness, run_mode, transfers
 from ...support.errors import PipeError, warn
 from ...support.run_mode import Mode
 from ...support.torch_private import profiler_enabled
-from .. import pipe_type
 from ..context import signals
 from ..context.active_run import ActiveRun
 from ..context.context import Context, running
@@ -49,7 +48,7 @@ class Runner:
 
     def __init__(
         self,
-        root: "pipe_type.Pipeline",
+        root: Piece,
         *,
         epochs: int | None = None,
         steps: int | None = None,

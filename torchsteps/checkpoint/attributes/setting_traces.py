@@ -1,0 +1,67 @@
+"""The settings that show in what a run has built, as the size of a buffer does, or the decay in a helper.
+
+If the run has changed that thing since, it can be neither kept nor built again once such a setting is edited.
+"""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ...state import kinds, walk
+from ...state.nodes import Node
+from . import start_values
+from .run_snapshot import RunSnapshot
+
+_MOST_PARTS = 50
+
+
+class Trace(NamedTuple):
+    text: str  # as a setting has it
+    size: int = 0  # if it is one
+
+
+def traces_in(value: Any, snapshot: RunSnapshot) -> set[Trace]:
+    """The sizes in something that the run has made, and the numbers that its objects hold."""
+
+    def enters(found: walk.Found) -> bool:
+        if walk.is_container(found.thing):
+            return len(found.thing) <= _MOST_PARTS
+        return not snapshot.is_the_scripts(found.thing) and (
+            walk.is_helper(found) or isinstance(found.thing, nn.Module)
+        )
+
+    traces: set[Trace] = set()
+    for found in itertools.islice(walk.search(value, enters), _MOST_PARTS):
+        if snapshot.is_the_scripts(found.thing):
+            continue
+        traces.update(Trace(str(size), size) for size in _sizes_of(found.thing))
+        if found.entered and not walk.is_container(found.thing):
+            numbers = [part for part in kinds.attributes(found.thing).values() if type(part) in (int, float)]
+            traces.update(Trace(repr(number)) for number in numbers if number not in (0, 1))
+    return {trace for trace in traces if trace.size != 1}
+
+
+def _sizes_of(thing: Any) -> Iterator[int]:
+    kind = kinds.kinds_of(thing)[0]
+    if isinstance(kind, (kinds.Dense, kinds.Array)):
+        yield from filter(None, kind.form(thing) or ())
+    elif isinstance(thing, collections.deque) and thing.maxlen:
+        yield thing.maxlen
+    elif type(thing) is list and thing:
+        yield len(thing)
+
+
+def settings_with(traces: set[Trace], maker: Node, snapshot: RunSnapshot) -> dict[str, str]:
+    """Of the settings that the maker's code can read, those with such a value. A size may also follow from one."""
+    settings = start_values.settings_in(maker, snapshot, only_named=True)
+    texts = {trace.text for trace in traces}
+    unexplained = [trace.size for trace in traces if trace.size and trace.text not in settings.values()]
+    return {name: text for name, text in settings.items() if text in texts or _may_give(text, unexplained)}
+
+
+def _may_give(setting: str, sizes: list[int]) -> bool:
+    number = int(setting) if setting.isdigit() else 0
+    return number > 1 and any(size % number == 0 or size == number + 1 for size in sizes)

@@ -1,0 +1,196 @@
+"""What a script may have drawn at random before its run, and the run has left alone, such as a fixed projection.
+
+The next process draws something else. A resume puts the saved values back only where that cannot beat an edit: the code
+and the command line are the same, and what differs looks like another draw of the same kind.
+"""
+
+import hashlib
+import math
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...engine.pieces.inventory import Inventory
+from ...state import kinds, packages
+from ...state.kind_bases import pairs
+from ...state.nodes import WHOLE, Change, Side
+from ...support import randomness
+from ...support.tensors import copy_into, is_dense, is_sharded, spread
+from . import start_values
+from .outside_state_dicts import Incidentals
+from .run_snapshot import RunSnapshot
+
+_MOST_BYTES = 2**25  # in a checkpoint, the smallest first. The others get only a mark.
+_FEWEST_ELEMENTS, _MOST_ELEMENTS = 32, 2**16  # by which to judge
+_MOST_ERRORS = 5  # standard errors
+_SMALLEST_SEED = 2**23  # above all ids of processes
+_PROCESS = uuid.uuid4().hex
+
+
+class SavedDraws(NamedTuple):
+    script: str  # a mark of its code and its command line
+    process: str  # Within one, the same code may well build another run.
+    is_seeded: bool
+    marks: dict[str, str]
+    values: dict[str, list[Any]]
+
+
+class _Draw(NamedTuple):
+    mark: str
+    values: list[Any]  # tensors, an array or a seed. None of them, if they cannot be put back.
+    side: Side | None = None  # A module has none.
+    key: Any = WHOLE
+
+
+class StartDraws:
+    """Serves one ``run()``."""
+
+    def __init__(self, snapshot: RunSnapshot, incidentals: Incidentals) -> None:
+        self._snapshot, self._incidentals = snapshot, incidentals
+        self._is_seeded = randomness.is_seeded()
+        may_have_drawn = not self._is_seeded or any(_seeds_in(snapshot))
+        self._script = _mark_of_script(snapshot.reach) if may_have_drawn else ""
+
+    def _find(self, inventory: Inventory, with_tensors: bool, changes: Iterable[Change] = ()) -> dict[str, _Draw]:
+        found = dict(_seeds_in(self._snapshot))
+        if with_tensors:
+            found |= _tensors_in(self._snapshot, changes)
+            for name, mark in self._incidentals.marks().items():
+                found[name] = _Draw(mark, _weights_of(inventory.modules.get(name)))
+        return {name: draw for name, draw in found.items() if not self._snapshot.is_ignored(name)}
+
+    def to_save(self, inventory: Inventory, changes: Iterable[Change]) -> dict[str, Any]:
+        draws = self._find(inventory, not self._is_seeded, changes)
+        if not draws:
+            return {}
+        sizes = {name: sum(getattr(value, "nbytes", 0) for value in draw.values) for name, draw in draws.items()}
+        values, room = {}, _MOST_BYTES
+        for name in sorted(sizes, key=sizes.__getitem__):
+            room -= sizes[name]
+            if room >= 0 and draws[name].values:
+                values[name] = draws[name].values
+        marks = {name: draw.mark for name, draw in draws.items()}
+        return SavedDraws(self._script, _PROCESS, self._is_seeded, marks, values)._asdict()
+
+    def load(self, stored: Mapping[str, Any], inventory: Inventory, is_edited: bool) -> list[str]:
+        """Put back all that differs, or nothing, as one may follow from another. Returns the names to warn of."""
+        saved = SavedDraws(**stored)
+        draws = self._find(inventory, not saved.is_seeded)
+        others = [name for name, mark in saved.marks.items() if name in draws and draws[name].mark != mark]
+        is_same_script = saved.script == self._script and saved.process != _PROCESS and not is_edited
+        verdicts = {verdict for name in others for verdict in _verdicts(saved.values.get(name), draws[name].values)}
+        if not is_same_script or False in verdicts or True not in verdicts:
+            return [] if saved.is_seeded else others
+        for name in others:
+            self._put_back(name, draws[name], saved.values[name], inventory)
+        return []
+
+    def _put_back(self, name: str, draw: _Draw, values: list[Any], inventory: Inventory) -> None:
+        """From now on these count as what the script gave."""
+        side = draw.side
+        if side is None:
+            for weight, value in zip(draw.values, values, strict=True):
+                copy_into(weight, value)
+            self._incidentals.note_start(inventory, [name])
+            return
+        side.put(draw.key, values[0])
+        if draw.key is WHOLE:
+            side.kept = None
+            self._snapshot.note_contents([side])
+        else:
+            side.before[draw.key] = values[0]
+
+
+def _tensors_in(snapshot: RunSnapshot, changes: Iterable[Change]) -> dict[str, _Draw]:
+    """And arrays, but for the data. One that the run has only moved to a device comes from the script too."""
+    changes = [change for change in changes if not start_values.is_converted(change)]
+    replaced = {id(change.side.thing if change.key is WHOLE else change.first) for change in changes}
+    found = {}
+    for side in filter(_may_be_drawn, snapshot.sides):
+        if not any(id(node.thing) in replaced for node in (side.node.root, *side.node.path())):
+            values = [side.thing] if _holds_numbers(side.thing) else []
+            found[str(side.node.address)] = _Draw(start_values.mark_of(repr(side.full_mark)), values, side)
+    return found
+
+
+def _may_be_drawn(side: Side) -> bool:
+    node = side.node
+    if not isinstance(side.kind, (kinds.Dense, kinds.Array)) or node.group is not None or node.holds_samples:
+        return False
+    if node.unit is not None and node.unit.is_tool:
+        return False
+    return side.first_text is None or start_values.has_only_integers(side.first_text)
+
+
+def _holds_numbers(thing: Any) -> bool:
+    if isinstance(thing, Tensor):
+        return type(thing) in (Tensor, torch.nn.Parameter) and is_dense(thing) and not thing.is_complex()
+    return thing.dtype.kind in "biuf" and thing.dtype.isnative
+
+
+def _weights_of(module: torch.nn.Module | None) -> list[Any]:
+    weights = [] if module is None else [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
+    return weights if all(_holds_numbers(weight) and not is_sharded(weight) for weight in weights) else []
+
+
+def _seeds_in(snapshot: RunSnapshot) -> Iterator[tuple[str, _Draw]]:
+    """The long numbers in samplers. A seed for torch is no seed for the clock, or for Python's generator."""
+    for sampler in snapshot.samplers:
+        node = snapshot.nodes.get(id(sampler))
+        if node is None or not node.sides:
+            continue
+        side = node.sides[0]
+        for key, value in pairs(side.before):
+            if key not in side.changed and _may_be_a_seed(value):
+                yield str(node.name_of(key)), _Draw(str(value), [value], side, key)
+
+
+def _may_be_a_seed(value: Any) -> bool:
+    return type(value) is int and value >= _SMALLEST_SEED and value % 1000 != 0 and value % 1024 != 0
+
+
+def _mark_of_script(reach: packages.Reach) -> str:
+    mark = hashlib.blake2b(repr(sys.orig_argv[1:]).encode(errors="replace"), digest_size=8)
+    for name in sorted(filter(reach.is_own, list(sys.modules))):
+        file = packages.own_dict(sys.modules[name]).get("__file__")
+        if type(file) is str:
+            with suppress(OSError):  # as in a notebook
+                mark.update(Path(file).read_bytes())
+    return mark.hexdigest()
+
+
+def _verdicts(saved: list[Any] | None, live: list[Any]) -> Iterable[bool | None]:
+    if saved is None or len(saved) != len(live):
+        return [False]
+    return map(_is_another_draw, saved, live)
+
+
+def _is_another_draw(old: Any, new: Any) -> bool | None:
+    """Two draws have the same mean and spread, and are unrelated. An edited formula or file is not. None if unsure."""
+    if type(old) is int:
+        return type(new) is int
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    a, b = _sample_of(old), _sample_of(new)
+    if len(a) < _FEWEST_ELEMENTS or torch.equal(a, b):
+        return None
+    middle = (a + b).mean() / 2
+    correlation = torch.corrcoef(torch.stack([a, b]))[0, 1]
+    are_unrelated = bool(correlation.abs() <= _MOST_ERRORS / math.sqrt(len(a)))
+    return are_unrelated and _have_one_mean(a, b) and _have_one_mean((a - middle).abs(), (b - middle).abs())
+
+
+def _sample_of(values: Any) -> Tensor:
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values.astype(float, order="C"))
+    return spread(tensor, _MOST_ELEMENTS).cpu().double()
+
+
+def _have_one_mean(a: Tensor, b: Tensor) -> bool:
+    error = ((a.var() + b.var()) / len(a)).sqrt()
+    return bool((a.mean() - b.mean()).abs() <= _MOST_ERRORS * error)
