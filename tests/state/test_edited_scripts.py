@@ -11,7 +11,7 @@ import torch
 
 import torchsteps as ts
 from tests.state.test_attributes import Box, count
-from tests.state.trials import Fit, go, run_of
+from tests.state.trials import Fit, assert_exact, go, run_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -290,3 +290,68 @@ def test_a_setting_that_has_no_part_in_what_the_run_has_built_is_free(tmp_path):
 
     assert script(Box(classes=10, epochs=10), warmup=5) == [1] * 10
     assert script(Box(classes=10, epochs=20), warmup=2) == [2] * 10
+
+
+def test_a_longer_run_is_no_edit_of_a_size_that_equals_its_epochs(tmp_path):
+    def script(args):
+        class Step(Fit):
+            def forward(self, module, inputs, targets):
+                self.totals = torch.zeros(args.classes) if self.totals is None else self.totals + 1
+                return super().forward(module, inputs, targets) / args.epochs
+
+        go(run_of(step := Step(totals=None), epochs=args.epochs)[0], tmp_path)
+        return step.totals.tolist()
+
+    assert script(Box(classes=2, epochs=2)) == [5, 5]
+    assert script(Box(classes=2, epochs=3)) == [8, 8]
+    with pytest.raises(ts.CheckpointError, match=r"args\.classes was 2, which is now 4"):
+        script(Box(classes=4, epochs=4))
+
+
+def in_a_closure(size):
+    queue = None
+
+    def push(step):
+        nonlocal queue
+        queue = torch.zeros(size) if queue is None else queue + 1
+        return queue.sum()
+
+    return Fit(push)
+
+
+class Memory:
+    def __init__(self, config):
+        self.items = torch.zeros(config.size)
+
+
+def in_a_helper_with_the_config(size):
+    def push(step):
+        step.memory = step.memory or Memory(step.config)
+        return step.memory.items.add_(1).sum()
+
+    return Fit(push, config=Box(size=size), memory=None)
+
+
+def in_a_buffer(size, is_registered_early=True):
+    def push(step):
+        if getattr(step, "queue", None) is None:
+            step.register_buffer("queue", torch.zeros(step.size))
+        return step.queue.add_(1).sum()
+
+    step = Fit(push, size=size)
+    if is_registered_early:
+        step.register_buffer("queue", None)
+    return step
+
+
+def in_a_new_buffer(size):
+    return in_a_buffer(size, is_registered_early=False)
+
+
+@pytest.mark.parametrize("make", [in_a_closure, in_a_helper_with_the_config, in_a_buffer, in_a_new_buffer])
+def test_it_makes_no_difference_where_the_run_keeps_what_it_has_built(make, tmp_path):
+    assert_exact(lambda: run_of(make(5)), tmp_path / "same")
+    for _ in range(2):
+        go(run_of(make(5))[0], tmp_path / "edited", stop=3)
+    with pytest.raises(ts.CheckpointError, match=r"was built while \S*size was 5, which is now 8"):
+        go(run_of(make(8))[0], tmp_path / "edited")

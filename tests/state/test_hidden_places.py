@@ -243,3 +243,56 @@ def test_thread_local_and_context_variables(make, tmp_path):
 
 def test_a_change_through_data_in_a_long_list(tmp_path):
     assert_exact(lambda: run_of(Fit(through_data(every=3000))), tmp_path, stops=[2])
+
+
+PLACES = {
+    "a step": lambda use: (step := Fit(use), step),
+    "a module of a step": lambda use: (Fit(lambda step: use(step.part), part=(part := torch.nn.Module())), part),
+    "a module outside": lambda use: (Fit(lambda step: use(part)), part := torch.nn.Module()),
+}
+
+
+@pytest.mark.parametrize("first", ["absent", "a buffer", "an attribute"])
+@pytest.mark.parametrize("place", PLACES)
+def test_the_first_buffer_of_something_comes_back(place, first, tmp_path):
+    def count(holder):
+        if getattr(holder, "counts", None) is None:
+            vars(holder).pop("counts", None)
+            holder.register_buffer("counts", torch.zeros(3, dtype=torch.float64))
+        return holder.counts.add_(1).sum()
+
+    def build():
+        step, holder = PLACES[place](count)
+        if first == "a buffer":
+            holder.register_buffer("counts", None)
+        elif first == "an attribute":
+            holder.counts = None
+        return run_of(step)
+
+    assert_exact(build, tmp_path)
+
+
+def test_the_first_parameter_of_a_step_is_not_lost_in_silence(tmp_path):
+    def grow(step):
+        step.scale = getattr(step, "scale", torch.nn.Parameter(torch.ones(())))
+        return 0
+
+    go(run_of(Fit(grow))[0], tmp_path, stop=2)
+    with pytest.raises(ts.CheckpointError, match="Fit: scale is only in the checkpoint"):
+        go(run_of(Fit(grow))[0], tmp_path)
+
+
+def test_an_optimizer_inside_a_wrapper_that_has_no_state_of_its_own(tmp_path):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+            self.step, self.zero_grad = inner.step, inner.zero_grad
+
+        param_groups = property(lambda self: self.inner.param_groups)
+
+    def build():
+        model = torch.nn.Linear(4, 2)
+        return run_of(Fit(), model, optimizer=Wrapper(torch.optim.Adam(model.parameters())))
+
+    assert_exact(build, tmp_path)

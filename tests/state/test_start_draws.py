@@ -1,16 +1,23 @@
 """What a script draws before its run, and the run leaves alone."""
 
+import io
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from tests.forking import alone
+from tests.state.trials import listening
 from torchsteps.checkpoint.attributes.start_draws import _is_another_draw
+from torchsteps.support import randomness
 
 SCRIPT = """
 import json, os, random, sys
@@ -26,6 +33,21 @@ class Shuffler:
         self.turns += 1
         return iter(random.Random(self.key + self.turns).sample(range(6), 6))
 
+class Permuted(TensorDataset):
+    def __getitem__(self, index):
+        inputs, targets = super().__getitem__(index)
+        return self.transform(inputs), targets
+
+class Permute:
+    def __init__(self):
+        self.order = torch.randperm(64)
+
+    def __call__(self, inputs):
+        return inputs.repeat(16)[self.order][:4]
+
+if "SEED" in os.environ:  # as in a script that draws its seed
+    torch.manual_seed(int(os.environ["SEED"]))
+
 def function(step):
     step.drifting, step.moved = step.drifting.roll(1), step.moved.double()
     return step.mask.sum() + target(step.small).sum().detach() + noise.sum() + step.moved.sum()
@@ -33,30 +55,69 @@ def function(step):
 target, noise, sampler = torch.nn.Linear(4, 16), np.random.randn(50), Shuffler()
 step = Fit(function, mask=torch.rand(64) < 0.5, drifting=torch.rand(999), small=torch.randn(4), moved=torch.randn(40))
 step.schedule = torch.linspace(0, float(os.environ["END"]), 100)
-go(run_of(step, data=DataLoader(TensorDataset(*pairs()), 2, sampler=sampler))[0], sys.argv[1], stop=2)
+step.classes = random.sample(range(100), 100)
+data = Permuted(*pairs())
+data.transform = Permute()
+go(run_of(step, data=DataLoader(data, 2, sampler=sampler))[0], sys.argv[1], stop=2)
 things = {**vars(step), "noise": noise, "target": target.weight, "key": np.array(sampler.key)}
+things |= {"classes": np.array(step.classes), "order": data.transform.order}
 print(json.dumps({name: x.tolist() for name, x in things.items() if hasattr(x, "tolist") and name != "drifting"}))
 """
 
 
-@pytest.mark.slow
-def test_it_comes_back_unless_that_could_beat_an_edit(tmp_path):
-    def start(source=SCRIPT, end="1"):
+def as_main(folder, variables):
+    os.environ.update(variables)
+    torch.seed()  # A forked process begins with the generators of its server.
+    np.random.seed()
+    randomness._first_seed = torch.initial_seed()
+    sys.argv[1:] = [str(folder / "run")]
+    with listening() as said, redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(folder / "script.py"), run_name="__main__")
+    return json.loads(printed.getvalue()), "".join(said)
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(source=SCRIPT, **variables):
         (tmp_path / "script.py").write_text(source)
-        command = [sys.executable, tmp_path / "script.py", tmp_path / "run"]
-        variables = {**os.environ, "END": end, "PYTHONPATH": str(Path(__file__).parents[2])}
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
-        return json.loads(done.stdout), done.stderr
+        return alone(as_main, tmp_path, {"END": "1", **variables})
 
-    first, again = start(), start()
-    assert again == (first[0], "") and len(first[0]) == 7
+    return start
 
-    values, said = start(end="2")
+
+@pytest.mark.slow
+def test_it_comes_back_in_another_process(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", tmp_path / "run"]
+    variables = {**os.environ, "END": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    first, again = (subprocess.run(command, env=variables, capture_output=True, text=True, check=True) for _ in "12")
+    assert (again.stdout, again.stderr) == (first.stdout, "") and len(json.loads(first.stdout)) == 9
+
+
+def test_it_stays_if_that_could_beat_an_edit(start):
+    start()
+    values, said = start(END="2")
     assert values["schedule"][-1] == 2
-    assert re.search(r"has another Fit.mask, Fit.moved, Fit.schedule, Fit.small, data.*key, noise, target than", said)
+    assert re.search(
+        r"has another Fit.classes, Fit.mask, Fit.moved, Fit.schedule, Fit.small, data.*noise, target", said
+    )
 
-    edited, said = start(SCRIPT + "# The draws may be others now.", end="2")
-    assert edited["target"] != values["target"] and "has another Fit.mask" in said
+    edited, said = start(SCRIPT + "# The draws may be others now.", END="2")
+    assert edited["target"] != values["target"] and "has another Fit.classes" in said
+
+
+def test_it_comes_back_if_the_script_has_drawn_its_seed(start):
+    first, _ = start(SEED="11")
+    for _ in range(2):
+        again, said = start(SEED="12")
+        assert again == first and "has another" not in said
+
+
+def test_with_the_same_seed_another_draw_stays_and_is_named(start):
+    first, _ = start(SEED="11")
+    again, said = start(SEED="11")
+    assert again["noise"] != first["noise"] and again["target"] == first["target"]
+    assert re.search(r"has another Fit.classes, data.*key, noise than", said)
 
 
 DRAWS = {

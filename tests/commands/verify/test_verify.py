@@ -163,6 +163,12 @@ def test_times_are_left_out_and_named_whatever_they_are_called(verify):
     assert all(name in left_out for name in ("laps", "train/Learn.began", "train/loss_clock")), output
 
 
+def test_so_are_times_in_what_also_names(verify):
+    before = "own = []\noptions = {'also': {'own': own}}"
+    status, output = verify(script(before=before, in_step="own.append(time.time())"))
+    assert status == 0 and "own" in output.partition("were left out:")[2], output
+
+
 def test_a_resume_that_is_refused_is_a_difference_and_a_rebuilt_structure_is_none(verify):
     before = "import torch.nn.utils.prune as pruning\nprune = lambda: pruning.l1_unstructured(model[0], 'weight', 0.5)"
     run = "(run | (lambda record: prune() if record.epoch == 0 else None)).run()"

@@ -11,6 +11,7 @@ class Action(enum.StrEnum):
     DELETE = "delete"
     FILL = "fill"  # all the items or contents
     EXTEND = "extend"  # a list that has only grown
+    BUILD = "build"  # a new buffer, whose value is saved with its module
 
 
 class Note(enum.StrEnum):
@@ -41,6 +42,7 @@ class SavedChanges(NamedTuple):
     changes: list[Any]
     labels: dict[str, str]  # what tells roots of one name apart
     settings: dict[str, dict[str, Any]]  # for the objects that have made something once: what the script gave them
+    epochs: int | None = None  # that the run was to make
 
 
 def side_name(side: Side) -> str:

@@ -121,6 +121,7 @@ class Keeper:
         new = inventory.incidental.intersection(self._run.snapshot.outside) - self._run.with_state
         self._run.with_state.update(new)
         self._incidentals.note_start(inventory, new)
+        self._run.draws.look_again()
 
     def _serve_the_data(self, inventory: Inventory, cleanup: ExitStack) -> None:
         snapshot, home, tensors = self._run.snapshot, running.run.between_stages.device, inventory.tensors()
@@ -179,6 +180,7 @@ class Keeper:
         when.look(changes)
         saving = Saving(snapshot, when, named | tensors)
         saving.add(changes)
+        saving.add_new_buffers()
         left_out = {name for name, thing in new.items() if self.is_ignored(name) or saving.packer.has_packed(thing)}
         for name, thing in new.items():
             if isinstance(thing, nn.Module) and name not in left_out:
@@ -268,9 +270,9 @@ class Keeper:
         drawn = self._run.draws.load(codec.decode(saved), self.inventory(), is_edited)
         if drawn and running.run.ranks.rank == 0:
             warn(
-                f"The script has another {_listed(drawn)} than the run in {source}, which had no seed. That may be an "
-                "edit, so it stays. If it is drawn at random, the resume is not exact: call ts.seed(0) first, or keep "
-                "it in a buffer or a module of a step."
+                f"The script has another {_listed(drawn)} than the run in {source}. That may be an edit, so it stays. "
+                "If it is drawn at random, the resume is not exact: call ts.seed(0) first, or keep it in a buffer or a "
+                "module of a step."
             )
 
     def _undo_all(self, plan: LoadPlan, held: Collection[str]) -> list[str]:

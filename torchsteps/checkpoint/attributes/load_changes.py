@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...engine.context.context import running
 from ...engine.pieces.slot import PieceKind, is_piece, kind_of
 from ...state import hooks, kinds
 from ...state.addresses import match_twins, shown
@@ -19,7 +20,7 @@ from ...state.unpacking import Unpacker
 from ...state.variables import GLOBALS
 from ...storage.saved_devices import Devices
 from ...support import randomness, torch_private
-from . import start_values
+from . import owners, start_values
 from .change_format import Action, Note, SavedChange, SavedChanges, side_name
 from .run_snapshot import RunSnapshot
 from .when_changed import WhenChanged
@@ -38,6 +39,7 @@ class LoadPlan:
         edits: A line for each whose first value the script has changed. It is not put back.
         homeless: The names of those that the script has nothing for.
         made_again: The names of those that may follow from an edited setting, and the name of that setting.
+        new_buffers: The names of those that the run has registered, and the script has not.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class LoadPlan:
         self.edits: list[str] = []
         self.homeless: list[str] = []
         self.made_again: dict[str, str] = {}
+        self.new_buffers: dict[nn.Module, list[str]] = {}
         self._changes: list[tuple[Change, SavedChange]] = []
         if saved is None:
             return
@@ -63,11 +66,14 @@ class LoadPlan:
         self._twins = match_twins(self._top.labels, snapshot.labels())
         self._addresses.rename(self._twins)
         self._edited = {} if used is None else self._edited_settings()
-        self._begin_anew: set[Node] = set()
+        self._begin_anew: set[Any] = set()
         for change in itertools.starmap(SavedChange, self._top.changes):
             if same_ranks or Note.PER_RANK not in change.notes:
                 self._add(change)
-        self._changes = [x for x in self._changes if x[0].side.node.nearest_object not in self._begin_anew]
+        self._changes = [x for x in self._changes if self._holder_of(x[0]) not in self._begin_anew]
+
+    def _holder_of(self, change: Change) -> Any:
+        return start_values.holder_of(change.side.node, self._snapshot)
 
     def _add(self, saved: SavedChange) -> None:
         key = WHOLE if saved.key is None else self._unpacker.unpack(saved.key)
@@ -83,11 +89,20 @@ class LoadPlan:
                 _require_fit(node, side, saved)
             if side is None or not _has_a_place(side, key, saved):
                 self._note_homeless(name, key, saved)
-            else:
+            elif saved.action != Action.BUILD:
                 self._add_to(side, key, saved)
+            else:
+                self._add_buffer(Change(side, key, None), saved)
         except (Misfit, ValueError) as misfit:
             if Note.OPTIONAL not in saved.notes:
                 self.misfits.append(f"{shown(name)}: {misfit}")
+
+    def _add_buffer(self, change: Change, saved: SavedChange) -> None:
+        module = change.side.thing
+        if isinstance(module, nn.Module) and not owners.is_registered(module, change.key):
+            self.new_buffers.setdefault(module, []).append(change.key)
+        if (edit := self._edit_behind(change, saved)) is not None:
+            self.edits.append(edit)
 
     def _has_other_hooks_from_a_run(self, side: Side, saved: SavedChange) -> bool:
         """A notebook may bring a module as the run has left it."""
@@ -107,8 +122,8 @@ class LoadPlan:
         if (edit := self._edit_of(change, saved)) is not None:
             self.edits.append(edit)
         elif (edit := self._edit_behind(change, saved)) is not None:
-            self.edits.append(edit)
-            self._begin_anew.add(side.node.nearest_object)  # A place in the old buffer may not be in the new one.
+            self.edits.append(f"{edit}. To go on, it must begin anew, with the state beside it")
+            self._begin_anew.add(self._holder_of(change))  # A place in the old buffer may not be in the new one.
         elif Note.ONCE not in saved.notes or self._still_follows(change, saved):
             self._changes.append((change, saved))
 
@@ -130,8 +145,9 @@ class LoadPlan:
         if not saved.built_from or self._used is None:
             return None
         now = start_values.settings_in(change.side.node.nearest_object, self._snapshot)
+        lengths = str(self._top.epochs), str(running.run.stops.epochs)  # 10 epochs may look like 10 classes.
         for name, then in saved.built_from.items():
-            if now.get(name, then) != then:
+            if now.get(name, then) != then and (then, now[name]) != lengths:
                 return f"{shown(str(change.name))} was built while {shown(name)} was {then}, which is now {now[name]}"
         return None
 
@@ -177,6 +193,13 @@ class LoadPlan:
     @property
     def places(self) -> set[tuple[Side, Any]]:
         return {(change.side, change.key) for change, _ in self._changes}
+
+    def register_buffers(self) -> None:
+        """Their values come with the state of their modules."""
+        for module, names in self.new_buffers.items():
+            for name in names:
+                vars(module).pop(name, None)
+                module.register_buffer(name, None)
 
     def apply(self, when: WhenChanged) -> None:
         for change, saved in self._changes:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...engine.context.context import running
 from ...engine.pieces.slot import is_piece, role_of
 from ...state import blobs, hooks, kinds, packages, variables, walk
 from ...state.addresses import shown
@@ -54,6 +55,7 @@ class Saving:
         self.losses: list[Unsaved] = []
         self._saved: list[tuple[Change, SavedChange]] = []
         self._left_out: list[Change] = []
+        self._built: list[SavedChange] = []
 
     def add(self, changes: list[Change]) -> None:
         self._choose_heaps(changes)
@@ -240,9 +242,17 @@ class Saving:
             if is_number and not self._snapshot.is_ignored(f"{name}.{key}"):
                 self._add_unit(side.node.unit, [Change(side, key, value)])
 
+    def add_new_buffers(self) -> None:
+        for change in self._when.new_buffers():
+            if change.name is not None:
+                node, settings = change.side.node, self._when.settings_behind(change) or None
+                place = str(self._addresses.address(node)), type(node.thing).__name__, side_name(change.side)
+                key, notes = self.packer.pack(change.key), [str(Note.NEW), str(Note.OPTIONAL)]
+                self._built.append(SavedChange(*place, Action.BUILD, key, None, None, notes, built_from=settings))
+
     def result(self) -> dict[str, Any] | None:
         """None if there is nothing to say."""
-        if not self._saved:
+        if not self._saved and not self._built:
             return None
         for change, _ in self._saved:
             change.side.note(change.key)
@@ -252,7 +262,8 @@ class Saving:
         labels = self._snapshot.labels()
         pieces = {name for name in labels if name not in self._snapshot.scopes}
         labels = {name: label for name, label in labels.items() if name in pieces or _family(name) in families}
-        top = SavedChanges([saved for _, saved in self._saved], labels, settings)
+        changes = [saved for _, saved in self._saved] + self._built
+        top = SavedChanges(changes, labels, settings, running.run.stops.epochs)
         return self.packer.result(top)._asdict()
 
 

@@ -21,6 +21,7 @@ _MOST_PARTS = 50
 class Trace(NamedTuple):
     text: str  # as a setting has it
     size: int = 0  # if it is one
+    helper: type | None = None  # the class of an object in it, which may have read the setting
 
 
 def traces_in(value: Any, snapshot: RunSnapshot) -> set[Trace]:
@@ -41,6 +42,7 @@ def traces_in(value: Any, snapshot: RunSnapshot) -> set[Trace]:
         if found.entered and not walk.is_container(found.thing):
             numbers = [part for part in kinds.attributes(found.thing).values() if type(part) in (int, float)]
             traces.update(Trace(repr(number)) for number in numbers if number not in (0, 1))
+            traces.add(Trace("", helper=type(found.thing)))
     return {trace for trace in traces if trace.size != 1}
 
 
@@ -56,12 +58,14 @@ def _sizes_of(thing: Any) -> Iterator[int]:
 
 def settings_with(traces: set[Trace], maker: Node, snapshot: RunSnapshot) -> dict[str, str]:
     """Of the settings that the maker's code can read, those with such a value. A size may also follow from one."""
-    settings = start_values.settings_in(maker, snapshot, only_named=True)
+    settings = start_values.settings_in(maker, snapshot, read_by=[trace.helper for trace in traces if trace.helper])
     texts = {trace.text for trace in traces}
     unexplained = [trace.size for trace in traces if trace.size and trace.text not in settings.values()]
-    return {name: text for name, text in settings.items() if text in texts or _may_give(text, unexplained)}
+    counts = {int(text) for text in settings.values() if text.isdigit()} - {0, 1}
+    texts |= {str(count) for count in counts if any(_may_give(count, size, counts) for size in unexplained)}
+    return {name: text for name, text in settings.items() if text in texts}
 
 
-def _may_give(setting: str, sizes: list[int]) -> bool:
-    number = int(setting) if setting.isdigit() else 0
-    return number > 1 and any(size % number == 0 or size == number + 1 for size in sizes)
+def _may_give(count: int, size: int, others: set[int]) -> bool:
+    """With one to spare, doubled, or times another setting."""
+    return size == count + 1 or (size % count == 0 and size // count in {2, *others})

@@ -1,11 +1,13 @@
 """What a script may have drawn at random before its run, and the run has left alone, such as a fixed projection.
 
-The next process draws something else. A resume puts the saved values back only where that cannot beat an edit: the code
-and the command line are the same, and what differs looks like another draw of the same kind.
+The next process may draw something else. A resume puts the saved values back only where that cannot beat an edit: the
+code and the command line are the same, the seed is not, and what differs looks like another draw of the same kind.
 """
 
+import functools
 import hashlib
 import math
+import os
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,24 +28,25 @@ from . import start_values
 from .outside_state_dicts import Incidentals
 from .run_snapshot import RunSnapshot
 
-_MOST_BYTES = 2**25  # in a checkpoint, the smallest first. The others get only a mark.
+# Bytes in a checkpoint, the smallest first. The others get only a mark. A script may also have drawn its seed.
+_MOST_BYTES, _MOST_BYTES_WITH_A_SEED = 2**25, 2**18
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 32, 2**16  # by which to judge
 _MOST_ERRORS = 5  # standard errors
 _SMALLEST_SEED = 2**23  # above all ids of processes
-_PROCESS = uuid.uuid4().hex
+_INTERPRETER = uuid.uuid4().hex
 
 
 class SavedDraws(NamedTuple):
     script: str  # a mark of its code and its command line
     process: str  # Within one, the same code may well build another run.
-    is_seeded: bool
+    seed: int | None
     marks: dict[str, str]
     values: dict[str, list[Any]]
 
 
 class _Draw(NamedTuple):
     mark: str
-    values: list[Any]  # tensors, an array or a seed. None of them, if they cannot be put back.
+    values: list[Any]  # tensors, an array, a list or a seed. None of them, if they cannot be put back.
     side: Side | None = None  # A module has none.
     key: Any = WHOLE
 
@@ -53,42 +56,49 @@ class StartDraws:
 
     def __init__(self, snapshot: RunSnapshot, incidentals: Incidentals) -> None:
         self._snapshot, self._incidentals = snapshot, incidentals
-        self._is_seeded = randomness.is_seeded()
-        may_have_drawn = not self._is_seeded or any(_seeds_in(snapshot))
-        self._script = _mark_of_script(snapshot.reach) if may_have_drawn else ""
+        self._seed = torch.initial_seed() if randomness.is_seeded() else None
+        self._script = _mark_of_script(snapshot.reach)
+        self.look_again()
 
-    def _find(self, inventory: Inventory, with_tensors: bool, changes: Iterable[Change] = ()) -> dict[str, _Draw]:
-        found = dict(_seeds_in(self._snapshot))
-        if with_tensors:
-            found |= _tensors_in(self._snapshot, changes)
-            for name, mark in self._incidentals.marks().items():
-                found[name] = _Draw(mark, _weights_of(inventory.modules.get(name)))
+    def look_again(self) -> None:
+        """For when the snapshot has grown, or has another start."""
+        self._numbers = _numbers_in(self._snapshot)
+
+    def _find(self, inventory: Inventory, changes: Iterable[Change] = ()) -> dict[str, _Draw]:
+        found = dict(_seeds_in(self._snapshot)) | _left_alone(self._numbers, changes)
+        for name, mark in self._incidentals.marks().items():
+            found[name] = _Draw(mark, _weights_of(inventory.modules.get(name)))
         return {name: draw for name, draw in found.items() if not self._snapshot.is_ignored(name)}
 
     def to_save(self, inventory: Inventory, changes: Iterable[Change]) -> dict[str, Any]:
-        draws = self._find(inventory, not self._is_seeded, changes)
+        draws = self._find(inventory, changes)
         if not draws:
             return {}
-        sizes = {name: sum(getattr(value, "nbytes", 0) for value in draw.values) for name, draw in draws.items()}
-        values, room = {}, _MOST_BYTES
+        sizes = {name: sum(map(_size_of, draw.values)) for name, draw in draws.items()}
+        values, room = {}, _MOST_BYTES if self._seed is None else _MOST_BYTES_WITH_A_SEED
         for name in sorted(sizes, key=sizes.__getitem__):
             room -= sizes[name]
             if room >= 0 and draws[name].values:
                 values[name] = draws[name].values
         marks = {name: draw.mark for name, draw in draws.items()}
-        return SavedDraws(self._script, _PROCESS, self._is_seeded, marks, values)._asdict()
+        return SavedDraws(self._script, _process(), self._seed, marks, values)._asdict()
 
     def load(self, stored: Mapping[str, Any], inventory: Inventory, is_edited: bool) -> list[str]:
         """Put back all that differs, or nothing, as one may follow from another. Returns the names to warn of."""
         saved = SavedDraws(**stored)
-        draws = self._find(inventory, not saved.is_seeded)
+        draws = self._find(inventory)
         others = [name for name, mark in saved.marks.items() if name in draws and draws[name].mark != mark]
-        is_same_script = saved.script == self._script and saved.process != _PROCESS and not is_edited
+        is_same_script = saved.script == self._script and saved.process != _process() and not is_edited
         verdicts = {verdict for name in others for verdict in _verdicts(saved.values.get(name), draws[name].values)}
+        has_same_seed = saved.seed is not None and saved.seed == self._seed
         if not is_same_script or False in verdicts or True not in verdicts:
-            return [] if saved.is_seeded else others
+            return [] if has_same_seed else others
+        if has_same_seed and any(draws[name].key is WHOLE for name in others):
+            return others  # NumPy may have had no seed, or a file may have other weights now.
         for name in others:
             self._put_back(name, draws[name], saved.values[name], inventory)
+        self._seed = saved.seed
+        self.look_again()
         return []
 
     def _put_back(self, name: str, draw: _Draw, values: list[Any], inventory: Inventory) -> None:
@@ -100,32 +110,59 @@ class StartDraws:
             self._incidentals.note_start(inventory, [name])
             return
         side.put(draw.key, values[0])
-        if draw.key is WHOLE:
-            side.kept = None
-            self._snapshot.note_contents([side])
-        else:
+        if draw.key is not WHOLE:
             side.before[draw.key] = values[0]
+            return
+        side.kept = None
+        if type(side.thing) is list:
+            side.before = side.parts()
+        self._snapshot.note_contents([side])
 
 
-def _tensors_in(snapshot: RunSnapshot, changes: Iterable[Change]) -> dict[str, _Draw]:
-    """And arrays, but for the data. One that the run has only moved to a device comes from the script too."""
-    changes = [change for change in changes if not start_values.is_converted(change)]
-    replaced = {id(change.side.thing if change.key is WHOLE else change.first) for change in changes}
-    found = {}
-    for side in filter(_may_be_drawn, snapshot.sides):
-        if not any(id(node.thing) in replaced for node in (side.node.root, *side.node.path())):
+def _numbers_in(snapshot: RunSnapshot) -> list[_Draw]:
+    """The tensors, arrays and long lists of numbers, but for samples."""
+    found, samplers = [], set(map(id, snapshot.samplers))
+    for side in snapshot.sides:
+        node = side.node
+        if node.holds_samples or (node.unit is not None and node.unit.is_tool):
+            continue
+        if type(side.thing) is list and _is_list_of_numbers(side.before):
+            mark, values = start_values.mark_of(side.before), [side.before]
+        elif isinstance(side.kind, (kinds.Dense, kinds.Array)) and not _is_typed(side):
+            mark = start_values.mark_of(repr(side.full_mark))
             values = [side.thing] if _holds_numbers(side.thing) else []
-            found[str(side.node.address)] = _Draw(start_values.mark_of(repr(side.full_mark)), values, side)
+        else:
+            continue
+        goes_with_samples = any(id(step.thing) in samplers for step in (node.root, *node.path()))
+        found.append(_Draw(mark, [] if goes_with_samples else values, side))
     return found
 
 
-def _may_be_drawn(side: Side) -> bool:
-    node = side.node
-    if not isinstance(side.kind, (kinds.Dense, kinds.Array)) or node.group is not None or node.holds_samples:
-        return False
-    if node.unit is not None and node.unit.is_tool:
-        return False
-    return side.first_text is None or start_values.has_only_integers(side.first_text)
+def _is_list_of_numbers(items: Any) -> bool:
+    return _FEWEST_ELEMENTS <= len(items) <= _MOST_ELEMENTS and {int, float, bool}.issuperset(map(type, items))
+
+
+def _is_typed(side: Side) -> bool:
+    """A mask or a few small integers may be drawn too."""
+    return side.first_text is not None and not start_values.has_only_integers(side.first_text)
+
+
+def _left_alone(draws: list[_Draw], changes: Iterable[Change]) -> dict[str, _Draw]:
+    """One that the run has only moved to a device comes from the script too."""
+    changes = [change for change in changes if not start_values.is_converted(change)]
+    gone = {id(change.first) for change in changes if change.key is not WHOLE}
+    gone.update(id(change.side.thing) for change in changes if change.key is WHOLE or type(change.side.thing) is list)
+    found = {}
+    for draw in draws:
+        assert draw.side is not None
+        node = draw.side.node
+        if node.address is not None and not any(id(step.thing) in gone for step in (node.root, *node.path())):
+            found[node.address] = draw
+    return found
+
+
+def _size_of(value: Any) -> int:
+    return 8 * len(value) if type(value) is list else getattr(value, "nbytes", 0)
 
 
 def _holds_numbers(thing: Any) -> bool:
@@ -155,14 +192,21 @@ def _may_be_a_seed(value: Any) -> bool:
     return type(value) is int and value >= _SMALLEST_SEED and value % 1000 != 0 and value % 1024 != 0
 
 
+def _process() -> str:
+    return f"{_INTERPRETER} {os.getpid()}"
+
+
 def _mark_of_script(reach: packages.Reach) -> str:
-    mark = hashlib.blake2b(repr(sys.orig_argv[1:]).encode(errors="replace"), digest_size=8)
-    for name in sorted(filter(reach.is_own, list(sys.modules))):
-        file = packages.own_dict(sys.modules[name]).get("__file__")
-        if type(file) is str:
-            with suppress(OSError):  # as in a notebook
-                mark.update(Path(file).read_bytes())
-    return mark.hexdigest()
+    modules = [sys.modules[name] for name in sorted(filter(reach.is_own, list(sys.modules)))]
+    files = [packages.own_dict(module).get("__file__") for module in modules]
+    return start_values.mark_of([sys.orig_argv[1:], [_mark_of_file(file) for file in files if type(file) is str]])
+
+
+@functools.cache  # The process goes on with the code that it has read.
+def _mark_of_file(file: str) -> str:
+    with suppress(OSError):  # as in a notebook
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return ""
 
 
 def _verdicts(saved: list[Any] | None, live: list[Any]) -> Iterable[bool | None]:
@@ -175,6 +219,8 @@ def _is_another_draw(old: Any, new: Any) -> bool | None:
     """Two draws have the same mean and spread, and are unrelated. An edited formula or file is not. None if unsure."""
     if type(old) is int:
         return type(new) is int
+    if type(old) is list:
+        old, new = (torch.as_tensor(values, dtype=torch.float64) for values in (old, new))
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return False
     a, b = _sample_of(old), _sample_of(new)

@@ -4,8 +4,9 @@ import functools
 import inspect
 import itertools
 import re
+import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -125,15 +126,18 @@ def mark_of(value: Any) -> str:
     return digest(value).hex()
 
 
-def settings_in(node: Node, snapshot: Snapshot, only_named: bool = False) -> dict[str, str]:
-    """The typed values that an object and its helpers hold, or its methods name, and that the run has left alone.
+def settings_in(node: Node, snapshot: Snapshot, read_by: Iterable[type] | None = None) -> dict[str, str]:
+    """The typed values that an object and its helpers hold, or its code names, and that the run has left alone.
 
-    A config holds the settings of the whole script. With ``only_named``, those that no method names are left out.
+    A config holds the settings of the whole script. With ``read_by``, only those count that the object's code names, or
+    a method of these classes.
     """
     found: dict[str, str] = {}
-    named = {word for method in _methods_of(type(node.thing), snapshot) for word in variables.words_in(method)}
+    code = _code_of(node, snapshot)
+    readers = code + [method for cls in read_by or () for method in _methods_of(cls, snapshot)]
+    named = {word for function in readers for word in variables.words_in(function)}
     pending = [node]
-    for side, key in _variables_of(type(node.thing), snapshot):
+    for side, key in _variables_of(code, snapshot):
         part = snapshot.nodes.get(id(side.first(key)))
         if key not in side.changed and (text := typed(side.first(key))) is not None:
             found[str(side.node.name_of(key))] = text
@@ -143,7 +147,7 @@ def settings_in(node: Node, snapshot: Snapshot, only_named: bool = False) -> dic
         for side, key, value in _first_parts(holder):
             part, text = snapshot.nodes.get(id(value)), typed(value)
             if key not in side.changed and text is not None:
-                if not only_named or holder is node or _last_word(key) in named:
+                if read_by is None or holder is node or _last_word(key) in named:
                     found[str(holder.name_of(key, side.keys_are_names))] = text
             elif part is not None and part.holder is holder:
                 pending.append(part)
@@ -161,10 +165,22 @@ def _last_word(key: Any) -> Any:
     return key[-1] if type(key) is tuple and key else key
 
 
-def _variables_of(cls: type, snapshot: Snapshot) -> Iterator[tuple[Side, str]]:
-    """Where the snapshot has those that the script's methods of a class name."""
+def holder_of(node: Node, snapshot: Snapshot) -> Node | types.FunctionType:
+    """The nearest object, or the function that has the thing in its closure."""
+    node = node.nearest_object
+    maker = snapshot.makers.get(node)
+    return maker if inspect.isfunction(maker) and type(node.thing) in (types.CellType, dict, list) else node
+
+
+def _code_of(node: Node, snapshot: Snapshot) -> list[Any]:
+    holder = holder_of(node, snapshot)
+    return _methods_of(type(holder.thing), snapshot) if isinstance(holder, Node) else [holder]
+
+
+def _variables_of(code: list[Any], snapshot: Snapshot) -> Iterator[tuple[Side, str]]:
+    """Where the snapshot has those that these functions name."""
     places: list[tuple[Node | None, str]] = []
-    for function in _methods_of(cls, snapshot):
+    for function in code:
         places += [(snapshot.nodes.get(id(cell)), "") for _, cell in variables.cells_of(function)]
         places += [(snapshot.node_of_namespace(x.namespace), x.key) for x in variables.globals_of(function)]
     return ((node.sides[0], key) for node, key in places if node is not None and node.sides)

@@ -14,8 +14,9 @@ from ...state import heaps, hooks, kinds, packages, variables
 from ...state.digest import digest
 from ...state.kind_bases import ABSENT, Container, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Side, same
-from ...support import randomness
+from ...support import randomness, torch_private
 from . import setting_traces
+from .owners import MODULE_ATTRIBUTES
 from .run_snapshot import RunSnapshot
 
 _LOADS_WATCHED = 2  # The first also draws the seed of a shuffle.
@@ -51,6 +52,9 @@ class WhenChanged:
         self._first_batches: set[int] = set()  # the numbers of those looks
         self._made_once: dict[Place, _FirstValue] = {}
         self._traces: dict[Place, set[setting_traces.Trace]] = {}  # those that each look has seen
+        self._first_buffers = {
+            side: set(_buffers_of(side)) for side in snapshot.sides if side.kind is MODULE_ATTRIBUTES
+        }
         self._loops = list(running.run.loops)
         self._batches: dict[Loop, int] = {}
         self._has_begun = False
@@ -96,6 +100,13 @@ class WhenChanged:
             self._first_seen.setdefault((change.side, change.key), self._looks)
             if change.key is not WHOLE and _was_empty(change.first) and not change.unit.is_tool:
                 self._note_traces(change)
+        for change in self.new_buffers():
+            self._note_traces(change)
+
+    def new_buffers(self) -> Iterator[Change]:
+        """Those that the run has filled or registered, and that their module's ``state_dict`` holds."""
+        for side, first in self._first_buffers.items():
+            yield from (Change(side, name, item) for name, item in _buffers_of(side).items() if name not in first)
 
     def _note_traces(self, change: Change) -> None:
         place = change.side, change.key
@@ -185,6 +196,11 @@ class WhenChanged:
     def is_filled_without_chance(self, change: Change) -> bool:
         """Then loading again gives the same."""
         return self._place_in_loading(change) in self._loaded_without_chance and self.is_filled_by_loading(change)
+
+
+def _buffers_of(side: Side) -> dict[str, Any]:
+    passing = torch_private.unsaved_buffers(side.thing)
+    return {name: x for name, x in torch_private.buffers(side.thing).items() if x is not None and name not in passing}
 
 
 def _was_empty(value: Any) -> bool:

@@ -57,13 +57,13 @@ class Fitting:
             inventory.incidental if manifest.has_all_modules else {*inventory.incidental, *inventory.modules}
         )
         self.forms = memory.first.forms.to_go_back(inventory, state.forms) if self.is_ahead else state.forms
+        self.plan = memory.keeper.plan(state.attributes, inventory, self.devices, self.same_ranks)
         self.weights: dict[str, dict[str, Any]] = {}
         self.other_base: list[str] = []
         self.module_misfits: dict[str, list[str]] = {}
         for name, module in inventory.modules.items():
             if name in manifest.modules:
                 self._read_module(name, module, memory.frozen.copies if memory.frozen else {})
-        self.plan = memory.keeper.plan(state.attributes, inventory, self.devices, self.same_ranks)
         self.newly_trained: list[str] = []
         self.optimizer_misfits = self._optimizer_misfits()
 
@@ -73,8 +73,14 @@ class Fitting:
         weights = {key: weights[key] for key in own if key in weights} | weights  # A file has them sorted.
         self.weights[name] = weights
         self.other_base += other_base
-        self.module_misfits[name] = saved_weights.misfits(module, weights, module_structure.buffers_in(module, own))
+        buffers = module_structure.buffers_in(module, own) | self._new_buffers_in(module)
+        self.module_misfits[name] = saved_weights.misfits(module, weights, buffers)
         self.module_misfits[name] += module_structure.misfits(module, own)
+
+    def _new_buffers_in(self, module: nn.Module) -> set[str]:
+        new = self.plan.new_buffers
+        layers = module_structure.plain_layers(module) if new else []
+        return {prefix + key for prefix, layer in layers for key in new.get(layer, ())}
 
     def _optimizer_misfits(self) -> dict[str, list[str]]:
         names = ParameterNames(self.inventory, self.inventory.tensors())
@@ -115,7 +121,9 @@ class Fitting:
         found |= {name: ["it is only in the checkpoint"] for name in self.made_by_the_run()}
         for name, piece in self.inventory.pieces.items():
             if name in self.state.pieces:
-                found[name] = attached_state.own_misfits(piece, self.state.pieces[name])
+                new = self.plan.new_buffers.get(piece, ())
+                own = {key: value for key, value in self.state.pieces[name].items() if key not in new}
+                found[name] = attached_state.own_misfits(piece, own)
         if not changed and not any(found.values()):  # Otherwise these would only repeat the cause.
             found |= self.optimizer_misfits
         lines = [f"{name}: {line}" for name, own in found.items() if name not in changed for line in own]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...support.modules import parameters_of
+from ...support.modules import is_optimizer, parameters_of
 from ...support.tensors import laid_out_like, local
 from ..parameter_names import Groups, ParameterNames, is_unnamed
 from ..saved_weights import like
@@ -90,7 +90,7 @@ class OptimizerLoader:
                 del group[key]
         for parameter in set(held).difference(parameters_of([self._optimizer])):
             parameter.grad = None
-            getattr(self._optimizer, "state", {}).pop(parameter, None)
+            _live_state(self._optimizer).pop(parameter, None)
 
     def arrange_groups(self) -> None:
         """Add what the run had added, and put the parameters in the saved order, in which a norm sums them."""
@@ -148,14 +148,21 @@ class OptimizerLoader:
         """torch gives each tensor of the state the dtype and device of its parameter."""
         optimizer = self._optimizer
         follows_parameter = _is_fused(optimizer) or not known.strides
+        state = _live_state(optimizer)
         for number, parameter in enumerate(parameters_of([optimizer])):
-            if number not in saved or parameter not in optimizer.state:
+            if number not in saved or parameter not in state:
                 continue
-            loaded = optimizer.state[parameter]
+            loaded = state[parameter]
             for key in saved[number].keys() & loaded.keys() - {"step"}:
                 loaded[key] = _uncast(loaded[key], saved[number][key], known.devices)
                 if isinstance(loaded[key], Tensor) and follows_parameter:
                     loaded[key] = laid_out_like(loaded[key], parameter)
+
+
+def _live_state(optimizer: Any) -> Any:
+    """By parameter. A wrapper may leave it to the optimizer inside."""
+    holders = (optimizer, *filter(is_optimizer, getattr(optimizer, "__dict__", {}).values()))
+    return next((holder.state for holder in holders if hasattr(holder, "state")), {})
 
 
 def _is_fused(optimizer: Any) -> bool:

@@ -47,6 +47,7 @@ class Restorer:
         run, fitting, state = running.run, self._fitting, self._state
         changed_schedules = [name for name, keys in self._changed.items() if schedules.RATES in keys]
         new_schedules = NewSchedules(schedules.find(self._inventory), changed_schedules)
+        fitting.plan.register_buffers()
         self._load_modules()
         self._load_optimizers()  # before the schedulers: one that is built again for a longer run reads them
         for name, item in self._inventory.objects.items():

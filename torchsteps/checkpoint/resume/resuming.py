@@ -123,6 +123,7 @@ class Resumer:
         state = read_state(saved, inventory)
         if state.imports:
             inventory = memory.keeper.import_again(state.imports)
+        inventory.take_in([*state.pieces, *saved.manifest.modules])
         is_ahead = goes_back or (run.state.has_begun and not self._has_user_edits)
         if is_ahead:
             memory.first.forms.put_layers_back(state.forms)

@@ -42,7 +42,7 @@ def as_optimizers(given: Any) -> list[Optimizer]:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    parameter = signature_of(type(optimizer).step).parameters.get("closure")
+    parameter = signature_of(getattr(type(optimizer), "step", optimizer.step)).parameters.get("closure")
     return parameter is not None and parameter.default is parameter.empty
 
 

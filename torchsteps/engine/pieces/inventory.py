@@ -80,6 +80,17 @@ class Inventory:
     def optimizers(self) -> dict[str, Any]:
         return {name: item for name, item in self.objects.items() if is_optimizer(item)}
 
+    def take_in(self, names: Iterable[str]) -> None:
+        """Count these pieces and modules as having state, since a run has given them their first tensors."""
+        owners = self.owners()
+        for name in names:
+            thing = owners.get(name)
+            if isinstance(thing, nn.Module) and name not in (self.pieces | self.modules | self.metrics):
+                if isinstance(thing, Piece):
+                    self.pieces[name] = thing
+                else:
+                    self.modules[name] = thing
+
     def leave_out(self, names: Iterable[str]) -> None:
         for name in names:
             for things in (self.modules, self.metrics, self.objects):
