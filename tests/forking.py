@@ -1,6 +1,7 @@
 """Real processes that start in a moment, as a server that has imported torch forks them."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,7 @@ import torch
 PRELOADED = ["torch", "torch._dynamo", "torchmetrics", "torchsteps.trainer.trainer", "pytest"]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOADED)
+gc.freeze()  # Each child imports this first. A collection there would copy all the memory of the server.
 
 
 def _main(function, args, environment, result, seconds):

@@ -458,7 +458,7 @@ lists = SimpleNamespace(
 
 def zero_grad(optimizer: Optimizer) -> None:
     """``optimizer.zero_grad()``."""
-    if type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer):
+    if "zero_grad" not in vars(optimizer) and getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
