@@ -11,7 +11,7 @@ import torch
 
 import torchsteps as ts
 from tests.state.test_attributes import Box, count
-from tests.state.trials import Fit, assert_exact, go, run_of
+from tests.state.trials import Fit, assert_exact, go, pairs, run_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -302,10 +302,27 @@ def test_a_longer_run_is_no_edit_of_a_size_that_equals_its_epochs(tmp_path):
         go(run_of(step := Step(totals=None), epochs=args.epochs)[0], tmp_path)
         return step.totals.tolist()
 
-    assert script(Box(classes=2, epochs=2)) == [5, 5]
-    assert script(Box(classes=2, epochs=3)) == [8, 8]
-    with pytest.raises(ts.CheckpointError, match=r"args\.classes was 2, which is now 4"):
-        script(Box(classes=4, epochs=4))
+    assert script(Box(classes=3, epochs=3)) == [8] * 3
+    assert script(Box(classes=3, epochs=4)) == [11] * 3
+    with pytest.raises(ts.CheckpointError, match=r"args\.classes was 3, which is now 5"):
+        script(Box(classes=5, epochs=5))
+
+
+@pytest.mark.parametrize("print_every", [10, 5, 3, 6])
+def test_the_sizes_of_a_batch_and_of_the_output_come_from_no_setting(print_every, tmp_path):
+    class Step(ts.steps.Train):
+        def forward(self, module, inputs, targets):
+            logits = module(inputs)
+            self.last, self.calls = logits.detach(), self.calls + 1
+            return logits.square().mean()
+
+    def script(print_every, stop):
+        step = Step()
+        step.print_every, step.calls = print_every, 0
+        go(run_of(step, torch.nn.Linear(4, 10), ts.Batches(*pairs(18), batch_size=6))[0], tmp_path, stop)
+        return step.calls
+
+    assert [script(print_every, stop=2), script(100, stop=None)] == [2, 9]
 
 
 def in_a_closure(size):

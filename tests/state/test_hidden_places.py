@@ -272,6 +272,19 @@ def test_the_first_buffer_of_something_comes_back(place, first, tmp_path):
     assert_exact(build, tmp_path)
 
 
+def test_so_does_one_that_an_earlier_run_of_the_pipe_has_registered(tmp_path):
+    def count(step):
+        if not hasattr(step, "counts"):
+            step.register_buffer("counts", torch.zeros(3))
+        return step.counts.add_(1).sum()
+
+    run = run_of(Fit(count))[0] | ts.Checkpoint(tmp_path)
+    for epochs in 1, 2:
+        run.run(verbose=False, epochs=epochs)
+    go(run_of(step := Fit(count))[0], tmp_path)
+    assert step.counts.tolist() == [9] * 3
+
+
 def test_the_first_parameter_of_a_step_is_not_lost_in_silence(tmp_path):
     def grow(step):
         step.scale = getattr(step, "scale", torch.nn.Parameter(torch.ones(())))

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from tests.forking import alone
-from tests.state.trials import listening
+from tests.state.test_attributes import Box
+from tests.state.trials import Fit, assert_exact, listening, run_of
 from torchsteps.checkpoint.attributes.start_draws import _is_another_draw
 from torchsteps.support import randomness
 
@@ -50,11 +51,12 @@ if "SEED" in os.environ:  # as in a script that draws its seed
 
 def function(step):
     step.drifting, step.moved = step.drifting.roll(1), step.moved.double()
-    return step.mask.sum() + target(step.small).sum().detach() + noise.sum() + step.moved.sum()
+    return step.mask.sum() + target(step.small[:4]).sum().detach() + noise.sum() + step.moved.sum()
 
 target, noise, sampler = torch.nn.Linear(4, 16), np.random.randn(50), Shuffler()
-step = Fit(function, mask=torch.rand(64) < 0.5, drifting=torch.rand(999), small=torch.randn(4), moved=torch.randn(40))
+step = Fit(function, mask=torch.rand(64) < 0.5, drifting=torch.rand(999), small=torch.randn(32), moved=torch.randn(40))
 step.schedule = torch.linspace(0, float(os.environ["END"]), 100)
+step.weights = torch.tensor([1.0, float(os.environ.get("WEIGHT", 5))])
 step.classes = random.sample(range(100), 100)
 data = Permuted(*pairs())
 data.transform = Permute()
@@ -91,7 +93,7 @@ def test_it_comes_back_in_another_process(tmp_path):
     command = [sys.executable, tmp_path / "script.py", tmp_path / "run"]
     variables = {**os.environ, "END": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     first, again = (subprocess.run(command, env=variables, capture_output=True, text=True, check=True) for _ in "12")
-    assert (again.stdout, again.stderr) == (first.stdout, "") and len(json.loads(first.stdout)) == 9
+    assert (again.stdout, again.stderr) == (first.stdout, "") and len(json.loads(first.stdout)) == 10
 
 
 def test_it_stays_if_that_could_beat_an_edit(start):
@@ -104,6 +106,33 @@ def test_it_stays_if_that_could_beat_an_edit(start):
 
     edited, said = start(SCRIPT + "# The draws may be others now.", END="2")
     assert edited["target"] != values["target"] and "has another Fit.classes" in said
+
+
+def test_what_is_too_small_to_judge_stays_and_is_named(start):
+    first, _ = start()
+    again, said = start(WEIGHT="20")
+    assert again == first | {"weights": [1, 20]} and "has another Fit.weights than" in said
+
+
+def test_nothing_comes_back_if_the_samples_are_drawn_too(start):
+    source = SCRIPT.replace("Permuted(*pairs())", "Permuted(inputs := torch.randn(6, 4), target(inputs).data[:, :2])")
+    first, _ = start(source)
+    again, said = start(source)
+    assert again["target"] != first["target"] and "target than" in said
+
+
+@pytest.mark.filterwarnings("error", "ignore:the matrix subclass")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.ma.masked_less(np.arange(50.0), 9),
+        lambda: np.matrix(np.eye(8)),
+        lambda: Box(layer=torch.nn.LazyLinear(3)),
+    ],
+    ids=["a masked array", "a matrix", "a lazy layer"],
+)
+def test_what_cannot_be_stored_is_simply_left_alone(make, tmp_path):
+    assert_exact(lambda: run_of(Fit(thing=make())), tmp_path)
 
 
 def test_it_comes_back_if_the_script_has_drawn_its_seed(start):

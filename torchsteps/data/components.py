@@ -14,6 +14,7 @@ from ..support import randomness
 from .batches import Batches
 
 ROOT = "data"  # begins the name of each part
+_MOST_TRANSFORMS = 100
 
 
 def parts_of(source: Any) -> list[tuple[str, Any]]:
@@ -26,7 +27,7 @@ def samplers_of(source: Any) -> list[tuple[str, Any]]:
 
 
 def _parts(source: Any) -> list[walk.Found]:
-    return [found for found in walk.search(source, _is_part) if _is_part(found) and hasattr(found.thing, "__dict__")]
+    return [x for x in walk.search(source, _may_hold_parts) if _is_part(x) and hasattr(x.thing, "__dict__")]
 
 
 def tell_epoch(source: Any, epoch: int) -> None:
@@ -71,12 +72,13 @@ class Components:
         generators = self._generators_in(source) | _generators_of_parts(source)
         state = {name: randomness.get_state(generator) for name, generator in generators.items()}
         if with_counters:
-            state |= {name: x for name, x in _integers(source).items() if x != self._first.setdefault(name, x)}
+            integers = _integers(_parts(source))
+            state |= {name: x for name, x in integers.items() if x != self._first.setdefault(name, x)}
         return state
 
     def load_state(self, source: Any, state: Mapping[str, Any], with_counters: bool) -> None:
         if with_counters:
-            first = {name: self._first.setdefault(name, value) for name, value in _integers(source).items()}
+            first = {name: self._first.setdefault(name, value) for name, value in _integers(_parts(source)).items()}
             state = first | dict(state)
         if not state:
             return
@@ -95,9 +97,16 @@ class Components:
 
 
 def order_of(source: Any) -> dict[str, Any]:
-    """All that may decide the order of the samples, as a state for :meth:`Components.load_state`."""
+    """All that may decide the order of the samples, as a state for :meth:`Components.load_state`.
+
+    A wrapper around a loader leaves the order to that, and its numbers may be its rank's own, such as a device.
+    """
+    parts = _parts(source)
+    loaders = [found for found in parts if isinstance(found.thing, (DataLoader, Batches))]
+    wrappers = {step.holder for loader in loaders for step in loader.path()}
+    integers = _integers([found for found in parts if found not in wrappers])
     generators = _generators_of_parts(source)
-    return _integers(source) | {name: randomness.get_state(generator) for name, generator in generators.items()}
+    return integers | {name: randomness.get_state(generator) for name, generator in generators.items()}
 
 
 def _attributes(parts: Iterable[walk.Found]) -> list[tuple[str, Any, str]]:
@@ -110,9 +119,9 @@ def _generators_of_parts(source: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if randomness.is_generator(value)}
 
 
-def _integers(source: Any) -> dict[str, int]:
+def _integers(parts: list[walk.Found]) -> dict[str, int]:
     """Those of the parts that give the order, such as an epoch or a seed."""
-    values = {name: vars(part)[key] for name, part, key in _attributes(filter(_gives_the_order, _parts(source)))}
+    values = {name: vars(part)[key] for name, part, key in _attributes(filter(_gives_the_order, parts))}
     return {name: value for name, value in values.items() if type(value) is int}
 
 
@@ -140,20 +149,34 @@ def _is_sampler_class(kind: type) -> bool:
 
 
 def _is_part(found: walk.Found) -> bool:
-    """Whether it holds, orders, loads or transforms samples, or is a list of such things."""
+    """Whether it holds, orders, loads or transforms samples."""
     thing, cls = found.thing, type(found.thing)
-    if cls in (list, tuple) and found.is_attribute:
-        return bool(thing) and _is_part(walk.Found(thing[0], holder=found))
     if issubclass(cls, walk.CONTAINERS):
         return False
-    if found.holder is None or issubclass(cls, (*walk.DATA, Batches)) or packages.defines(cls, "set_epoch"):
+    if found.holder is None or issubclass(cls, (*walk.DATA, Batches)):
+        return True
+    if issubclass(cls, nn.Module):
+        if packages.defines(cls, "set_epoch"):
+            return not any(parameter.requires_grad for parameter in thing.parameters())
+        return not packages.is_ours(thing) and next(thing.parameters(), None) is None
+    if packages.defines(cls, "set_epoch") or cls is types.FunctionType:
         return True
     if packages.is_ours(thing) or issubclass(cls, type) or found.key in _workers_of(found.holder.thing):
         return False
-    if issubclass(cls, nn.Module):
-        return next(thing.parameters(), None) is None
-    is_wrapped = issubclass(cls, Iterable) and not isinstance(found.holder.thing, Dataset)
-    return (callable(thing) or is_wrapped) and (cls is types.FunctionType or walk.is_open(found))
+    is_wrapped = found.is_attribute and issubclass(cls, Iterable) and not isinstance(found.holder.thing, Dataset)
+    is_map_style = packages.defines(cls, "__getitem__", "__len__")
+    return (callable(thing) or is_wrapped or is_map_style) and walk.is_open(found)
+
+
+def _may_hold_parts(found: walk.Found) -> bool:
+    """A long container has samples, unless it begins with a dataset."""
+    thing = found.thing
+    if not walk.is_container(thing):
+        return _is_part(found)
+    if not found.is_attribute or isinstance(found.holder and found.holder.thing, DataLoader):
+        return False
+    first = next(iter(thing.values() if isinstance(thing, dict) else thing), None)
+    return len(thing) <= _MOST_TRANSFORMS or isinstance(first, (*walk.DATA, Batches))
 
 
 def _workers_of(holder: Any) -> list[str]:

@@ -9,6 +9,12 @@ def is_array(value: Any) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
+def is_plain_array(value: Any) -> bool:
+    """One of real numbers, and of no subclass."""
+    is_exact = is_array(value) and type(value) is sys.modules["numpy"].ndarray
+    return is_exact and value.dtype.kind in "biuf" and value.dtype.isnative
+
+
 def is_real_number(value: Any) -> bool:
     """Whether this is a scalar, or an array with no dimensions, of a real or boolean dtype."""
     kind = getattr(getattr(value, "dtype", None), "kind", "")

@@ -166,7 +166,7 @@ def decode(value: Any, more: Mapping[str, Callable[[Any], Any]] | None = None) -
 
 def is_plain(value: Any) -> bool:
     try:
-        encode(value)
+        encode(value, tensor=lambda tensor: tensor)  # A lazy one cannot be detached.
     except CheckpointError:
         return False
     return True

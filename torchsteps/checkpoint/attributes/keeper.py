@@ -1,4 +1,4 @@
-"""The one way in which a ``Checkpoint`` uses this folder."""
+"""Saves and loads all that a run changes outside a ``state_dict``. ``Checkpoint`` uses this folder through it alone."""
 
 import math
 import sys
@@ -75,6 +75,7 @@ class Keeper:
         self._also, self._ignore = also, ignore
         self._incidentals = Incidentals()
         self._earlier: dict[tuple[Any, str], Earlier] = {}
+        self._built: set[str | None] = set()
         self._warned: set[str] = set()
         self._now: _Run | None = None
         self._early: _Attributes | None = None
@@ -109,7 +110,7 @@ class Keeper:
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
         with_state = {*inventory.modules, *inventory.metrics, *inventory.objects}
         draws = StartDraws(snapshot, self._incidentals)
-        self._now = _Run(snapshot, WhenChanged(snapshot), caches, used, with_state, draws)
+        self._now = _Run(snapshot, WhenChanged(snapshot, self._built), caches, used, with_state, draws)
         cleanup.callback(self._end)
         self._serve_the_data(inventory, cleanup)
         self._incidentals.begin(inventory, room)
@@ -140,6 +141,7 @@ class Keeper:
         snapshot = self._run.snapshot
         if running.run.state.has_begun:
             start_values.note_used(snapshot)
+        self._built = {change.name for change in self._run.when.new_buffers()}
         self._earlier, self._now, self._early = snapshot.for_the_next_run(), None, None
 
     def between_batches(self) -> None:

@@ -19,17 +19,19 @@ import torch
 from torch import Tensor
 
 from ...engine.pieces.inventory import Inventory
+from ...integrations.numpy import is_plain_array
 from ...state import kinds, packages
-from ...state.kind_bases import pairs
+from ...state.kind_bases import ABSENT, pairs
 from ...state.nodes import WHOLE, Change, Side
 from ...support import randomness
-from ...support.tensors import copy_into, is_dense, is_sharded, spread
+from ...support.tensors import copy_into, is_dense, spread
 from . import start_values
 from .outside_state_dicts import Incidentals
 from .run_snapshot import RunSnapshot
 
 # Bytes in a checkpoint, the smallest first. The others get only a mark. A script may also have drawn its seed.
 _MOST_BYTES, _MOST_BYTES_WITH_A_SEED = 2**25, 2**18
+_BYTES_OF_AN_ENTRY = 1024
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 32, 2**16  # by which to judge
 _MOST_ERRORS = 5  # standard errors
 _SMALLEST_SEED = 2**23  # above all ids of processes
@@ -37,7 +39,7 @@ _INTERPRETER = uuid.uuid4().hex
 
 
 class SavedDraws(NamedTuple):
-    script: str  # a mark of its code and its command line
+    script: str  # a mark of its code, its command line and its samples, which may follow from what it has drawn
     process: str  # Within one, the same code may well build another run.
     seed: int | None
     marks: dict[str, str]
@@ -57,7 +59,7 @@ class StartDraws:
     def __init__(self, snapshot: RunSnapshot, incidentals: Incidentals) -> None:
         self._snapshot, self._incidentals = snapshot, incidentals
         self._seed = torch.initial_seed() if randomness.is_seeded() else None
-        self._script = _mark_of_script(snapshot.reach)
+        self._script = _mark_of_script(snapshot)
         self.look_again()
 
     def look_again(self) -> None:
@@ -84,22 +86,23 @@ class StartDraws:
         return SavedDraws(self._script, _process(), self._seed, marks, values)._asdict()
 
     def load(self, stored: Mapping[str, Any], inventory: Inventory, is_edited: bool) -> list[str]:
-        """Put back all that differs, or nothing, as one may follow from another. Returns the names to warn of."""
+        """Put back what was drawn, unless anything looks edited, as they may be related. Returns what to warn of."""
         saved = SavedDraws(**stored)
         draws = self._find(inventory)
         others = [name for name, mark in saved.marks.items() if name in draws and draws[name].mark != mark]
         is_same_script = saved.script == self._script and saved.process != _process() and not is_edited
-        verdicts = {verdict for name in others for verdict in _verdicts(saved.values.get(name), draws[name].values)}
+        verdicts = {name: set(_verdicts(saved.values.get(name), draws[name].values)) for name in others}
+        drawn = [name for name in others if True in verdicts[name]]
         has_same_seed = saved.seed is not None and saved.seed == self._seed
-        if not is_same_script or False in verdicts or True not in verdicts:
+        if not is_same_script or not drawn or any(False in own for own in verdicts.values()):
             return [] if has_same_seed else others
-        if has_same_seed and any(draws[name].key is WHOLE for name in others):
+        if has_same_seed and any(draws[name].key is WHOLE for name in drawn):
             return others  # NumPy may have had no seed, or a file may have other weights now.
-        for name in others:
+        for name in drawn:
             self._put_back(name, draws[name], saved.values[name], inventory)
         self._seed = saved.seed
         self.look_again()
-        return []
+        return [] if has_same_seed else [name for name in others if name not in drawn]
 
     def _put_back(self, name: str, draw: _Draw, values: list[Any], inventory: Inventory) -> None:
         """From now on these count as what the script gave."""
@@ -128,7 +131,7 @@ def _numbers_in(snapshot: RunSnapshot) -> list[_Draw]:
             continue
         if type(side.thing) is list and _is_list_of_numbers(side.before):
             mark, values = start_values.mark_of(side.before), [side.before]
-        elif isinstance(side.kind, (kinds.Dense, kinds.Array)) and not _is_typed(side):
+        elif _is_tensor_or_array(side) and not _is_typed(side):
             mark = start_values.mark_of(repr(side.full_mark))
             values = [side.thing] if _holds_numbers(side.thing) else []
         else:
@@ -136,6 +139,10 @@ def _numbers_in(snapshot: RunSnapshot) -> list[_Draw]:
         goes_with_samples = any(id(step.thing) in samplers for step in (node.root, *node.path()))
         found.append(_Draw(mark, [] if goes_with_samples else values, side))
     return found
+
+
+def _is_tensor_or_array(side: Side) -> bool:
+    return isinstance(side.kind, (kinds.Dense, kinds.Array))
 
 
 def _is_list_of_numbers(items: Any) -> bool:
@@ -162,18 +169,18 @@ def _left_alone(draws: list[_Draw], changes: Iterable[Change]) -> dict[str, _Dra
 
 
 def _size_of(value: Any) -> int:
-    return 8 * len(value) if type(value) is list else getattr(value, "nbytes", 0)
+    return _BYTES_OF_AN_ENTRY + (8 * len(value) if type(value) is list else getattr(value, "nbytes", 0))
 
 
 def _holds_numbers(thing: Any) -> bool:
     if isinstance(thing, Tensor):
         return type(thing) in (Tensor, torch.nn.Parameter) and is_dense(thing) and not thing.is_complex()
-    return thing.dtype.kind in "biuf" and thing.dtype.isnative
+    return is_plain_array(thing)
 
 
 def _weights_of(module: torch.nn.Module | None) -> list[Any]:
-    weights = [] if module is None else [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
-    return weights if all(_holds_numbers(weight) and not is_sharded(weight) for weight in weights) else []
+    weights = [] if module is None else [*module.parameters(), *module.buffers()]
+    return [weight.detach() for weight in weights] if all(map(_holds_numbers, weights)) else []
 
 
 def _seeds_in(snapshot: RunSnapshot) -> Iterator[tuple[str, _Draw]]:
@@ -196,10 +203,13 @@ def _process() -> str:
     return f"{_INTERPRETER} {os.getpid()}"
 
 
-def _mark_of_script(reach: packages.Reach) -> str:
-    modules = [sys.modules[name] for name in sorted(filter(reach.is_own, list(sys.modules)))]
+def _mark_of_script(snapshot: RunSnapshot) -> str:
+    modules = [sys.modules[name] for name in sorted(filter(snapshot.reach.is_own, list(sys.modules)))]
     files = [packages.own_dict(module).get("__file__") for module in modules]
-    return start_values.mark_of([sys.orig_argv[1:], [_mark_of_file(file) for file in files if type(file) is str]])
+    code = [_mark_of_file(file) for file in files if type(file) is str]
+    samples = [side for side in snapshot.sides if side.node.holds_samples and _is_tensor_or_array(side)]
+    marks = [repr(side.sample_mark if side.full_mark is ABSENT else side.full_mark) for side in samples]
+    return start_values.mark_of([sys.orig_argv[1:], code, marks])
 
 
 @functools.cache  # The process goes on with the code that it has read.

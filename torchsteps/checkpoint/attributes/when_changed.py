@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -43,17 +43,25 @@ def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
 
 
 class WhenChanged:
-    """Looks as the batches begin, after the first batch of each stage, and around the first loads of its data."""
+    """Looks as the batches begin, after the first batch of each stage, and around the first loads of its data.
 
-    def __init__(self, snapshot: RunSnapshot) -> None:
+    Args:
+        built: The names of the buffers that earlier runs of the pipeline have made.
+    """
+
+    def __init__(self, snapshot: RunSnapshot, built: Collection[str | None]) -> None:
         self._snapshot = snapshot
         self._looks = 0
         self._first_seen: dict[Place, int] = {}
         self._first_batches: set[int] = set()  # the numbers of those looks
         self._made_once: dict[Place, _FirstValue] = {}
         self._traces: dict[Place, set[setting_traces.Trace]] = {}  # those that each look has seen
+        self._settings_behind: dict[Place, dict[str, str]] = {}
+        self._usual_sizes = setting_traces.usual_sizes(snapshot)
         self._first_buffers = {
-            side: set(_buffers_of(side)) for side in snapshot.sides if side.kind is MODULE_ATTRIBUTES
+            side: {key for key in _buffers_of(side) if not built or side.node.name_of(key) not in built}
+            for side in snapshot.sides
+            if side.kind is MODULE_ATTRIBUTES
         }
         self._loops = list(running.run.loops)
         self._batches: dict[Loop, int] = {}
@@ -111,13 +119,17 @@ class WhenChanged:
     def _note_traces(self, change: Change) -> None:
         place = change.side, change.key
         if self._traces.get(place) != set() and not _was_empty(change.value):
-            now = setting_traces.traces_in(change.value, self._snapshot)
-            self._traces[place] = now & self._traces.get(place, now)
+            now = {x for x in setting_traces.traces_in(change.value, self._snapshot) if x.size not in self._usual_sizes}
+            if not self._traces.setdefault(place, now) <= now:
+                self._traces[place] &= now
+                self._settings_behind.pop(place, None)
 
     def settings_behind(self, change: Change) -> dict[str, str]:
         """Those that have left their trace in something that the run has made."""
-        traces = self._traces.get((change.side, change.key))
-        return setting_traces.settings_with(traces, change.side.node.nearest_object, self._snapshot) if traces else {}
+        place, maker = (change.side, change.key), change.side.node.nearest_object
+        if self._traces.get(place) and place not in self._settings_behind:
+            self._settings_behind[place] = setting_traces.settings_with(self._traces[place], maker, self._snapshot)
+        return self._settings_behind.get(place, {})
 
     def came_together(self, a: Change, b: Change) -> bool:
         return self._first_seen.get((a.side, a.key)) == self._first_seen.get((b.side, b.key))
