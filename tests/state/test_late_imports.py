@@ -87,8 +87,8 @@ def from_a_package(step):
     return vars(inner)[name]
 
 
-def by_its_name(step):
-    return importlib.import_module("late_config").bump()
+# It may get at any variable beside it, and those of this file lead to all of pytest.
+by_its_name = eval("lambda step: importlib.import_module('late_config').bump()", {"importlib": importlib})
 
 
 WAYS = [plainly, by_its_function, only_later, in_a_package, from_a_package, by_its_name]

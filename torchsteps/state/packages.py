@@ -117,6 +117,10 @@ class Reach:
         is_one_file = loaded is not None and "." not in str(module) and "__path__" not in own_dict(loaded)
         return is_one_file and is_followed(module)
 
+    def own_modules(self) -> list[Any]:
+        by_package = _loaded_packages(len(sys.modules)).modules
+        return [module for package in filter(self.is_own, list(by_package)) for module in by_package[package]]
+
     def is_followed(self, module: str | None) -> bool:
         return self.is_own(module) or is_followed(module)
 

@@ -65,7 +65,7 @@ def globals_of(function: types.FunctionType, imports: list[str] | None = None) -
         used = _globals_in(function.__code__)
     modules = [(name, kinds.CELL.value(cell)) for name, cell in cells_of(function)]
     modules += [(name.rpartition(".")[2], sys.modules.get(name)) for name in imports]
-    for name in used:
+    for name in filter(str.isidentifier, used):  # Any other is a tool's, as pytest adds some to each assert.
         yield Global(name, namespace, name)
         modules.append((name, namespace.get(name)))
     seen = set()

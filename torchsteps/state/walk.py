@@ -27,6 +27,7 @@ WRAPPERS = (
     *(types.CellType, types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property),
     *(functools.partial, kinds.CACHED),
 )
+_WITH_SNAPSHOTS = ("torchsteps.checkpoint.attributes.", "torchsteps.capture.")  # They hold all that code leads to.
 _MOST_PROBES = 8  # on the way to a thing. Each may read all below it.
 
 
@@ -218,7 +219,8 @@ def reachable(root: Any, but: Callable[[Any], bool] = lambda _: False) -> Iterat
 
 
 def _is_bookkeeping(found: Found) -> bool:
-    if str(type(found.thing).__module__).startswith("torchsteps.checkpoint.attributes."):  # It has a whole snapshot.
+    cls = type(found.thing)
+    if str(cls.__module__).startswith(_WITH_SNAPSHOTS) and not issubclass(cls, nn.Module):
         return True
     if found.holder is None or not found.is_attribute:
         return False

@@ -204,9 +204,8 @@ def _process() -> str:
 
 
 def _mark_of_script(snapshot: RunSnapshot) -> str:
-    modules = [sys.modules[name] for name in sorted(filter(snapshot.reach.is_own, list(sys.modules)))]
-    files = [packages.own_dict(module).get("__file__") for module in modules]
-    code = [_mark_of_file(file) for file in files if type(file) is str]
+    files = [packages.own_dict(module).get("__file__") for module in snapshot.reach.own_modules()]
+    code = sorted(_mark_of_file(file) for file in files if type(file) is str)
     samples = [side for side in snapshot.sides if side.node.holds_samples and _is_tensor_or_array(side)]
     marks = [repr(side.sample_mark if side.full_mark is ABSENT else side.full_mark) for side in samples]
     return start_values.mark_of([sys.orig_argv[1:], code, marks])
