@@ -156,9 +156,7 @@ def _is_part(found: walk.Found) -> bool:
     if found.holder is None or issubclass(cls, (*walk.DATA, Batches)):
         return True
     if issubclass(cls, nn.Module):
-        if packages.defines(cls, "set_epoch"):
-            return not any(parameter.requires_grad for parameter in thing.parameters())
-        return not packages.is_ours(thing) and next(thing.parameters(), None) is None
+        return _is_transform(thing)
     if packages.defines(cls, "set_epoch") or cls is types.FunctionType:
         return True
     if packages.is_ours(thing) or issubclass(cls, type) or found.key in _workers_of(found.holder.thing):
@@ -166,6 +164,13 @@ def _is_part(found: walk.Found) -> bool:
     is_wrapped = found.is_attribute and issubclass(cls, Iterable) and not isinstance(found.holder.thing, Dataset)
     is_map_style = packages.defines(cls, "__getitem__", "__len__")
     return (callable(thing) or is_wrapped or is_map_style) and walk.is_open(found)
+
+
+def _is_transform(module: nn.Module) -> bool:
+    """A dataset may also hold the model, or a teacher."""
+    if packages.defines(type(module), "set_epoch"):
+        return not any(parameter.requires_grad for parameter in module.parameters())
+    return not packages.is_ours(module) and next(module.parameters(), None) is None
 
 
 def _may_hold_parts(found: walk.Found) -> bool:

@@ -91,18 +91,16 @@ class StartDraws:
         draws = self._find(inventory)
         others = [name for name, mark in saved.marks.items() if name in draws and draws[name].mark != mark]
         is_same_script = saved.script == self._script and saved.process != _process() and not is_edited
-        verdicts = {name: set(_verdicts(saved.values.get(name), draws[name].values)) for name in others}
-        drawn = [name for name in others if True in verdicts[name]]
+        drawn = _drawn_among(others, saved, draws) if is_same_script else []
         has_same_seed = saved.seed is not None and saved.seed == self._seed
-        if not is_same_script or not drawn or any(False in own for own in verdicts.values()):
-            return [] if has_same_seed else others
         if has_same_seed and any(draws[name].key is WHOLE for name in drawn):
             return others  # NumPy may have had no seed, or a file may have other weights now.
         for name in drawn:
             self._put_back(name, draws[name], saved.values[name], inventory)
-        self._seed = saved.seed
-        self.look_again()
-        return [] if has_same_seed else [name for name in others if name not in drawn]
+        if drawn:
+            self._seed = saved.seed
+            self.look_again()
+        return [] if has_same_seed else sorted(set(others) - set(drawn))
 
     def _put_back(self, name: str, draw: _Draw, values: list[Any], inventory: Inventory) -> None:
         """From now on these count as what the script gave."""
@@ -216,6 +214,13 @@ def _mark_of_file(file: str) -> str:
     with suppress(OSError):  # as in a notebook
         return hashlib.sha256(Path(file).read_bytes()).hexdigest()
     return ""
+
+
+def _drawn_among(names: list[str], saved: SavedDraws, draws: Mapping[str, _Draw]) -> list[str]:
+    verdicts = {name: set(_verdicts(saved.values.get(name), draws[name].values)) for name in names}
+    if any(False in own for own in verdicts.values()):
+        return []
+    return [name for name in names if True in verdicts[name]]
 
 
 def _verdicts(saved: list[Any] | None, live: list[Any]) -> Iterable[bool | None]:

@@ -134,24 +134,32 @@ def settings_in(node: Node, snapshot: Snapshot, read_by: Iterable[type] | None =
     """
     found: dict[str, str] = {}
     code = _code_of(node, snapshot)
-    readers = code + [method for cls in read_by or () for method in _methods_of(cls, snapshot)]
-    named = {word for function in readers for word in variables.words_in(function)}
+    named = _words_in(code, read_by or (), snapshot)
     pending = [node]
     for side, key in _variables_of(code, snapshot):
         part = snapshot.nodes.get(id(side.first(key)))
-        if key not in side.changed and (text := typed(side.first(key))) is not None:
+        if (text := _setting(side, key)) is not None:
             found[str(side.node.name_of(key))] = text
         elif part is not None and part.is_outside and part not in pending:
             pending.append(part)
     for holder in itertools.islice(pending, _MOST_SETTINGS):
         for side, key, value in _first_parts(holder):
-            part, text = snapshot.nodes.get(id(value)), typed(value)
-            if key not in side.changed and text is not None:
+            part = snapshot.nodes.get(id(value))
+            if (text := _setting(side, key)) is not None:
                 if read_by is None or holder is node or _last_word(key) in named:
                     found[str(holder.name_of(key, side.keys_are_names))] = text
             elif part is not None and part.holder is holder:
                 pending.append(part)
     return found
+
+
+def _setting(side: Side, key: Any) -> str | None:
+    return None if key in side.changed else typed(side.first(key))
+
+
+def _words_in(code: list[Any], classes: Iterable[type], snapshot: Snapshot) -> set[str]:
+    methods = [method for cls in classes for method in _methods_of(cls, snapshot)]
+    return {word for function in (*code, *methods) for word in variables.words_in(function)}
 
 
 def _first_parts(node: Node) -> Iterator[tuple[Side, Any, Any]]:

@@ -84,7 +84,9 @@ class Pass:
             return END
         loop = self.loop
         counts, loss_counts = loop.progress.batches, loop.counts
-        counts.increment_ready()
+        total, current = counts.total, counts.current  # The methods for these cost 4% of an empty turn.
+        total.ready += 1
+        current.ready += 1
         loop.batches_begun += 1
         loop.stepped = False
 
@@ -92,7 +94,8 @@ class Pass:
         try:
             loop.weight = self.weigh(batch)
             moved = batch if self.move is None else self.move(batch)
-            counts.increment_started()
+            total.started += 1
+            current.started += 1
             loss_counts.follows = True
             output = self.step.call(self.module, moved)
         except BaseException as error:
