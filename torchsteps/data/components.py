@@ -69,23 +69,23 @@ class Components:
 
     def state(self, source: Any, with_counters: bool) -> dict[str, Any]:
         """What the data remembers from pass to pass: its generators, and the counters that have moved."""
-        generators = self._generators_in(source) | _generators_of_parts(source)
-        state = {name: randomness.get_state(generator) for name, generator in generators.items()}
+        parts = _parts(source)
+        state = _states_of(self._generators_in(source) | _generators_of_parts(parts))
         if with_counters:
-            integers = _integers(_parts(source))
-            state |= {name: x for name, x in integers.items() if x != self._first.setdefault(name, x)}
+            state |= {name: x for name, x in _integers(parts).items() if x != self._first.setdefault(name, x)}
         return state
 
     def load_state(self, source: Any, state: Mapping[str, Any], with_counters: bool) -> None:
+        parts = _parts(source)
         if with_counters:
-            first = {name: self._first.setdefault(name, value) for name, value in _integers(_parts(source)).items()}
+            first = {name: self._first.setdefault(name, value) for name, value in _integers(parts).items()}
             state = first | dict(state)
         if not state:
             return
-        for name, generator in (self._generators_in(source) | _generators_of_parts(source)).items():
+        for name, generator in (self._generators_in(source) | _generators_of_parts(parts)).items():
             if name in state:
                 randomness.set_state(generator, state[name])
-        for name, part, key in _attributes(_parts(source)):
+        for name, part, key in _attributes(parts):
             if name in state and type(vars(part)[key]) is int:
                 vars(part)[key] = state[name]
 
@@ -105,8 +105,11 @@ def order_of(source: Any) -> dict[str, Any]:
     loaders = [found for found in parts if isinstance(found.thing, (DataLoader, Batches))]
     wrappers = {step.holder for loader in loaders for step in loader.path()}
     integers = _integers([found for found in parts if found not in wrappers])
-    generators = _generators_of_parts(source)
-    return integers | {name: randomness.get_state(generator) for name, generator in generators.items()}
+    return integers | _states_of(_generators_of_parts(parts))
+
+
+def _states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: randomness.get_state(generator) for name, generator in generators.items()}
 
 
 def _attributes(parts: Iterable[walk.Found]) -> list[tuple[str, Any, str]]:
@@ -114,8 +117,8 @@ def _attributes(parts: Iterable[walk.Found]) -> list[tuple[str, Any, str]]:
     return [(f"{_name(found)}.{key}", found.thing, key) for found in parts for key in vars(found.thing)]
 
 
-def _generators_of_parts(source: Any) -> dict[str, Any]:
-    values = {name: vars(part)[key] for name, part, key in _attributes(_parts(source))}
+def _generators_of_parts(parts: list[walk.Found]) -> dict[str, Any]:
+    values = {name: vars(part)[key] for name, part, key in _attributes(parts)}
     return {name: value for name, value in values.items() if randomness.is_generator(value)}
 
 

@@ -110,7 +110,7 @@ class Keeper:
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()
         with_state = {*inventory.modules, *inventory.metrics, *inventory.objects}
         draws = StartDraws(snapshot, self._incidentals)
-        self._now = _Run(snapshot, WhenChanged(snapshot, self._built), caches, used, with_state, draws)
+        self._now = _Run(snapshot, WhenChanged(snapshot, inventory, self._built), caches, used, with_state, draws)
         cleanup.callback(self._end)
         self._serve_the_data(inventory, cleanup)
         self._incidentals.begin(inventory, room)

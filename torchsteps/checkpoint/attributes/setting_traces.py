@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from ...data.batches import Batches
+from ...engine.pieces.inventory import Inventory
 from ...state import kinds, walk
 from ...state.nodes import Node
 from . import start_values
@@ -49,11 +50,11 @@ def traces_in(value: Any, snapshot: RunSnapshot) -> set[Trace]:
     return {trace for trace in traces if trace.size != 1}
 
 
-def usual_sizes(snapshot: RunSnapshot) -> set[int]:
+def usual_sizes(snapshot: RunSnapshot, inventory: Inventory) -> set[int]:
     """Those that need no setting to explain them: of a batch, and of what a model puts out. A resume compares both."""
     things = [node.thing for node in snapshot.nodes.values()]
     sizes = {thing.batch_size for thing in things if issubclass(type(thing), (DataLoader, Batches))}
-    for module in snapshot.inventory().modules.values():
+    for module in inventory.modules.values():
         for last in list(module.parameters())[-1:]:
             sizes.update(() if is_lazy(last) else last.shape[:1])
     return set(filter(None, sizes))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
 from ...integrations.numpy import is_array
 from ...results.run_state import Loop
 from ...state import heaps, hooks, kinds, packages, variables
@@ -49,7 +50,7 @@ class WhenChanged:
         built: The names of the buffers that earlier runs of the pipeline have made.
     """
 
-    def __init__(self, snapshot: RunSnapshot, built: Collection[str | None]) -> None:
+    def __init__(self, snapshot: RunSnapshot, inventory: Inventory, built: Collection[str | None]) -> None:
         self._snapshot = snapshot
         self._looks = 0
         self._first_seen: dict[Place, int] = {}
@@ -57,7 +58,7 @@ class WhenChanged:
         self._made_once: dict[Place, _FirstValue] = {}
         self._traces: dict[Place, set[setting_traces.Trace]] = {}  # those that each look has seen
         self._settings_behind: dict[Place, dict[str, str]] = {}
-        self._usual_sizes = setting_traces.usual_sizes(snapshot)
+        self._usual_sizes = setting_traces.usual_sizes(snapshot, inventory)
         self._first_buffers = {
             side: {key for key in _buffers_of(side) if not built or side.node.name_of(key) not in built}
             for side in snapshot.sides

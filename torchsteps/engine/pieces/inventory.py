@@ -82,14 +82,15 @@ class Inventory:
 
     def take_in(self, names: Iterable[str]) -> None:
         """Count these pieces and modules as having state, since a run has given them their first tensors."""
-        owners = self.owners()
-        for name in names:
+        known = {*self.pieces, *self.modules, *self.metrics}
+        missing = [name for name in names if name not in known]
+        owners = self.owners() if missing else {}
+        for name in missing:
             thing = owners.get(name)
-            if isinstance(thing, nn.Module) and name not in (self.pieces | self.modules | self.metrics):
-                if isinstance(thing, Piece):
-                    self.pieces[name] = thing
-                else:
-                    self.modules[name] = thing
+            if isinstance(thing, Piece):
+                self.pieces[name] = thing
+            elif isinstance(thing, nn.Module):
+                self.modules[name] = thing
 
     def leave_out(self, names: Iterable[str]) -> None:
         for name in names:
