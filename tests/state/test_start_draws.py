@@ -17,7 +17,7 @@ import torch
 from tests.forking import alone
 from tests.state.test_attributes import Box
 from tests.state.trials import Fit, assert_exact, listening, run_of
-from torchsteps.checkpoint.attributes.start_draws import _is_another_draw
+from torchsteps.checkpoint.attributes.start_draws import _is_another_draw, _may_be_a_seed
 from torchsteps.support import randomness
 
 SCRIPT = """
@@ -147,6 +147,11 @@ def test_with_the_same_seed_another_draw_stays_and_is_named(start):
     again, said = start(SEED="11")
     assert again["noise"] != first["noise"] and again["target"] == first["target"]
     assert re.search(r"has another Fit.classes, data.*key, noise than", said)
+
+
+def test_a_seed_that_happens_to_end_in_zeros_is_told_from_a_size():
+    assert all(map(_may_be_a_seed, [3245088882467411968, 1_482_913_000, 1024 * 1_234_567]))
+    assert not any(map(_may_be_a_seed, [10**9, 25_000_000, 2**30, 3 * 2**24, 60_000, 1e9]))
 
 
 DRAWS = {

@@ -194,7 +194,10 @@ def _seeds_in(snapshot: RunSnapshot) -> Iterator[tuple[str, _Draw]]:
 
 
 def _may_be_a_seed(value: Any) -> bool:
-    return type(value) is int and value >= _SMALLEST_SEED and value % 1000 != 0 and value % 1024 != 0
+    """A size is round: it has few digits before its zeros, in decimal or in binary."""
+    if type(value) is not int or value < _SMALLEST_SEED:
+        return False
+    return len(str(value).rstrip("0")) > 4 and len(f"{value:b}".rstrip("0")) > 10
 
 
 def _process() -> str:
