@@ -243,6 +243,38 @@ def test_a_rank_that_fails_frees_the_others_although_its_workers_live():
     assert all("ZeroDivisionError" in repr(raised) for raised in on_ranks(2, fails_and_lives_on))
 
 
+def fails_while_one_is_late_and_one_is_idle(failing):
+    """The votes go round in a ring, so the idle rank has the failing rank's, and waits for the late one alone."""
+    idle, late = (failing + 1) % 3, (failing + 2) % 3
+
+    def batches():
+        yield tensors(4)
+        if rank() == late:
+            time.sleep(0.6)
+        if rank() != idle:
+            yield tensors(4)
+
+    class Failing(Learn):
+        def forward(self, module, batch):
+            if rank() == failing and self.context.step == 1:
+                time.sleep(0.2)
+                raise ValueError("planted")
+            return super().forward(module, batch)
+
+    model = nn.Linear(4, 3)
+    optimize = ts.Optimize(torch.optim.SGD(model.parameters(), 0.1))
+    try:
+        quiet(Failing() | optimize | ts.Iteration(model, batches, sharded=True))
+    except Exception as error:
+        dist.barrier()  # The error's traceback still holds the group.
+        return Raised(error)
+
+
+def test_a_rank_that_hears_of_an_error_frees_those_that_wait_for_it():
+    for found in on_ranks(3, each, fails_while_one_is_late_and_one_is_idle, range(3)):
+        assert all("planted" in repr(found[failing]) for failing in range(3)), found
+
+
 def resume_a_list(folder):
     data = list(DataLoader(TensorDataset(*tensors(40)), 4))
     runs = [

@@ -167,14 +167,14 @@ class Ranks:
             store.set(f"{key}/{self.rank}", "alive")
             first = store.compare_set(key, "", "" if lost else mine).decode()
         for connections in (control, group):
-            _close(connections, (self.rank + 1) % self.size)
+            self._close(connections)
         if lost and not first:
             return f"{self._missing(store, key)} has died or was killed"
         return None if first in ("", mine) else first
 
     def _missing(self, store: Any, key: str) -> str:
         """Who has not reported by now. Those that live notice the closed connections, and do."""
-        missing = [rank for rank in range(self.size) if rank != self.rank]
+        missing = self._others()
         deadline = time.monotonic() + 1
         with suppress(RuntimeError):
             while len(missing) > 1 and store is not None and time.monotonic() < deadline:
@@ -184,18 +184,24 @@ class Ranks:
 
     def abandon_saving(self) -> None:
         saving, self.saving = self.saving, None
-        _close(saving, (self.rank + 1) % self.size)
+        self._close(saving)
 
+    def _close(self, group: Any) -> None:
+        """gloo has no call that closes its connections, but closes them all when a receive times out.
 
-def _close(group: Any, peer: int) -> None:
-    if group is None:
-        return
-    # gloo has no call that closes its connections, but does so when a receive times out.
-    with suppress(RuntimeError, ValueError):
-        group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(datetime.timedelta(milliseconds=1))
-    with suppress(RuntimeError, ValueError):
-        group.abort()
-        dist.destroy_process_group(group)
+        A receive from a rank that has gone fails at once and closes nothing, so every rank is tried.
+        """
+        if group is None:
+            return
+        for peer in self._others():
+            with suppress(RuntimeError, ValueError):
+                group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(datetime.timedelta(milliseconds=1))
+        with suppress(RuntimeError, ValueError):
+            group.abort()
+            dist.destroy_process_group(group)
+
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
 
 
 def _is_lost_connection(error: BaseException | None) -> bool:
