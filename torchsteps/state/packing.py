@@ -109,6 +109,8 @@ class Packer:
         given = self._script.with_memory()
         tried = [thing for alike in self._with_memory for thing in alike[:: len(alike) // _MOST_VIEWS + 1]]
         found = list(views.among(tried, given))
+        if not found:
+            return []
         placed = {id(view) for view, _, _ in found}
         rest = [alike for alike in self._with_memory if len(alike) >= _MOST_VIEWS and placed & set(map(id, alike))]
         if not rest:
