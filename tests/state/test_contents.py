@@ -1,5 +1,6 @@
 """Changes that no attribute shows: in tables, in large arrays, in shared memory, in caches and in compiled objects."""
 
+import cProfile
 import functools
 import threading
 import types
@@ -208,6 +209,20 @@ def test_a_cache_warns_only_if_it_holds_random_draws(tmp_path):
     with listening() as said:
         go(run_of(Projected(lambda step: step.projection(2).sum() + noise(2).sum()))[0], tmp_path / "random")
     assert len(said) == 1 and "Projected.projection is a cache" in said[0] and "noise is a cache" in said[0]
+
+
+def test_trying_a_cache_leaves_a_profiler_on(tmp_path):
+    @functools.lru_cache
+    def ramp(size):
+        return torch.arange(size)
+
+    def afterwards():
+        pass
+
+    with cProfile.Profile() as profiler:
+        go(run_of(Fit(lambda step: ramp(3).sum()))[0], tmp_path)
+        afterwards()
+    assert afterwards.__code__ in [entry.code for entry in profiler.getstats()]
 
 
 def test_a_cache_warns_if_it_goes_by_the_weights_or_is_changed(tmp_path):

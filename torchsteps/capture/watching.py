@@ -1,7 +1,6 @@
 """Watching the Python of a step as it runs, for what a replay would leave out."""
 
 import dis
-import sys
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from ..engine.context.context import Context
 from ..engine.pieces.piece import Piece
 from ..state import packages
 from ..support import loss_counts
+from ..support.call_watching import calls_told_to
 
 BY_STEP = "For a number that follows the step, use self.context.by_step(lambda step: ...)"
 TO_AN_OP = "Return what it needs, or give that to self.context.log, and do the rest in an op after Iteration"
@@ -88,17 +88,9 @@ class CodeWatch:
 
     @contextmanager
     def on(self) -> Iterator[None]:
-        before: Any = sys.getprofile()
-        with torch.autograd.set_multithreading_enabled(False):  # Or a device's hooks would run in another thread.
-            sys.setprofile(self._see)
-            try:
-                yield
-            finally:
-                if hasattr(before, "enable"):  # cProfile's is no function.
-                    sys.setprofile(None)
-                    before.enable()
-                else:
-                    sys.setprofile(before)
+        one_thread = torch.autograd.set_multithreading_enabled(False)  # Or a device's hooks would run in another.
+        with one_thread, calls_told_to(self._see):
+            yield
 
     def refuse(self, cause: str, cure: str, frame: types.FrameType | None) -> None:
         self.refusal = self.refusal or Refusal(cause, cure, users_line(frame))
@@ -167,7 +159,7 @@ class CodeWatch:
         elif name in _READS_VALUES and (isinstance(owner, torch.Tensor) or owner is None or "torch" in modules[0]):
             self.refuse(f"reads a tensor's values with {name}", TO_AN_OP, frame)
         elif name in ("globals", "eval", "exec") and not packages.is_given(_module_of(frame)):
-            self.refuse(f"calls {name}, so that it may read anything", "TensorName the variables in the code", frame)
+            self.refuse(f"calls {name}, so that it may read anything", "Name the variables in the code", frame)
         elif name in ("print", "open", "input") or (not _OUTSIDE.isdisjoint(modules) and self._is_asked_for(frame)):
             self.refuse(f"calls {_called_by_user(frame) or name}, which a replay would leave out", TO_AN_OP, frame)
 

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from ...state.digest import digest
 from ...state.kind_bases import Leaf
 from ...state.nodes import Node
 from ...state.undo import undone
+from ...support.call_watching import calls_told_to
 from .run_snapshot import RunSnapshot
 
 CAUSE = "is a cache of results that go by random numbers or by the weights, or that the run changes"
@@ -88,7 +88,7 @@ def _is_small(result: Any) -> bool:
 
 
 def _call_briefly(function: Any, args: list[Any], keywords: dict[str, Any]) -> bytes | None:
-    calls, profiler = 0, sys.getprofile()
+    calls = 0
 
     def count(*_: Any) -> None:
         nonlocal calls
@@ -97,11 +97,9 @@ def _call_briefly(function: Any, args: list[Any], keywords: dict[str, Any]) -> b
             raise _TooSlow
 
     with undone([function, args], "Trying a cache", values=False), files_shadowed():
-        sys.setprofile(count)
         try:
-            result = function(*args, **keywords)
+            with calls_told_to(count):
+                result = function(*args, **keywords)
         except (Exception, _TooSlow):  # Then nothing is known.
             return None
-        finally:
-            sys.setprofile(profiler)
         return digest(result)
