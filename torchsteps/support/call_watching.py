@@ -7,7 +7,7 @@ from typing import Any
 
 
 @contextmanager
-def calls_told_to(listener: Callable[..., Any] | None) -> Iterator[None]:
+def calls_told_to(listener: Callable[..., Any]) -> Iterator[None]:
     """Inside, ``listener`` is this thread's profile function. The script's own goes on afterwards."""
     before: Any = sys.getprofile()
     sys.setprofile(listener)
