@@ -18,6 +18,7 @@ if TYPE_CHECKING or not _SOURCE:
     from .checkpoint.checkpoint import Checkpoint as Checkpoint
     from .checkpoint.loading import load as load
     from .data.batches import Batches as Batches
+    from .data.shuffled import Shuffled as Shuffled
     from .drivers.autocast import Autocast as Autocast
     from .drivers.compile import Compile as Compile
     from .drivers.epoch import Epoch as Epoch

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler
 
-from ..integrations.distributed_samplers import takes_a_share
 from ..state import packages, walk
 from ..state.cached_search import CachedSearch
 from ..support import randomness
@@ -40,7 +39,6 @@ class Components:
     """Looks into the data of one iteration. Its parts are few, but their helper objects may be very large."""
 
     def __init__(self) -> None:
-        self._samplers = CachedSearch[list[walk.Found]](_is_sampler_class)
         self._generators = CachedSearch[list[walk.Found]](randomness.is_generator_class)
         self._holders: list[Any] = []  # of those generators, so that a new one in their place is seen at any depth
         self._first: dict[str, int] = {}  # how the counters began
@@ -53,19 +51,12 @@ class Components:
     def note_new_source(self) -> None:
         """The names of its generators may differ, and the old source must be free to go."""
         self._first = {}
-        self._samplers.forget()
         if self._holders:
             self._holders = []
             self._generators.forget()
 
-    def is_shared_out(self, source: Any, ranks: int) -> bool:
-        """Whether the user has already given each rank its own data. To share it out again would drop most of it."""
-        if any(isinstance(part, DistributedSampler) for _, part in parts_of(source)):
-            return True
-        if ranks == 1:
-            return False
-        samplers = self._samplers.result([source], lambda: _search(source, _is_sampler_class))
-        return any(takes_a_share(found.thing, ranks) for found in samplers)
+    def generators(self, source: Any) -> dict[str, Any]:
+        return self._generators_in(source) | _generators_of_parts(_parts(source))
 
     def state(self, source: Any, with_counters: bool) -> dict[str, Any]:
         """What the data remembers from pass to pass: its generators, and the counters that have moved."""
@@ -94,18 +85,6 @@ class Components:
         found = self._generators.result(roots, lambda: _search(source, randomness.is_generator_class))
         self._holders = [item.holder.thing for item in found if item.holder]
         return {_name(item): item.thing for item in found}
-
-
-def order_of(source: Any) -> dict[str, Any]:
-    """All that may decide the order of the samples, as a state for :meth:`Components.load_state`.
-
-    A wrapper around a loader leaves the order to that, and its numbers may be its rank's own, such as a device.
-    """
-    parts = _parts(source)
-    loaders = [found for found in parts if isinstance(found.thing, (DataLoader, Batches))]
-    wrappers = {step.holder for loader in loaders for step in loader.path()}
-    integers = _integers([found for found in parts if found not in wrappers])
-    return integers | _states_of(_generators_of_parts(parts))
 
 
 def _states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,10 +124,6 @@ def _is_sampler(found: walk.Found) -> bool:
 
 def _search(source: Any, is_sought: Callable[[type], bool]) -> list[walk.Found]:
     return [found for found in walk.search(source, _is_not_samples) if is_sought(type(found.thing))]
-
-
-def _is_sampler_class(kind: type) -> bool:
-    return issubclass(kind, Sampler)
 
 
 def _is_part(found: walk.Found) -> bool:

@@ -1,9 +1,14 @@
 """What is saved of a place in the data. The names are stored, so they cannot change."""
 
 import math
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self, TypedDict
 
 from ..support.randomness import RandomState
+
+Place = dict[
+    str, Any
+]  # in a cycle, as its source tells it. "ways" lists the quick ways back, in the order to try them.
 
 
 class CycleStart(TypedDict, total=False):
@@ -12,15 +17,12 @@ class CycleStart(TypedDict, total=False):
     own: RandomState  # this rank's global generators
     shared: RandomState | None  # those from which all ranks draw the shuffle
     data: dict[str, Any]  # see Components.state
-    attributes: Any  # see DataCursor.attributes
-    generators: dict[str, Any]  # see DataCursor.of_the_function
-
-
-class SourceState(TypedDict, total=False):
-    """What the data itself remembers."""
-
-    data: dict[str, Any]  # see Components.state
-    position: Any  # its own state_dict
+    attributes: Any  # see Rewinder.attributes
+    generators: dict[str, Any]  # see Rewinder.of_the_function
+    workers: dict[int, Any]  # see Crews.records
+    lasting: dict[int, Any]  # see Taps.close
+    order: dict[str, Any]  # what the samplers have taken from those of rank 0
+    stream: dict[str, Any]  # the same for the generators of a stream
 
 
 class CursorState(NamedTuple):
@@ -32,10 +34,17 @@ class CursorState(NamedTuple):
     seed: int | None
     opening: CycleStart | None  # None between cycles
     marks: dict[int, RandomState]  # see Draws
-    source: SourceState
-    prints: dict[int, int] | None = None  # see Fingerprints
+    source: dict[str, Any]  # the place, and "data", "workers" and "lasting" as in a CycleStart
+    split: str | None = None  # a Split
+    is_in_order: bool = False  # see Reading
+    counted_on: int | None = None  # so many ranks, if the run has had another number since
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Self:
+        return cls(**{name: saved[name] for name in cls._fields if name in saved})
 
     def rebatched(self, old_size: int, new_size: int, length: int | None) -> "CursorState":
         """The same place, counted in batches of the new size. The data now has ``length`` of those."""
         place = math.ceil((self.before + self.taken * self.stride) * old_size / new_size)
-        return self._replace(taken=0, before=min(place, length or place), batch_size=new_size, marks={}, prints=None)
+        source = {key: value for key, value in self.source.items() if key in ("data", "workers", "position")}
+        return self._replace(taken=0, before=min(place, length or place), batch_size=new_size, marks={}, source=source)

@@ -1,69 +1,93 @@
-"""Keeping track of the random numbers that a stream draws between the steps' own draws."""
+"""Keeping track of the random numbers that a stream or a sampler draws between the steps' own draws."""
 
-from collections.abc import Iterator
+import collections
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..state.random_generators import Generators
 from ..support import randomness
-from ..support.errors import warn
+from ..support.randomness import RandomState
 
 LIMIT = 1000
+_KEPT_ABOVE_THE_LIMIT = 16
 
 
 class Draws:
-    """The states of the generators before each batch that a replay would not reach by itself.
+    """The states of the generators before each item that reading again would not reach by itself.
 
-    A replay runs no steps. So if a step has drawn numbers (dropout) and the stream then draws too (a new
-    shuffle, a shuffle buffer), the stream would get other numbers than it did the first time. The same goes for the
-    ``own`` generators of a data function, which another stage may draw from.
+    Reading again runs no steps. So if a step has drawn numbers (dropout) and the stream then draws too (a new
+    shuffle, a shuffle buffer), the stream would get other numbers than it did the first time.
+
+    Args:
+        own: The data's generators, by name. Another stage may draw from them too.
+
+    Attributes:
+        is_complete: False once there have been too many, so that only the latest are kept.
+        latest: The states of all generators before the latest item.
+        after_latest: Those after it.
     """
 
-    def __init__(self, marks: dict[int, randomness.RandomState] | None = None) -> None:
-        self.marks = marks or {}
-        self.overflowed = False
+    def __init__(
+        self, own: Mapping[str, Any], marks: Mapping[int, RandomState] | None = None, is_complete: bool = True
+    ) -> None:
+        self.own = own
+        self.marks = dict(marks or {})
+        self.is_complete = is_complete
+        self.latest: RandomState = {}
+        self.after_latest: RandomState = {}
+        self._reached: RandomState = {}  # where reading again leaves the generators, as far as that is known
 
-    def before_replaying(self, number: int, own: Generators | None) -> None:
-        _restore(self.marks.get(number, {}), own)
+    def capture(self) -> RandomState:
+        return randomness.capture(devices=False) | {name: randomness.get_state(x) for name, x in self.own.items()}
 
-    def watch(self, iterator: Iterator[Any], number: int, stage: str, own: Generators | None) -> Iterator[Any]:
-        """``iterator``, watched from its batch ``number`` on. The generators must be as a replay leaves them."""
-        return self._watched(iterator, number, stage, _capture(own), own)
+    def restore(self, states: RandomState) -> None:
+        randomness.restore(states)
+        for name in self.own.keys() & states.keys():
+            randomness.set_state(self.own[name], states[name])
 
-    def _watched(
-        self, iterator: Iterator[Any], number: int, stage: str, replayed: dict[str, Any], own: Generators | None
-    ) -> Iterator[Any]:
-        while not self.overflowed:
-            before = _capture(own)
-            try:
-                batch = [next(iterator)]
-            except StopIteration:
-                return
-            except BaseException:
-                _restore(before, own)  # The batch will be asked for again.
-                raise
-            after = _capture(own)
-            drawn = [name for name in before if not randomness.same(before[name], after[name])]
-            if mark := {name: before[name] for name in drawn if not randomness.same(before[name], replayed[name])}:
-                self.marks[number] = mark
-            replayed.update({name: after[name] for name in drawn})
-            number += 1
-            if len(self.marks) > LIMIT:
-                self.marks = {}
-                self.overflowed = True
-                warn(
-                    f"From here on a resume of stage {stage!r} may not be exact: its data and its step both draw from "
-                    "the same random generators in every batch. Pass seed_batches=True to Iteration, or give the "
-                    "data a generator of its own."
-                )
-            yield batch.pop()
-        yield from iterator
+    def begin(self) -> None:
+        """The generators are now as they will be when the first item is read again."""
+        self._reached = self.capture()
 
+    def lose_track(self) -> None:
+        """Items have been left out, so the next draw needs a mark."""
+        self._reached = {}
 
-def _capture(own: Generators | None) -> dict[str, Any]:
-    return randomness.capture(devices=False) | (own.capture() if own else {})
+    def next(self, iterator: Iterator[Any], number: int) -> Any:
+        before = self.capture()
+        try:
+            item = next(iterator)
+        except StopIteration:
+            raise
+        except BaseException:
+            self.restore(before)  # The item will be asked for again.
+            raise
+        after = self.capture()
+        self.latest, self.after_latest = before, after
+        drawn = [name for name in before if not randomness.same(before[name], after[name])]
+        if mark := {name: before[name] for name in drawn if not self._is_reached(name, before[name])}:
+            self._add(number, mark)
+        self._reached.update({name: after[name] for name in drawn})
+        return item
 
+    def _is_reached(self, name: str, state: Any) -> bool:
+        return name in self._reached and randomness.same(state, self._reached[name])
 
-def _restore(states: dict[str, Any], own: Generators | None) -> None:
-    randomness.restore(states)
-    if own:
-        own.restore(states)
+    def _add(self, number: int, mark: RandomState) -> None:
+        self.marks[number] = mark
+        if len(self.marks) > (LIMIT if self.is_complete else _KEPT_ABOVE_THE_LIMIT):
+            self.marks = {kept: self.marks[kept] for kept in sorted(self.marks)[-_KEPT_ABOVE_THE_LIMIT:]}
+            self.is_complete = False
+
+    def prepare_for(self, number: int) -> None:
+        """Before an item is read again."""
+        if number in self.marks:
+            self.restore(self.marks[number])
+
+    def skip(self, iterator: Iterator[Any], start: int, stop: int) -> None:
+        """Read these items again, and drop them."""
+        bounds = [start, *sorted(number for number in self.marks if start < number < stop), stop]
+        for first, end in itertools.pairwise(bounds):
+            if first < end:
+                self.prepare_for(first)
+                collections.deque(itertools.islice(iterator, end - first), maxlen=0)

@@ -1,94 +1,99 @@
-"""Noticing that batches which are read again are not the ones that the run had."""
+"""Telling whether two batches are the same, from a few of their bytes."""
 
-import itertools
+import ctypes
 import numbers
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..integrations.numpy import is_array
+from ..state import kinds
 from ..support.containers import named_items
-from ..support.errors import warn
-from ..support.tensors import is_dense, raw_bytes, spread
+from ..support.tensors import checksum, is_dense, is_sharded, spread
 
-_ELEMENTS, _PARTS = 64, 16
+_PARTS = 64
+_ELEMENTS = 256
+_PIECES, _PIECE_BYTES = 8, 1024
+Sample = list[Any]  # numbers, text, and small copies of tensors, which are read only when the fingerprint is needed
+
+
+def leaves_of(batch: Any) -> Iterator[Any]:
+    """The first few tensors, arrays, numbers and texts in it."""
+    pending = [batch]
+    for value in pending:
+        if isinstance(value, (Tensor, str, bytes, numbers.Number)) or is_array(value):
+            yield value
+        elif len(pending) < _PARTS:
+            pending += _items_of(value)[:_PARTS]
+
+
+def _items_of(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return value
+    if (items := named_items(value)) is not None:
+        return list(items.values())
+    if hasattr(type(value), "tobytes"):  # as an image of PIL has
+        return [zlib.crc32(value.tobytes())]
+    is_code = isinstance(value, nn.Module) or callable(value)
+    return [] if is_code else list(kinds.attributes(value).values())
+
+
+def sample_of(batch: Any) -> Sample:
+    """It takes a few microseconds for each tensor, and does not wait for a device."""
+    sample: Sample = []
+    for leaf in leaves_of(batch):
+        if isinstance(leaf, Tensor):
+            if is_dense(leaf):
+                sample += tuple(leaf.shape), _sample_of_tensor(leaf)
+        elif is_array(leaf):
+            some = leaf.flat[:: leaf.size // _ELEMENTS + 1]
+            sample += leaf.shape, None if leaf.dtype.hasobject else zlib.crc32(some.tobytes())
+        else:
+            sample.append(leaf[:_PIECE_BYTES] if isinstance(leaf, (str, bytes)) else leaf)
+    return sample
+
+
+def _sample_of_tensor(tensor: Tensor) -> Any:
+    if not (tensor.is_cpu and tensor.is_contiguous()) or is_sharded(tensor) or kinds.wraps_other_tensors(type(tensor)):
+        return spread(tensor, _ELEMENTS)
+    address, size = tensor.data_ptr(), tensor.nbytes
+    if size <= _PIECES * _PIECE_BYTES:
+        return zlib.crc32(ctypes.string_at(address, size))
+    starts = (number * (size - _PIECE_BYTES) // (_PIECES - 1) for number in range(_PIECES))
+    return zlib.crc32(b"".join(ctypes.string_at(address + start, _PIECE_BYTES) for start in starts))
+
+
+def digest(sample: Sample) -> int:
+    parts = [checksum(part) if isinstance(part, Tensor) else part for part in sample]
+    return zlib.crc32(str(parts).encode(errors="replace"))
+
+
+def fingerprint(batch: Any) -> int:
+    return digest(sample_of(batch))
+
+
+def whole_prints(batch: Any) -> list[int]:
+    """One for each leaf, from all of a tensor's values, wherever it is."""
+    return [checksum(x) if isinstance(x, Tensor) and is_dense(x) else fingerprint(x) for x in leaves_of(batch)]
 
 
 class Fingerprints:
-    """Those of a cycle's batches 1, 2, 4, 8 and so on, each from a few elements of its first few parts."""
+    """Those of a cycle's batches 1, 2, 4, 8 and so on."""
 
     def __init__(self, saved: dict[int, int] | None = None) -> None:
-        self._prints: dict[int, Any] = dict(saved or {})
-        self._has_warned = False
+        self._saved = dict(saved or {})
+        self._samples: dict[int, Sample] = {}
 
-    def watch(self, iterator: Iterator[Any], number: int) -> Iterator[Any]:
-        """``iterator``, which begins with batch ``number``."""
+    def note(self, number: int, batch: Any) -> None:
+        if not number & (number + 1):
+            self._samples[number] = sample_of(batch)
 
-        def note(batch: Any) -> Any:
-            nonlocal number
-            if not number & (number + 1):
-                self._prints[number] = _sample(batch)  # It is read at a save, so that no batch waits for a device.
-            number += 1
-            return batch
-
-        return map(note, iterator)
-
-    def compare(self, number: int, batch: Any, stage: str) -> None:
-        if number in self._prints and not self._has_warned and _digest(_sample(batch)) != _digest(self._prints[number]):
-            self._has_warned = True
-            warn(
-                f"The resume of stage {stage!r} may not be exact: batch {number + 1} of its data was read again to "
-                "find the place, and is not the batch that the run had. If the model makes the data, as in a rollout, "
-                "collect it in a stage of its own, into an object that a step holds. If the data has a random "
-                "generator, seed it and keep it in an attribute. Or give the data a state_dict and a load_state_dict. "
-                'For an endless stream of random batches, pass reread="never" to Iteration. '
-                "If only the batches that were done differ, as when the run changes a sampler, all is well: "
-                "`python -m torchsteps verify` can tell."
-            )
-
-    def expect_new(self, iterator: Iterator[Any], stage: str) -> Iterator[Any]:
-        """``iterator``, which was started again, and is not to begin as it did the first time."""
-        first, second = (_digest(self._prints.get(number, -1)) for number in (0, 1))
-        for batch in itertools.islice(iterator, 1):
-            if first != second and _digest(_sample(batch)) == first:
-                warn(
-                    f'Stage {stage!r} has reread="never", and after this resume its data has given its first batch '
-                    "again, so the run repeats what it has seen. Let the stream draw from the global generators, or "
-                    'from one that is made outside it; or leave reread="never" out.'
-                )
-            yield batch
-        yield from iterator
+    def differs(self, number: int, batch: Any) -> bool:
+        return number in self._saved and fingerprint(batch) != self._saved[number]
 
     def state_dict(self) -> dict[int, int]:
-        self._prints = {number: _digest(sample) for number, sample in self._prints.items()}
-        return self._prints
-
-
-def _sample(batch: Any) -> list[Any]:
-    parts: list[Any] = []
-    pending = [batch]
-    for value in pending:
-        if isinstance(value, Tensor):
-            if is_dense(value):
-                parts += [tuple(value.shape), spread(value, _ELEMENTS)]
-        elif is_array(value):
-            some = value.flat[:: value.size // _ELEMENTS + 1]
-            parts += [value.shape, None if value.dtype.hasobject else some.tobytes()]
-        elif isinstance(value, (str, bytes, numbers.Number)):
-            parts.append(value[:256] if isinstance(value, (str, bytes)) else value)
-        elif len(pending) < _PARTS:
-            items = value if isinstance(value, (list, tuple)) else list((named_items(value) or {}).values())
-            pending += items[:_PARTS]
-    return parts
-
-
-def _digest(sample: int | list[Any]) -> int:
-    def content(part: Any) -> bytes:
-        if not isinstance(part, Tensor):
-            return str(part).encode(errors="replace")
-        part = part.cpu().resolve_conj().contiguous()
-        return bytes(raw_bytes(part)) if part.numel() else b""
-
-    return sample if isinstance(sample, int) else zlib.crc32(b"".join(map(content, sample)))
+        self._saved |= {number: digest(sample) for number, sample in self._samples.items()}
+        self._samples = {}
+        return dict(self._saved)

@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, MapDataPipe
 
-from ..integrations import hf_datasets
+from ..integrations import hf_datasets, torchdata_loaders
 from ..support import torch_private
 from ..support.containers import map_leaves
 from ..support.errors import PipeError
 from ..support.tensors import is_dense, spread
 from .batches import Batches, is_plain_tensor_dataset, sample_count, tensors_of
+from .stream_places import has_state, is_lossy
 
 _SHUFFLING = torch_data.RandomSampler, torch_data.SubsetRandomSampler, torch_data.WeightedRandomSampler
 # These draw from the global generator at most once, before the first batch.
@@ -59,6 +60,11 @@ def reads_once(data: Any) -> bool:
     return isinstance(data, Iterator)
 
 
+def can_start_again(data: Any) -> bool:
+    """Whether another attempt to read it begins anew. An object that is its own iterator may or may not."""
+    return not reads_once(data)
+
+
 def length_of(source: Any) -> int | None:
     try:
         return len(source)
@@ -72,15 +78,66 @@ def samples_of(source: Any) -> int | None:
     return length_of(source.dataset) if isinstance(source, DataLoader) else None
 
 
+def batch_size_of(source: Any) -> Any:
+    return getattr(source, "batch_size", None)
+
+
 def is_sequence(source: Any) -> bool:
     return type(source) in (list, tuple, range)
 
 
+def is_batches(source: Any) -> bool:
+    return type(source) is Batches
+
+
+def loaders_among(things: Iterable[Any]) -> list[DataLoader[Any]]:
+    return list(dict.fromkeys(thing for thing in things if issubclass(type(thing), DataLoader)))
+
+
+def _reads_like(loader: Any, cls: Any) -> bool:
+    methods = "__iter__", torch_private.MAKES_ITERATOR
+    kind = type(loader)
+    return cls is not None and issubclass(kind, cls) and all(getattr(kind, x) is getattr(cls, x) for x in methods)
+
+
+def is_torchs_own(loader: Any) -> bool:
+    """Whether it is a loader with torch's own iterators."""
+    return _reads_like(loader, DataLoader)
+
+
+def can_be_carried(loader: DataLoader[Any]) -> bool:
+    """Whether a loader of ours can read its dataset, and give the same batches."""
+    if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)) or torchdata_loaders.has_loaded_a_place(loader):
+        return False
+    return not isinstance(loader.dataset, IterableDataset) or (loader.num_workers > 0 and is_in_order(loader))
+
+
+def is_in_order(loader: Any) -> bool:
+    return getattr(loader, "in_order", True)
+
+
+def reads_as_torch_does(source: Any) -> bool:
+    """Whether it is a loader that does nothing to its batches, and can be carried."""
+    is_plain = is_torchs_own(source) or _reads_like(source, torchdata_loaders.stateful_class())
+    return is_plain and can_be_carried(source)
+
+
 def is_indexed_loader(source: Any) -> bool:
     """Whether this is a DataLoader whose batches follow from the indices of its sampler."""
-    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
-        return False
-    return torch_private.has_plain_iterator(source)
+    return reads_as_torch_does(source) and not isinstance(source.dataset, IterableDataset)
+
+
+def has_numbered_batches(source: Any) -> bool:
+    return is_sequence(source) or is_batches(source) or is_indexed_loader(source)
+
+
+def has_sampler(source: Any) -> bool:
+    return issubclass(type(source), DataLoader) and not isinstance(source.dataset, IterableDataset)
+
+
+def can_skip_blindly(loader: DataLoader[Any], is_seeded: bool) -> bool:
+    """Whether leaving batches out changes nothing for those that follow, though nothing was noted of them."""
+    return has_steady_sampler(loader) and (is_seeded or not loader.num_workers or loads_without_chance(loader))
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -96,7 +153,7 @@ def _sample_order(loader: DataLoader[Any]) -> type:
 
 
 def has_steady_sampler(source: Any) -> bool:
-    return is_indexed_loader(source) and _sample_order(source) in _STEADY_SAMPLERS
+    return has_sampler(source) and _sample_order(source) in _STEADY_SAMPLERS
 
 
 def shuffles(source: Any) -> bool:
@@ -144,15 +201,21 @@ def has_persistent_workers(source: Any) -> bool:
     return bool(workers_of(source) and source.persistent_workers)
 
 
+def stream_in(source: Any) -> Any:
+    """The iterable dataset of a loader that reads it in this process, or else the source itself."""
+    is_loader = isinstance(source, DataLoader) and not source.num_workers
+    return source.dataset if is_loader and isinstance(source.dataset, IterableDataset) else source
+
+
 def position_keeper(source: Any, reread: Any = False) -> Any:
-    """The loader, or its iterable dataset, if it saves its own position and we are to use that."""
-    if reread or (reread is None and hf_datasets.stream_in(source) is not None):
+    """The data, or its iterable dataset, if it saves its own position and we are to take that at its word."""
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    if reread:
         return None
-    inner = source.dataset if isinstance(source, DataLoader) and not source.num_workers else None
-    for candidate in (source, inner if isinstance(inner, IterableDataset) else None):
-        if hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict"):
-            return candidate
-    return None
+    if reread is None and isinstance(dataset, IterableDataset):
+        if hf_datasets.is_stream(dataset) or not has_state(dataset):  # A loader would only count the batches.
+            return None
+    return next(filter(has_state, (source, stream_in(source))), None)
 
 
 def sample_of(source: Any) -> list[float] | None:
@@ -193,31 +256,12 @@ def why_empty(data: Any, source: Any, cycle: int) -> str:
     return f"the {type(source).__name__} is empty or already used up. Check its length, and how it was made."
 
 
-def why_inexact(source: Any, seeded: bool, reread: Any) -> str | None:
-    """Why a resume in this data may not give the unbroken run's batches, and the cure."""
-    stream = hf_datasets.stream_in(source)
-    loads_state = position_keeper(source, reread) is not None
-    if stream is not None and loads_state and hf_datasets.has_shuffle_buffer(stream):
+def why_inexact(source: Any, reread: Any) -> str | None:
+    """Why a resume in this data will not give the unbroken run's batches, and the cure."""
+    if reread is False and is_lossy(source.dataset if isinstance(source, DataLoader) else source):
         return (
             "the state_dict of a Hugging Face stream loses the samples in its shuffle buffer. Leave out reread=False."
         )
-    if not workers_of(source):
-        return None
-    if reread == "never":
-        return 'with reread="never" its workers start with new random numbers. Use num_workers=0.'
-    if not getattr(source, "in_order", True):
+    if workers_of(source) and not is_in_order(source):
         return "its DataLoader has in_order=False, so the order of batches is down to chance. Use in_order=True."
-    if (seeded and is_indexed_loader(source)) or loads_without_chance(source):
-        return None
-    if loads_state:
-        return (
-            "its loader restores its position but not the random state of its workers. If the dataset draws random "
-            "numbers, use a plain DataLoader, or num_workers=0."
-        )
-    if source.persistent_workers:
-        cure = "pass seed_batches=True to Iteration, or use" if is_indexed_loader(source) else "use"
-        return (
-            "persistent workers are seeded only once, and their random state cannot be saved. If the dataset draws "
-            f"random numbers, {cure} persistent_workers=False."
-        )
     return None

@@ -79,6 +79,7 @@ class SavedPiece(NamedTuple):
     batch_sizes: tuple[int, int] | None = None  # the old and the new one of its stage, if they differ
     gradients_fit: bool = True  # whether gradients of the saved run still belong to these weights and this data
     is_new_branch: bool = False  # whether a branch with other settings starts here
+    is_forced: bool = False  # whether the script has said resume="force"
 
 
 class Resumable:
@@ -104,6 +105,10 @@ class ReadsData:
     @abstractmethod
     def batch_size_in(self, state: Any) -> int | None:
         """That of the data from which this extra state comes."""
+
+    @abstractmethod
+    def data_contents(self) -> dict[str, Any]:
+        """Fingerprints of the indices and the tensors that its data holds, as JSON values."""
 
     @abstractmethod
     def restart_pass(self) -> None:

@@ -3,23 +3,25 @@
 import sys
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 
 def is_table(data: Any) -> bool:
     """Whether this is a map-style dataset. It can be iterated over, but that gives samples and not batches."""
     return hasattr(data, "column_names")
 
 
-def stream_in(source: Any) -> Any:
-    """The source, or its dataset, if that is a stream. Their ``state_dict`` leaves out the shuffle buffer."""
-    dataset = source.dataset if isinstance(source, DataLoader) else source
-    kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    return dataset if isinstance(kind, type) and isinstance(dataset, kind) else None
+def chosen_rows(data: Any) -> Any:
+    """The numbers of the rows that a split or a selection has taken from its table, or None."""
+    is_dataset = isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    indices = vars(data).get("_indices") if is_dataset else None
+    return None if indices is None else indices.column(0).to_numpy()
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 def has_shuffle_buffer(stream: Any) -> bool:
-    """A stream is a tree of iterables, one for each operation on it."""
+    """Its ``state_dict`` leaves that out. A stream is a tree of iterables, one for each operation on it."""
     parts, seen = [stream], set()
     for part in parts:
         if id(part) in seen:

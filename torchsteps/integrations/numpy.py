@@ -33,6 +33,10 @@ def concatenate(arrays: list[Any]) -> Any:
     return numpy.concatenate([numpy.atleast_1d(array) for array in arrays])
 
 
+def array_of(dtype: str, content: bytes) -> Any:
+    return sys.modules["numpy"].frombuffer(content, dtype).copy()
+
+
 def global_generator() -> Any:
     """``numpy.random``, or None. torch imports NumPy wherever it is installed."""
     return getattr(sys.modules.get("numpy"), "random", None)

@@ -63,6 +63,7 @@ class Ranks:
         self.device: torch.device | None = None
         self.device_has_collectives = True
         self.shared_random: randomness.RandomState = {}
+        self._is_in_unison = False
 
     def gather(self, value: T) -> list[T]:
         """The ``value`` of every rank, in the order of the ranks, with its tensors on the CPU."""
@@ -140,12 +141,16 @@ class Ranks:
     @contextmanager
     def in_unison(self) -> Iterator[None]:
         """Inside, all ranks draw the same random numbers: those that one process would draw."""
-        if self.size == 1:
+        if self.size == 1 or self._is_in_unison:
             yield
             return
         with randomness.preserved(devices=False):
             randomness.restore(self.shared_random)
-            yield
+            self._is_in_unison = True
+            try:
+                yield
+            finally:
+                self._is_in_unison = False
             self.shared_random = randomness.capture(devices=False)
 
     def abandon(self, error: BaseException) -> str | None:

@@ -4,7 +4,7 @@ import hashlib
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class _Home(threading.local):
 
 
 home = _Home()
+_AS_THEY_ARE = nullcontext()
 _last_seed: int | None = None
 _first_seed = torch.initial_seed()
 
@@ -138,6 +139,31 @@ def preserved(*, devices: bool = True) -> Iterator[None]:
         restore(state)
         if devices and DEVICES not in state:
             hardware.rewind_generators()
+
+
+def seeded(n: int | None) -> AbstractContextManager[None]:
+    """Inside, the generators on the CPU have this seed, unless it is None. Afterwards they are as they were."""
+    return _AS_THEY_ARE if n is None else _seeded(n)
+
+
+@contextmanager
+def _seeded(n: int) -> Iterator[None]:
+    with preserved(devices=False):
+        seed_host(n)
+        yield
+
+
+def reseed(generator: Any, n: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(n)
+    elif hasattr(generator, "seed"):
+        generator.seed(n)
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(n).state
+
+
+def is_own_generator(value: Any) -> bool:
+    return is_generator(value) and not is_global_generator(value)
 
 
 def is_generator_class(kind: type) -> bool:

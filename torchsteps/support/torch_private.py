@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import random
 import sys
 import threading
 from collections import Counter
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import hooks
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data._utils import fetch, worker
 
 from .patching import StandIn, standing_in
 
@@ -117,10 +119,82 @@ def acts_on_gradient(tensor: Tensor) -> bool:
 # Loaders
 
 
-def has_plain_iterator(loader: DataLoader[Any]) -> bool:
-    """Whether the loader reads its data as torch's own class does."""
-    kind = type(loader)
-    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+MAKES_ITERATOR = "_get_iterator"  # the method that __iter__ calls, unless persistent workers are running
+
+
+def is_of_a_loader(iterator: Any) -> bool:
+    return issubclass(type(iterator), dataloader._BaseDataLoaderIter)
+
+
+def fetcher(dataset: Any, is_batched: bool, collate: Any, drop_last: bool) -> Any:
+    """What makes a batch in a loader: ``fetch(key)``. That of a stream begins a pass over it."""
+    kinds = dataloader._DatasetKind
+    kind = kinds.Iterable if isinstance(dataset, IterableDataset) else kinds.Map
+    return kinds.create_fetcher(kind, dataset, is_batched, collate, drop_last)  # type: ignore[no-untyped-call]
+
+
+def fetcher_in_process(iterator: Any) -> Any:
+    """That of a loader with no workers, if it reads a stream: it has ``dataset_iter`` and ``ended``. Else None."""
+    found = vars(iterator).get("_dataset_fetcher") if is_of_a_loader(iterator) else None
+    return found if hasattr(found, "dataset_iter") else None
+
+
+def stream_in_process(iterator: Any) -> Any:
+    return getattr(fetcher_in_process(iterator), "dataset_iter", None)
+
+
+def become_worker(dataset: Any, base_seed: int) -> None:
+    """Make this worker what it would be as it starts in a loader of that dataset, which has drawn that seed."""
+    info: Any = torch.utils.data.get_worker_info()
+    object.__setattr__(info, "dataset", dataset)
+    object.__setattr__(info, "seed", base_seed + info.id)
+    random.seed(info.seed)
+    torch.manual_seed(info.seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(worker._generate_state(base_seed, info.id))  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def as_worker_info(info: Any) -> Iterator[None]:
+    """Inside, ``get_worker_info()`` gives this."""
+    real, worker._worker_info = worker._worker_info, info
+    try:
+        yield
+    finally:
+        worker._worker_info = real
+
+
+def ask_workers(loader: DataLoader[Any], question: Callable[[list[Any]], Any]) -> tuple[int, list[Any]]:
+    """The seed of a loader's running persistent workers, and what each answers about its dataset and its collate_fn."""
+    iterator: Any = loader._iterator
+    real, iterator._index_sampler = iterator._index_sampler, [_Question(question)] * loader.num_workers
+    try:
+        iterator._reset(loader)
+        return iterator._base_seed, list(iterator)
+    finally:
+        iterator._index_sampler = real
+
+
+class _Question:
+    """A key that the worker answers in place of loading it. Nothing but a key gets to a running worker."""
+
+    def __init__(self, question: Callable[[list[Any]], Any]) -> None:
+        self.question = question
+
+    def __reduce__(self) -> Any:
+        return _answer_next_fetch, (self.question,)
+
+
+def _answer_next_fetch(question: Callable[[list[Any]], Any]) -> None:
+    is_stream = isinstance(getattr(torch.utils.data.get_worker_info(), "dataset", None), IterableDataset)
+    kind: Any = fetch._IterableDatasetFetcher if is_stream else fetch._MapDatasetFetcher
+    real = kind.fetch
+
+    def answer(fetcher: Any, key: Any) -> Any:
+        kind.fetch = real
+        return question([fetcher.dataset, fetcher.collate_fn])
+
+    kind.fetch = answer
 
 
 def report_dead_workers() -> None:

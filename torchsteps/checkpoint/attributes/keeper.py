@@ -128,14 +128,14 @@ class Keeper:
         snapshot, home, tensors = self._run.snapshot, running.run.between_stages.device, inventory.tensors()
         groups = {side.node.group for side in snapshot.sides}
         for name, iteration in iterations_by_name().items():
-            cursor = iteration.loop_position.cursor
+            rewinder = iteration.loop_position.cursor.rewinder
             if inspection.is_factory(iteration.data):
-                cursor.of_the_function = Generators(iteration.data)
-                cleanup.callback(setattr, cursor, "of_the_function", None)
+                rewinder.of_the_function = Generators(iteration.data)
+                cleanup.callback(setattr, rewinder, "of_the_function", None)
             if name in groups:
                 served = snapshot, self._run.when, tensors, Devices(str(home), home)
-                cursor.attributes = DataRewind(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
-                cleanup.callback(setattr, cursor, "attributes", None)
+                rewinder.attributes = DataRewind(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
+                cleanup.callback(setattr, rewinder, "attributes", None)
 
     def _end(self) -> None:
         snapshot = self._run.snapshot

@@ -24,6 +24,7 @@ class Edits:
     other_layers: Changes = field(default_factory=dict)  # these do not affect what is loaded
     other_settings: Changes = field(default_factory=dict)  # of layers; they win while there is training left
     other_values: list[str] = field(default_factory=list)  # first values of attributes, on any rank
+    other_data: list[str] = field(default_factory=list)  # the indices and tensors of stages
     added: set[str] = field(default_factory=set)  # the things of new stages
     accepted: set[str] = field(default_factory=set)  # pieces with other settings that they have accepted
     batch_sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # of those that train with another one
@@ -32,7 +33,7 @@ class Edits:
     remeasured: set[str] = field(default_factory=set)  # names and prefixes whose values now mean something else
 
     def lines(self) -> list[str]:
-        return [*self.changes.values(), *self.other_layers.values(), *self.other_values]
+        return [*self.changes.values(), *self.other_layers.values(), *self.other_values, *self.other_data]
 
     def all_lines(self) -> list[str]:
         return list(dict.fromkeys([*self.lines(), *self.other_settings.values()]))

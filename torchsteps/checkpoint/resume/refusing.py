@@ -15,6 +15,16 @@ def require_same_run(saved: store.Saved, folder: str, is_branch: bool) -> None:
         )
 
 
+def require_same_data(folder: str, lines: list[str]) -> None:
+    if lines:
+        raise CheckpointError(
+            f"{folder} holds a run on other data, so nothing was loaded:{in_words(lines)}\nGoing on could validate "
+            "on samples that were trained on. If the data is split or made at random, seed that, and start anew: call "
+            "ts.seed(0) first, or pass generator=torch.Generator().manual_seed(0) to random_split. If this is another "
+            'fold, give it a folder of its own. To go on with the new data, pass Checkpoint(..., resume="force").'
+        )
+
+
 def require_no_differences(
     saved: store.Saved, folder: str, changes: list[str], misfits: list[str], is_branch: bool
 ) -> None:

@@ -26,7 +26,7 @@ from .other_ranks import hand_over
 class Restorer:
     """Loads whatever fits, and keeps the settings in which the script differs."""
 
-    def __init__(self, fitting: Fitting, edits: Edits, memory: Memory, is_new_branch: bool) -> None:
+    def __init__(self, fitting: Fitting, edits: Edits, memory: Memory, is_new_branch: bool, is_forced: bool) -> None:
         self._fitting = fitting
         self._inventory = fitting.inventory
         self._state = fitting.state
@@ -34,6 +34,7 @@ class Restorer:
         self._edits = edits
         self._memory = memory
         self._is_new_branch = is_new_branch
+        self._is_forced = is_forced
 
         self._reshaped = fitting.reshaped() | {f"{name}:{key}" for name, key in edits.changes}
         self._changed: dict[str, set[str]] = {name: {""} for name, lines in fitting.module_misfits.items() if lines}
@@ -154,6 +155,7 @@ class Restorer:
                 batch_sizes=self._edits.batch_sizes.get(name),
                 gradients_fit=self._fitting.same_ranks and self._gradients_fit(),
                 is_new_branch=self._is_new_branch,
+                is_forced=self._is_forced,
             )
             type(piece).adapt(piece, saved)
         attached_state.load_own_state(piece, state, running.run.loop.device)

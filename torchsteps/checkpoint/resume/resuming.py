@@ -136,7 +136,7 @@ class Resumer:
         run_id = run.state.run_id
 
         is_new_branch = is_branch and (bool(edits.all_lines()) or other_seed is not None)
-        Restorer(fitting, edits, memory, is_new_branch).restore(goes_back)
+        Restorer(fitting, edits, memory, is_new_branch, is_forced=self._settings.resume == "force").restore(goes_back)
         memory.parent = saved.manifest.parent
         if is_first_load:
             self._take_over_traits(fitting, edits)
@@ -160,6 +160,7 @@ class Resumer:
             manifest, traits.experiment, running.run.ranks.size, fitting.optional, fitting.fitting_weights()
         )
         edits.other_layers = layers.differences(manifest.layers, traits.layers)
+        edits.other_data = traits.data.differences(manifest.data_contents, inventory)
         edits.remeasured.update(self._memory.best.other_data(fitting.saved, inventory))
         EditSorter(edits, inventory, fitting.saved, fitting.state).sort()
         edits.other_layers |= twins.differences(manifest.twins, traits.twins)
@@ -179,6 +180,8 @@ class Resumer:
         if self._settings.resume != "force":
             if other_bases[0]:
                 raise saved_weights.other_base(saved, other_bases[0])
+            if changes == edits.other_data:
+                refusing.require_same_data(str(self.place.given), changes)
             refusing.require_no_differences(saved, str(self.place.given), changes, misfits, is_branch)
         if ranks.rank == 0:
             refusing.warn_of_differences(saved, [*changes, *misfits, *other_bases[0]])

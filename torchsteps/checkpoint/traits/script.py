@@ -8,6 +8,7 @@ from ...engine.pieces.inventory import Inventory
 from ...engine.protocols import KeepsBest
 from ...storage.manifest import Manifest
 from . import experiment, layers, schedules, twins
+from .data_contents import DataContents
 
 
 def best_keepers(inventory: Inventory) -> dict[str, Any]:
@@ -23,6 +24,7 @@ class ScriptTraits:
         self.twins = twins.describe(inventory)
         self.schedules = {name: schedules.describe(x.scheduler) for name, x in schedules.find(inventory).items()}
         self.monitors = {name: piece.monitor for name, piece in best_keepers(inventory).items()}
+        self.data = DataContents(inventory)
         self.seed = running.run.state.chosen_seed
 
     def take_over(self, manifest: Manifest, optional: Collection[str], edited: Collection[str]) -> None:
@@ -43,4 +45,5 @@ class ScriptTraits:
         manifest.twins = self.twins
         manifest.schedules = self.schedules
         manifest.monitors = self.monitors
+        manifest.data_contents = self.data.left_alone(inventory)
         manifest.seed = self.seed

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Final
 
-from ...data.cursor import Bookmark, DataCursor, GaveUp
+from ...data.cursor import Bookmark, DataCursor
+from ...data.loaders import taps
+from ...data.loaders.crews import Crews
+from ...data.reading import GaveUp
 from ...engine.context.active_run import ActiveRun
 from ...results.run_state import Loop
 from ...support import torch_private
@@ -36,7 +39,12 @@ class Loading:
         self._is_prepared = False
 
     def prepare(self, cleanup: ExitStack) -> None:
+        run, cursor = self.run, self.cursor
         cleanup.callback(self._drop_dead_workers)
+        if run.mode.is_undone:
+            cursor.rewinder.crews = Crews(are_apart=True)
+        if cursor.may_wrap_loaders:
+            cleanup.enter_context(taps.tapping())
 
     def begin_pass(self) -> None:
         """An iterator may be left from an earlier ``run()``. If one rank has lost its own, all must open again."""

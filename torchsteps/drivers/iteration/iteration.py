@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from ...data import inspection
-from ...data.cursor import BATCH_SIZE, DataCursor, Options
+from ...data import contents, inspection
+from ...data.cursor import BATCH_SIZE, DataCursor
 from ...data.cursor_state import CursorState
+from ...data.ranks import overlap
+from ...data.reading import Options
 from ...engine.context.context import running
 from ...engine.context.place import Level, Scope
 from ...engine.pieces.piece import Driver, Piece
@@ -52,12 +54,12 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
             target tokens, or else its number of samples.
         mode: ``"train"`` or ``"eval"``, to put all modules in that mode for the pass whatever the step is.
         progress: A ``LoopProgress`` to count in, or a subclass of it.
-        seed_batches: Load each batch under a seed of its own. A resume then skips ahead exactly, even with
-            persistent workers, but random augmentation gives other numbers than in the plain loop.
-        sharded: Whether each rank's data is already its own. The default is to look for a ``DistributedSampler``.
+        seed_batches: Load each batch under a seed of its own. Random augmentation is then the same with any number
+            of workers, and gives other numbers than in the plain loop.
+        sharded: Whether each rank's data is already its own. By default the ranks compare what they read.
         reread: How a resume finds its place in data that has a ``state_dict``: with True it reads the batches again,
-            and with False it loads that state. The default is False, but for Hugging Face streams. ``"never"`` is
-            for an endless stream that draws each batch at random: a resume starts it again, and reads nothing twice.
+            and with False it loads that state. The default is to load it unless that is seen to be inexact.
+            ``"never"`` says that an endless stream draws each batch at random: a resume starts it again, unchecked.
         set_epoch: Whether samplers, datasets and transforms that have a ``set_epoch`` are told each cycle's number.
 
     >>> for loss, logits, labels in Check(criterion) | ts.Iteration(model, loader, batches=2):
@@ -168,6 +170,8 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     def setup(self) -> None:
         """Move the modules to the device, and get ready for passes."""
+        if not self._position.loop.trains and running.run.ranks.size > 1:
+            self._require_apart_from_training()
         with ExitStack() as cleanup:
             self._pass.prepare(cleanup)
             self._cleanup = cleanup.pop_all()
@@ -176,6 +180,13 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
                 f"Stage {self.context.stage!r} has limit={self.limit}, but its data is shuffled, so each pass takes "
                 "other batches. Use shuffle=False; or batches= in place of limit=, if other batches are meant."
             )
+
+    def _require_apart_from_training(self) -> None:
+        run, own = running.run, self._position
+        for other in (place.piece.loop_position for place in run.places if isinstance(place.piece, Iteration)):
+            if other.loop.trains:
+                stages = other.loop.stage, own.loop.stage
+                overlap.require_apart(stages, other.cursor.rewinder, own.cursor.rewinder, run.ranks)
 
     def teardown(self) -> None:
         """Undo what ``setup`` did to modules and optimizers."""
@@ -224,7 +235,7 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
         if saved.changed - _LENGTH_OF_A_PASS:
             cursor.close()  # A place in other data means nothing.
         elif saved.ranks != ranks.size:
-            cursor.change_ranks(saved.ranks, ranks)
+            cursor.change_ranks(saved.ranks, saved.is_forced)
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""
@@ -233,7 +244,11 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     def batch_size_in(self, state: Any) -> int | None:
         """:meta private:"""
-        return CursorState(**IterationState.of(state).feed).batch_size
+        return CursorState.of(IterationState.of(state).feed).batch_size
+
+    def data_contents(self) -> dict[str, Any]:
+        """:meta private:"""
+        return contents.contents_of(self._position.cursor.rewinder.parts_with_samples())
 
     def warn_if_inexact(self, name: str) -> None:
         """:meta private:"""

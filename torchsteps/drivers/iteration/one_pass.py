@@ -244,7 +244,7 @@ class Pass:
         run, loop, cursor, batches = self.run, self.loop, self.cursor, self.settings.batches
         data_end = None if cursor.length is None else loop.batches_done + cursor.length - cursor.taken
         loop.batches_in_pass = batches or data_end
-        self.position.counter.begin(cursor.source)
+        self.position.counter.begin(cursor.iterable)
         most = _least(batches, run.mode.most_batches)
         self.limit = 0 if self.position.data_over else most or math.inf
         last_epoch = not run.streaming and not loop.is_nested and run.stops.epochs == run.state.epoch + 1
@@ -360,8 +360,7 @@ class Pass:
         if self.run.between_stages.progress is self.loop.progress:
             self.run.between_stages.device = device
         if not self.loop.trains:
-            is_whole = not (self.settings.batches or self.settings.limit)
-            self.cursor.read_each_sample_once(self.run.ranks, may_reorder=is_whole)
+            self.cursor.sharer.judge.may_reorder = not (self.settings.batches or self.settings.limit)
         self.loading.prepare(cleanup)
         self.participants.count_steps_by_hand(self.loop, cleanup)
         self.loop.counts.is_on = self.settings.weight is None

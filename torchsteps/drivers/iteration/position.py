@@ -38,7 +38,7 @@ class IterationState(NamedTuple):
 
     def rebatched(self, old_size: int, new_size: int, length: int | None) -> "IterationState":
         """The same place, counted in batches of the new size. The data now has ``length`` of those."""
-        cursor = CursorState(**self.feed).rebatched(old_size, new_size, length)
+        cursor = CursorState.of(self.feed).rebatched(old_size, new_size, length)
         return self._replace(done=math.ceil(self.done * old_size / new_size), feed=cursor._asdict())
 
 

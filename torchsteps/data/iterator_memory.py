@@ -1,0 +1,120 @@
+"""What an iterator remembers between two items, in its variables and in the iterators that it reads.
+
+A new iterator that has been led to the same item, and then remembers the same, goes on as the first would have.
+"""
+
+import gc
+import itertools
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ..integrations.numpy import is_array
+from ..state import kinds, walk
+from ..support import randomness, torch_private
+from . import fingerprints
+
+_MOST_THINGS = 500
+_SHOWN_ITEMS = 8
+_SHOW_ALL = (types.GeneratorType, map, zip, filter, itertools.chain, itertools.starmap)  # to the garbage collector
+_COUNT = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
+
+
+class Unseen:
+    """An iterator that looks after its own place."""
+
+
+class IteratorMemory:
+    """A look at one, between two items.
+
+    Args:
+        known: The ids of things that are not the iterator's own, such as the data and the latest batch.
+
+    Attributes:
+        is_complete: Whether all that it remembers could be seen.
+        has_place: Whether it is part of the way through a range, a list, a file or the like.
+        numbers: The integers in its variables, and its places in ranges and lists. Any may be a count.
+        has_threads: Whether it holds a thread, a queue or the like, so that more may go on elsewhere.
+    """
+
+    def __init__(self, iterator: Any, known: Collection[int]) -> None:
+        self.is_complete = True
+        self.has_place = self.has_threads = False
+        self.numbers: list[int] = []
+        self.sample: fingerprints.Sample = []
+        self._known = known
+        things, seen = [iterator], set()
+        for thing in things:
+            if len(things) > _MOST_THINGS:
+                self.is_complete = False
+                break
+            if type(thing) in kinds.ATOMS:
+                self.sample += fingerprints.sample_of(thing)
+            elif id(thing) not in seen:
+                seen.add(id(thing))
+                things += self._look_into(thing)
+        self.size = len(things)
+
+    def fingerprint(self) -> int | None:
+        return fingerprints.digest(self.sample) if self.is_complete else None
+
+    def _look_into(self, thing: Any) -> list[Any]:
+        cls = type(thing)
+        if issubclass(cls, Unseen):
+            return []
+        if walk.is_live(thing) and not issubclass(cls, Iterator):
+            self.has_threads = True
+            return []
+        if issubclass(cls, Iterator):
+            return self._as_variables(self._parts_of_iterator(thing))
+        if id(thing) in self._known or issubclass(cls, (type, types.ModuleType, types.FrameType, types.CodeType)):
+            return []
+        if issubclass(cls, Tensor) or is_array(thing):
+            self.sample += fingerprints.sample_of(thing)
+            return []
+        if randomness.is_generator(thing):
+            return [randomness.get_state(thing)]
+        if cls is range:
+            return self._as_variables([thing.start, thing.stop])
+        if walk.is_container(thing):
+            return self._some_items(thing)
+        if cls is types.FunctionType:
+            return list(thing.__closure__ or ())
+        if issubclass(cls, walk.WRAPPERS):
+            return self._as_variables(gc.get_referents(thing))
+        return list(kinds.attributes(thing).values())
+
+    def _parts_of_iterator(self, iterator: Any) -> list[Any]:
+        cls = type(iterator)
+        if cls is types.GeneratorType:
+            if iterator.gi_running:
+                self.is_complete = False
+                return []
+            self.sample.append(iterator.gi_frame and iterator.gi_frame.f_lasti)
+        if cls in _SHOW_ALL:
+            return gc.get_referents(iterator)
+        if cls in _COUNT:
+            self.has_place = True
+            _, arguments, *place = iterator.__reduce__()
+            return [*arguments, *place]
+        if (stream := torch_private.stream_in_process(iterator)) is not None:
+            return [stream]
+        if kinds.attributes(iterator) and not torch_private.is_of_a_loader(iterator) and not walk.is_live(iterator):
+            return list(kinds.attributes(iterator).values())
+        self.has_place, self.is_complete = True, False
+        return []
+
+    def _as_variables(self, values: list[Any]) -> list[Any]:
+        self.numbers += [value for value in values if type(value) is int]
+        return values
+
+    def _some_items(self, container: Any) -> list[Any]:
+        self.sample.append(len(container))
+        if isinstance(container, (set, frozenset)):  # Their order differs from process to process.
+            return []
+        items = container.values() if isinstance(container, dict) else container
+        if len(items) <= 2 * _SHOWN_ITEMS:
+            return list(items)
+        return [*itertools.islice(items, _SHOWN_ITEMS), *itertools.islice(reversed(items), _SHOWN_ITEMS)]

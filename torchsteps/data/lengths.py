@@ -1,0 +1,56 @@
+"""How many turns a cycle has on each rank."""
+
+from typing import NamedTuple
+
+from ..ranks.group import Ranks
+from ..support.errors import warn
+from . import inspection
+from .ranks import padding
+from .ranks.dealing import Split
+from .ranks.judge import Verdict
+from .rewinder import Rewinder
+
+
+class Lengths(NamedTuple):
+    length: int | None  # turns
+    last_of_data: int | None  # the turn in which this rank gets the data's last batch, or 0 if it never does
+    even_turns: int  # those in which every rank is known to get a full batch
+
+
+def measure(
+    rewinder: Rewinder, verdict: Verdict, ranks: Ranks, limit: int | None, without: int = 0, stage: str | None = None
+) -> Lengths:
+    """All ranks must ask. With the name of the stage, it warns of data that is shared out and cannot be the same.
+
+    Args:
+        without: The batches that are not counted, as they were read on another number of ranks.
+    """
+    data, share = rewinder.iterable, ranks if verdict.split.is_ours else Ranks()
+    whole = inspection.length_of(data)
+    if verdict.split.is_ours and whole is not None and not inspection.has_numbered_batches(data):
+        loaders = rewinder.loaders_in_use()
+        data = loaders[0] if loaders and (verdict.is_in_order or verdict.split is Split.LOADERS) else data
+    if verdict.is_in_order and whole is not None:
+        data = padding.in_order(data)
+        whole = len(data)
+    turns = None
+    if whole is not None:
+        batch_sampler = getattr(data, "batch_sampler", None)
+        drops = getattr(data if batch_sampler is None else batch_sampler, "drop_last", False)
+        turns = max(0, whole - without + (0 if drops else share.size - 1)) // share.size
+        if limit:
+            turns = min(turns, turns_allowed(limit, share.size, without))
+    of_all, wholes = zip(*ranks.gather((turns, whole)), strict=True)
+    if stage and share.size > 1 and len(set(wholes)) > 1 and ranks.rank == 0:
+        warn(
+            f"The ranks share out the data of stage {stage!r}, but it has {list(wholes)} batches on them, so some "
+            "are never seen. If each rank has its own data, leave out sharded=False."
+        )
+    if None in of_all or whole is None:
+        return Lengths(None, None, 0)
+    turn, rank = divmod(whole - without - 1, share.size)
+    return Lengths(max(of_all), turn + 1 if rank == share.rank else 0, min(of_all) - 1)
+
+
+def turns_allowed(limit: int, sharers: int, without: int) -> int:
+    return max(0, limit - without // sharers)

@@ -1,0 +1,205 @@
+"""The dataset that we give a loader in place of the user's. It makes whole batches, and sends its state home."""
+
+import pickle
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ...state import codec
+from ...support import randomness, torch_private
+from ..fingerprints import fingerprint
+from ..iterator_memory import IteratorMemory
+from ..stream_places import StreamPlace
+from .worker_state import Changes, WorkerState, WorkerTracker, holds_values
+
+# Entries of a worker's state, as they are stored.
+PRINT = "print"  # of its latest batch, where a resume has to make that again to be sure
+KEY = "key"  # and the seed, of that batch
+PLACE = "place"  # in its stream
+MEMORY = "memory"  # of the iterator of a stream that tells no place
+WARMS_UP = "warms up"  # Its first load has made things that cannot be carried, such as an open file.
+ENDED = "ended"  # Its stream has.
+
+
+class WorkerPlace(NamedTuple):
+    """How far one worker has come in a pass."""
+
+    before: WorkerState  # its latest batch
+    after: WorkerState
+    batches: int = 0
+    is_done: bool = False
+
+
+class Load(NamedTuple):
+    key: Any
+    seed: int | None
+    cycle: int  # Another number begins another pass over a stream.
+
+
+class Resume(NamedTuple):
+    """For a new worker. It answers whether it has got to that place."""
+
+    place: WorkerPlace
+    load: Load  # any of this pass
+
+
+class Carrier(Dataset[Any]):
+    """Its keys are orders: a ``Load``, a ``Resume``, or None, which only passes the turn to the next worker.
+
+    The answer to a ``Load`` is a list of one batch, or of none at the end of a stream; what has changed in the worker's
+    state; and the seconds that it took.
+
+    Args:
+        carries: Whether the state is sent home.
+        trusts: Whether a stream goes on from its state with no check.
+    """
+
+    def __init__(self, loader: DataLoader[Any], base_seed: int, carries: bool, trusts: bool = False) -> None:
+        self._dataset, self._collate = loader.dataset, loader.collate_fn
+        self._is_batched, self._drop_last = loader.batch_sampler is not None, loader.drop_last
+        self._init: Callable[[int], None] | None = loader.worker_init_fn
+        self._base_seed, self._carries, self._trusts = base_seed, carries, trusts
+        self._is_stream = isinstance(self._dataset, IterableDataset)
+        self._stream = StreamPlace(self._dataset, takes_lossy=trusts)
+        self._tells_place = self._may_forget = self._is_stream
+        self._fetcher: Any = None
+        self._cycle: int | None = None
+        self._finished_cycle: int | None = None  # by the worker that this one follows
+        self._has_loaded = self._warms_up = self._is_unsure = False
+        self._sent: dict[str, bytes] = {}
+        self._generators_sent: dict[str, Any] = {}
+
+    def start_worker(self, number: int) -> None:
+        """The ``worker_init_fn``."""
+        torch_private.become_worker(self._dataset, self._base_seed)
+        if self._init is not None:
+            self._init(number)
+
+    @cached_property
+    def _tracker(self) -> WorkerTracker:
+        """It is made before the first load, in the process that loads."""
+        return WorkerTracker([self._dataset, self._collate], is_trusted=self._is_stream and self._stream.stream_tells)
+
+    def __getitem__(self, order: Load | Resume | None) -> Any:
+        if not isinstance(order, Load):
+            return None if order is None else self._resume(*order)
+        if order.cycle == self._finished_cycle:
+            return [], {}, 0.0
+        began, tracker = time.perf_counter(), self._tracker if self._carries else None
+        batches = self._load(order)
+        changes = {} if tracker is None else self._changes(order, batches)
+        return batches, changes, time.perf_counter() - began
+
+    def _load(self, order: Load) -> list[Any]:
+        if order.cycle != self._cycle:
+            self._begin(order.cycle, {})
+        try:
+            with randomness.seeded(order.seed):
+                return [self._fetcher.fetch(order.key)]
+        except StopIteration:
+            if not self._is_stream:
+                raise
+            return []
+        finally:
+            if self._is_stream:
+                self._stream.end_loading()
+
+    def _begin(self, cycle: int, place: dict[str, Any]) -> None:
+        self._cycle = cycle
+        if self._is_stream:
+            self._stream.load_before_iter(place)
+        self._fetcher = torch_private.fetcher(self._dataset, self._is_batched, self._collate, self._drop_last)
+        if self._is_stream:
+            self._stream.load_after_iter(place, self._fetcher.dataset_iter)
+
+    def _changes(self, order: Load, batches: list[Any]) -> Changes:
+        self._note_first_load()
+        values = self._tracker.look()
+        self._is_unsure |= self._tracker.has_left_out
+        if self._is_stream:
+            values |= self._place_in_stream(batches)
+        elif self._is_unsure and codec.is_plain(order.key):
+            values |= {KEY: (order.key, order.seed), PRINT: fingerprint(batches)}
+        if self._warms_up:
+            values[WARMS_UP] = True
+        pickled = {name: pickle.dumps(value) for name, value in values.items()}
+        for name, state in self._tracker.generator_states().items():
+            is_same = name in self._generators_sent and state == self._generators_sent[name]
+            pickled[name] = self._sent[name] if is_same else pickle.dumps(state)
+            self._generators_sent[name] = state
+        sent, self._sent = self._sent, pickled
+        return {name: pickled.get(name) for name in sent | pickled if sent.get(name) != pickled.get(name)}
+
+    def _note_first_load(self) -> None:
+        if not self._has_loaded:
+            self._has_loaded = True
+            self._tracker.after_first_load()
+            self._warms_up = self._tracker.has_left_out
+            self._tells_place = self._is_stream and codec.is_plain(self._stream.read())
+
+    def _place_in_stream(self, batches: list[Any]) -> dict[str, Any]:
+        found: dict[str, Any] = {ENDED: True} if self._fetcher.ended else {}
+        if self._tells_place and (place := self._stream.read()):
+            return found | {PLACE: place, PRINT: fingerprint(batches)}
+        if self._may_forget and batches:
+            memory = IteratorMemory(self._fetcher.dataset_iter, self._tracker.known)
+            self._may_forget = memory.is_complete and not (memory.has_place or memory.has_threads)
+            if self._may_forget:
+                found |= {MEMORY: memory.fingerprint(), PRINT: fingerprint(batches)}
+        return found
+
+    def _resume(self, place: WorkerPlace, load: Load) -> bool:
+        after, tracker = place.after, self._tracker
+        if load.key is not None or self._is_stream:
+            if tracker.lacks_generators_of(after) or (WARMS_UP in after and holds_values(after)):
+                self._load(load._replace(cycle=-1))
+                self._note_first_load()
+        is_under_way = bool(place.batches) and not place.is_done
+        has_arrived = True
+        if is_under_way and PRINT in after and not self._trusts:
+            has_arrived = self._load_again(place, load)
+        elif is_under_way and self._is_stream:
+            self._put(after, load.cycle)
+            self._fetcher.ended = ENDED in after
+        else:
+            self._put(after, None)
+            self._finished_cycle = load.cycle if place.is_done else None
+        self._is_unsure, self._sent = KEY in after, dict(after.pickled)
+        return has_arrived
+
+    def _put(self, state: WorkerState, cycle: int | None) -> None:
+        """``cycle`` is None if the state is from before a pass."""
+        if PLACE in state and cycle is None:
+            self._stream.load_between_passes(state[PLACE])
+        elif self._is_stream and cycle is not None:
+            self._tracker.put(state)
+            self._begin(cycle, state.get(PLACE, {}))
+        self._tracker.put(state)
+
+    def state_in_process(self) -> WorkerState:
+        if self._cycle is not None:
+            self._note_first_load()
+        return WorkerState.of(self._tracker.look() | self._tracker.generator_states())
+
+    def put_in_process(self, state: WorkerState, load: Load) -> None:
+        if self._tracker.lacks_generators_of(state) and load.key is not None:
+            self._load(load)
+            self._note_first_load()
+        self._tracker.put(state)
+
+    def _load_again(self, place: WorkerPlace, load: Load) -> bool:
+        """Whether the state before the latest batch leads to that batch, and to the state after it."""
+        self._put(place.before, load.cycle if place.batches > 1 else None)
+        if KEY in place.after:
+            load = Load(*place.after[KEY], load.cycle)
+        self._changes(load, self._load(load))
+        now = WorkerState(self._sent)
+        return all(now.get(name) == place.after.get(name) for name in (PRINT, MEMORY, *self._generators_sent))
+
+
+def generators_of(parts: list[Any]) -> WorkerState:
+    """For a worker that was started without us."""
+    return WorkerState.of(WorkerTracker(parts).generator_states())

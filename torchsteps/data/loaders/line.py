@@ -1,0 +1,168 @@
+"""One pass over a loader, as a wrapper has pulled it."""
+
+import collections
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ...ranks.group import Ranks
+from .. import inspection
+from ..draws import Draws
+from ..reading import Reading, Way
+from .loader_pass import MOST_STEPS_BACK, LoaderPass
+from .worker_state import WorkerState
+
+END = object()
+
+
+class Missed(Exception):
+    """This way does not lead to the saved place."""
+
+
+class Calls:
+    """How many batches the wrapper has been asked for in a cycle, and by which thread."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.thread = threading.get_ident()
+
+
+class Line:
+    """A resume has the wrapper make its latest batch again, so the place is before the batches that went into that.
+
+    Attributes:
+        pulls: With the one that has found the end.
+        most_pulls: For one batch of the wrapper's.
+        has_lasted: Whether it has gone on from one cycle into the next.
+    """
+
+    def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls) -> None:
+        self.loader_pass = LoaderPass(loader, reading, share)
+        self.tap: Callable[[], Any] = lambda: None  # a weak reference to what the wrapper holds
+        self.pulls = 0
+        self.most_pulls = 1
+        self.has_ended = self.has_lasted = False
+        self.is_threaded = threading.get_ident() != calls.thread
+        self._reading = reading
+        self._opening: Any = None
+        self._draws = Draws(reading.rewinder.generators())
+        self._follows_dataset = not (loader.num_workers or inspection.loads_without_chance(loader))
+        self._states = collections.deque[Any](maxlen=MOST_STEPS_BACK)  # of the generators and the dataset, in each pull
+        self._to_restore: dict[int, Any] = {}
+        self._real_from = 0
+        self._first_real: list[Any] = []  # the batch, and the generators after it
+        self.join(calls)
+
+    def join(self, calls: Calls) -> None:
+        """Begin a cycle."""
+        self._calls = calls
+        self._first_call = self._latest_call = max(calls.count, 1)
+        self._pulls_in_call = 0
+        self._pulls_before = self.pulls
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the wrapper's latest batch has taken none of these."""
+        return self._latest_call != self._calls.count and not self.is_threaded
+
+    @property
+    def is_over(self) -> bool:
+        return self.tap() is None or (self.has_ended and not self.is_threaded)
+
+    @property
+    def batches_in_cycle(self) -> int:
+        return self.loader_pass.handed - self._pulls_before
+
+    def begin(self) -> None:
+        if self._reading.is_saved:
+            self._opening = self._reading.rewinder.capture(self._reading.ranks, with_attributes=not self.is_threaded)
+        self.loader_pass.open()
+
+    def resume(self, place: Mapping[str, Any], way: Way) -> None:
+        rewinder, ranks = self._reading.rewinder, self._reading.ranks
+        self._opening, self.most_pulls, self.has_lasted = place["opening"], place["most_pulls"], place["has_lasted"]
+        self._pulls_before = place["pulls_before"]
+        self.pulls = start = place["pass"]["handed"]
+        now = rewinder.capture(ranks, with_attributes=way is Way.REREAD)
+        rewinder.put_back(self._opening, ranks)
+        if not self.loader_pass.resume(place["pass"]):
+            raise Missed
+        self._to_restore = dict(enumerate(place["generators"], start))
+        if way is Way.STAND_INS and start > self._pulls_before:
+            self._first_real = [self._pull(), self._draws.capture()]
+            self._real_from, self.pulls = start, self._pulls_before
+        elif way is Way.JUMP:
+            self._first_call -= start - self._pulls_before
+            while self.pulls < place["needed_from"]:
+                self._pull()
+        rewinder.put_back(now, ranks)
+
+    def take(self) -> Any:
+        """The next batch, or ``END``."""
+        self.is_threaded |= threading.get_ident() != self._calls.thread
+        if self._latest_call != max(self._calls.count, 1):
+            self._latest_call, self._pulls_in_call = self._calls.count, 0
+        self._pulls_in_call += not self.has_ended
+        self.most_pulls = max(self.most_pulls, self._pulls_in_call)
+        if not self._first_real:
+            return END if self.has_ended else self._pull()
+        self.pulls += 1
+        if self.pulls <= self._real_from:
+            return copy.deepcopy(self._first_real[0])
+        (batch, generators), self._first_real = self._first_real, []
+        if not self.is_threaded:
+            self._draws.restore(generators)
+        return batch
+
+    def _pull(self) -> Any:
+        """The generators are noted once the keys are drawn, as a resume has those already."""
+        if not self.loader_pass.has_workers:
+            self.loader_pass.look_ahead()
+            self._note_generators()
+        batch = next(self.loader_pass, END)
+        if self.loader_pass.has_workers:
+            self._note_generators()
+        self.pulls += 1
+        self.has_ended = batch is END
+        return batch
+
+    def _note_generators(self) -> None:
+        if self.is_threaded or not (self._reading.is_saved or self._to_restore):
+            return
+        if (saved := self._to_restore.pop(self.pulls, None)) is not None:
+            generators, of_dataset = saved
+            if of_dataset is not None:
+                self.loader_pass.put_in_process(WorkerState.of(of_dataset))
+            self._draws.restore(generators)
+        of_dataset = self.loader_pass.state_in_process() if self._follows_dataset else None
+        self._states.append((self._draws.capture(), of_dataset))
+
+    def place(self) -> dict[str, Any] | None:
+        """None if the wrapper is further ahead than can be followed."""
+        if self.is_threaded:
+            start = self._pulls_before + self._calls.count - self._first_call
+        else:
+            start = self.pulls - self.most_pulls
+        place = self._place_at(max(self._pulls_before, min(start, self.loader_pass.handed - 1)))  # One is to copy.
+        return place and place | {"needed_from": self.pulls if self.is_idle else start}
+
+    def place_for_next_cycle(self) -> dict[str, Any] | None:
+        place = self._place_at(self.pulls)
+        return place and place | {"pulls_before": self.pulls}
+
+    def _place_at(self, start: int) -> dict[str, Any] | None:
+        back, pulled_since = self.loader_pass.handed - start, 0 if self.is_threaded else self.pulls - start
+        if not self.loader_pass.can_go_back(back) or pulled_since > len(self._states):
+            return None
+        return {
+            "opening": self._opening,
+            "pass": self.loader_pass.place(back),
+            "pulls": None if self.is_threaded else self.pulls,
+            "pulls_before": self._pulls_before,
+            "most_pulls": self.most_pulls,
+            "has_lasted": self.has_lasted,
+            "generators": [self._states[-number] for number in range(pulled_since, 0, -1)],
+        }

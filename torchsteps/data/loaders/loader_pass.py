@@ -1,0 +1,300 @@
+"""One pass over a ``DataLoader`` that draws the random numbers of the plain one, and can begin at any batch."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ...ranks.group import Ranks
+from ...support import randomness
+from .. import inspection
+from ..batches import draw_seed
+from ..draws import Draws
+from ..ranks import padding
+from ..ranks.dealing import dealt
+from ..reading import Reading, Seeds
+from . import carrier
+from .carrier import Carrier, Load, Resume, WorkerPlace
+from .crews import Workers
+from .keys import SamplerKeys
+from .worker_state import WorkerState
+
+MOST_STEPS_BACK = 64  # batches; a wrapper may be ahead of the step by so many
+_passes = itertools.count()
+
+
+class _Progress(NamedTuple):
+    turn: int  # the worker whose batch comes next
+    workers: tuple[WorkerPlace, ...]
+
+
+class LoaderPass:
+    """Each batch brings its worker's state home, so reading ahead never moves the place that is saved.
+
+    Args:
+        share: The ranks among which the keys are dealt.
+        seeds: Those of ``seed_batches``.
+
+    Attributes:
+        handed: The batches that have been handed out, also before a resume.
+        seconds: How long the busiest worker has worked in this process.
+    """
+
+    def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, seeds: Seeds | None = None) -> None:
+        self._crew = reading.rewinder.crews.of(loader)
+        self._loader = padding.in_order(loader) if reading.is_in_order else loader
+        self._reading, self._share, self._seeds = reading, share, seeds
+        self._count = loader.num_workers
+        self._lasts = inspection.has_persistent_workers(loader)
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._trusts = self._is_stream and reading.options.trusts_streams
+        if self._lasts and reading.is_saved and inspection.is_torchs_own(loader):
+            self._crew.take_over_from(loader)
+        has_state = self._count and getattr(loader, "in_order", True) and not inspection.loads_without_chance(loader)
+        self.carries = bool(has_state and (reading.is_saved or self._crew.states or self._is_stream))
+        self._workers: Workers | None = None
+        self._number = next(_passes)
+        self._first = self.handed = 0
+        self._starts_workers = not self._lasts or self._crew.base_seed is None
+        self._keys: SamplerKeys | None = None
+        self._answers: Iterator[Any] = iter(())
+        self._is_closed = self.has_ended = False
+        self._answered, self._most_loads = 0, math.inf
+        self._seconds = [0.0] * self._count
+        self._history = collections.deque[_Progress](maxlen=MOST_STEPS_BACK + 1)
+
+    @property
+    def seconds(self) -> float:
+        return max(self._seconds, default=0.0)
+
+    @property
+    def has_workers(self) -> bool:
+        return self._count > 0
+
+    @property
+    def _ahead(self) -> int:
+        return self._count * (self._loader.prefetch_factor or 0)
+
+    def open(self, first: int = 0, has_run: bool = False) -> None:
+        """Begin with the loader's batch number ``first``, and with the workers as they are.
+
+        Args:
+            has_run: Whether the unbroken run has started the persistent workers in an earlier pass.
+        """
+        self._starts_workers &= not (self._lasts and has_run)
+        self._go_to(first, {}, None)
+
+    def resume(self, place: Mapping[str, Any]) -> bool:
+        """Returns whether the workers have got to their places."""
+        self.handed, self._starts_workers = place["handed"], place["starts_workers"]
+        workers = tuple(WorkerPlace(*map(WorkerState.of, saved[:2]), *saved[2:]) for saved in place["workers"])
+        if self._is_stream and len(workers) != self._count:
+            return False
+        self.carries |= bool(workers and self._count)
+        return self._go_to(place["first"], place, _Progress(place["turn"], workers))
+
+    def _go_to(self, first: int, place: Mapping[str, Any], progress: _Progress | None) -> bool:
+        crew, self._first = self._crew, first
+        if crew.reader is not None:
+            crew.reader.close()
+        if progress is not None:
+            crew.workers, crew.base_seed, crew.birth = None, place["base_seed"], place["birth"]
+        sampler = self._begin_as_torch_does()
+        if progress is None or len(progress.workers) != self._count * self.carries:
+            states = crew.states if len(crew.states) == self._count else [WorkerState()] * self._count
+            progress = _Progress(0, tuple(WorkerPlace(state, state) for state in states if self.carries))
+        self._now = progress
+        self._history.append(progress)
+        needs_states = crew.workers is None and any(worker.after for worker in progress.workers)
+        start = first + self.handed * self._share.size
+        workers = self._workers = crew.workers or self._start_workers(needs_states or bool(start))
+        if not self._is_stream:
+            self._begin_keys(sampler, start, place.get("keys", {}), draws_ahead=needs_states or bool(start or place))
+        crew.reader, crew.states = self, [worker.after for worker in progress.workers]
+        has_arrived = True
+        if needs_states:
+            load = Load(self._keys.any_key if self._keys else self._stream_key, None, self._number)
+            has_arrived = all(list(workers.answers(Resume(worker, load) for worker in progress.workers)))
+        if has_arrived:
+            orders = itertools.chain([None] * progress.turn, self._up_to_the_last(self._loads(start)))
+            self._answers = itertools.islice(workers.answers(orders), progress.turn, None)
+        return has_arrived
+
+    def _begin_as_torch_does(self) -> Iterator[Any]:
+        """Returns the sampler's iterator. A loader that starts workers asks for that twice."""
+        loader, crew = self._loader, self._crew
+        sampler = inspection.index_sampler(loader)
+        with self._share.in_unison():
+            iterator = iter(sampler)
+            if self._starts_workers:
+                crew.base_seed = draw_seed(loader.generator)
+                iterator = iter(sampler) if self._count else iterator
+        if crew.base_seed is None or (self._starts_workers and (self._seeds or self._share.size > 1)):
+            drawn = self._reading.seed if crew.base_seed is None else crew.base_seed
+            own = randomness.derive(drawn, self._share.rank)
+            crew.base_seed = draw_seed(torch.Generator().manual_seed(own))
+        if self._lasts and self.carries and crew.birth is None:
+            crew.birth = self._reading.rewinder.data_now()
+        return iterator  # type: ignore[no-any-return]
+
+    def _start_workers(self, at_once: bool) -> Workers:
+        """``at_once``: before the sampler goes on, and from the data as the run's first workers found it."""
+        crew = self._crew
+        assert crew.base_seed is not None
+        dataset = self._carrier = Carrier(self._loader, crew.base_seed, self.carries, self._trusts)
+        workers = Workers(self._loader, dataset, lasts=self._lasts or at_once)
+        if self._count and at_once:
+            with self._reading.rewinder.data_as(None if self._starts_workers else crew.birth):
+                workers.answers(())
+        if self._lasts:
+            crew.workers = workers
+            self._reading.rewinder.crews.keep_alive(crew, workers)
+        return workers
+
+    def _begin_keys(self, sampler: Iterator[Any], start: int, place: Mapping[str, Any], draws_ahead: bool) -> None:
+        rewinder, size = self._reading.rewinder, self._share.size
+        draws = None
+        if self._reading.is_saved or "marks" in place:
+            draws = Draws(rewinder.generators(), place.get("marks"), place.get("is_complete", True))
+        kept = (self._ahead + MOST_STEPS_BACK + 2) * size
+        self._keys = SamplerKeys(self._loader, sampler, self._share, draws, rewinder, kept)
+        if draws_ahead and not self._keys.seek(start, place.get("drawn", start + self._ahead * size), place):
+            self._reading.warn_inexact(
+                "its sampler was read again to find the place, and what it gives is not the batch that the run had. If "
+                "it has a random generator, seed that and keep it in an attribute."
+            )
+
+    @property
+    def _stream_key(self) -> Any:
+        return None if self._loader.batch_size is None else [None] * self._loader.batch_size
+
+    def _loads(self, start: int) -> Iterator[Load]:
+        if self._keys is None:
+            load = Load(self._stream_key, None, self._number)
+            while not all(worker.is_done for worker in self._now.workers):
+                yield load
+            return
+        drop_last = getattr(self._loader.batch_sampler, "drop_last", False)
+        for number, key in dealt(enumerate(self._keys, start), self._share, drop_last):
+            yield Load(key, None if self._seeds is None else self._seeds(number), self._number)
+
+    def _up_to_the_last(self, loads: Iterator[Load]) -> Iterator[Load]:
+        for number in itertools.count():
+            if number >= self._most_loads or (load := next(loads, None)) is None:
+                return
+            yield load
+
+    def state_in_process(self) -> WorkerState:
+        """With no workers: what a worker would have sent home by now."""
+        return self._carrier.state_in_process()
+
+    def put_in_process(self, state: WorkerState) -> None:
+        assert self._keys is not None
+        self._carrier.put_in_process(state, Load(self._keys.any_key, None, self._number))
+
+    def look_ahead(self) -> None:
+        """With no workers, draw the next batch's key now, so that only its loading is left."""
+        if self._keys is not None:
+            self._keys.look_ahead()
+
+    def __iter__(self) -> "LoaderPass":
+        return self
+
+    def __next__(self) -> Any:
+        for answer in self._answers:
+            if batches := self._take(*answer):
+                self.handed += 1
+                self._history.append(self._now)
+                return batches.pop()
+        self.has_ended |= not self._is_closed
+        self._let_go()
+        raise StopIteration
+
+    def _take(self, batches: list[Any], changes: Any, seconds: float) -> list[Any]:
+        self._answered += 1
+        if self.carries:
+            turn, workers = self._now
+            worker = workers[turn]
+            if not worker.is_done:
+                after = self._crew.states[turn] = worker.after.changed(changes)
+                worker = WorkerPlace(worker.after, after, worker.batches + len(batches), is_done=not batches)
+                self._seconds[turn] += seconds
+            self._now = _Progress((turn + 1) % self._count, (*workers[:turn], worker, *workers[turn + 1 :]))
+        return batches
+
+    def close(self) -> None:
+        """Persistent workers load all that they have been asked for, and go on from there in the next pass."""
+        self._is_closed = True
+        if self._lasts and self.carries and self._crew.reader is self and self._crew.workers is not None:
+            self._most_loads = self._answered + self._loads_in_flight()
+            with suppress(Exception):  # The plain loop would never have seen it.
+                for answer in self._answers:
+                    self._take(*answer)
+                self._let_go()
+                return
+            self._crew.workers = None
+        self._let_go()
+
+    def _loads_in_flight(self) -> int:
+        """torch asks only the workers that are not done, and we ask all."""
+        turn, workers = self._now
+        is_busy = [not worker.is_done for worker in (*workers[turn:], *workers[:turn])]
+        turns_of_busy = itertools.compress(itertools.count(1), itertools.cycle(is_busy))
+        return next(itertools.islice(turns_of_busy, self._ahead - 1, None)) if any(is_busy) else 0
+
+    def abandon(self) -> None:
+        """Let go without a word to the workers, which may be dead."""
+        if self._crew.reader is self:
+            self._crew.workers = None
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._is_closed = True
+        self._answers = iter(())
+        if self._workers is not None and not self._lasts:
+            self._workers.dismiss()
+        self._workers = None
+        if self._crew.reader is self:
+            self._crew.reader = None
+
+    def can_go_back(self, batches: int) -> bool:
+        """Whether a resume can get to the place before so many of the latest batches, and load none before them."""
+        if batches >= len(self._history):
+            return False
+        if not self._is_stream:
+            return (
+                self.carries
+                or not self._count
+                or self._seeds is not None
+                or inspection.loads_without_chance(self._loader)
+            )
+        under_way = [x.after for x in self._history[-1 - batches].workers if x.batches and not x.is_done]
+        needed = carrier.PLACE if self._reading.options.reread is False else carrier.PRINT
+        is_told = self._reading.options.is_endless or all(needed in state for state in under_way)
+        return self.carries and self._reading.options.reread is not True and is_told
+
+    def place(self, back: int = 0) -> dict[str, Any]:
+        """As it was before so many of the latest batches."""
+        progress, handed = self._history[-1 - back], self.handed - back
+        return {
+            "first": self._first,
+            "handed": handed,
+            "starts_workers": self._starts_workers,
+            "base_seed": self._crew.base_seed,
+            "birth": self._crew.birth,
+            "turn": progress.turn,
+            "workers": list(progress.workers),
+            "keys": {} if self._keys is None else self._keys.place(self._first + handed * self._share.size),
+        }
+
+    def has_read_as(self, place: Mapping[str, Any]) -> bool:
+        """After reading again: whether the workers' latest batches are those of a saved place."""
+        now = [worker.after.get(carrier.PRINT) for worker in self._now.workers]
+        return len(now) != len(place["workers"]) or now == [
+            after.get(carrier.PRINT) for _, after, *_ in place["workers"]
+        ]

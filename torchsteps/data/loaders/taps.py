@@ -1,0 +1,254 @@
+"""Finding the loaders that some data reads, by seeing which it begins to read, and giving each its place."""
+
+import collections
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ...integrations import torchdata_loaders
+from ...ranks.group import Ranks
+from ...support import randomness, torch_private
+from ...support.patching import StandIn, standing_in
+from .. import inspection
+from ..iterator_memory import Unseen
+from ..ranks.dealing import Split
+from ..reading import Reading, Way
+from .carrier import Carrier
+from .line import END, Calls, Line
+from .loader_pass import LoaderPass
+
+
+class _Current(threading.local):
+    taps: "Taps | None" = None  # of the data whose code is running
+
+
+_current = _Current()
+_for_other_threads: "weakref.WeakValueDictionary[int, Taps]" = weakref.WeakValueDictionary()  # by the id of a loader
+_stand_ins: dict[tuple[type, str], StandIn] = {}
+
+
+def tapping() -> AbstractContextManager[None]:
+    """Inside, a loader that a stage's data begins to read gives that a :class:`Tap`. All others are left alone."""
+    places: list[tuple[Any, str]] = [(DataLoader, "__iter__"), (DataLoader, torch_private.MAKES_ITERATOR)]
+    if stateful := torchdata_loaders.stateful_class():
+        places.append((stateful, "__iter__"))
+    for place in places:
+        if place not in _stand_ins:
+            _stand_ins[place] = _stand_in(*place)
+    return standing_in(_stand_ins[place] for place in places)
+
+
+def _stand_in(cls: type, name: str) -> StandIn:
+    original = vars(cls)[name]
+
+    def begin(loader: DataLoader[Any]) -> Any:
+        taps = _current.taps
+        if (
+            taps is None
+            and (other := _for_other_threads.get(id(loader)))
+            and other.calls.thread != threading.get_ident()
+        ):
+            taps = other
+        if taps is None or not _can_be_tapped(loader, cls, name):
+            return original(loader)
+        return taps.open(loader)
+
+    return StandIn(cls, name, original, begin)
+
+
+def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
+    if isinstance(loader.dataset, Carrier) or get_worker_info() is not None or not inspection.can_be_carried(loader):
+        return False
+    if name == torch_private.MAKES_ITERATOR:  # A subclass puts an iterator of its own around that one.
+        return not loader.persistent_workers
+    makes = torch_private.MAKES_ITERATOR
+    return getattr(type(loader), makes) is getattr(cls, makes)
+
+
+class Tap(Unseen):
+    """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = loader
+        self.line: Line | None = None
+        self.take: Callable[[], Any] = lambda: END
+        self.taps: Taps | None = None
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __next__(self) -> Any:
+        taps, _current.taps = _current.taps, None  # A dataset may read loaders too.
+        try:
+            if taps is not None and self.taps is not None and taps.follows(self.taps):
+                taps.take_over(self)
+            batch = self.take()
+        finally:
+            _current.taps = taps
+        if batch is END:
+            raise StopIteration
+        return batch
+
+
+class Taps:
+    """The loaders that the data reads in one cycle, in the order in which it begins them. Enter it to run the data.
+
+    Args:
+        places: For a resume, what :meth:`places` gave.
+        lasting: For a resume, what :meth:`close` gave at the end of the last cycle.
+    """
+
+    def __init__(self, reading: Reading, places: list[Any] | None, way: Way, lasting: Mapping[int, Any]) -> None:
+        self.reading, self.calls = reading, Calls()
+        self._places, self._way, self._lasting = [] if way is Way.REREAD else list(places or ()), way, dict(lasting)
+        self._lines: list[Line | int] = []  # Of one that is over, only the number of its batches is left.
+        self._open: dict[int, Line] = {}
+        self._laps = collections.Counter[int]()  # by the id of a loader
+        self._examples: dict[int, Any] = {}
+        self._outer: list[Taps | None] = []
+        self._is_abandoned = False
+        self.follow_reading()
+
+    def follow_reading(self) -> None:
+        """Loaders are left alone unless there is something to do."""
+        reading = self.reading
+        has_work = reading.is_saved or reading.split is Split.LOADERS or bool(self._places or self._lasting)
+        self.is_on = has_work and not reading.options.is_endless
+        for loader in reading.rewinder.loaders if self.is_on else ():
+            _for_other_threads[id(loader)] = self
+
+    def __enter__(self) -> None:
+        self._outer.append(_current.taps)
+        _current.taps = self if self.is_on else None
+
+    def __exit__(self, *error: Any) -> None:
+        _current.taps = self._outer.pop()
+
+    @property
+    def lines(self) -> list[Line]:
+        return list(self._open.values())
+
+    @property
+    def has_opened_one(self) -> bool:
+        return bool(self._lines)
+
+    def open(self, loader: DataLoader[Any]) -> Tap:
+        taps, _current.taps = _current.taps, None
+        try:
+            self._connect(tap := Tap(loader))
+        finally:
+            _current.taps = taps
+        return tap
+
+    def follows(self, other: "Taps") -> bool:
+        return other is not self and other.reading.rewinder is self.reading.rewinder
+
+    def take_over(self, tap: Tap) -> None:
+        """One that the wrapper has kept from an earlier cycle, or from an attempt to resume."""
+        assert tap.taps is not None
+        if tap.taps._is_abandoned:
+            self._connect(tap)
+        elif tap.line is not None and not tap.line.has_ended:
+            tap.taps, tap.line.has_lasted = self, True
+            tap.line.join(self.calls)
+            self._add(tap.line)
+
+    def _add(self, line: Line) -> None:
+        self._open[len(self._lines)] = line
+        self._lines.append(line)
+
+    def _connect(self, tap: Tap) -> None:
+        loader, number = tap.loader, len(self._lines)
+        share, tap.taps = self._share_for(loader), self
+        place = self._places[number] if number < len(self._places) else None
+        lasting = self._lasting.pop(self._number_of(loader), None)
+        if isinstance(place, int):
+            self._lines.append(place)
+            batches = self._stand_ins(loader, place if self._way is Way.STAND_INS else 0)
+            tap.line, tap.take = None, lambda: next(batches, END)
+            return
+        line = Line(loader, self.reading, share, self.calls)
+        tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)
+        self._add(line)
+        if place is not None:
+            line.resume(place, self._way)
+        elif lasting is not None:
+            line.resume(lasting, Way.REREAD)
+        else:
+            line.begin()
+
+    def _number_of(self, loader: DataLoader[Any]) -> int:
+        """Among those that are the same in every cycle, or -1."""
+        return next((number for number, known in enumerate(self.reading.rewinder.loaders) if known is loader), -1)
+
+    def _share_for(self, loader: DataLoader[Any]) -> Ranks:
+        """The turns go on from lap to lap. Ranks may begin a later lap in different turns, so it has its own seed."""
+        ranks, number = self.reading.ranks, self._number_of(loader)
+        lap = self._laps[number] if number >= 0 or self.calls.count > 1 else 0
+        self._laps[number] += 1
+        if self.reading.split is not Split.LOADERS or isinstance(loader.dataset, IterableDataset):
+            return Ranks()
+        if not lap:
+            return ranks
+        dealt = 0 if loader.drop_last else lap * (inspection.length_of(loader) or 0)
+        share = Ranks((ranks.rank - dealt) % ranks.size, ranks.size)
+        with randomness.seeded(randomness.derive(self.reading.seed, number, lap)):
+            share.shared_random = randomness.capture(devices=False)
+        return share
+
+    def _stand_ins(self, loader: DataLoader[Any], count: int) -> Iterator[Any]:
+        if count and id(loader) not in self._examples:
+            example = LoaderPass(loader, self.reading, Ranks())
+            example.open()
+            self._examples[id(loader)] = loader, next(example)
+            example.abandon()
+        for _ in range(count):
+            yield copy.deepcopy(self._examples[id(loader)][1])
+
+    def begin_call(self) -> None:
+        """Before each batch of the data's."""
+        self.calls.count += 1
+        for number, line in list(self._open.items()):
+            if line.is_over:
+                line.loader_pass.close()
+                self._lines[number] = line.batches_in_cycle
+                del self._open[number]
+
+    def places(self) -> list[Any] | None:
+        """None if one of the loaders has none."""
+        places = [line if isinstance(line, int) else line.place() for line in self._lines]
+        return None if None in places else places
+
+    def has_arrived(self) -> bool:
+        """After a resume: whether the data has begun the same loaders as before, and has pulled as much from each."""
+        self._examples.clear()
+        places, self._places = self._places, []
+        if len(places) != len(self._lines):
+            return False
+        return all(places[number]["pulls"] in (None, line.pulls) for number, line in self._open.items())
+
+    def close(self, abandons: bool = False) -> dict[int, Any]:
+        """Returns the places of the passes that go on in the next cycle, by the number of their loader."""
+        self.is_on = False
+        self._is_abandoned |= abandons
+        lasting = {}
+        for line in self.lines:
+            tap = line.tap()
+            if abandons or (line.is_threaded and tap is None):
+                line.loader_pass.abandon()
+            elif line.is_over:
+                line.loader_pass.close()
+            elif line.has_lasted or inspection.length_of(inspection.index_sampler(tap.loader)) is None:
+                lasting[self._number_of(tap.loader)] = line.place_for_next_cycle() if self.reading.is_saved else None
+        self._open.clear()
+        for key in [key for key, taps in _for_other_threads.items() if taps is self]:
+            del _for_other_threads[key]
+        return {number: place for number, place in lasting.items() if number >= 0 and place is not None}

@@ -1,0 +1,129 @@
+"""Beginning a cycle, and trying the ways back into one."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from ..ranks.group import Ranks
+from . import components, inspection
+from .cursor_state import CycleStart, Place
+from .draws import Draws
+from .loaders.taps import Taps
+from .ranks import orders
+from .ranks.dealing import Split, dealt, in_unison
+from .reading import Reading, Way
+from .sources.kinds_of_data import source_of
+from .sources.source import Source
+
+
+class Opener:
+    """Serves one cycle.
+
+    Args:
+        is_restored: Whether a state has been loaded, so that no pass over a loader is left from the last cycle.
+    """
+
+    def __init__(self, reading: Reading, opening: CycleStart, is_restored: bool) -> None:
+        self.reading, self.opening, self._is_restored = reading, opening, is_restored
+        self.rewinder = reading.rewinder
+        self.source: Source | None = None
+        self.taps: Taps | None = None
+
+    def make(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
+        """Have the data ready to be read: call its function, and tell it the epoch."""
+        reading, rewinder = self.reading, self.rewinder
+        lasting = self.opening.get("lasting", {}) if self._is_restored else {}
+        self.taps = Taps(reading, (place or {}).get("taps"), way, lasting)
+        order = self.opening.get("order", {})
+        if order:
+            orders.put(order, self.ordered_things(is_made=False))
+        if inspection.is_factory(rewinder.data):
+            rewinder.components.note_new_source()
+            with (Ranks() if reading.options.sharded else reading.ranks).in_unison(), self.taps:
+                made = rewinder.iterable = rewinder.data()
+            if made is None or inspection.is_factory(made):
+                raise TypeError(f"The data function returned {made!r}. It must return or yield the batches.")
+            inspection.check_data(made)
+            if order:
+                orders.put(order, self.ordered_things(is_made=True))
+        self.put_generators_of_rank_0()
+        if reading.options.set_epoch:  # With a limit, each cycle is to have the same batches.
+            components.tell_epoch(rewinder.iterable, 0 if reading.options.limit else reading.cycle)
+
+    def put_generators_of_rank_0(self) -> None:
+        if "stream" in self.opening:
+            Draws(self.rewinder.generators()).restore(self.opening["stream"])
+
+    def ordered_things(self, is_made: bool) -> dict[str, Any]:
+        """The loaders and the like whose batches have numbers, by name: the data's, or those that its function made."""
+        rewinder = self.rewinder
+        if not is_made:
+            things = [rewinder.data] if inspection.has_numbered_batches(rewinder.data) else rewinder.loaders
+        elif inspection.has_numbered_batches(rewinder.iterable):
+            things = [rewinder.iterable]
+        else:
+            things = [loader for loader in rewinder.loaders_in_use() if loader not in rewinder.loaders]
+        return {f"{'made' if is_made else 'given'} {number}": thing for number, thing in enumerate(things)}
+
+    def has_numbered_batches(self) -> bool:
+        """Whether the data has, or all the loaders that it holds have. If not, it is a stream."""
+        rewinder = self.rewinder
+        if rewinder.iterable is None and inspection.is_factory(rewinder.data):
+            self.make_again()
+        loaders = rewinder.loaders_in_use()
+        return inspection.has_numbered_batches(rewinder.iterable) or (
+            bool(loaders) and all(map(inspection.has_sampler, loaders))
+        )
+
+    def close(self) -> dict[int, Any]:
+        """End the cycle. Returns what :meth:`Taps.close` does."""
+        if self.source is not None:
+            self.source.close()
+        if inspection.is_factory(self.rewinder.data) and isinstance(self.rewinder.iterable, Iterator):
+            self.rewinder.iterable = iter(())  # It may hold a pass over a loader, which is over now.
+        return {} if self.taps is None else self.taps.close()
+
+    def make_again(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
+        self.abandon()
+        self._is_restored = True
+        self.rewinder.put_back(self.opening, self.reading.ranks)
+        self.make(place, way)
+
+    def abandon(self) -> None:
+        if self.source is not None:
+            self.source.close(abandons=True)
+        if self.taps is not None:
+            self.taps.close(abandons=True)
+        self.source = self.taps = None
+
+    def open(self, place: Place | None = None, way: Way = Way.REREAD) -> Iterator[Any] | None:
+        """The source's batches. :meth:`own_part` is yet to be taken."""
+        assert self.taps is not None
+        reading = self.reading
+        source = self.source = source_of(self.rewinder.iterable, reading, self.taps, place or {})
+        is_in_unison = reading.split is Split.SCRIPT_IN_UNISON or self._is_dealt_here
+        with reading.ranks.in_unison() if is_in_unison else nullcontext():
+            return source.open(place or {}, way)
+
+    @property
+    def _is_dealt_here(self) -> bool:
+        return self.reading.split is Split.BATCHES and self.source is not None and not self.source.deals
+
+    def own_part(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if not self._is_dealt_here:
+            return batches
+        ranks = self.reading.ranks
+        return dealt(in_unison(batches, ranks), ranks, getattr(self.rewinder.iterable, "drop_last", False))
+
+    def begin(self) -> Iterator[Any]:
+        batches = self.open()
+        assert batches is not None
+        return batches
+
+    def resume(self, place: Place) -> Iterator[Any]:
+        """The generators and the data's attributes are left anywhere."""
+        for way in (*map(Way, place.get("ways", ())), Way.REREAD):
+            self.make_again(place, way)
+            if (batches := self.open(place, way)) is not None:
+                return self.own_part(batches)
+        raise AssertionError("Reading again always leads to the place.")

@@ -1,0 +1,1 @@
+"""Whether and how the ranks share data out."""

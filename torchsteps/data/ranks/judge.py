@@ -1,0 +1,98 @@
+"""Whether the ranks have the same list, ``Batches`` or map-style loader, so that it is for us to share it out."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+
+from ...ranks.group import Ranks
+from ...state.digest import digest
+from .. import inspection
+from . import orders, padding, probes
+from .dealing import Split
+
+
+class Verdict(NamedTuple):
+    split: Split
+    is_in_order: bool = False  # The script's sampler only splits the dataset, and we can do that with no padding.
+    takes_integers: bool = False  # The samplers differ only in a seed.
+
+
+class Judge:
+    """Serves one stage. All ranks must ask the same of it, at the same time.
+
+    Attributes:
+        may_reorder: For a stage that does not train, whether a pass takes all batches. None if it trains.
+    """
+
+    def __init__(self) -> None:
+        self.may_reorder: bool | None = None
+        self._of_samplers = weakref.WeakKeyDictionary[DataLoader[Any], Verdict]()
+        self._of_samples = weakref.WeakKeyDictionary[DataLoader[Any], tuple[list[Any], bool]]()
+
+    def __reduce__(self) -> Any:
+        return Judge, ()
+
+    def verdict(self, thing: Any, ranks: Ranks) -> Verdict:
+        is_loader = isinstance(thing, DataLoader)
+        held = ranks.gather((inspection.samples_of(thing), *probes.holdings(thing)))
+        samples, prints, may_ask = zip(*held, strict=True)
+        are_same = len(set(samples)) == 1 and len(set(prints)) == 1 and not any(may_ask)
+        if is_loader and not are_same and len(set(samples)) == 1:
+            if self._of_samples.get(thing, (None,))[0] != held:
+                self._of_samples[thing] = held, _loads_the_same(thing, ranks)
+            are_same = self._of_samples[thing][1]
+        if not are_same:
+            return Verdict(Split.SCRIPT)
+        if not is_loader:
+            return Verdict(Split.BATCHES)
+        if thing not in self._of_samplers:
+            self._of_samplers[thing] = self._judge_sampler(thing, ranks)
+        return self._of_samplers[thing]
+
+    def _judge_sampler(self, loader: DataLoader[Any], ranks: Ranks) -> Verdict:
+        sampler = padding.sampler_of(loader)
+        is_plain = type(sampler) in (SequentialSampler, RandomSampler)
+        if all(ranks.gather(is_plain)) and len(set(ranks.gather((len(loader), loader.batch_size)))) == 1:
+            return Verdict(Split.BATCHES)
+        are_same, has_drawn = _gives_the_same_keys(loader, ranks)
+        if are_same:
+            return Verdict(Split.BATCHES)
+        indices = probes.all_indices(inspection.index_sampler(loader) if sampler is None else sampler)
+        contents = ranks.gather(None if indices is None else digest(indices.sort().values))
+        if None not in contents and len(set(contents)) == 1 and _agree_with_one_seed(loader, ranks):
+            return Verdict(Split.BATCHES, takes_integers=True)
+        if None not in contents and self.may_reorder is not None and all(ranks.gather(sampler is not None)):
+            if padding.only_splits(ranks.gather(indices), inspection.samples_of(loader), self.may_reorder):  # type: ignore[arg-type]
+                return Verdict(Split.BATCHES, is_in_order=True)
+        return Verdict(Split.SCRIPT_IN_UNISON if has_drawn else Split.SCRIPT)
+
+
+def _gives_the_same_keys(loader: DataLoader[Any], ranks: Ranks) -> tuple[bool, bool]:
+    """And whether a sampler draws from the global generators, which the script may count on to be the same."""
+    keys, has_drawn = probes.first_keys(loader)
+    prints, drawn = zip(*ranks.gather(((inspection.length_of(loader), digest(keys)), has_drawn)), strict=True)
+    return len(set(prints)) == 1, any(drawn)
+
+
+def _agree_with_one_seed(loader: DataLoader[Any], ranks: Ranks) -> bool:
+    own = orders.state_of(loader, with_integers=True)
+    orders.put({"": ranks.first(own)}, {"": loader})
+    are_same, _ = _gives_the_same_keys(loader, ranks)
+    orders.put({"": own}, {"": loader})
+    return are_same
+
+
+def _loads_the_same(loader: DataLoader[Any], ranks: Ranks) -> bool:
+    """Parts of a batch that differ from load to load, as with a hidden generator, say nothing."""
+    keys = ranks.first(probes.first_keys(loader)[0][:1])
+    if not keys:
+        return True
+    first = ranks.gather(probes.prints_of_batch(loader, keys[0], times=1))
+    if all(prints == first[0] for prints in first):
+        return True
+    again = ranks.gather(probes.prints_of_batch(loader, keys[0], times=3)[1:])  # The first may have made generators.
+    if len({len(prints) for pair in again for prints in pair}) > 1:
+        return not all(one == other for one, other in again)
+    parts = zip(*(zip(*pair, strict=True) for pair in again), strict=True)
+    return all(len(set(part)) == 1 or any(one != other for one, other in part) for part in parts)

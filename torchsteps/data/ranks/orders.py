@@ -1,0 +1,41 @@
+"""Giving all ranks the shuffle of rank 0, whatever seed each has given its sampler."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ...support import randomness
+from .. import components, inspection, nearby
+
+
+def generators_of(thing: Any) -> dict[str, Any]:
+    """Those that order the samples of a loader or of ``Batches``, and not those that augment them."""
+    found = {"generator": getattr(thing, "generator", None)}
+    if isinstance(thing, DataLoader):
+        found |= nearby.things_near(inspection.index_sampler(thing), but=thing.dataset)
+    return {name: value for name, value in found.items() if randomness.is_own_generator(value)}
+
+
+def _integers_of(thing: Any) -> dict[str, tuple[Any, str]]:
+    samplers = components.samplers_of(thing) if isinstance(thing, DataLoader) else []
+    places = ((name, part, key) for name, part in samplers for key in vars(part))
+    return {f"{name}.{key}": (part, key) for name, part, key in places if type(vars(part)[key]) is int}
+
+
+def state_of(thing: Any, with_integers: bool) -> dict[str, Any]:
+    state = {name: randomness.get_state(generator) for name, generator in generators_of(thing).items()}
+    if with_integers:
+        state |= {name: vars(part)[key] for name, (part, key) in _integers_of(thing).items()}
+    return state
+
+
+def put(states: Mapping[str, Mapping[str, Any]], things: Mapping[str, Any]) -> None:
+    """Both by the name of a loader."""
+    for name in states.keys() & things.keys():
+        state, thing = states[name], things[name]
+        for own_name, generator in generators_of(thing).items():
+            if own_name in state:
+                randomness.set_state(generator, state[own_name])
+        for own_name, (part, key) in _integers_of(thing).items():
+            vars(part)[key] = state.get(own_name, vars(part)[key])

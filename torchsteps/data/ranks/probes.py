@@ -1,0 +1,143 @@
+"""What a rank would read under given random numbers, found out so that no trace is left."""
+
+import itertools
+import os
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ...integrations.numpy import is_array
+from ...state import kinds, packages, variables, walk
+from ...state.undo import undone
+from ...support import randomness, torch_private
+from ...support.tensors import checksum, is_dense, spread
+from .. import fingerprints, inspection, nearby
+from ..batches import tensors_of
+
+_KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
+_TELL_THE_RANK = [
+    getattr(torch.distributed, name, None) for name in ("get_rank", "get_node_local_rank", "get_group_rank")
+]
+
+
+def _reseed(root: Any) -> None:
+    randomness.seed_host(0)
+    for generator in filter(randomness.is_own_generator, nearby.things_near(root).values()):
+        randomness.reseed(generator, 0)
+
+
+@contextmanager
+def trial(root: Any) -> Iterator[None]:
+    """Inside, all generators are the same on every rank. What happens to them and to ``root`` is undone."""
+    with undone(root, "Comparing the data of the ranks", values=False):
+        _reseed(root)
+        yield
+
+
+def holdings(thing: Any) -> tuple[int, bool]:
+    """A fingerprint of the values that data holds, and whether its code may ask for the rank. Nothing is loaded."""
+    if inspection.is_batches(thing):
+        return fingerprints.digest([*map(_values_in, tensors_of(thing))]), False
+    if inspection.is_sequence(thing):
+        return fingerprints.digest([len(thing), *map(fingerprints.whole_prints, _some_of(thing))]), False
+    return holdings_of([thing.dataset, thing.collate_fn, thing.worker_init_fn])
+
+
+def holdings_of(parts: list[Any]) -> tuple[int, bool]:
+    values: list[Any] = []
+    for part in nearby.things_near(parts).values():
+        if isinstance(part, Tensor) or is_array(part):
+            values.append(_values_in(part))
+        elif walk.is_container(part):
+            values += len(part), *map(fingerprints.fingerprint, _some_of(part) if len(part) > nearby.LONG else ())
+            values += _simple(part if len(part) <= nearby.LONG and not isinstance(part, dict) else ())
+            values += _simple(part.values() if len(part) <= nearby.LONG and isinstance(part, dict) else ())
+        elif type(part) is types.FunctionType and not packages.is_library(variables.module_of(part)):
+            named = [variable.value for variable in variables.globals_of(part)]
+            named += [kinds.CELL.value(cell) for _, cell in variables.cells_of(part)]
+            if any(value is function for value in named for function in _TELL_THE_RANK if function):
+                return 0, True
+            values += _simple(named)
+        elif not isinstance(part, type):
+            values += _simple(kinds.attributes(part).values())
+    return fingerprints.digest(values), False
+
+
+def _simple(values: Any) -> list[str]:
+    simple = (int, float, str, bytes, range, slice, os.PathLike)
+    return sorted(str(value)[:200] for value in values if isinstance(value, simple))
+
+
+def _some_of(container: Any) -> list[Any]:
+    if isinstance(container, (list, tuple, range)):
+        return list(container[:: len(container) // _ITEMS + 1])
+    return [] if isinstance(container, (set, frozenset)) else list(itertools.islice(container, _ITEMS))
+
+
+def _values_in(values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return fingerprints.fingerprint(values)
+    return (tuple(values.shape), checksum(spread(values, _ELEMENTS))) if is_dense(values) else None
+
+
+def first_keys(loader: DataLoader[Any]) -> tuple[list[Any], bool]:
+    """Those that its sampler gives, and whether it draws them from the global generators."""
+    sampler = inspection.index_sampler(loader)
+    with trial(sampler):
+        before = randomness.capture(devices=False)
+        keys = list(itertools.islice(sampler, _KEYS))
+        return keys, not randomness.same(before, randomness.capture(devices=False))
+
+
+def all_indices(sampler: Any) -> Tensor | None:
+    """None if it has no end, or gives other things than integers."""
+    length = inspection.length_of(sampler)
+    if length is None:
+        return None
+    with trial(sampler):
+        keys = list(itertools.islice(sampler, length))
+    indices = [index for key in keys for index in (key if isinstance(key, (list, tuple)) else [key])]
+    are_integers = all(hasattr(type(index), "__index__") and not getattr(index, "ndim", 0) for index in indices)
+    return torch.tensor(list(map(int, indices)), dtype=torch.int64, device="cpu") if are_integers else None
+
+
+class _Loads(Dataset[Any]):
+    """Its one item is the fingerprints of a batch, for each of so many times that it is loaded."""
+
+    def __init__(self, loader: DataLoader[Any], key: Any, times: int) -> None:
+        self._parts: list[Any] = [loader.dataset, loader.collate_fn]
+        self._init, self._is_batched = loader.worker_init_fn, loader.batch_sampler is not None
+        self._key, self._times = key, times
+
+    def start_worker(self, number: int) -> None:
+        torch_private.become_worker(self._parts[0], 0)
+        if self._init is not None:
+            self._init(number)
+
+    def __getitem__(self, _: Any) -> list[list[int]]:
+        fetcher = torch_private.fetcher(self._parts[0], self._is_batched, self._parts[1], drop_last=False)
+        prints = []
+        for _ in range(self._times):
+            _reseed(self._parts)
+            prints.append(fingerprints.whole_prints(fetcher.fetch(self._key)))
+        return prints
+
+
+def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[int]]:
+    """A loader with workers loads it in a worker, as its dataset may open files that no other process should have."""
+    loads = _Loads(loader, key, times)
+    if not loader.num_workers:
+        with trial([loader.dataset, loader.collate_fn]):
+            return loads[0]
+    options = {"worker_init_fn": loads.start_worker, "multiprocessing_context": loader.multiprocessing_context}
+    return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[arg-type,no-any-return]
+
+
+def prints_of_first_batch(iterable: Any) -> list[list[int]]:
+    with trial(iterable):
+        return [fingerprints.whole_prints(batch) for batch in itertools.islice(iterable, 1)]

@@ -1,0 +1,206 @@
+"""Beginning a cycle on several ranks: they compare what they read, and if it is the same, share it out."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from ...ranks.group import Ranks
+from ...state.digest import digest
+from ...support import randomness
+from .. import inspection
+from ..fingerprints import whole_prints
+from ..opener import Opener
+from ..rewinder import Rewinder
+from ..sources.replayed import Replayed
+from . import orders, probes
+from .dealing import Split
+from .judge import Judge, Verdict
+
+
+class Sharer:
+    """Serves one stage. Data may change from cycle to cycle, as a rollout does, so each is judged."""
+
+    def __init__(self) -> None:
+        self.judge = Judge()
+        self._hides_its_loaders = False  # The wrapper counts its batches, or does not read the loaders that it holds.
+
+    def foresee(self, rewinder: Rewinder, ranks: Ranks) -> Verdict:
+        """For data with a length, before any cycle."""
+        if inspection.has_numbered_batches(rewinder.data):
+            return self.judge.verdict(rewinder.data, ranks)
+        verdict = self._of_loaders(rewinder.loaders, ranks)
+        if verdict is not None:
+            return verdict
+        prints = ranks.gather((inspection.length_of(rewinder.data), probes.prints_of_first_batch(rewinder.data)))
+        return Verdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
+
+    def _of_loaders(self, things: list[Any], ranks: Ranks) -> Verdict | None:
+        """None unless all ranks have as many, and all have numbered batches."""
+        are_numbered = all(inspection.has_numbered_batches(x) or inspection.has_sampler(x) for x in things)
+        count = len(things) if are_numbered else 0
+        if len(set(ranks.gather(count))) > 1 or not count:
+            return None
+        verdicts = [self.judge.verdict(thing, ranks) for thing in things]
+        for split in (Split.SCRIPT_IN_UNISON, Split.SCRIPT):
+            if any(verdict.split is split for verdict in verdicts):
+                return Verdict(split)
+        if len(verdicts) > 1 and any(verdict.is_in_order for verdict in verdicts):
+            return Verdict(Split.SCRIPT)
+        return Verdict(Split.BATCHES, verdicts[0].is_in_order, any(verdict.takes_integers for verdict in verdicts))
+
+    def begin(self, opener: Opener, earlier: Split | None) -> Iterator[Any]:
+        """This rank's batches. It sets ``split`` and ``is_in_order`` of the reading."""
+        reading, ranks = opener.reading, opener.reading.ranks
+        reading.split = Split.LOADERS  # for a loader that the data's function begins to read
+        opener.make()
+        iterable = opener.rewinder.iterable
+        things = opener.ordered_things(is_made=True) if inspection.is_factory(opener.rewinder.data) else {}
+        is_direct = inspection.has_numbered_batches(iterable)
+        if not (things and is_direct):
+            things |= opener.ordered_things(is_made=False)
+        verdict = self._of_loaders(list(things.values()), ranks)
+        if verdict is not None and reading.options.sharded is False and not verdict.split.is_ours:
+            verdict = Verdict(Split.BATCHES, takes_integers=True)
+        if verdict is not None and not verdict.split.is_ours:
+            return self._as_the_script_has_it(opener, verdict.split)
+        has_changed = verdict is not None and _take_order_of_rank_0(opener, things, verdict)
+        reading.is_in_order = verdict is not None and verdict.is_in_order
+        if is_direct:
+            reading.split = Split.BATCHES
+            return opener.own_part(opener.begin())
+        if verdict is not None and self._may_deal_inside(opener, things):
+            _make_again_if_begun(opener, only_if=has_changed or reading.is_in_order)
+            if (batches := self._deal_inside(opener)) is not None:
+                return batches
+        if reading.is_in_order:
+            reading.is_in_order = False
+            return self._as_the_script_has_it(opener, Split.SCRIPT)
+        return _compare_first_batches(opener, earlier)
+
+    def judge_anew(self, opener: Opener, was_split: bool) -> None:
+        """For a cycle that was begun on another number of ranks. Its batches are counted, so a wrapper must see all."""
+        reading, hides = opener.reading, self._hides_its_loaders
+        if not inspection.can_start_again(opener.rewinder.data):  # There is no looking at it before it is read.
+            reading.split = Split.SCRIPT_IN_UNISON if was_split else Split.BATCHES
+            return
+        opener.rewinder.put_back(opener.opening, reading.ranks)
+        self._hides_its_loaders = True
+        self.begin(opener, earlier=None)
+        self._hides_its_loaders = hides
+
+    def _as_the_script_has_it(self, opener: Opener, split: Split) -> Iterator[Any]:
+        opener.reading.split = split
+        _make_again_if_begun(opener)
+        if split is Split.SCRIPT:
+            _agree_on_random_numbers(opener.reading.ranks)
+            return opener.begin()
+        return _first_in_unison(opener).batches
+
+    def _may_deal_inside(self, opener: Opener, loaders: dict[str, Any]) -> bool:
+        iterable = opener.rewinder.iterable
+        lengths = [None, *map(inspection.length_of, loaders.values())]
+        is_plain = inspection.position_keeper(iterable, opener.reading.options.reread) is None
+        can_try = inspection.can_start_again(opener.rewinder.data) and not opener.reading.options.is_endless
+        may = is_plain and can_try and not self._hides_its_loaders and inspection.length_of(iterable) in lengths
+        return all(opener.reading.ranks.gather(may))
+
+    def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
+        """So that a rank loads only its own samples. A wrapper that counts its batches must see them all."""
+        first = _First(opener, unison=Ranks())
+        source = opener.source
+        assert isinstance(source, Replayed)
+        counts = not source.taps.has_opened_one
+        if first.batch:
+            memory = source.memory(first.batch[0])
+            counts |= memory.has_place or bool(memory.numbers) or not memory.is_complete
+        outcomes = opener.reading.ranks.gather((counts, first.error is not None))
+        self._hides_its_loaders = any(counts for counts, _ in outcomes) and not any(failed for _, failed in outcomes)
+        return None if self._hides_its_loaders else first.batches
+
+
+class _First:
+    """A cycle that has been read up to its first batch. An error waits until that is asked for: all ranks go on."""
+
+    def __init__(self, opener: Opener, unison: Ranks) -> None:
+        self.batch: list[Any] = []
+        self.error: Exception | None = None
+        self._rest: Iterator[Any] = iter(())
+        try:
+            with unison.in_unison():
+                self._rest = opener.begin()
+                self.batch = list(itertools.islice(self._rest, 1))
+        except Exception as error:
+            self.error = error
+
+    @property
+    def batches(self) -> Iterator[Any]:
+        return itertools.chain(self._give(), self._rest)
+
+    def _give(self) -> Iterator[Any]:
+        if self.error is not None:
+            raise self.error
+        while self.batch:
+            yield self.batch.pop()
+
+
+def _first_in_unison(opener: Opener) -> _First:
+    first = _First(opener, opener.reading.ranks)
+    _agree_on_random_numbers(opener.reading.ranks)
+    return first
+
+
+def _agree_on_random_numbers(ranks: Ranks) -> None:
+    """Ranks that have read different things have drawn different amounts."""
+    ranks.shared_random = ranks.first(ranks.shared_random)
+
+
+def _make_again_if_begun(opener: Opener, only_if: bool = True) -> None:
+    assert opener.taps is not None
+    if only_if and (opener.taps.has_opened_one or opener.source is not None):
+        opener.make_again()
+    else:
+        opener.taps.follow_reading()
+
+
+def _take_order_of_rank_0(opener: Opener, things: dict[str, Any], verdict: Verdict) -> bool:
+    """Returns whether that has changed anything on any rank."""
+    ranks = opener.reading.ranks
+    own = {name: orders.state_of(thing, verdict.takes_integers) for name, thing in things.items()}
+    if len(set(ranks.gather(digest(own)))) == 1:
+        return False
+    opener.opening["order"] = ranks.first(own)
+    orders.put(opener.opening["order"], things)
+    return True
+
+
+def _compare_first_batches(opener: Opener, earlier: Split | None) -> Iterator[Any]:
+    """For a stream, which each rank reads whole. One that has been seen to be the script's to split stays so."""
+    reading, ranks, rewinder = opener.reading, opener.reading.ranks, opener.rewinder
+    may_share = earlier is not Split.SCRIPT_IN_UNISON or reading.options.sharded is False
+    reading.split = Split.BATCHES if may_share else Split.SCRIPT_IN_UNISON
+    _make_again_if_begun(opener)
+    if not may_share:
+        return _first_in_unison(opener).batches
+    has_borrowed = inspection.can_start_again(rewinder.data) and _take_generators_of_rank_0(opener)
+    first = _first_in_unison(opener)
+    seen = None if first.error else (inspection.length_of(rewinder.iterable), list(map(whole_prints, first.batch)))
+    prints = ranks.gather(seen)
+    if None in prints or reading.options.sharded is False or all(own == prints[0] for own in prints):
+        return opener.own_part(first.batches)
+    reading.split = Split.SCRIPT_IN_UNISON
+    if not has_borrowed:
+        return first.batches
+    del opener.opening["stream"]
+    opener.make_again()
+    return _first_in_unison(opener).batches
+
+
+def _take_generators_of_rank_0(opener: Opener) -> bool:
+    """Returns whether the ranks had other ones."""
+    ranks, generators = opener.reading.ranks, opener.rewinder.generators()
+    own = {name: randomness.get_state(generator) for name, generator in generators.items()}
+    if len(set(ranks.gather(digest(own)))) == 1:
+        return False
+    opener.opening["stream"] = ranks.first(own)
+    opener.put_generators_of_rank_0()
+    return True

@@ -1,0 +1,152 @@
+"""Taking the random generators and the data's attributes back to an earlier moment."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader
+
+from ..integrations import hf_collators
+from ..ranks.group import Ranks
+from ..state.random_generators import Generators
+from ..support import randomness
+from . import components, contents, inspection, nearby
+from .components import Components
+from .cursor_state import CycleStart
+from .loaders.crews import Crews
+
+_OF_DEVICES = (randomness.DEVICES, randomness.HOME)
+
+
+class Attributes(Protocol):
+    """What a saved run has changed in the plain attributes of the data."""
+
+    def capture(self) -> Any: ...
+
+    def restore(self, pack: Any) -> None: ...
+
+    def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]: ...
+
+    def others_kept(self) -> AbstractContextManager[None]: ...
+
+
+class Rewinder:
+    """Serves one stage.
+
+    Attributes:
+        iterable: The data, or what its function has returned.
+        attributes: Only while a saved run lasts.
+        of_the_function: The same. Another stage may draw from these too.
+    """
+
+    def __init__(self, data: Any, components: Components | None = None) -> None:
+        self.data = data
+        self.iterable: Any = None if inspection.is_factory(data) else data
+        self.components = components or Components()
+        self.crews = Crews()
+        self.attributes: Attributes | None = None
+        self.of_the_function: Generators | None = None
+
+    def __reduce__(self) -> Any:
+        return Rewinder, (self.data, self.components.for_a_copy())
+
+    @cached_property
+    def known(self) -> Mapping[int, Any]:
+        """What the data leads to, by id."""
+        return {id(thing): thing for thing in self._near.values()}
+
+    @cached_property
+    def loaders(self) -> list[DataLoader[Any]]:
+        """Those that the data is, holds or names, and that are the same in every cycle."""
+        if self.data is None or inspection.is_sequence(self.data) or inspection.is_batches(self.data):
+            return []
+        if inspection.reads_as_torch_does(self.data):
+            return [self.data]
+        return inspection.loaders_among(self.known.values())
+
+    def loaders_in_use(self) -> list[DataLoader[Any]]:
+        """Those, and the ones that the data's function has made for this cycle."""
+        made = components.parts_of(self.iterable) if self.iterable is not self.data else []
+        return inspection.loaders_among([*(part for _, part in made), *self.loaders])
+
+    def parts_with_samples(self) -> dict[str, Any]:
+        return contents.parts_with_samples(self.data, self.loaders)
+
+    def generators(self) -> dict[str, Any]:
+        """The data's own, by name."""
+        of_the_function = {} if self.of_the_function is None else self.of_the_function.found
+        found = self.components.generators(self.iterable) | of_the_function
+        ids = set(map(id, found.values()))
+        return found | {
+            name: generator for name, generator in self._generators_near.items() if id(generator) not in ids
+        }
+
+    @cached_property
+    def _generators_near(self) -> dict[str, Any]:
+        return {f"near {name}": thing for name, thing in self._near.items() if randomness.is_own_generator(thing)}
+
+    @cached_property
+    def _near(self) -> dict[str, Any]:
+        return nearby.things_near(self.data)
+
+    def data_state(self) -> dict[str, Any]:
+        """In a saved run, the counters are among the attributes."""
+        return self.components.state(self.iterable, with_counters=self.attributes is None)
+
+    def load_data_state(self, state: Mapping[str, Any]) -> None:
+        self.components.load_state(self.iterable, state, with_counters=self.attributes is None)
+
+    def data_now(self, with_attributes: bool = True) -> CycleStart:
+        state = CycleStart(data=self.data_state())
+        if with_attributes and self.attributes is not None:
+            state["attributes"] = self.attributes.capture()
+        if self.of_the_function is not None and (states := self.of_the_function.capture()):
+            state["generators"] = states
+        return state
+
+    def _put_data(self, state: CycleStart) -> None:
+        if "attributes" in state and self.attributes is not None:
+            self.attributes.restore(state["attributes"])
+        self.load_data_state(state["data"])
+        if self.of_the_function is not None:
+            self.of_the_function.restore(state.get("generators", {}))
+        for _, part in components.parts_of(self.iterable):
+            hf_collators.claim_generator(part)
+
+    @contextmanager
+    def data_as(self, state: CycleStart | None) -> Iterator[None]:
+        if state is None:
+            yield
+            return
+        now = self.data_now()
+        self._put_data(state)
+        try:
+            yield
+        finally:
+            self._put_data(now)
+
+    def capture(self, ranks: Ranks, with_attributes: bool = True) -> CycleStart:
+        """All that decides the batches from here on. A list needs nothing."""
+        if self.data is None or inspection.is_sequence(self.data):
+            return {}
+        state = self.data_now(with_attributes)
+        state["own"] = randomness.capture()
+        state["shared"] = ranks.shared_random if ranks.size > 1 else None
+        if workers := self.crews.records(self.loaders):
+            state["workers"] = workers
+        return state
+
+    def put_back(self, state: CycleStart, ranks: Ranks) -> None:
+        if not state or self.data is None or inspection.is_sequence(self.data):
+            return
+        # Whichever generator gave the shuffle must give it again, on any number of ranks.
+        shuffle = state["shared"] or state["own"]
+        randomness.restore(state["own"] if ranks.size > 1 else shuffle)
+        ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
+        self._put_data(state)
+        self.crews.put(self.loaders, state.get("workers", {}))
+
+    def others_kept(self) -> AbstractContextManager[None]:
+        """What reading again does to the rest of the pipe, the run has already had done."""
+        return nullcontext() if self.attributes is None else self.attributes.others_kept()

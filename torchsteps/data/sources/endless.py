@@ -1,0 +1,58 @@
+"""A stream that draws each batch at random, as the script has said: a resume starts it again."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from ...support.errors import warn
+from .. import inspection
+from ..cursor_state import Place
+from ..fingerprints import fingerprint
+from ..reading import Way
+from .source import Source
+
+
+class Endless(Source):
+    """Its place is in the random generators, which the run saves anyway."""
+
+    _first_two: list[int]
+
+    def open(self, place: Place, way: Way) -> Iterator[Any]:
+        self._first_two = list(place.get("first_two", ()))
+        with self.seeded(-1):
+            batches = iter(self.iterable)
+        start = self.reading.done
+        first = self._numbered(batches, start, 1 if start else 2, looks=True)
+        return itertools.chain(first, self._numbered(batches, start + (1 if start else 2), None, looks=False))
+
+    def _numbered(self, batches: Iterator[Any], start: int, count: int | None, looks: bool) -> Iterator[Any]:
+        if not looks and self.reading.seeds is None:
+            yield from batches
+            return
+        for number in itertools.islice(itertools.count(start), count):
+            with self.seeded(number):
+                batch = list(itertools.islice(batches, 1))
+            if not batch:
+                return
+            if looks and self.reading.is_saved:
+                self._look_at(number, batch[0])
+            yield batch.pop()
+
+    def _look_at(self, number: int, batch: Any) -> None:
+        stage, mark = self.reading.loop.stage, fingerprint(batch)
+        if number == len(self._first_two) < 2:
+            self._first_two.append(mark)
+        elif self._first_two[:1] == [mark] and self._first_two[1:] != [mark]:
+            warn(
+                f'Stage {stage!r} has reread="never", and after this resume its data has given its first batch '
+                "again, so the run repeats what it has seen. Let the stream draw from the global generators, or "
+                'from one that is made outside it; or leave reread="never" out.'
+            )
+        if not number and not self.reading.cycle and inspection.is_reading_a_loader(self.iterable):
+            warn(
+                f'A resume of stage {stage!r} may not be exact: its stream goes through a loader, which reread="never" '
+                'starts again. Leave reread="never" out: a resume finds its place in the loader.'
+            )
+
+    def place(self, turns: int) -> Place:
+        return {"first_two": list(self._first_two)}

@@ -1,0 +1,83 @@
+"""Data whose batches can be had by their number, so that a resume jumps to the next."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from ...state import walk
+from .. import inspection
+from ..batches import share_of
+from ..cursor_state import Place
+from ..draws import Draws
+from ..loaders.loader_pass import LoaderPass
+from ..ranks.dealing import dealt
+from ..reading import Way
+from .source import REREAD_DIFFERS, Source
+
+
+class InMemory(Source):
+    """A list, ``Batches``, or no data at all."""
+
+    deals = True
+
+    def open(self, place: Place, way: Way) -> Iterator[Any]:
+        data, start, share = self.iterable, self.reading.done, self.reading.share
+        if data is None:
+            return itertools.repeat(None)
+        if inspection.is_sequence(data):
+            if start or share.size > 1:
+                return map(data.__getitem__, range(start + share.rank, len(data), share.size))
+        elif start or self.reading.seeds or share.size > 1:
+            return share_of(data, start, share, dealt)
+        return iter(data)  # type: ignore[no-any-return]
+
+
+class Indexed(Source):
+    """A ``DataLoader`` of a map-style dataset."""
+
+    deals = True
+    _pass: LoaderPass | None = None
+    _turns_skipped = 0
+
+    def open(self, place: Place, way: Way) -> Iterator[Any] | None:
+        loader, reading = self.iterable, self.reading
+        if self._needs_nothing():
+            return iter(loader)  # type: ignore[no-any-return]  # Just what the plain loop does.
+        self._pass = batches = LoaderPass(loader, reading, reading.share, reading.seeds)
+        if way is Way.JUMP:
+            if not reading.turns or "loader" not in place:
+                return None
+            self._turns_skipped = (place["loader"]["first"] - reading.before) // reading.share.size
+            return batches if batches.resume(place["loader"]) else None
+        has_run = reading.cycle > 0 and loader in reading.rewinder.loaders
+        if inspection.can_skip_blindly(loader, is_seeded=reading.seeds is not None) and "loader" not in place:
+            self._turns_skipped = reading.turns
+            batches.open(reading.done, has_run)
+            return batches
+        batches.open(reading.before, has_run)
+        if reading.turns:
+            draws = Draws(reading.rewinder.generators(), place.get("marks"))
+            reading.read_again(batches, reading.turns, draws.prepare_for)
+            if "loader" in place and not batches.has_read_as(place["loader"]):
+                reading.warn_inexact(REREAD_DIFFERS.format(reading.turns))
+        return batches
+
+    def _needs_nothing(self) -> bool:
+        loader, reading = self.iterable, self.reading
+        if reading.done or reading.seeds or reading.share.size > 1:
+            return False
+        if inspection.has_persistent_workers(loader):
+            is_first = not reading.cycle or walk.running_workers(loader) or loader not in reading.rewinder.loaders
+            return bool(is_first) and not reading.is_saved and reading.rewinder.crews.of(loader).base_seed is None
+        return not reading.is_saved or inspection.can_skip_blindly(loader, is_seeded=False)
+
+    def place(self, turns: int) -> Place:
+        batches = self._pass
+        back = 0 if batches is None else max(0, self._turns_skipped + batches.handed - turns)
+        if batches is None or not batches.can_go_back(back):
+            return {}
+        return {"ways": [Way.JUMP.value], "loader": batches.place(back)}
+
+    def close(self, abandons: bool = False) -> None:
+        if self._pass is not None:
+            self._pass.abandon() if abandons else self._pass.close()

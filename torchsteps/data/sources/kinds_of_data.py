@@ -1,0 +1,36 @@
+"""Which source reads some data."""
+
+from typing import Any
+
+from .. import inspection
+from ..cursor_state import Place
+from ..loaders.taps import Taps
+from ..reading import Reading
+from .endless import Endless
+from .indexed import Indexed, InMemory
+from .replayed import Replayed
+from .source import Source
+from .stateful import InWorkers, Stateful
+
+
+def source_of(iterable: Any, reading: Reading, taps: Taps, place: Place) -> Source:
+    """``place`` is the one that it is to begin at, if any."""
+    return _kind_of(iterable, reading, place)(iterable, reading, taps)
+
+
+def _kind_of(iterable: Any, reading: Reading, place: Place) -> type[Source]:
+    if iterable is None or inspection.is_sequence(iterable) or inspection.is_batches(iterable):
+        return InMemory
+    if reading.done and "position" in place and inspection.position_keeper(iterable, reread=False) is not None:
+        if reading.options.reread is not True and not reading.options.is_endless:
+            return Stateful
+    tells_place = inspection.position_keeper(iterable, reading.options.reread) is not None
+    follows_workers = bool(inspection.workers_of(iterable)) and (reading.is_saved or "loader" in place)
+    if inspection.is_indexed_loader(iterable):
+        is_needed = follows_workers or reading.share.size > 1 or "loader" in place
+        return Indexed if is_needed or not tells_place else Stateful
+    if follows_workers and inspection.reads_as_torch_does(iterable):
+        return InWorkers
+    if reading.options.is_endless:
+        return Endless
+    return Stateful if tells_place else Replayed

@@ -1,0 +1,106 @@
+"""Streams that are told their place: by a ``state_dict`` of their own, or in each of their workers."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ...integrations import hf_datasets, torchdata_loaders
+from ...ranks.group import Ranks
+from ...support import randomness, torch_private
+from .. import inspection
+from ..cursor_state import Place
+from ..loaders.loader_pass import LoaderPass
+from ..reading import Way
+from .source import REREAD_DIFFERS, Source
+
+
+class Stateful(Source):
+    """The data, or the dataset of a loader with no workers, has a ``state_dict``, which is taken at its word."""
+
+    _raw: Any = None
+    _has_ended = _has_loaded = False
+
+    @property
+    def _keeper(self) -> Any:
+        return inspection.position_keeper(self.iterable, reread=False)
+
+    def open(self, place: Place, way: Way) -> Iterator[Any]:
+        done = self.reading.done
+        self._has_loaded = bool(done) and "position" in place
+        with self.seeded(-1):
+            self._raw = self._open_at(place["position"]) if self._has_loaded else iter(self.iterable)
+        self._has_ended = self._has_loaded and place.get("has_ended", False)
+        batches = iter(()) if self._has_ended else self._batches(done if self._has_loaded else 0)
+        if not self._has_loaded:
+            self.reading.read_again(batches, done)
+        return batches
+
+    def _open_at(self, position: Any) -> Iterator[Any]:
+        if torchdata_loaders.is_of_nodes(self.iterable):
+            return torchdata_loaders.open_nodes_at(self.iterable, position)
+        self._keeper.load_state_dict(position)
+        return iter(self.iterable)  # type: ignore[no-any-return]
+
+    def _batches(self, start: int) -> Iterator[Any]:
+        for number in itertools.count(start):
+            with self.seeded(number):
+                batch = list(itertools.islice(self._raw, 1))
+            if not batch:
+                self._has_ended = True
+                return
+            yield batch.pop()
+
+    def place(self, turns: int) -> Place:
+        fetcher = torch_private.fetcher_in_process(self._raw)  # A short batch has seen the end, and the state is new.
+        return {"position": self._keeper.state_dict(), "has_ended": self._has_ended or bool(fetcher and fetcher.ended)}
+
+    def close(self, abandons: bool = False) -> None:
+        stream = inspection.stream_in(self.iterable)
+        if self._has_loaded and hf_datasets.is_stream(stream):
+            hf_datasets.forget_place(stream)
+
+
+def counts_cycles(data: Any, reread: Any) -> Any:
+    """What has a state that also matters between cycles, or None. A loader would only learn that it is at its end."""
+    keeper = inspection.position_keeper(data, reread)
+    return None if isinstance(keeper, DataLoader) or hf_datasets.is_stream(keeper) else keeper
+
+
+def load_between_cycles(keeper: Any, position: Any) -> None:
+    if torchdata_loaders.is_of_nodes(keeper):
+        with randomness.preserved():
+            torchdata_loaders.open_nodes_at(keeper, position)  # Its next pass follows that one.
+    else:
+        keeper.load_state_dict(position)
+
+
+class InWorkers(Source):
+    """A loader of a stream, with workers. Each sends its place home, and proves on a resume that it is back there."""
+
+    _pass: LoaderPass
+
+    def open(self, place: Place, way: Way) -> Iterator[Any] | None:
+        loader, reading = self.iterable, self.reading
+        self._pass = batches = LoaderPass(loader, reading, Ranks())
+        with self.seeded(-1):
+            if way is Way.JUMP:
+                is_there = "loader" in place and (place["has_ended"] or place["loader"]["handed"] == reading.done)
+                return batches if is_there and batches.resume(place["loader"]) else None
+            batches.open(has_run=reading.cycle > 0 and loader in reading.rewinder.loaders)
+        if reading.done and not reading.options.is_endless:
+            reading.read_again(batches, reading.done)
+            if "loader" in place and not batches.has_read_as(place["loader"]):
+                reading.warn_inexact(REREAD_DIFFERS.format(reading.done))
+        return batches
+
+    def place(self, turns: int) -> Place:
+        batches, place = self._pass, self._pass.place()
+        ways = [Way.JUMP.value] if batches.can_go_back(0) else []
+        if not ways:
+            self.reading.note_time_to_read_again(batches.seconds)
+        return {"ways": ways, "loader": place, "has_ended": batches.has_ended}
+
+    def close(self, abandons: bool = False) -> None:
+        self._pass.abandon() if abandons else self._pass.close()
