@@ -4,41 +4,9 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
 import torchsteps as ts
-from tests.common import Echo, Kit, StopAt, dataset, eval_step, linear, quiet
-from torchsteps.data.cursor import DataCursor, Options
-from torchsteps.ranks.group import Ranks
-
-
-class Prefetcher:
-    def __init__(self, loader):
-        self.dataloader = loader
-
-    def __iter__(self):
-        return iter(self.dataloader)
-
-
-class OtherDistributedSampler(Sampler):
-    """As timm's are."""
-
-    def __init__(self, num_replicas):
-        self.num_replicas, self.rank = num_replicas, 0
-
-
-@pytest.mark.parametrize(
-    ("data", "is_shared"),
-    [
-        (Prefetcher(DataLoader(dataset(), sampler=DistributedSampler(dataset(), 2, 0))), True),
-        (DataLoader(dataset(), sampler=OtherDistributedSampler(2)), True),
-        (DataLoader(dataset(), batch_sampler=BatchSampler(OtherDistributedSampler(2), 2, False)), True),
-        (DataLoader(dataset(), sampler=OtherDistributedSampler(1)), False),
-        (Prefetcher(DataLoader(dataset())), False),
-    ],
-)
-def test_data_that_is_shared_out_is_not_shared_out_again(data, is_shared):
-    assert DataCursor(data, Options(False, None, None, True)).sharing(Ranks(0, 2)).size == (1 if is_shared else 2)
+from tests.common import Echo, Kit, StopAt, eval_step, linear, quiet
 
 
 def test_steps_by_hand_of_a_wrapped_optimizer_are_counted():

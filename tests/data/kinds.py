@@ -6,7 +6,6 @@ import os
 import queue
 import random
 import threading
-from pathlib import Path
 
 import datasets
 import numpy as np

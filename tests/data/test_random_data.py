@@ -35,7 +35,8 @@ class Case:
         wrapper = chance.choice(["none", "none", *kinds.WRAPPERS])
         lengths = [{"batches": chance.randrange(20, 45) // ranks}]
         if kind != "Rewinding":  # It would go on where it was left, which ranks that read ahead leave elsewhere.
-            lengths.append({"limit": chance.randrange(20, 40) // ranks})
+            # Once one worker's stream has ended, it is down to timing how far torch has the others read ahead.
+            lengths.append({"limit": chance.randrange(20, 40 if kind in kinds.MAPS else 21) // ranks})
         length = chance.choice(lengths if kind == "Windows" or wrapper == "laps" else [{}, {}, *lengths])
         stops = [chance.choice([1, 2, 36 // ranks, *range(18 // ranks, 40 // ranks, 3)]) for _ in range(3)]
         persistent, has_init = workers > 0 and chance.random() < 0.6, chance.random() < 0.3
@@ -49,7 +50,7 @@ class Case:
         loader = DataLoader((kinds.MAPS | kinds.STREAMS)[self.kind](SAMPLES, loads), **options)
         return kinds.WRAPPERS[self.wrapper](loader)
 
-    def most_loaded_twice(self):
+    def most_loaded_twice(self, ranks):
         """At one stop, in samples. None if nothing but reading again is exact."""
         is_stream = self.kind in kinds.STREAMS
         if self.kind in ("Stream", "Shuffled stream") or (is_stream and not self.workers and self.wrapper != "none"):
@@ -59,6 +60,8 @@ class Case:
             batches += 2 + (self.wrapper == "counting")  # It makes its latest batch again.
         if is_stream or self.kind in ("LateGenerator", "Caching"):
             batches += 2 * max(1, self.workers)  # So does each worker, and one more if it has things to make first.
+        if self.kind in ("Remembering", "Caching") and ranks > 1:
+            batches += 1  # These come to hold other values on each rank, so the ranks compare a batch.
         return batches * SIZE + (8 * max(1, self.workers) if "Shuffled" in self.kind else 0)
 
 
@@ -74,11 +77,11 @@ def trial(case, folder):
 
 
 def assert_little_is_loaded_twice(case, once, with_stops, ranks=1):
-    if (most := case.most_loaded_twice()) is not None:
+    if (most := case.most_loaded_twice(ranks)) is not None:
         in_flight = (
             EPOCHS * 2 * case.workers * SIZE * bool(case.length)
         )  # A pass that is left may or may not load them.
-        assert len(with_stops) - len(once) <= len(case.stops) * most * ranks + in_flight, case
+        assert len(with_stops) - len(once) <= len(case.stops) * most + in_flight, case
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 24)))
@@ -104,7 +107,7 @@ def test_on_two_ranks(seed, tmp_path):
     assert all(isinstance(outcome, list) for outcome in outcomes), (case, outcomes)
     for unbroken, once, resumed, with_stops in outcomes:
         assert resumed == unbroken, case
-        assert_little_is_loaded_twice(case, once, with_stops, ranks=2 if case.kind in kinds.STREAMS else 1)
+        assert_little_is_loaded_twice(case, once, with_stops, ranks=2)
 
     # The ranks take the batches of the plain loop's first cycle in turns. Each draws other numbers to augment them.
     in_turns = [batch for pair in zip(outcomes[0][0], outcomes[1][0], strict=False) for batch in pair][:18]
@@ -116,4 +119,5 @@ def test_on_two_ranks(seed, tmp_path):
         samples = [number for batch in numbers(in_turns) for number in batch]
         assert len(set(samples)) == len(samples), case
     if case.kind in kinds.MAPS and case.wrapper != "counting" and not case.length:
-        assert len(outcomes[0][1]) + len(outcomes[1][1]) == EPOCHS * SAMPLES, case
+        compared = 2 * SIZE * (case.kind in ("Remembering", "Caching"))  # These come to hold other values on each rank.
+        assert EPOCHS * SAMPLES <= len(outcomes[0][1]) + len(outcomes[1][1]) <= EPOCHS * SAMPLES + 4 * compared, case

@@ -166,26 +166,24 @@ def test_seeding_each_batch_gives_the_same_numbers_with_any_number_of_workers():
     assert weights(0) == weights(2)
 
 
-@pytest.mark.parametrize(
-    ("data", "cure"),
-    [
-        (lambda: DataLoader(Noisy(8), 4, num_workers=1, persistent_workers=True), "seed_batches=True"),
-        (lambda: DataLoader(Noisy(8), 4, num_workers=1, in_order=False), "in_order=True"),
-        (lambda: StatefulDataLoader(Noisy(8), 4, num_workers=1), "plain DataLoader"),
-    ],
-)
-def test_data_that_cannot_resume_exactly_is_named_before_the_first_batch(data, cure, tmp_path):
-    run, _ = simple(data)
-    with pytest.warns(UserWarning, match=f"may not be exact.*{cure}"):
+def test_a_loader_that_leaves_the_order_to_chance_is_named_before_the_first_batch(tmp_path):
+    run, _ = simple(lambda: DataLoader(Noisy(8), 4, num_workers=1, in_order=False))
+    with pytest.warns(UserWarning, match="may not be exact.*in_order=True"):
         report = (run | StopAt(0) | ts.Checkpoint(tmp_path)).run(verbose=False)
     assert report.progress["train"].batches.total.ready == 0
 
 
-def test_a_stream_that_draws_in_every_batch_warns_when_it_can_no_longer_be_followed(tmp_path, monkeypatch):
+def test_a_stream_that_has_drawn_too_often_to_be_followed_warns_as_it_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(draws, "LIMIT", 3)
-    run, _ = simple(lambda: DataLoader(ShuffleBuffer(), 4), epochs=1)
-    with pytest.warns(UserWarning, match="seed_batches=True"):
-        (run | ts.Checkpoint(tmp_path)).run(verbose=False)
+    monkeypatch.setattr(draws, "_KEPT_ABOVE_THE_LIMIT", 1)
+
+    def build():
+        return simple(lambda: DataLoader(ShuffleBuffer(), 2), epochs=1)[0]
+
+    with warnings.catch_warnings(action="error"):
+        (build() | StopAt(8) | ts.Checkpoint(tmp_path)).run(verbose=False)
+    with pytest.warns(UserWarning, match="remembers what it has drawn. Shuffle with ts.Shuffled"):
+        (build() | ts.Checkpoint(tmp_path)).run(verbose=False)
 
 
 def test_a_stream_that_became_shorter_is_an_error(tmp_path):

@@ -22,18 +22,6 @@ VISION = [
     Row(
         "with_timm.recipe",
         "timm: `create_model`, `create_loader`, `create_optimizer_v2`, clipping, `ModelEmaV3`",
-        cells={
-            "resume": Fault(
-                "Persistent workers that augment get other random numbers after a resume.",
-                ENDS_ELSEWHERE,
-                without={"persistent_workers": False},
-            ),
-            "no_warning": Fault(
-                "A resume with persistent workers that augment warns that it may not be exact.",
-                "was read again to find the place, and is not the batch that the run had",
-                without={"persistent_workers": False},
-            ),
-        },
     ),
     Row(
         "with_timm.an_optimizer",
@@ -114,13 +102,6 @@ LANGUAGE = [
         "with_transformers.masked",
         "transformers: the same with a `seed` for the collator",
         each("seed", 1),
-        cells={
-            "resume": Fault(
-                "A collator with a `seed` starts its generator again in each new process, and nothing warns of that.",
-                ENDS_ELSEWHERE,
-                without={"seed": None},
-            )
-        },
         noise=OF_KEYS,
     ),
     Row("with_transformers.recomputing", "transformers: GPT-2 with gradient checkpointing", replays=False),
@@ -152,22 +133,10 @@ DATA = [
         "with_torchdata.stateful",
         "torchdata: the same with workers",
         each("workers", 2),
-        cells={
-            "resume": Fault(
-                "The workers of a `StatefulDataLoader` get other random numbers after a resume.",
-                ENDS_ELSEWHERE,
-                without={"augments": False},
-            ),
-            "no_warning": Fault(
-                "A `StatefulDataLoader` with workers gets a warning that its resume may not be exact.",
-                "restores its position but not the random state of its workers",
-            ),
-        },
     ),
     Row(
         "with_torchdata.of_nodes",
         "torchdata: a `Loader` of `nodes`",
-        cells={"resume": Fault("A `nodes.Loader` repeats batches after a resume in mid-epoch.", ENDS_ELSEWHERE)},
     ),
     Row(
         "with_datasets.build",
@@ -210,14 +179,6 @@ OTHERS = [
     Row(
         "ppo.build",
         "gymnasium: PPO on a vector of environments",
-        cells={
-            "two_ranks": Fault(
-                "Data that each rank has made for itself is split again, so half of it is not used. "
-                "`Iteration(..., sharded=True)` avoids that.",
-                "The ranks use .* of their own .* batches",
-                without={"sharded": True},
-            )
-        },
         stops=(1, 4, 8, 20),  # 1 is between a rollout and its first update.
     ),
     Row(

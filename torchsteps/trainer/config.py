@@ -26,7 +26,7 @@ _OPTIONAL_COUNTS = ("epochs", "steps", "log_every", "checkpoint_every", "keep", 
 _FLAGS: dict[str, tuple[Any, ...]] = {
     "resume": (True, False, "force"),
     "capture": (False, True, "compile"),
-    "reread": (None, True, False),
+    **dict.fromkeys(("reread", "sharded"), (None, True, False)),
     **dict.fromkeys(("restore_best", "set_epoch", "verbose"), (True, False)),
 }
 _OPTIONAL_AMOUNTS = ("clip_norm", "clip_value", "checkpoint_minutes")
@@ -55,6 +55,7 @@ class TrainConfig:
         checkpoint_also: More to save, by name, as ``also`` in ``ts.Checkpoint``.
         checkpoint_ignore: What does not matter for a resume, as ``ignore`` in ``ts.Checkpoint``.
         reread: How a resume finds its place in the data, as in ``ts.Iteration``.
+        sharded: Whether each rank's data is already its own, as in ``ts.Iteration``.
         set_epoch: Whether data that has a ``set_epoch`` is told the epoch, as in ``ts.Iteration``.
         keep: How many of the latest checkpoints to keep. The default is that of ``ts.Checkpoint``.
         watch: The value that tells the best checkpoint and when to stop early. The default is ``"valid/loss"``,
@@ -98,6 +99,7 @@ class TrainConfig:
     checkpoint_also: Mapping[str, Any] | None = field(default=None, hash=False)
     checkpoint_ignore: Iterable[str] = ()
     reread: bool | None = None
+    sharded: bool | None = None
     set_epoch: bool = True
     capture: bool | Literal["compile"] = False
     steps: int | None = None

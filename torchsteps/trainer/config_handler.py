@@ -186,7 +186,7 @@ class ConfigHandler(Op):
     def _writer(self, name: str) -> Piece:
         folder = self.folder or Path()
         left_out = {"folder", "resume", "trackers", "callbacks", "verbose"}
-        left_out |= {"checkpoint_also", "checkpoint_ignore", "reread", "set_epoch", "capture"}
+        left_out |= {"checkpoint_also", "checkpoint_ignore", "reread", "sharded", "set_epoch", "capture"}
         settings = self.settings()
         if self.config.watch is None:
             settings["mode"] = "min"  # It watches a loss.

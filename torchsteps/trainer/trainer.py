@@ -240,7 +240,10 @@ class Trainer:
         self, model: nn.Module, data: Any, batch_size: int | None, shuffle: bool, weight: Any = None
     ) -> Iteration:
         batches = arguments.batches_of(data, model, batch_size, shuffle)
-        return Iteration(model, batches, weight=weight, reread=self.config.reread, set_epoch=self.config.set_epoch)
+        config = self.config
+        return Iteration(
+            model, batches, weight=weight, sharded=config.sharded, reread=config.reread, set_epoch=config.set_epoch
+        )
 
     def _has_own_step(self) -> bool:
         """Such a step may use the loss function in any way, or need none."""

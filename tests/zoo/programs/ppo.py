@@ -88,7 +88,7 @@ def make_env():
     return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(env), gamma=GAMMA)
 
 
-def build(own_stage=True, processes=False, sharded=None):
+def build(own_stage=True, processes=False):
     """Without ``own_stage``, the data function collects the rollout."""
     vector = gym.vector.AsyncVectorEnv if processes else gym.vector.SyncVectorEnv
     envs = vector([make_env] * ENVS, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
@@ -117,7 +117,7 @@ def build(own_stage=True, processes=False, sharded=None):
         if own_stage:
             stages = {
                 "collect": Collect(rollout) | iterate(agent, None, batches=1),
-                "train": learn | iterate(agent, rollout.minibatches, sharded=sharded),
+                "train": learn | iterate(agent, rollout.minibatches),
             }
         else:
             stages = {"train": learn | iterate(agent, collect_and_split)}

@@ -18,13 +18,12 @@ from tests.zoo.programs.common import Learn, Validate, evaluate, labels_of, netw
 from tests.zoo.programs.pictures import CLASSES, picture_folder
 
 
-def recipe(**loader_options):
+def recipe():
     """``create_loader`` has persistent workers, and wraps them in a loader that normalizes and erases a batch ahead."""
     model = timm.create_model(
         "test_resnet", num_classes=CLASSES, channels=(8, 8, 8, 8), stem_width=4, drop_rate=0.1, drop_path_rate=0.1
     )
     options = {"input_size": (3, 48, 48), "batch_size": 4, "device": torch.device("cpu"), "num_workers": 2}
-    options |= loader_options
     seen, held_out = create_dataset("", picture_folder("train", 24)), create_dataset("", picture_folder("val", 7))
     train_data = create_loader(seen, is_training=True, auto_augment="rand-m9-mstd0.5", re_prob=0.25, **options)
     valid_data = create_loader(held_out, **options)

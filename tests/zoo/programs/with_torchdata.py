@@ -1,7 +1,7 @@
 """torchdata's loaders, which keep their own place. The dataset augments with all three global generators."""
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, RandomSampler, default_collate
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -13,9 +13,8 @@ from tests.zoo.programs.common import Learn, labels_of, network, train
 SAMPLES = 22
 
 
-def stateful(workers, augments=True):
-    dataset = resuming.Noisy(SAMPLES) if augments else TensorDataset(*resuming.tensors(SAMPLES))
-    return classify(StatefulDataLoader(dataset, batch_size=4, shuffle=True, num_workers=workers))
+def stateful(workers):
+    return classify(StatefulDataLoader(resuming.Noisy(SAMPLES), batch_size=4, shuffle=True, num_workers=workers))
 
 
 def of_nodes():

@@ -153,13 +153,15 @@ class Carrier(Dataset[Any]):
 
     def _resume(self, place: WorkerPlace, load: Load) -> bool:
         after, tracker = place.after, self._tracker
-        if load.key is not None or self._is_stream:
-            if tracker.lacks_generators_of(after) or (WARMS_UP in after and holds_values(after)):
-                self._load(load._replace(cycle=-1))
-                self._note_first_load()
         is_under_way = bool(place.batches) and not place.is_done
+        must_prove = is_under_way and PRINT in after and not self._trusts
+        needed = place.before if must_prove else after
+        has_to_make = tracker.lacks_generators_of(needed) or (WARMS_UP in needed and holds_values(needed))
+        if has_to_make and (load.key is not None or self._is_stream):
+            self._load(load._replace(cycle=-1))
+            self._note_first_load()
         has_arrived = True
-        if is_under_way and PRINT in after and not self._trusts:
+        if must_prove:
             has_arrived = self._load_again(place, load)
         elif is_under_way and self._is_stream:
             self._put(after, load.cycle)

@@ -231,7 +231,7 @@ class LoaderPass:
         """Persistent workers load all that they have been asked for, and go on from there in the next pass."""
         self._is_closed = True
         if self._lasts and self.carries and self._crew.reader is self and self._crew.workers is not None:
-            self._most_loads = self._answered + self._loads_in_flight()
+            self._most_loads = self._answered + self._ahead
             with suppress(Exception):  # The plain loop would never have seen it.
                 for answer in self._answers:
                     self._take(*answer)
@@ -239,13 +239,6 @@ class LoaderPass:
                 return
             self._crew.workers = None
         self._let_go()
-
-    def _loads_in_flight(self) -> int:
-        """torch asks only the workers that are not done, and we ask all."""
-        turn, workers = self._now
-        is_busy = [not worker.is_done for worker in (*workers[turn:], *workers[:turn])]
-        turns_of_busy = itertools.compress(itertools.count(1), itertools.cycle(is_busy))
-        return next(itertools.islice(turns_of_busy, self._ahead - 1, None)) if any(is_busy) else 0
 
     def abandon(self) -> None:
         """Let go without a word to the workers, which may be dead."""

@@ -28,7 +28,7 @@ class Judge:
     def __init__(self) -> None:
         self.may_reorder: bool | None = None
         self._of_samplers = weakref.WeakKeyDictionary[DataLoader[Any], Verdict]()
-        self._of_samples = weakref.WeakKeyDictionary[DataLoader[Any], tuple[list[Any], bool]]()
+        self._of_samples = weakref.WeakKeyDictionary[DataLoader[Any], bool]()
 
     def __reduce__(self) -> Any:
         return Judge, ()
@@ -39,9 +39,9 @@ class Judge:
         samples, prints, may_ask = zip(*held, strict=True)
         are_same = len(set(samples)) == 1 and len(set(prints)) == 1 and not any(may_ask)
         if is_loader and not are_same and len(set(samples)) == 1:
-            if self._of_samples.get(thing, (None,))[0] != held:
-                self._of_samples[thing] = held, _loads_the_same(thing, ranks)
-            are_same = self._of_samples[thing][1]
+            if thing not in self._of_samples:
+                self._of_samples[thing] = _loads_the_same(thing, ranks)
+            are_same = self._of_samples[thing]
         if not are_same:
             return Verdict(Split.SCRIPT)
         if not is_loader:
