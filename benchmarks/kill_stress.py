@@ -1,6 +1,6 @@
 """Send SIGKILL and SIGTERM to a training job at random moments, and check that nothing is lost and nothing hangs.
 
-The job has loader workers and most features, and runs alone or on two ranks under torchrun. A signal goes to the
+The job has persistent workers that augment, and most features, and runs alone or on two ranks under torchrun. A signal goes to the
 training process, to its whole group or to torchrun. After each one:
 
 - every process ends, with the right exit status;

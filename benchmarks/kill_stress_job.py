@@ -3,11 +3,13 @@
 import dataclasses
 import hashlib
 import os
+import random
 import signal
 import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -33,7 +35,7 @@ class Check(ts.steps.Eval):
 class Noisy(TensorDataset):
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
-        return image + torch.randn_like(image) / 20, label
+        return image * random.uniform(0.9, 1.1) + torch.randn_like(image) / 20 + np.random.rand() / 20, label
 
 
 def build(folder, note):
@@ -48,7 +50,8 @@ def build(folder, note):
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=total),
     )
     metrics = {"loss": ts.Select(0) | ts.Mean(), "accuracy": ts.Select(1, 2) | MulticlassAccuracy(10)}
-    learn = DataLoader(Noisy(images[:364], labels[:364]), 16, shuffle=True, num_workers=1)  # uneven on two ranks
+    seen = Noisy(images[:364], labels[:364])  # uneven on two ranks
+    learn = DataLoader(seen, 16, shuffle=True, num_workers=2, persistent_workers=True)
     valid = Check() | ts.Iteration(model, DataLoader(TensorDataset(images[-80:], labels[-80:]), 32)) | metrics
     during = {"check": ts.Every(5, valid), "recent": ts.Select(0) | ts.Mean(2)}
     count = lambda output: note("step", ts.Op().context.step)  # noqa: E731
@@ -68,7 +71,7 @@ def main(folder, notes):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A rank that torchrun has forked has torchrun's handler.
     torch.set_num_threads(1)
     warnings.simplefilter("error")
-    warnings.filterwarnings("ignore", "This run is already finished")
+    warnings.filterwarnings("ignore", "This run is already finished|This DataLoader will create")
     run, model = build(folder, note)
     note("pid", os.getpid())
     try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from importlib.util import find_spec
 
-PEERS = ("ignite", "torchtnt", "accelerate", "lightning", "jax")
+PEERS = ("ignite", "torchtnt", "accelerate", "lightning", "jax", "torchdata")
 
 
 @dataclass

@@ -24,15 +24,16 @@ def command(*arguments):
 @pytest.mark.slow
 def test_every_part_runs_and_its_results_can_be_shown_again(tmp_path):
     path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    cases = "none,tensor,A,B,P,cnn,long,import,resume,count"  # all that need no download
+    cases = "none,tensor,A,B,P,cnn,long,import,jpeg,tokens,resume,count"  # all that need no download
     done = command("--quick", "--rounds=1", "--no-peers", f"--cases={cases}", "--json", path)
     assert done.returncode == 0, done.stderr
     parts = json.loads(path.read_text())["parts"]
-    assert set(parts) == {"empty", "small", "capture", "large", "flat", "ranks", "promises"}
+    assert set(parts) == {"empty", "small", "capture", "large", "flat", "ranks", "resume", "promises"}
     assert parts["small"]["A"]["verdicts"]["ts-bar"] == parts["large"]["cnn"]["verdicts"]["ts"] == "identical"
     assert parts["capture"]["P"]["verdicts"]["ts-capture"] == "the bits of the row above"
     assert set(parts["ranks"]["B"]["rounds"][0]) == {"hand", "control", "ts", "ts-sampler"}
     assert parts["promises"]["resume"]["found"] == {"ts": {"same_weights": True, "samples": 320, "batches": 30}}
+    assert [parts["resume"][case]["sizes"]["8"]["ts"]["is_exact"] for case in ("jpeg", "tokens")] == [True, True]
     assert parts["promises"]["count"]["found"] == {"ts": 101}
 
     again = command("--load", path, "--chart", chart)

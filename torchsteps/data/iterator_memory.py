@@ -9,7 +9,7 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..integrations.numpy import is_array
 from ..state import kinds, walk
@@ -18,6 +18,7 @@ from . import fingerprints
 
 _MOST_THINGS = 500
 _SHOWN_ITEMS = 8
+_NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
 _SHOW_ALL = (types.GeneratorType, map, zip, filter, itertools.chain, itertools.starmap)  # to the garbage collector
 _COUNT = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
 
@@ -69,7 +70,7 @@ class IteratorMemory:
             return []
         if issubclass(cls, Iterator):
             return self._as_variables(self._parts_of_iterator(thing))
-        if id(thing) in self._known or issubclass(cls, (type, types.ModuleType, types.FrameType, types.CodeType)):
+        if id(thing) in self._known or issubclass(cls, _NOT_ITS_OWN):
             return []
         if issubclass(cls, Tensor) or is_array(thing):
             self.sample += fingerprints.sample_of(thing)

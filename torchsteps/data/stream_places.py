@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ..integrations import hf_datasets
+from ..integrations import accelerate_loaders, hf_datasets
 
 OF_DATA, OF_ITERATOR = "data", "iterator"  # as they are stored
 
@@ -16,7 +16,8 @@ class SlowToSeek:
 
 
 def has_state(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+    has_methods = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+    return has_methods and not accelerate_loaders.lacks_state(thing)
 
 
 def is_lossy(stream: Any) -> bool:

@@ -39,7 +39,7 @@ def with_parts(name: str, thing: Any) -> dict[str, Any]:
 
 
 def has_state_dict(thing: Any) -> bool:
-    return packages.keeps_its_own_state(type(thing))
+    return packages.keeps_its_own_state(type(thing)) and not accelerate_loaders.lacks_state(thing)
 
 
 def is_owner(thing: Any) -> bool:

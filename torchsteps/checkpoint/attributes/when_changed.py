@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...data.iterator_memory import Unseen
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...integrations.numpy import is_array
@@ -33,6 +34,8 @@ class _FirstValue(NamedTuple):
 def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
     """Whether it is a file, a bar or the like, which is no state: the next process makes its own."""
     cls = type(value)
+    if issubclass(cls, Unseen):
+        return True
     if isinstance(kinds.kind_of_class(cls), (kinds.Constant, kinds.Queue)):
         return cls.__module__ == "logging" or variables.is_module(value) or bool(packages.ties_in(value))
     if kinds.kind_of_class(cls) is not kinds.ATTRIBUTES or value is ABSENT or id(value) in snapshot.nodes:

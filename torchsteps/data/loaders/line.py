@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from ...ranks.group import Ranks
 from .. import inspection
 from ..draws import Draws
+from ..ranks import orders
 from ..reading import Reading, Way
 from .loader_pass import MOST_STEPS_BACK, LoaderPass
 from .worker_state import WorkerState
@@ -37,6 +38,7 @@ class Line:
         pulls: With the one that has found the end.
         most_pulls: For one batch of the wrapper's.
         has_lasted: Whether it has gone on from one cycle into the next.
+        may_be_early: Whether the unbroken run may still have been in an earlier pass when this one began.
     """
 
     def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls) -> None:
@@ -44,9 +46,10 @@ class Line:
         self.tap: Callable[[], Any] = lambda: None  # a weak reference to what the wrapper holds
         self.pulls = 0
         self.most_pulls = 1
-        self.has_ended = self.has_lasted = False
+        self.has_ended = self.has_lasted = self.may_be_early = False
         self.is_threaded = threading.get_ident() != calls.thread
-        self._reading = reading
+        self._loader, self._reading = loader, reading
+        self._order: dict[str, Any] = {}
         self._opening: Any = None
         self._draws = Draws(reading.rewinder.generators())
         self._follows_dataset = not (loader.num_workers or inspection.loads_without_chance(loader))
@@ -79,15 +82,17 @@ class Line:
     def begin(self) -> None:
         if self._reading.is_saved:
             self._opening = self._reading.rewinder.capture(self._reading.ranks, with_attributes=not self.is_threaded)
+            self._order = orders.state_of(self._loader, with_integers=True)  # The data may not lead to this loader.
         self.loader_pass.open()
 
     def resume(self, place: Mapping[str, Any], way: Way) -> None:
         rewinder, ranks = self._reading.rewinder, self._reading.ranks
         self._opening, self.most_pulls, self.has_lasted = place["opening"], place["most_pulls"], place["has_lasted"]
-        self._pulls_before = place["pulls_before"]
+        self._pulls_before, self._order = place["pulls_before"], place["order"]
         self.pulls = start = place["pass"]["handed"]
         now = rewinder.capture(ranks, with_attributes=way is Way.REREAD)
         rewinder.put_back(self._opening, ranks)
+        orders.put_into(self._loader, self._order)
         if not self.loader_pass.resume(place["pass"]):
             raise Missed
         self._to_restore = dict(enumerate(place["generators"], start))
@@ -159,6 +164,7 @@ class Line:
             return None
         return {
             "opening": self._opening,
+            "order": self._order,
             "pass": self.loader_pass.place(back),
             "pulls": None if self.is_threaded else self.pulls,
             "pulls_before": self._pulls_before,

@@ -157,6 +157,11 @@ class Taps:
         if tap.taps._is_abandoned:
             self._connect(tap)
         elif tap.line is not None and not tap.line.has_ended:
+            if tap.line.may_be_early and not tap.line.has_lasted:
+                self.reading.warn_inexact(
+                    "its data goes on with a pass over a loader from cycle to cycle, which could not yet be seen as "
+                    "the run was saved, so that pass began anew. Later saves hold its place."
+                )
             tap.taps, tap.line.has_lasted = self, True
             tap.line.join(self.calls)
             self._add(tap.line)
@@ -180,9 +185,10 @@ class Taps:
         self._add(line)
         if place is not None:
             line.resume(place, self._way)
-        elif lasting is not None:
+        elif lasting:
             line.resume(lasting, Way.REREAD)
         else:
+            line.may_be_early = lasting is not None
             line.begin()
 
     def _number_of(self, loader: DataLoader[Any]) -> int:
@@ -248,6 +254,8 @@ class Taps:
                 line.loader_pass.close()
             elif line.has_lasted or inspection.length_of(inspection.index_sampler(tap.loader)) is None:
                 lasting[self._number_of(tap.loader)] = line.place_for_next_cycle() if self.reading.is_saved else None
+            elif not self.reading.cycle:
+                lasting[self._number_of(tap.loader)] = {}  # Only the next cycle will show.
         self._open.clear()
         for key in [key for key, taps in _for_other_threads.items() if taps is self]:
             del _for_other_threads[key]

@@ -77,9 +77,9 @@ def _gives_the_same_keys(loader: DataLoader[Any], ranks: Ranks) -> tuple[bool, b
 
 def _agree_with_one_seed(loader: DataLoader[Any], ranks: Ranks) -> bool:
     own = orders.state_of(loader, with_integers=True)
-    orders.put({"": ranks.first(own)}, {"": loader})
+    orders.put_into(loader, ranks.first(own))
     are_same, _ = _gives_the_same_keys(loader, ranks)
-    orders.put({"": own}, {"": loader})
+    orders.put_into(loader, own)
     return are_same
 
 

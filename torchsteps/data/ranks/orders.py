@@ -33,9 +33,12 @@ def state_of(thing: Any, with_integers: bool) -> dict[str, Any]:
 def put(states: Mapping[str, Mapping[str, Any]], things: Mapping[str, Any]) -> None:
     """Both by the name of a loader."""
     for name in states.keys() & things.keys():
-        state, thing = states[name], things[name]
-        for own_name, generator in generators_of(thing).items():
-            if own_name in state:
-                randomness.set_state(generator, state[own_name])
-        for own_name, (part, key) in _integers_of(thing).items():
-            vars(part)[key] = state.get(own_name, vars(part)[key])
+        put_into(things[name], states[name])
+
+
+def put_into(thing: Any, state: Mapping[str, Any]) -> None:
+    for name, generator in generators_of(thing).items():
+        if name in state:
+            randomness.set_state(generator, state[name])
+    for name, (part, key) in _integers_of(thing).items():
+        vars(part)[key] = state.get(name, vars(part)[key])

@@ -63,6 +63,8 @@ class Replayed(Source):
         self._draws = Draws(reading.rewinder.generators(), place.get("marks"), place.get("has_all_marks", True))
         self._prints = Fingerprints(place.get("prints"))
         if way is not Way.REREAD:
+            self._usual_size, self._counts = place["habits"]
+        if way is not Way.REREAD:
             return self._batches() if self._takes_shortcut(place, way) else None
         self._begin({})
         if not (self._is_followed or self.taps.is_on or reading.seeds):
@@ -172,7 +174,7 @@ class Replayed(Source):
         place |= {"marks": dict(self._draws.marks), "has_all_marks": self._draws.is_complete}
         shortcut = self._find_shortcut() if self._shortcut is None else self._shortcut
         if self._count > 1 and shortcut.get("ways"):
-            place |= shortcut
+            place |= shortcut | {"habits": (self._usual_size, self._counts)}
             place["print"] = fingerprints.digest(place.pop("sample"))
             if "memory" in place:
                 place["memory"] = fingerprints.digest(place["memory"])

@@ -1,0 +1,292 @@
+"""Map-style loaders resume with the plain loop's batches, whatever their workers and wrappers are."""
+
+import functools
+import gc
+import itertools
+import multiprocessing
+import random
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, get_worker_info
+from torchdata import nodes
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import torchsteps as ts
+from tests.data import kinds
+from tests.data.kinds import Augmented, Loads, noted_batches, plain_batches
+from tests.forking import alone
+from tests.resuming import StopAt
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create", "ignore:'set_vital'")
+SAMPLES = 60
+
+
+def loader_of(folder, kind=Augmented, cls=DataLoader, **options):
+    options = {"shuffle": True, "num_workers": 2, "persistent_workers": options.get("num_workers", 2) > 0} | options
+    return cls(kind(SAMPLES, Loads(folder)), 2, **options)
+
+
+def loaded_twice(make, folder, stops=(25, 32), **options):
+    """The batches, beyond the plain loop's, that a run with stops loads. It must get the same."""
+    expected = plain_batches(make, **options)
+    once = len(Loads(folder).take())
+    assert noted_batches(make, folder / "run", stops, **options) == expected
+    return (len(Loads(folder).take()) - once) / 2 / len(stops)
+
+
+def test_only_what_was_being_prefetched_is_loaded_again_and_the_loader_stays_as_it_was(tmp_path):
+    loaders = []
+
+    def make():
+        loaders.append((loader := loader_of(tmp_path), dict(vars(loader))))
+        return loader
+
+    assert loaded_twice(make, tmp_path, stops=(3, 20, 14)) <= 4
+    for loader, attributes in loaders[1:]:
+        assert vars(loader) == attributes
+
+
+def test_a_run_that_is_not_saved_reads_the_loader_itself(tmp_path):
+    loader = loader_of(tmp_path)
+    noted_batches(lambda: loader, epochs=1)
+    assert loader._iterator is not None
+
+
+def in_spawned_workers(folder):
+    def make():
+        options = {"multiprocessing_context": "spawn", "worker_init_fn": kinds.seed_transforms, "num_workers": 1}
+        return loader_of(folder, kinds.WithTransforms, **options)
+
+    return noted_batches(make, folder / "run", [40]) == plain_batches(make)
+
+
+@pytest.mark.slow
+def test_spawned_workers(tmp_path):
+    assert in_spawned_workers(tmp_path)
+
+
+class OfItsWorker(kinds.Rows):
+    def draws(self):
+        info = get_worker_info()
+        assert info.dataset is self
+        return info.seed % 97 / 97, info.id / 3
+
+
+class WithEpoch(kinds.Rows):
+    """Persistent workers are never told a later epoch."""
+
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def draws(self):
+        return ((self.epoch + 1) / 7,)
+
+
+OF_THE_MODULE = np.random.default_rng(0)
+
+
+class OfTheScript(kinds.Rows):
+    def draws(self):
+        return (OF_THE_MODULE.random(),)
+
+
+class Opening(kinds.Rows):
+    """It opens a file, and makes a generator, once in each process."""
+
+    is_open = False
+
+    def draws(self):
+        if not self.is_open:
+            self.is_open, self.file, self.generator = True, open(__file__), random.Random(0)  # noqa: SIM115
+        return self.file.tell(), self.generator.random()
+
+
+@pytest.mark.parametrize("kind", [OfItsWorker, WithEpoch, OfTheScript, Opening])
+def test_what_a_persistent_worker_knows_comes_back(kind, tmp_path):
+    assert loaded_twice(lambda: loader_of(tmp_path, kind), tmp_path, stops=(30, 5), epochs=2) <= 6
+
+
+class Mixing(kinds.Rows):
+    """It remembers what cannot be carried."""
+
+    def draws(self):
+        self.pool = [*getattr(self, "pool", [])[-3:], torch.rand(2)]
+        return (sum(self.pool).sum(),)
+
+
+def test_a_worker_whose_state_cannot_be_carried_is_found_out_and_loads_its_cycle_again(tmp_path):
+    assert loaded_twice(lambda: loader_of(tmp_path, Mixing, persistent_workers=False), tmp_path) > 10
+    with pytest.warns(UserWarning, match="is not the batch that the run had"):
+        noted_batches(lambda: loader_of(tmp_path, Mixing), tmp_path / "persistent", [32])
+
+
+def test_workers_that_the_script_has_started_go_on_as_in_the_plain_loop(tmp_path):
+    def make():
+        loader = loader_of(tmp_path, kinds.WithTransforms, worker_init_fn=kinds.seed_transforms)
+        next(iter(loader))
+        return loader
+
+    assert noted_batches(make, tmp_path / "run", [7, 30]) == plain_batches(make)
+
+
+def test_two_stages_share_the_persistent_workers_of_their_loader(tmp_path):
+    def seen(stops):
+        for stop in stops:
+            ts.seed(0)
+            model, loader, steps = torch.nn.Linear(1, 1), loader_of(tmp_path), [kinds.Note(), kinds.Note()]
+            optimizers = [ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) for _ in steps]
+            stages = {f"{n}": steps[n] | optimizers[n] | ts.Iteration(model, loader) for n in range(2)}
+            (stages | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(tmp_path / "run")).run(verbose=False)
+        return steps[0].seen + steps[1].seen
+
+    assert seen([10, 30, None]) == plain_batches(lambda: loader_of(tmp_path))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_keeps_the_random_state_of_its_workers(workers, tmp_path):
+    assert loaded_twice(lambda: loader_of(tmp_path, cls=StatefulDataLoader, num_workers=workers), tmp_path) <= 4
+
+
+def test_a_loader_of_nodes_at_every_batch(tmp_path):
+    def make():
+        rows = Augmented(6, Loads(tmp_path))
+        keys = nodes.SamplerWrapper(BatchSampler(RandomSampler(rows), 2, drop_last=False))
+        return nodes.Loader(nodes.Mapper(keys, lambda key: torch.stack([rows[index] for index in key])))
+
+    for stop in range(1, 8):
+        assert loaded_twice(make, tmp_path, stops=(stop,)) == 0
+        (tmp_path / "run").rename(tmp_path / f"run {stop}")
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class OneLongPass(DataLoader):
+    """As timm's MultiEpochsDataLoader."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        vars(self).update(batch_sampler=Repeating(self.batch_sampler), batches=None)
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        if self.batches is None:
+            self.batches = super().__iter__()
+        for _ in range(len(self)):
+            yield next(self.batches)
+
+
+class Keeping(kinds.Wrapper):
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        return kinds.Converting(self.batches)
+
+
+def in_pairs(loader):
+    def pairs():
+        batches = iter(loader)
+        for first in batches:
+            yield torch.cat([first, next(batches)])
+
+    return pairs
+
+
+def in_halves(loader):
+    return lambda: (half for batch in loader for half in batch.split(1))
+
+
+WRAPPED = {
+    "a thread": lambda make: kinds.Threaded(make()),
+    "an iterator that it keeps": lambda make: Keeping(make()),
+    "pairs": lambda make: in_pairs(make()),
+    "halves": lambda make: in_halves(make()),
+    "zip": lambda make: functools.partial(lambda a, b: map(torch.cat, zip(a, b, strict=True)), make(), make()),
+    "chain": lambda make: functools.partial(itertools.chain, make(), make()),
+    "a new loader in each cycle": lambda make: lambda: kinds.Prefetch(make()),
+    "one pass for all cycles": lambda make: make(cls=OneLongPass, persistent_workers=False),
+    "a stateful loader": lambda make: kinds.Prefetch(make(cls=StatefulDataLoader)),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_a_loader_inside_a_wrapper(wrapper, tmp_path):
+    def make():
+        return WRAPPED[wrapper](functools.partial(loader_of, tmp_path))
+
+    assert loaded_twice(make, tmp_path, stops=(27, 3, 29), epochs=3) <= (16 if wrapper != "zip" else 20)
+
+
+def prepared(folder):
+    return loaded_twice(lambda: Accelerator(cpu=True).prepare(loader_of(folder)), folder)
+
+
+def test_a_loader_that_accelerate_has_prepared(tmp_path):
+    assert alone(prepared, tmp_path) in [number / 4 for number in range(14 * 4)]
+
+
+def test_a_generator_object_that_goes_through_a_loader(tmp_path):
+    assert loaded_twice(lambda: kinds.laps(loader_of(tmp_path))(), tmp_path, stops=(25, 40), batches=50) <= 8
+
+
+def test_a_wrapper_that_keeps_batches_gets_the_real_ones(tmp_path):
+    def make():
+        loader = loader_of(tmp_path)
+
+        def twice():
+            kept = []
+            for batch in loader:
+                kept.append(batch + 0)
+                yield batch
+            yield from kept
+
+        return twice
+
+    assert loaded_twice(make, tmp_path, stops=(20,), epochs=1) >= 20
+
+
+def test_a_sampler_that_goes_by_the_losses_resumes_exactly_and_in_silence(tmp_path):
+    class ByLoss:
+        def __init__(self):
+            self.weights = torch.ones(SAMPLES)
+
+        def __iter__(self):
+            return (int(torch.multinomial(self.weights, 1)) for _ in range(SAMPLES))
+
+    def seen(folder, stops):
+        for stop in stops:
+            ts.seed(0)
+            model, sampler, step = torch.nn.Linear(1, 1), ByLoss(), kinds.Note()
+
+            def weigh(loss, sampler=sampler, step=step):
+                sampler.weights[int(step.seen[-1][0])] += 9
+
+            data = loader_of(tmp_path, sampler=sampler, shuffle=False)
+            stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data) | weigh
+            (stage | ts.Epoch(2) | StopAt(stop) | ts.Checkpoint(folder)).run(verbose=False)
+        return step.seen
+
+    assert seen(tmp_path / "broken", [9, 30, None]) == seen(tmp_path / "whole", [None])
+
+
+def workers_left(folder):
+    noted_batches(lambda: kinds.Prefetch(loader_of(folder)), folder / "run", [5, 30])
+    gc.collect()
+    gc.collect()
+    return len(multiprocessing.active_children())
+
+
+def test_no_worker_outlives_its_pipe(tmp_path):
+    assert alone(workers_left, tmp_path) == 0
