@@ -1,7 +1,7 @@
 """Send SIGKILL and SIGTERM to a training job at random moments, and check that nothing is lost and nothing hangs.
 
-The job has persistent workers that augment, and most features, and runs alone or on two ranks under torchrun. A signal goes to the
-training process, to its whole group or to torchrun. After each one:
+The job has persistent workers that augment, and most features, and runs alone or on two ranks under torchrun. A
+signal goes to the training process, to its whole group or to torchrun. After each one:
 
 - every process ends, with the right exit status;
 - every checkpoint in the folder is sound, and the newest is no older than before;

@@ -88,7 +88,7 @@ def test_one_fold_in_the_folder_of_another_is_refused(kind, tmp_path):
 
 def test_other_indices_in_a_validation_are_refused(tmp_path):
     start(tmp_path, [VALUES], CHOSEN["Subset"](fold(0)))
-    with pytest.raises(ts.CheckpointError, match="stage 'valid': data.dataset has other indices"):
+    with pytest.raises(ts.CheckpointError, match=r"stage 'valid': data\.dataset has other indices"):
         start(tmp_path, [VALUES], CHOSEN["Subset"](fold(1)))
 
 

@@ -121,16 +121,20 @@ DATA = {
     "a wrapped DistributedSampler": lambda loads: kinds.Prefetch(
         DataLoader(rows(loads), 2, sampler=DistributedSampler(range(SAMPLES), 2, rank()))
     ),
-    "a DistributedSampler for one": lambda loads: DataLoader(rows(loads), 2, sampler=DistributedSampler(range(SAMPLES), 1, 0)),
+    "a DistributedSampler for one": lambda loads: DataLoader(
+        rows(loads), 2, sampler=DistributedSampler(range(SAMPLES), 1, 0)
+    ),
     "augmentation by rank": lambda loads: DataLoader(KnowsItsRank(SAMPLES, loads), 2, shuffle=True),
-    "a generator for each rank": lambda loads: DataLoader(rows(loads), 2, True, generator=torch.Generator().manual_seed(rank())),
+    "a generator for each rank": lambda loads: DataLoader(
+        rows(loads), 2, True, generator=torch.Generator().manual_seed(rank())
+    ),
     "a seed for each rank": lambda loads: DataLoader(rows(loads), 2, sampler=SeededByRank()),
     "a stream shuffled by rank": lambda loads: DataLoader(ShuffledByRank(), 2),
     "Shuffled": lambda loads: DataLoader(ts.Shuffled(range(SAMPLES), 8), 2, num_workers=2),
     "Shuffled, split": lambda loads: DataLoader(ts.Shuffled(by_node(table().to_iterable_dataset(4)), 8), 2),
     "a function that makes a loader": lambda loads: lambda: DataLoader(rows(loads), 2, shuffle=True),
     "a wrapper that counts": lambda loads: kinds.Counting(DataLoader(rows(loads), 2, shuffle=True)),
-}  # fmt: skip
+}
 
 
 def strictly():

@@ -11,8 +11,8 @@ def stateful_class() -> Any:
 
 
 def has_loaded_a_place(loader: Any) -> bool:
-    """Whether its next pass begins at a place that the script has given it."""
-    return vars(loader).get("next_iter_state") is not None
+    """Whether its next pass begins at a place that the script has given it, or has asked it for."""
+    return vars(loader).get("next_iter_state") is not None or bool(vars(loader).get("_initial_iter_for_state_dict"))
 
 
 def is_of_nodes(data: Any) -> bool:

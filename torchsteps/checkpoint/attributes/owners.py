@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.slot import SLOT, is_piece, role_of
+from ...integrations import accelerate_loaders
 from ...integrations.state_dicts import MODULES_WITH_WHOLE_STATE_DICTS
 from ...state import kinds, packages, walk
 from ...state.kind_bases import ABSENT
