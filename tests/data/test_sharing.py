@@ -95,6 +95,11 @@ class SplitsAShuffle:
         return iter(torch.randperm(SAMPLES)[rank() :: size()].tolist())
 
 
+class TakesItsPart(kinds.Wrapper):
+    def __iter__(self):
+        return (batch.chunk(2)[dist.get_rank()] for batch in self.loader)
+
+
 def rows(loads):
     return kinds.Augmented(SAMPLES, loads)
 
@@ -117,6 +122,7 @@ DATA = {
     "a stream that splits a shuffle": lambda loads: DataLoader(ShuffledThenStrided(), 2),
     "a sampler that splits a shuffle": lambda loads: DataLoader(rows(loads), 2, sampler=SplitsAShuffle()),
     "a sampler that is a list": lambda loads: DataLoader(rows(loads), 2, sampler=list(range(rank(), SAMPLES, 2))),
+    "a wrapper that splits each batch": lambda loads: TakesItsPart(DataLoader(rows(loads), 4, shuffle=True)),
     "a wrapper that splits": lambda loads: in_turns(DataLoader(rows(loads), 2)),
     "a wrapped DistributedSampler": lambda loads: kinds.Prefetch(
         DataLoader(rows(loads), 2, sampler=DistributedSampler(range(SAMPLES), 2, rank()))

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
 
 from ..integrations import hf_datasets, pandas_tables
 from ..integrations.numpy import is_array, is_real_number
+from ..state import kinds
 from ..support.tensors import is_dense, spread
 from . import components, fingerprints, inspection
 from .batches import Batches, tensors_of
@@ -50,7 +51,7 @@ def parts_with_samples(data: Any, loaders: list[DataLoader[Any]]) -> dict[str, A
     roots = {f"loader {number + 1}" if number else components.ROOT: loader for number, loader in enumerate(loaders)}
     if inspection.is_sequence(data):
         return {components.ROOT: data}
-    parts = {}
+    parts: dict[int, tuple[str, Any]] = {}
     for root_name, root in (roots or {components.ROOT: data}).items():
         for name, part in components.parts_of(root):
             if (
@@ -69,13 +70,18 @@ def _values_in(part: Any) -> Iterator[tuple[Any, Any]]:
         leaves = fingerprints.leaves_of([*part[:1], *part[-1:]])
         yield from enumerate(leaf for leaf in leaves if isinstance(leaf, Tensor) or is_array(leaf))
     else:
-        for key, value in vars(part).items():
-            if type(value) is tuple and value and isinstance(value[0], Tensor):
-                yield from ((f"{key}.{number}", tensor) for number, tensor in enumerate(value))
-            elif type(value) is list and value and isinstance(value[0], (tuple, Tensor)):
-                yield from ((f"{key}.{number}", x) for number, x in _values_in(value))
-            else:
-                yield key, value.index.to_numpy() if pandas_tables.is_table(value) else value
+        for key, value in kinds.attributes(part).items():
+            yield from _values_of_attribute(key, value)
+
+
+def _values_of_attribute(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    first = value[0] if type(value) in (tuple, list) and value else None
+    if type(value) is tuple and isinstance(first, Tensor):
+        yield from ((f"{key}.{number}", tensor) for number, tensor in enumerate(value))
+    elif isinstance(first, (tuple, Tensor)):
+        yield from ((f"{key}.{number}", values) for number, values in _values_in(value))
+    else:
+        yield key, value.index.to_numpy() if pandas_tables.is_table(value) else value
 
 
 def _sample_of(values: Any, least: int) -> Tensor | None:
@@ -101,7 +107,7 @@ def differences(saved: Contents, now: Contents, only_indices: bool) -> list[str]
     """What is other in the parts that both have."""
     found = []
     for name, new in now.items():
-        old = saved.get(name, new)
+        old: Any = saved.get(name, new)
         if type(old) is int and type(new) is int:
             if old != new:
                 found.append(f"{name} has other indices")

@@ -72,7 +72,7 @@ class DataCursor:
         self._anchor: list[Any] = []  # see _keep_workers_alive
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = {"iterator": None, "_opener": None, "_anchor": [], "_is_restored": True}
+        passing: dict[str, Any] = {"iterator": None, "_opener": None, "_anchor": [], "_is_restored": True}
         return {**vars(self), **passing, "_to_load": self._place()}
 
     @property

@@ -60,11 +60,6 @@ def reads_once(data: Any) -> bool:
     return isinstance(data, Iterator)
 
 
-def can_start_again(data: Any) -> bool:
-    """Whether another attempt to read it begins anew. An object that is its own iterator may or may not."""
-    return not reads_once(data)
-
-
 def length_of(source: Any) -> int | None:
     try:
         return len(source)
@@ -80,6 +75,12 @@ def samples_of(source: Any) -> int | None:
 
 def batch_size_of(source: Any) -> Any:
     return getattr(source, "batch_size", None)
+
+
+def drops_last(source: Any) -> bool:
+    """Whether a short last batch is left out. Then so is a last round that has no batch for each rank."""
+    batch_sampler = getattr(source, "batch_sampler", None)
+    return bool(getattr(source if batch_sampler is None else batch_sampler, "drop_last", False))
 
 
 def is_sequence(source: Any) -> bool:

@@ -25,18 +25,10 @@ def measure(
     Args:
         without: The batches that are not counted, as they were read on another number of ranks.
     """
-    data, share = rewinder.iterable, ranks if verdict.split.is_ours else Ranks()
-    whole = inspection.length_of(data)
-    if verdict.split.is_ours and whole is not None and not inspection.has_numbered_batches(data):
-        loaders = rewinder.loaders_in_use()
-        data = loaders[0] if loaders and (verdict.is_in_order or verdict.split is Split.LOADERS) else data
-    if verdict.is_in_order and whole is not None:
-        data = padding.in_order(data)
-        whole = len(data)
+    share = ranks if verdict.split.is_ours else Ranks()
+    whole, drops = _batches_in(rewinder, verdict)
     turns = None
     if whole is not None:
-        batch_sampler = getattr(data, "batch_sampler", None)
-        drops = getattr(data if batch_sampler is None else batch_sampler, "drop_last", False)
         turns = max(0, whole - without + (0 if drops else share.size - 1)) // share.size
         if limit:
             turns = min(turns, turns_allowed(limit, share.size, without))
@@ -50,6 +42,18 @@ def measure(
         return Lengths(None, None, 0)
     turn, rank = divmod(whole - without - 1, share.size)
     return Lengths(max(of_all), turn + 1 if rank == share.rank else 0, min(of_all) - 1)
+
+
+def _batches_in(rewinder: Rewinder, verdict: Verdict) -> tuple[int | None, bool]:
+    """How many there are before they are dealt, and whether a last round with too few is left out."""
+    data = rewinder.iterable
+    length = inspection.length_of(data)
+    if length is not None and verdict.split is Split.LOADERS:
+        data = rewinder.loaders_in_use()[0]
+    if length is not None and verdict.is_in_order and inspection.has_sampler(data):
+        data = padding.in_order(data)
+        length = len(data)
+    return length, inspection.drops_last(data)
 
 
 def turns_allowed(limit: int, sharers: int, without: int) -> int:

@@ -4,6 +4,7 @@ import itertools
 import math
 import types
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -17,13 +18,16 @@ LONG = 100  # items, above which a container is taken for samples unless it begi
 _MOST_THINGS, _MOST_CONTAINERS = 200_000, 2_000  # An index or a trie may have millions.
 
 
-def things_near(root: Any, but: Any = None) -> dict[str, Any]:
-    """Each goes by the way that leads to it, which is the same in the next process. No code of the user's runs."""
-    containers = itertools.count()
+def things_near(root: Any, but: Iterable[Any] = ()) -> dict[str, Any]:
+    """Each goes by the way that leads to it, which is the same in the next process. No code of the user's runs.
+
+    The things in ``but`` are not looked into.
+    """
+    containers, closed = itertools.count(), set(map(id, but))
 
     def enters(found: walk.Found) -> bool:
         thing = found.thing
-        if thing is but or _is_running_workers(found):
+        if id(thing) in closed or _is_running_workers(found):
             return False
         if not walk.is_container(thing):
             return _leads_on(found)

@@ -36,7 +36,7 @@ class Opener:
         self.taps = Taps(reading, (place or {}).get("taps"), way, lasting)
         order = self.opening.get("order", {})
         if order:
-            orders.put(order, self.ordered_things(is_made=False))
+            orders.put(order, self._ordered_things(is_made=False))
         if inspection.is_factory(rewinder.data):
             rewinder.components.note_new_source()
             with (Ranks() if reading.options.sharded else reading.ranks).in_unison(), self.taps:
@@ -45,7 +45,7 @@ class Opener:
                 raise TypeError(f"The data function returned {made!r}. It must return or yield the batches.")
             inspection.check_data(made)
             if order:
-                orders.put(order, self.ordered_things(is_made=True))
+                orders.put(order, self._ordered_things(is_made=True))
         self.put_generators_of_rank_0()
         if reading.options.set_epoch:  # With a limit, each cycle is to have the same batches.
             components.tell_epoch(rewinder.iterable, 0 if reading.options.limit else reading.cycle)
@@ -54,7 +54,16 @@ class Opener:
         if "stream" in self.opening:
             Draws(self.rewinder.generators()).restore(self.opening["stream"])
 
-    def ordered_things(self, is_made: bool) -> dict[str, Any]:
+    def things_in_use(self) -> dict[str, Any]:
+        """Those of :meth:`_ordered_things` that this cycle may read."""
+        if not inspection.is_factory(self.rewinder.data):
+            return self._ordered_things(is_made=False)
+        made = self._ordered_things(is_made=True)
+        if inspection.has_numbered_batches(self.rewinder.iterable):
+            return made
+        return made | self._ordered_things(is_made=False)
+
+    def _ordered_things(self, is_made: bool) -> dict[str, Any]:
         """The loaders and the like whose batches have numbers, by name: the data's, or those that its function made."""
         rewinder = self.rewinder
         if not is_made:
@@ -113,7 +122,7 @@ class Opener:
         if not self._is_dealt_here:
             return batches
         ranks = self.reading.ranks
-        return dealt(in_unison(batches, ranks), ranks, getattr(self.rewinder.iterable, "drop_last", False))
+        return dealt(in_unison(batches, ranks), ranks, inspection.drops_last(self.rewinder.iterable))
 
     def begin(self) -> Iterator[Any]:
         batches = self.open()

@@ -43,7 +43,7 @@ class Shuffled(IterableDataset[Any]):
                 f"A {type(stream).__name__} can be read only once, and Shuffled reads its stream in each pass. Hand it "
                 "the function that makes the stream: `make_samples`, not `make_samples()`."
             )
-        if inspection.is_factory(stream):
+        if callable(stream) and inspection.is_factory(stream):
             check_takes("A function that makes the stream", stream)
         elif isinstance(stream, (str, bytes, Mapping)) or not (isinstance(stream, Iterable) or _has_indices(stream)):
             raise PipeError(

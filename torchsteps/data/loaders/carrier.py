@@ -32,6 +32,11 @@ class WorkerPlace(NamedTuple):
     batches: int = 0
     is_done: bool = False
 
+    @classmethod
+    def of(cls, saved: tuple[Any, ...]) -> "WorkerPlace":
+        before, after, batches, is_done = saved
+        return cls(WorkerState.of(before), WorkerState.of(after), batches, is_done)
+
 
 class Load(NamedTuple):
     key: Any
@@ -196,7 +201,8 @@ class Carrier(Dataset[Any]):
         """Whether the state before the latest batch leads to that batch, and to the state after it."""
         self._put(place.before, load.cycle if place.batches > 1 else None)
         if KEY in place.after:
-            load = Load(*place.after[KEY], load.cycle)
+            key, seed = place.after[KEY]
+            load = Load(key, seed, load.cycle)
         self._changes(load, self._load(load))
         now = WorkerState(self._sent)
         return all(now.get(name) == place.after.get(name) for name in (PRINT, MEMORY, *self._generators_sent))

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -67,7 +68,8 @@ class SamplerKeys:
     def draw_up_to(self, count: int, is_again: bool = False) -> None:
         if self._share.size > 1:
             count += -count % CHUNK
-        with self._share.in_unison():
+        draws_no_more = self._is_steady and self._drawn > 0
+        with nullcontext() if draws_no_more else self._share.in_unison():
             while self._drawn < count and not self._has_ended:
                 if is_again and self._draws is not None:
                     self._draws.prepare_for(self._drawn)

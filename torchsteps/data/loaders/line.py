@@ -48,7 +48,7 @@ class Line:
         self.most_pulls = 1
         self.has_ended = self.has_lasted = self.may_be_early = False
         self.is_threaded = threading.get_ident() != calls.thread
-        self._loader, self._reading = loader, reading
+        self.loader, self._reading = loader, reading
         self._order: dict[str, Any] = {}
         self._opening: Any = None
         self._draws = Draws(reading.rewinder.generators())
@@ -82,7 +82,7 @@ class Line:
     def begin(self) -> None:
         if self._reading.is_saved:
             self._opening = self._reading.rewinder.capture(self._reading.ranks, with_attributes=not self.is_threaded)
-            self._order = orders.state_of(self._loader, with_integers=True)  # The data may not lead to this loader.
+            self._order = orders.state_of(self.loader, with_integers=True)  # The data may not lead to this loader.
         self.loader_pass.open()
 
     def resume(self, place: Mapping[str, Any], way: Way) -> None:
@@ -92,7 +92,7 @@ class Line:
         self.pulls = start = place["pass"]["handed"]
         now = rewinder.capture(ranks, with_attributes=way is Way.REREAD)
         rewinder.put_back(self._opening, ranks)
-        orders.put_into(self._loader, self._order)
+        orders.put_into(self.loader, self._order)
         if not self.loader_pass.resume(place["pass"]):
             raise Missed
         self._to_restore = dict(enumerate(place["generators"], start))

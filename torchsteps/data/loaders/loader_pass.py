@@ -4,7 +4,6 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +46,8 @@ class LoaderPass:
 
     def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, seeds: Seeds | None = None) -> None:
         self._crew = reading.rewinder.crews.of(loader)
+        if self._crew.reader is not None:  # The wrapper has left that pass, and kept its iterator.
+            self._crew.reader.close()
         self._loader = padding.in_order(loader) if reading.is_in_order else loader
         self._reading, self._share, self._seeds = reading, share, seeds
         self._count = loader.num_workers
@@ -55,7 +56,7 @@ class LoaderPass:
         self._trusts = self._is_stream and reading.options.trusts_streams
         if self._lasts and reading.is_saved and inspection.is_torchs_own(loader):
             self._crew.take_over_from(loader)
-        has_state = self._count and getattr(loader, "in_order", True) and not inspection.loads_without_chance(loader)
+        has_state = self._count and inspection.is_in_order(loader) and not inspection.loads_without_chance(loader)
         self.carries = bool(has_state and (reading.is_saved or self._crew.states or self._is_stream))
         self._workers: Workers | None = None
         self._number = next(_passes)
@@ -86,44 +87,47 @@ class LoaderPass:
         Args:
             has_run: Whether the unbroken run has started the persistent workers in an earlier pass.
         """
+        self._first = first
         self._starts_workers &= not (self._lasts and has_run)
-        self._go_to(first, {}, None)
+        self._go_to(self._progress_between_passes(), {})
 
     def resume(self, place: Mapping[str, Any]) -> bool:
         """Returns whether the workers have got to their places."""
-        self.handed, self._starts_workers = place["handed"], place["starts_workers"]
-        workers = tuple(WorkerPlace(*map(WorkerState.of, saved[:2]), *saved[2:]) for saved in place["workers"])
+        crew, workers = self._crew, tuple(map(WorkerPlace.of, place["workers"]))
         if self._is_stream and len(workers) != self._count:
             return False
+        self._first, self.handed, self._starts_workers = place["first"], place["handed"], place["starts_workers"]
         self.carries |= bool(workers and self._count)
-        return self._go_to(place["first"], place, _Progress(place["turn"], workers))
+        crew.workers, crew.base_seed, crew.birth = None, place["base_seed"], place["birth"]
+        has_as_many = len(workers) == self._count
+        progress = _Progress(place["turn"], workers) if has_as_many else self._progress_between_passes()
+        return self._go_to(progress, place["keys"])
 
-    def _go_to(self, first: int, place: Mapping[str, Any], progress: _Progress | None) -> bool:
-        crew, self._first = self._crew, first
-        if crew.reader is not None:
-            crew.reader.close()
-        if progress is not None:
-            crew.workers, crew.base_seed, crew.birth = None, place["base_seed"], place["birth"]
+    def _progress_between_passes(self) -> _Progress:
+        states = self._crew.states if len(self._crew.states) == self._count else [WorkerState()] * self._count
+        return _Progress(0, tuple(WorkerPlace(state, state) for state in states if self.carries))
+
+    def _go_to(self, progress: _Progress, place_of_keys: Mapping[str, Any]) -> bool:
+        crew, start = self._crew, self._first + self.handed * self._share.size
         sampler = self._begin_as_torch_does()
-        if progress is None or len(progress.workers) != self._count * self.carries:
-            states = crew.states if len(crew.states) == self._count else [WorkerState()] * self._count
-            progress = _Progress(0, tuple(WorkerPlace(state, state) for state in states if self.carries))
         self._now = progress
         self._history.append(progress)
-        needs_states = crew.workers is None and any(worker.after for worker in progress.workers)
-        start = first + self.handed * self._share.size
-        workers = self._workers = crew.workers or self._start_workers(needs_states or bool(start))
-        if not self._is_stream:
-            self._begin_keys(sampler, start, place.get("keys", {}), draws_ahead=needs_states or bool(start or place))
         crew.reader, crew.states = self, [worker.after for worker in progress.workers]
-        has_arrived = True
-        if needs_states:
-            load = Load(self._keys.any_key if self._keys else self._stream_key, None, self._number)
-            has_arrived = all(list(workers.answers(Resume(worker, load) for worker in progress.workers)))
-        if has_arrived:
-            orders = itertools.chain([None] * progress.turn, self._up_to_the_last(self._loads(start)))
-            self._answers = itertools.islice(workers.answers(orders), progress.turn, None)
-        return has_arrived
+        needs_states = crew.workers is None and any(crew.states)
+        is_resumed = needs_states or start > 0
+        workers = self._workers = crew.workers or self._start_workers(at_once=is_resumed)
+        if not self._is_stream:
+            self._begin_keys(sampler, start, place_of_keys, draws_ahead=is_resumed or bool(place_of_keys))
+        if needs_states and not self._hand_out_states(workers):
+            return False
+        fillers = [None] * progress.turn  # torch gives its first order to the first worker.
+        answers = workers.answers(itertools.chain(fillers, self._up_to_the_last(self._loads(start))))
+        self._answers = itertools.islice(answers, len(fillers), None)
+        return True
+
+    def _hand_out_states(self, workers: Workers) -> bool:
+        load = Load(self._stream_key if self._keys is None else self._keys.any_key, None, self._number)
+        return all(list(workers.answers(Resume(worker, load) for worker in self._now.workers)))
 
     def _begin_as_torch_does(self) -> Iterator[Any]:
         """Returns the sampler's iterator. A loader that starts workers asks for that twice."""
@@ -179,7 +183,7 @@ class LoaderPass:
             while not all(worker.is_done for worker in self._now.workers):
                 yield load
             return
-        drop_last = getattr(self._loader.batch_sampler, "drop_last", False)
+        drop_last = inspection.drops_last(self._loader)
         for number, key in dealt(enumerate(self._keys, start), self._share, drop_last):
             yield Load(key, None if self._seeds is None else self._seeds(number), self._number)
 
@@ -227,24 +231,24 @@ class LoaderPass:
             self._now = _Progress((turn + 1) % self._count, (*workers[:turn], worker, *workers[turn + 1 :]))
         return batches
 
-    def close(self) -> None:
-        """Persistent workers load all that they have been asked for, and go on from there in the next pass."""
+    def close(self, abandons: bool = False) -> None:
+        """``abandons``: with no word to the workers, which may be dead."""
         self._is_closed = True
-        if self._lasts and self.carries and self._crew.reader is self and self._crew.workers is not None:
-            self._most_loads = self._answered + self._ahead
-            with suppress(Exception):  # The plain loop would never have seen it.
-                for answer in self._answers:
-                    self._take(*answer)
-                self._let_go()
-                return
+        if self._crew.reader is self and (abandons or not self._take_rest()):
             self._crew.workers = None
         self._let_go()
 
-    def abandon(self) -> None:
-        """Let go without a word to the workers, which may be dead."""
-        if self._crew.reader is self:
-            self._crew.workers = None
-        self._let_go()
+    def _take_rest(self) -> bool:
+        """Persistent workers load all that they have been asked for, and go on from there. False if one fails."""
+        if not (self._lasts and self.carries and self._crew.workers):
+            return True
+        self._most_loads = self._answered + self._ahead
+        try:
+            for answer in self._answers:
+                self._take(*answer)
+        except Exception:  # The plain loop would never have seen it.
+            return False
+        return True
 
     def _let_go(self) -> None:
         self._is_closed = True
@@ -260,12 +264,8 @@ class LoaderPass:
         if batches >= len(self._history):
             return False
         if not self._is_stream:
-            return (
-                self.carries
-                or not self._count
-                or self._seeds is not None
-                or inspection.loads_without_chance(self._loader)
-            )
+            has_no_state = not self._count or inspection.loads_without_chance(self._loader)
+            return self.carries or has_no_state or self._seeds is not None
         under_way = [x.after for x in self._history[-1 - batches].workers if x.batches and not x.is_done]
         needed = carrier.PLACE if self._reading.options.reread is False else carrier.PRINT
         is_told = self._reading.options.is_endless or all(needed in state for state in under_way)
@@ -288,6 +288,5 @@ class LoaderPass:
     def has_read_as(self, place: Mapping[str, Any]) -> bool:
         """After reading again: whether the workers' latest batches are those of a saved place."""
         now = [worker.after.get(carrier.PRINT) for worker in self._now.workers]
-        return len(now) != len(place["workers"]) or now == [
-            after.get(carrier.PRINT) for _, after, *_ in place["workers"]
-        ]
+        then = [WorkerPlace.of(worker).after.get(carrier.PRINT) for worker in place["workers"]]
+        return len(now) != len(then) or now == then

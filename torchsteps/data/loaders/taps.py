@@ -215,7 +215,7 @@ class Taps:
             example = LoaderPass(loader, self.reading, Ranks())
             example.open()
             self._examples[id(loader)] = loader, next(example)
-            example.abandon()
+            example.close(abandons=True)
         for _ in range(count):
             yield copy.deepcopy(self._examples[id(loader)][1])
 
@@ -247,16 +247,22 @@ class Taps:
         self._is_abandoned |= abandons
         lasting = {}
         for line in self.lines:
-            tap = line.tap()
-            if abandons or (line.is_threaded and tap is None):
-                line.loader_pass.abandon()
+            if abandons or (line.is_threaded and line.tap() is None):
+                line.loader_pass.close(abandons=True)
             elif line.is_over:
                 line.loader_pass.close()
-            elif line.has_lasted or inspection.length_of(inspection.index_sampler(tap.loader)) is None:
-                lasting[self._number_of(tap.loader)] = line.place_for_next_cycle() if self.reading.is_saved else None
-            elif not self.reading.cycle:
-                lasting[self._number_of(tap.loader)] = {}  # Only the next cycle will show.
+            elif (place := self._place_in_next_cycle(line)) is not None:
+                lasting[self._number_of(line.loader)] = place
+        lasting.pop(-1, None)
         self._open.clear()
         for key in [key for key, taps in _for_other_threads.items() if taps is self]:
             del _for_other_threads[key]
-        return {number: place for number, place in lasting.items() if number >= 0 and place is not None}
+        return lasting
+
+    def _place_in_next_cycle(self, line: Line) -> dict[str, Any] | None:
+        """For a pass that the wrapper has kept. It is empty if only the next cycle can show whether that goes on."""
+        if not self.reading.is_saved:
+            return None
+        if line.has_lasted or inspection.length_of(inspection.index_sampler(line.loader)) is None:
+            return line.place_for_next_cycle()
+        return None if self.reading.cycle else {}

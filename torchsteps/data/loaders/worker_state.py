@@ -66,9 +66,11 @@ class _Watched:
         self.seen: Any = dict(contents) if has_attributes else list(self.values if self.is_short else ())
         self.changed: set[str] = set()  # the attributes that have ever changed
 
+    def values_seen(self) -> Any:
+        return self.seen.values() if self.has_attributes else self.seen
+
     def has_moved(self) -> bool:
-        seen = self.seen.values() if self.has_attributes else self.seen
-        return len(self.contents) != self.size or not all(map(operator.is_, self.values, seen))
+        return len(self.contents) != self.size or not all(map(operator.is_, self.values, self.values_seen()))
 
 
 class WorkerTracker:
@@ -90,26 +92,30 @@ class WorkerTracker:
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
         self._watched: dict[str, _Watched] = {}
         self._moving: list[_Watched] = []
-        self._first_pids: set[str] | None = None
+        self._first_pids: set[str] | None = None  # the attributes in which the first load has noted this process
         self.search()
 
     def search(self) -> None:
         things = nearby.things_near(self._parts)
-        new = {name: thing for name, thing in things.items() if id(thing) not in self.known}
-        self.known |= {id(thing): thing for thing in new.values()}
-        for name, thing in new.items():
-            if issubclass(type(thing), _MUTABLE):
-                if self._first_pids is None:  # A later one is carried as the attribute that holds it.
-                    self._watched[name] = _Watched(name, thing, has_attributes=False)
-            elif _has_attributes(thing):
-                self._watched.setdefault(name, _Watched(name, vars(thing), has_attributes=True))
-        holders = [watched for watched in self._watched.values() if watched.has_attributes]
-        for holder in holders:
-            self._note_slots(holder)
+        for name, thing in things.items():
+            if id(thing) not in self.known:
+                self.known[id(thing)] = thing
+                self._watch(name, thing)
+        for watched in self._watched.values():
+            if watched.has_attributes:
+                self._note_slots(watched)
         in_slots = {id(contents.get(key)) for contents, key in self._slots.values()}
         own = {name: x for name, x in things.items() if randomness.is_own_generator(x) and id(x) not in in_slots}
         self._generators = {_GENERATOR + name: generator for name, generator in own.items()}
         self._settle()
+
+    def _watch(self, name: str, thing: Any) -> None:
+        """A container that loading has made is carried as the attribute that holds it."""
+        if not issubclass(type(thing), _MUTABLE):
+            if _has_attributes(thing):
+                self._watched.setdefault(name, _Watched(name, vars(thing), has_attributes=True))
+        elif self._first_pids is None:
+            self._watched[name] = _Watched(name, thing, has_attributes=False)
 
     def _note_slots(self, holder: _Watched) -> None:
         for key, value in holder.contents.items():
@@ -122,9 +128,7 @@ class WorkerTracker:
         self._contents = [watched.contents for watched in self._still]
         self._sizes = [watched.size for watched in self._still]
         self._views = [watched.values for watched in self._still if watched.is_short]
-        self._values = [
-            *itertools.chain.from_iterable(x.seen.values() if x.has_attributes else x.seen for x in self._still)
-        ]
+        self._values = [value for watched in self._still for value in watched.values_seen()]
 
     def _all_generators(self) -> dict[str, Any]:
         in_slots = {name: contents.get(key) for name, (contents, key) in self._slots.items()}
@@ -228,9 +232,9 @@ def _can_be_carried(value: Any, depth: int = 2) -> bool:
         return not isinstance(value, Tensor)
     if type(value) not in (*_MUTABLE, tuple, collections.OrderedDict, collections.Counter) or not depth:
         return False
-    items = [*value, *value.values()] if isinstance(value, dict) and len(value) <= _MOST_ITEMS else value
     if len(value) > _MOST_ITEMS:
         return False
+    items = [*value, *value.values()] if isinstance(value, dict) else value
     return {int, float}.issuperset(map(type, items)) or all(_can_be_carried(item, depth - 1) for item in items)
 
 

@@ -13,7 +13,7 @@ def generators_of(thing: Any) -> dict[str, Any]:
     """Those that order the samples of a loader or of ``Batches``, and not those that augment them."""
     found = {"generator": getattr(thing, "generator", None)}
     if isinstance(thing, DataLoader):
-        found |= nearby.things_near(inspection.index_sampler(thing), but=thing.dataset)
+        found |= nearby.things_near(inspection.index_sampler(thing), but=[thing.dataset])
     return {name: value for name, value in found.items() if randomness.is_own_generator(value)}
 
 

@@ -1,5 +1,6 @@
 """Refusing ranks that have split their data in different ways, so that one trains on what another validates on."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils.data import DataLoader, Subset
 
 from ...integrations.numpy import is_plain_array
 from ...ranks.group import Ranks
+from ...state import kinds
 from ...support.errors import PipeError
 from ...support.tensors import is_dense, spread
 from .. import contents, fingerprints, inspection
@@ -74,16 +76,21 @@ def _within(indices: Any, rows: Tensor | None) -> Any:
 def _tensors_of(data: Any) -> list[list[Tensor]]:
     """For each group of samples, the tensors with a row for each."""
     if isinstance(data, Batches):
-        groups = [tensors_of(data)]
+        groups = [_with_rows(tensors_of(data))]
     elif inspection.is_sequence(data):
-        groups = [list(fingerprints.leaves_of(batch)) for batch in data]
+        groups = [_with_rows(fingerprints.leaves_of(batch)) for batch in data]
     elif inspection.is_map_style(data):
-        leaves = fingerprints.leaves_of(list(getattr(data, "__dict__", {}).values()))
-        groups = [[x for x in map(_as_tensor, leaves) if x is not None and x.shape[:1] == (len(data),)]]
+        leaves = fingerprints.leaves_of(list(kinds.attributes(data).values()))
+        groups = [_with_rows(map(_as_tensor, leaves), inspection.length_of(data))]
     else:
         groups = []
-    groups = [[x for x in group if isinstance(x, Tensor) and is_dense(x) and x.ndim] for group in groups]
-    return [[x for x in group if len(x) == len(group[0]) and not x.is_complex()] for group in groups if group]
+    return list(filter(None, groups))
+
+
+def _with_rows(leaves: Iterable[Any], rows: int | None = None) -> list[Tensor]:
+    """The tensors with so many, or with as many as the first."""
+    tensors = [x for x in leaves if isinstance(x, Tensor) and is_dense(x) and x.ndim and not x.is_complex()]
+    return [tensor for tensor in tensors if len(tensor) == (rows or len(tensors[0]))]
 
 
 def _as_tensor(leaf: Any) -> Tensor | None:

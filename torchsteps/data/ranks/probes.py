@@ -3,11 +3,12 @@
 import itertools
 import os
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -20,9 +21,7 @@ from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
 
 _KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
-_TELL_THE_RANK = [
-    getattr(torch.distributed, name, None) for name in ("get_rank", "get_node_local_rank", "get_group_rank")
-]
+_TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available() else []
 
 
 def _reseed(root: Any) -> None:
@@ -48,24 +47,42 @@ def holdings(thing: Any) -> tuple[int, bool]:
     return holdings_of([thing.dataset, thing.collate_fn, thing.worker_init_fn])
 
 
-def holdings_of(parts: list[Any]) -> tuple[int, bool]:
+def holdings_of(parts: list[Any], but: Sequence[Any] = ()) -> tuple[int, bool]:
     values: list[Any] = []
-    for part in nearby.things_near(parts).values():
-        if isinstance(part, Tensor) or is_array(part):
-            values.append(_values_in(part))
-        elif walk.is_container(part):
-            values += len(part), *map(fingerprints.fingerprint, _some_of(part) if len(part) > nearby.LONG else ())
-            values += _simple(part if len(part) <= nearby.LONG and not isinstance(part, dict) else ())
-            values += _simple(part.values() if len(part) <= nearby.LONG and isinstance(part, dict) else ())
-        elif type(part) is types.FunctionType and not packages.is_library(variables.module_of(part)):
-            named = [variable.value for variable in variables.globals_of(part)]
-            named += [kinds.CELL.value(cell) for _, cell in variables.cells_of(part)]
-            if any(value is function for value in named for function in _TELL_THE_RANK if function):
+    for part in nearby.things_near(parts, but).values():
+        if any(part is left_out for left_out in but):
+            continue
+        if type(part) is types.FunctionType:
+            named = _named_by(part)
+            if any(value is function for value in named for function in _TELL_THE_RANK):
                 return 0, True
             values += _simple(named)
-        elif not isinstance(part, type):
-            values += _simple(kinds.attributes(part).values())
+        else:
+            values += _own_values(part)
     return fingerprints.digest(values), False
+
+
+def holdings_of_wrapper(data: Any, loaders: Iterable[DataLoader[Any]]) -> tuple[int, bool]:
+    """The same for what is around some loaders."""
+    inner = [part for x in loaders for part in (x.dataset, x.sampler, x.batch_sampler, x.collate_fn, x.worker_init_fn)]
+    return holdings_of([data], but=inner)
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    if packages.is_library(variables.module_of(function)):
+        return []
+    in_closure = [kinds.CELL.value(cell) for _, cell in variables.cells_of(function)]
+    return [variable.value for variable in variables.globals_of(function)] + in_closure
+
+
+def _own_values(part: Any) -> list[Any]:
+    if isinstance(part, Tensor) or is_array(part):
+        return [_values_in(part)]
+    if not walk.is_container(part):
+        return [] if isinstance(part, type) else _simple(kinds.attributes(part).values())
+    if len(part) > nearby.LONG:
+        return [len(part), *map(fingerprints.fingerprint, _some_of(part))]
+    return [len(part), *_simple(part.values() if isinstance(part, dict) else part)]
 
 
 def _simple(values: Any) -> list[str]:
@@ -135,7 +152,7 @@ def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[
         with trial([loader.dataset, loader.collate_fn]):
             return loads[0]
     options = {"worker_init_fn": loads.start_worker, "multiprocessing_context": loader.multiprocessing_context}
-    return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[arg-type,no-any-return]
+    return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[no-any-return]
 
 
 def prints_of_first_batch(iterable: Any) -> list[list[int]]:

@@ -29,7 +29,7 @@ class Sharer:
         if inspection.has_numbered_batches(rewinder.data):
             return self.judge.verdict(rewinder.data, ranks)
         verdict = self._of_loaders(rewinder.loaders, ranks)
-        if verdict is not None:
+        if verdict is not None and (not verdict.split.is_ours or _have_one_wrapper(rewinder, ranks)):
             return verdict
         prints = ranks.gather((inspection.length_of(rewinder.data), probes.prints_of_first_batch(rewinder.data)))
         return Verdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
@@ -50,37 +50,35 @@ class Sharer:
 
     def begin(self, opener: Opener, earlier: Split | None) -> Iterator[Any]:
         """This rank's batches. It sets ``split`` and ``is_in_order`` of the reading."""
-        reading, ranks = opener.reading, opener.reading.ranks
+        reading = opener.reading
         reading.split = Split.LOADERS  # for a loader that the data's function begins to read
         opener.make()
-        iterable = opener.rewinder.iterable
-        things = opener.ordered_things(is_made=True) if inspection.is_factory(opener.rewinder.data) else {}
-        is_direct = inspection.has_numbered_batches(iterable)
-        if not (things and is_direct):
-            things |= opener.ordered_things(is_made=False)
-        verdict = self._of_loaders(list(things.values()), ranks)
-        if verdict is not None and reading.options.sharded is False and not verdict.split.is_ours:
+        things = opener.things_in_use()
+        verdict = self._of_loaders(list(things.values()), reading.ranks)
+        if verdict is None:
+            return _compare_first_batches(opener, earlier)
+        if not verdict.split.is_ours:
+            if reading.options.sharded is not False:
+                return _as_the_script_has_it(opener, verdict.split)
             verdict = Verdict(Split.BATCHES, takes_integers=True)
-        if verdict is not None and not verdict.split.is_ours:
-            return self._as_the_script_has_it(opener, verdict.split)
-        has_changed = verdict is not None and _take_order_of_rank_0(opener, things, verdict)
-        reading.is_in_order = verdict is not None and verdict.is_in_order
-        if is_direct:
+        has_other_order = _take_order_of_rank_0(opener, things, verdict)
+        reading.is_in_order = verdict.is_in_order
+        if inspection.has_numbered_batches(opener.rewinder.iterable):
             reading.split = Split.BATCHES
             return opener.own_part(opener.begin())
-        if verdict is not None and self._may_deal_inside(opener, things):
-            _make_again_if_begun(opener, only_if=has_changed or reading.is_in_order)
+        if self._may_deal_inside(opener, things):
+            _make_again_if_begun(opener, only_if=has_other_order or reading.is_in_order)
             if (batches := self._deal_inside(opener)) is not None:
                 return batches
         if reading.is_in_order:
             reading.is_in_order = False
-            return self._as_the_script_has_it(opener, Split.SCRIPT)
+            return _as_the_script_has_it(opener, Split.SCRIPT)
         return _compare_first_batches(opener, earlier)
 
     def judge_anew(self, opener: Opener, was_split: bool) -> None:
         """For a cycle that was begun on another number of ranks. Its batches are counted, so a wrapper must see all."""
         reading, hides = opener.reading, self._hides_its_loaders
-        if not inspection.can_start_again(opener.rewinder.data):  # There is no looking at it before it is read.
+        if inspection.reads_once(opener.rewinder.data):  # There is no looking at it before it is read.
             reading.split = Split.SCRIPT_IN_UNISON if was_split else Split.BATCHES
             return
         opener.rewinder.put_back(opener.opening, reading.ranks)
@@ -88,21 +86,14 @@ class Sharer:
         self.begin(opener, earlier=None)
         self._hides_its_loaders = hides
 
-    def _as_the_script_has_it(self, opener: Opener, split: Split) -> Iterator[Any]:
-        opener.reading.split = split
-        _make_again_if_begun(opener)
-        if split is Split.SCRIPT:
-            _agree_on_random_numbers(opener.reading.ranks)
-            return opener.begin()
-        return _first_in_unison(opener).batches
-
     def _may_deal_inside(self, opener: Opener, loaders: dict[str, Any]) -> bool:
-        iterable = opener.rewinder.iterable
-        lengths = [None, *map(inspection.length_of, loaders.values())]
-        is_plain = inspection.position_keeper(iterable, opener.reading.options.reread) is None
-        can_try = inspection.can_start_again(opener.rewinder.data) and not opener.reading.options.is_endless
-        may = is_plain and can_try and not self._hides_its_loaders and inspection.length_of(iterable) in lengths
-        return all(opener.reading.ranks.gather(may))
+        rewinder, options, ranks = opener.rewinder, opener.reading.options, opener.reading.ranks
+        if self._hides_its_loaders or options.is_endless or inspection.reads_once(rewinder.data):
+            return False
+        lengths = None, *map(inspection.length_of, loaders.values())
+        has_their_length = inspection.length_of(rewinder.iterable) in lengths
+        has_no_state = inspection.position_keeper(rewinder.iterable, options.reread) is None
+        return all(ranks.gather(has_their_length and has_no_state)) and _have_one_wrapper(rewinder, ranks)
 
     def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
         """So that a rank loads only its own samples. A wrapper that counts its batches must see them all."""
@@ -111,7 +102,7 @@ class Sharer:
         assert isinstance(source, Replayed)
         counts = not source.taps.has_opened_one
         if first.batch:
-            memory = source.memory(first.batch[0])
+            memory = source.memory_after(first.batch[0])
             counts |= memory.has_place or bool(memory.numbers) or not memory.is_complete
         outcomes = opener.reading.ranks.gather((counts, first.error is not None))
         self._hides_its_loaders = any(counts for counts, _ in outcomes) and not any(failed for _, failed in outcomes)
@@ -141,6 +132,21 @@ class _First:
             raise self.error
         while self.batch:
             yield self.batch.pop()
+
+
+def _have_one_wrapper(rewinder: Rewinder, ranks: Ranks) -> bool:
+    """If not, it may take its rank's part of each batch."""
+    held = ranks.gather(probes.holdings_of_wrapper([rewinder.data, rewinder.iterable], rewinder.loaders_in_use()))
+    return all(own == (held[0][0], False) for own in held)
+
+
+def _as_the_script_has_it(opener: Opener, split: Split) -> Iterator[Any]:
+    opener.reading.split = split
+    _make_again_if_begun(opener)
+    if split is Split.SCRIPT:
+        _agree_on_random_numbers(opener.reading.ranks)
+        return opener.begin()
+    return _first_in_unison(opener).batches
 
 
 def _first_in_unison(opener: Opener) -> _First:
@@ -181,7 +187,7 @@ def _compare_first_batches(opener: Opener, earlier: Split | None) -> Iterator[An
     _make_again_if_begun(opener)
     if not may_share:
         return _first_in_unison(opener).batches
-    has_borrowed = inspection.can_start_again(rewinder.data) and _take_generators_of_rank_0(opener)
+    has_borrowed = not inspection.reads_once(rewinder.data) and _take_generators_of_rank_0(opener)
     first = _first_in_unison(opener)
     seen = None if first.error else (inspection.length_of(rewinder.iterable), list(map(whole_prints, first.batch)))
     prints = ranks.gather(seen)

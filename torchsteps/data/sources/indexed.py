@@ -80,4 +80,4 @@ class Indexed(Source):
 
     def close(self, abandons: bool = False) -> None:
         if self._pass is not None:
-            self._pass.abandon() if abandons else self._pass.close()
+            self._pass.close(abandons)

@@ -21,16 +21,21 @@ def source_of(iterable: Any, reading: Reading, taps: Taps, place: Place) -> Sour
 def _kind_of(iterable: Any, reading: Reading, place: Place) -> type[Source]:
     if iterable is None or inspection.is_sequence(iterable) or inspection.is_batches(iterable):
         return InMemory
-    if reading.done and "position" in place and inspection.position_keeper(iterable, reread=False) is not None:
-        if reading.options.reread is not True and not reading.options.is_endless:
-            return Stateful
+    if _was_saved_by_its_state(iterable, reading, place):
+        return Stateful
     tells_place = inspection.position_keeper(iterable, reading.options.reread) is not None
-    follows_workers = bool(inspection.workers_of(iterable)) and (reading.is_saved or "loader" in place)
+    follows_workers = inspection.workers_of(iterable) > 0 and (reading.is_saved or "loader" in place)
     if inspection.is_indexed_loader(iterable):
-        is_needed = follows_workers or reading.share.size > 1 or "loader" in place
-        return Indexed if is_needed or not tells_place else Stateful
+        return Indexed if follows_workers or reading.share.size > 1 or not tells_place else Stateful
     if follows_workers and inspection.reads_as_torch_does(iterable):
         return InWorkers
     if reading.options.is_endless:
         return Endless
     return Stateful if tells_place else Replayed
+
+
+def _was_saved_by_its_state(iterable: Any, reading: Reading, place: Place) -> bool:
+    """Then that is the way back for this cycle, also where another source would be chosen now."""
+    if not reading.done or "position" not in place or reading.options.reread:
+        return False
+    return inspection.position_keeper(iterable, reread=False) is not None

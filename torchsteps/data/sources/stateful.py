@@ -103,4 +103,4 @@ class InWorkers(Source):
         return {"ways": ways, "loader": place, "has_ended": batches.has_ended}
 
     def close(self, abandons: bool = False) -> None:
-        self._pass.abandon() if abandons else self._pass.close()
+        self._pass.close(abandons)

@@ -1,0 +1,120 @@
+"""The quick ways back into data that we cannot look into, as far as watching it shows that they may work.
+
+Each makes only the latest batch again. It counts if that is the same batch, and if the new iterator then remembers
+what the old one did, or has drawn what that did from a place that it was told.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from ...state.digest import digest
+from .. import fingerprints, inspection, nearby
+from ..cursor_state import Place
+from ..draws import Draws
+from ..iterator_memory import IteratorMemory
+from ..loaders.taps import Taps
+from ..reading import Reading, Way
+from ..stream_places import StreamPlace
+
+
+class QuickWays:
+    """Watches one cycle."""
+
+    def __init__(self, iterable: Any, reading: Reading, taps: Taps, stream: StreamPlace, draws: Draws) -> None:
+        self._iterable, self._rewinder = iterable, reading.rewinder
+        self._taps, self._stream, self._draws = taps, stream, draws
+        self._tells_place = self._may_forget = reading.options.reread is not True
+        self._is_regular = True  # It has taken one batch from each loader for each of its own.
+        self._numbers: list[int] = []  # in its memory
+        self._counts = False  # They change from batch to batch.
+        self._usual_size: int | None = None  # of its memory
+
+        # Of the latest batch.
+        self._stream_before: dict[str, Any] = {}
+        self._sample: fingerprints.Sample = []
+        self._leaves: dict[int, None] = {}
+        self._found: Place | None = None
+
+    def recall(self, place: Place) -> None:
+        """What the first batches have shown."""
+        self._usual_size, self._counts = place["habits"]
+
+    def before_batch(self, number: int) -> None:
+        if self._tells_place and number:
+            self._stream_before = self._stream.read()
+            self._tells_place = bool(self._stream_before)
+
+    def after_batch(self, number: int, batch: Any, iterator: Iterator[Any]) -> None:
+        self._found = None
+        if not (self._tells_place or self._may_forget or self._taps.has_opened_one):
+            return
+        self._sample = fingerprints.sample_of(batch)
+        self.leave_out(batch)
+        lines = self._taps.lines
+        if number and any(line.most_pulls > 2 or line.is_idle for line in lines):
+            self._is_regular = False
+        if number < 2:
+            memory = self.memory(iterator)
+            self._counts = number > 0 and memory.numbers != self._numbers
+            self._usual_size, self._numbers = memory.size, memory.numbers
+            self._may_forget &= memory.is_complete and not memory.has_place
+        if any(line.loader_pass.has_workers for line in lines):  # A signal that kills them ends a generator too.
+            self._found = self._find(iterator)
+
+    def leave_out(self, batch: Any) -> None:
+        """The step may change its batch, so that is no part of the memory."""
+        self._leaves = dict.fromkeys(map(id, fingerprints.leaves_of(batch)))
+
+    def memory(self, iterator: Iterator[Any]) -> IteratorMemory:
+        return IteratorMemory(iterator, ChainMap[int, Any](self._leaves, *self._known))
+
+    @cached_property
+    def _known(self) -> list[Any]:
+        if self._iterable is self._rewinder.data or isinstance(self._iterable, Iterator):
+            return [self._rewinder.known]
+        return [self._rewinder.known, {id(thing): thing for thing in nearby.things_near(self._iterable).values()}]
+
+    def _find(self, iterator: Iterator[Any]) -> Place:
+        if self._stream_before:
+            return {"ways": [Way.JUMP], "stream": self._stream_before}
+        taps = self._taps.places()
+        if taps is None or not (taps or self._may_forget):
+            return {}
+        memory = self.memory(iterator)
+        if not memory.is_complete or (memory.has_threads and not any(line.is_threaded for line in self._taps.lines)):
+            return {}
+        ways = self._only_attempt(memory) if inspection.reads_once(self._rewinder.data) else self._attempts(memory)
+        return {"ways": ways, "taps": taps, "memory": memory.sample}
+
+    def _attempts(self, memory: IteratorMemory) -> list[Way]:
+        if not self._taps.has_opened_one:
+            return [] if memory.has_place else [Way.JUMP]
+        return [Way.STAND_INS] if self._counts and memory.has_place else [Way.JUMP, Way.STAND_INS]
+
+    def _only_attempt(self, memory: IteratorMemory) -> list[Way]:
+        """Data that can be read only once cannot be read again after a way has failed, so it must be a likely one."""
+        if not self._taps.has_opened_one:
+            return [] if self._draws.is_complete or memory.has_place else [Way.JUMP]
+        if not self._is_regular or memory.size != self._usual_size:
+            return []
+        return [Way.STAND_INS if memory.has_place or memory.numbers else Way.JUMP]
+
+    def place(self, iterator: Iterator[Any]) -> Place:
+        """It is empty if there is no quick way."""
+        found = self._find(iterator) if self._found is None else self._found
+        if not found.get("ways"):
+            return {}
+        place = found | {"ways": [way.value for way in found["ways"]], "generators": self._draws.latest}
+        place |= {"print": fingerprints.digest(self._sample), "habits": (self._usual_size, self._counts)}
+        if "memory" in found:
+            return place | {"memory": fingerprints.digest(found["memory"])}
+        return place | {"drawn": digest(self._draws.after_latest).hex()}
+
+    def has_arrived(self, place: Place, iterator: Iterator[Any]) -> bool:
+        """After the latest batch has been made again."""
+        is_same = bool(fingerprints.digest(self._sample) == place["print"])
+        if "memory" not in place:
+            return is_same and digest(self._draws.after_latest).hex() == place["drawn"]
+        return self._taps.has_arrived() and is_same and self.memory(iterator).fingerprint() == place["memory"]
