@@ -70,6 +70,7 @@ def valid_arguments(name, kit):
     return {
         "Autocast": {"dtype": torch.float16},
         "AskTell": {"params": kit.model.parameters(), "make": Guess},
+        "Shuffled": {"stream": range(8)},
         "Batches": {"tensors": dataset(8), "batch_size": 4},
         "Branches": {"branches": {"loss": ts.Select(0)}},
         "Callback": {"function": id},
@@ -145,7 +146,7 @@ def use(made, kit):
         made = ts.Search(made)
     if isinstance(made, ts.Callback):
         made = ts.Logger(callbacks=made)
-    if isinstance(made, ts.Batches):
+    if isinstance(made, (ts.Batches, ts.Shuffled)):
         return list(made)
     if isinstance(made, ts.Iteration):
         return quiet(Nothing() | made)

@@ -59,12 +59,23 @@ KINDS = {
 }
 
 
+class InOrder(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return map(self.rows.__getitem__, range(len(self.rows)))
+
+
+READ_AGAIN = {"stream": lambda rows: (DataLoader(InOrder(rows()), 4, num_workers=1), {})}
+
+
 def job(kind, folder, countdown=0, armed_rank=0, after_epoch=False):
     warnings.simplefilter("ignore")
     countdown *= int(os.environ.get("RANK", 0)) == armed_rank
     ts.seed(0)
     model = network()
-    data, options = KINDS[kind](lambda *draws: Armed(folder.parent, countdown, *draws))
+    data, options = (KINDS | READ_AGAIN)[kind](lambda *draws: Armed(folder.parent, countdown, *draws))
     learn = Learn() | ts.Optimize(torch.optim.Adam(model.parameters(), 0.01))
     if after_epoch:
         run = (
@@ -103,11 +114,11 @@ def test_the_workers_of_one_rank_die_while_the_other_has_its_batch(kind, countdo
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_sigterm_while_a_resume_looks_for_its_place(size, tmp_path):
-    assert {raised.code for raised in on_ranks(size, job, "workers", tmp_path / "run", 41 // size)} == {143}
+    assert {raised.code for raised in on_ranks(size, job, "stream", tmp_path / "run", 41)} == {143}
     before = sorted((tmp_path / "run").glob("checkpoint-*"))
-    assert {raised.code for raised in on_ranks(size, job, "workers", tmp_path / "run", 2)} == {143}
+    assert {raised.code for raised in on_ranks(size, job, "stream", tmp_path / "run", 2)} == {143}
     assert sorted((tmp_path / "run").glob("checkpoint-*")) == before
-    assert on_ranks(size, job, "workers", tmp_path / "run") == on_ranks(size, job, "workers", tmp_path / "unbroken")
+    assert on_ranks(size, job, "stream", tmp_path / "run") == on_ranks(size, job, "stream", tmp_path / "unbroken")
 
 
 @pytest.mark.slow

@@ -94,7 +94,12 @@ def test_a_run_that_was_extended_is_replayed_under_the_schedule_that_it_had(tmp_
 def test_other_losses_are_refused_and_rounding_is_named(tmp_path):
     def make(factor):
         run, _ = build()
-        run[ts.Iteration].data.dataset.tensors[0].mul_(factor).add_(torch.arange(22.0)[:, None] * (factor - 1))
+
+        def collate(rows):
+            inputs, labels = torch.utils.data.default_collate(rows)
+            return inputs * factor + torch.arange(len(rows))[:, None] * 5 * (factor - 1), labels
+
+        run[ts.Iteration].data.collate_fn = collate
         return run | ts.Checkpoint(tmp_path, keep_every=4)
 
     go(make(1))

@@ -84,9 +84,9 @@ def warnings_on_data(sharded):
 
 
 def test_data_that_differs_is_not_shared_out_in_silence():
-    first, second = on_ranks(2, each, warnings_on_data, [None, True])
-    assert len(first[None]) == 1 and "[5, 7] batches" in first[None][0] and "sharded=True" in first[None][0]
-    assert first[True] == second[True] == second[None] == []
+    first, second = on_ranks(2, each, warnings_on_data, [False, None])
+    assert len(first[False]) == 1 and "[5, 7] batches" in first[False][0] and "sharded=False" in first[False][0]
+    assert first[None] == second[None] == second[False] == []
 
 
 class Contrastive(Learn):

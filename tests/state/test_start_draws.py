@@ -114,11 +114,10 @@ def test_what_is_too_small_to_judge_stays_and_is_named(start):
     assert again == first | {"weights": [1, 20]} and "has another Fit.weights than" in said
 
 
-def test_nothing_comes_back_if_the_samples_are_drawn_too(start):
+def test_a_resume_is_refused_if_the_samples_are_drawn_too(start):
     source = SCRIPT.replace("Permuted(*pairs())", "Permuted(inputs := torch.randn(6, 4), target(inputs).data[:, :2])")
-    first, _ = start(source)
-    again, said = start(source)
-    assert again["target"] != first["target"] and "target than" in said
+    start(source)
+    assert "holds a run on other data" in start(source).text
 
 
 @pytest.mark.filterwarnings("error", "ignore:the matrix subclass")

@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import torchsteps as ts
 from tests.resuming import simple, unbroken
 from torchsteps.support import torch_private
 
@@ -81,7 +82,9 @@ def test_every_private_name_is_there():
     assert torch_private.gives_scalar(tensor.sum().grad_fn) and not torch_private.gives_scalar((2 * tensor).grad_fn)
     assert torch_private.gives_scalar(Same.apply(tensor.sum()).grad_fn)
 
-    assert torch_private.has_plain_iterator(torch.utils.data.DataLoader([0]))
+    batches = getattr(torch.utils.data.DataLoader(ts.Shuffled([1])), torch_private.MAKES_ITERATOR)()
+    assert list(torch_private.stream_in_process(batches)) == [1] and not torch_private.fetcher_in_process(batches).ended
+    assert torch_private.fetcher([4, 5], True, sum, drop_last=False).fetch([0, 1]) == 9
     assert callable(torch.utils.data._utils.signal_handling._set_SIGCHLD_handler)
     assert torch_private.home_of_kernel("mse_loss").mse_loss and torch_private.home_of_kernel("kl_div") is torch
     assert torch_private.arguments_of("mse_loss") == ("self", "target", "reduction")

@@ -17,7 +17,7 @@ from .cursor_state import CursorState, CycleStart, Place
 from .opener import Opener
 from .ranks import padding
 from .ranks.dealing import Split
-from .ranks.judge import Verdict
+from .ranks.judge import SplitVerdict
 from .ranks.sharing import Sharer
 from .reading import Options, Reading
 from .rewinder import Rewinder
@@ -117,11 +117,11 @@ class DataCursor:
         """The turns in a cycle, if that can be known. With several ranks, all must ask."""
         if None in ranks.gather(inspection.length_of(self.rewinder.iterable)):
             return None
-        verdict = Verdict(self._split or Split.SCRIPT, self._is_in_order)
+        verdict = SplitVerdict(self._split or Split.SCRIPT, self._is_in_order)
         if self._is_the_scripts(ranks):
-            verdict = Verdict(Split.SCRIPT)
+            verdict = SplitVerdict(Split.SCRIPT)
         elif self.options.sharded is False:
-            verdict = Verdict(Split.BATCHES)
+            verdict = SplitVerdict(Split.BATCHES)
         elif self._split is None or self._counted_on:
             verdict = self.sharer.foresee(self.rewinder, ranks)
         return lengths.measure(self.rewinder, verdict, ranks, self.options.limit).length
@@ -155,7 +155,7 @@ class DataCursor:
         self._split, self._is_in_order, self._stride = reading.split, reading.is_in_order, reading.share.size
         if is_saved and not self._was_opened and inspection.is_factory(self.data):
             self.warn_if_inexact(loop.stage)
-        verdict, stage = Verdict(reading.split, reading.is_in_order), None if self._was_opened else loop.stage
+        verdict, stage = SplitVerdict(reading.split, reading.is_in_order), None if self._was_opened else loop.stage
         measures = lengths.measure(rewinder, verdict, ranks, self.options.limit, self._before, stage)
         self.length, self.last_of_data, self.even_turns = measures
         self._was_opened = True

@@ -15,7 +15,7 @@ from ..support.tensors import checksum, is_dense, is_sharded, spread
 
 _PARTS = 64
 _ELEMENTS = 256
-_PIECES, _PIECE_BYTES = 8, 1024
+_PIECES, _PIECE_BYTES = 4, 1024
 Sample = list[Any]  # numbers, text, and small copies of tensors, which are read only when the fingerprint is needed
 
 

@@ -7,7 +7,7 @@ from ..support.errors import warn
 from . import inspection
 from .ranks import padding
 from .ranks.dealing import Split
-from .ranks.judge import Verdict
+from .ranks.judge import SplitVerdict
 from .rewinder import Rewinder
 
 
@@ -18,7 +18,12 @@ class Lengths(NamedTuple):
 
 
 def measure(
-    rewinder: Rewinder, verdict: Verdict, ranks: Ranks, limit: int | None, without: int = 0, stage: str | None = None
+    rewinder: Rewinder,
+    verdict: SplitVerdict,
+    ranks: Ranks,
+    limit: int | None,
+    without: int = 0,
+    stage: str | None = None,
 ) -> Lengths:
     """All ranks must ask. With the name of the stage, it warns of data that is shared out and cannot be the same.
 
@@ -44,7 +49,7 @@ def measure(
     return Lengths(max(of_all), turn + 1 if rank == share.rank else 0, min(of_all) - 1)
 
 
-def _batches_in(rewinder: Rewinder, verdict: Verdict) -> tuple[int | None, bool]:
+def _batches_in(rewinder: Rewinder, verdict: SplitVerdict) -> tuple[int | None, bool]:
     """How many there are before they are dealt, and whether a last round with too few is left out."""
     data = rewinder.iterable
     length = inspection.length_of(data)

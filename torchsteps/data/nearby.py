@@ -56,8 +56,8 @@ def _begins_with_a_part(container: Any) -> bool:
 
 def _leads_on(found: walk.Found) -> bool:
     thing, cls = found.thing, type(found.thing)
-    if issubclass(cls, type):
-        return packages.is_followed(thing.__module__)
+    if issubclass(cls, type):  # All of MONAI's transforms may share a generator in their base class.
+        return not packages.is_library(thing.__module__) or any(map(randomness.is_generator, vars(thing).values()))
     if cls is types.FunctionType:
         return not packages.is_library(variables.module_of(thing))
     if packages.is_ours(thing) and not issubclass(cls, (*walk.DATA, Batches)):

@@ -97,7 +97,8 @@ class Reading:
             self.loop.replayed = None
 
     def _ended_early(self, number: int, count: int) -> None:
-        if self.ranks.size == 1:  # A rank may have gone without a batch in some turns.
+        """A rank may have gone without a batch in some turns, and a count in other batches may be rounded up."""
+        if self.ranks.size == 1 and not self.before:
             raise CheckpointError(
                 f"The data of stage {self.loop.stage!r} ended after {number} batches, but the saved run had read "
                 f"{count}. Resume with the same data, or start anew in another folder."

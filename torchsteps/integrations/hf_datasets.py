@@ -11,9 +11,10 @@ def is_table(data: Any) -> bool:
 
 def chosen_rows(data: Any) -> Any:
     """The numbers of the rows that a split or a selection has taken from its table, or None."""
-    is_dataset = isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
-    indices = vars(data).get("_indices") if is_dataset else None
-    return None if indices is None else indices.column(0).to_numpy()
+    if not isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        return None
+    tables = (part for part in vars(data).values() if isinstance(part, sys.modules["datasets.table"].Table))
+    return next((table.column(0).to_numpy() for table in tables if table is not data.data), None)
 
 
 def is_stream(data: Any) -> bool:

@@ -12,7 +12,7 @@ from . import orders, padding, probes
 from .dealing import Split
 
 
-class Verdict(NamedTuple):
+class SplitVerdict(NamedTuple):
     split: Split
     is_in_order: bool = False  # The script's sampler only splits the dataset, and we can do that with no padding.
     takes_integers: bool = False  # The samplers differ only in a seed.
@@ -27,13 +27,13 @@ class Judge:
 
     def __init__(self) -> None:
         self.may_reorder: bool | None = None
-        self._of_samplers = weakref.WeakKeyDictionary[DataLoader[Any], Verdict]()
+        self._of_samplers = weakref.WeakKeyDictionary[DataLoader[Any], SplitVerdict]()
         self._of_samples = weakref.WeakKeyDictionary[DataLoader[Any], bool]()
 
     def __reduce__(self) -> Any:
         return Judge, ()
 
-    def verdict(self, thing: Any, ranks: Ranks) -> Verdict:
+    def verdict(self, thing: Any, ranks: Ranks) -> SplitVerdict:
         is_loader = isinstance(thing, DataLoader)
         held = ranks.gather((inspection.samples_of(thing), *probes.holdings(thing)))
         samples, prints, may_ask = zip(*held, strict=True)
@@ -43,29 +43,29 @@ class Judge:
                 self._of_samples[thing] = _loads_the_same(thing, ranks)
             are_same = self._of_samples[thing]
         if not are_same:
-            return Verdict(Split.SCRIPT)
+            return SplitVerdict(Split.SCRIPT)
         if not is_loader:
-            return Verdict(Split.BATCHES)
+            return SplitVerdict(Split.BATCHES)
         if thing not in self._of_samplers:
             self._of_samplers[thing] = self._judge_sampler(thing, ranks)
         return self._of_samplers[thing]
 
-    def _judge_sampler(self, loader: DataLoader[Any], ranks: Ranks) -> Verdict:
+    def _judge_sampler(self, loader: DataLoader[Any], ranks: Ranks) -> SplitVerdict:
         sampler = padding.sampler_of(loader)
         is_plain = type(sampler) in (SequentialSampler, RandomSampler)
         if all(ranks.gather(is_plain)) and len(set(ranks.gather((len(loader), loader.batch_size)))) == 1:
-            return Verdict(Split.BATCHES)
+            return SplitVerdict(Split.BATCHES)
         are_same, has_drawn = _gives_the_same_keys(loader, ranks)
         if are_same:
-            return Verdict(Split.BATCHES)
+            return SplitVerdict(Split.BATCHES)
         indices = probes.all_indices(inspection.index_sampler(loader) if sampler is None else sampler)
         contents = ranks.gather(None if indices is None else digest(indices.sort().values))
         if None not in contents and len(set(contents)) == 1 and _agree_with_one_seed(loader, ranks):
-            return Verdict(Split.BATCHES, takes_integers=True)
+            return SplitVerdict(Split.BATCHES, takes_integers=True)
         if None not in contents and self.may_reorder is not None and all(ranks.gather(sampler is not None)):
             if padding.only_splits(ranks.gather(indices), inspection.samples_of(loader), self.may_reorder):  # type: ignore[arg-type]
-                return Verdict(Split.BATCHES, is_in_order=True)
-        return Verdict(Split.SCRIPT_IN_UNISON if has_drawn else Split.SCRIPT)
+                return SplitVerdict(Split.BATCHES, is_in_order=True)
+        return SplitVerdict(Split.SCRIPT_IN_UNISON if has_drawn else Split.SCRIPT)
 
 
 def _gives_the_same_keys(loader: DataLoader[Any], ranks: Ranks) -> tuple[bool, bool]:
@@ -83,15 +83,25 @@ def _agree_with_one_seed(loader: DataLoader[Any], ranks: Ranks) -> bool:
     return are_same
 
 
+def _try_loading(loader: DataLoader[Any], key: Any, times: int) -> list[list[int]]:
+    """Empty if that fails: a signal may have killed the worker, or only another rank may have the sample's file."""
+    try:
+        return probes.prints_of_batch(loader, key, times)
+    except Exception:
+        return []
+
+
 def _loads_the_same(loader: DataLoader[Any], ranks: Ranks) -> bool:
     """Parts of a batch that differ from load to load, as with a hidden generator, say nothing."""
     keys = ranks.first(probes.first_keys(loader)[0][:1])
     if not keys:
         return True
-    first = ranks.gather(probes.prints_of_batch(loader, keys[0], times=1))
-    if all(prints == first[0] for prints in first):
+    first = ranks.gather(_try_loading(loader, keys[0], times=1))
+    if all(prints and prints == first[0] for prints in first):
         return True
-    again = ranks.gather(probes.prints_of_batch(loader, keys[0], times=3)[1:])  # The first may have made generators.
+    again = ranks.gather(_try_loading(loader, keys[0], times=3)[1:])  # The first may have made generators.
+    if not all(again):
+        return False
     if len({len(prints) for pair in again for prints in pair}) > 1:
         return not all(one == other for one, other in again)
     parts = zip(*(zip(*pair, strict=True) for pair in again), strict=True)

@@ -14,7 +14,7 @@ from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
 from . import orders, probes
 from .dealing import Split
-from .judge import Judge, Verdict
+from .judge import Judge, SplitVerdict
 
 
 class Sharer:
@@ -24,7 +24,7 @@ class Sharer:
         self.judge = Judge()
         self._hides_its_loaders = False  # The wrapper counts its batches, or does not read the loaders that it holds.
 
-    def foresee(self, rewinder: Rewinder, ranks: Ranks) -> Verdict:
+    def foresee(self, rewinder: Rewinder, ranks: Ranks) -> SplitVerdict:
         """For data with a length, before any cycle."""
         if inspection.has_numbered_batches(rewinder.data):
             return self.judge.verdict(rewinder.data, ranks)
@@ -32,9 +32,9 @@ class Sharer:
         if verdict is not None and (not verdict.split.is_ours or _have_one_wrapper(rewinder, ranks)):
             return verdict
         prints = ranks.gather((inspection.length_of(rewinder.data), probes.prints_of_first_batch(rewinder.data)))
-        return Verdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
+        return SplitVerdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
 
-    def _of_loaders(self, things: list[Any], ranks: Ranks) -> Verdict | None:
+    def _of_loaders(self, things: list[Any], ranks: Ranks) -> SplitVerdict | None:
         """None unless all ranks have as many, and all have numbered batches."""
         are_numbered = all(inspection.has_numbered_batches(x) or inspection.has_sampler(x) for x in things)
         count = len(things) if are_numbered else 0
@@ -43,10 +43,10 @@ class Sharer:
         verdicts = [self.judge.verdict(thing, ranks) for thing in things]
         for split in (Split.SCRIPT_IN_UNISON, Split.SCRIPT):
             if any(verdict.split is split for verdict in verdicts):
-                return Verdict(split)
+                return SplitVerdict(split)
         if len(verdicts) > 1 and any(verdict.is_in_order for verdict in verdicts):
-            return Verdict(Split.SCRIPT)
-        return Verdict(Split.BATCHES, verdicts[0].is_in_order, any(verdict.takes_integers for verdict in verdicts))
+            return SplitVerdict(Split.SCRIPT)
+        return SplitVerdict(Split.BATCHES, verdicts[0].is_in_order, any(verdict.takes_integers for verdict in verdicts))
 
     def begin(self, opener: Opener, earlier: Split | None) -> Iterator[Any]:
         """This rank's batches. It sets ``split`` and ``is_in_order`` of the reading."""
@@ -60,7 +60,7 @@ class Sharer:
         if not verdict.split.is_ours:
             if reading.options.sharded is not False:
                 return _as_the_script_has_it(opener, verdict.split)
-            verdict = Verdict(Split.BATCHES, takes_integers=True)
+            verdict = SplitVerdict(Split.BATCHES, takes_integers=True)
         has_other_order = _take_order_of_rank_0(opener, things, verdict)
         reading.is_in_order = verdict.is_in_order
         if inspection.has_numbered_batches(opener.rewinder.iterable):
@@ -168,7 +168,7 @@ def _make_again_if_begun(opener: Opener, only_if: bool = True) -> None:
         opener.taps.follow_reading()
 
 
-def _take_order_of_rank_0(opener: Opener, things: dict[str, Any], verdict: Verdict) -> bool:
+def _take_order_of_rank_0(opener: Opener, things: dict[str, Any], verdict: SplitVerdict) -> bool:
     """Returns whether that has changed anything on any rank."""
     ranks = opener.reading.ranks
     own = {name: orders.state_of(thing, verdict.takes_integers) for name, thing in things.items()}
