@@ -50,7 +50,7 @@ class Case:
         loader = DataLoader((kinds.MAPS | kinds.STREAMS)[self.kind](SAMPLES, loads), **options)
         return kinds.WRAPPERS[self.wrapper](loader)
 
-    def most_loaded_twice(self, ranks):
+    def most_loaded_twice(self):
         """At one stop, in samples. None if nothing but reading again is exact."""
         is_stream = self.kind in kinds.STREAMS
         if self.kind in ("Stream", "Shuffled stream") or (is_stream and not self.workers and self.wrapper != "none"):
@@ -60,8 +60,6 @@ class Case:
             batches += 2 + (self.wrapper == "counting")  # It makes its latest batch again.
         if is_stream or self.kind in ("LateGenerator", "Caching"):
             batches += 2 * max(1, self.workers)  # So does each worker, and one more if it has things to make first.
-        if self.kind in ("Remembering", "Caching") and ranks > 1:
-            batches += 1  # These come to hold other values on each rank, so the ranks compare a batch.
         return batches * SIZE + (8 * max(1, self.workers) if "Shuffled" in self.kind else 0)
 
 
@@ -76,8 +74,8 @@ def trial(case, folder):
     return outcomes
 
 
-def assert_little_is_loaded_twice(case, once, with_stops, ranks=1):
-    if (most := case.most_loaded_twice(ranks)) is not None:
+def assert_little_is_loaded_twice(case, once, with_stops):
+    if (most := case.most_loaded_twice()) is not None:
         in_flight = (
             EPOCHS * 2 * case.workers * SIZE * bool(case.length)
         )  # A pass that is left may or may not load them.
@@ -107,7 +105,7 @@ def test_on_two_ranks(seed, tmp_path):
     assert all(isinstance(outcome, list) for outcome in outcomes), (case, outcomes)
     for unbroken, once, resumed, with_stops in outcomes:
         assert resumed == unbroken, case
-        assert_little_is_loaded_twice(case, once, with_stops, ranks=2)
+        assert_little_is_loaded_twice(case, once, with_stops)
 
     # The ranks take the batches of the plain loop's first cycle in turns. Each draws other numbers to augment them.
     in_turns = [batch for pair in zip(outcomes[0][0], outcomes[1][0], strict=False) for batch in pair][:18]
@@ -119,5 +117,4 @@ def test_on_two_ranks(seed, tmp_path):
         samples = [number for batch in numbers(in_turns) for number in batch]
         assert len(set(samples)) == len(samples), case
     if case.kind in kinds.MAPS and case.wrapper != "counting" and not case.length:
-        compared = 2 * SIZE * (case.kind in ("Remembering", "Caching"))  # These come to hold other values on each rank.
-        assert EPOCHS * SAMPLES <= len(outcomes[0][1]) + len(outcomes[1][1]) <= EPOCHS * SAMPLES + 4 * compared, case
+        assert len(outcomes[0][1]) + len(outcomes[1][1]) == EPOCHS * SAMPLES, case

@@ -170,6 +170,30 @@ def test_each_sample_goes_to_one_rank_in_each_epoch_and_a_resume_is_exact(tmp_pa
             assert sorted(samples) == list(range(SAMPLES)), name
 
 
+class Writing(kinds.Note):
+    def forward(self, module, batch):
+        batch["seen by"] = torch.tensor(rank())
+        return super().forward(module, batch)
+
+
+def steps_of_each_epoch():
+    strictly()
+    model, batches, steps = nn.Linear(1, 1), [{"id": torch.tensor([n])} for n in range(4)], []
+
+    def roll_out(record):
+        steps.append(len(step.seen) - sum(steps))
+        if record.epoch == 1:
+            batches[:] = [{"id": torch.tensor([n + 4 * rank()])} for n in range(4)]
+
+    stage = (step := Writing()) | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, batches)
+    (stage | ts.Epoch(3) | roll_out).run(verbose=False)
+    return steps
+
+
+def test_a_list_stays_shared_when_steps_write_into_it_and_not_when_each_rank_fills_it_anew():
+    assert on_ranks(2, steps_of_each_epoch) == [[2, 2, 4]] * 2
+
+
 def as_told(folder):
     strictly()
     whole, strided = list(torch.arange(8).split(2)), DataLoader(Strided(), 2)

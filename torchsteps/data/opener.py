@@ -46,13 +46,12 @@ class Opener:
             inspection.check_data(made)
             if order:
                 orders.put(order, self._ordered_things(is_made=True))
-        self.put_generators_of_rank_0()
+        if "stream" in self.opening:
+            Draws(rewinder.generators()).restore(self.opening["stream"])
+        if self._is_restored and not inspection.is_sequence(rewinder.iterable):
+            rewinder.claim_generators()
         if reading.options.set_epoch:  # With a limit, each cycle is to have the same batches.
             components.tell_epoch(rewinder.iterable, 0 if reading.options.limit else reading.cycle)
-
-    def put_generators_of_rank_0(self) -> None:
-        if "stream" in self.opening:
-            Draws(self.rewinder.generators()).restore(self.opening["stream"])
 
     def things_in_use(self) -> dict[str, Any]:
         """Those of :meth:`_ordered_things` that this cycle may read."""

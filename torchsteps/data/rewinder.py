@@ -111,6 +111,10 @@ class Rewinder:
         self.load_data_state(state["data"])
         if self.of_the_function is not None:
             self.of_the_function.restore(state.get("generators", {}))
+        self.claim_generators()
+
+    def claim_generators(self) -> None:
+        """After attributes have come back that another process has set."""
         for _, part in components.parts_of(self.iterable):
             hf_collators.claim_generator(part)
 

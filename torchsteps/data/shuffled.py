@@ -45,7 +45,7 @@ class Shuffled(IterableDataset[Any]):
             )
         if callable(stream) and inspection.is_factory(stream):
             check_takes("A function that makes the stream", stream)
-        elif isinstance(stream, (str, bytes, Mapping)) or not (isinstance(stream, Iterable) or _has_indices(stream)):
+        elif not _has_samples(stream):
             raise PipeError(
                 f"Shuffled takes an iterable of samples, or a function that returns one, not a {type(stream).__name__}."
             )
@@ -76,6 +76,12 @@ class Shuffled(IterableDataset[Any]):
 
     def __repr__(self) -> str:
         return f"Shuffled({getattr(self._stream, '__name__', type(self._stream).__name__)}, buffer={self.buffer})"
+
+
+def _has_samples(stream: Any) -> bool:
+    if isinstance(stream, (str, bytes, Mapping)) or getattr(stream, "ndim", None) == 0:
+        return False
+    return isinstance(stream, Iterable) or _has_indices(stream)
 
 
 def _has_indices(stream: Any) -> bool:

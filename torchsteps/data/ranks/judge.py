@@ -1,5 +1,6 @@
 """Whether the ranks have the same list, ``Batches`` or map-style loader, so that it is for us to share it out."""
 
+import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from ...ranks.group import Ranks
 from ...state.digest import digest
-from .. import inspection
+from .. import contents, fingerprints, inspection
 from . import orders, padding, probes
 from .dealing import Split
 
@@ -27,28 +28,43 @@ class Judge:
 
     def __init__(self) -> None:
         self.may_reorder: bool | None = None
+        self._batches: list[Any] = []  # some of a list's, in the last cycle
         self._of_samplers = weakref.WeakKeyDictionary[DataLoader[Any], SplitVerdict]()
         self._of_samples = weakref.WeakKeyDictionary[DataLoader[Any], bool]()
 
     def __reduce__(self) -> Any:
         return Judge, ()
 
-    def verdict(self, thing: Any, ranks: Ranks) -> SplitVerdict:
-        is_loader = isinstance(thing, DataLoader)
-        held = ranks.gather((inspection.samples_of(thing), *probes.holdings(thing)))
-        samples, prints, may_ask = zip(*held, strict=True)
-        are_same = len(set(samples)) == 1 and len(set(prints)) == 1 and not any(may_ask)
-        if is_loader and not are_same and len(set(samples)) == 1:
-            if thing not in self._of_samples:
-                self._of_samples[thing] = _loads_the_same(thing, ranks)
-            are_same = self._of_samples[thing]
-        if not are_same:
+    def verdict(self, thing: Any, ranks: Ranks, was_shared: bool = False) -> SplitVerdict:
+        """``was_shared``: in the last cycle. Each rank has then left its traces in other samples."""
+        if not self._has_same_samples(thing, ranks, was_shared):
             return SplitVerdict(Split.SCRIPT)
-        if not is_loader:
+        if not isinstance(thing, DataLoader):
             return SplitVerdict(Split.BATCHES)
         if thing not in self._of_samplers:
             self._of_samplers[thing] = self._judge_sampler(thing, ranks)
         return self._of_samplers[thing]
+
+    def _has_same_samples(self, thing: Any, ranks: Ranks, was_shared: bool) -> bool:
+        is_loader, held = isinstance(thing, DataLoader), self._held_by(thing, was_shared)
+        samples, prints, may_ask = zip(*ranks.gather((inspection.samples_of(thing), *held)), strict=True)
+        if len(set(samples)) > 1:
+            return False
+        if len(set(prints)) == 1 and not any(may_ask):
+            return True
+        if is_loader and thing not in self._of_samples:
+            self._of_samples[thing] = _loads_the_same(thing, ranks)
+        return is_loader and self._of_samples[thing]
+
+    def _held_by(self, thing: Any, was_shared: bool) -> tuple[int, bool]:
+        """A step may write into the batches of a list, and loading may fill a cache. New samples count."""
+        if inspection.is_sequence(thing):
+            earlier, self._batches = self._batches, probes.some_of(thing)
+            if was_shared and all(map(operator.is_, earlier, self._batches)):
+                return len(thing), False
+        elif was_shared and isinstance(thing, DataLoader):
+            return fingerprints.digest([contents.contents_of(contents.parts_with_samples(thing, []))]), False
+        return probes.holdings(thing)
 
     def _judge_sampler(self, loader: DataLoader[Any], ranks: Ranks) -> SplitVerdict:
         sampler = padding.sampler_of(loader)
@@ -59,10 +75,10 @@ class Judge:
         if are_same:
             return SplitVerdict(Split.BATCHES)
         indices = probes.all_indices(inspection.index_sampler(loader) if sampler is None else sampler)
-        contents = ranks.gather(None if indices is None else digest(indices.sort().values))
-        if None not in contents and len(set(contents)) == 1 and _agree_with_one_seed(loader, ranks):
+        sets = ranks.gather(None if indices is None else digest(indices.sort().values))
+        if None not in sets and len(set(sets)) == 1 and _agree_with_one_seed(loader, ranks):
             return SplitVerdict(Split.BATCHES, takes_integers=True)
-        if None not in contents and self.may_reorder is not None and all(ranks.gather(sampler is not None)):
+        if None not in sets and self.may_reorder is not None and all(ranks.gather(sampler is not None)):
             if padding.only_splits(ranks.gather(indices), inspection.samples_of(loader), self.may_reorder):  # type: ignore[arg-type]
                 return SplitVerdict(Split.BATCHES, is_in_order=True)
         return SplitVerdict(Split.SCRIPT_IN_UNISON if has_drawn else Split.SCRIPT)

@@ -43,7 +43,7 @@ def holdings(thing: Any) -> tuple[int, bool]:
     if inspection.is_batches(thing):
         return fingerprints.digest([*map(_values_in, tensors_of(thing))]), False
     if inspection.is_sequence(thing):
-        return fingerprints.digest([len(thing), *map(fingerprints.whole_prints, _some_of(thing))]), False
+        return fingerprints.digest([len(thing), *map(fingerprints.whole_prints, some_of(thing))]), False
     return holdings_of([thing.dataset, thing.collate_fn, thing.worker_init_fn])
 
 
@@ -81,7 +81,7 @@ def _own_values(part: Any) -> list[Any]:
     if not walk.is_container(part):
         return [] if isinstance(part, type) else _simple(kinds.attributes(part).values())
     if len(part) > nearby.LONG:
-        return [len(part), *map(fingerprints.fingerprint, _some_of(part))]
+        return [len(part), *map(fingerprints.fingerprint, some_of(part))]
     return [len(part), *_simple(part.values() if isinstance(part, dict) else part)]
 
 
@@ -90,7 +90,7 @@ def _simple(values: Any) -> list[str]:
     return sorted(str(value)[:200] for value in values if isinstance(value, simple))
 
 
-def _some_of(container: Any) -> list[Any]:
+def some_of(container: Any) -> list[Any]:
     if isinstance(container, (list, tuple, range)):
         return list(container[:: len(container) // _ITEMS + 1])
     return [] if isinstance(container, (set, frozenset)) else list(itertools.islice(container, _ITEMS))

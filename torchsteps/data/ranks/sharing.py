@@ -8,6 +8,7 @@ from ...ranks.group import Ranks
 from ...state.digest import digest
 from ...support import randomness
 from .. import inspection
+from ..draws import Draws
 from ..fingerprints import whole_prints
 from ..opener import Opener
 from ..rewinder import Rewinder
@@ -34,13 +35,13 @@ class Sharer:
         prints = ranks.gather((inspection.length_of(rewinder.data), probes.prints_of_first_batch(rewinder.data)))
         return SplitVerdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
 
-    def _of_loaders(self, things: list[Any], ranks: Ranks) -> SplitVerdict | None:
+    def _of_loaders(self, things: list[Any], ranks: Ranks, was_shared: bool = False) -> SplitVerdict | None:
         """None unless all ranks have as many, and all have numbered batches."""
         are_numbered = all(inspection.has_numbered_batches(x) or inspection.has_sampler(x) for x in things)
         count = len(things) if are_numbered else 0
         if len(set(ranks.gather(count))) > 1 or not count:
             return None
-        verdicts = [self.judge.verdict(thing, ranks) for thing in things]
+        verdicts = [self.judge.verdict(thing, ranks, was_shared) for thing in things]
         for split in (Split.SCRIPT_IN_UNISON, Split.SCRIPT):
             if any(verdict.split is split for verdict in verdicts):
                 return SplitVerdict(split)
@@ -54,7 +55,7 @@ class Sharer:
         reading.split = Split.LOADERS  # for a loader that the data's function begins to read
         opener.make()
         things = opener.things_in_use()
-        verdict = self._of_loaders(list(things.values()), reading.ranks)
+        verdict = self._of_loaders(list(things.values()), reading.ranks, earlier is not None and earlier.is_ours)
         if verdict is None:
             return _compare_first_batches(opener, earlier)
         if not verdict.split.is_ours:
@@ -115,6 +116,7 @@ class _First:
     def __init__(self, opener: Opener, unison: Ranks) -> None:
         self.batch: list[Any] = []
         self.error: Exception | None = None
+        self.is_alike: bool | None = None  # on all ranks, once they have compared
         self._rest: Iterator[Any] = iter(())
         try:
             with unison.in_unison():
@@ -181,32 +183,45 @@ def _take_order_of_rank_0(opener: Opener, things: dict[str, Any], verdict: Split
 
 def _compare_first_batches(opener: Opener, earlier: Split | None) -> Iterator[Any]:
     """For a stream, which each rank reads whole. One that has been seen to be the script's to split stays so."""
-    reading, ranks, rewinder = opener.reading, opener.reading.ranks, opener.rewinder
+    reading = opener.reading
     may_share = earlier is not Split.SCRIPT_IN_UNISON or reading.options.sharded is False
     reading.split = Split.BATCHES if may_share else Split.SCRIPT_IN_UNISON
     _make_again_if_begun(opener)
     if not may_share:
         return _first_in_unison(opener).batches
-    has_borrowed = not inspection.reads_once(rewinder.data) and _take_generators_of_rank_0(opener)
+    generators = Draws(opener.rewinder.generators())
+    own = generators.capture()
     first = _first_in_unison(opener)
-    seen = None if first.error else (inspection.length_of(rewinder.iterable), list(map(whole_prints, first.batch)))
-    prints = ranks.gather(seen)
-    if None in prints or reading.options.sharded is False or all(own == prints[0] for own in prints):
+    if not _are_alike(first, opener) and (of_rank_0 := _drawn_by_rank_0(opener, generators, own)):
+        opener.opening["stream"] = of_rank_0
+        first = _first_again(opener, generators, own)
+        if not _are_alike(first, opener) and reading.options.sharded is None:
+            del opener.opening["stream"]
+            first = _first_again(opener, generators, own)
+    if _are_alike(first, opener) or reading.options.sharded is False:
         return opener.own_part(first.batches)
     reading.split = Split.SCRIPT_IN_UNISON
-    if not has_borrowed:
-        return first.batches
-    del opener.opening["stream"]
+    return first.batches
+
+
+def _are_alike(first: _First, opener: Opener) -> bool:
+    """After an error nothing is known, and the cycle will begin again."""
+    if first.is_alike is None:
+        length = inspection.length_of(opener.rewinder.iterable)
+        prints = opener.reading.ranks.gather(None if first.error else (length, list(map(whole_prints, first.batch))))
+        first.is_alike = None in prints or all(own == prints[0] for own in prints)
+    return first.is_alike
+
+
+def _drawn_by_rank_0(opener: Opener, generators: Draws, before: dict[str, Any]) -> dict[str, Any]:
+    """The states of the stream's own generators that its first batch has drawn from, if the ranks have other ones."""
+    ranks, after = opener.reading.ranks, generators.capture()
+    drawn = {name: before[name] for name in generators.own if not randomness.same(before[name], after[name])}
+    are_same = len(set(ranks.gather(digest(drawn)))) == 1
+    return {} if are_same or inspection.reads_once(opener.rewinder.data) else ranks.first(drawn)
+
+
+def _first_again(opener: Opener, generators: Draws, states: dict[str, Any]) -> _First:
+    generators.restore(states)
     opener.make_again()
-    return _first_in_unison(opener).batches
-
-
-def _take_generators_of_rank_0(opener: Opener) -> bool:
-    """Returns whether the ranks had other ones."""
-    ranks, generators = opener.reading.ranks, opener.rewinder.generators()
-    own = {name: randomness.get_state(generator) for name, generator in generators.items()}
-    if len(set(ranks.gather(digest(own)))) == 1:
-        return False
-    opener.opening["stream"] = ranks.first(own)
-    opener.put_generators_of_rank_0()
-    return True
+    return _first_in_unison(opener)
