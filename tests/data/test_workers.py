@@ -125,9 +125,10 @@ def test_a_worker_whose_state_cannot_be_carried_is_found_out_and_loads_its_cycle
         noted_batches(lambda: loader_of(tmp_path, Mixing), tmp_path / "persistent", [32])
 
 
-def test_workers_that_the_script_has_started_go_on_as_in_the_plain_loop(tmp_path):
+@pytest.mark.parametrize("kind", [kinds.WithTransforms, kinds.Remembering])
+def test_workers_that_the_script_has_started_go_on_as_in_the_plain_loop(kind, tmp_path):
     def make():
-        loader = loader_of(tmp_path, kinds.WithTransforms, worker_init_fn=kinds.seed_transforms)
+        loader = loader_of(tmp_path, kind, worker_init_fn=kinds.seed_transforms)
         next(iter(loader))
         return loader
 
@@ -189,6 +190,14 @@ class OneLongPass(DataLoader):
             yield next(self.batches)
 
 
+class BegunAtOnce(OneLongPass):
+    """As YOLO's InfiniteDataLoader."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.batches = DataLoader.__iter__(self)
+
+
 class Keeping(kinds.Wrapper):
     def __iter__(self):
         self.batches = iter(self.loader)
@@ -217,6 +226,8 @@ WRAPPED = {
     "chain": lambda make: functools.partial(itertools.chain, make(), make()),
     "a new loader in each cycle": lambda make: lambda: kinds.Prefetch(make()),
     "one pass for all cycles": lambda make: make(cls=OneLongPass, persistent_workers=False),
+    "one that is begun at once": lambda make: make(kind=kinds.Remembering, cls=BegunAtOnce, persistent_workers=False),
+    "the same with no workers": lambda make: make(cls=BegunAtOnce, num_workers=0, generator=torch.Generator()),
     "a stateful loader": lambda make: kinds.Prefetch(make(cls=StatefulDataLoader)),
 }
 
@@ -226,7 +237,7 @@ def test_a_loader_inside_a_wrapper(wrapper, tmp_path):
     def make():
         return WRAPPED[wrapper](functools.partial(loader_of, tmp_path))
 
-    assert loaded_twice(make, tmp_path, stops=(27, 3, 29), epochs=3) <= (16 if wrapper != "zip" else 20)
+    assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= (16 if wrapper != "zip" else 20)
 
 
 def prepared(folder):

@@ -101,11 +101,6 @@ def _reads_like(loader: Any, cls: Any) -> bool:
     return cls is not None and issubclass(kind, cls) and all(getattr(kind, x) is getattr(cls, x) for x in methods)
 
 
-def is_torchs_own(loader: Any) -> bool:
-    """Whether it is a loader with torch's own iterators."""
-    return _reads_like(loader, DataLoader)
-
-
 def can_be_carried(loader: DataLoader[Any]) -> bool:
     """Whether a loader of ours can read its dataset, and give the same batches."""
     if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)) or torchdata_loaders.has_loaded_a_place(loader):
@@ -119,7 +114,7 @@ def is_in_order(loader: Any) -> bool:
 
 def reads_as_torch_does(source: Any) -> bool:
     """Whether it is a loader that does nothing to its batches, and can be carried."""
-    is_plain = is_torchs_own(source) or _reads_like(source, torchdata_loaders.stateful_class())
+    is_plain = _reads_like(source, DataLoader) or _reads_like(source, torchdata_loaders.stateful_class())
     return is_plain and can_be_carried(source)
 
 

@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader
 
 from ..integrations import hf_collators
 from ..ranks.group import Ranks
+from ..state import kinds
 from ..state.random_generators import Generators
-from ..support import randomness
+from ..support import randomness, torch_private
 from . import components, contents, inspection, nearby
 from .components import Components
 from .cursor_state import CycleStart
@@ -69,6 +70,20 @@ class Rewinder:
         """Those, and the ones that the data's function has made for this cycle."""
         made = components.parts_of(self.iterable) if self.iterable is not self.data else []
         return inspection.loaders_among([*(part for _, part in made), *self.loaders])
+
+    def begun_passes(self) -> list[tuple[Any, str, DataLoader[Any]]]:
+        """The holder, the name and the loader of each attribute with a pass of torch's own over a map-style dataset."""
+        if inspection.has_numbered_batches(self.data):
+            return []
+        loaders = [x for x in self.loaders if inspection.has_sampler(x) and inspection.can_be_carried(x)]
+        holders = (thing for thing in (self.known.values() if loaders else ()) if not isinstance(thing, type))
+        places = ((holder, *item) for holder in holders for item in kinds.attributes(holder).items())
+        return [
+            (holder, name, loader)
+            for holder, name, value in places
+            for loader in loaders
+            if name != torch_private.RUNNING_WORKERS and torch_private.is_pass_of(value, loader)
+        ]
 
     def parts_with_samples(self) -> dict[str, Any]:
         return contents.parts_with_samples(self.data, self.loaders)

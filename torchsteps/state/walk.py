@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ..support import torch_private
 from . import heaps, kinds, packages, variables
 from .kind_bases import Container, pairs
 from .kinds import ATOMS, attributes
@@ -239,5 +240,4 @@ def _leads_on(found: Found, reach: packages.Reach) -> bool:
 
 def running_workers(loader: DataLoader[Any]) -> list[str]:
     """The attribute in which a loader keeps the iterator of its persistent workers, once they have started."""
-    iterators = {name: type(item).__mro__ for name, item in vars(loader).items() if issubclass(type(item), Iterator)}
-    return [name for name, bases in iterators.items() if any(b.__module__ == DataLoader.__module__ for b in bases)]
+    return [] if vars(loader).get(torch_private.RUNNING_WORKERS) is None else [torch_private.RUNNING_WORKERS]

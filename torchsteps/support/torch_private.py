@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -119,6 +119,7 @@ def acts_on_gradient(tensor: Tensor) -> bool:
 # Loaders
 
 
+RUNNING_WORKERS = "_iterator"
 MAKES_ITERATOR = "_get_iterator"  # the method that __iter__ calls, unless persistent workers are running
 
 
@@ -162,6 +163,40 @@ def as_worker_info(info: Any) -> Iterator[None]:
         yield
     finally:
         worker._worker_info = real
+
+
+class Handover(NamedTuple):
+    """What is left of a pass that a loader has begun."""
+
+    base_seed: int
+    answers: list[Any]  # of each worker
+    batches: list[Any]  # those that were being prefetched
+    turn: int  # the worker that would get the next key
+    keys: Iterator[Any]  # the sampler's iterator
+
+
+def is_pass(iterator: Any) -> bool:
+    """Whether it is torch's own iterator of a loader with workers."""
+    return type(iterator) is dataloader._MultiProcessingDataLoaderIter
+
+
+def is_pass_of(iterator: Any, loader: DataLoader[Any]) -> bool:
+    """Whether it is one of torch's own iterators, which that loader has made and which has more keys to draw."""
+    if is_pass(iterator):
+        is_going = iterator._send_idx - iterator._rcvd_idx == iterator._num_workers * iterator._prefetch_factor
+    else:
+        is_going = type(iterator) is dataloader._SingleProcessDataLoaderIter
+    return is_going and iterator._index_sampler is loader._index_sampler
+
+
+def end_pass(iterator: Any, question: Callable[[list[Any]], Any]) -> Handover:
+    """Have it draw no more keys, and ask each of its workers about its dataset and its collate_fn."""
+    workers = iterator._num_workers
+    turn = iterator._send_idx % workers if workers else 0
+    keys, iterator._sampler_iter = iterator._sampler_iter, iter([_Question(question)] * workers)
+    batches = list(iterator)
+    answers = [batches.pop() for _ in range(workers)][::-1]
+    return Handover(iterator._base_seed, answers[workers - turn :] + answers[: workers - turn], batches, turn, keys)
 
 
 def ask_workers(loader: DataLoader[Any], question: Callable[[list[Any]], Any]) -> tuple[int, list[Any]]:

@@ -206,8 +206,3 @@ class Carrier(Dataset[Any]):
         self._changes(load, self._load(load))
         now = WorkerState(self._sent)
         return all(now.get(name) == place.after.get(name) for name in (PRINT, MEMORY, *self._generators_sent))
-
-
-def generators_of(parts: list[Any]) -> WorkerState:
-    """For a worker that was started without us."""
-    return WorkerState.of(WorkerTracker(parts).generator_states())

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ...state import walk
 from ...support import torch_private
-from . import carrier
+from . import worker_state
 from .carrier import Carrier
 from .worker_state import WorkerState
 
@@ -114,8 +113,9 @@ class Crew:
 
     def take_over_from(self, loader: DataLoader[Any]) -> None:
         """Go on from where the loader's own workers are, if the script has started them."""
-        if self.base_seed is None and walk.running_workers(loader):
-            self.base_seed, self.states = torch_private.ask_workers(loader, carrier.generators_of)
+        if self.base_seed is None and torch_private.is_pass(vars(loader).get(torch_private.RUNNING_WORKERS)):
+            self.base_seed, states = torch_private.ask_workers(loader, worker_state.whole_state)
+            self.states = worker_state.beyond([loader.dataset, loader.collate_fn], states)
 
     def record(self) -> dict[str, Any]:
         return {"base_seed": self.base_seed, "birth": self.birth, "states": list(self.states)}

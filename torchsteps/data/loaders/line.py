@@ -37,12 +37,15 @@ class Line:
     Attributes:
         pulls: With the one that has found the end.
         most_pulls: For one batch of the wrapper's.
+        was_begun: Whether it goes on with a pass that the script has begun, whose sampler cannot start again.
         has_lasted: Whether it has gone on from one cycle into the next.
         may_be_early: Whether the unbroken run may still have been in an earlier pass when this one began.
     """
 
-    def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls) -> None:
-        self.loader_pass = LoaderPass(loader, reading, share)
+    def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls, begun: Any) -> None:
+        self.loader_pass = LoaderPass(loader, reading, share, begun=begun)
+        self.was_begun = begun is not None
+        self._prefetched_given = 0
         self.tap: Callable[[], Any] = lambda: None  # a weak reference to what the wrapper holds
         self.pulls = 0
         self.most_pulls = 1
@@ -64,7 +67,7 @@ class Line:
         self._calls = calls
         self._first_call = self._latest_call = max(calls.count, 1)
         self._pulls_in_call = 0
-        self._pulls_before = self.pulls
+        self._pulls_before, self._prefetched_before = self.pulls, self._prefetched_given
 
     @property
     def is_idle(self) -> bool:
@@ -77,7 +80,7 @@ class Line:
 
     @property
     def batches_in_cycle(self) -> int:
-        return self.loader_pass.handed - self._pulls_before
+        return self.loader_pass.handed - self._pulls_before + self._prefetched_given - self._prefetched_before
 
     def begin(self) -> None:
         if self._reading.is_saved:
@@ -89,6 +92,7 @@ class Line:
         rewinder, ranks = self._reading.rewinder, self._reading.ranks
         self._opening, self.most_pulls, self.has_lasted = place["opening"], place["most_pulls"], place["has_lasted"]
         self._pulls_before, self._order = place["pulls_before"], place["order"]
+        self._prefetched_before = self._prefetched_given = place["prefetched_before"]
         self.pulls = start = place["pass"]["handed"]
         now = rewinder.capture(ranks, with_attributes=way is Way.REREAD)
         rewinder.put_back(self._opening, ranks)
@@ -107,6 +111,9 @@ class Line:
 
     def take(self) -> Any:
         """The next batch, or ``END``."""
+        if self._prefetched_given < len(self.loader_pass.prefetched):
+            self._prefetched_given += 1
+            return self.loader_pass.prefetched[self._prefetched_given - 1]
         self.is_threaded |= threading.get_ident() != self._calls.thread
         if self._latest_call != max(self._calls.count, 1):
             self._latest_call, self._pulls_in_call = self._calls.count, 0
@@ -156,7 +163,7 @@ class Line:
 
     def place_for_next_cycle(self) -> dict[str, Any] | None:
         place = self._place_at(self.pulls)
-        return place and place | {"pulls_before": self.pulls}
+        return place and place | {"pulls_before": self.pulls, "prefetched_before": self._prefetched_given}
 
     def _place_at(self, start: int) -> dict[str, Any] | None:
         back, pulled_since = self.loader_pass.handed - start, 0 if self.is_threaded else self.pulls - start
@@ -168,6 +175,8 @@ class Line:
             "pass": self.loader_pass.place(back),
             "pulls": None if self.is_threaded else self.pulls,
             "pulls_before": self._pulls_before,
+            "was_begun": self.was_begun,
+            "prefetched_before": self._prefetched_before,
             "most_pulls": self.most_pulls,
             "has_lasted": self.has_lasted,
             "generators": [self._states[-number] for number in range(pulled_since, 0, -1)],

@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...ranks.group import Ranks
-from ...support import randomness
+from ...support import randomness, torch_private
 from .. import inspection
 from ..batches import draw_seed
 from ..draws import Draws
 from ..ranks import padding
 from ..ranks.dealing import dealt
 from ..reading import Reading, Seeds
-from . import carrier
+from . import carrier, worker_state
 from .carrier import Carrier, Load, Resume, WorkerPlace
 from .crews import Workers
 from .keys import SamplerKeys
@@ -38,13 +38,16 @@ class LoaderPass:
     Args:
         share: The ranks among which the keys are dealt.
         seeds: Those of ``seed_batches``.
+        begun: A pass of torch's own that the script has begun, and that this one goes on with.
 
     Attributes:
         handed: The batches that have been handed out, also before a resume.
         seconds: How long the busiest worker has worked in this process.
     """
 
-    def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, seeds: Seeds | None = None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], reading: Reading, share: Ranks, seeds: Seeds | None = None, begun: Any = None
+    ) -> None:
         self._crew = reading.rewinder.crews.of(loader)
         if self._crew.reader is not None:  # The wrapper has left that pass, and kept its iterator.
             self._crew.reader.close()
@@ -54,14 +57,18 @@ class LoaderPass:
         self._lasts = inspection.has_persistent_workers(loader)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._trusts = self._is_stream and reading.options.trusts_streams
-        if self._lasts and reading.is_saved and inspection.is_torchs_own(loader):
+        self._handover = None if begun is None else torch_private.end_pass(begun, worker_state.whole_state)
+        if self._handover is not None:
+            self._crew.workers, self._crew.base_seed = None, self._handover.base_seed
+            self._crew.states = worker_state.beyond([loader.dataset, loader.collate_fn], self._handover.answers)
+        elif self._lasts and reading.is_saved:
             self._crew.take_over_from(loader)
         has_state = self._count and inspection.is_in_order(loader) and not inspection.loads_without_chance(loader)
         self.carries = bool(has_state and (reading.is_saved or self._crew.states or self._is_stream))
         self._workers: Workers | None = None
         self._number = next(_passes)
         self._first = self.handed = 0
-        self._starts_workers = not self._lasts or self._crew.base_seed is None
+        self._starts_workers = self._crew.base_seed is None
         self._keys: SamplerKeys | None = None
         self._answers: Iterator[Any] = iter(())
         self._is_closed = self.has_ended = False
@@ -72,6 +79,11 @@ class LoaderPass:
     @property
     def seconds(self) -> float:
         return max(self._seconds, default=0.0)
+
+    @property
+    def prefetched(self) -> list[Any]:
+        """The batches of the script's own pass, which come before these."""
+        return [] if self._handover is None else self._handover.batches
 
     @property
     def has_workers(self) -> bool:
@@ -105,7 +117,8 @@ class LoaderPass:
 
     def _progress_between_passes(self) -> _Progress:
         states = self._crew.states if len(self._crew.states) == self._count else [WorkerState()] * self._count
-        return _Progress(0, tuple(WorkerPlace(state, state) for state in states if self.carries))
+        turn = self._handover.turn if self._handover and self.carries else 0
+        return _Progress(turn, tuple(WorkerPlace(state, state) for state in states if self.carries))
 
     def _go_to(self, progress: _Progress, place_of_keys: Mapping[str, Any]) -> bool:
         crew, start = self._crew, self._first + self.handed * self._share.size
@@ -134,7 +147,7 @@ class LoaderPass:
         loader, crew = self._loader, self._crew
         sampler = inspection.index_sampler(loader)
         with self._share.in_unison():
-            iterator = iter(sampler)
+            iterator = iter(sampler) if self._handover is None else self._handover.keys
             if self._starts_workers:
                 crew.base_seed = draw_seed(loader.generator)
                 iterator = iter(sampler) if self._count else iterator

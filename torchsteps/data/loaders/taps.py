@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from .. import inspection
 from ..iterator_memory import Unseen
 from ..ranks.dealing import Split
 from ..reading import Reading, Way
+from ..rewinder import Rewinder
 from .carrier import Carrier
 from .line import END, Calls, Line
 from .loader_pass import LoaderPass
@@ -41,6 +43,12 @@ def tapping() -> AbstractContextManager[None]:
         if place not in _stand_ins:
             _stand_ins[place] = _stand_in(*place)
     return standing_in(_stand_ins[place] for place in places)
+
+
+def tap_begun_passes(rewinder: Rewinder) -> None:
+    """For a run that is saved. A wrapper may have begun a pass as it was made, as the loaders of YOLO do."""
+    for holder, name, loader in rewinder.begun_passes():
+        vars(holder)[name] = Tap(loader, begun=vars(holder)[name])
 
 
 def _stand_in(cls: type, name: str) -> StandIn:
@@ -73,10 +81,10 @@ def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
 class Tap(Unseen):
     """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
+    def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> None:
+        self.loader, self.begun = loader, begun  # a pass of torch's own, until a stage reads from it
         self.line: Line | None = None
-        self.take: Callable[[], Any] = lambda: END
+        self.take: Callable[[], Any] = functools.partial(next, iter(()) if begun is None else begun, END)
         self.taps: Taps | None = None
 
     def __iter__(self) -> "Tap":
@@ -88,7 +96,7 @@ class Tap(Unseen):
     def __next__(self) -> Any:
         taps, _current.taps = _current.taps, None  # A dataset may read loaders too.
         try:
-            if taps is not None and self.taps is not None and taps.follows(self.taps):
+            if taps is not None and taps is not self.taps:
                 taps.take_over(self)
             batch = self.take()
         finally:
@@ -148,13 +156,11 @@ class Taps:
             _current.taps = taps
         return tap
 
-    def follows(self, other: "Taps") -> bool:
-        return other is not self and other.reading.rewinder is self.reading.rewinder
-
     def take_over(self, tap: Tap) -> None:
-        """One that the wrapper has kept from an earlier cycle, or from an attempt to resume."""
-        assert tap.taps is not None
-        if tap.taps._is_abandoned:
+        """One that the wrapper has from before the run, from an earlier cycle, or from an attempt to resume."""
+        if tap.taps is not None and tap.taps.reading.rewinder is not self.reading.rewinder:
+            return
+        if tap.taps is None or tap.taps._is_abandoned:
             self._connect(tap)
         elif tap.line is not None and not tap.line.has_ended:
             if tap.line.may_be_early and not tap.line.has_lasted:
@@ -180,7 +186,11 @@ class Taps:
             batches = self._stand_ins(loader, place if self._way is Way.STAND_INS else 0)
             tap.line, tap.take = None, lambda: next(batches, END)
             return
-        line = Line(loader, self.reading, share, self.calls)
+        saved, begun, tap.begun = place or lasting, tap.begun, None
+        if saved and not saved["was_begun"]:
+            begun = None  # The saved run was past that one.
+        line = Line(loader, self.reading, share, self.calls, begun)
+        line.has_lasted = begun is not None
         tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)
         self._add(line)
         if place is not None:

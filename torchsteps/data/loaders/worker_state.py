@@ -179,6 +179,13 @@ class WorkerTracker:
                 found[name] = value
         return found
 
+    def all_values(self) -> dict[str, Any]:
+        """As if all had changed."""
+        self._moving = list(self._watched.values())
+        for watched in self._moving:
+            watched.changed = set(watched.contents) if watched.has_attributes else set()
+        return {name: value for name, value in self.look().items() if not _is_pid(value)}
+
     def lacks_generators_of(self, state: WorkerState) -> bool:
         own = self._all_generators()
         return any(name.startswith(_GENERATOR) and name not in own for name in state)
@@ -207,6 +214,18 @@ class WorkerTracker:
             self._moving.append(watched)
             self._settle()
         return watched
+
+
+def whole_state(parts: list[Any]) -> dict[str, bytes]:
+    """Asked of a worker that was started without us, so that nobody knows what has changed in it."""
+    tracker = WorkerTracker(parts)
+    return dict(WorkerState.of(tracker.all_values() | tracker.generator_states()).pickled)
+
+
+def beyond(parts: list[Any], states: list[dict[str, bytes]]) -> list[WorkerState]:
+    """Those of :func:`whole_state`, without the values that this process has too."""
+    own = WorkerState.of(WorkerTracker(parts).all_values()).pickled
+    return [WorkerState({name: x for name, x in state.items() if own.get(name) != x}) for state in states]
 
 
 def holds_values(state: WorkerState) -> bool:

@@ -94,7 +94,10 @@ class Sharer:
         lengths = None, *map(inspection.length_of, loaders.values())
         has_their_length = inspection.length_of(rewinder.iterable) in lengths
         has_no_state = inspection.position_keeper(rewinder.iterable, options.reread) is None
-        return all(ranks.gather(has_their_length and has_no_state)) and _have_one_wrapper(rewinder, ranks)
+        has_begun = any(isinstance(thing, Iterator) for thing in rewinder.known.values())  # An attempt would use it up.
+        return all(ranks.gather(has_their_length and has_no_state and not has_begun)) and _have_one_wrapper(
+            rewinder, ranks
+        )
 
     def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
         """So that a rank loads only its own samples. A wrapper that counts its batches must see them all."""

@@ -91,6 +91,8 @@ class QuickWays:
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:
             return [] if memory.has_place else [Way.JUMP]
+        if any(line.was_begun for line in self._taps.lines):
+            return [Way.STAND_INS]
         return [Way.STAND_INS] if self._counts and memory.has_place else [Way.JUMP, Way.STAND_INS]
 
     def _only_attempt(self, memory: IteratorMemory) -> list[Way]:
