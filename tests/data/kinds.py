@@ -319,6 +319,40 @@ class Erasing(DataLoader):
         return map(erased, super().__iter__())
 
 
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class OneLongPass(DataLoader):
+    """As timm's MultiEpochsDataLoader."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        vars(self).update(batch_sampler=Repeating(self.batch_sampler), batches=None)
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        if self.batches is None:
+            self.batches = super().__iter__()
+        for _ in range(len(self)):
+            yield next(self.batches)
+
+
+class BegunAtOnce(OneLongPass):
+    """As YOLO's InfiniteDataLoader."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.batches = DataLoader.__iter__(self)
+
+
 def as_subclass(loader):
     own = copy.copy(loader)
     own.__class__ = Erasing

@@ -1,5 +1,7 @@
 """A resume on another split of the data is refused."""
 
+import uuid
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -7,7 +9,15 @@ import pyarrow
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import torchsteps as ts
 from tests.data import kinds
@@ -52,7 +62,14 @@ CHOSEN = {
     "a list of batches": lambda rows: list(VALUES[rows].split(4)),
     "an array": lambda rows: DataLoader(Holding(VALUES[rows].numpy()), 4),
     "labels": lambda rows: DataLoader(Holding([row % 3 for row in rows]), 4),
-    "a table": lambda rows: DataLoader(Holding(pd.DataFrame({"path": list(map(str, range(40)))}).iloc[rows]), 4),
+    "paths": lambda rows: DataLoader(Holding([(f"{uuid.uuid4()}/{row}.jpg", 0) for row in rows]), 4),
+    "dicts": lambda rows: DataLoader(Holding([{"image": VALUES[row], "label": 0} for row in rows]), 4),
+    "a list as the dataset": lambda rows: DataLoader(list(VALUES[rows]), 4),
+    "weights": lambda rows: DataLoader(Files(), 4, sampler=WeightedRandomSampler([n in rows for n in range(40)], 32)),
+    "a new table of Hugging Face's": lambda rows: DataLoader(table().select(rows).flatten_indices(), 4),
+    "a table": lambda rows: DataLoader(
+        Holding(pd.DataFrame({"path": list(map(str, range(40)))}).iloc[rows].reset_index(drop=True)), 4
+    ),
 }
 
 

@@ -7,6 +7,7 @@ import warnings
 
 import datasets
 import datasets.distributed
+import pandas as pd
 import pyarrow
 import pytest
 import torch
@@ -139,6 +140,9 @@ DATA = {
     "Shuffled": lambda loads: DataLoader(ts.Shuffled(range(SAMPLES), 8), 2, num_workers=2),
     "Shuffled, split": lambda loads: DataLoader(ts.Shuffled(by_node(table().to_iterable_dataset(4)), 8), 2),
     "a function that makes a loader": lambda loads: lambda: DataLoader(rows(loads), 2, shuffle=True),
+    "a pass that is begun at once": lambda loads: kinds.BegunAtOnce(
+        rows(loads), 2, True, num_workers=1, generator=torch.Generator().manual_seed(rank())
+    ),
     "a wrapper that counts": lambda loads: kinds.Counting(DataLoader(rows(loads), 2, shuffle=True)),
 }
 
@@ -281,6 +285,8 @@ def halves(kind, seed):
     inputs = torch.arange(40.0)[:, None]
     if kind == "tensors":
         return [TensorDataset(inputs[part], inputs[part]) for part in order.split(30)]
+    if kind == "tables":
+        return [Listed(pd.DataFrame({"path": [f"{row}.jpg" for row in part.tolist()]})) for part in order.split(30)]
     whole = TensorDataset(inputs, inputs) if kind == "subsets of tensors" else Pairs()
     return [Subset(whole, part.tolist()) for part in order.split(30)]
 
@@ -293,10 +299,18 @@ class Pairs(Dataset):
         return torch.tensor([index / 40]), torch.zeros(1)
 
 
+class Listed(Pairs):
+    def __init__(self, table):
+        self.table = table
+
+    def __len__(self):
+        return len(self.table)
+
+
 def fit_on_splits():
     strictly()
     outcomes = []
-    for kind in ("tensors", "subsets of tensors", "subsets"):
+    for kind in ("tensors", "subsets of tensors", "subsets", "tables"):
         train, valid = halves(kind, 0)
         own = [Subset(part, range(rank(), len(part), 2)) for part in (train, valid)]
         for sets in ((train, valid), own, (own[0], own[0]), halves(kind, rank())):
@@ -309,4 +323,4 @@ def fit_on_splits():
 
 
 def test_ranks_that_have_made_other_splits_are_refused():
-    assert on_ranks(2, fit_on_splits) == [["ran", "ran", "ran", "refused"] * 3] * 2
+    assert on_ranks(2, fit_on_splits) == [["ran", "ran", "ran", "refused"] * 4] * 2

@@ -137,6 +137,38 @@ def test_a_state_that_loses_samples_is_found_out_in_workers(tmp_path):
     assert noted_batches(make, tmp_path / "run", [11]) == plain_batches(make)
 
 
+def test_a_stream_that_keeps_its_place_in_attributes_reads_one_batch_again(tmp_path):
+    class Tokens:
+        """As in nanoGPT's lectures."""
+
+        def __init__(self):
+            self.shard, self.position, self.tokens = 0, 0, torch.arange(20)
+
+        def next_batch(self):
+            if self.position == 20:
+                self.shard, self.position = self.shard + 1, 0
+                self.tokens = torch.arange(20) + 100 * self.shard
+            self.position += 2
+            Loads(tmp_path).note(self.position)
+            return self.tokens[self.position - 2 : self.position]
+
+    def make():
+        tokens = Tokens()
+        return lambda: iter(tokens.next_batch, None)
+
+    assert noted_batches(make, tmp_path / "run", [24, 13], batches=25) == plain_batches(make, batches=25)
+    assert len(Loads(tmp_path).take()) == 50 + 50 + 2
+
+
+def test_a_stream_in_workers_that_has_no_seed_is_noticed(tmp_path):
+    class Unseeded(IterableDataset):
+        def __iter__(self):
+            return iter(torch.tensor(random.Random().sample(range(999), 40)))
+
+    with pytest.warns(UserWarning, match="is not the batch that the run had"):
+        noted_batches(lambda: DataLoader(Unseeded(), 4, num_workers=1), tmp_path, [5])
+
+
 def test_a_long_way_back_is_named_as_soon_as_it_is_seen(tmp_path, monkeypatch):
     def slow():
         for number in range(12):

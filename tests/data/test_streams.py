@@ -1,5 +1,6 @@
 """Hugging Face streams, ``set_epoch``, and batches that are read again."""
 
+import functools
 import itertools
 import random
 
@@ -184,6 +185,10 @@ PLACES = {
     "a stream": (lambda: ToldStream(SAMPLES), lambda told: DataLoader(told, 2)),
     "a dataset among others": (lambda: ToldRows(SAMPLES[:3]), lambda told: DataLoader(ConcatDataset([told] * 2), 2)),
     "a collate function": (ToldTransform, lambda told: DataLoader(SAMPLES, 2, collate_fn=told)),
+    "what a function names": (
+        lambda: Told(range(6)),
+        lambda told: functools.partial(map, list, DataLoader(SAMPLES, 2, sampler=told)),
+    ),
     "what a function makes": (lambda: ToldStream(SAMPLES), lambda told: lambda: DataLoader(told, 2)),
 }
 

@@ -106,7 +106,24 @@ class Opening(kinds.Rows):
         return self.file.tell(), self.generator.random()
 
 
-@pytest.mark.parametrize("kind", [OfItsWorker, WithEpoch, OfTheScript, Opening])
+class Touchy:
+    """As pydantic has, inside the transforms of albumentations."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise RuntimeError(name)
+
+
+class WithTouchy(Augmented):
+    def draws(self):
+        self.touchy = self.held
+        return super().draws()
+
+    held = Touchy()
+
+
+@pytest.mark.parametrize("kind", [WithTouchy, OfItsWorker, WithEpoch, OfTheScript, Opening])
 def test_what_a_persistent_worker_knows_comes_back(kind, tmp_path):
     assert loaded_twice(lambda: loader_of(tmp_path, kind), tmp_path, stops=(30, 5), epochs=2) <= 6
 
@@ -164,40 +181,6 @@ def test_a_loader_of_nodes_at_every_batch(tmp_path):
         (tmp_path / "run").rename(tmp_path / f"run {stop}")
 
 
-class Repeating:
-    def __init__(self, sampler):
-        self.sampler = sampler
-
-    def __iter__(self):
-        while True:
-            yield from self.sampler
-
-
-class OneLongPass(DataLoader):
-    """As timm's MultiEpochsDataLoader."""
-
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        vars(self).update(batch_sampler=Repeating(self.batch_sampler), batches=None)
-
-    def __len__(self):
-        return len(self.batch_sampler.sampler)
-
-    def __iter__(self):
-        if self.batches is None:
-            self.batches = super().__iter__()
-        for _ in range(len(self)):
-            yield next(self.batches)
-
-
-class BegunAtOnce(OneLongPass):
-    """As YOLO's InfiniteDataLoader."""
-
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        self.batches = DataLoader.__iter__(self)
-
-
 class Keeping(kinds.Wrapper):
     def __iter__(self):
         self.batches = iter(self.loader)
@@ -225,9 +208,11 @@ WRAPPED = {
     "zip": lambda make: functools.partial(lambda a, b: map(torch.cat, zip(a, b, strict=True)), make(), make()),
     "chain": lambda make: functools.partial(itertools.chain, make(), make()),
     "a new loader in each cycle": lambda make: lambda: kinds.Prefetch(make()),
-    "one pass for all cycles": lambda make: make(cls=OneLongPass, persistent_workers=False),
-    "one that is begun at once": lambda make: make(kind=kinds.Remembering, cls=BegunAtOnce, persistent_workers=False),
-    "the same with no workers": lambda make: make(cls=BegunAtOnce, num_workers=0, generator=torch.Generator()),
+    "one pass for all cycles": lambda make: make(cls=kinds.OneLongPass, persistent_workers=False),
+    "one that is begun at once": lambda make: make(
+        kind=kinds.Remembering, cls=kinds.BegunAtOnce, persistent_workers=False
+    ),
+    "the same with no workers": lambda make: make(cls=kinds.BegunAtOnce, num_workers=0, generator=torch.Generator()),
     "a stateful loader": lambda make: kinds.Prefetch(make(cls=StatefulDataLoader)),
 }
 

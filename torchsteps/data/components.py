@@ -29,10 +29,15 @@ def _parts(source: Any) -> list[walk.Found]:
     return [x for x in walk.search(source, _may_hold_parts) if _is_part(x) and hasattr(x.thing, "__dict__")]
 
 
-def tell_epoch(source: Any, epoch: int) -> None:
-    for part in {id(part): part for _, part in parts_of(source)}.values():
-        if callable(getattr(part, "set_epoch", None)):
-            part.set_epoch(epoch)
+def tell_epoch(sources: Iterable[Any], epoch: int, but: list[Any]) -> list[Any]:
+    """Returns the parts that have been told."""
+    parts = {id(part): part for source in sources for _, part in parts_of(source)}
+    for part in but:
+        parts.pop(id(part), None)
+    told = [part for part in parts.values() if callable(getattr(part, "set_epoch", None))]
+    for part in told:
+        part.set_epoch(epoch)
+    return told
 
 
 class Components:

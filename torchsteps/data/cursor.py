@@ -185,7 +185,7 @@ class DataCursor:
             )
         self._abandon()
         ranks, now = reading.ranks, self.rewinder.capture(reading.ranks)
-        opener = Opener(reading, opening, is_restored=True)
+        opener, reading.data_at_save = Opener(reading, opening, is_restored=True), now
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
         try:
             with self.rewinder.others_kept():

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..integrations.numpy import is_array
-from ..state import kinds
+from ..state import kinds, packages
 from ..support.containers import named_items
 from ..support.tensors import checksum, is_dense, is_sharded, spread
 
@@ -34,7 +34,7 @@ def _items_of(value: Any) -> Any:
         return value
     if (items := named_items(value)) is not None:
         return list(items.values())
-    if hasattr(type(value), "tobytes"):  # as an image of PIL has
+    if packages.defines(type(value), "tobytes"):  # as an image of PIL has
         return [zlib.crc32(value.tobytes())]
     is_code = isinstance(value, nn.Module) or callable(value)
     return [] if is_code else list(kinds.attributes(value).values())

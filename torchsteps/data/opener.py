@@ -33,11 +33,13 @@ class Opener:
         """Have the data ready to be read: call its function, and tell it the epoch."""
         reading, rewinder = self.reading, self.rewinder
         lasting = self.opening.get("lasting", {}) if self._is_restored else {}
+        self._told: list[Any] = []
         self.taps = Taps(reading, (place or {}).get("taps"), way, lasting)
         order = self.opening.get("order", {})
         if order:
             orders.put(order, self._ordered_things(is_made=False))
         if inspection.is_factory(rewinder.data):
+            self._tell_epoch(*rewinder.named_here_only)
             rewinder.components.note_new_source()
             with (Ranks() if reading.options.sharded else reading.ranks).in_unison(), self.taps:
                 made = rewinder.iterable = rewinder.data()
@@ -50,8 +52,13 @@ class Opener:
             Draws(rewinder.generators()).restore(self.opening["stream"])
         if self._is_restored and not inspection.is_sequence(rewinder.iterable):
             rewinder.claim_generators()
-        if reading.options.set_epoch:  # With a limit, each cycle is to have the same batches.
-            components.tell_epoch(rewinder.iterable, 0 if reading.options.limit else reading.cycle)
+        self._tell_epoch(rewinder.iterable)
+
+    def _tell_epoch(self, *things: Any) -> None:
+        """With a limit, each cycle is to have the same batches."""
+        options = self.reading.options
+        if options.set_epoch:
+            self._told += components.tell_epoch(things, 0 if options.limit else self.reading.cycle, but=self._told)
 
     def things_in_use(self) -> dict[str, Any]:
         """Those of :meth:`_ordered_things` that this cycle may read."""

@@ -3,12 +3,13 @@
 import enum
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..support.errors import CheckpointError, warn
+from .cursor_state import CycleStart
 from .ranks.dealing import Split
 from .rewinder import Rewinder
 
@@ -66,6 +67,7 @@ class Reading:
     is_in_order: bool = False  # A loader is read in the order of its dataset, and not by its sampler.
     before: int = 0  # batches that were read with another number of ranks, or another batch size
     turns: int = 0  # made since
+    data_at_save: CycleStart = field(default_factory=CycleStart)  # type: ignore[assignment]  # in a resume
     has_warned_of_time: bool = False
 
     @property

@@ -39,6 +39,8 @@ class Rewinder:
         iterable: The data, or what its function has returned.
         attributes: Only while a saved run lasts.
         of_the_function: The same. Another stage may draw from these too.
+        named_here_only: The loaders that the data's function leads to, and the data of no other stage does.
+        begun_taps: See ``tap_begun_passes``.
     """
 
     def __init__(self, data: Any, components: Components | None = None) -> None:
@@ -46,6 +48,8 @@ class Rewinder:
         self.iterable: Any = None if inspection.is_factory(data) else data
         self.components = components or Components()
         self.crews = Crews()
+        self.named_here_only: list[DataLoader[Any]] = []
+        self.begun_taps: list[Any] = []
         self.attributes: Attributes | None = None
         self.of_the_function: Generators | None = None
 
@@ -120,7 +124,7 @@ class Rewinder:
             state["generators"] = states
         return state
 
-    def _put_data(self, state: CycleStart) -> None:
+    def put_data(self, state: CycleStart) -> None:
         if "attributes" in state and self.attributes is not None:
             self.attributes.restore(state["attributes"])
         self.load_data_state(state["data"])
@@ -139,11 +143,11 @@ class Rewinder:
             yield
             return
         now = self.data_now()
-        self._put_data(state)
+        self.put_data(state)
         try:
             yield
         finally:
-            self._put_data(now)
+            self.put_data(now)
 
     def capture(self, ranks: Ranks, with_attributes: bool = True) -> CycleStart:
         """All that decides the batches from here on. A list needs nothing."""
@@ -163,7 +167,7 @@ class Rewinder:
         shuffle = state["shared"] or state["own"]
         randomness.restore(state["own"] if ranks.size > 1 else shuffle)
         ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
-        self._put_data(state)
+        self.put_data(state)
         self.crews.put(self.loaders, state.get("workers", {}))
 
     def others_kept(self) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Hugging Face's ``datasets``."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -9,9 +10,18 @@ def is_table(data: Any) -> bool:
     return hasattr(data, "column_names")
 
 
+def is_dataset(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def stored_rows(dataset: Any, numbers: Iterable[int]) -> list[Any]:
+    """As they are in its table, with no format or transform."""
+    return [row for number in numbers for row in dataset.data.fast_slice(number, 1).to_pylist()]
+
+
 def chosen_rows(data: Any) -> Any:
     """The numbers of the rows that a split or a selection has taken from its table, or None."""
-    if not isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
+    if not is_dataset(data):
         return None
     tables = (part for part in vars(data).values() if isinstance(part, sys.modules["datasets.table"].Table))
     return next((table.column(0).to_numpy() for table in tables if table is not data.data), None)

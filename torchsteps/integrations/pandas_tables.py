@@ -15,6 +15,10 @@ def columns_of(table: Any) -> list[Any]:
     return [table] if table.ndim == 1 else [column for _, column in table.items()]
 
 
+def rows_of(table: Any, numbers: range) -> list[tuple[Any, ...]]:
+    return list(zip(*(column.iloc[numbers].tolist() for column in columns_of(table)), strict=True))
+
+
 def has_numpy_dtype(column: Any) -> bool:
     return type(column.dtype).__module__.startswith("numpy")
 

@@ -147,13 +147,14 @@ class Carrier(Dataset[Any]):
 
     def _place_in_stream(self, batches: list[Any]) -> dict[str, Any]:
         found: dict[str, Any] = {ENDED: True} if self._fetcher.ended else {}
+        found[PRINT] = fingerprint(batches)
         if self._tells_place and (place := self._stream.read()):
-            return found | {PLACE: place, PRINT: fingerprint(batches)}
-        if self._may_forget and batches:
+            found[PLACE] = place
+        elif self._may_forget and batches:
             memory = IteratorMemory(self._fetcher.dataset_iter, self._tracker.known)
             self._may_forget = memory.is_complete and not (memory.has_place or memory.has_threads)
             if self._may_forget:
-                found |= {MEMORY: memory.fingerprint(), PRINT: fingerprint(batches)}
+                found[MEMORY] = memory.fingerprint()
         return found
 
     def _resume(self, place: WorkerPlace, load: Load) -> bool:

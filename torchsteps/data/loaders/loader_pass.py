@@ -280,8 +280,8 @@ class LoaderPass:
             has_no_state = not self._count or inspection.loads_without_chance(self._loader)
             return self.carries or has_no_state or self._seeds is not None
         under_way = [x.after for x in self._history[-1 - batches].workers if x.batches and not x.is_done]
-        needed = carrier.PLACE if self._reading.options.reread is False else carrier.PRINT
-        is_told = self._reading.options.is_endless or all(needed in state for state in under_way)
+        enough = {carrier.PLACE} if self._reading.options.reread is False else {carrier.PLACE, carrier.MEMORY}
+        is_told = self._reading.options.is_endless or not any(map(enough.isdisjoint, under_way))
         return self.carries and self._reading.options.reread is not True and is_told
 
     def place(self, back: int = 0) -> dict[str, Any]:
@@ -301,5 +301,5 @@ class LoaderPass:
     def has_read_as(self, place: Mapping[str, Any]) -> bool:
         """After reading again: whether the workers' latest batches are those of a saved place."""
         now = [worker.after.get(carrier.PRINT) for worker in self._now.workers]
-        then = [WorkerPlace.of(worker).after.get(carrier.PRINT) for worker in place["workers"]]
+        then = [after.get(carrier.PRINT) for _, after, *_ in place["workers"]]
         return len(now) != len(then) or now == then

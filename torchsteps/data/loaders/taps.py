@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -46,9 +47,10 @@ def tapping() -> AbstractContextManager[None]:
 
 
 def tap_begun_passes(rewinder: Rewinder) -> None:
-    """For a run that is saved. A wrapper may have begun a pass as it was made, as the loaders of YOLO do."""
+    """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, as those of YOLO do."""
     for holder, name, loader in rewinder.begun_passes():
-        vars(holder)[name] = Tap(loader, begun=vars(holder)[name])
+        vars(holder)[name] = tap = Tap(loader, begun=vars(holder)[name])
+        rewinder.begun_taps.append(tap)
 
 
 def _stand_in(cls: type, name: str) -> StandIn:
@@ -86,6 +88,13 @@ class Tap(Unseen):
         self.line: Line | None = None
         self.take: Callable[[], Any] = functools.partial(next, iter(()) if begun is None else begun, END)
         self.taps: Taps | None = None
+
+    def drop_begun(self) -> None:
+        """The first batch that is asked for begins a new pass."""
+        if self.begun is not None:
+            self.begun = None
+            batches = itertools.chain.from_iterable(map(DataLoader.__iter__, [self.loader]))
+            self.take = functools.partial(next, batches, END)
 
     def __iter__(self) -> "Tap":
         return self

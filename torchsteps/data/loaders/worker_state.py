@@ -112,8 +112,8 @@ class WorkerTracker:
     def _watch(self, name: str, thing: Any) -> None:
         """A container that loading has made is carried as the attribute that holds it."""
         if not issubclass(type(thing), _MUTABLE):
-            if _has_attributes(thing):
-                self._watched.setdefault(name, _Watched(name, vars(thing), has_attributes=True))
+            if (attributes := _attributes_in(thing)) is not None:
+                self._watched.setdefault(name, _Watched(name, attributes, has_attributes=True))
         elif self._first_pids is None:
             self._watched[name] = _Watched(name, thing, has_attributes=False)
 
@@ -232,9 +232,13 @@ def holds_values(state: WorkerState) -> bool:
     return any(name.startswith((_ATTRIBUTE, _ITEMS)) for name in state)
 
 
-def _has_attributes(thing: Any) -> bool:
+def _attributes_in(thing: Any) -> dict[str, Any] | None:
+    """The very dict that holds them. No code of the thing's runs."""
     is_object = kinds.kind_of_class(type(thing)) is kinds.ATTRIBUTES or issubclass(type(thing), walk.DATA)
-    return is_object and type(getattr(thing, "__dict__", None)) is dict and not walk.is_at_work(thing)
+    if not is_object or not type(thing).__dictoffset__ or walk.is_at_work(thing):
+        return None
+    attributes = object.__getattribute__(thing, "__dict__")
+    return attributes if type(attributes) is dict else None
 
 
 def _is_pid(value: Any) -> bool:
@@ -245,10 +249,10 @@ def _can_be_carried(value: Any, depth: int = 2) -> bool:
     """Whether it is a few numbers or words."""
     if type(value) in (int, float, bool, type(None)):
         return True
-    if isinstance(value, (str, bytes)):
-        return len(value) <= _MOST_ITEMS and type(value) in (str, bytes)
-    if numpy.is_real_number(value):
-        return not isinstance(value, Tensor)
+    if type(value) in (str, bytes):
+        return len(value) <= _MOST_ITEMS
+    if type(value).__module__ == "numpy":
+        return numpy.is_real_number(value)
     if type(value) not in (*_MUTABLE, tuple, collections.OrderedDict, collections.Counter) or not depth:
         return False
     if len(value) > _MOST_ITEMS:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
+from ...integrations import pandas_tables
 from ...integrations.numpy import is_plain_array
 from ...ranks.group import Ranks
 from ...state import kinds
@@ -81,7 +82,8 @@ def _tensors_of(data: Any) -> list[list[Tensor]]:
         groups = [_with_rows(fingerprints.leaves_of(batch)) for batch in data]
     elif inspection.is_map_style(data):
         leaves = fingerprints.leaves_of(list(kinds.attributes(data).values()))
-        groups = [_with_rows(map(_as_tensor, leaves), inspection.length_of(data))]
+        records = map(_numbers_of_records, kinds.attributes(data).values())
+        groups = [_with_rows([*map(_as_tensor, leaves), *records], inspection.length_of(data))]
     else:
         groups = []
     return list(filter(None, groups))
@@ -91,6 +93,16 @@ def _with_rows(leaves: Iterable[Any], rows: int | None = None) -> list[Tensor]:
     """The tensors with so many, or with as many as the first."""
     tensors = [x for x in leaves if isinstance(x, Tensor) and is_dense(x) and x.ndim and not x.is_complex()]
     return [tensor for tensor in tensors if len(tensor) == (rows or len(tensors[0]))]
+
+
+def _numbers_of_records(value: Any) -> Tensor | None:
+    """One for each row of a table, or for each item of a list of paths, labels or the like."""
+    if pandas_tables.is_table(value):
+        value = pandas_tables.rows_of(value, range(len(value)))
+    if type(value) is not list:
+        return None
+    marks = [hash(tuple(map(contents.number_of, contents.leaves_of_record(record)))) % 2**24 for record in value]
+    return torch.tensor(marks, device="cpu")
 
 
 def _as_tensor(leaf: Any) -> Tensor | None:

@@ -10,6 +10,7 @@ from ...support import randomness
 from .. import inspection
 from ..draws import Draws
 from ..fingerprints import whole_prints
+from ..loaders import taps
 from ..opener import Opener
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
@@ -62,6 +63,7 @@ class Sharer:
             if reading.options.sharded is not False:
                 return _as_the_script_has_it(opener, verdict.split)
             verdict = SplitVerdict(Split.BATCHES, takes_integers=True)
+        _drop_begun_passes(opener.rewinder)
         has_other_order = _take_order_of_rank_0(opener, things, verdict)
         reading.is_in_order = verdict.is_in_order
         if inspection.has_numbered_batches(opener.rewinder.iterable):
@@ -137,6 +139,13 @@ class _First:
             raise self.error
         while self.batch:
             yield self.batch.pop()
+
+
+def _drop_begun_passes(rewinder: Rewinder) -> None:
+    """Each rank has shuffled its own."""
+    taps.tap_begun_passes(rewinder)
+    while rewinder.begun_taps:
+        rewinder.begun_taps.pop().drop_begun()
 
 
 def _have_one_wrapper(rewinder: Rewinder, ranks: Ranks) -> bool:

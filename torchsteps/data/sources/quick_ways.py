@@ -15,6 +15,7 @@ from ..cursor_state import Place
 from ..draws import Draws
 from ..iterator_memory import IteratorMemory
 from ..loaders.taps import Taps
+from ..loaders.worker_state import WorkerState, WorkerTracker
 from ..reading import Reading, Way
 from ..stream_places import StreamPlace
 
@@ -23,7 +24,7 @@ class QuickWays:
     """Watches one cycle."""
 
     def __init__(self, iterable: Any, reading: Reading, taps: Taps, stream: StreamPlace, draws: Draws) -> None:
-        self._iterable, self._rewinder = iterable, reading.rewinder
+        self._iterable, self._reading, self._rewinder = iterable, reading, reading.rewinder
         self._taps, self._stream, self._draws = taps, stream, draws
         self._tells_place = self._may_forget = reading.options.reread is not True
         self._is_regular = True  # It has taken one batch from each loader for each of its own.
@@ -33,6 +34,7 @@ class QuickWays:
 
         # Of the latest batch.
         self._stream_before: dict[str, Any] = {}
+        self._values_before = WorkerState()
         self._sample: fingerprints.Sample = []
         self._leaves: dict[int, None] = {}
         self._found: Place | None = None
@@ -45,6 +47,20 @@ class QuickWays:
         if self._tells_place and number:
             self._stream_before = self._stream.read()
             self._tells_place = bool(self._stream_before)
+        if self._may_forget and not self._stream_before and not self._taps.has_opened_one:
+            self._values_before = WorkerState.of(self._tracker.look())
+
+    @cached_property
+    def _tracker(self) -> WorkerTracker:
+        """The stream may keep its place in attributes, such as a position in a file of tokens."""
+        return WorkerTracker([self._rewinder.data, self._iterable])
+
+    def put_values(self, place: Place) -> None:
+        """The checkpoint has the attributes as they were after the latest batch, and the place has them before it."""
+        if place.get("values"):
+            tracker = self._tracker
+            self._rewinder.put_data(self._reading.data_at_save)
+            tracker.put(WorkerState.of(place["values"]))
 
     def after_batch(self, number: int, batch: Any, iterator: Iterator[Any]) -> None:
         self._found = None
@@ -86,7 +102,7 @@ class QuickWays:
         if not memory.is_complete or (memory.has_threads and not any(line.is_threaded for line in self._taps.lines)):
             return {}
         ways = self._only_attempt(memory) if inspection.reads_once(self._rewinder.data) else self._attempts(memory)
-        return {"ways": ways, "taps": taps, "memory": memory.sample}
+        return {"ways": ways, "taps": taps, "memory": memory.sample, "values": {} if taps else self._values_before}
 
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:

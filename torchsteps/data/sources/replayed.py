@@ -132,6 +132,7 @@ class Replayed(Source):
         self._count = place["count"] - 1
         if way is Way.STAND_INS:
             self._skip(self._count)
+        self._quick_ways.put_values(place)
         self._draws.restore(place["generators"])
         return bool(self._read()) and self._quick_ways.has_arrived(place, self._raw)
 

@@ -91,7 +91,11 @@ class InWorkers(Source):
             batches.open(has_run=reading.cycle > 0 and loader in reading.rewinder.loaders)
         if reading.done and not reading.options.is_endless:
             reading.read_again(batches, reading.done)
-            if "loader" in place and not batches.has_read_as(place["loader"]):
+            if (
+                "loader" in place
+                and place["loader"]["handed"] == reading.done
+                and not batches.has_read_as(place["loader"])
+            ):
                 reading.warn_inexact(REREAD_DIFFERS.format(reading.done))
         return batches
 

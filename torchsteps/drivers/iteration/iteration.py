@@ -170,8 +170,7 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     def setup(self) -> None:
         """Move the modules to the device, and get ready for passes."""
-        if not self._position.loop.trains and running.run.ranks.size > 1:
-            self._require_apart_from_training()
+        self._look_at_other_stages()
         with ExitStack() as cleanup:
             self._pass.prepare(cleanup)
             self._cleanup = cleanup.pop_all()
@@ -181,12 +180,16 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
                 "other batches. Use shuffle=False; or batches= in place of limit=, if other batches are meant."
             )
 
-    def _require_apart_from_training(self) -> None:
-        run, own = running.run, self._position
-        for other in (place.piece.loop_position for place in run.places if isinstance(place.piece, Iteration)):
-            if other.loop.trains:
-                stages = other.loop.stage, own.loop.stage
-                overlap.require_apart(stages, other.cursor.rewinder, own.cursor.rewinder, run.ranks)
+    def _look_at_other_stages(self) -> None:
+        run, loop, own = running.run, self._position.loop, self._position.cursor.rewinder
+        stages = (place.piece for place in run.places if isinstance(place.piece, Iteration))
+        others = [stage.loop_position for stage in stages if stage is not self]
+        if inspection.is_factory(self.data):
+            theirs = [loader for other in others for loader in other.cursor.rewinder.loaders]
+            own.named_here_only = [loader for loader in own.loaders if loader not in theirs]
+        for other in others:
+            if other.loop.trains and not loop.trains and run.ranks.size > 1:
+                overlap.require_apart((other.loop.stage, loop.stage), other.cursor.rewinder, own, run.ranks)
 
     def teardown(self) -> None:
         """Undo what ``setup`` did to modules and optimizers."""
