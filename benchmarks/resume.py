@@ -80,7 +80,7 @@ class Arrivals:
 
     def run(self, loader, folder):
         stage = Watch(self) | ts.Iteration(None, loader) | ts.Epoch(1)
-        (stage if folder is None else stage | ts.Checkpoint(folder, ignore=["see"])).run(verbose=False)
+        (stage if folder is None else stage | ts.Checkpoint(folder, ignore=["Watch.see"])).run(verbose=False)
         return self
 
 
@@ -146,15 +146,14 @@ def first_batches(make_dataset, batches, folder, settings):
             are_exact.append(arrivals.marks == way.unbroken[place : place + _COMPARED])
             return arrivals.times[0]
 
-        starts = {"fresh": partial(start, 0)} | {
-            str(x): partial(start, place) for x, place in zip(_SHARES, places, strict=True)
-        }
+        starts = {str(share): partial(start, place) for share, place in zip(_SHARES, places, strict=True)}
+        starts["fresh"] = partial(start, 0)
         found[name] = {"rounds": race(starts, settings, seconds=8), "is_exact": all(are_exact)}
     return found
 
 
 def throughput(make_dataset, folder, settings):
-    """From the first batch to the last, so that neither a start nor a save counts."""
+    """For the last nine tenths of an epoch, so that neither a start nor a save counts."""
 
     def epoch(name):
         shutil.rmtree(folder / "saved", ignore_errors=True)
@@ -163,7 +162,7 @@ def throughput(make_dataset, folder, settings):
             arrivals.run(loader, folder / "saved" if name == "ts-saved" else None)
         else:
             arrivals.read(loader)
-        return arrivals.times[-1] - arrivals.times[0]
+        return arrivals.times[-1] - arrivals.times[len(arrivals.times) // 10]
 
     contestants = {name: partial(epoch, name) for name in ("hand", "control", "ts-unsaved", "ts-saved")}
     return race(settings.contestants(contestants, "hand"), settings, seconds=60)
@@ -195,7 +194,7 @@ def tables(results):
         header = ["", "batches", "fresh start, ms", *(f"at {share:.0%}" for share in _SHARES), "target", "exact"]
         note = "The time to the first batch after a resume, as a ratio to that of a fresh start."
         parts.append(table(f"{title}: a resume", header, rows, note))
-        epoch = {"title": f"{title}: an epoch", "rounds": result["throughput"], "verdicts": dict.fromkeys(LABELS, "")}
+        epoch = {"title": f"{title}: nine tenths of an epoch", "rounds": result["throughput"], "verdicts": dict.fromkeys(LABELS, "")}
         parts.append(race_table(epoch, LABELS, {"ts-saved": _MOST_COST}))
     return parts
 

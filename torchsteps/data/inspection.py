@@ -152,6 +152,13 @@ def has_steady_sampler(source: Any) -> bool:
     return has_sampler(source) and _sample_order(source) in _STEADY_SAMPLERS
 
 
+def seeks_without_users_code(data: Any) -> bool:
+    """Whether getting back to a place in it loads nothing in this process, and asks no sampler of the user's."""
+    if not reads_as_torch_does(data):
+        return is_sequence(data) or is_batches(data)
+    return has_steady_sampler(data) or not has_sampler(data)
+
+
 def shuffles(source: Any) -> bool:
     """Whether each pass is known to have another order."""
     if isinstance(source, Batches):

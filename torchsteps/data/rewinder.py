@@ -172,4 +172,6 @@ class Rewinder:
 
     def others_kept(self) -> AbstractContextManager[None]:
         """What reading again does to the rest of the pipe, the run has already had done."""
-        return nullcontext() if self.attributes is None else self.attributes.others_kept()
+        if self.attributes is None or inspection.seeks_without_users_code(self.data):
+            return nullcontext()
+        return self.attributes.others_kept()
