@@ -194,7 +194,11 @@ def tables(results):
         header = ["", "batches", "fresh start, ms", *(f"at {share:.0%}" for share in _SHARES), "target", "exact"]
         note = "The time to the first batch after a resume, as a ratio to that of a fresh start."
         parts.append(table(f"{title}: a resume", header, rows, note))
-        epoch = {"title": f"{title}: nine tenths of an epoch", "rounds": result["throughput"], "verdicts": dict.fromkeys(LABELS, "")}
+        epoch = {
+            "title": f"{title}: nine tenths of an epoch",
+            "rounds": result["throughput"],
+            "verdicts": dict.fromkeys(LABELS, ""),
+        }
         parts.append(race_table(epoch, LABELS, {"ts-saved": _MOST_COST}))
     return parts
 

@@ -417,7 +417,8 @@ def plain_batches(make_data, epochs=2, batches=None, limit=None):
     data = make_data()
 
     def cycle(number):
-        dataset = getattr(getattr(data, "loader", data), "dataset", None)
+        loader = data.__closure__[0].cell_contents if getattr(data, "__closure__", None) else data
+        dataset = getattr(getattr(loader, "loader", loader), "dataset", None)
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(0 if limit else number)
         return data() if callable(data) else data

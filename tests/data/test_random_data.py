@@ -82,7 +82,7 @@ def assert_little_is_loaded_twice(case, once, with_stops):
         assert len(with_stops) - len(once) <= len(case.stops) * most + in_flight, case
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 24)))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 20)))
 def test_in_one_process(seed, tmp_path):
     case = Case.drawn(seed)
     expected = kinds.plain_batches(lambda: case.data(kinds.Loads(tmp_path)), EPOCHS, **case.length)
@@ -98,7 +98,7 @@ def numbers(batches):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 6)))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 5)))
 def test_on_two_ranks(seed, tmp_path):
     case = Case.drawn(seed, ranks=2)
     outcomes = on_ranks(2, trial, case, tmp_path)

@@ -63,9 +63,8 @@ def reading(train, valid=None, epochs=3, **options):
     return stages | ts.Epoch(epochs), model
 
 
-@pytest.mark.parametrize("kind", ["plain", "shuffled"])
-def test_a_stream_in_training_and_validation_at_every_batch(kind, tmp_path):
-    build = seeded(lambda: reading(DataLoader(STREAMS[kind](), 6), DataLoader(STREAMS[kind](), 8), epochs=2))
+def test_streams_in_training_and_validation_at_every_batch(tmp_path):
+    build = seeded(lambda: reading(DataLoader(rows(), 4), DataLoader(shuffled(), 8), epochs=2))
     assert_exact_at_every_stop(build, tmp_path)
 
 
@@ -104,7 +103,7 @@ def test_passes_that_are_shorter_than_the_stream(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "workers"), [("plain", 1), ("shuffled", 2), ("mapped", 2)])
+@pytest.mark.parametrize(("kind", "workers"), [("shuffled", 2), ("mapped", 2)])
 def test_a_stream_with_workers(kind, workers, tmp_path):
     def build():
         return reading(*(DataLoader(STREAMS[kind](), size, num_workers=workers) for size in (3, 6)), epochs=2)

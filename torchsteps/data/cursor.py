@@ -126,15 +126,14 @@ class DataCursor:
             verdict = self.sharer.foresee(self.rewinder, ranks)
         return lengths.measure(self.rewinder, verdict, ranks, self.options.limit).length
 
-    def open(self, ranks: Ranks, loop: Loop, is_saved: bool, gives_up: Callable[[], bool]) -> Exception | None:
+    def open(self, ranks: Ranks, loop: Loop, is_saved: bool, gives_up: Callable[[], bool]) -> None:
         """Begin a cycle, or get back into the one that was under way.
+
+        What reading raises waits for the first batch, as the other ranks wait to hear of the length.
 
         Args:
             is_saved: Whether the run is, so that keeping track of the place pays.
             gives_up: Asked before each batch that is read again.
-
-        Returns:
-            What reading has raised. That is not raised here, as the other ranks wait to hear of the length.
         """
         if self._seed is None:
             self._seed = ranks.first(randomness.derive(torch.initial_seed(), loop.stage))
@@ -142,14 +141,11 @@ class DataCursor:
         seed = randomness.derive(self._seed, self.cycle)
         reading = Reading(self.options, ranks, loop, rewinder, is_saved, gives_up, self.cycle, seed)
         reading.seeds = self._batch_seeds(reading)
-        failure = None
         try:
             if self._opening is None or self.yielded_nothing:
                 self._begin_cycle(reading)
             else:
                 self._resume_cycle(reading, self._opening)
-        except _ReadingFailed as failed:
-            failure = failed.error
         finally:
             reading.gives_up = bool  # It leads to this cursor, which its iterator must not keep alive.
         self._split, self._is_in_order, self._stride = reading.split, reading.is_in_order, reading.share.size
@@ -159,7 +155,6 @@ class DataCursor:
         measures = lengths.measure(rewinder, verdict, ranks, self.options.limit, self._before, stage)
         self.length, self.last_of_data, self.even_turns = measures
         self._was_opened = True
-        return failure
 
     def _begin_cycle(self, reading: Reading) -> None:
         self._abandon()
@@ -173,7 +168,7 @@ class DataCursor:
         opener = self._opener = Opener(reading, self._opening, self._is_restored)
         if self._is_the_scripts(reading.ranks):
             opener.make()
-            self._use(reading, _failing_later(opener.begin))
+            self._use(reading, opener.begin())
         else:
             self._use(reading, self.sharer.begin(opener, self._split))
 
@@ -185,18 +180,15 @@ class DataCursor:
             )
         self._abandon()
         ranks, now = reading.ranks, self.rewinder.capture(reading.ranks)
-        opener, reading.data_at_save = Opener(reading, opening, is_restored=True), now
+        opener = self._opener = Opener(reading, opening, is_restored=True)
+        reading.data_at_save = now
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
         try:
             with self.rewinder.others_kept():
                 if self._counted_on:
                     self._count_anew(opener)
                 reading.before, reading.turns = self._before, self.taken
-                self._use(reading, _failing_later(lambda: opener.resume(self._to_load)))
-                self._opener, self._to_load = opener, {}
-        except BaseException:
-            opener.abandon()
-            raise
+                self._use(reading, opener.resume(self._to_load))
         finally:
             self.rewinder.put_back(now, ranks)
 
@@ -219,7 +211,7 @@ class DataCursor:
 
         def seed_of(number: int) -> int:
             is_alike = reading.split is Split.BATCHES or (reading.split is Split.SCRIPT_IN_UNISON and number <= 0)
-            is_own = not is_alike and (reading.ranks.size > 1 or self.options.sharded)
+            is_own = not is_alike and (reading.ranks.size > 1 or reading.options.sharded)
             return randomness.derive(*cycle, reading.ranks.rank if is_own else None, number)
 
         return seed_of
@@ -227,15 +219,15 @@ class DataCursor:
     def _keep_workers_alive(self) -> None:
         """The cycle collector would close the workers' pipes before the iterator that must shut them down."""
         if not self._anchor:
-            weakref.finalize(self, self._anchor.clear)
-        self._anchor[:] = self.rewinder.iterable, self.iterator, self.rewinder.crews
+            weakref.finalize(self, _let_go, self._anchor).atexit = False
+        self._anchor[:] = self.rewinder.iterable, self.iterator, self._opener
 
     # Closing
 
     def close(self) -> None:
         """End the cycle."""
         self.iterator = self._opening = self.length = None
-        del self._anchor[1:2]
+        del self._anchor[1:]
         self._lasting = {} if self._opener is None else self._opener.close()
         self._opener, self._to_load, self._is_restored = None, {}, False
         self.cycle += 1
@@ -285,8 +277,8 @@ class DataCursor:
     # State
 
     def _place(self) -> Place:
-        if self._opener is not None and self._opener.source is not None:
-            return self._opener.source.place(self.taken)
+        if self._opener is not None and self._opener.is_open:
+            return self._opener.place(self.taken)
         if self._to_load or not self._was_opened:  # Asking data that has not begun would start it.
             return self._to_load
         keeper = stateful.counts_cycles(self.data, self.options.reread)
@@ -373,13 +365,8 @@ class DataCursor:
         self._counted_on = None
 
 
-class _ReadingFailed(Exception):
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def _failing_later(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    try:
-        return read()
-    except Exception as error:
-        raise _ReadingFailed(error) from None
+def _let_go(anchor: list[Any]) -> None:
+    """An open pass is part of a cycle of references, which would take the loader's own workers with it."""
+    for opener in anchor[2:]:
+        opener.abandon()
+    anchor.clear()

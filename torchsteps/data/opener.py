@@ -28,6 +28,7 @@ class Opener:
         self.rewinder = reading.rewinder
         self.source: Source | None = None
         self.taps: Taps | None = None
+        self.is_open = False  # The source has got to its place.
 
     def make(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         """Have the data ready to be read: call its function, and tell it the epoch."""
@@ -110,15 +111,16 @@ class Opener:
         if self.taps is not None:
             self.taps.close(abandons=True)
         self.source = self.taps = None
+        self.is_open = False
 
-    def open(self, place: Place | None = None, way: Way = Way.REREAD) -> Iterator[Any] | None:
+    def _open(self, place: Place, way: Way) -> Iterator[Any] | None:
         """The source's batches. :meth:`own_part` is yet to be taken."""
         assert self.taps is not None
         reading = self.reading
-        source = self.source = source_of(self.rewinder.iterable, reading, self.taps, place or {})
+        source = self.source = source_of(self.rewinder.iterable, reading, self.taps, place)
         is_in_unison = reading.split is Split.SCRIPT_IN_UNISON or self._is_dealt_here
         with reading.ranks.in_unison() if is_in_unison else nullcontext():
-            return source.open(place or {}, way)
+            return source.open(place, way)
 
     @property
     def _is_dealt_here(self) -> bool:
@@ -131,14 +133,33 @@ class Opener:
         return dealt(in_unison(batches, ranks), ranks, inspection.drops_last(self.rewinder.iterable))
 
     def begin(self) -> Iterator[Any]:
-        batches = self.open()
+        """An error waits in the result until its first batch is asked for."""
+        try:
+            batches = self._open({}, Way.REREAD)
+        except Exception as error:
+            return _raising(error)
         assert batches is not None
+        self.is_open = True
         return batches
 
     def resume(self, place: Place) -> Iterator[Any]:
-        """The generators and the data's attributes are left anywhere."""
-        for way in (*map(Way, place.get("ways", ())), Way.REREAD):
-            self.make_again(place, way)
-            if (batches := self.open(place, way)) is not None:
-                return self.own_part(batches)
-        raise AssertionError("Reading again always leads to the place.")
+        """This rank's batches, or an error as above. The generators and the data's attributes are left anywhere."""
+        ways = iter([*map(Way, place.get("ways", ())), Way.REREAD])
+        batches = None
+        while batches is None:
+            try:
+                self.make_again(place, way := next(ways))
+                batches = self._open(place, way)
+            except Exception as error:
+                return _raising(error)
+        self.is_open = True
+        return self.own_part(batches)
+
+    def place(self, turns: int) -> Place:
+        assert self.source is not None
+        return self.source.place(turns)
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ...ranks.group import Ranks
+from ...support.errors import CheckpointError
 from .. import inspection
 from ..draws import Draws
 from ..ranks import orders
@@ -19,8 +20,9 @@ from .worker_state import WorkerState
 END = object()
 
 
-class Missed(Exception):
-    """This way does not lead to the saved place."""
+class Missed(CheckpointError):
+    def __str__(self) -> str:
+        return "The data does not get back to its saved place. Resume with the same data and number of workers."
 
 
 class Calls:
@@ -97,7 +99,7 @@ class Line:
         now = rewinder.capture(ranks, with_attributes=way is Way.REREAD)
         rewinder.put_back(self._opening, ranks)
         orders.put_into(self.loader, self._order)
-        if not self.loader_pass.resume(place["pass"]):
+        if not self.loader_pass.resume(place["pass"], is_only_way=self.was_begun or way is Way.REREAD):
             raise Missed
         self._to_restore = dict(enumerate(place["generators"], start))
         if way is Way.STAND_INS and start > self._pulls_before:

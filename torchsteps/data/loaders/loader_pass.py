@@ -71,7 +71,7 @@ class LoaderPass:
         self._starts_workers = self._crew.base_seed is None
         self._keys: SamplerKeys | None = None
         self._answers: Iterator[Any] = iter(())
-        self._is_closed = self.has_ended = False
+        self._is_closed = self._is_only_way = self.has_ended = False
         self._answered, self._most_loads = 0, math.inf
         self._seconds = [0.0] * self._count
         self._history = collections.deque[_Progress](maxlen=MOST_STEPS_BACK + 1)
@@ -103,8 +103,9 @@ class LoaderPass:
         self._starts_workers &= not (self._lasts and has_run)
         self._go_to(self._progress_between_passes(), {})
 
-    def resume(self, place: Mapping[str, Any]) -> bool:
-        """Returns whether the workers have got to their places."""
+    def resume(self, place: Mapping[str, Any], is_only_way: bool = False) -> bool:
+        """Returns whether the workers have got to their places. If this is the only way, a miss is only warned of."""
+        self._is_only_way = is_only_way
         crew, workers = self._crew, tuple(map(WorkerPlace.of, place["workers"]))
         if self._is_stream and len(workers) != self._count:
             return False
@@ -140,7 +141,13 @@ class LoaderPass:
 
     def _hand_out_states(self, workers: Workers) -> bool:
         load = Load(self._stream_key if self._keys is None else self._keys.any_key, None, self._number)
-        return all(list(workers.answers(Resume(worker, load) for worker in self._now.workers)))
+        have_arrived = all(list(workers.answers(Resume(worker, load) for worker in self._now.workers)))
+        if self._is_only_way and not have_arrived:
+            self._reading.warn_inexact(
+                "its workers remember something that cannot be saved, and did not make their latest batches again. "
+                "Keep what the dataset remembers in numbers and short lists."
+            )
+        return have_arrived or self._is_only_way
 
     def _begin_as_torch_does(self) -> Iterator[Any]:
         """Returns the sampler's iterator. A loader that starts workers asks for that twice."""
@@ -266,6 +273,8 @@ class LoaderPass:
     def _let_go(self) -> None:
         self._is_closed = True
         self._answers = iter(())
+        if self._workers is not None and self._crew.reader is self:
+            self._workers.orders = iter(())
         if self._workers is not None and not self._lasts:
             self._workers.dismiss()
         self._workers = None

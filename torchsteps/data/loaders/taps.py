@@ -92,6 +92,7 @@ class Tap(Unseen):
     def drop_begun(self) -> None:
         """The first batch that is asked for begins a new pass."""
         if self.begun is not None:
+            torch_private.end_pass(self.begun, len)  # Its workers end with it.
             self.begun = None
             batches = itertools.chain.from_iterable(map(DataLoader.__iter__, [self.loader]))
             self.take = functools.partial(next, batches, END)
@@ -195,9 +196,9 @@ class Taps:
             batches = self._stand_ins(loader, place if self._way is Way.STAND_INS else 0)
             tap.line, tap.take = None, lambda: next(batches, END)
             return
-        saved, begun, tap.begun = place or lasting, tap.begun, None
-        if saved and not saved["was_begun"]:
-            begun = None  # The saved run was past that one.
+        if (saved := place or lasting) and not saved["was_begun"]:
+            tap.drop_begun()  # The saved run was past that one.
+        begun, tap.begun = tap.begun, None
         line = Line(loader, self.reading, share, self.calls, begun)
         line.has_lasted = begun is not None
         tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)

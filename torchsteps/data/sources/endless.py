@@ -15,7 +15,7 @@ from .source import Source
 class Endless(Source):
     """Its place is in the random generators, which the run saves anyway."""
 
-    _first_two: list[int]
+    _first_two: list[int]  # fingerprints of batches
 
     def open(self, place: Place, way: Way) -> Iterator[Any]:
         self._first_two = list(place.get("first_two", ()))

@@ -34,11 +34,11 @@ class Replayed(Source):
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
         reading, done = self.reading, self.reading.done
+        self._stream = StreamPlace(inspection.stream_in(self.iterable))
         self._is_followed = reading.is_saved or done > 0
         own_generators = reading.rewinder.generators() if self._is_followed else {}
         self._draws = Draws(own_generators, place.get("marks"), place.get("has_all_marks", True))
         self._prints = Fingerprints(place.get("prints"))
-        self._stream = StreamPlace(inspection.stream_in(self.iterable))
         self._quick_ways = QuickWays(self.iterable, reading, self.taps, self._stream, self._draws)
         if done and place.get("has_ended"):
             self._has_ended = True

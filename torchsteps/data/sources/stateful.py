@@ -79,7 +79,7 @@ def load_between_cycles(keeper: Any, position: Any) -> None:
 class InWorkers(Source):
     """A loader of a stream, with workers. Each sends its place home, and proves on a resume that it is back there."""
 
-    _pass: LoaderPass
+    _pass: LoaderPass | None = None
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
         loader, reading = self.iterable, self.reading
@@ -100,6 +100,7 @@ class InWorkers(Source):
         return batches
 
     def place(self, turns: int) -> Place:
+        assert self._pass is not None
         batches, place = self._pass, self._pass.place()
         ways = [Way.JUMP.value] if batches.can_go_back(0) else []
         if not ways:
@@ -107,4 +108,5 @@ class InWorkers(Source):
         return {"ways": ways, "loader": place, "has_ended": batches.has_ended}
 
     def close(self, abandons: bool = False) -> None:
-        self._pass.close(abandons)
+        if self._pass is not None:
+            self._pass.close(abandons)

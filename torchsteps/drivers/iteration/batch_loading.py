@@ -32,7 +32,6 @@ class Loading:
         self.may_be_interrupted = False
         self._open = run.timed(cursor.open, loop.prefix, "data")
         self._mark: Bookmark | None = None
-        self._failure: Exception | None = None
         self._guarded = False  # The data may have workers, which a signal may kill.
         self._marks = False  # Each load needs a bookmark, as another rank's may be interrupted.
         self._retried = False
@@ -62,7 +61,7 @@ class Loading:
         if run.saver is not None and self.cursor.may_have_workers:
             torch_private.report_dead_workers()  # Before they start, or one could die before we have its error in hand.
             run.signals.watch_workers()
-        self._failure = self._open(run.ranks, self.loop, run.saver is not None, self._gives_up)
+        self._open(run.ranks, self.loop, run.saver is not None, self._gives_up)
         self._choose(opened=True)
 
     def _choose(self, opened: bool) -> None:
@@ -76,11 +75,8 @@ class Loading:
         return self._guarded_next if self._guarded or self._marks else self._plain_next
 
     def _first_next(self, iterator: Any, end: Any) -> Any:
-        failure, self._failure = self._failure, None
         self.next = self._second_next
         try:
-            if failure is not None:
-                raise failure
             return self._checked_next(iterator, end)
         finally:
             if self._guarded:
