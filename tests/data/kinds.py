@@ -60,7 +60,7 @@ class Rows(Dataset):
 
 class Augmented(Rows):
     def draws(self):
-        return torch.rand(()), random.random(), np.random.rand()
+        return torch.rand(()), random.random(), np.random.randn()
 
 
 class Jitter:

@@ -1,7 +1,10 @@
 """NumPy's arrays, numbers and random generators."""
 
+import ctypes
 import sys
 from typing import Any
+
+_MT_BYTES = 625 * 4  # 624 words, and the place in them
 
 
 def is_array(value: Any) -> bool:
@@ -40,6 +43,13 @@ def array_of(dtype: str, content: bytes) -> Any:
 def global_generator() -> Any:
     """``numpy.random``, or None. torch imports NumPy wherever it is installed."""
     return getattr(sys.modules.get("numpy"), "random", None)
+
+
+def words_of_global_generator() -> bytes | None:
+    """They change with each draw, and are twenty times as quick to read as its state. None if it is of another kind."""
+    generator = global_generator()
+    source = generator.get_bit_generator()
+    return ctypes.string_at(source.ctypes.state_address, _MT_BYTES) if type(source) is generator.MT19937 else None
 
 
 def is_generator_class(kind: type) -> bool:

@@ -93,6 +93,7 @@ class WorkerTracker:
         self._watched: dict[str, _Watched] = {}
         self._moving: list[_Watched] = []
         self._first_pids: set[str] | None = None  # the attributes in which the first load has noted this process
+        self._of_numpy: tuple[bytes | None, Any] = None, None  # its latest words and state
         self.search()
 
     def search(self) -> None:
@@ -137,7 +138,11 @@ class WorkerTracker:
     def generator_states(self) -> dict[str, Any]:
         states = {randomness.PYTHON: random.getstate(), randomness.TORCH: _state_of(torch.default_generator)}
         if generator := numpy.global_generator():
-            states[randomness.NUMPY] = _without_arrays(numpy.generator_state(generator))
+            words, (earlier, state) = numpy.words_of_global_generator(), self._of_numpy
+            if words is None or words != earlier or state["has_gauss"]:  # A normal that it has kept takes no draw.
+                state = _without_arrays(numpy.generator_state(generator))
+            self._of_numpy = words, state
+            states[randomness.NUMPY] = state
         return states | {name: _state_of(generator) for name, generator in self._all_generators().items()}
 
     def after_first_load(self) -> None:
@@ -197,6 +202,7 @@ class WorkerTracker:
             random.setstate(state[randomness.PYTHON])
         if randomness.NUMPY in state and (generator := numpy.global_generator()):
             _set_state(generator, state[randomness.NUMPY])
+            self._of_numpy = None, None
         for name, generator in self._all_generators().items():
             if name in state:
                 _set_state(generator, state[name])
