@@ -225,6 +225,31 @@ def test_a_loader_inside_a_wrapper(wrapper, tmp_path):
     assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= (16 if wrapper != "zip" else 20)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_wrapper_may_skip_the_batches_that_fail(workers, tmp_path):
+    class Damaged(Augmented):
+        def __getitem__(self, index):
+            if index % 13 == 5:
+                raise OSError("truncated")
+            return super().__getitem__(index)
+
+    class Skipping(kinds.Wrapper):
+        def __iter__(self):
+            batches = iter(self.loader)
+            while True:
+                try:
+                    yield next(batches)
+                except StopIteration:
+                    return
+                except OSError:
+                    continue
+
+    def make():
+        return Skipping(loader_of(tmp_path, Damaged, num_workers=workers))
+
+    assert loaded_twice(make, tmp_path, stops=(20, 9, 11)) <= 10
+
+
 def prepared(folder):
     return loaded_twice(lambda: Accelerator(cpu=True).prepare(loader_of(folder)), folder)
 

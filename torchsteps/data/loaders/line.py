@@ -4,6 +4,7 @@ import collections
 import copy
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -50,7 +51,8 @@ class Line:
         self._prefetched_given = 0
         self.tap: Callable[[], Any] = lambda: None  # a weak reference to what the wrapper holds
         self.pulls = 0
-        self.most_pulls = 1
+        self.most_pulls = self._first_pulls = 1
+        self._is_in_first_call, self._has_resumed = True, False
         self.has_ended = self.has_lasted = self.may_be_early = False
         self.is_threaded = threading.get_ident() != calls.thread
         self.loader, self._reading = loader, reading
@@ -93,6 +95,7 @@ class Line:
     def resume(self, place: Mapping[str, Any], way: Way) -> None:
         rewinder, ranks = self._reading.rewinder, self._reading.ranks
         self._opening, self.most_pulls, self.has_lasted = place["opening"], place["most_pulls"], place["has_lasted"]
+        self._first_pulls, self._has_resumed = place["first_pulls"], True
         self._pulls_before, self._order = place["pulls_before"], place["order"]
         self._prefetched_before = self._prefetched_given = place["prefetched_before"]
         self.pulls = start = place["pass"]["handed"]
@@ -108,7 +111,8 @@ class Line:
         elif way is Way.JUMP:
             self._first_call -= start - self._pulls_before
             while self.pulls < place["needed_from"]:
-                self._pull()
+                with suppress(Exception):  # The wrapper has dealt with that one.
+                    self._pull()
         rewinder.put_back(now, ranks)
 
     def take(self) -> Any:
@@ -119,8 +123,11 @@ class Line:
         self.is_threaded |= threading.get_ident() != self._calls.thread
         if self._latest_call != max(self._calls.count, 1):
             self._latest_call, self._pulls_in_call = self._calls.count, 0
+            self._is_in_first_call = False
         self._pulls_in_call += not self.has_ended
         self.most_pulls = max(self.most_pulls, self._pulls_in_call)
+        if self._is_in_first_call and not self._has_resumed:
+            self._first_pulls = self._pulls_in_call
         if not self._first_real:
             return END if self.has_ended else self._pull()
         self.pulls += 1
@@ -136,10 +143,12 @@ class Line:
         if not self.loader_pass.has_workers:
             self.loader_pass.look_ahead()
             self._note_generators()
-        batch = next(self.loader_pass, END)
-        if self.loader_pass.has_workers:
-            self._note_generators()
-        self.pulls += 1
+        try:
+            batch = next(self.loader_pass, END)
+        finally:
+            if self.loader_pass.has_workers:
+                self._note_generators()
+            self.pulls += 1
         self.has_ended = batch is END
         return batch
 
@@ -161,7 +170,13 @@ class Line:
         else:
             start = self.pulls - self.most_pulls
         place = self._place_at(max(self._pulls_before, min(start, self.loader_pass.handed - 1)))  # One is to copy.
-        return place and place | {"needed_from": self.pulls if self.is_idle else start}
+        return place and place | {"needed_from": start if self.is_threaded else self.pulls - self._pulls_for_latest()}
+
+    def _pulls_for_latest(self) -> int:
+        """How many a new iterator of the wrapper's takes for that batch. Its first shows how far it reads ahead."""
+        if self.is_idle:
+            return 0
+        return self._pulls_in_call if self._is_in_first_call else max(self._pulls_in_call, self._first_pulls)
 
     def place_for_next_cycle(self) -> dict[str, Any] | None:
         place = self._place_at(self.pulls)
@@ -179,6 +194,7 @@ class Line:
             "pulls_before": self._pulls_before,
             "was_begun": self.was_begun,
             "prefetched_before": self._prefetched_before,
+            "first_pulls": self._first_pulls,
             "most_pulls": self.most_pulls,
             "has_lasted": self.has_lasted,
             "generators": [self._states[-number] for number in range(pulled_since, 0, -1)],

@@ -71,7 +71,7 @@ class LoaderPass:
         self._starts_workers = self._crew.base_seed is None
         self._keys: SamplerKeys | None = None
         self._answers: Iterator[Any] = iter(())
-        self._is_closed = self._is_only_way = self.has_ended = False
+        self._is_closed = self._is_only_way = self._has_failed = self.has_ended = False
         self._answered, self._most_loads = 0, math.inf
         self._seconds = [0.0] * self._count
         self._history = collections.deque[_Progress](maxlen=MOST_STEPS_BACK + 1)
@@ -136,7 +136,7 @@ class LoaderPass:
             return False
         fillers = [None] * progress.turn  # torch gives its first order to the first worker.
         answers = workers.answers(itertools.chain(fillers, self._up_to_the_last(self._loads(start))))
-        self._answers = itertools.islice(answers, len(fillers), None)
+        self._answers = filter(None, answers)
         return True
 
     def _hand_out_states(self, workers: Workers) -> bool:
@@ -230,14 +230,22 @@ class LoaderPass:
         return self
 
     def __next__(self) -> Any:
+        if self._has_failed:  # A wrapper may catch the error of a batch, and go on with the next.
+            self._hand_out(self._take([None], {}, 0.0))
+        self._has_failed = True
         for answer in self._answers:
             if batches := self._take(*answer):
-                self.handed += 1
-                self._history.append(self._now)
-                return batches.pop()
+                return self._hand_out(batches)
+        self._has_failed = False
         self.has_ended |= not self._is_closed
         self._let_go()
         raise StopIteration
+
+    def _hand_out(self, batches: list[Any]) -> Any:
+        self._has_failed = False
+        self.handed += 1
+        self._history.append(self._now)
+        return batches.pop()
 
     def _take(self, batches: list[Any], changes: Any, seconds: float) -> list[Any]:
         self._answered += 1

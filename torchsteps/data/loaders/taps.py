@@ -57,18 +57,18 @@ def _stand_in(cls: type, name: str) -> StandIn:
     original = vars(cls)[name]
 
     def begin(loader: DataLoader[Any]) -> Any:
-        taps = _current.taps
-        if (
-            taps is None
-            and (other := _for_other_threads.get(id(loader)))
-            and other.calls.thread != threading.get_ident()
-        ):
-            taps = other
+        taps = _current.taps or _of_another_thread(loader)
         if taps is None or not _can_be_tapped(loader, cls, name):
             return original(loader)
         return taps.open(loader)
 
     return StandIn(cls, name, original, begin)
+
+
+def _of_another_thread(loader: DataLoader[Any]) -> "Taps | None":
+    """A wrapper may read its loader in a thread that it has started."""
+    taps = _for_other_threads.get(id(loader))
+    return taps if taps is not None and taps.calls.thread != threading.get_ident() else None
 
 
 def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
@@ -126,7 +126,8 @@ class Taps:
 
     def __init__(self, reading: Reading, places: list[Any] | None, way: Way, lasting: Mapping[int, Any]) -> None:
         self.reading, self.calls = reading, Calls()
-        self._places, self._way, self._lasting = [] if way is Way.REREAD else list(places or ()), way, dict(lasting)
+        self._way, self._lasting = way, dict(lasting)
+        self._places = [] if way is Way.REREAD else list(places or ())
         self._lines: list[Line | int] = []  # Of one that is over, only the number of its batches is left.
         self._open: dict[int, Line] = {}
         self._laps = collections.Counter[int]()  # by the id of a loader

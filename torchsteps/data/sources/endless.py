@@ -21,20 +21,15 @@ class Endless(Source):
         self._first_two = list(place.get("first_two", ()))
         with self.seeded(-1):
             batches = iter(self.iterable)
-        start = self.reading.done
-        first = self._numbered(batches, start, 1 if start else 2, looks=True)
-        return itertools.chain(first, self._numbered(batches, start + (1 if start else 2), None, looks=False))
+        return self._batches(batches, self.reading.done)
 
-    def _numbered(self, batches: Iterator[Any], start: int, count: int | None, looks: bool) -> Iterator[Any]:
-        if not looks and self.reading.seeds is None:
-            yield from batches
-            return
-        for number in itertools.islice(itertools.count(start), count):
+    def _batches(self, batches: Iterator[Any], start: int) -> Iterator[Any]:
+        for number in itertools.count(start):
             with self.seeded(number):
                 batch = list(itertools.islice(batches, 1))
             if not batch:
                 return
-            if looks and self.reading.is_saved:
+            if self.reading.is_saved and (number == start or number == 1):
                 self._look_at(number, batch[0])
             yield batch.pop()
 
