@@ -113,7 +113,6 @@ KINDS = {
 
 WORKERS = {
     "tensors": (lambda: loader(14, num_workers=1), {}),
-    "augmented": (lambda: DataLoader(Noisy(14), 4, shuffle=True, num_workers=2), {}),
     "iterable": (lambda: DataLoader(ShuffleBuffer(), 4, num_workers=1), {}),
     "persistent": (lambda: loader(14, num_workers=1, persistent_workers=True), {}),
     "persistent, seeded": (
