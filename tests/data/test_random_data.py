@@ -116,5 +116,5 @@ def test_on_two_ranks(seed, tmp_path):
     elif case.kind != "Windows":
         samples = [number for batch in numbers(in_turns) for number in batch]
         assert len(set(samples)) == len(samples), case
-    if case.kind in kinds.MAPS and case.wrapper != "counting" and not case.length:
+    if case.kind in kinds.MAPS and not case.length:
         assert len(outcomes[0][1]) + len(outcomes[1][1]) == EPOCHS * SAMPLES, case

@@ -7,6 +7,7 @@ import warnings
 
 import datasets
 import datasets.distributed
+import numpy as np
 import pandas as pd
 import pyarrow
 import pytest
@@ -49,6 +50,14 @@ class AsksInEachLoad(Dataset):
         return torch.tensor(2 * index + dist.get_rank())
 
 
+class ReadsItsEnvironment(Dataset):
+    def __len__(self):
+        return SAMPLES // size()
+
+    def __getitem__(self, index):
+        return torch.tensor(len(self) * rank() + index)
+
+
 class KnowsItsRank(kinds.Augmented):
     """It has all samples, and augments with a generator that follows from the rank and with one that has no seed."""
 
@@ -78,6 +87,18 @@ class ShuffledByRank(IterableDataset):
 
     def __iter__(self):
         return iter(torch.tensor(self.generator.sample(range(SAMPLES), SAMPLES)))
+
+
+class Unseeded(IterableDataset):
+    """It makes its generator as it is read."""
+
+    def __init__(self, of_numpy=False, splits=False):
+        self.of_numpy, self.numbers = of_numpy, range(rank(), SAMPLES, size()) if splits else range(SAMPLES)
+
+    def __iter__(self):
+        numbers = list(self.numbers)
+        (np.random.default_rng() if self.of_numpy else random.Random()).shuffle(numbers)
+        return iter(torch.tensor(numbers))
 
 
 class SeededByRank:
@@ -118,6 +139,7 @@ DATA = {
     "a list of its own": lambda loads: list(torch.arange(SAMPLES)[rank() :: 2].split(2)),
     "tensors of its own": lambda loads: ts.Batches(torch.arange(SAMPLES)[rank() :: 2], batch_size=2, shuffle=True),
     "get_rank in a load": lambda loads: DataLoader(AsksInEachLoad(), 2, num_workers=1),
+    "the environment in a load": lambda loads: DataLoader(ReadsItsEnvironment(), 2),
     "get_rank in a stream": lambda loads: DataLoader(Strided(), 2),
     "a generator object": lambda loads: itertools.cycle(DataLoader(Strided(), 2)),
     "a stream that splits a shuffle": lambda loads: DataLoader(ShuffledThenStrided(), 2),
@@ -137,13 +159,16 @@ DATA = {
     ),
     "a seed for each rank": lambda loads: DataLoader(rows(loads), 2, sampler=SeededByRank()),
     "a stream shuffled by rank": lambda loads: DataLoader(ShuffledByRank(), 2),
+    "the same, in a worker": lambda loads: DataLoader(ShuffledByRank(), 2, num_workers=1),
+    "a shuffle by rank of Hugging Face's": lambda loads: DataLoader(table().to_iterable_dataset(1).shuffle(rank()), 2),
+    "no seed": lambda loads: DataLoader(Unseeded(), 2),
+    "no seed for NumPy, in a worker": lambda loads: DataLoader(Unseeded(of_numpy=True), 2, num_workers=1),
     "Shuffled": lambda loads: DataLoader(ts.Shuffled(range(SAMPLES), 8), 2, num_workers=2),
     "Shuffled, split": lambda loads: DataLoader(ts.Shuffled(by_node(table().to_iterable_dataset(4)), 8), 2),
     "a function that makes a loader": lambda loads: lambda: DataLoader(rows(loads), 2, shuffle=True),
     "a pass that is begun at once": lambda loads: kinds.BegunAtOnce(
         rows(loads), 2, True, num_workers=1, generator=torch.Generator().manual_seed(rank())
     ),
-    "a wrapper that counts": lambda loads: kinds.Counting(DataLoader(rows(loads), 2, shuffle=True)),
 }
 
 
@@ -172,6 +197,20 @@ def test_each_sample_goes_to_one_rank_in_each_epoch_and_a_resume_is_exact(tmp_pa
         for epoch in (slice(6), slice(6, 12)):
             samples = [int(value) for own in found for batch in own[name][0][epoch] for value in batch]
             assert sorted(samples) == list(range(SAMPLES)), name
+
+
+def orders_with_no_seed():
+    strictly()
+    split = [noted_batches(lambda n=n: DataLoader(Unseeded(splits=True), 12, num_workers=n), epochs=1) for n in (0, 1)]
+    shuffled = noted_batches(lambda: DataLoader(table().to_iterable_dataset(1).shuffle(), 2), epochs=1)
+    return [[number // 2 for number in batch] for (batch,) in split], list(itertools.chain(*shuffled))
+
+
+def test_ranks_have_one_order_with_no_seed_only_if_they_share_the_stream():
+    (orders, shared), (other_orders, other_shared) = on_ranks(2, orders_with_no_seed)
+    assert sorted(shared + other_shared) == list(range(SAMPLES))
+    for order, other in zip(orders, other_orders, strict=True):
+        assert order != other and sorted(order) == sorted(other) == list(range(12))
 
 
 class Writing(kinds.Note):

@@ -140,6 +140,11 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
+def length_of_lap(loader: DataLoader[Any]) -> int | None:
+    """For a loader that has a length though its sampler has none, as it keeps one pass for all cycles."""
+    return length_of(loader) if length_of(index_sampler(loader)) is None else None
+
+
 def _sample_order(loader: DataLoader[Any]) -> type:
     """The class of the sampler inside torch's batch samplers."""
     sampler = index_sampler(loader)

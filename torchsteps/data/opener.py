@@ -1,7 +1,8 @@
 """Beginning a cycle, and trying the ways back into one."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 from ..ranks.group import Ranks
@@ -10,7 +11,8 @@ from .cursor_state import CycleStart, Place
 from .draws import Draws
 from .loaders.taps import Taps
 from .ranks import orders
-from .ranks.dealing import Split, dealt, in_unison
+from .ranks.dealing import Split, dealt, each_inside
+from .ranks.unseeded import CommonSeeds
 from .reading import Reading, Way
 from .sources.kinds_of_data import source_of
 from .sources.source import Source
@@ -35,6 +37,7 @@ class Opener:
         reading, rewinder = self.reading, self.rewinder
         lasting = self.opening.get("lasting", {}) if self._is_restored else {}
         self._told: list[Any] = []
+        vars(self).pop("common_seeds", None)
         self.taps = Taps(reading, (place or {}).get("taps"), way, lasting)
         order = self.opening.get("order", {})
         if order:
@@ -119,8 +122,20 @@ class Opener:
         reading = self.reading
         source = self.source = source_of(self.rewinder.iterable, reading, self.taps, place)
         is_in_unison = reading.split is Split.SCRIPT_IN_UNISON or self._is_dealt_here
-        with reading.ranks.in_unison() if is_in_unison else nullcontext():
+        with self.in_unison() if is_in_unison else nullcontext():
             return source.open(place, way)
+
+    @cached_property
+    def common_seeds(self) -> CommonSeeds:
+        """Those of this attempt."""
+        return CommonSeeds(self.reading.seed)
+
+    @contextmanager
+    def in_unison(self) -> Iterator[None]:
+        """Inside, all ranks have the same random numbers."""
+        is_shared = self.reading.split is Split.BATCHES and self.reading.ranks.size > 1
+        with self.reading.ranks.in_unison(), self.common_seeds.in_force() if is_shared else nullcontext():
+            yield
 
     @property
     def _is_dealt_here(self) -> bool:
@@ -129,8 +144,8 @@ class Opener:
     def own_part(self, batches: Iterator[Any]) -> Iterator[Any]:
         if not self._is_dealt_here:
             return batches
-        ranks = self.reading.ranks
-        return dealt(in_unison(batches, ranks), ranks, inspection.drops_last(self.rewinder.iterable))
+        batches = each_inside(batches, self.in_unison)
+        return dealt(batches, self.reading.ranks, inspection.drops_last(self.rewinder.iterable))
 
     def begin(self) -> Iterator[Any]:
         """An error waits in the result until its first batch is asked for."""

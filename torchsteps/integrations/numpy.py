@@ -52,6 +52,12 @@ def words_of_global_generator() -> bytes | None:
     return ctypes.string_at(source.ctypes.state_address, _MT_BYTES) if type(source) is generator.MT19937 else None
 
 
+def source_of_seeds() -> tuple[Any, str] | None:
+    """The module and the name of the function that is asked for some bits by a generator that is given no seed."""
+    generator = global_generator()
+    return generator and (generator.bit_generator, "randbits")
+
+
 def is_generator_class(kind: type) -> bool:
     return str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
 

@@ -47,7 +47,7 @@ class Line:
 
     def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls, begun: Any) -> None:
         self.loader_pass = LoaderPass(loader, reading, share, begun=begun)
-        self.was_begun = begun is not None
+        self.was_begun, self._is_dealt = begun is not None, share.size > 1
         self._prefetched_given = 0
         self.tap: Callable[[], Any] = lambda: None  # a weak reference to what the wrapper holds
         self.pulls = 0
@@ -193,6 +193,7 @@ class Line:
             "pulls": None if self.is_threaded else self.pulls,
             "pulls_before": self._pulls_before,
             "was_begun": self.was_begun,
+            "is_dealt": self._is_dealt,
             "prefetched_before": self._prefetched_before,
             "first_pulls": self._first_pulls,
             "most_pulls": self.most_pulls,

@@ -15,7 +15,7 @@ from .. import inspection
 from ..batches import draw_seed
 from ..draws import Draws
 from ..ranks import padding
-from ..ranks.dealing import dealt
+from ..ranks.dealing import dealt, own_count
 from ..reading import Reading, Seeds
 from . import carrier, worker_state
 from .carrier import Carrier, Load, Resume, WorkerPlace
@@ -54,6 +54,7 @@ class LoaderPass:
         self._loader = padding.in_order(loader) if reading.is_in_order else loader
         self._reading, self._share, self._seeds = reading, share, seeds
         self._count = loader.num_workers
+        self._lap = inspection.length_of_lap(self._loader) if share.size > 1 else None
         self._lasts = inspection.has_persistent_workers(loader)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._trusts = self._is_stream and reading.options.trusts_streams
@@ -122,7 +123,7 @@ class LoaderPass:
         return _Progress(turn, tuple(WorkerPlace(state, state) for state in states if self.carries))
 
     def _go_to(self, progress: _Progress, place_of_keys: Mapping[str, Any]) -> bool:
-        crew, start = self._crew, self._first + self.handed * self._share.size
+        crew, start = self._crew, self._key_after(self.handed)
         sampler = self._begin_as_torch_does()
         self._now = progress
         self._history.append(progress)
@@ -138,6 +139,17 @@ class LoaderPass:
         answers = workers.answers(itertools.chain(fillers, self._up_to_the_last(self._loads(start))))
         self._answers = filter(None, answers)
         return True
+
+    def _key_after(self, batches: int) -> int:
+        """The number of the first key of the round that follows so many batches of this rank's."""
+        if not self._lap:
+            return self._first + batches * self._share.size
+        laps, rounds = divmod(batches, self._own_in_lap or 1)
+        return laps * self._lap + rounds * self._share.size
+
+    @property
+    def _own_in_lap(self) -> int:
+        return own_count(self._lap or 0, self._share, inspection.drops_last(self._loader))
 
     def _hand_out_states(self, workers: Workers) -> bool:
         load = Load(self._stream_key if self._keys is None else self._keys.any_key, None, self._number)
@@ -185,7 +197,7 @@ class LoaderPass:
         draws = None
         if self._reading.is_saved or "marks" in place:
             draws = Draws(rewinder.generators(), place.get("marks"), place.get("is_complete", True))
-        kept = (self._ahead + MOST_STEPS_BACK + 2) * size
+        kept = self._key_after(self._ahead + MOST_STEPS_BACK + 2) - self._first + size
         self._keys = SamplerKeys(self._loader, sampler, self._share, draws, rewinder, kept)
         if draws_ahead and not self._keys.seek(start, place.get("drawn", start + self._ahead * size), place):
             self._reading.warn_inexact(
@@ -203,9 +215,19 @@ class LoaderPass:
             while not all(worker.is_done for worker in self._now.workers):
                 yield load
             return
-        drop_last = inspection.drops_last(self._loader)
-        for number, key in dealt(enumerate(self._keys, start), self._share, drop_last):
+        for number, key in self._own_keys(enumerate(self._keys, start), start):
             yield Load(key, None if self._seeds is None else self._seeds(number), self._number)
+
+    def _own_keys(self, keys: Iterator[Any], start: int) -> Iterator[Any]:
+        """Each lap of an endless sampler is dealt as a pass of its own would be."""
+        drop_last = inspection.drops_last(self._loader)
+        if not self._lap:
+            yield from dealt(keys, self._share, drop_last)
+            return
+        left = self._lap - start % self._lap
+        while self._own_in_lap and (first := list(itertools.islice(keys, 1))):
+            yield from dealt(itertools.chain(first, itertools.islice(keys, left - 1)), self._share, drop_last)
+            left = self._lap
 
     def _up_to_the_last(self, loads: Iterator[Load]) -> Iterator[Load]:
         for number in itertools.count():
@@ -312,7 +334,7 @@ class LoaderPass:
             "birth": self._crew.birth,
             "turn": progress.turn,
             "workers": list(progress.workers),
-            "keys": {} if self._keys is None else self._keys.place(self._first + handed * self._share.size),
+            "keys": {} if self._keys is None else self._keys.place(self._key_after(handed)),
         }
 
     def has_read_as(self, place: Mapping[str, Any]) -> bool:

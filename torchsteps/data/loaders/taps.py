@@ -7,10 +7,10 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from ...integrations import torchdata_loaders
 from ...ranks.group import Ranks
@@ -18,7 +18,8 @@ from ...support import randomness, torch_private
 from ...support.patching import StandIn, standing_in
 from .. import inspection
 from ..iterator_memory import Unseen
-from ..ranks.dealing import Split
+from ..ranks import padding
+from ..ranks.dealing import Split, own_count
 from ..reading import Reading, Way
 from ..rewinder import Rewinder
 from .carrier import Carrier
@@ -33,6 +34,16 @@ class _Current(threading.local):
 _current = _Current()
 _for_other_threads: "weakref.WeakValueDictionary[int, Taps]" = weakref.WeakValueDictionary()  # by the id of a loader
 _stand_ins: dict[tuple[type, str], StandIn] = {}
+
+
+@contextmanager
+def _untapped() -> Iterator["Taps | None"]:
+    """For our own code, and that of a dataset, which may read loaders too. It gives those that were in force."""
+    taps, _current.taps = _current.taps, None
+    try:
+        yield taps
+    finally:
+        _current.taps = taps
 
 
 def tapping() -> AbstractContextManager[None]:
@@ -65,6 +76,17 @@ def _stand_in(cls: type, name: str) -> StandIn:
     return StandIn(cls, name, original, begin)
 
 
+def _stand_in_for_length(loader: DataLoader[Any]) -> StandIn:
+    cls = next(base for base in type(loader).__mro__ if "__len__" in vars(base))
+    original = vars(cls)["__len__"]
+
+    def length(loader: DataLoader[Any]) -> Any:
+        with _untapped() as taps:
+            return original(loader) if taps is None else taps.tell_length(loader)
+
+    return _stand_ins.setdefault((cls, "__len__"), StandIn(cls, "__len__", original, length))
+
+
 def _of_another_thread(loader: DataLoader[Any]) -> "Taps | None":
     """A wrapper may read its loader in a thread that it has started."""
     taps = _for_other_threads.get(id(loader))
@@ -81,21 +103,30 @@ def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
 
 
 class Tap(Unseen):
-    """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next."""
+    """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next.
+
+    Attributes:
+        is_partial: Whether it gives less than the loader would. Then the script and other stages get another pass.
+    """
 
     def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> None:
         self.loader, self.begun = loader, begun  # a pass of torch's own, until a stage reads from it
         self.line: Line | None = None
         self.take: Callable[[], Any] = functools.partial(next, iter(()) if begun is None else begun, END)
         self.taps: Taps | None = None
+        self.is_partial = False
+        self._plain = itertools.chain.from_iterable(map(DataLoader.__iter__, [loader]))
 
     def drop_begun(self) -> None:
         """The first batch that is asked for begins a new pass."""
         if self.begun is not None:
             torch_private.end_pass(self.begun, len)  # Its workers end with it.
             self.begun = None
-            batches = itertools.chain.from_iterable(map(DataLoader.__iter__, [self.loader]))
-            self.take = functools.partial(next, batches, END)
+            self.take = functools.partial(next, self._plain, END)
+
+    def may_serve(self, rewinder: Rewinder) -> bool:
+        """Whether no other stage has it."""
+        return self.taps is None or self.taps.reading.rewinder is rewinder
 
     def __iter__(self) -> "Tap":
         return self
@@ -104,16 +135,18 @@ class Tap(Unseen):
         return len(self.loader)
 
     def __next__(self) -> Any:
-        taps, _current.taps = _current.taps, None  # A dataset may read loaders too.
-        try:
+        with _untapped() as taps:
             if taps is not None and taps is not self.taps:
                 taps.take_over(self)
+            if self.is_partial and taps is not self.taps and not self._is_in_thread_of_wrapper():
+                return next(self._plain)
             batch = self.take()
-        finally:
-            _current.taps = taps
         if batch is END:
             raise StopIteration
         return batch
+
+    def _is_in_thread_of_wrapper(self) -> bool:
+        return self.taps is not None and self.taps.calls.thread != threading.get_ident()
 
 
 class Taps:
@@ -122,6 +155,9 @@ class Taps:
     Args:
         places: For a resume, what :meth:`places` gave.
         lasting: For a resume, what :meth:`close` gave at the end of the last cycle.
+
+    Attributes:
+        has_told_length: Whether the data has asked a loader that we deal for its length.
     """
 
     def __init__(self, reading: Reading, places: list[Any] | None, way: Way, lasting: Mapping[int, Any]) -> None:
@@ -131,9 +167,10 @@ class Taps:
         self._lines: list[Line | int] = []  # Of one that is over, only the number of its batches is left.
         self._open: dict[int, Line] = {}
         self._laps = collections.Counter[int]()  # by the id of a loader
-        self._examples: dict[int, Any] = {}
-        self._outer: list[Taps | None] = []
-        self._is_abandoned = False
+        self._examples: dict[DataLoader[Any], Any] = {}
+        self._outer: list[tuple[Taps | None, ExitStack]] = []
+        self._lengths: list[StandIn] = []
+        self._is_abandoned = self.has_told_length = False
         self.follow_reading()
 
     def follow_reading(self) -> None:
@@ -145,11 +182,42 @@ class Taps:
             _for_other_threads[id(loader)] = self
 
     def __enter__(self) -> None:
-        self._outer.append(_current.taps)
+        self._outer.append((_current.taps, stack := ExitStack()))
         _current.taps = self if self.is_on else None
+        if self._lengths:
+            stack.enter_context(standing_in(self._lengths))
 
     def __exit__(self, *error: Any) -> None:
-        _current.taps = self._outer.pop()
+        _current.taps, stack = self._outer.pop()
+        stack.close()
+
+    def tell_own_lengths(self) -> None:
+        """From now on, the data's code finds each loader as long as it is for this rank."""
+        if self.reading.split is Split.LOADERS:
+            self._lengths = list(map(_stand_in_for_length, self.reading.rewinder.loaders_in_use()))
+
+    def tell_length(self, loader: DataLoader[Any]) -> int:
+        if not self._deals(loader):
+            return len(loader)
+        self.has_told_length = True
+        return self._own_count(len(self.as_read(loader)), loader)
+
+    def length_as_told(self, data: Any) -> int | None:
+        """That which the data's own code would find it to have."""
+        has_told = self.has_told_length
+        with self:
+            length = inspection.length_of(data)
+        self.has_told_length = has_told
+        return length
+
+    def as_read(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        return padding.in_order(loader) if self.reading.is_in_order else loader
+
+    def _own_count(self, batches: int, loader: DataLoader[Any]) -> int:
+        return own_count(batches, self.reading.ranks, inspection.drops_last(loader))
+
+    def _deals(self, loader: DataLoader[Any]) -> bool:
+        return self.reading.split is Split.LOADERS and inspection.has_sampler(loader)
 
     @property
     def lines(self) -> list[Line]:
@@ -160,18 +228,15 @@ class Taps:
         return bool(self._lines)
 
     def open(self, loader: DataLoader[Any]) -> Tap:
-        taps, _current.taps = _current.taps, None
-        try:
+        with _untapped():
             self._connect(tap := Tap(loader))
-        finally:
-            _current.taps = taps
         return tap
 
     def take_over(self, tap: Tap) -> None:
         """One that the wrapper has from before the run, from an earlier cycle, or from an attempt to resume."""
-        if tap.taps is not None and tap.taps.reading.rewinder is not self.reading.rewinder:
+        if not tap.may_serve(self.reading.rewinder):
             return
-        if tap.taps is None or tap.taps._is_abandoned:
+        if tap.taps is None or tap.taps._is_abandoned or tap.is_partial != self._deals(tap.loader):
             self._connect(tap)
         elif tap.line is not None and not tap.line.has_ended:
             if tap.line.may_be_early and not tap.line.has_lasted:
@@ -189,9 +254,12 @@ class Taps:
 
     def _connect(self, tap: Tap) -> None:
         loader, number = tap.loader, len(self._lines)
-        share, tap.taps = self._share_for(loader), self
+        tap.taps, tap.is_partial = self, self._deals(loader)
         place = self._places[number] if number < len(self._places) else None
         lasting = self._lasting.pop(self._number_of(loader), None)
+        if lasting and lasting.get("is_dealt", False) != tap.is_partial:
+            lasting = None
+        share = self._share_for(loader, is_new=not (place or lasting))
         if isinstance(place, int):
             self._lines.append(place)
             batches = self._stand_ins(loader, place if self._way is Way.STAND_INS else 0)
@@ -216,29 +284,34 @@ class Taps:
         """Among those that are the same in every cycle, or -1."""
         return next((number for number, known in enumerate(self.reading.rewinder.loaders) if known is loader), -1)
 
-    def _share_for(self, loader: DataLoader[Any]) -> Ranks:
+    def _share_for(self, loader: DataLoader[Any], is_new: bool) -> Ranks:
         """The turns go on from lap to lap. Ranks may begin a later lap in different turns, so it has its own seed."""
         ranks, number = self.reading.ranks, self._number_of(loader)
         lap = self._laps[number] if number >= 0 or self.calls.count > 1 else 0
         self._laps[number] += 1
-        if self.reading.split is not Split.LOADERS or isinstance(loader.dataset, IterableDataset):
+        if not self._deals(loader):
             return Ranks()
-        if not lap:
+        if not lap and not inspection.length_of_lap(loader):
             return ranks
-        dealt = 0 if loader.drop_last else lap * (inspection.length_of(loader) or 0)
+        dealt = 0 if loader.drop_last or self.has_told_length else lap * (inspection.length_of(loader) or 0)
         share = Ranks((ranks.rank - dealt) % ranks.size, ranks.size)
         with randomness.seeded(randomness.derive(self.reading.seed, number, lap)):
             share.shared_random = randomness.capture(devices=False)
+        if not lap and is_new:  # The first shuffle is that of one process.
+            share.shared_random, ranks.shared_random = ranks.shared_random, share.shared_random
         return share
 
     def _stand_ins(self, loader: DataLoader[Any], count: int) -> Iterator[Any]:
-        if count and id(loader) not in self._examples:
+        for _ in range(count):
+            yield copy.deepcopy(self._example_of(loader))
+
+    def _example_of(self, loader: DataLoader[Any]) -> Any:
+        if loader not in self._examples:
             example = LoaderPass(loader, self.reading, Ranks())
             example.open()
-            self._examples[id(loader)] = loader, next(example)
+            self._examples[loader] = next(example)
             example.close(abandons=True)
-        for _ in range(count):
-            yield copy.deepcopy(self._examples[id(loader)][1])
+        return self._examples[loader]
 
     def begin_call(self) -> None:
         """Before each batch of the data's."""

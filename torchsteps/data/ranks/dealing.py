@@ -2,7 +2,8 @@
 
 import enum
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ...ranks.group import Ranks
@@ -29,11 +30,17 @@ def dealt(items: Iterator[Any], ranks: Ranks, drop_last: bool) -> Iterator[Any]:
     return (hand[ranks.rank] for hand in rounds if len(hand) > (ranks.size - 1 if drop_last else ranks.rank))
 
 
-def in_unison(items: Iterator[Any], ranks: Ranks) -> Iterator[Any]:
-    """``items``, each read under the random numbers that all ranks have."""
+def own_count(items: int, ranks: Ranks, drop_last: bool) -> int:
+    """How many of so many items :func:`dealt` gives."""
+    rounds, rest = divmod(items, ranks.size)
+    return rounds + (not drop_last and ranks.rank < rest)
+
+
+def each_inside(items: Iterator[Any], context: Callable[[], AbstractContextManager[None]]) -> Iterator[Any]:
+    """``items``, each read inside a new context."""
 
     def one() -> list[Any]:
-        with ranks.in_unison():
+        with context():
             return list(itertools.islice(items, 1))
 
     return itertools.chain.from_iterable(iter(one, []))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ...integrations.numpy import is_array
+from ...ranks.launch import launched
 from ...state import kinds, packages, variables, walk
 from ...state.undo import undone
 from ...support import randomness, torch_private
@@ -22,6 +23,9 @@ from ..batches import tensors_of
 
 _KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
 _TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available() else []
+_TELL_THE_SIZE = [dist.get_world_size] if dist.is_available() else []
+_RANK_VARIABLES = {"RANK", "LOCAL_RANK", "SLURM_PROCID"}
+_SIZE_VARIABLES = {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"}
 
 
 def _reseed(root: Any) -> None:
@@ -49,17 +53,26 @@ def holdings(thing: Any) -> tuple[int, bool]:
 
 def holdings_of(parts: list[Any], but: Sequence[Any] = ()) -> tuple[int, bool]:
     values: list[Any] = []
+    functions = []
     for part in nearby.things_near(parts, but).values():
         if any(part is left_out for left_out in but):
             continue
-        if type(part) is types.FunctionType:
-            named = _named_by(part)
-            if any(value is function for value in named for function in _TELL_THE_RANK):
-                return 0, True
-            values += _simple(named)
-        else:
+        if type(part) is not types.FunctionType:
             values += _own_values(part)
-    return fingerprints.digest(values), False
+        elif not packages.is_library(variables.module_of(part)):
+            functions.append(part)
+            values += _simple(_named_by(part))
+    return (0, True) if _may_split(functions, values) else (fingerprints.digest(values), False)
+
+
+def _may_split(functions: list[types.FunctionType], values: list[Any]) -> bool:
+    """Code that only logs may read the rank from the environment too. To split, it needs the number of ranks."""
+    named = {id(value) for function in functions for value in _named_by(function)}
+    if not named.isdisjoint(map(id, _TELL_THE_RANK)):
+        return True
+    words = {word for function in functions for word in variables.words_in(function)}
+    asks_for_size = bool(words & _SIZE_VARIABLES) or not named.isdisjoint(map(id, _TELL_THE_SIZE))
+    return bool(words & _RANK_VARIABLES) and (asks_for_size or str(launched()[1]) in values)
 
 
 def holdings_of_wrapper(data: Any, loaders: Iterable[DataLoader[Any]]) -> tuple[int, bool]:
@@ -69,8 +82,6 @@ def holdings_of_wrapper(data: Any, loaders: Iterable[DataLoader[Any]]) -> tuple[
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
-    if packages.is_library(variables.module_of(function)):
-        return []
     in_closure = [kinds.CELL.value(cell) for _, cell in variables.cells_of(function)]
     return [variable.value for variable in variables.globals_of(function)] + in_closure
 
@@ -78,8 +89,10 @@ def _named_by(function: types.FunctionType) -> list[Any]:
 def _own_values(part: Any) -> list[Any]:
     if isinstance(part, Tensor) or is_array(part):
         return [_values_in(part)]
+    if isinstance(part, type) or variables.is_module(part):  # The variables that code names count with that code.
+        return []
     if not walk.is_container(part):
-        return [] if isinstance(part, type) else _simple(kinds.attributes(part).values())
+        return _simple(kinds.attributes(part).values())
     if len(part) > nearby.LONG:
         return [len(part), *map(fingerprints.fingerprint, some_of(part))]
     return [len(part), *_simple(part.values() if isinstance(part, dict) else part)]
@@ -87,7 +100,7 @@ def _own_values(part: Any) -> list[Any]:
 
 def _simple(values: Any) -> list[str]:
     simple = (int, float, str, bytes, range, slice, os.PathLike)
-    return sorted(str(value)[:200] for value in values if isinstance(value, simple))
+    return sorted(str(value)[:200] for value in values if issubclass(type(value), simple))
 
 
 def some_of(container: Any) -> list[Any]:
@@ -155,6 +168,7 @@ def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[
     return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[no-any-return]
 
 
-def prints_of_first_batch(iterable: Any) -> list[list[int]]:
-    with trial(iterable):
+def prints_of_first_batch(data: Any) -> list[list[int]]:
+    with trial(data):
+        iterable = data() if inspection.is_factory(data) else data
         return [fingerprints.whole_prints(batch) for batch in itertools.islice(iterable, 1)]

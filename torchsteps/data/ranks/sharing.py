@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ...ranks.group import Ranks
@@ -14,7 +15,7 @@ from ..loaders import taps
 from ..opener import Opener
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
-from . import orders, probes
+from . import orders, probes, wrappers
 from .dealing import Split
 from .judge import Judge, SplitVerdict
 
@@ -24,14 +25,15 @@ class Sharer:
 
     def __init__(self) -> None:
         self.judge = Judge()
-        self._hides_its_loaders = False  # The wrapper counts its batches, or does not read the loaders that it holds.
+        self._may_see_less: bool | None = None  # Whether a wrapper is right with only this rank's batches.
+        self._has_rehearsed = False
 
     def foresee(self, rewinder: Rewinder, ranks: Ranks) -> SplitVerdict:
         """For data with a length, before any cycle."""
         if inspection.has_numbered_batches(rewinder.data):
             return self.judge.verdict(rewinder.data, ranks)
         verdict = self._of_loaders(rewinder.loaders, ranks)
-        if verdict is not None and (not verdict.split.is_ours or _have_one_wrapper(rewinder, ranks)):
+        if verdict is not None and (not verdict.split.is_ours or wrappers.are_the_same(rewinder, ranks)):
             return verdict
         prints = ranks.gather((inspection.length_of(rewinder.data), probes.prints_of_first_batch(rewinder.data)))
         return SplitVerdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
@@ -80,51 +82,54 @@ class Sharer:
 
     def judge_anew(self, opener: Opener, was_split: bool) -> None:
         """For a cycle that was begun on another number of ranks. Its batches are counted, so a wrapper must see all."""
-        reading, hides = opener.reading, self._hides_its_loaders
+        reading, may_see_less = opener.reading, self._may_see_less
         if inspection.reads_once(opener.rewinder.data):  # There is no looking at it before it is read.
             reading.split = Split.SCRIPT_IN_UNISON if was_split else Split.BATCHES
             return
         opener.rewinder.put_back(opener.opening, reading.ranks)
-        self._hides_its_loaders = True
+        self._may_see_less = False
         self.begin(opener, earlier=None)
-        self._hides_its_loaders = hides
+        self._may_see_less = may_see_less
 
     def _may_deal_inside(self, opener: Opener, loaders: dict[str, Any]) -> bool:
         rewinder, options, ranks = opener.rewinder, opener.reading.options, opener.reading.ranks
-        if self._hides_its_loaders or options.is_endless or inspection.reads_once(rewinder.data):
+        if self._may_see_less is False or options.is_endless or inspection.reads_once(rewinder.data):
             return False
         lengths = None, *map(inspection.length_of, loaders.values())
         has_their_length = inspection.length_of(rewinder.iterable) in lengths
         has_no_state = inspection.position_keeper(rewinder.iterable, options.reread) is None
-        has_begun = any(isinstance(thing, Iterator) for thing in rewinder.known.values())  # An attempt would use it up.
-        return all(ranks.gather(has_their_length and has_no_state and not has_begun)) and _have_one_wrapper(
-            rewinder, ranks
-        )
+        if not all(ranks.gather(has_their_length and has_no_state)):
+            return False
+        if self._may_see_less is None:
+            self._may_see_less = wrappers.can_begin_anew(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
+        return self._may_see_less
 
     def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
-        """So that a rank loads only its own samples. A wrapper that counts its batches must see them all."""
-        first = _First(opener, unison=Ranks())
+        """So that a rank loads only its own samples. None if the wrapper must see all batches."""
+        first, ranks = _First(opener, nullcontext()), opener.reading.ranks
         source = opener.source
         assert isinstance(source, Replayed)
-        counts = not source.taps.has_opened_one
-        if first.batch:
-            memory = source.memory_after(first.batch[0])
-            counts |= memory.has_place or bool(memory.numbers) or not memory.is_complete
-        outcomes = opener.reading.ranks.gather((counts, first.error is not None))
-        self._hides_its_loaders = any(counts for counts, _ in outcomes) and not any(failed for _, failed in outcomes)
-        return None if self._hides_its_loaders else first.batches
+        is_plain = source.taps.has_opened_one
+        if is_plain and first.batch and not self._has_rehearsed:
+            is_plain = wrappers.follows_its_loaders(source, first.batch[0])
+        are_plain, have_failed = zip(*ranks.gather((is_plain, first.error is not None)), strict=True)
+        if all(are_plain) or any(have_failed):
+            return first.batches
+        self._may_see_less = self._has_rehearsed = wrappers.passes_all_on(opener)
+        opener.make_again()
+        return opener.begin() if self._may_see_less else None
 
 
 class _First:
     """A cycle that has been read up to its first batch. An error waits until that is asked for: all ranks go on."""
 
-    def __init__(self, opener: Opener, unison: Ranks) -> None:
+    def __init__(self, opener: Opener, inside: AbstractContextManager[None]) -> None:
         self.batch: list[Any] = []
         self.error: Exception | None = None
         self.is_alike: bool | None = None  # on all ranks, once they have compared
         self._rest: Iterator[Any] = iter(())
         try:
-            with unison.in_unison():
+            with inside:
                 self._rest = opener.begin()
                 self.batch = list(itertools.islice(self._rest, 1))
         except Exception as error:
@@ -148,12 +153,6 @@ def _drop_begun_passes(rewinder: Rewinder) -> None:
         rewinder.begun_taps.pop().drop_begun()
 
 
-def _have_one_wrapper(rewinder: Rewinder, ranks: Ranks) -> bool:
-    """If not, it may take its rank's part of each batch."""
-    held = ranks.gather(probes.holdings_of_wrapper([rewinder.data, rewinder.iterable], rewinder.loaders_in_use()))
-    return all(own == (held[0][0], False) for own in held)
-
-
 def _as_the_script_has_it(opener: Opener, split: Split) -> Iterator[Any]:
     opener.reading.split = split
     _make_again_if_begun(opener)
@@ -164,7 +163,7 @@ def _as_the_script_has_it(opener: Opener, split: Split) -> Iterator[Any]:
 
 
 def _first_in_unison(opener: Opener) -> _First:
-    first = _First(opener, opener.reading.ranks)
+    first = _First(opener, opener.in_unison())
     _agree_on_random_numbers(opener.reading.ranks)
     return first
 
@@ -204,15 +203,18 @@ def _compare_first_batches(opener: Opener, earlier: Split | None) -> Iterator[An
     generators = Draws(opener.rewinder.generators())
     own = generators.capture()
     first = _first_in_unison(opener)
-    if not _are_alike(first, opener) and (of_rank_0 := _drawn_by_rank_0(opener, generators, own)):
+    if not _are_alike(first, opener) and (of_rank_0 := _generators_of_rank_0(opener, generators, own)):
         opener.opening["stream"] = of_rank_0
         first = _first_again(opener, generators, own)
-        if not _are_alike(first, opener) and reading.options.sharded is None:
-            del opener.opening["stream"]
-            first = _first_again(opener, generators, own)
     if _are_alike(first, opener) or reading.options.sharded is False:
         return opener.own_part(first.batches)
     reading.split = Split.SCRIPT_IN_UNISON
+    opener.common_seeds.end()
+    has_other_numbers = opener.opening.pop("stream", None) or any(
+        reading.ranks.gather(opener.common_seeds.has_given_one)
+    )
+    if has_other_numbers and not inspection.reads_once(opener.rewinder.data):
+        first = _first_again(opener, generators, own)
     return first.batches
 
 
@@ -225,12 +227,20 @@ def _are_alike(first: _First, opener: Opener) -> bool:
     return first.is_alike
 
 
-def _drawn_by_rank_0(opener: Opener, generators: Draws, before: dict[str, Any]) -> dict[str, Any]:
-    """The states of the stream's own generators that its first batch has drawn from, if the ranks have other ones."""
+def _generators_of_rank_0(opener: Opener, generators: Draws, before: dict[str, Any]) -> dict[str, Any]:
+    """The states of the stream's own, if the ranks have other ones: of those that its first batch has drawn from.
+
+    If there are none such, it may draw from copies, as Hugging Face's streams and all workers do.
+    """
+    if inspection.reads_once(opener.rewinder.data):
+        return {}
     ranks, after = opener.reading.ranks, generators.capture()
-    drawn = {name: before[name] for name in generators.own if not randomness.same(before[name], after[name])}
-    are_same = len(set(ranks.gather(digest(drawn)))) == 1
-    return {} if are_same or inspection.reads_once(opener.rewinder.data) else ranks.first(drawn)
+    held = {name: before[name] for name in generators.own}
+    drawn = {name: state for name, state in held.items() if not randomness.same(state, after[name])}
+    for states in (drawn, held):
+        if len(set(ranks.gather(digest(states)))) > 1:
+            return ranks.first(states)
+    return {}
 
 
 def _first_again(opener: Opener, generators: Draws, states: dict[str, Any]) -> _First:

@@ -55,6 +55,7 @@ class Replayed(Source):
 
     def _begin(self, stream_place: dict[str, Any]) -> None:
         self._stream.load_before_iter(stream_place)
+        self.taps.tell_own_lengths()
         with self.taps, self.seeded(-1):
             self._raw = iter(self.iterable)
         inner = torch_private.stream_in_process(self._raw)

@@ -1,0 +1,155 @@
+"""Behind a wrapper the ranks together get the samples of one process, and load only their own where that is right."""
+
+import itertools
+import os
+import warnings
+
+import pytest
+from torch.utils.data import DataLoader
+
+import torchsteps as ts
+from tests.data import kinds
+from tests.data.kinds import Loads, noted_batches
+from tests.forking import on_ranks
+
+pytestmark = pytest.mark.slow
+SAMPLES, EPOCHS = 21, 3  # in 11 batches, so that the ranks get unequally many
+
+
+class ByLength(kinds.Wrapper):
+    def __iter__(self):
+        batches = iter(self.loader)
+        for _ in range(len(self)):
+            yield next(batches)
+
+
+class KeepsTheLength:
+    def __init__(self, loader):
+        self.loader, self.length = loader, len(loader)
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        batches, done = iter(self.loader), 0
+        while done < self.length:
+            done += 1
+            yield next(batches)
+
+
+class StartsAgain(kinds.Wrapper):
+    batches = None
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            batch = None if self.batches is None else next(self.batches, None)
+            if batch is None:
+                self.batches = iter(self.loader)
+                batch = next(self.batches)
+            yield batch
+
+
+class OnDevice(kinds.Prefetch):
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.device = f"cpu:{os.environ.get('RANK')}"
+
+
+class Capped(DataLoader):
+    most = 7
+
+    def __len__(self):
+        return self.most
+
+    def __iter__(self):
+        for number, batch in enumerate(super().__iter__(), 1):
+            yield batch
+            if number == self.most:
+                return
+
+
+def numbered(loader):
+    return lambda: (batch for _, batch in enumerate(loader))
+
+
+def in_laps(loader, laps, most=None):
+    def batches():
+        for _ in range(laps):
+            yield from itertools.islice(loader, most) if most else loader
+
+    return batches
+
+
+def as_loader(cls, **options):
+    return lambda loader: cls(loader.dataset, 2, True, **options)
+
+
+# With the number of samples that a rank may load once, to find out what the wrapper does.
+LOAD_THEIR_OWN = {
+    "counting": (kinds.Counting, 0),
+    "by length": (ByLength, 0),
+    "starts again": (StartsAgain, 0),
+    "one long pass": (as_loader(kinds.OneLongPass), 0),
+    "the same, prefetched": (lambda loader: kinds.Prefetch(as_loader(kinds.OneLongPass)(loader)), 0),
+    "begun at once": (as_loader(kinds.BegunAtOnce), 0),
+    "on a device": (OnDevice, 4),
+    "with no length": (numbered, 6),
+    "two laps": (lambda loader: in_laps(loader, 2), 6),
+}
+SEE_ALL = {
+    "the first few": lambda loader: lambda: itertools.islice(loader, 7),
+    "all but the first": lambda loader: lambda: itertools.islice(loader, 2, None),
+    "all but each fifth": lambda loader: lambda: (batch for n, batch in enumerate(loader) if n % 5),
+    "laps of all but the last": lambda loader: in_laps(loader, 3, most=10),
+    "keeps the length": KeepsTheLength,
+    "capped": as_loader(Capped),
+}
+WRAPPERS = {name: wrap for name, (wrap, _) in LOAD_THEIR_OWN.items()} | SEE_ALL
+
+
+def numbers(batches):
+    return [int(value) for batch in batches for value in batch]
+
+
+def maker(name, loads):
+    return lambda: WRAPPERS[name](DataLoader(kinds.Augmented(SAMPLES, loads), 2, shuffle=name not in SEE_ALL))
+
+
+def read_all(folder):
+    warnings.simplefilter("error")
+    found, loads = {}, Loads(folder)
+    for name in WRAPPERS:
+        unbroken, loaded = noted_batches(maker(name, loads), epochs=EPOCHS), loads.take()
+        found[name] = unbroken, noted_batches(maker(name, loads), folder / name, [4, 8, 3], EPOCHS), len(loaded)
+        loads.take()
+    return found
+
+
+def test_the_ranks_get_what_one_process_gets_and_resume_exactly(tmp_path):
+    found = on_ranks(2, read_all, tmp_path)
+    assert all(isinstance(own, dict) for own in found), found
+    for name in WRAPPERS:
+        unbroken, resumed, loaded = zip(*(own[name] for own in found), strict=True)
+        assert resumed == unbroken, name
+        samples, plain = numbers(itertools.chain(*unbroken)), kinds.plain_batches(maker(name, Loads(tmp_path)), EPOCHS)
+        if name != "capped":  # It takes others in each cycle.
+            assert sorted(samples) == sorted(numbers(plain)), name
+        assert sum(map(len, unbroken)) == len(plain), name
+        if name in LOAD_THEIR_OWN:
+            assert sum(loaded) <= len(samples) + 2 * LOAD_THEIR_OWN[name][1], name
+
+
+class Ids(ts.steps.Eval):
+    def forward(self, module, batch):
+        return batch.long()
+
+
+def read_by_many(folder):
+    warnings.simplefilter("error")
+    loader = kinds.BegunAtOnce(kinds.Rows(SAMPLES, Loads(folder)), 2, num_workers=1)
+    first, second = (Ids() | ts.Iteration(None, loader) | ts.Collect() for _ in range(2))
+    return [first().tolist(), numbers(loader), second().tolist(), first().tolist()]
+
+
+def test_a_pass_that_lasts_is_whole_and_in_order_for_each_stage_and_for_the_script(tmp_path):
+    assert on_ranks(2, read_by_many, tmp_path) == [[list(range(SAMPLES))] * 4] * 2
