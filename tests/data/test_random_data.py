@@ -76,9 +76,8 @@ def trial(case, folder):
 
 def assert_little_is_loaded_twice(case, once, with_stops):
     if (most := case.most_loaded_twice()) is not None:
-        in_flight = (
-            EPOCHS * 2 * case.workers * SIZE * bool(case.length)
-        )  # A pass that is left may or may not load them.
+        # A pass that is left may or may not load these.
+        in_flight = EPOCHS * 2 * case.workers * SIZE * bool(case.length)
         assert len(with_stops) - len(once) <= len(case.stops) * most + in_flight, case
 
 

@@ -311,3 +311,32 @@ def workers_left(folder):
 
 def test_no_worker_outlives_its_pipe(tmp_path):
     assert alone(workers_left, tmp_path) == 0
+
+
+class SoMany:
+    """A cycle has a number of batches of its own, as in domain adaptation."""
+
+    def __init__(self, loader, count, how):
+        self.loader, self.count, self.how = loader, count, how
+        self.batches = iter(loader) if how == "begun at once" else None
+
+    def __iter__(self):
+        if self.batches is None or self.how == "anew in each cycle":
+            self.batches = iter(self.loader)
+        for _ in range(self.count):
+            try:
+                yield next(self.batches)
+            except StopIteration:
+                self.batches = iter(self.loader)
+                yield next(self.batches)
+
+
+@pytest.mark.parametrize("how", ["begun at once", "begun late", "anew in each cycle"])
+@pytest.mark.parametrize(("count", "workers"), [(3, 0), (5, 0), (7, 0), (3, 1)])
+def test_a_pass_that_a_wrapper_has_kept_goes_on_after_a_cycle_only_if_it_would_have(how, count, workers, tmp_path):
+    def make():
+        dataset = kinds.Augmented(10, kinds.Loads(tmp_path))
+        return SoMany(DataLoader(dataset, 2, True, num_workers=workers, persistent_workers=bool(workers)), count, how)
+
+    stops = [count, count + 1, count - 1, count]
+    assert kinds.noted_batches(make, tmp_path / "run", stops, epochs=5) == kinds.plain_batches(make, epochs=5)

@@ -112,7 +112,7 @@ def numbers(batches):
 
 
 def maker(name, loads):
-    return lambda: WRAPPERS[name](DataLoader(kinds.Augmented(SAMPLES, loads), 2, shuffle=name not in SEE_ALL))
+    return lambda: WRAPPERS[name](DataLoader(kinds.WithTransforms(SAMPLES, loads), 2, shuffle=name not in SEE_ALL))
 
 
 def read_all(folder):
@@ -120,7 +120,8 @@ def read_all(folder):
     found, loads = {}, Loads(folder)
     for name in WRAPPERS:
         unbroken, loaded = noted_batches(maker(name, loads), epochs=EPOCHS), loads.take()
-        found[name] = unbroken, noted_batches(maker(name, loads), folder / name, [4, 8, 3], EPOCHS), len(loaded)
+        # Two of the stops are in a turn in which only rank 0 has a batch.
+        found[name] = unbroken, noted_batches(maker(name, loads), folder / name, [4, 2, 3, 3], EPOCHS), len(loaded)
         loads.take()
     return found
 

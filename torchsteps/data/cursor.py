@@ -66,7 +66,7 @@ class DataCursor:
         self._to_load: Place = {}  # the place, while no source is open
 
         self._opener: Opener | None = None
-        self._is_restored = False  # since the last cycle ended
+        self._is_restored = False  # No pass over a loader is left from the last cycle.
         self._is_forced = False
         self._was_opened = False  # in this process
         self._anchor: list[Any] = []  # see _keep_workers_alive
@@ -147,7 +147,7 @@ class DataCursor:
             else:
                 self._resume_cycle(reading, self._opening)
         finally:
-            reading.gives_up = bool  # It leads to this cursor, which its iterator must not keep alive.
+            reading.gives_up = None  # It leads to this cursor, which its iterator must not keep alive.
         self._split, self._is_in_order, self._stride = reading.split, reading.is_in_order, reading.share.size
         if is_saved and not self._was_opened and inspection.is_factory(self.data):
             self.warn_if_inexact(loop.stage)
@@ -228,8 +228,9 @@ class DataCursor:
         """End the cycle."""
         self.iterator = self._opening = self.length = None
         del self._anchor[1:]
-        self._lasting = {} if self._opener is None else self._opener.close()
-        self._opener, self._to_load, self._is_restored = None, {}, False
+        opener, self._opener, self._to_load = self._opener, None, {}
+        self._is_restored = bool(opener and opener.taps and opener.taps.left_by_saved_run)
+        self._lasting = {} if opener is None else opener.close()
         self.cycle += 1
         self.taken = self._before = 0
 
@@ -315,7 +316,9 @@ class DataCursor:
         self._saved_batch_size = state.batch_size
         self._seed = state.seed
         self._opening = state.opening
-        self._split = Split(state.split) if state.split else Split.BATCHES if state.stride > 1 else None
+        self._split = Split(state.split) if state.split else None
+        if self._split is None and state.stride > 1:  # Formats 1 and 2 tell it only by that.
+            self._split = Split.BATCHES
         self._is_in_order = state.is_in_order
         self._counted_on = state.counted_on
         place = dict(state.source)

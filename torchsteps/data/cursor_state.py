@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 from ..support.randomness import RandomState
 
-Place = dict[
-    str, Any
-]  # in a cycle, as its source tells it. "ways" lists the quick ways back, in the order to try them.
+# In a cycle, as its source tells it. "ways" lists the quick ways back, in the order to try them.
+Place = dict[str, Any]
 
 
 class CycleStart(TypedDict, total=False):
@@ -19,8 +18,9 @@ class CycleStart(TypedDict, total=False):
     data: dict[str, Any]  # see Components.state
     attributes: Any  # see Rewinder.attributes
     generators: dict[str, Any]  # see Rewinder.of_the_function
+    near: dict[str, Any]  # all other generators that the data leads to, if no attributes are kept
     workers: dict[int, Any]  # see Crews.records
-    lasting: dict[int, Any]  # see Taps.close
+    lasting: dict[int, Any]  # see Taps.lasting
     order: dict[str, Any]  # what the samplers have taken from those of rank 0
     stream: dict[str, Any]  # the same for the generators of a stream
 

@@ -19,15 +19,8 @@ from . import fingerprints
 _MOST_THINGS = 500
 _SHOWN_ITEMS = 8
 _NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
-_SHOW_ALL: Any = (
-    types.GeneratorType,
-    type(iter(int, 1)),
-    map,
-    zip,
-    filter,
-    itertools.chain,
-    itertools.starmap,
-)  # to the garbage collector
+# These show the garbage collector all that they hold.
+_SHOW_ALL: Any = (types.GeneratorType, type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
 _COUNT: Any = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from ..state import packages, variables, walk
 from ..support import randomness
 from .batches import Batches
+from .inspection import length_of
 
 LONG = 100  # items, above which a container is taken for samples unless it begins with a part of the data
 _MOST_THINGS, _MOST_CONTAINERS = 200_000, 2_000  # An index or a trie may have millions.
@@ -31,7 +32,9 @@ def things_near(root: Any, but: Iterable[Any] = ()) -> dict[str, Any]:
             return False
         if not walk.is_container(thing):
             return _leads_on(found)
-        return _begins_with_a_part(thing) or (0 < len(thing) <= LONG and next(containers) < _MOST_CONTAINERS)
+        return _begins_with_a_part(thing) or (
+            0 < (length_of(thing) or 0) <= LONG and next(containers) < _MOST_CONTAINERS
+        )
 
     things: dict[str, Any] = {}
     seen, uses = set(), Counter[str]()

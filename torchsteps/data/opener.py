@@ -9,6 +9,7 @@ from ..ranks.group import Ranks
 from . import components, inspection
 from .cursor_state import CycleStart, Place
 from .draws import Draws
+from .loaders.rehearsal import Rehearsal
 from .loaders.taps import Taps
 from .ranks import orders
 from .ranks.dealing import Split, dealt, each_inside
@@ -35,7 +36,7 @@ class Opener:
     def make(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         """Have the data ready to be read: call its function, and tell it the epoch."""
         reading, rewinder = self.reading, self.rewinder
-        lasting = self.opening.get("lasting", {}) if self._is_restored else {}
+        lasting = self._kept_passes(way)
         self._told: list[Any] = []
         vars(self).pop("common_seeds", None)
         self.taps = Taps(reading, (place or {}).get("taps"), way, lasting)
@@ -57,6 +58,18 @@ class Opener:
         if self._is_restored and not inspection.is_sequence(rewinder.iterable):
             rewinder.claim_generators()
         self._tell_epoch(rewinder.iterable)
+
+    def _kept_passes(self, way: Way) -> dict[int, Any]:
+        """A wrapper may go on with those, or begin others. For a quick way it does not matter which."""
+        kept: dict[int, Any] = self.opening.get("lasting", {}) if self._is_restored else {}
+        if all(place["has_lasted"] for place in kept.values()):
+            return kept
+        if way is not Way.REREAD:
+            return {number: place for number, place in kept.items() if place["has_lasted"]}
+        going_on = Rehearsal(self.reading).loaders_that_last()
+        self.rewinder.put_back(self.opening, self.reading.ranks)
+        numbers = [number for number, loader in enumerate(self.rewinder.loaders) if loader in going_on]
+        return kept | {number: kept[number] | {"has_lasted": True} for number in kept.keys() & numbers}
 
     def _tell_epoch(self, *things: Any) -> None:
         """With a limit, each cycle is to have the same batches."""

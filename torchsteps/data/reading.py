@@ -59,7 +59,7 @@ class Reading:
     loop: Loop
     rewinder: Rewinder
     is_saved: bool  # so that keeping track of the place pays
-    gives_up: Callable[[], bool]  # asked before each batch that is read again
+    gives_up: Callable[[], bool] | None  # asked before each batch that is read again, while the cycle is being opened
     cycle: int
     seed: int  # the same on all ranks, and another in each cycle
     seeds: Seeds | None = None
@@ -85,7 +85,7 @@ class Reading:
         began = None
         try:
             for number in range(count):
-                if self.gives_up():
+                if self.gives_up is not None and self.gives_up():
                     raise GaveUp
                 self.loop.replayed = number, count
                 if before_each is not None:

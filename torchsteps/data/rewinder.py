@@ -156,6 +156,8 @@ class Rewinder:
         state = self.data_now(with_attributes)
         state["own"] = randomness.capture()
         state["shared"] = ranks.shared_random if ranks.size > 1 else None
+        if ranks.size > 1 and self.attributes is None:  # Ranks may begin a cycle twice.
+            state["near"] = {name: randomness.get_state(x) for name, x in self._generators_near.items()}
         if workers := self.crews.records(self.loaders):
             state["workers"] = workers
         return state
@@ -168,6 +170,9 @@ class Rewinder:
         randomness.restore(state["own"] if ranks.size > 1 else shuffle)
         ranks.shared_random = {name: item for name, item in shuffle.items() if name not in _OF_DEVICES}
         self.put_data(state)
+        for name, generator_state in state.get("near", {}).items():
+            if name in self._generators_near:
+                randomness.set_state(self._generators_near[name], generator_state)
         self.crews.put(self.loaders, state.get("workers", {}))
 
     def others_kept(self) -> AbstractContextManager[None]:

@@ -15,6 +15,7 @@ from .. import inspection
 from ..draws import Draws
 from ..ranks import orders
 from ..reading import Reading, Way
+from .laps import Lap
 from .loader_pass import MOST_STEPS_BACK, LoaderPass
 from .worker_state import WorkerState
 
@@ -42,10 +43,12 @@ class Line:
         most_pulls: For one batch of the wrapper's.
         was_begun: Whether it goes on with a pass that the script has begun, whose sampler cannot start again.
         has_lasted: Whether it has gone on from one cycle into the next.
-        may_be_early: Whether the unbroken run may still have been in an earlier pass when this one began.
     """
 
-    def __init__(self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls, begun: Any) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], reading: Reading, share: Ranks, calls: Calls, lap: Lap, begun: Any = None
+    ) -> None:
+        self.lap = lap
         self.loader_pass = LoaderPass(loader, reading, share, begun=begun)
         self.was_begun, self._is_dealt = begun is not None, share.size > 1
         self._prefetched_given = 0
@@ -53,7 +56,7 @@ class Line:
         self.pulls = 0
         self.most_pulls = self._first_pulls = 1
         self._is_in_first_call, self._has_resumed = True, False
-        self.has_ended = self.has_lasted = self.may_be_early = False
+        self.has_ended = self.has_lasted = False
         self.is_threaded = threading.get_ident() != calls.thread
         self.loader, self._reading = loader, reading
         self._order: dict[str, Any] = {}
@@ -180,7 +183,10 @@ class Line:
 
     def place_for_next_cycle(self) -> dict[str, Any] | None:
         place = self._place_at(self.pulls)
-        return place and place | {"pulls_before": self.pulls, "prefetched_before": self._prefetched_given}
+        if place is None:
+            return None
+        place |= {"pulls_before": self.pulls, "prefetched_before": self._prefetched_given}
+        return place | {"is_used_up": self.loader_pass.is_used_up}
 
     def _place_at(self, start: int) -> dict[str, Any] | None:
         back, pulled_since = self.loader_pass.handed - start, 0 if self.is_threaded else self.pulls - start
@@ -194,6 +200,7 @@ class Line:
             "pulls_before": self._pulls_before,
             "was_begun": self.was_begun,
             "is_dealt": self._is_dealt,
+            "lap": self.lap,
             "prefetched_before": self._prefetched_before,
             "first_pulls": self._first_pulls,
             "most_pulls": self.most_pulls,

@@ -62,7 +62,7 @@ class LoaderPass:
         if self._handover is not None:
             self._crew.workers, self._crew.base_seed = None, self._handover.base_seed
             self._crew.states = worker_state.beyond([loader.dataset, loader.collate_fn], self._handover.answers)
-        elif self._lasts and reading.is_saved:
+        elif self._lasts:
             self._crew.take_over_from(loader)
         has_state = self._count and inspection.is_in_order(loader) and not inspection.loads_without_chance(loader)
         self.carries = bool(has_state and (reading.is_saved or self._crew.states or self._is_stream))
@@ -85,6 +85,12 @@ class LoaderPass:
     def prefetched(self) -> list[Any]:
         """The batches of the script's own pass, which come before these."""
         return [] if self._handover is None else self._handover.batches
+
+    @property
+    def is_used_up(self) -> bool:
+        """Whether it is known to have no further batch."""
+        keys = inspection.length_of(inspection.index_sampler(self._loader))
+        return keys is not None and self.handed >= own_count(keys, self._share, inspection.drops_last(self._loader))
 
     @property
     def has_workers(self) -> bool:

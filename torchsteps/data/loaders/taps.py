@@ -1,6 +1,5 @@
 """Finding the loaders that some data reads, by seeing which it begins to read, and giving each its place."""
 
-import collections
 import copy
 import functools
 import itertools
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ...integrations import torchdata_loaders
 from ...ranks.group import Ranks
-from ...support import randomness, torch_private
+from ...support import torch_private
 from ...support.patching import StandIn, standing_in
 from .. import inspection
 from ..iterator_memory import Unseen
@@ -22,7 +21,9 @@ from ..ranks import padding
 from ..ranks.dealing import Split, own_count
 from ..reading import Reading, Way
 from ..rewinder import Rewinder
+from . import laps
 from .carrier import Carrier
+from .laps import Lap, Laps
 from .line import END, Calls, Line
 from .loader_pass import LoaderPass
 
@@ -154,10 +155,11 @@ class Taps:
 
     Args:
         places: For a resume, what :meth:`places` gave.
-        lasting: For a resume, what :meth:`close` gave at the end of the last cycle.
+        lasting: For a resume, what :meth:`lasting` gave at the end of the last cycle.
 
     Attributes:
         has_told_length: Whether the data has asked a loader that we deal for its length.
+        left_by_saved_run: What :meth:`lasting` gave, if this rank's data had ended as the run was saved.
     """
 
     def __init__(self, reading: Reading, places: list[Any] | None, way: Way, lasting: Mapping[int, Any]) -> None:
@@ -166,10 +168,11 @@ class Taps:
         self._places = [] if way is Way.REREAD else list(places or ())
         self._lines: list[Line | int] = []  # Of one that is over, only the number of its batches is left.
         self._open: dict[int, Line] = {}
-        self._laps = collections.Counter[int]()  # by the id of a loader
+        self._laps = Laps(reading.seed)
         self._examples: dict[DataLoader[Any], Any] = {}
         self._outer: list[tuple[Taps | None, ExitStack]] = []
         self._lengths: list[StandIn] = []
+        self.left_by_saved_run: dict[int, Any] = {}
         self._is_abandoned = self.has_told_length = False
         self.follow_reading()
 
@@ -229,7 +232,7 @@ class Taps:
 
     def open(self, loader: DataLoader[Any]) -> Tap:
         with _untapped():
-            self._connect(tap := Tap(loader))
+            self._connect(tap := Tap(loader), is_new=True)
         return tap
 
     def take_over(self, tap: Tap) -> None:
@@ -239,67 +242,73 @@ class Taps:
         if tap.taps is None or tap.taps._is_abandoned or tap.is_partial != self._deals(tap.loader):
             self._connect(tap)
         elif tap.line is not None and not tap.line.has_ended:
-            if tap.line.may_be_early and not tap.line.has_lasted:
-                self.reading.warn_inexact(
-                    "its data goes on with a pass over a loader from cycle to cycle, which could not yet be seen as "
-                    "the run was saved, so that pass began anew. Later saves hold its place."
-                )
             tap.taps, tap.line.has_lasted = self, True
             tap.line.join(self.calls)
+            self._laps.begin(self._number_of(tap.loader), tap.line.lap)
             self._add(tap.line)
 
     def _add(self, line: Line) -> None:
         self._open[len(self._lines)] = line
         self._lines.append(line)
 
-    def _connect(self, tap: Tap) -> None:
+    def _connect(self, tap: Tap, is_new: bool = False) -> None:
+        """``is_new``: whether the wrapper has just asked its loader for it."""
         loader, number = tap.loader, len(self._lines)
         tap.taps, tap.is_partial = self, self._deals(loader)
         place = self._places[number] if number < len(self._places) else None
-        lasting = self._lasting.pop(self._number_of(loader), None)
-        if lasting and lasting.get("is_dealt", False) != tap.is_partial:
-            lasting = None
-        share = self._share_for(loader, is_new=not (place or lasting))
+        kept = self._lasting.pop(self._number_of(loader), None)
         if isinstance(place, int):
+            self._laps.begin(self._number_of(loader), kept["lap"] if kept else None)
             self._lines.append(place)
             batches = self._stand_ins(loader, place if self._way is Way.STAND_INS else 0)
             tap.line, tap.take = None, lambda: next(batches, END)
             return
-        if (saved := place or lasting) and not saved["was_begun"]:
+        saved = place or (kept if kept and self._goes_on_with(kept, tap, is_new) else None)
+        if saved and not saved["was_begun"]:
             tap.drop_begun()  # The saved run was past that one.
         begun, tap.begun = tap.begun, None
-        line = Line(loader, self.reading, share, self.calls, begun)
+        line = self._new_line(loader, saved, begun)
         line.has_lasted = begun is not None
         tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)
         self._add(line)
-        if place is not None:
-            line.resume(place, self._way)
-        elif lasting:
-            line.resume(lasting, Way.REREAD)
+        if saved:
+            line.resume(saved, self._way if place else Way.REREAD)
         else:
-            line.may_be_early = lasting is not None
             line.begin()
+
+    def _goes_on_with(self, place: Mapping[str, Any], tap: Tap, is_new: bool) -> bool:
+        """Whether the wrapper does, with the pass that the saved run had kept. If not, that is brought to its end."""
+        if place["is_dealt"] != tap.is_partial:
+            return False
+        if place["has_lasted"]:
+            if not (is_new and place["is_used_up"]):
+                return True
+            self._laps.begin(self._number_of(tap.loader), place["lap"])
+        if inspection.has_persistent_workers(tap.loader):  # They load what they were asked for before they go on.
+            left = Line(tap.loader, self.reading, self._share_for(tap.loader, place["lap"]), self.calls, place["lap"])
+            left.resume(place, Way.REREAD)
+            left.loader_pass.close()
+        return False
+
+    def _new_line(self, loader: DataLoader[Any], saved: Mapping[str, Any] | None, begun: Any) -> Line:
+        number, ranks = self._number_of(loader), self.reading.ranks
+        if number < 0 and self.calls.count <= 1:  # Loaders that are made for this cycle are told apart by no number.
+            self._laps.forget(number)
+        lap = self._laps.begin(number, saved["lap"] if saved else None)
+        share, is_first = self._share_for(loader, lap), not saved and lap[1] == 0
+        if share.size > 1 and is_first:  # The first shuffle is that of one process.
+            share.shared_random, ranks.shared_random = ranks.shared_random, share.shared_random
+        return Line(loader, self.reading, share, self.calls, lap, begun)
 
     def _number_of(self, loader: DataLoader[Any]) -> int:
         """Among those that are the same in every cycle, or -1."""
         return next((number for number, known in enumerate(self.reading.rewinder.loaders) if known is loader), -1)
 
-    def _share_for(self, loader: DataLoader[Any], is_new: bool) -> Ranks:
-        """The turns go on from lap to lap. Ranks may begin a later lap in different turns, so it has its own seed."""
-        ranks, number = self.reading.ranks, self._number_of(loader)
-        lap = self._laps[number] if number >= 0 or self.calls.count > 1 else 0
-        self._laps[number] += 1
+    def _share_for(self, loader: DataLoader[Any], lap: Lap) -> Ranks:
+        """A wrapper that has been told its length must get as many batches in each lap."""
         if not self._deals(loader):
             return Ranks()
-        if not lap and not inspection.length_of_lap(loader):
-            return ranks
-        dealt = 0 if loader.drop_last or self.has_told_length else lap * (inspection.length_of(loader) or 0)
-        share = Ranks((ranks.rank - dealt) % ranks.size, ranks.size)
-        with randomness.seeded(randomness.derive(self.reading.seed, number, lap)):
-            share.shared_random = randomness.capture(devices=False)
-        if not lap and is_new:  # The first shuffle is that of one process.
-            share.shared_random, ranks.shared_random = ranks.shared_random, share.shared_random
-        return share
+        return laps.share_for(loader, self._number_of(loader), lap, self.reading.ranks, not self.has_told_length)
 
     def _stand_ins(self, loader: DataLoader[Any], count: int) -> Iterator[Any]:
         for _ in range(count):
@@ -313,14 +322,15 @@ class Taps:
             example.close(abandons=True)
         return self._examples[loader]
 
-    def begin_call(self) -> None:
-        """Before each batch of the data's."""
+    def begin_call(self) -> "Taps":
+        """Before each batch of the data's. Enter the result to read that."""
         self.calls.count += 1
         for number, line in list(self._open.items()):
             if line.is_over:
                 line.loader_pass.close()
                 self._lines[number] = line.batches_in_cycle
                 del self._open[number]
+        return self
 
     def places(self) -> list[Any] | None:
         """None if one of the loaders has none."""
@@ -336,27 +346,22 @@ class Taps:
         return all(places[number]["pulls"] in (None, line.pulls) for number, line in self._open.items())
 
     def close(self, abandons: bool = False) -> dict[int, Any]:
-        """Returns the places of the passes that go on in the next cycle, by the number of their loader."""
+        """Returns what :meth:`lasting` does."""
         self.is_on = False
         self._is_abandoned |= abandons
-        lasting = {}
+        lasting = {} if abandons else self.lasting()
         for line in self.lines:
             if abandons or (line.is_threaded and line.tap() is None):
                 line.loader_pass.close(abandons=True)
             elif line.is_over:
                 line.loader_pass.close()
-            elif (place := self._place_in_next_cycle(line)) is not None:
-                lasting[self._number_of(line.loader)] = place
-        lasting.pop(-1, None)
         self._open.clear()
         for key in [key for key, taps in _for_other_threads.items() if taps is self]:
             del _for_other_threads[key]
         return lasting
 
-    def _place_in_next_cycle(self, line: Line) -> dict[str, Any] | None:
-        """For a pass that the wrapper has kept. It is empty if only the next cycle can show whether that goes on."""
-        if not self.reading.is_saved:
-            return None
-        if line.has_lasted or inspection.length_of(inspection.index_sampler(line.loader)) is None:
-            return line.place_for_next_cycle()
-        return None if self.reading.cycle else {}
+    def lasting(self) -> dict[int, Any]:
+        """At the end of the data, the places of the passes that the wrapper has kept, by the number of their loader."""
+        lines = [line for line in self.lines if self.reading.is_saved and not line.is_over]
+        places = {self._number_of(line.loader): line.place_for_next_cycle() for line in lines}
+        return self.left_by_saved_run | {key: place for key, place in places.items() if key >= 0 and place is not None}

@@ -210,10 +210,9 @@ def _compare_first_batches(opener: Opener, earlier: Split | None) -> Iterator[An
         return opener.own_part(first.batches)
     reading.split = Split.SCRIPT_IN_UNISON
     opener.common_seeds.end()
-    has_other_numbers = opener.opening.pop("stream", None) or any(
-        reading.ranks.gather(opener.common_seeds.has_given_one)
-    )
-    if has_other_numbers and not inspection.reads_once(opener.rewinder.data):
+    has_seeds_of_ours = any(reading.ranks.gather(opener.common_seeds.has_given_one))
+    has_other_generators = bool(opener.opening.pop("stream", None))
+    if (has_seeds_of_ours or has_other_generators) and not inspection.reads_once(opener.rewinder.data):
         first = _first_again(opener, generators, own)
     return first.batches
 

@@ -21,17 +21,13 @@ class Endless(Source):
         self._first_two = list(place.get("first_two", ()))
         with self.seeded(-1):
             batches = iter(self.iterable)
-        return self._batches(batches, self.reading.done)
+        self._start = self.reading.done
+        return map(self._checked, itertools.count(self._start), self.numbered(batches, self._start))
 
-    def _batches(self, batches: Iterator[Any], start: int) -> Iterator[Any]:
-        for number in itertools.count(start):
-            with self.seeded(number):
-                batch = list(itertools.islice(batches, 1))
-            if not batch:
-                return
-            if self.reading.is_saved and (number == start or number == 1):
-                self._look_at(number, batch[0])
-            yield batch.pop()
+    def _checked(self, number: int, batch: Any) -> Any:
+        if self.reading.is_saved and number in (self._start, 1):
+            self._look_at(number, batch)
+        return batch
 
     def _look_at(self, number: int, batch: Any) -> None:
         stage, mark = self.reading.loop.stage, fingerprint(batch)

@@ -1,6 +1,5 @@
 """Any other data: a generator, a wrapper around loaders, a stream in this process."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from ..draws import Draws
 from ..fingerprints import Fingerprints
 from ..iterator_memory import IteratorMemory
 from ..loaders.line import Missed
+from ..ranks.dealing import each_inside
 from ..reading import GaveUp, Way
 from ..stream_places import StreamPlace
 from .quick_ways import QuickWays
@@ -41,7 +41,7 @@ class Replayed(Source):
         self._prints = Fingerprints(place.get("prints"))
         self._quick_ways = QuickWays(self.iterable, reading, self.taps, self._stream, self._draws)
         if done and place.get("has_ended"):
-            self._has_ended = True
+            self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
             return iter(())
         if way is not Way.REREAD:
             return self._batches() if place["count"] == done and self._takes_quick_way(place, way) else None
@@ -68,11 +68,10 @@ class Replayed(Source):
     def _read(self) -> list[Any]:
         """A list of the next batch, or an empty one."""
         number, began = self._count, time.perf_counter()
-        self.taps.begin_call()
         if self._is_followed:
             self._quick_ways.before_batch(number)
         try:
-            with self.taps, self.seeded(number):
+            with self.taps.begin_call(), self.seeded(number):
                 batch = self._draws.next(self._raw, number) if self._is_followed else next(self._raw)
         except StopIteration:
             self._has_ended = True
@@ -94,7 +93,7 @@ class Replayed(Source):
 
     def place(self, turns: int) -> Place:
         if self._has_ended or not self._is_followed:
-            return {"has_ended": self._has_ended}
+            return {"has_ended": self._has_ended, "outlasting": self.taps.lasting()}
         place: Place = {"count": self._count, "prints": self._prints.state_dict()}
         place |= {"marks": dict(self._draws.marks), "has_all_marks": self._draws.is_complete}
         if self._count < 2:
@@ -147,12 +146,7 @@ class Replayed(Source):
 
     def _skip(self, count: int) -> None:
         def unwatched() -> Iterator[Any]:
-            for number in itertools.count():
-                self.taps.begin_call()
-                with self.taps, self.seeded(number):
-                    batch = list(itertools.islice(self._raw, 1))
-                if not batch:
-                    raise Missed
-                yield batch.pop()
+            yield from each_inside(self.numbered(self._raw, 0), self.taps.begin_call)
+            raise Missed
 
         self.reading.read_again(unwatched(), count, self._draws.prepare_for)

@@ -1,5 +1,6 @@
 """What all kinds of data have in common."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -8,6 +9,7 @@ from typing import Any
 from ...support import randomness
 from ..cursor_state import Place
 from ..loaders.taps import Taps
+from ..ranks.dealing import each_inside
 from ..reading import Reading, Way
 
 REREAD_DIFFERS = (
@@ -47,3 +49,8 @@ class Source(ABC):
     def seeded(self, number: int) -> AbstractContextManager[None]:
         """For reading the batch with that number from a stream, or with -1 for beginning it."""
         return randomness.seeded(None if self.reading.seeds is None else self.reading.seeds(number))
+
+    def numbered(self, batches: Iterator[Any], start: int) -> Iterator[Any]:
+        """Those of a stream, from the one with that number on, each read under its seed."""
+        numbers = itertools.count(start)
+        return each_inside(batches, lambda: self.seeded(next(numbers)))

@@ -1,6 +1,5 @@
 """Streams that are told their place: by a ``state_dict`` of their own, or in each of their workers."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,13 +43,8 @@ class Stateful(Source):
         return iter(self.iterable)  # type: ignore[no-any-return]
 
     def _batches(self, start: int) -> Iterator[Any]:
-        for number in itertools.count(start):
-            with self.seeded(number):
-                batch = list(itertools.islice(self._raw, 1))
-            if not batch:
-                self._has_ended = True
-                return
-            yield batch.pop()
+        yield from self.numbered(self._raw, start)
+        self._has_ended = True
 
     def place(self, turns: int) -> Place:
         fetcher = torch_private.fetcher_in_process(self._raw)  # A short batch has seen the end, and the state is new.
@@ -91,11 +85,8 @@ class InWorkers(Source):
             batches.open(has_run=reading.cycle > 0 and loader in reading.rewinder.loaders)
         if reading.done and not reading.options.is_endless:
             reading.read_again(batches, reading.done)
-            if (
-                "loader" in place
-                and place["loader"]["handed"] == reading.done
-                and not batches.has_read_as(place["loader"])
-            ):
+            saved = place.get("loader")
+            if saved and saved["handed"] == reading.done and not batches.has_read_as(saved):
                 reading.warn_inexact(REREAD_DIFFERS.format(reading.done))
         return batches
 

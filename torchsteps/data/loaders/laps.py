@@ -1,0 +1,43 @@
+"""Several passes over one loader, one after the other, on ranks that begin them in different turns."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ...ranks.group import Ranks
+from ...support import randomness
+from .. import inspection
+
+Lap = tuple[int, int]  # the seed of the cycle in which the first began, and the number of this one
+
+
+class Laps:
+    """Counts them in one cycle, by the number of their loader. After a pass that has lasted, the count goes on."""
+
+    def __init__(self, seed: int) -> None:
+        self._first: Lap = seed, 0
+        self._next: dict[int, Lap] = {}
+
+    def begin(self, loader: int, known: Lap | None) -> Lap:
+        seed, number = known or self._next.get(loader, self._first)
+        self._next[loader] = seed, number + 1
+        return seed, number
+
+    def forget(self, loader: int) -> None:
+        self._next.pop(loader, None)
+
+
+def share_for(loader: DataLoader[Any], loader_number: int, lap: Lap, ranks: Ranks, turns_go_on: bool) -> Ranks:
+    """Those among which the keys of that lap are dealt. Keys that ranks draw in different turns have their own seed.
+
+    Args:
+        turns_go_on: Whether a lap begins with the rank after the one that got the last batch of the lap before.
+    """
+    seed, number = lap
+    if not number and not inspection.length_of_lap(loader):
+        return ranks
+    dealt = number * (inspection.length_of(loader) or 0) if turns_go_on and not loader.drop_last else 0
+    share = Ranks((ranks.rank - dealt) % ranks.size, ranks.size)
+    with randomness.seeded(randomness.derive(seed, loader_number, number)):
+        share.shared_random = randomness.capture(devices=False)
+    return share

@@ -1,0 +1,102 @@
+"""Finding out what a wrapper does with its loaders, by running it on copies of one batch from each."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ...ranks.group import Ranks
+from ...support.containers import map_leaves
+from .. import inspection
+from ..ranks import probes
+from ..ranks.dealing import each_inside, own_count
+from ..reading import Reading, Way
+from .line import END
+from .loader_pass import MOST_STEPS_BACK
+from .taps import Tap, Taps
+
+
+class _Picks(BaseException):
+    """A wrapper has taken several batches for one of its own. It may catch any ``Exception``, and take more."""
+
+
+class Rehearsal(Taps):
+    """Answers one question. The wrapper is put back as it was, but the loaders' workers are not.
+
+    Args:
+        ranks: A pass has as many batches as these get together. With none, it has no end.
+
+    Attributes:
+        has_read_one_whole: Whether the wrapper has taken all the batches of some pass.
+    """
+
+    def __init__(self, reading: Reading, ranks: list[Ranks] | None = None) -> None:
+        super().__init__(reading, None, Way.REREAD, {})
+        self._ranks = ranks
+        self._pulls = Counter[DataLoader[Any]]()  # for the wrapper's latest batch
+        self._opened: set[DataLoader[Any]] = set()
+        self.has_read_one_whole = False
+
+    def count_batches(self, most: int) -> int | None:
+        """None if the wrapper fails, or leaves out batches or joins them."""
+        with self._trial():
+            for _ in itertools.islice(self._cycle(), most):
+                self.calls.count += 1
+                self._pulls.clear()
+            return self.calls.count
+        return None
+
+    def loaders_that_last(self) -> set[DataLoader[Any]]:
+        """Those whose pass a new cycle goes on with."""
+        with self._trial():
+            next(self._cycle(), None)
+            self._pulls.clear()
+            self._opened.clear()
+            next(self._cycle(), None)
+            return self._pulls.keys() - self._opened
+        return set()
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """The data's code may fail on what it was never meant to get."""
+        try:
+            with probes.trial(self.reading.rewinder.data), suppress(Exception, _Picks), self:
+                yield
+        finally:
+            self.close(abandons=True)
+
+    def _cycle(self) -> Iterator[Any]:
+        data = self.reading.rewinder.data
+        iterable = data() if inspection.is_factory(data) else data
+        if self._ranks:
+            self.tell_own_lengths()
+        with self:
+            batches = iter(iterable)
+        return each_inside(batches, lambda: self)
+
+    def _own_count(self, batches: int, loader: DataLoader[Any]) -> int:
+        return sum(own_count(batches, rank, inspection.drops_last(loader)) for rank in self._ranks or [Ranks()])
+
+    def _connect(self, tap: Tap, is_new: bool = False) -> None:
+        batches = self._stand_ins_for_pass(tap.loader)
+        tap.taps, tap.is_partial, tap.line, tap.take = self, True, None, lambda: next(batches, END)
+        self._opened.add(tap.loader)
+
+    def _stand_ins_for_pass(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        keys = inspection.length_of(inspection.index_sampler(self.as_read(loader)))
+        lap = self._own_count(keys or inspection.length_of(loader) or 0, loader)
+        for number in range(lap) if self._ranks and keys is not None else itertools.count():
+            self._pulls[loader] += 1
+            if self._pulls[loader] > (1 if self.calls.count else MOST_STEPS_BACK):
+                raise _Picks
+            self.has_read_one_whole |= number + 1 == lap
+            yield map_leaves(_view_of, self._example_of(loader))
+
+
+def _view_of(leaf: Any) -> Any:
+    """The wrapper may change its shape."""
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
