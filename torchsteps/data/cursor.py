@@ -227,7 +227,7 @@ class DataCursor:
     def close(self) -> None:
         """End the cycle."""
         self.iterator = self._opening = self.length = None
-        del self._anchor[1:]
+        self._anchor[:] = [x for x in self._anchor[:1] if not isinstance(x, Iterator)]  # That would keep its passes.
         opener, self._opener, self._to_load = self._opener, None, {}
         self._is_restored = bool(opener and opener.taps and opener.taps.left_by_saved_run)
         self._lasting = {} if opener is None else opener.close()

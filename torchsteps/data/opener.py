@@ -111,6 +111,7 @@ class Opener:
         """End the cycle. Returns what :meth:`Taps.close` does."""
         if self.source is not None:
             self.source.close()
+        self.source, self.is_open = None, False
         if inspection.is_factory(self.rewinder.data) and isinstance(self.rewinder.iterable, Iterator):
             self.rewinder.iterable = iter(())  # It may hold a pass over a loader, which is over now.
         return {} if self.taps is None else self.taps.close()

@@ -118,6 +118,10 @@ class Line:
                     self._pull()
         rewinder.put_back(now, ranks)
 
+    def close(self, abandons: bool = False) -> None:
+        """A thread may have been at any batch."""
+        self.loader_pass.close(abandons or self.is_threaded)
+
     def take(self) -> Any:
         """The next batch, or ``END``."""
         if self._prefetched_given < len(self.loader_pass.prefetched):

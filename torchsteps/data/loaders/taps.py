@@ -287,7 +287,7 @@ class Taps:
         if inspection.has_persistent_workers(tap.loader):  # They load what they were asked for before they go on.
             left = Line(tap.loader, self.reading, self._share_for(tap.loader, place["lap"]), self.calls, place["lap"])
             left.resume(place, Way.REREAD)
-            left.loader_pass.close()
+            left.close()
         return False
 
     def _new_line(self, loader: DataLoader[Any], saved: Mapping[str, Any] | None, begun: Any) -> Line:
@@ -325,12 +325,16 @@ class Taps:
     def begin_call(self) -> "Taps":
         """Before each batch of the data's. Enter the result to read that."""
         self.calls.count += 1
+        self.close_finished()
+        return self
+
+    def close_finished(self) -> None:
+        """The passes that have ended, or that the wrapper has let go of."""
         for number, line in list(self._open.items()):
             if line.is_over:
-                line.loader_pass.close()
+                line.close()
                 self._lines[number] = line.batches_in_cycle
                 del self._open[number]
-        return self
 
     def places(self) -> list[Any] | None:
         """None if one of the loaders has none."""
@@ -351,10 +355,8 @@ class Taps:
         self._is_abandoned |= abandons
         lasting = {} if abandons else self.lasting()
         for line in self.lines:
-            if abandons or (line.is_threaded and line.tap() is None):
-                line.loader_pass.close(abandons=True)
-            elif line.is_over:
-                line.loader_pass.close()
+            if abandons or line.is_over:
+                line.close(abandons)
         self._open.clear()
         for key in [key for key, taps in _for_other_threads.items() if taps is self]:
             del _for_other_threads[key]

@@ -41,6 +41,7 @@ class Replayed(Source):
         self._prints = Fingerprints(place.get("prints"))
         self._quick_ways = QuickWays(self.iterable, reading, self.taps, self._stream, self._draws)
         if done and place.get("has_ended"):
+            self.taps.close(abandons=True)  # The data's function may have begun a pass.
             self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
             return iter(())
         if way is not Way.REREAD:
@@ -75,6 +76,7 @@ class Replayed(Source):
                 batch = self._draws.next(self._raw, number) if self._is_followed else next(self._raw)
         except StopIteration:
             self._has_ended = True
+            self.taps.close_finished()
             return []
         finally:
             self._stream.end_loading()
