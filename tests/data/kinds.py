@@ -1,17 +1,20 @@
 """Datasets, samplers and wrappers as scripts write them. A sample is its number, plus a fraction that is drawn."""
 
 import copy
+import io
 import itertools
 import os
 import queue
 import random
 import threading
+import time
 
 import datasets
 import numpy as np
 import pyarrow
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from tqdm import tqdm
 
 import torchsteps as ts
 from tests.resuming import StopAt
@@ -351,6 +354,41 @@ class BegunAtOnce(OneLongPass):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.batches = DataLoader.__iter__(self)
+
+
+class KeepsOnlyThePass:
+    """As DomainBed's FastDataLoader."""
+
+    def __init__(self, loader):
+        self.length, sampler = len(loader), Repeating(loader.batch_sampler)
+        self.batches = iter(DataLoader(loader.dataset, batch_sampler=sampler, num_workers=loader.num_workers))
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            yield next(self.batches)
+
+
+def with_bar(loader):
+    def batches():
+        yield from tqdm(loader, file=io.StringIO(), mininterval=0)
+
+    return batches
+
+
+def timed(loader):
+    """As the log_every of DeiT."""
+
+    def batches():
+        began, seconds = time.time(), []
+        for batch in loader:
+            yield batch
+            seconds.append((time.time() - began) / (len(seconds) + 1))
+        seconds.append((time.time() - began) / len(loader))
+
+    return batches
 
 
 def as_subclass(loader):

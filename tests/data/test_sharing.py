@@ -213,6 +213,29 @@ def test_ranks_have_one_order_with_no_seed_only_if_they_share_the_stream():
         assert order != other and sorted(order) == sorted(other) == list(range(12))
 
 
+class Repeats:
+    """As timm's RepeatAugSampler: with as many repeats as ranks, all get the same samples."""
+
+    def __init__(self, share):
+        self.rank, self.share = rank(), share
+
+    def __len__(self):
+        return self.share
+
+    def __iter__(self):
+        return iter(torch.arange(SAMPLES).repeat_interleave(2)[self.rank :: 2][: self.share].tolist())
+
+
+def steps_with_repeats():
+    strictly()
+    loaders = [DataLoader(torch.arange(SAMPLES), 2, sampler=Repeats(share)) for share in (SAMPLES // 2, SAMPLES)]
+    return [len(noted_batches(lambda loader=loader: loader, epochs=1)) for loader in loaders]
+
+
+def test_samplers_that_know_their_rank_and_give_it_one_share_have_split_the_data_even_if_all_give_the_same():
+    assert on_ranks(2, steps_with_repeats) == [[6, 6]] * 2
+
+
 class Writing(kinds.Note):
     def forward(self, module, batch):
         batch["seen by"] = torch.tensor(rank())

@@ -340,3 +340,16 @@ def test_a_pass_that_a_wrapper_has_kept_goes_on_after_a_cycle_only_if_it_would_h
 
     stops = [count, count + 1, count - 1, count]
     assert kinds.noted_batches(make, tmp_path / "run", stops, epochs=5) == kinds.plain_batches(make, epochs=5)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("wrap", [kinds.with_bar, kinds.timed, kinds.KeepsOnlyThePass])
+def test_a_wrapper_may_look_at_the_clock_or_keep_only_its_pass(wrap, workers, tmp_path):
+    loads = kinds.Loads(tmp_path)
+
+    def make():
+        return wrap(DataLoader(kinds.WithTransforms(80, loads), 2, True, num_workers=workers))
+
+    expected, once = kinds.plain_batches(make), len(loads.take())
+    assert kinds.noted_batches(make, tmp_path / "run", [35, 5, 30]) == expected
+    assert len(loads.take()) - once <= 3 * (4 + 12 * workers)

@@ -1,11 +1,12 @@
 """Behind a wrapper the ranks together get the samples of one process, and load only their own where that is right."""
 
+import collections
 import itertools
 import os
 import warnings
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import torchsteps as ts
 from tests.data import kinds
@@ -55,6 +56,11 @@ class OnDevice(kinds.Prefetch):
         self.device = f"cpu:{os.environ.get('RANK')}"
 
 
+class LongAsItsSamples(kinds.Counting):
+    def __len__(self):
+        return len(self.loader.dataset)
+
+
 class Capped(DataLoader):
     most = 7
 
@@ -94,6 +100,8 @@ LOAD_THEIR_OWN = {
     "begun at once": (as_loader(kinds.BegunAtOnce), 0),
     "on a device": (OnDevice, 4),
     "with no length": (numbered, 6),
+    "as long as its samples": (LongAsItsSamples, 6),
+    "with a bar": (kinds.with_bar, 6),
     "two laps": (lambda loader: in_laps(loader, 2), 6),
 }
 SEE_ALL = {
@@ -102,6 +110,7 @@ SEE_ALL = {
     "all but each fifth": lambda loader: lambda: (batch for n, batch in enumerate(loader) if n % 5),
     "laps of all but the last": lambda loader: in_laps(loader, 3, most=10),
     "keeps the length": KeepsTheLength,
+    "keeps only the pass": kinds.KeepsOnlyThePass,
     "capped": as_loader(Capped),
 }
 WRAPPERS = {name: wrap for name, (wrap, _) in LOAD_THEIR_OWN.items()} | SEE_ALL
@@ -154,3 +163,67 @@ def read_by_many(folder):
 
 def test_a_pass_that_lasts_is_whole_and_in_order_for_each_stage_and_for_the_script(tmp_path):
     assert on_ranks(2, read_by_many, tmp_path) == [[list(range(SAMPLES))] * 4] * 2
+
+
+def cycle(loader, *, scale=1):
+    while True:
+        for batch in loader:
+            yield batch * scale
+
+
+def of_a_generator(folder):
+    warnings.simplefilter("error")
+    loads = Loads(folder)
+
+    def make():
+        return cycle(DataLoader(kinds.Augmented(20, loads), 2, True), scale=1.0)
+
+    unbroken, loaded = noted_batches(make, batches=5), loads.take()
+    return unbroken, noted_batches(make, folder / "run", [3, 4], batches=5), len(loaded)
+
+
+def test_a_generator_that_has_not_begun_is_a_wrapper_too(tmp_path):
+    unbroken, resumed, loaded = zip(*on_ranks(2, of_a_generator, tmp_path), strict=True)
+    assert sorted(numbers(itertools.chain(*unbroken))) == sorted([*range(20)] * 2)
+    assert resumed == unbroken and max(loaded) <= 20 + 4
+
+
+def of_few_batches(folder):
+    warnings.simplefilter("error")
+    loader = DataLoader(kinds.Rows(2, Loads(folder)), 2)
+    padded = DataLoader(loader.dataset, 2, sampler=DistributedSampler(range(2), 2, int(os.environ["RANK"]), False))
+    found = [(Ids() | ts.Iteration(None, kinds.timed(x)) | ts.Collect())().tolist() for x in (loader, padded)]
+    return found, len(noted_batches(lambda: lambda: cycle(loader), batches=2))
+
+
+def test_a_wrapper_never_gets_an_empty_loader(tmp_path):
+    assert on_ranks(2, of_few_batches, tmp_path) == [([[0, 1], [0, 1]], 4)] * 2
+
+
+class Restarts:
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(loader)
+
+    def take(self):
+        if (batch := next(self.batches, None)) is None:
+            self.batches = iter(self.loader)
+            batch = next(self.batches)
+        return batch
+
+
+def of_passes_across_cycles(folder):
+    warnings.simplefilter("error")
+
+    def make(count):
+        source = Restarts(DataLoader(kinds.Rows(14, Loads(folder)), 2, True))
+        return lambda: (source.take() for _ in range(count))
+
+    runs = [(lambda n=n: make(n), way) for n in (4, 10) for way in ((), (folder / str(n), [2, 10, 3]))]
+    return [noted_batches(data, *way, epochs=7) for data, way in runs]
+
+
+def test_the_ranks_have_one_shuffle_in_a_pass_that_begins_in_one_cycle_and_ends_in_another(tmp_path):
+    first, second = on_ranks(2, of_passes_across_cycles, tmp_path)
+    assert first[::2] == first[1::2] and second[::2] == second[1::2]
+    for own, other in zip(first, second, strict=True):
+        assert len(set(collections.Counter(numbers(own + other)).values())) == 1

@@ -1,8 +1,10 @@
 """What can be told about a user's data by looking at it."""
 
+import functools
 import gc
+import inspect
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -58,6 +60,19 @@ def is_factory(data: Any) -> bool:
 
 def reads_once(data: Any) -> bool:
     return isinstance(data, Iterator)
+
+
+def call_that_made(data: Any) -> Callable[[], Any] | None:
+    """For a generator that has not begun, and so still holds its arguments as they were given."""
+    if type(data) is not types.GeneratorType or inspect.getgeneratorstate(data) != inspect.GEN_CREATED:
+        return None
+    functions = [x for x in gc.get_referents(data) if type(x) is types.FunctionType and x.__code__ is data.gi_code]
+    if not functions or data.gi_code.co_name == "<genexpr>":  # That has begun what it goes through.
+        return None
+    signature, values = inspect.signature(functions[0], follow_wrapped=False), inspect.getgeneratorlocals(data)
+    call = signature.bind_partial()
+    call.arguments.update({name: values[name] for name in signature.parameters})
+    return functools.partial(functions[0], *call.args, **call.kwargs)
 
 
 def length_of(source: Any) -> int | None:

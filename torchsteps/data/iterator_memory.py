@@ -5,6 +5,7 @@ A new iterator that has been led to the same item, and then remembers the same, 
 
 import gc
 import itertools
+import time
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from . import fingerprints
 
 _MOST_THINGS = 500
 _SHOWN_ITEMS = 8
+_CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}  # as this process began
 _NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
 # These show the garbage collector all that they hold.
 _SHOW_ALL: Any = (types.GeneratorType, type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
@@ -33,31 +35,37 @@ class IteratorMemory:
 
     Args:
         known: The ids of things that are not the iterator's own, such as the data and the latest batch.
+        may_time: Whether to look for a clock. That is for an iterator that can be run again from its start.
 
     Attributes:
         is_complete: Whether all that it remembers could be seen.
         has_place: Whether it is part of the way through a range, a list, a file or the like.
         numbers: The integers in its variables, and its places in ranges and lists. Any may be a count.
         has_threads: Whether it holds a thread, a queue or the like, so that more may go on elsewhere.
+        has_clock: Whether it holds the time. Its numbers and texts are then left out of the sample, as a bar's or a
+            meter's would never be the same again.
     """
 
-    def __init__(self, iterator: Any, known: Collection[int]) -> None:
+    def __init__(self, iterator: Any, known: Collection[int], may_time: bool = False) -> None:
         self.is_complete = True
-        self.has_place = self.has_threads = False
+        self.has_place = self.has_threads = self.has_clock = False
         self.numbers: list[int] = []
         self.sample: fingerprints.Sample = []
-        self._known = known
+        self._known, self._may_time = known, may_time
+        atoms: fingerprints.Sample = []
         things, seen = [iterator], set()
         for thing in things:
             if len(things) > _MOST_THINGS:
                 self.is_complete = False
                 break
             if type(thing) in kinds.ATOMS:
-                self.sample += fingerprints.sample_of(thing)
+                atoms += fingerprints.sample_of(thing)
             elif id(thing) not in seen:
                 seen.add(id(thing))
                 things += self._look_into(thing)
         self.size = len(things)
+        self.has_clock |= self._holds_the_time(atoms)
+        self.sample += [] if self.has_clock else atoms
 
     def fingerprint(self) -> int | None:
         return fingerprints.digest(self.sample) if self.is_complete else None
@@ -86,7 +94,15 @@ class IteratorMemory:
             return list(thing.__closure__ or ())
         if issubclass(cls, walk.WRAPPERS):
             return self._as_variables(gc.get_referents(thing))
-        return list(kinds.attributes(thing).values())
+        values = list(kinds.attributes(thing).values())
+        if self._holds_the_time(values):  # It is a bar or a meter, with a file and a lock.
+            self.has_clock = True
+            return []
+        return values
+
+    def _holds_the_time(self, values: list[Any]) -> bool:
+        floats = [value for value in values if type(value) is float and value != round(value, 4)]
+        return self._may_time and any(began <= x <= clock() for x in floats for clock, began in _CLOCKS.items())
 
     def _parts_of_iterator(self, iterator: Any) -> list[Any]:
         cls = type(iterator)

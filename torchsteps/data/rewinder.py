@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from types import ModuleType
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
@@ -37,6 +38,7 @@ class Rewinder:
 
     Attributes:
         iterable: The data, or what its function has returned.
+        template: The data; for a generator that has not begun, the call that makes another.
         attributes: Only while a saved run lasts.
         of_the_function: The same. Another stage may draw from these too.
         named_here_only: The loaders that the data's function leads to, and the data of no other stage does.
@@ -46,6 +48,7 @@ class Rewinder:
     def __init__(self, data: Any, components: Components | None = None) -> None:
         self.data = data
         self.iterable: Any = None if inspection.is_factory(data) else data
+        self.template: Any = inspection.call_that_made(data) or data
         self.components = components or Components()
         self.crews = Crews()
         self.named_here_only: list[DataLoader[Any]] = []
@@ -77,17 +80,29 @@ class Rewinder:
 
     def begun_passes(self) -> list[tuple[Any, str, DataLoader[Any]]]:
         """The holder, the name and the loader of each attribute with a pass of torch's own over a map-style dataset."""
-        if inspection.has_numbered_batches(self.data):
-            return []
         loaders = [x for x in self.loaders if inspection.has_sampler(x) and inspection.can_be_carried(x)]
-        holders = (thing for thing in (self.known.values() if loaders else ()) if not isinstance(thing, type))
-        places = ((holder, *item) for holder in holders for item in kinds.attributes(holder).items())
         return [
             (holder, name, loader)
-            for holder, name, value in places
+            for holder, name, value in self._passes_in_attributes()
             for loader in loaders
-            if name != torch_private.RUNNING_WORKERS and torch_private.is_pass_of(value, loader)
+            if torch_private.is_pass_of(value, loader)
         ]
+
+    def _passes_in_attributes(self) -> list[tuple[Any, str, Any]]:
+        if self.data is None or inspection.has_numbered_batches(self.data) or inspection.reads_as_torch_does(self.data):
+            return []
+        holders = (thing for thing in self.known.values() if not issubclass(type(thing), (type, ModuleType)))
+        places = ((holder, *item) for holder in holders for item in kinds.attributes(holder).items())
+        return [x for x in places if x[1] != torch_private.RUNNING_WORKERS and torch_private.is_of_a_loader(x[2])]
+
+    def give_back_loaders(self) -> None:
+        """A wrapper may have kept only the pass. It gets its loader, so that the dataset is found like any other."""
+        for holder, name, value in self._passes_in_attributes():
+            is_known = any(torch_private.is_pass_of(value, loader) for loader in self.loaders)
+            if not is_known and (loader := torch_private.loader_of(value)) is not None:
+                vars(holder)[f"loader of {name}"] = loader
+                for found in ("known", "loaders", "_near", "_generators_near"):
+                    vars(self).pop(found, None)
 
     def parts_with_samples(self) -> dict[str, Any]:
         return contents.parts_with_samples(self.data, self.loaders)
@@ -107,7 +122,7 @@ class Rewinder:
 
     @cached_property
     def _near(self) -> dict[str, Any]:
-        return nearby.things_near(self.data)
+        return nearby.things_near(self.template)
 
     def data_state(self) -> dict[str, Any]:
         """In a saved run, the counters are among the attributes."""

@@ -180,13 +180,31 @@ def is_pass(iterator: Any) -> bool:
     return type(iterator) is dataloader._MultiProcessingDataLoaderIter
 
 
+def _is_going(iterator: Any) -> bool:
+    if is_pass(iterator):
+        return bool(iterator._send_idx - iterator._rcvd_idx == iterator._num_workers * iterator._prefetch_factor)
+    return type(iterator) is dataloader._SingleProcessDataLoaderIter
+
+
 def is_pass_of(iterator: Any, loader: DataLoader[Any]) -> bool:
     """Whether it is one of torch's own iterators, which that loader has made and which has more keys to draw."""
-    if is_pass(iterator):
-        is_going = iterator._send_idx - iterator._rcvd_idx == iterator._num_workers * iterator._prefetch_factor
+    return _is_going(iterator) and iterator._index_sampler is loader._index_sampler
+
+
+def loader_of(iterator: Any) -> DataLoader[Any] | None:
+    """One like that which has made such an iterator, if its dataset is map-style."""
+    if not _is_going(iterator) or iterator._dataset_kind != dataloader._DatasetKind.Map:
+        return None
+    options = {"collate_fn": iterator._collate_fn, "pin_memory": iterator._pin_memory, "timeout": iterator._timeout}
+    if iterator._auto_collation:
+        options["batch_sampler"] = iterator._index_sampler
     else:
-        is_going = type(iterator) is dataloader._SingleProcessDataLoaderIter
-    return is_going and iterator._index_sampler is loader._index_sampler
+        options |= {"sampler": iterator._index_sampler, "batch_size": None}
+    if is_pass(iterator):
+        options |= {"num_workers": iterator._num_workers, "prefetch_factor": iterator._prefetch_factor}
+        options |= {"worker_init_fn": iterator._worker_init_fn, "in_order": iterator._in_order}
+        options["multiprocessing_context"] = iterator._workers[0]._start_method
+    return DataLoader(iterator._dataset, **options)
 
 
 def end_pass(iterator: Any, question: Callable[[list[Any]], Any]) -> Handover:

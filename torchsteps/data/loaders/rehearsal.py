@@ -43,6 +43,9 @@ class Rehearsal(Taps):
 
     def count_batches(self, most: int) -> int | None:
         """None if the wrapper fails, or leaves out batches or joins them."""
+        if self.leaves_this_rank_nothing:
+            self.close(abandons=True)
+            return 0
         with self._trial():
             for _ in itertools.islice(self._cycle(), most):
                 self.calls.count += 1
@@ -64,13 +67,13 @@ class Rehearsal(Taps):
     def _trial(self) -> Iterator[None]:
         """The data's code may fail on what it was never meant to get."""
         try:
-            with probes.trial(self.reading.rewinder.data), suppress(Exception, _Picks), self:
+            with probes.trial(self.reading.rewinder.template), suppress(Exception, _Picks), self:
                 yield
         finally:
             self.close(abandons=True)
 
     def _cycle(self) -> Iterator[Any]:
-        data = self.reading.rewinder.data
+        data = self.reading.rewinder.template
         iterable = data() if inspection.is_factory(data) else data
         if self._ranks:
             self.tell_own_lengths()

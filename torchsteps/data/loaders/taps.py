@@ -60,6 +60,7 @@ def tapping() -> AbstractContextManager[None]:
 
 def tap_begun_passes(rewinder: Rewinder) -> None:
     """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, as those of YOLO do."""
+    rewinder.give_back_loaders()
     for holder, name, loader in rewinder.begun_passes():
         vars(holder)[name] = tap = Tap(loader, begun=vars(holder)[name])
         rewinder.begun_taps.append(tap)
@@ -179,7 +180,8 @@ class Taps:
     def follow_reading(self) -> None:
         """Loaders are left alone unless there is something to do."""
         reading = self.reading
-        has_work = reading.is_saved or reading.split is Split.LOADERS or bool(self._places or self._lasting)
+        is_shared = reading.split is Split.LOADERS or (reading.split.is_ours and bool(reading.rewinder.loaders))
+        has_work = reading.is_saved or is_shared or bool(self._places or self._lasting)
         self.is_on = has_work and not reading.options.is_endless
         for loader in reading.rewinder.loaders if self.is_on else ():
             _for_other_threads[id(loader)] = self
@@ -198,6 +200,15 @@ class Taps:
         """From now on, the data's code finds each loader as long as it is for this rank."""
         if self.reading.split is Split.LOADERS:
             self._lengths = list(map(_stand_in_for_length, self.reading.rewinder.loaders_in_use()))
+
+    @property
+    def leaves_this_rank_nothing(self) -> bool:
+        """Then the wrapper is not run: it may divide by its number of batches."""
+        if self.reading.split is not Split.LOADERS:
+            return False
+        loaders = self.reading.rewinder.loaders_in_use()
+        lengths = [(inspection.length_of(self.as_read(loader)), loader) for loader in loaders]
+        return bool(lengths) and all(length and not self._own_count(length, loader) for length, loader in lengths)
 
     def tell_length(self, loader: DataLoader[Any]) -> int:
         if not self._deals(loader):

@@ -1,5 +1,6 @@
 """Whether the ranks have the same list, ``Batches`` or map-style loader, so that it is for us to share it out."""
 
+import math
 import operator
 import weakref
 from typing import Any, NamedTuple
@@ -72,9 +73,17 @@ class Judge:
         if all(ranks.gather(is_plain)) and len(set(ranks.gather((len(loader), loader.batch_size)))) == 1:
             return SplitVerdict(Split.BATCHES)
         are_same, has_drawn = _gives_the_same_keys(loader, ranks)
-        if are_same:
+        if are_same and len(set(ranks.gather(digest(orders.integers_of(loader))))) == 1:
             return SplitVerdict(Split.BATCHES)
         indices = probes.all_indices(inspection.index_sampler(loader) if sampler is None else sampler)
+        if are_same and not all(ranks.gather(_is_one_share(indices, loader, ranks))):
+            return SplitVerdict(Split.BATCHES)
+        if are_same:  # Each knows its rank, and has them all repeat the same samples, to augment them in other ways.
+            return SplitVerdict(Split.SCRIPT_IN_UNISON if has_drawn else Split.SCRIPT)
+        return self._judge_other_keys(loader, indices, has_drawn, ranks)
+
+    def _judge_other_keys(self, loader: DataLoader[Any], indices: Any, has_drawn: bool, ranks: Ranks) -> SplitVerdict:
+        sampler = padding.sampler_of(loader)
         sets = ranks.gather(None if indices is None else digest(indices.sort().values))
         if None not in sets and len(set(sets)) == 1 and _agree_with_one_seed(loader, ranks):
             return SplitVerdict(Split.BATCHES, takes_integers=True)
@@ -82,6 +91,11 @@ class Judge:
             if padding.only_splits(ranks.gather(indices), inspection.samples_of(loader), self.may_reorder):  # type: ignore[arg-type]
                 return SplitVerdict(Split.BATCHES, is_in_order=True)
         return SplitVerdict(Split.SCRIPT_IN_UNISON if has_drawn else Split.SCRIPT)
+
+
+def _is_one_share(indices: Any, loader: DataLoader[Any], ranks: Ranks) -> bool:
+    samples = inspection.samples_of(loader)
+    return indices is not None and samples is not None and len(indices) <= math.ceil(samples / ranks.size)
 
 
 def _gives_the_same_keys(loader: DataLoader[Any], ranks: Ranks) -> tuple[bool, bool]:

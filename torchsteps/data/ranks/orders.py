@@ -17,17 +17,20 @@ def generators_of(thing: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if randomness.is_own_generator(value)}
 
 
-def _integers_of(thing: Any) -> dict[str, tuple[Any, str]]:
+def _places_of_integers(thing: Any) -> dict[str, tuple[Any, str]]:
     samplers = components.samplers_of(thing) if isinstance(thing, DataLoader) else []
     places = ((name, part, key) for name, part in samplers for key in vars(part))
     return {f"{name}.{key}": (part, key) for name, part, key in places if type(vars(part)[key]) is int}
 
 
+def integers_of(thing: Any) -> dict[str, int]:
+    """Those that its samplers hold."""
+    return {name: vars(part)[key] for name, (part, key) in _places_of_integers(thing).items()}
+
+
 def state_of(thing: Any, with_integers: bool) -> dict[str, Any]:
     state = {name: randomness.get_state(generator) for name, generator in generators_of(thing).items()}
-    if with_integers:
-        state |= {name: vars(part)[key] for name, (part, key) in _integers_of(thing).items()}
-    return state
+    return state | integers_of(thing) if with_integers else state
 
 
 def put(states: Mapping[str, Mapping[str, Any]], things: Mapping[str, Any]) -> None:
@@ -40,5 +43,5 @@ def put_into(thing: Any, state: Mapping[str, Any]) -> None:
     for name, generator in generators_of(thing).items():
         if name in state:
             randomness.set_state(generator, state[name])
-    for name, (part, key) in _integers_of(thing).items():
+    for name, (part, key) in _places_of_integers(thing).items():
         vars(part)[key] = state.get(name, vars(part)[key])

@@ -71,7 +71,7 @@ class Sharer:
         if inspection.has_numbered_batches(opener.rewinder.iterable):
             reading.split = Split.BATCHES
             return opener.own_part(opener.begin())
-        if self._may_deal_inside(opener, things):
+        if self._may_deal_inside(opener):
             _make_again_if_begun(opener, only_if=has_other_order or reading.is_in_order)
             if (batches := self._deal_inside(opener)) is not None:
                 return batches
@@ -91,32 +91,37 @@ class Sharer:
         self.begin(opener, earlier=None)
         self._may_see_less = may_see_less
 
-    def _may_deal_inside(self, opener: Opener, loaders: dict[str, Any]) -> bool:
+    def _may_deal_inside(self, opener: Opener) -> bool:
         rewinder, options, ranks = opener.rewinder, opener.reading.options, opener.reading.ranks
-        if self._may_see_less is False or options.is_endless or inspection.reads_once(rewinder.data):
+        if self._may_see_less is False or options.is_endless:
             return False
-        lengths = None, *map(inspection.length_of, loaders.values())
-        has_their_length = inspection.length_of(rewinder.iterable) in lengths
         has_no_state = inspection.position_keeper(rewinder.iterable, options.reread) is None
-        if not all(ranks.gather(has_their_length and has_no_state)):
+        if not all(ranks.gather(has_no_state and wrappers.has_enough_batches(opener.reading))):
             return False
         if self._may_see_less is None:
             self._may_see_less = wrappers.can_begin_anew(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
+            if self._may_see_less and inspection.reads_once(rewinder.data):  # There would be no second attempt.
+                self._rehearse(opener)
         return self._may_see_less
+
+    def _rehearse(self, opener: Opener) -> None:
+        self._may_see_less = self._has_rehearsed = wrappers.passes_all_on(opener)
+        opener.make_again()
 
     def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
         """So that a rank loads only its own samples. None if the wrapper must see all batches."""
-        first, ranks = _First(opener, nullcontext()), opener.reading.ranks
-        source = opener.source
+        first, source = _First(opener, nullcontext()), opener.source
         assert isinstance(source, Replayed)
-        is_plain = source.taps.has_opened_one
-        if is_plain and first.batch and not self._has_rehearsed:
-            is_plain = wrappers.follows_its_loaders(source, first.batch[0])
-        are_plain, have_failed = zip(*ranks.gather((is_plain, first.error is not None)), strict=True)
-        if all(are_plain) or any(have_failed):
+        is_plain = self._has_rehearsed or not first.batch or wrappers.follows_its_loaders(source, first.batch[0])
+        reads_loaders = source.taps.has_opened_one or source.taps.leaves_this_rank_nothing
+        outcomes = opener.reading.ranks.gather((reads_loaders, is_plain, first.error is not None))
+        read_loaders, are_plain, have_failed = zip(*outcomes, strict=True)
+        if any(have_failed) or (all(read_loaders) and all(are_plain)):
             return first.batches
-        self._may_see_less = self._has_rehearsed = wrappers.passes_all_on(opener)
-        opener.make_again()
+        if all(read_loaders):
+            self._rehearse(opener)
+        else:
+            self._may_see_less = False
         return opener.begin() if self._may_see_less else None
 
 

@@ -8,6 +8,7 @@ from .. import inspection, nearby
 from ..loaders.rehearsal import Rehearsal
 from ..loaders.taps import Tap
 from ..opener import Opener
+from ..reading import Reading
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
 from . import probes
@@ -15,7 +16,7 @@ from . import probes
 
 def are_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
     """Whether those of the ranks hold the same values, and cannot ask for the rank."""
-    held = ranks.gather(probes.holdings_of_wrapper([rewinder.data, rewinder.iterable], rewinder.loaders_in_use()))
+    held = ranks.gather(probes.holdings_of_wrapper([rewinder.template, rewinder.iterable], rewinder.loaders_in_use()))
     return all(own == (held[0][0], False) for own in held)
 
 
@@ -24,7 +25,7 @@ def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
     if are_the_same(rewinder, ranks):
         return True
     try:
-        prints = probes.prints_of_first_batch(rewinder.data)
+        prints = probes.prints_of_first_batch(rewinder.template)
     except Exception:  # The run will meet it again.
         prints = None
     return all(own is not None and own == prints for own in ranks.gather(prints))
@@ -32,16 +33,31 @@ def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
 
 def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
     """An attempt would use up an iterator that it holds, unless that is one of ours for this stage."""
-    iterators = [thing for thing in nearby.things_near(rewinder.data).values() if issubclass(type(thing), Iterator)]
+    iterators = [thing for thing in nearby.things_near(rewinder.template).values() if issubclass(type(thing), Iterator)]
     return all(ranks.gather(all(isinstance(x, Tap) and x.may_serve(rewinder) for x in iterators)))
+
+
+def _has_other_length(rewinder: Rewinder) -> bool:
+    lengths = map(inspection.length_of, rewinder.loaders_in_use())
+    return inspection.length_of(rewinder.iterable) not in (None, *lengths)
+
+
+def has_enough_batches(reading: Reading) -> bool:
+    """One with no length may go round its loader, and would wait for ever on a rank that gets nothing from it."""
+    if reading.is_in_order or inspection.length_of(reading.rewinder.iterable) is not None:
+        return True
+    lengths = map(inspection.length_of, reading.rewinder.loaders_in_use())
+    return all(length is None or length >= reading.ranks.size for length in lengths)
 
 
 def follows_its_loaders(source: Replayed, first_batch: Any) -> bool:
     """Whether it counts nothing, or is plainly as long as its loader is."""
     taps, memory = source.taps, source.memory_after(first_batch)
+    whole = inspection.length_of(source.iterable)
+    if _has_other_length(taps.reading.rewinder):
+        return False
     if memory.is_complete and not memory.has_place and not memory.numbers:
         return True
-    whole = inspection.length_of(source.iterable)
     if whole is None or whole in memory.numbers or memory.has_threads or taps.length_as_told(source.iterable) == whole:
         return False
     keys = [inspection.length_of(inspection.index_sampler(line.loader)) for line in taps.lines]
@@ -53,7 +69,7 @@ def passes_all_on(opener: Opener) -> bool:
     reading, ranks, taps = opener.reading, opener.reading.ranks, opener.taps
     assert taps is not None
     lengths = [inspection.length_of(taps.as_read(loader)) for loader in opener.rewinder.loaders_in_use()]
-    can_rehearse = taps.has_opened_one and all(lengths) and not any(line.is_threaded for line in taps.lines)
+    can_rehearse = all(lengths) and not any(line.is_threaded for line in taps.lines)
     opener.abandon()
     if not (can_begin_anew(opener.rewinder, ranks) and all(ranks.gather(can_rehearse))):
         return False
@@ -62,5 +78,7 @@ def passes_all_on(opener: Opener) -> bool:
     whole, own = of_all.count_batches(most), Rehearsal(reading, [ranks]).count_batches(most)
     wholes, owns = zip(*ranks.gather((whole if of_all.has_read_one_whole else None, own)), strict=True)
     if None in wholes or None in owns:
+        return False
+    if any(ranks.gather(_has_other_length(opener.rewinder) and whole not in lengths)):
         return False
     return set(wholes) in ({most}, {sum(owns)})

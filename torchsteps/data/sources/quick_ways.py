@@ -84,7 +84,8 @@ class QuickWays:
         self._leaves = dict.fromkeys(map(id, fingerprints.leaves_of(batch)))
 
     def memory(self, iterator: Iterator[Any]) -> IteratorMemory:
-        return IteratorMemory(iterator, ChainMap[int, Any](self._leaves, *self._known))
+        known = ChainMap[int, Any](self._leaves, *self._known)
+        return IteratorMemory(iterator, known, may_time=self._taps.has_opened_one)
 
     @cached_property
     def _known(self) -> list[Any]:
@@ -107,7 +108,7 @@ class QuickWays:
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:
             return [] if memory.has_place else [Way.JUMP]
-        if any(line.was_begun for line in self._taps.lines):
+        if memory.has_clock or any(line.was_begun for line in self._taps.lines):
             return [Way.STAND_INS]
         return [Way.STAND_INS] if self._counts and memory.has_place else [Way.JUMP, Way.STAND_INS]
 
@@ -117,7 +118,7 @@ class QuickWays:
             return [] if self._draws.is_complete or memory.has_place else [Way.JUMP]
         if not self._is_regular or memory.size != self._usual_size:
             return []
-        return [Way.STAND_INS if memory.has_place or memory.numbers else Way.JUMP]
+        return [Way.STAND_INS if memory.has_place or memory.numbers or memory.has_clock else Way.JUMP]
 
     def place(self, iterator: Iterator[Any]) -> Place:
         """It is empty if there is no quick way."""

@@ -40,7 +40,7 @@ class Replayed(Source):
         self._draws = Draws(own_generators, place.get("marks"), place.get("has_all_marks", True))
         self._prints = Fingerprints(place.get("prints"))
         self._quick_ways = QuickWays(self.iterable, reading, self.taps, self._stream, self._draws)
-        if done and place.get("has_ended"):
+        if (done and place.get("has_ended")) or self.taps.leaves_this_rank_nothing:
             self.taps.close(abandons=True)  # The data's function may have begun a pass.
             self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
             return iter(())

@@ -182,6 +182,8 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     def _look_at_other_stages(self) -> None:
         run, loop, own = running.run, self._position.loop, self._position.cursor.rewinder
+        if run.ranks.size > 1:
+            own.give_back_loaders()
         stages = (place.piece for place in run.places if isinstance(place.piece, Iteration))
         others = [stage.loop_position for stage in stages if stage is not self]
         if inspection.is_factory(self.data):
