@@ -413,6 +413,7 @@ WRAPPERS = {
     "subclass": as_subclass,
     "function": lambda loader: lambda: (erased(batch) for batch in loader),
     "laps": laps,
+    "timed": timed,
 }
 
 

@@ -50,6 +50,10 @@ class Case:
         loader = DataLoader((kinds.MAPS | kinds.STREAMS)[self.kind](SAMPLES, loads), **options)
         return kinds.WRAPPERS[self.wrapper](loader)
 
+    def most_loaded_to_find_out(self):
+        """On a rank, in each process: a first attempt and two rehearsals, each of one batch and the prefetch."""
+        return 3 * (1 + 2 * self.workers) * SIZE if self.wrapper == "timed" else 0
+
     def most_loaded_twice(self):
         """At one stop, in samples. None if nothing but reading again is exact."""
         is_stream = self.kind in kinds.STREAMS
@@ -57,7 +61,7 @@ class Case:
             return None
         batches = 2 * self.workers  # the prefetch
         if self.wrapper != "none":
-            batches += 2 + (self.wrapper == "counting")  # It makes its latest batch again.
+            batches += 2 + (self.wrapper in ("counting", "timed"))  # It makes its latest batch again.
         if is_stream or self.kind in ("LateGenerator", "Caching"):
             batches += 2 * max(1, self.workers)  # So does each worker, and one more if it has things to make first.
         return batches * SIZE + (8 * max(1, self.workers) if "Shuffled" in self.kind else 0)
@@ -74,11 +78,11 @@ def trial(case, folder):
     return outcomes
 
 
-def assert_little_is_loaded_twice(case, once, with_stops):
+def assert_little_is_loaded_twice(case, once, with_stops, at_each_start=0):
     if (most := case.most_loaded_twice()) is not None:
         # A pass that is left may or may not load these.
         in_flight = EPOCHS * 2 * case.workers * SIZE * bool(case.length)
-        assert len(with_stops) - len(once) <= len(case.stops) * most + in_flight, case
+        assert len(with_stops) - len(once) <= len(case.stops) * (most + at_each_start) + in_flight, case
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 20)))
@@ -104,7 +108,7 @@ def test_on_two_ranks(seed, tmp_path):
     assert all(isinstance(outcome, list) for outcome in outcomes), (case, outcomes)
     for unbroken, once, resumed, with_stops in outcomes:
         assert resumed == unbroken, case
-        assert_little_is_loaded_twice(case, once, with_stops)
+        assert_little_is_loaded_twice(case, once, with_stops, case.most_loaded_to_find_out())
 
     # The ranks take the batches of the plain loop's first cycle in turns. Each draws other numbers to augment them.
     in_turns = [batch for pair in zip(outcomes[0][0], outcomes[1][0], strict=False) for batch in pair][:18]
@@ -116,4 +120,5 @@ def test_on_two_ranks(seed, tmp_path):
         samples = [number for batch in numbers(in_turns) for number in batch]
         assert len(set(samples)) == len(samples), case
     if case.kind in kinds.MAPS and not case.length:
-        assert len(outcomes[0][1]) + len(outcomes[1][1]) == EPOCHS * SAMPLES, case
+        extra = len(outcomes[0][1]) + len(outcomes[1][1]) - EPOCHS * SAMPLES
+        assert 0 <= extra <= 2 * case.most_loaded_to_find_out(), case

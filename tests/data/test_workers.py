@@ -353,3 +353,50 @@ def test_a_wrapper_may_look_at_the_clock_or_keep_only_its_pass(wrap, workers, tm
     expected, once = kinds.plain_batches(make), len(loads.take())
     assert kinds.noted_batches(make, tmp_path / "run", [35, 5, 30]) == expected
     assert len(loads.take()) - once <= 3 * (4 + 12 * workers)
+
+
+def restarting(loader):
+    batches = iter(loader)
+    while True:
+        try:
+            yield next(batches)
+        except StopIteration:
+            batches = iter(loader)
+            yield next(batches)
+
+
+class Restarting:
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(loader)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        try:
+            return next(self.batches)
+        except StopIteration:
+            self.batches = iter(self.loader)
+            return next(self.batches)
+
+
+def from_two(loader):
+    first, second = Restarting(loader), Restarting(DataLoader(loader.dataset, 5, True))
+
+    def batches():
+        while True:
+            yield torch.cat([next(first), next(second)])
+
+    return batches()
+
+
+@pytest.mark.parametrize("wrap", [restarting, Restarting, from_two])
+def test_an_iterator_that_starts_its_loader_again_resumes_after_many_laps(wrap, tmp_path):
+    loads = kinds.Loads(tmp_path)
+
+    def make():
+        return wrap(DataLoader(kinds.Augmented(10, loads), 2, True))
+
+    expected, once = kinds.plain_batches(make, batches=21), len(loads.take())
+    assert kinds.noted_batches(make, tmp_path / "run", [18, 2, 13], batches=21) == expected
+    assert len(loads.take()) - once <= 3 * 25

@@ -119,7 +119,12 @@ class Opener:
     def make_again(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         self.abandon()
         self._is_restored = True
-        self.rewinder.put_back(self.opening, self.reading.ranks)
+        rewinder = self.rewinder
+        rewinder.put_back(self.opening, self.reading.ranks)
+        has_begun = inspection.reads_once(rewinder.data) and inspection.call_that_made(rewinder.iterable) is None
+        if has_begun and not self.reading.has_one_attempt:
+            rewinder.iterable = rewinder.template()
+            inspection.call_that_made(rewinder.iterable)  # That has left a dict in the memory of the first, too.
         self.make(place, way)
 
     def abandon(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..support.errors import CheckpointError, warn
+from . import inspection
 from .cursor_state import CycleStart
 from .ranks.dealing import Split
 from .rewinder import Rewinder
@@ -79,6 +80,12 @@ class Reading:
     def done(self) -> int:
         """How many of the data's batches lie behind. A wrapper of loaders that we deal gives only this rank's."""
         return self.before + self.turns * (self.ranks.size if self.split is Split.BATCHES else 1)
+
+    @property
+    def has_one_attempt(self) -> bool:
+        """Whether the data can be read only once, and no other can be made that begins as this cycle did."""
+        rewinder = self.rewinder
+        return inspection.reads_once(rewinder.data) and (rewinder.template is rewinder.data or self.cycle > 0)
 
     def read_again(self, iterator: Iterator[Any], count: int, before_each: Callable[[int], None] | None = None) -> None:
         """Read so many batches and drop them, under a bar."""

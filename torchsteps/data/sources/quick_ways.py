@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from ...state import kinds
 from ...state.digest import digest
-from .. import fingerprints, inspection, nearby
+from .. import fingerprints, nearby
 from ..cursor_state import Place
 from ..draws import Draws
 from ..iterator_memory import IteratorMemory
@@ -102,7 +103,7 @@ class QuickWays:
         memory = self.memory(iterator)
         if not memory.is_complete or (memory.has_threads and not any(line.is_threaded for line in self._taps.lines)):
             return {}
-        ways = self._only_attempt(memory) if inspection.reads_once(self._rewinder.data) else self._attempts(memory)
+        ways = self._only_attempt(memory) if self._reading.has_one_attempt else self._attempts(memory)
         return {"ways": ways, "taps": taps, "memory": memory.sample, "values": {} if taps else self._values_before}
 
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
@@ -118,7 +119,9 @@ class QuickWays:
             return [] if self._draws.is_complete or memory.has_place else [Way.JUMP]
         if not self._is_regular or memory.size != self._usual_size:
             return []
-        return [Way.STAND_INS if memory.has_place or memory.numbers or memory.has_clock else Way.JUMP]
+        must_count = memory.has_place or memory.numbers or memory.has_clock
+        may_fail_on_empty_pass = bool(kinds.attributes(self._rewinder.data))  # Its own code starts the next.
+        return [Way.STAND_INS if must_count or may_fail_on_empty_pass else Way.JUMP]
 
     def place(self, iterator: Iterator[Any]) -> Place:
         """It is empty if there is no quick way."""

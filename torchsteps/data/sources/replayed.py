@@ -117,7 +117,7 @@ class Replayed(Source):
             self.reading.warn_inexact(REREAD_DIFFERS.format(self._first_other + 1))
 
     def _takes_quick_way(self, place: Place, way: Way) -> bool:
-        if inspection.reads_once(self.reading.rewinder.data):
+        if self.reading.has_one_attempt:
             if not self._arrives(place, way):
                 self._make_do()
             return True
