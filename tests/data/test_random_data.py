@@ -33,6 +33,8 @@ class Case:
         kind = chance.choice([*kinds.MAPS, *kinds.MAPS, *kinds.STREAMS])
         workers = chance.choice([0, 1, 2, 2, 3][: 5 if ranks == 1 else 3])
         wrapper = chance.choice(["none", "none", *kinds.WRAPPERS])
+        if wrapper == "timed" and kind in kinds.STREAMS:  # It asks for the length.
+            wrapper = "function"
         lengths = [{"batches": chance.randrange(20, 45) // ranks}]
         if kind != "Rewinding":  # It would go on where it was left, which ranks that read ahead leave elsewhere.
             # Once one worker's stream has ended, it is down to timing how far torch has the others read ahead.
@@ -64,7 +66,10 @@ class Case:
             batches += 2 + (self.wrapper in ("counting", "timed"))  # It makes its latest batch again.
         if is_stream or self.kind in ("LateGenerator", "Caching"):
             batches += 2 * max(1, self.workers)  # So does each worker, and one more if it has things to make first.
-        return batches * SIZE + (8 * max(1, self.workers) if "Shuffled" in self.kind else 0)
+        buffers = max(1, self.workers) if "Shuffled" in self.kind else 0
+        if self.kind == "Shuffled Hugging Face":  # It is one that has things to make, and that load fills a buffer.
+            buffers += self.workers
+        return batches * SIZE + 8 * buffers
 
 
 def trial(case, folder):

@@ -24,7 +24,7 @@ class Shuffled(IterableDataset[Any]):
 
     The order follows from torch's global generator, as that of a shuffled ``DataLoader`` does. With workers, each
     sample comes once: a stream that does not split itself among them is split here. If the stream is a sequence or
-    has a ``state_dict``, as one of Hugging Face's has, a resume reads one buffer again. If not, it reads all again.
+    has a ``state_dict``, as one of Hugging Face's has, a resume reads a buffer or two again. If not, it reads all.
 
     Args:
         stream: An iterable of samples, or a function that returns one.

@@ -1,5 +1,6 @@
 """The dataset that we give a loader in place of the user's. It makes whole batches, and sends its state home."""
 
+import gc
 import pickle
 import time
 from collections.abc import Callable
@@ -79,6 +80,7 @@ class Carrier(Dataset[Any]):
 
     def start_worker(self, number: int) -> None:
         """The ``worker_init_fn``."""
+        gc.freeze()  # The parent's garbage may hold the workers of another loader, which are not for this one to end.
         torch_private.become_worker(self._dataset, self._base_seed)
         if self._init is not None:
             self._init(number)
