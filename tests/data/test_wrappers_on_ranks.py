@@ -227,3 +227,24 @@ def test_the_ranks_have_one_shuffle_in_a_pass_that_begins_in_one_cycle_and_ends_
     assert first[::2] == first[1::2] and second[::2] == second[1::2]
     for own, other in zip(first, second, strict=True):
         assert len(set(collections.Counter(numbers(own + other)).values())) == 1
+
+
+def with_workers(folder):
+    warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+    def first_few():
+        loader = DataLoader(kinds.WithTransforms(16, Loads(folder)), 2, num_workers=1, persistent_workers=True)
+        return lambda: itertools.islice(loader, 4)
+
+    def one_batch_each():
+        return kinds.OneLongPass(kinds.Augmented(4, Loads(folder)), 2, True, num_workers=2)
+
+    ways = [(make, way) for make in (first_few, one_batch_each) for way in ((), (folder / make.__name__, [1, 1]))]
+    return [noted_batches(make, *way, batches=2) for make, way in ways]
+
+
+def test_workers_that_last_draw_other_numbers_in_each_cycle_and_the_same_with_a_checkpoint(tmp_path):
+    for first_few, resumed, one_batch_each, also_resumed in on_ranks(2, with_workers, tmp_path):
+        assert first_few[:2] != first_few[2:] and numbers(first_few[:2]) == numbers(first_few[2:])
+        assert (resumed, also_resumed) == (first_few, one_batch_each)

@@ -94,6 +94,9 @@ class IteratorMemory:
             return list(thing.__closure__ or ())
         if issubclass(cls, walk.WRAPPERS):
             return self._as_variables(gc.get_referents(thing))
+        return self._attributes_of(thing)
+
+    def _attributes_of(self, thing: Any) -> list[Any]:
         values = list(kinds.attributes(thing).values())
         if self._holds_the_time(values):  # It is a bar or a meter, with a file and a lock.
             self.has_clock = True

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ...ranks.group import Ranks
 from ...support.errors import CheckpointError
+from ...support.randomness import RandomState
 from .. import inspection
 from ..draws import Draws
 from ..ranks import orders
@@ -50,7 +51,8 @@ class Line:
     ) -> None:
         self.lap = lap
         self.loader_pass = LoaderPass(loader, reading, share, begun=begun)
-        self.was_begun, self._is_dealt = begun is not None, share.size > 1
+        self.was_begun, self._share = begun is not None, share
+        self._own_random: RandomState = {}  # as it began, if its keys are not drawn from those of the ranks
         self._prefetched_given = 0
         self.tap: Callable[[], Any] = lambda: None  # a weak reference to what the wrapper holds
         self.pulls = 0
@@ -92,6 +94,7 @@ class Line:
     def begin(self) -> None:
         if self._reading.is_saved:
             self._opening = self._reading.rewinder.capture(self._reading.ranks, with_attributes=not self.is_threaded)
+            self._own_random = {} if self._share is self._reading.ranks else self._share.shared_random
             self._order = orders.state_of(self.loader, with_integers=True)  # The data may not lead to this loader.
         self.loader_pass.open()
 
@@ -105,6 +108,8 @@ class Line:
         now = rewinder.capture(ranks, with_attributes=way is Way.REREAD)
         rewinder.put_back(self._opening, ranks)
         orders.put_into(self.loader, self._order)
+        self._own_random = place["own_random"]
+        self._share.shared_random = self._own_random or self._share.shared_random
         if not self.loader_pass.resume(place["pass"], is_only_way=self.was_begun or way is Way.REREAD):
             raise Missed
         self._to_restore = dict(enumerate(place["generators"], start))
@@ -203,7 +208,8 @@ class Line:
             "pulls": None if self.is_threaded else self.pulls,
             "pulls_before": self._pulls_before,
             "was_begun": self.was_begun,
-            "is_dealt": self._is_dealt,
+            "is_dealt": self._share.size > 1,
+            "own_random": self._own_random,
             "lap": self.lap,
             "prefetched_before": self._prefetched_before,
             "first_pulls": self._first_pulls,

@@ -64,8 +64,7 @@ class LoaderPass:
             self._crew.states = worker_state.beyond([loader.dataset, loader.collate_fn], self._handover.answers)
         elif self._lasts:
             self._crew.take_over_from(loader)
-        has_state = self._count and inspection.is_in_order(loader) and not inspection.loads_without_chance(loader)
-        self.carries = bool(has_state and (reading.is_saved or self._crew.states or self._is_stream))
+        self.carries = self._must_carry()
         self._workers: Workers | None = None
         self._number = next(_passes)
         self._first = self.handed = 0
@@ -76,6 +75,14 @@ class LoaderPass:
         self._answered, self._most_loads = 0, math.inf
         self._seconds = [0.0] * self._count
         self._history = collections.deque[_Progress](maxlen=MOST_STEPS_BACK + 1)
+
+    def _must_carry(self) -> bool:
+        """Ranks may begin a wrapper's cycle twice, and persistent workers must then be put back too."""
+        loader, reading = self._loader, self._reading
+        if not self._count or not inspection.is_in_order(loader) or inspection.loads_without_chance(loader):
+            return False
+        is_wrapped_on_ranks = reading.ranks.size > 1 and not inspection.has_numbered_batches(reading.rewinder.iterable)
+        return bool(reading.is_saved or self._crew.states or self._is_stream or (self._lasts and is_wrapped_on_ranks))
 
     @property
     def seconds(self) -> float:
