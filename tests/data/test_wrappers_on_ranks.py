@@ -248,3 +248,11 @@ def test_workers_that_last_draw_other_numbers_in_each_cycle_and_the_same_with_a_
     for first_few, resumed, one_batch_each, also_resumed in on_ranks(2, with_workers, tmp_path):
         assert first_few[:2] != first_few[2:] and numbers(first_few[:2]) == numbers(first_few[2:])
         assert (resumed, also_resumed) == (first_few, one_batch_each)
+
+
+def steps_with_too_long_a_length(folder):
+    return len(noted_batches(maker("as long as its samples", Loads(folder)), batches=10))
+
+
+def test_no_turn_is_made_for_batches_that_only_the_length_promises(tmp_path):
+    assert on_ranks(2, steps_with_too_long_a_length, tmp_path) == [20, 17]  # Rank 1 has none in each sixth.

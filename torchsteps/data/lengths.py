@@ -37,7 +37,8 @@ def measure(
         turns = max(0, whole - without + (0 if drops else share.size - 1)) // share.size
         if limit:
             turns = min(turns, turns_allowed(limit, share.size, without))
-    of_all, wholes = zip(*ranks.gather((turns, whole)), strict=True)
+    is_sure = ranks.size == 1 or _has_true_length(rewinder)
+    of_all, wholes, are_sure = zip(*ranks.gather((turns, whole, is_sure)), strict=True)
     if stage and share.size > 1 and len(set(wholes)) > 1 and ranks.rank == 0:
         warn(
             f"The ranks share out the data of stage {stage!r}, but it has {list(wholes)} batches on them, so some "
@@ -46,7 +47,17 @@ def measure(
     if None in of_all or whole is None:
         return Lengths(None, None, 0)
     turn, rank = divmod(whole - without - 1, share.size)
-    return Lengths(max(of_all), turn + 1 if rank == share.rank else 0, min(of_all) - 1)
+    even_turns = min(of_all) - 1 if all(are_sure) else 0
+    return Lengths(max(of_all), turn + 1 if rank == share.rank else 0, even_turns)
+
+
+def _has_true_length(rewinder: Rewinder) -> bool:
+    """That of a stream may be an estimate, and a wrapper may count its samples."""
+    data = rewinder.iterable
+    if inspection.has_numbered_batches(data):
+        return True
+    loaders = filter(inspection.has_sampler, rewinder.loaders_in_use())
+    return inspection.length_of(data) in map(inspection.length_of, loaders)
 
 
 def _batches_in(rewinder: Rewinder, verdict: SplitVerdict) -> tuple[int | None, bool]:
