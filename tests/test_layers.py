@@ -29,6 +29,8 @@ NOT_PRIVATE = {
     "_field_defaults",
     "_replace",
     "_getframe",
+    "_current_frames",
+    "_waiters",
     "_exit",
     "_register_atexit",
     "_update_count",

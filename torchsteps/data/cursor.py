@@ -10,7 +10,7 @@ import torch
 from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..state import codec, walk
-from ..support import randomness
+from ..support import randomness, read_ahead
 from ..support.errors import CheckpointError, warn
 from . import inspection, lengths
 from .cursor_state import CursorState, CycleStart, Place
@@ -179,7 +179,7 @@ class DataCursor:
                 "only once. Hand Iteration the function that makes it, or build the pipe anew."
             )
         self._abandon()
-        ranks, now = reading.ranks, self.rewinder.capture(reading.ranks)
+        now = self.rewinder.capture(reading.ranks)
         opener = self._opener = Opener(reading, opening, is_restored=True)
         reading.data_at_save = now
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
@@ -190,7 +190,7 @@ class DataCursor:
                 reading.before, reading.turns = self._before, self.taken
                 self._use(reading, opener.resume(self._to_load))
         finally:
-            self.rewinder.put_back(now, ranks)
+            opener.put_back(now)
 
     def _use(self, reading: Reading, batches: Iterator[Any]) -> None:
         attributes = self.rewinder.attributes
@@ -268,6 +268,7 @@ class DataCursor:
     def drop_workers(self) -> None:
         """Let go of workers that may be dead. The next batch then finds its place again, as after a resume."""
         if not inspection.reads_once(self.data):
+            read_ahead.settle()
             self._to_load = self._place()
             self._abandon()
             self._anchor.clear()
@@ -286,6 +287,7 @@ class DataCursor:
         return {} if keeper is None or not self.yielded_nothing else {"position": keeper.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:
+        read_ahead.settle()
         rewinder, place = self.rewinder, self._place()
         source = {key: value for key, value in place.items() if key != "marks"}
         source |= {"data": rewinder.data_state(), "workers": rewinder.crews.records(rewinder.loaders)}
@@ -371,5 +373,5 @@ class DataCursor:
 def _let_go(anchor: list[Any]) -> None:
     """An open pass is part of a cycle of references, which would take the loader's own workers with it."""
     for opener in anchor[2:]:
-        opener.abandon()
+        opener.abandon(waits=False)
     anchor.clear()

@@ -5,9 +5,12 @@ A new iterator that has been led to the same item, and then remembers the same, 
 
 import gc
 import itertools
+import queue
+import threading
 import time
 import types
 from collections.abc import Collection, Iterator
+from concurrent.futures import Executor, Future
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +24,7 @@ _MOST_THINGS = 500
 _SHOWN_ITEMS = 8
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}  # as this process began
 _NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
+OF_THREADS = (threading.Thread, threading.Condition, queue.Queue, queue.SimpleQueue, Future, Executor)
 # These show the garbage collector all that they hold.
 _SHOW_ALL: Any = (types.GeneratorType, type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
 _COUNT: Any = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
@@ -41,14 +45,15 @@ class IteratorMemory:
         is_complete: Whether all that it remembers could be seen.
         has_place: Whether it is part of the way through a range, a list, a file or the like.
         numbers: The integers in its variables, and its places in ranges and lists. Any may be a count.
-        has_threads: Whether it holds a thread, a queue or the like, so that more may go on elsewhere.
+        has_threads: Whether it holds a thread, a lock, a file or the like, so that more may go on elsewhere.
+        is_fed: Whether one of those is a thread, or serves to get things from one.
         has_clock: Whether it holds the time. Its numbers and texts are then left out of the sample, as a bar's or a
             meter's would never be the same again.
     """
 
     def __init__(self, iterator: Any, known: Collection[int], may_time: bool = False) -> None:
         self.is_complete = True
-        self.has_place = self.has_threads = self.has_clock = False
+        self.has_place = self.has_threads = self.is_fed = self.has_clock = False
         self.numbers: list[int] = []
         self.sample: fingerprints.Sample = []
         self._known, self._may_time = known, may_time
@@ -74,8 +79,9 @@ class IteratorMemory:
         cls = type(thing)
         if issubclass(cls, Unseen):
             return []
-        if walk.is_live(thing) and not issubclass(cls, Iterator):
+        if issubclass(cls, OF_THREADS) or (walk.is_live(thing) and not issubclass(cls, Iterator)):
             self.has_threads = True
+            self.is_fed |= issubclass(cls, OF_THREADS)
             return []
         if issubclass(cls, Iterator):
             return self._as_variables(self._parts_of_iterator(thing))

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..ranks.group import Ranks
+from ..support import read_ahead
 from . import components, inspection
 from .cursor_state import CycleStart, Place
 from .draws import Draws
@@ -110,7 +111,8 @@ class Opener:
     def close(self) -> dict[int, Any]:
         """End the cycle. Returns what :meth:`Taps.close` does."""
         if self.source is not None:
-            self.source.close()
+            with read_ahead.of_this_thread().with_no_step():  # A wrapper may wait for its thread to end.
+                self.source.close()
         self.source, self.is_open = None, False
         if inspection.is_factory(self.rewinder.data) and isinstance(self.rewinder.iterable, Iterator):
             self.rewinder.iterable = iter(())  # It may hold a pass over a loader, which is over now.
@@ -127,9 +129,13 @@ class Opener:
             inspection.call_that_made(rewinder.iterable)  # That has left a dict in the memory of the first, too.
         self.make(place, way)
 
-    def abandon(self) -> None:
+    def abandon(self, waits: bool = True) -> None:
+        """``waits``: for the data's threads, which must not run on into the next attempt."""
         if self.source is not None:
-            self.source.close(abandons=True)
+            with read_ahead.of_this_thread().with_no_step():
+                self.source.close(abandons=True)
+        if waits and self.taps is not None:
+            read_ahead.settle()
         if self.taps is not None:
             self.taps.close(abandons=True)
         self.source = self.taps = None
@@ -178,16 +184,29 @@ class Opener:
 
     def resume(self, place: Place) -> Iterator[Any]:
         """This rank's batches, or an error as above. The generators and the data's attributes are left anywhere."""
-        ways = iter([*map(Way, place.get("ways", ())), Way.REREAD])
-        batches = None
+        attempts, batches = self._attempts(place), None
         while batches is None:
             try:
-                self.make_again(place, way := next(ways))
-                batches = self._open(place, way)
+                self.make_again(*(attempt := next(attempts)))
+                batches = self._open(*attempt)
             except Exception as error:
                 return _raising(error)
         self.is_open = True
         return self.own_part(batches)
+
+    def _attempts(self, place: Place) -> Iterator[tuple[Place, Way]]:
+        """What a thread draws looks like the steps' draws, and a mark would put it back at the wrong moment."""
+        yield from ((place, Way(way)) for way in place.get("ways", ()))
+        if place.get("has_threads") and place.get("marks"):
+            unmarked = {"marks": {}, "has_all_marks": True, "is_a_trial": not self.reading.has_one_attempt}
+            yield place | unmarked, Way.REREAD
+        yield place, Way.REREAD
+
+    def put_back(self, saved: CycleStart) -> None:
+        """After :meth:`resume`. The workers of a loader that it is reading have their places from that."""
+        with nullcontext() if self.source is None else self.source.while_generators_come_back():
+            in_use = [] if self.taps is None else [line.loader for line in self.taps.lines]
+            self.rewinder.put_back(saved, self.reading.ranks, but_workers_of=in_use)
 
     def place(self, turns: int) -> Place:
         assert self.source is not None

@@ -1,6 +1,6 @@
 """Taking the random generators and the data's attributes back to an earlier moment."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from types import ModuleType
@@ -16,6 +16,7 @@ from ..support import randomness, torch_private
 from . import components, contents, inspection, nearby
 from .components import Components
 from .cursor_state import CycleStart
+from .iterator_memory import OF_THREADS
 from .loaders.crews import Crews
 
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
@@ -73,6 +74,13 @@ class Rewinder:
             return [self.data]
         return inspection.loaders_among(self.known.values())
 
+    @property
+    def of_threads(self) -> list[Any]:
+        """The threads that the data holds, and what serves to get things from one."""
+        if self.data is None or inspection.is_sequence(self.data) or inspection.is_batches(self.data):
+            return []
+        return [thing for thing in self.known.values() if issubclass(type(thing), OF_THREADS)]
+
     def loaders_in_use(self) -> list[DataLoader[Any]]:
         """Those, and the ones that the data's function has made for this cycle."""
         made = components.parts_of(self.iterable) if self.iterable is not self.data else []
@@ -115,6 +123,14 @@ class Rewinder:
         return found | {
             name: generator for name, generator in self._generators_near.items() if id(generator) not in ids
         }
+
+    def generators_for(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        """Without those that only the other loaders lead to. A thread may be reading one of these."""
+        others = [other for other in self.loaders_in_use() if other is not loader]
+        if not others:
+            return self.generators()
+        theirs, own = (set(map(id, nearby.things_near(root).values())) for root in (others, loader))
+        return {name: x for name, x in self.generators().items() if id(x) in own or id(x) not in theirs}
 
     @cached_property
     def _generators_near(self) -> dict[str, Any]:
@@ -177,7 +193,7 @@ class Rewinder:
             state["workers"] = workers
         return state
 
-    def put_back(self, state: CycleStart, ranks: Ranks) -> None:
+    def put_back(self, state: CycleStart, ranks: Ranks, but_workers_of: Collection[DataLoader[Any]] = ()) -> None:
         if not state or self.data is None or inspection.is_sequence(self.data):
             return
         # Whichever generator gave the shuffle must give it again, on any number of ranks.
@@ -188,7 +204,7 @@ class Rewinder:
         for name, generator_state in state.get("near", {}).items():
             if name in self._generators_near:
                 randomness.set_state(self._generators_near[name], generator_state)
-        self.crews.put(self.loaders, state.get("workers", {}))
+        self.crews.put(self.loaders, state.get("workers", {}), but_workers_of)
 
     def others_kept(self) -> AbstractContextManager[None]:
         """What reading again does to the rest of the pipe, the run has already had done."""

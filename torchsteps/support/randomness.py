@@ -11,6 +11,7 @@ import torch
 
 from ..integrations import numpy
 from . import devices as hardware
+from . import read_ahead
 from .argument_checks import check_count
 from .errors import PipeError
 
@@ -131,7 +132,9 @@ def same(a: Any, b: Any) -> bool:
 
 @contextmanager
 def preserved(*, devices: bool = True) -> Iterator[None]:
-    """Whatever is drawn inside is forgotten afterwards."""
+    """Whatever is drawn inside is forgotten afterwards. Without ``devices`` it is for our own code and the data's."""
+    if devices:
+        read_ahead.settle(in_haste=True)
     state = capture(devices=devices)
     try:
         yield

@@ -22,6 +22,7 @@ from ...state.nodes import Change
 from ...state.random_generators import Generators
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
+from ...support import read_ahead
 from ...support.errors import warn
 from ...support.modules import parameters_of
 from . import function_caches, owners, start_values
@@ -176,6 +177,7 @@ class Keeper:
         return {name: generators for name, generators in late_imports.seen.items() if name in loaded}
 
     def _take_attributes(self, inventory: Inventory) -> _Attributes:
+        read_ahead.settle()
         snapshot, when, stops = self._run.snapshot, self._run.when, running.run.stops
         new = snapshot.name_owners(inventory)
         by_value = self._made_whole(new, inventory)

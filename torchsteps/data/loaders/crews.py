@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -165,9 +165,11 @@ class Crews:
             number: self.of(x).record() for number, x in enumerate(loaders) if x.num_workers and x.persistent_workers
         }
 
-    def put(self, loaders: list[DataLoader[Any]], records: Mapping[int, Any]) -> None:
+    def put(
+        self, loaders: list[DataLoader[Any]], records: Mapping[int, Any], but: Collection[DataLoader[Any]] = ()
+    ) -> None:
         """A crew in the middle of a pass has its place from that."""
         for number, loader in enumerate(loaders):
             crew = self.of(loader)
-            if number in records and crew.reader is None:
+            if number in records and crew.reader is None and loader not in but:
                 crew.put(records[number])

@@ -57,6 +57,13 @@ class SamplerKeys:
             raise StopIteration
         return self._ahead.popleft()
 
+    @property
+    def may_draw(self) -> bool:
+        """Whether the sampler may draw random numbers for the next round of keys."""
+        if self._has_ended or (self._is_steady and self._drawn):
+            return False
+        return len(self._ahead) <= self._share.size
+
     def look_ahead(self) -> None:
         if self._ahead or self._has_ended:
             return

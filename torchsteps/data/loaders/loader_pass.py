@@ -104,6 +104,10 @@ class LoaderPass:
         return self._count > 0
 
     @property
+    def may_draw_keys(self) -> bool:
+        return self._keys is not None and self._keys.may_draw
+
+    @property
     def _ahead(self) -> int:
         return self._count * (self._loader.prefetch_factor or 0)
 
@@ -140,7 +144,8 @@ class LoaderPass:
         sampler = self._begin_as_torch_does()
         self._now = progress
         self._history.append(progress)
-        crew.reader, crew.states = self, [worker.after for worker in progress.workers]
+        self._states = [worker.after for worker in progress.workers]
+        crew.reader, crew.states = self, self._states
         needs_states = crew.workers is None and any(crew.states)
         is_resumed = needs_states or start > 0
         workers = self._workers = crew.workers or self._start_workers(at_once=is_resumed)
@@ -288,7 +293,7 @@ class LoaderPass:
             turn, workers = self._now
             worker = workers[turn]
             if not worker.is_done:
-                after = self._crew.states[turn] = worker.after.changed(changes)
+                after = self._states[turn] = worker.after.changed(changes)
                 worker = WorkerPlace(worker.after, after, worker.batches + len(batches), is_done=not batches)
                 self._seconds[turn] += seconds
             self._now = _Progress((turn + 1) % self._count, (*workers[:turn], worker, *workers[turn + 1 :]))

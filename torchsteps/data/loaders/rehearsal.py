@@ -56,10 +56,11 @@ class Rehearsal(Taps):
     def loaders_that_last(self) -> set[DataLoader[Any]]:
         """Those whose pass a new cycle goes on with."""
         with self._trial():
-            next(self._cycle(), None)
-            self._pulls.clear()
-            self._opened.clear()
-            next(self._cycle(), None)
+            for _ in range(2):
+                self._pulls.clear()
+                self._opened.clear()
+                next(self._cycle(), None)
+                self.calls.read_ahead.settle()
             return self._pulls.keys() - self._opened
         return set()
 
@@ -67,8 +68,10 @@ class Rehearsal(Taps):
     def _trial(self) -> Iterator[None]:
         """The data's code may fail on what it was never meant to get."""
         try:
-            with probes.trial(self.reading.rewinder.template), suppress(Exception, _Picks), self:
-                yield
+            with probes.trial(self.reading.rewinder.template):
+                with suppress(Exception, _Picks), self:
+                    yield
+                self.calls.read_ahead.settle()
         finally:
             self.close(abandons=True)
 
@@ -94,7 +97,10 @@ class Rehearsal(Taps):
         lap = self._own_count(keys or inspection.length_of(loader) or 0, loader)
         for number in range(lap) if self._ranks and keys is not None else itertools.count():
             self._pulls[loader] += 1
-            if self._pulls[loader] > (1 if self.calls.count else MOST_STEPS_BACK):
+            if self.calls.is_in_other_thread:  # An error there would leave the wrapper waiting.
+                if self._pulls[loader] > max(lap, MOST_STEPS_BACK):
+                    return
+            elif self._pulls[loader] > (1 if self.calls.count else MOST_STEPS_BACK):
                 raise _Picks
             self.has_read_one_whole |= number + 1 == lap
             yield map_leaves(_view_of, self._example_of(loader))

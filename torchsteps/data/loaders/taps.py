@@ -6,7 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -22,9 +22,10 @@ from ..ranks.dealing import Split, own_count
 from ..reading import Reading, Way
 from ..rewinder import Rewinder
 from . import laps
+from .calls import Calls
 from .carrier import Carrier
 from .laps import Lap, Laps
-from .line import END, Calls, Line
+from .line import END, Line, Missed
 from .loader_pass import LoaderPass
 
 
@@ -92,7 +93,7 @@ def _stand_in_for_length(loader: DataLoader[Any]) -> StandIn:
 def _of_another_thread(loader: DataLoader[Any]) -> "Taps | None":
     """A wrapper may read its loader in a thread that it has started."""
     taps = _for_other_threads.get(id(loader))
-    return taps if taps is not None and taps.calls.thread != threading.get_ident() else None
+    return taps if taps is not None and taps.calls.is_in_other_thread else None
 
 
 def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
@@ -137,18 +138,20 @@ class Tap(Unseen):
         return len(self.loader)
 
     def __next__(self) -> Any:
-        with _untapped() as taps:
+        with _untapped() as current:
+            taps = current or _of_another_thread(self.loader)
             if taps is not None and taps is not self.taps:
                 taps.take_over(self)
-            if self.is_partial and taps is not self.taps and not self._is_in_thread_of_wrapper():
+            if self.taps is not None and self.taps.calls.is_in_other_thread:
+                with self.taps.in_thread(swaps_generators=self.line is not None and self.line.swaps_generators):
+                    batch = self.take()
+            elif self.is_partial and taps is not self.taps:
                 return next(self._plain)
-            batch = self.take()
+            else:
+                batch = self.take()
         if batch is END:
             raise StopIteration
         return batch
-
-    def _is_in_thread_of_wrapper(self) -> bool:
-        return self.taps is not None and self.taps.calls.thread != threading.get_ident()
 
 
 class Taps:
@@ -160,6 +163,8 @@ class Taps:
 
     Attributes:
         has_told_length: Whether the data has asked a loader that we deal for its length.
+        is_threaded: Whether a thread of the data's has read one of its loaders.
+        threads_before: All that ran as the cycle began.
         left_by_saved_run: What :meth:`lasting` gave, if this rank's data had ended as the run was saved.
     """
 
@@ -174,7 +179,10 @@ class Taps:
         self._outer: list[tuple[Taps | None, ExitStack]] = []
         self._lengths: list[StandIn] = []
         self.left_by_saved_run: dict[int, Any] = {}
-        self._is_abandoned = self.has_told_length = False
+        self._is_abandoned = self._has_missed = self.has_told_length = False
+        self.is_threaded = False
+        self.threads_before = weakref.WeakSet(threading.enumerate())
+        self._one_at_a_time = threading.RLock()  # for beginning and closing passes
         self.follow_reading()
 
     def follow_reading(self) -> None:
@@ -189,12 +197,32 @@ class Taps:
     def __enter__(self) -> None:
         self._outer.append((_current.taps, stack := ExitStack()))
         _current.taps = self if self.is_on else None
+        self.calls.read_ahead.is_at_rest = False
+        if self.reading.ranks.size > 1:
+            stack.enter_context(self.calls.read_ahead.with_no_step())
         if self._lengths:
             stack.enter_context(standing_in(self._lengths))
 
     def __exit__(self, *error: Any) -> None:
         _current.taps, stack = self._outer.pop()
+        self.calls.read_ahead.is_at_rest = False
         stack.close()
+
+    @contextmanager
+    def in_thread(self, swaps_generators: bool) -> Iterator[None]:
+        """Around our code, if a thread of the data's has called it."""
+        if not self.calls.is_in_other_thread:
+            yield
+            return
+        self.is_threaded = True
+        read_ahead = self.calls.read_ahead
+        is_resuming = self._places or self._lasting  # To resume a pass, all the data goes back for a moment.
+        with (
+            read_ahead.loading(),
+            read_ahead.between_steps() if swaps_generators else nullcontext(),
+            self._one_at_a_time if is_resuming else nullcontext(),
+        ):
+            yield
 
     def tell_own_lengths(self) -> None:
         """From now on, the data's code finds each loader as long as it is for this rank."""
@@ -242,21 +270,27 @@ class Taps:
         return bool(self._lines)
 
     def open(self, loader: DataLoader[Any]) -> Tap:
-        with _untapped():
+        with _untapped(), self._beginning(loader):
             self._connect(tap := Tap(loader), is_new=True)
         return tap
+
+    @contextmanager
+    def _beginning(self, loader: DataLoader[Any]) -> Iterator[None]:
+        with self.in_thread(swaps_generators=self._deals(loader)), self._one_at_a_time:
+            yield
 
     def take_over(self, tap: Tap) -> None:
         """One that the wrapper has from before the run, from an earlier cycle, or from an attempt to resume."""
         if not tap.may_serve(self.reading.rewinder):
             return
-        if tap.taps is None or tap.taps._is_abandoned or tap.is_partial != self._deals(tap.loader):
-            self._connect(tap)
-        elif tap.line is not None and not tap.line.has_ended:
-            tap.taps, tap.line.has_lasted = self, True
-            tap.line.join(self.calls)
-            self._laps.begin(self._number_of(tap.loader), tap.line.lap)
-            self._add(tap.line)
+        with self._beginning(tap.loader):
+            if tap.taps is None or tap.taps._is_abandoned or tap.is_partial != self._deals(tap.loader):
+                self._connect(tap)
+            elif tap.line is not None and not tap.line.has_ended:
+                tap.taps, tap.line.has_lasted = self, True
+                tap.line.join(self.calls)
+                self._laps.begin(self._number_of(tap.loader), tap.line.lap)
+                self._add(tap.line)
 
     def _add(self, line: Line) -> None:
         self._open[len(self._lines)] = line
@@ -282,10 +316,16 @@ class Taps:
         line.has_lasted = begun is not None
         tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)
         self._add(line)
-        if saved:
+        if not saved:
+            return line.begin()
+        try:
             line.resume(saved, self._way if place else Way.REREAD)
-        else:
-            line.begin()
+        except Missed:
+            if not self.calls.is_in_other_thread:
+                raise
+            self._has_missed, self._places = True, []  # An error would leave the wrapper waiting for its thread.
+            line.close(abandons=True)
+            self._connect(tap)
 
     def _goes_on_with(self, place: Mapping[str, Any], tap: Tap, is_new: bool) -> bool:
         """Whether the wrapper does, with the pass that the saved run had kept. If not, that is brought to its end."""
@@ -342,23 +382,31 @@ class Taps:
     def close_finished(self) -> None:
         """The passes that have ended, or that the wrapper has let go of."""
         for number, line in list(self._open.items()):
-            if line.is_over:
-                line.close()
+            if line.is_behind:
+                with self._one_at_a_time:
+                    line.close()
                 self._lines[number] = line.batches_in_cycle
                 del self._open[number]
 
     def places(self) -> list[Any] | None:
         """None if one of the loaders has none."""
-        places = [line if isinstance(line, int) else line.place() for line in self._lines]
+        lines = list(self._lines)
+        while lines and isinstance(lines[-1], Line) and lines[-1].is_to_come:
+            lines.pop()
+        under_way = [line for line in lines if isinstance(line, Line)]
+        if len(under_way) > 1 and any(line.draws_in_thread for line in under_way):
+            return None  # Each would put back the global generators, while another draws.
+        places = [line if isinstance(line, int) else line.place() for line in lines]
         return None if None in places else places
 
     def has_arrived(self) -> bool:
         """After a resume: whether the data has begun the same loaders as before, and has pulled as much from each."""
         self._examples.clear()
         places, self._places = self._places, []
-        if len(places) != len(self._lines):
+        begun = {number: line for number, line in self._open.items() if not line.is_to_come}
+        if self._has_missed or len(places) != len(self._lines) - len(self._open) + len(begun):
             return False
-        return all(places[number]["pulls"] in (None, line.pulls) for number, line in self._open.items())
+        return all(line.is_threaded or places[number]["pulls"] == line.pulls for number, line in begun.items())
 
     def close(self, abandons: bool = False) -> dict[int, Any]:
         """Returns what :meth:`lasting` does."""

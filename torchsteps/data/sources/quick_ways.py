@@ -17,17 +17,18 @@ from ..draws import Draws
 from ..iterator_memory import IteratorMemory
 from ..loaders.taps import Taps
 from ..loaders.worker_state import WorkerState, WorkerTracker
-from ..reading import Reading, Way
+from ..reading import Way
 from ..stream_places import StreamPlace
+from .fed_by_threads import Feeders
 
 
 class QuickWays:
     """Watches one cycle."""
 
-    def __init__(self, iterable: Any, reading: Reading, taps: Taps, stream: StreamPlace, draws: Draws) -> None:
-        self._iterable, self._reading, self._rewinder = iterable, reading, reading.rewinder
-        self._taps, self._stream, self._draws = taps, stream, draws
-        self._tells_place = self._may_forget = reading.options.reread is not True
+    def __init__(self, iterable: Any, taps: Taps, stream: StreamPlace, draws: Draws, feeders: Feeders) -> None:
+        self._iterable, self._reading, self._rewinder = iterable, taps.reading, taps.reading.rewinder
+        self._taps, self._stream, self._draws, self._feeders = taps, stream, draws, feeders
+        self._tells_place = self._may_forget = self._reading.options.reread is not True
         self._is_regular = True  # It has taken one batch from each loader for each of its own.
         self._numbers: list[int] = []  # in its memory
         self._counts = False  # They change from batch to batch.
@@ -76,7 +77,7 @@ class QuickWays:
             memory = self.memory(iterator)
             self._counts = number > 0 and memory.numbers != self._numbers
             self._usual_size, self._numbers = memory.size, memory.numbers
-            self._may_forget &= memory.is_complete and not memory.has_place
+            self._may_forget &= memory.is_complete and not memory.has_place and not self._feeders
         if any(line.loader_pass.has_workers for line in lines):  # A signal that kills them ends a generator too.
             self._found = self._find(iterator)
 
@@ -101,7 +102,7 @@ class QuickWays:
         if taps is None or not (taps or self._may_forget):
             return {}
         memory = self.memory(iterator)
-        if not memory.is_complete or (memory.has_threads and not any(line.is_threaded for line in self._taps.lines)):
+        if not memory.is_complete or (memory.has_threads and not self._taps.is_threaded):
             return {}
         ways = self._only_attempt(memory) if self._reading.has_one_attempt else self._attempts(memory)
         return {"ways": ways, "taps": taps, "memory": memory.sample, "values": {} if taps else self._values_before}
@@ -109,7 +110,7 @@ class QuickWays:
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:
             return [] if memory.has_place else [Way.JUMP]
-        if memory.has_clock or any(line.was_begun for line in self._taps.lines):
+        if memory.has_clock or self._taps.is_threaded or any(line.was_begun for line in self._taps.lines):
             return [Way.STAND_INS]
         return [Way.STAND_INS] if self._counts and memory.has_place else [Way.JUMP, Way.STAND_INS]
 
@@ -119,17 +120,20 @@ class QuickWays:
             return [] if self._draws.is_complete or memory.has_place else [Way.JUMP]
         if not self._is_regular or memory.size != self._usual_size:
             return []
-        must_count = memory.has_place or memory.numbers or memory.has_clock
+        must_count = memory.has_place or memory.numbers or memory.has_clock or self._taps.is_threaded
         may_fail_on_empty_pass = bool(kinds.attributes(self._rewinder.data))  # Its own code starts the next.
         return [Way.STAND_INS if must_count or may_fail_on_empty_pass else Way.JUMP]
 
-    def place(self, iterator: Iterator[Any]) -> Place:
-        """It is empty if there is no quick way."""
-        found = self._find(iterator) if self._found is None else self._found
+    def place(self, iterator: Iterator[Any], has_failed: bool) -> Place:
+        """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest."""
+        can_look_again = self._feeders.are_at_rest and not has_failed
+        found = self._find(iterator) if self._found is None or can_look_again else self._found
         if not found.get("ways"):
             return {}
         place = found | {"ways": [way.value for way in found["ways"]], "generators": self._draws.latest}
         place |= {"print": fingerprints.digest(self._sample), "habits": (self._usual_size, self._counts)}
+        if self._taps.is_threaded:
+            place["at_rest"] = self._draws.capture()
         if "memory" in found:
             return place | {"memory": fingerprints.digest(found["memory"])}
         return place | {"drawn": digest(self._draws.after_latest).hex()}
@@ -137,6 +141,9 @@ class QuickWays:
     def has_arrived(self, place: Place, iterator: Iterator[Any]) -> bool:
         """After the latest batch has been made again."""
         is_same = bool(fingerprints.digest(self._sample) == place["print"])
+        self._feeders.settle()
+        if "at_rest" in place and not self._feeders.have_drawn_as(place["at_rest"]):
+            return False
         if "memory" not in place:
             return is_same and digest(self._draws.after_latest).hex() == place["drawn"]
         return self._taps.has_arrived() and is_same and self.memory(iterator).fingerprint() == place["memory"]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ...support import torch_private
@@ -14,6 +15,7 @@ from ..loaders.line import Missed
 from ..ranks.dealing import each_inside
 from ..reading import GaveUp, Way
 from ..stream_places import StreamPlace
+from .fed_by_threads import Feeders
 from .quick_ways import QuickWays
 from .source import REREAD_DIFFERS, Source
 
@@ -29,7 +31,7 @@ class Replayed(Source):
     _raw: Iterator[Any]
     _count = 0
     _seconds = 0.0  # that reading has taken
-    _has_ended = False
+    _has_ended = _has_failed = _has_read = False
     _first_other: int | None = None  # the batch that has been seen to differ from the saved run's
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
@@ -39,19 +41,21 @@ class Replayed(Source):
         own_generators = reading.rewinder.generators() if self._is_followed else {}
         self._draws = Draws(own_generators, place.get("marks"), place.get("has_all_marks", True))
         self._prints = Fingerprints(place.get("prints"))
-        self._quick_ways = QuickWays(self.iterable, reading, self.taps, self._stream, self._draws)
+        self._feeders = Feeders(self.taps, self._draws)
+        self._quick_ways = QuickWays(self.iterable, self.taps, self._stream, self._draws, self._feeders)
         if (done and place.get("has_ended")) or self.taps.leaves_this_rank_nothing:
             self.taps.close(abandons=True)  # The data's function may have begun a pass.
             self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
             return iter(())
         if way is not Way.REREAD:
-            return self._batches() if place["count"] == done and self._takes_quick_way(place, way) else None
+            is_there = place["count"] == done and self._takes_quick_way(place, way)
+            return self._batches() if is_there else None
         self._begin({})
         if not (self._is_followed or self.taps.is_on or reading.seeds):
             return self._raw  # Just what the plain loop does.
         self._draws.begin()
-        if done:
-            self._read_again(done)
+        if done and not self._read_again(done, may_fail=place.get("is_a_trial", False)):
+            return None
         return self._batches()
 
     def _begin(self, stream_place: dict[str, Any]) -> None:
@@ -78,9 +82,15 @@ class Replayed(Source):
             self._has_ended = True
             self.taps.close_finished()
             return []
+        except BaseException:
+            self._has_failed = True
+            raise
         finally:
             self._stream.end_loading()
         self._count += 1
+        if not self._has_read:
+            self._has_read = True
+            self._feeders.look_for(self._raw)
         if self._is_followed:
             self._seconds += time.perf_counter() - began
             self._quick_ways.after_batch(number, batch, self._raw)
@@ -98,9 +108,10 @@ class Replayed(Source):
             return {"has_ended": self._has_ended, "outlasting": self.taps.lasting()}
         place: Place = {"count": self._count, "prints": self._prints.state_dict()}
         place |= {"marks": dict(self._draws.marks), "has_all_marks": self._draws.is_complete}
+        place["has_threads"] = bool(self._feeders)
         if self._count < 2:
             return place
-        quick_way = self._quick_ways.place(self._raw)
+        quick_way = self._quick_ways.place(self._raw, self._has_failed)
         if not quick_way:
             in_workers = [line.loader_pass.seconds for line in self.taps.lines]
             self.reading.note_time_to_read_again(max([self._seconds, *in_workers]))
@@ -108,13 +119,27 @@ class Replayed(Source):
 
     def close(self, abandons: bool = False) -> None:
         self._raw = self._stream.iterator = iter(())
+        if not (abandons or (self._has_ended and all(line.is_over for line in self.taps.lines))):
+            self._feeders.settle()
 
-    def _read_again(self, count: int) -> None:
+    def while_generators_come_back(self) -> AbstractContextManager[None]:
+        return self._feeders.generators_kept() if self._feeders else nullcontext()
+
+    def _gives_up_attempt(self) -> None:
+        if not (self._has_ended or self._has_failed):
+            with self.taps:
+                self._feeders.release(self.iterable, self._raw)
+
+    def _read_again(self, count: int, may_fail: bool) -> bool:
         self.reading.read_again(self._batches(), count, self._draws.prepare_for)
+        if may_fail and self._first_other is not None:
+            self._gives_up_attempt()
+            return False
         if not self._draws.is_complete:
             self.reading.warn_inexact(_TOO_MANY_DRAWS)
         elif self._first_other is not None:
             self.reading.warn_inexact(REREAD_DIFFERS.format(self._first_other + 1))
+        return True
 
     def _takes_quick_way(self, place: Place, way: Way) -> bool:
         if self.reading.has_one_attempt:
@@ -122,20 +147,23 @@ class Replayed(Source):
                 self._make_do()
             return True
         try:
-            return self._arrives(place, way)
+            if not (has_arrived := self._arrives(place, way)):
+                self._gives_up_attempt()
         except GaveUp:
             raise
         except Exception:  # The data's code may fail on what it was never meant to get.
             return False
+        return has_arrived
 
     def _arrives(self, place: Place, way: Way) -> bool:
         self._quick_ways.recall(place)
         self._begin(place.get("stream", {}))
         self._count = place["count"] - 1
+        is_read_ahead = "at_rest" in place  # Then the generators are for its threads to put back.
         if way is Way.STAND_INS:
-            self._skip(self._count)
+            self._skip(self._count, with_marks=not is_read_ahead)
         self._quick_ways.put_values(place)
-        self._draws.restore(place["generators"])
+        self._draws.restore({} if is_read_ahead else place["generators"])
         return bool(self._read()) and self._quick_ways.has_arrived(place, self._raw)
 
     def _make_do(self) -> None:
@@ -146,9 +174,9 @@ class Replayed(Source):
             "function that makes it."
         )
 
-    def _skip(self, count: int) -> None:
+    def _skip(self, count: int, with_marks: bool = True) -> None:
         def unwatched() -> Iterator[Any]:
             yield from each_inside(self.numbered(self._raw, 0), self.taps.begin_call)
             raise Missed
 
-        self.reading.read_again(unwatched(), count, self._draws.prepare_for)
+        self.reading.read_again(unwatched(), count, self._draws.prepare_for if with_marks else None)

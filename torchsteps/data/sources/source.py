@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ...support import randomness
@@ -45,6 +45,10 @@ class Source(ABC):
 
     def close(self, abandons: bool = False) -> None:  # noqa: B027
         """``abandons`` is for workers that may be dead, and for an attempt that has failed."""
+
+    def while_generators_come_back(self) -> AbstractContextManager[None]:
+        """Once it has found its place, they are put back as they were saved."""
+        return nullcontext()
 
     def seeded(self, number: int) -> AbstractContextManager[None]:
         """For reading the batch with that number from a stream, or with -1 for beginning it."""

@@ -10,7 +10,7 @@ from ...ranks.group import Ranks
 from ...results.run_state import Loop, RunState, SavedRandom
 from ...results.stage_results import StageKey
 from ...state.random_generators import Generators
-from ...support import randomness, run_mode
+from ...support import randomness, read_ahead, run_mode
 from ...support.modules import evaluation_weights
 from ...support.torch_private import hook_counter
 from ..protocols import Saver
@@ -74,6 +74,7 @@ class ActiveRun:
         self._hooks_seen = hook_counter.next_id
 
     def random_now(self) -> SavedRandom:
+        read_ahead.settle()
         return SavedRandom(randomness.capture(), self.ranks.shared_random, self.ranks.size)
 
     def note_random(self) -> None:

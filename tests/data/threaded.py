@@ -1,0 +1,166 @@
+"""Data that reads ahead in a thread, as scripts write it. The thread and the step draw from different generators."""
+
+import collections
+import itertools
+import queue
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+import torchsteps as ts
+from tests.data import kinds
+from tests.resuming import StopAt
+
+AHEAD = 3
+
+
+class Background(threading.Thread):
+    """As the iterator of prefetch_generator."""
+
+    def __init__(self, batches, pause=0):
+        super().__init__(daemon=True)
+        self.ready, self.batches, self.pause = queue.Queue(AHEAD), batches, pause
+        self.start()
+
+    def run(self):
+        for batch in self.batches:
+            self.ready.put(batch)
+            time.sleep(self.pause)
+        self.ready.put(None)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if (batch := self.ready.get()) is None:
+            raise StopIteration
+        return batch
+
+
+class InBackground(DataLoader):
+    def __iter__(self):
+        return Background(super().__iter__())
+
+
+def as_subclass(loader):
+    loader.__class__ = InBackground
+    return loader
+
+
+def in_thread(batches, is_daemon=True, pause=0):
+    ready = queue.Queue(AHEAD)
+
+    def fill():
+        for batch in batches():
+            ready.put(batch)
+            time.sleep(pause)
+        ready.put(None)
+
+    threading.Thread(target=fill, daemon=is_daemon).start()
+    while (batch := ready.get()) is not None:
+        yield batch
+
+
+class Opening(kinds.Wrapper):
+    """Its thread begins the pass too."""
+
+    pause = 0
+
+    def __iter__(self):
+        return in_thread(self.batches, pause=self.pause)
+
+    def batches(self):
+        yield from self.loader
+
+
+class Slow(Opening):
+    """The step finds its queue empty."""
+
+    pause = 0.004
+
+
+class Augmenting(Opening):
+    def batches(self):
+        return map(kinds.erased, self.loader)
+
+
+class Twice(Opening):
+    def __len__(self):
+        return 2 * len(self.loader)
+
+    def batches(self):
+        return itertools.chain(self.loader, self.loader)
+
+
+class Pairs(Opening):
+    def __len__(self):
+        return len(self.loader) // 2
+
+    def batches(self):
+        batches = iter(self.loader)
+        return map(torch.cat, zip(batches, batches, strict=False))
+
+
+class Pool(kinds.Wrapper):
+    def __iter__(self):
+        batches = iter(self.loader)
+        with ThreadPoolExecutor(1) as pool:
+            coming = collections.deque(pool.submit(next, batches, None) for _ in range(AHEAD))
+            while (batch := coming.popleft().result()) is not None:
+                coming.append(pool.submit(next, batches, None))
+                yield batch
+
+
+class Noisy(kinds.Wrapper):
+    """It draws from the step's generator, in the step's thread."""
+
+    def __iter__(self):
+        return (batch + np.random.rand() / 8 for batch in self.loader)
+
+
+class Tokens:
+    """No loader: its thread moves a position along, and draws."""
+
+    def __init__(self, length):
+        self.length, self.position = length, 0
+
+    def __iter__(self):
+        return in_thread(self.batches, pause=0.001)
+
+    def batches(self):
+        for _ in range(self.length):
+            self.position += 1
+            yield kinds.sample(self.position, random.random()).reshape(1)
+
+
+class Note(kinds.Note):
+    def forward(self, module, batch):
+        self.seen.append(batch.tolist())
+        return module.weight.sum() * np.random.rand()
+
+
+def noted_batches(make_data, folder, stops, epochs=2, **options):
+    """What the step gets, in a script that is started again after each stop."""
+    for stop in [*stops, None]:
+        ts.seed(0)
+        model, step, data = torch.nn.Linear(1, 1), Note(), make_data()
+        stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data, **options)
+        (stage | ts.Epoch(epochs) | StopAt(stop) | ts.Checkpoint(folder)).run(verbose=False)
+    return step.seen
+
+
+def plain_batches(make_data, epochs=2):
+    ts.seed(0)
+    torch.nn.Linear(1, 1)
+    data, seen = make_data(), []
+    for _ in range(epochs):
+        for batch in data() if callable(data) else data:
+            seen.append(batch.tolist())
+            np.random.rand()
+        time.sleep(0.05)  # A thread that is left behind comes to its end.
+    return seen

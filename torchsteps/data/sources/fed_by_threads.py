@@ -1,0 +1,75 @@
+"""Data that threads of its own read ahead, drawing random numbers at moments that differ from run to run."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ...support import randomness
+from ...support.randomness import RandomState
+from .. import inspection
+from ..draws import Draws
+from ..iterator_memory import IteratorMemory
+from ..loaders.taps import Taps
+
+
+class Feeders:
+    """The threads of one cycle. A plain loop is repeatable only if they draw from generators that no other does."""
+
+    def __init__(self, taps: Taps, draws: Draws) -> None:
+        self._taps, self._draws, self._read_ahead = taps, draws, taps.calls.read_ahead
+        self._has_started_one = False
+
+    def __bool__(self) -> bool:
+        return self._taps.is_threaded or self._has_started_one
+
+    def look_for(self, iterator: Iterator[Any]) -> None:
+        """After the first batch. Those that read a loader have shown themselves, and its own are none of them."""
+        rewinder = self._taps.reading.rewinder
+        if not self._taps.has_opened_one and (rewinder.of_threads or IteratorMemory(iterator, rewinder.known).is_fed):
+            self._has_started_one = True
+            self._read_ahead.add(self._new_threads())
+
+    def _new_threads(self) -> list[threading.Thread]:
+        return [thread for thread in threading.enumerate() if thread not in self._taps.threads_before]
+
+    def settle(self) -> None:
+        if self:
+            self._read_ahead.settle()
+
+    @property
+    def are_at_rest(self) -> bool:
+        return bool(self) and self._read_ahead.is_at_rest
+
+    def _notes(self) -> list[list[RandomState]]:
+        return [line.noted_generators for line in self._taps.lines if line.is_threaded]
+
+    def _are_ahead(self, saved: RandomState) -> set[str]:
+        """The generators that a thread has taken past those states. A signal may have cut the saved run's short."""
+        return _shared_with(saved, itertools.chain.from_iterable(self._notes()))
+
+    def have_drawn_as(self, saved: RandomState) -> bool:
+        """After a quick way: whether each generator that has moved since a thread put it back has got to its state."""
+        now, put_back = self._draws.capture(), [notes[0] for notes in self._notes() if notes]
+        return now.keys() <= _shared_with(now, [saved, *put_back]) | self._are_ahead(saved)
+
+    @contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        """Around putting back those of the saved run."""
+        self.settle()
+        now = self._draws.capture()
+        yield
+        self._draws.restore({name: now[name] for name in self._are_ahead(self._draws.capture())})
+
+    def release(self, iterable: Any, iterator: Iterator[Any]) -> None:
+        """After an attempt that has failed. Its thread must not wait for a reader as the script ends."""
+        if self and any(map(self._read_ahead.would_keep_the_process, self._new_threads())):
+            collections.deque(itertools.islice(iterator, (inspection.length_of(iterable) or 0) + 1), maxlen=0)
+
+
+def _shared_with(states: RandomState, others: Iterable[RandomState]) -> set[str]:
+    """The generators that have the same state in one of the others."""
+    pairs = ((name, other[name]) for other in others for name in states.keys() & other.keys())
+    return {name for name, state in pairs if randomness.same(states[name], state)}

@@ -1,0 +1,146 @@
+"""The threads in which a script's data reads ahead, and waiting until they have read as far as they may.
+
+Such a thread draws random numbers and changes the data's attributes while the steps run. Only at rest is it at the
+same point in every process, so only then may those be saved or put back.
+"""
+
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+
+from .errors import warn
+
+MOST_SECONDS = 30.0
+_QUIET_SECONDS = 0.5
+_Spot = tuple[CodeType, int]  # an instruction
+
+
+class ReadAhead:
+    """Those that work for one thread, which runs the steps.
+
+    Attributes:
+        is_at_rest: Whether they have come to rest since the data's code last ran.
+    """
+
+    def __init__(self) -> None:
+        self.is_at_rest = True
+        self._is_loading = weakref.WeakKeyDictionary[threading.Thread, bool]()
+        self._restless = weakref.WeakSet[threading.Thread]()
+        self._resting_spots: set[_Spot] = set()
+        self._loads = 0
+        self._turns = threading.Condition()
+        self._pauses = 0
+
+    def add(self, threads: Iterable[threading.Thread]) -> None:
+        for thread in threads:
+            self._is_loading.setdefault(thread, False)
+            self.is_at_rest = False
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """For such a thread, while it is in a loader."""
+        thread = threading.current_thread()
+        self._is_loading[thread] = True
+        try:
+            yield
+        finally:
+            self._loads += 1
+            self._is_loading[thread] = False
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """For such a thread, while it has other states in the global generators. It waits until no step can draw."""
+        with self._turns:
+            self._turns.wait_for(lambda: self._pauses, MOST_SECONDS)
+            yield
+
+    @contextmanager
+    def with_no_step(self) -> Iterator[None]:
+        """For the thread that runs the steps, wherever it may wait for the others."""
+        with self._turns:
+            self._pauses += 1
+            self._turns.notify_all()
+        try:
+            yield
+        finally:
+            with self._turns:
+                self._pauses -= 1
+
+    def settle(self, in_haste: bool = False) -> None:
+        """Wait until each has ended, waits for a queue or the like, or has done nothing new for a while.
+
+        Args:
+            in_haste: Whether a thread is taken to rest as soon as it is where one has rested before.
+        """
+        if self.is_at_rest or not self._is_loading:
+            return
+        with self.with_no_step():
+            self._wait(in_haste)
+        self.is_at_rest = not in_haste
+
+    def _wait(self, in_haste: bool) -> None:
+        began = moved = time.monotonic()
+        seen: set[_Spot | int] = set()
+        while moving := self._moving():
+            now, spots = time.monotonic(), {(frame.f_code, frame.f_lasti) for frame in moving.values()}
+            is_loading = any(self._is_loading[thread] for thread in moving)
+            if in_haste and not is_loading and spots <= self._resting_spots:
+                return
+            if is_loading or not seen >= {*spots, self._loads}:
+                seen |= {*spots, self._loads}
+                moved = now
+            if now - moved > _QUIET_SECONDS:
+                self._resting_spots |= spots
+                return
+            if now - began > MOST_SECONDS:
+                self._restless.update(moving)
+                warn(
+                    f"A thread of the data was still reading ahead after {MOST_SECONDS:.0f} seconds. If it draws "
+                    "random numbers, a resume may not be exact. Give its queue a smaller size."
+                )
+                return
+            time.sleep(0.001)
+
+    def _moving(self) -> dict[threading.Thread, FrameType]:
+        """Those that are not known to rest, each with its innermost frame."""
+        frames, moving = sys._current_frames(), {}
+        for thread in filter(None, [reference() for reference in self._is_loading.keyrefs()]):
+            frame = frames.get(thread.ident or 0)
+            if frame is None or not thread.is_alive() or thread in self._restless:
+                continue
+            if self._is_loading[thread] or not _waits_for_another(frame):
+                moving[thread] = frame
+        return moving
+
+    def would_keep_the_process(self, thread: threading.Thread) -> bool:
+        """Whether it waits for a reader, and Python would wait for it in turn as the script ends."""
+        self.settle()
+        return thread in self._is_loading and not thread.daemon and thread.is_alive() and thread not in self._moving()
+
+
+def _waits_for_another(frame: FrameType) -> bool:
+    """A thread that has been woken, but has not run yet, is still in that function."""
+    if frame.f_code is not threading.Condition.wait.__code__:
+        return False
+    variables = frame.f_locals
+    return "self" in variables and variables.get("waiter") in variables["self"]._waiters
+
+
+class _OfThisThread(threading.local):
+    def __init__(self) -> None:
+        self.read_ahead = ReadAhead()
+
+
+_own = _OfThisThread()
+
+
+def of_this_thread() -> ReadAhead:
+    return _own.read_ahead
+
+
+def settle(in_haste: bool = False) -> None:
+    _own.read_ahead.settle(in_haste)
