@@ -88,7 +88,7 @@ def derive(*parts: object) -> int:
 
 def capture(*, devices: bool = True) -> RandomState:
     """The states of the global generators."""
-    state: RandomState = {PYTHON: random.getstate(), TORCH: torch.get_rng_state()}
+    state: RandomState = {PYTHON: random.getstate(), TORCH: get_state(torch.default_generator)}
     if generator := numpy.global_generator():
         state[NUMPY] = numpy.generator_state(generator)
     if devices and (module := hardware.started()):
@@ -187,7 +187,8 @@ def is_global_generator(value: Any) -> bool:
 
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
-        return generator.get_state()
+        # get_state may collect garbage with the generator locked. Another thread that asked then would hang both.
+        return (generator.clone_state() if generator.device.type == "cpu" else generator).get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
     return numpy.generator_state(generator)
