@@ -1,6 +1,7 @@
 """Data that reads ahead in a thread, as scripts write it. The thread and the step draw from different generators."""
 
 import collections
+import functools
 import itertools
 import queue
 import random
@@ -84,6 +85,11 @@ class Slow(Opening):
     pause = 0.004
 
 
+class NoDaemon(Opening):
+    def __iter__(self):
+        return in_thread(self.batches, is_daemon=False)
+
+
 class Augmenting(Opening):
     def batches(self):
         return map(kinds.erased, self.loader)
@@ -144,23 +150,61 @@ class Note(kinds.Note):
         return module.weight.sum() * np.random.rand()
 
 
-def noted_batches(make_data, folder, stops, epochs=2, **options):
+def noted_batches(make_data, folder, stops, epochs=2, make_step=Note, **options):
     """What the step gets, in a script that is started again after each stop."""
     for stop in [*stops, None]:
         ts.seed(0)
-        model, step, data = torch.nn.Linear(1, 1), Note(), make_data()
+        model, step, data = torch.nn.Linear(1, 1), make_step(), make_data()
         stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data, **options)
         (stage | ts.Epoch(epochs) | StopAt(stop) | ts.Checkpoint(folder)).run(verbose=False)
     return step.seen
 
 
-def plain_batches(make_data, epochs=2):
+def plain_batches(make_data, epochs=2, batches=None, limit=None):
     ts.seed(0)
     torch.nn.Linear(1, 1)
     data, seen = make_data(), []
+
+    def cycle():
+        return data() if callable(data) else data
+
+    endless = itertools.chain.from_iterable(iter(cycle, None))
     for _ in range(epochs):
-        for batch in data() if callable(data) else data:
+        for batch in itertools.islice(endless if batches else cycle(), batches or limit):
             seen.append(batch.tolist())
             np.random.rand()
-        time.sleep(0.05)  # A thread that is left behind comes to its end.
+        time.sleep(0.2 if limit or batches else 0)  # A thread that is left behind fills its queue.
     return seen
+
+
+def with_generators(make):
+    """Two loaders side by side. Their threads would race for the global generator."""
+    first, second = (as_subclass(make(generator=torch.Generator().manual_seed(seed))) for seed in (1, 2))
+    return lambda: map(torch.cat, zip(first, second, strict=True))
+
+
+def in_one_thread(make):
+    first, second = make(), make()
+    return lambda: in_thread(lambda: map(torch.cat, zip(first, second, strict=True)))
+
+
+def one_after_another(make):
+    return functools.partial(lambda a, b: itertools.chain(a, b), as_subclass(make()), as_subclass(make()))
+
+
+WRAPPERS = {
+    "a generator": lambda make: kinds.Threaded(make()),
+    "a subclass": lambda make: as_subclass(make()),
+    "one that begins the pass": lambda make: Opening(make()),
+    "a slow one": lambda make: Slow(make()),
+    "one that augments": lambda make: Augmenting(make()),
+    "two passes": lambda make: Twice(make()),
+    "pairs": lambda make: Pairs(make()),
+    "a pool": lambda make: Pool(make()),
+    "around another wrapper": lambda make: Opening(kinds.Prefetch(make())),
+    "no daemon": lambda make: NoDaemon(make()),
+    "side by side": with_generators,
+    "two in one thread": in_one_thread,
+    "one after another": one_after_another,
+    "no loader": lambda make: Tokens(15),
+}

@@ -1,0 +1,135 @@
+"""Data that reads ahead in a thread resumes with the plain loop's batches, however far that thread has got."""
+
+import collections
+import functools
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchsteps as ts
+from tests.data import kinds, threaded
+from tests.data.kinds import Loads
+from tests.data.threaded import WRAPPERS, noted_batches, plain_batches
+from tests.forking import alone, on_ranks
+from torchsteps.support import randomness
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create")
+SAMPLES = 40
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+
+
+class Drawing(kinds.Rows):
+    def draws(self):
+        return torch.rand(()), random.random()
+
+
+def data_of(wrapper, folder, kind=Drawing, **options):
+    def loader(**own):
+        return DataLoader(kind(SAMPLES, Loads(folder)), 2, shuffle=True, **options, **own)
+
+    return functools.partial(WRAPPERS[wrapper], loader)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_with_persistent_workers(wrapper, tmp_path):
+    make = data_of(wrapper, tmp_path, **PERSISTENT)
+    assert noted_batches(make, tmp_path / "run", [8, 9]) == plain_batches(make)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_with_no_workers(wrapper, tmp_path):
+    make = data_of(wrapper, tmp_path, kinds.Rows if wrapper == "side by side" else Drawing)
+    assert noted_batches(make, tmp_path / "run", [2, 7, 8]) == plain_batches(make)
+
+
+@pytest.mark.parametrize("wrapper", ["a subclass", "one that augments", "a pool"])
+def test_only_what_was_read_ahead_is_loaded_again(wrapper, tmp_path):
+    noted_batches(data_of(wrapper, tmp_path), tmp_path / "run", [12], epochs=1)
+    assert len(Loads(tmp_path).take()) <= SAMPLES + 2 * (threaded.AHEAD + 2)
+
+
+@pytest.mark.parametrize("length", ["batches", "limit"])
+def test_an_epoch_that_leaves_its_thread_in_mid_pass(length, tmp_path):
+    make = data_of("a slow one", tmp_path)
+    assert noted_batches(make, tmp_path / "run", [5, 2, 3], **{length: 7}) == plain_batches(make, **{length: 7})
+
+
+def test_a_wrapper_that_draws_from_the_steps_generator_around_one_with_a_thread(tmp_path):
+    def make():
+        return threaded.Noisy(data_of("a subclass", tmp_path, num_workers=1)())
+
+    assert noted_batches(make, tmp_path / "run", [12], epochs=1) == plain_batches(make, epochs=1)
+
+
+def with_threads_left(folder):
+    noted_batches(data_of("no daemon", folder), folder / "run", [], epochs=1)
+    time.sleep(0.1)
+    return [thread.name for thread in threading.enumerate() if not thread.daemon]
+
+
+def samples_on_ranks(folder):
+    found = {}
+    for wrapper in ("a subclass", "one that augments", "a pool"):
+        for workers in (0, 1):
+            make = data_of(wrapper, folder, num_workers=workers)
+            whole = noted_batches(make, folder / f"whole {wrapper} {workers}", [])
+            found[wrapper, workers] = whole, noted_batches(make, folder / f"{wrapper} {workers}", [4, 9])
+    return found
+
+
+@pytest.mark.slow
+def test_on_two_ranks_each_sample_goes_to_one(tmp_path):
+    first, second = on_ranks(2, samples_on_ranks, tmp_path)
+    for name, (whole, resumed) in first.items():
+        assert resumed == whole and second[name][1] == second[name][0], name
+        samples = collections.Counter(int(value) for batch in whole + second[name][0] for value in batch)
+        assert samples == dict.fromkeys(range(SAMPLES), 2), name
+
+
+class Signalling(threaded.Note):
+    signal_at = None
+
+    def forward(self, module, batch):
+        if len(self.seen) == int(os.environ.get("SIGNAL_AT", -1)):
+            os.killpg(0, signal.SIGTERM)
+        return super().forward(module, batch)
+
+
+def until_a_signal(wrapper, folder, number):
+    os.environ["SIGNAL_AT"] = str(number)
+    threading.excepthook = lambda error: None
+    return noted_batches(data_of(wrapper, folder, num_workers=2), folder / "run", [], make_step=Signalling)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["a subclass", "a slow one"])
+def test_a_signal_that_kills_the_workers_of_a_thread(wrapper, tmp_path):
+    assert alone(until_a_signal, wrapper, tmp_path, 7, seconds=40).code == 143
+    assert alone(until_a_signal, wrapper, tmp_path, -1) == plain_batches(data_of(wrapper, tmp_path, num_workers=2))
+
+
+def states_in_two_threads():
+    def read_states():
+        kept = []
+        for _ in range(20_000):
+            garbage = [torch.zeros(1)]
+            garbage.append(garbage)
+            kept.append(randomness.get_state(torch.default_generator))
+            del kept[:-2000]
+        return kept[-1]
+
+    (thread := threading.Thread(target=read_states)).start()
+    state = read_states()
+    thread.join()
+    return torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.slow
+def test_two_threads_may_read_the_state_of_one_generator_as_garbage_is_collected():
+    assert alone(states_in_two_threads, seconds=30) is True
