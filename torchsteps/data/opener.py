@@ -119,7 +119,7 @@ class Opener:
         return {} if self.taps is None else self.taps.close()
 
     def make_again(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
-        self.abandon()
+        self.give_up()
         self._is_restored = True
         rewinder = self.rewinder
         rewinder.put_back(self.opening, self.reading.ranks)
@@ -128,6 +128,12 @@ class Opener:
             rewinder.iterable = rewinder.template()
             inspection.call_that_made(rewinder.iterable)  # That has left a dict in the memory of the first, too.
         self.make(place, way)
+
+    def give_up(self) -> None:
+        """End an attempt that another will follow."""
+        if self.source is not None:
+            self.source.let_threads_end()
+        self.abandon()
 
     def abandon(self, waits: bool = True) -> None:
         """``waits``: for the data's threads, which must not run on into the next attempt."""
@@ -157,10 +163,12 @@ class Opener:
 
     @contextmanager
     def in_unison(self) -> Iterator[None]:
-        """Inside, all ranks have the same random numbers."""
+        """Inside, all ranks have the same random numbers. The data's threads read ahead before it ends."""
         is_shared = self.reading.split is Split.BATCHES and self.reading.ranks.size > 1
         with self.reading.ranks.in_unison(), self.common_seeds.in_force() if is_shared else nullcontext():
             yield
+            if self.reading.ranks.size > 1:
+                read_ahead.settle(in_haste=True)
 
     @property
     def _is_dealt_here(self) -> bool:

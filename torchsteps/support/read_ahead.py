@@ -4,6 +4,8 @@ Such a thread draws random numbers and changes the data's attributes while the s
 same point in every process, so only then may those be saved or put back.
 """
 
+import collections
+import itertools
 import sys
 import threading
 import time
@@ -88,7 +90,7 @@ class ReadAhead:
         while moving := self._moving():
             now, spots = time.monotonic(), {(frame.f_code, frame.f_lasti) for frame in moving.values()}
             is_loading = any(self._is_loading[thread] for thread in moving)
-            if in_haste and not is_loading and spots <= self._resting_spots:
+            if in_haste and not is_loading and spots <= self._resting_spots & seen:  # It has had a moment to wake.
                 return
             if is_loading or not seen >= {*spots, self._loads}:
                 seen |= {*spots, self._loads}
@@ -116,10 +118,12 @@ class ReadAhead:
                 moving[thread] = frame
         return moving
 
-    def would_keep_the_process(self, thread: threading.Thread) -> bool:
-        """Whether it waits for a reader, and Python would wait for it in turn as the script ends."""
+    def release(self, threads: Iterable[threading.Thread], batches: Iterator[object], length: int | None) -> None:
+        """For data that we have begun and will not use. Python would wait for a thread that waits for its reader."""
         self.settle()
-        return thread in self._is_loading and not thread.daemon and thread.is_alive() and thread not in self._moving()
+        waiting = {thread for thread in threads if thread in self._is_loading and thread.is_alive()} - {*self._moving()}
+        if not all(thread.daemon for thread in waiting):
+            collections.deque(itertools.islice(batches, (length or 0) + 1), maxlen=0)
 
 
 def _waits_for_another(frame: FrameType) -> bool:

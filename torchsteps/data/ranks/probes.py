@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ...integrations.numpy import is_array
 from ...ranks.launch import launched
 from ...state import kinds, packages, variables, walk
 from ...state.undo import undone
-from ...support import randomness, torch_private
+from ...support import randomness, read_ahead, torch_private
 from ...support.tensors import checksum, is_dense, spread
 from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
@@ -169,6 +170,12 @@ def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[
 
 
 def prints_of_first_batch(data: Any) -> list[list[int]]:
+    threads_before = set(threading.enumerate())
     with trial(data):
         iterable = data() if inspection.is_factory(data) else data
-        return [fingerprints.whole_prints(batch) for batch in itertools.islice(iterable, 1)]
+        batches = iter(iterable)
+        prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(batches, 1)]
+        if started := set(threading.enumerate()) - threads_before:  # They must not draw once the trial is over.
+            read_ahead.of_this_thread().add(started)
+            read_ahead.of_this_thread().release(started, batches, inspection.length_of(iterable))
+        return prints

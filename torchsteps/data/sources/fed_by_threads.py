@@ -1,6 +1,5 @@
 """Data that threads of its own read ahead, drawing random numbers at moments that differ from run to run."""
 
-import collections
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
@@ -64,9 +63,7 @@ class Feeders:
         self._draws.restore({name: now[name] for name in self._are_ahead(self._draws.capture())})
 
     def release(self, iterable: Any, iterator: Iterator[Any]) -> None:
-        """After an attempt that has failed. Its thread must not wait for a reader as the script ends."""
-        if self and any(map(self._read_ahead.would_keep_the_process, self._new_threads())):
-            collections.deque(itertools.islice(iterator, (inspection.length_of(iterable) or 0) + 1), maxlen=0)
+        self._read_ahead.release(self._new_threads(), iterator, inspection.length_of(iterable))
 
 
 def _shared_with(states: RandomState, others: Iterable[RandomState]) -> set[str]:

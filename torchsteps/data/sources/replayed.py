@@ -51,7 +51,7 @@ class Replayed(Source):
             is_there = place["count"] == done and self._takes_quick_way(place, way)
             return self._batches() if is_there else None
         self._begin({})
-        if not (self._is_followed or self.taps.is_on or reading.seeds):
+        if not (self._is_followed or self.taps.is_on or reading.seeds or reading.split.is_ours):
             return self._raw  # Just what the plain loop does.
         self._draws.begin()
         if done and not self._read_again(done, may_fail=place.get("is_a_trial", False)):
@@ -125,15 +125,14 @@ class Replayed(Source):
     def while_generators_come_back(self) -> AbstractContextManager[None]:
         return self._feeders.generators_kept() if self._feeders else nullcontext()
 
-    def _gives_up_attempt(self) -> None:
-        if not (self._has_ended or self._has_failed):
+    def let_threads_end(self) -> None:
+        if self._feeders and not (self._has_ended or self._has_failed):
             with self.taps:
                 self._feeders.release(self.iterable, self._raw)
 
     def _read_again(self, count: int, may_fail: bool) -> bool:
         self.reading.read_again(self._batches(), count, self._draws.prepare_for)
         if may_fail and self._first_other is not None:
-            self._gives_up_attempt()
             return False
         if not self._draws.is_complete:
             self.reading.warn_inexact(_TOO_MANY_DRAWS)
@@ -147,13 +146,11 @@ class Replayed(Source):
                 self._make_do()
             return True
         try:
-            if not (has_arrived := self._arrives(place, way)):
-                self._gives_up_attempt()
+            return self._arrives(place, way)
         except GaveUp:
             raise
         except Exception:  # The data's code may fail on what it was never meant to get.
             return False
-        return has_arrived
 
     def _arrives(self, place: Place, way: Way) -> bool:
         self._quick_ways.recall(place)

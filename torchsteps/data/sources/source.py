@@ -46,6 +46,9 @@ class Source(ABC):
     def close(self, abandons: bool = False) -> None:  # noqa: B027
         """``abandons`` is for workers that may be dead, and for an attempt that has failed."""
 
+    def let_threads_end(self) -> None:  # noqa: B027
+        """Before an attempt is abandoned."""
+
     def while_generators_come_back(self) -> AbstractContextManager[None]:
         """Once it has found its place, they are put back as they were saved."""
         return nullcontext()
