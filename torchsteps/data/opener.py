@@ -10,6 +10,7 @@ from ..support import read_ahead
 from . import components, inspection
 from .cursor_state import CycleStart, Place
 from .draws import Draws
+from .iterator_memory import IteratorMemory
 from .loaders.rehearsal import Rehearsal
 from .loaders.taps import Taps
 from .ranks import orders
@@ -49,6 +50,8 @@ class Opener:
             rewinder.components.note_new_source()
             with (Ranks() if reading.options.sharded else reading.ranks).in_unison(), self.taps:
                 made = rewinder.iterable = rewinder.data()
+                if reading.ranks.size > 1 and isinstance(made, Iterator):
+                    self._wait_for_threads_of(made, self.taps)
             if made is None or inspection.is_factory(made):
                 raise TypeError(f"The data function returned {made!r}. It must return or yield the batches.")
             inspection.check_data(made)
@@ -59,6 +62,12 @@ class Opener:
         if self._is_restored and not inspection.is_sequence(rewinder.iterable):
             rewinder.claim_generators()
         self._tell_epoch(rewinder.iterable)
+
+    def _wait_for_threads_of(self, made: Iterator[Any], taps: Taps) -> None:
+        """The ranks compare their data next, with other states in its generators."""
+        if IteratorMemory(made, self.rewinder.known).is_fed:
+            taps.calls.read_ahead.add(read_ahead.threads_since(taps.threads_before))
+            read_ahead.settle()
 
     def _kept_passes(self, way: Way) -> dict[int, Any]:
         """A wrapper may go on with those, or begin others. For a quick way it does not matter which."""

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 
@@ -144,6 +144,10 @@ _own = _OfThisThread()
 
 def of_this_thread() -> ReadAhead:
     return _own.read_ahead
+
+
+def threads_since(before: Container[threading.Thread]) -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread not in before]
 
 
 def settle(in_haste: bool = False) -> None:

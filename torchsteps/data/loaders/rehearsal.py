@@ -38,6 +38,7 @@ class Rehearsal(Taps):
         super().__init__(reading, None, Way.REREAD, {})
         self._ranks = ranks
         self._pulls = Counter[DataLoader[Any]]()  # for the wrapper's latest batch
+        self._pulls_in_threads = Counter[DataLoader[Any]]()  # for all its batches
         self._opened: set[DataLoader[Any]] = set()
         self.has_read_one_whole = False
 
@@ -50,7 +51,9 @@ class Rehearsal(Taps):
             for _ in itertools.islice(self._cycle(), most):
                 self.calls.count += 1
                 self._pulls.clear()
-            return self.calls.count
+            in_queues = MOST_STEPS_BACK if self.calls.count == most else 0
+            if max(self._pulls_in_threads.values(), default=0) <= self.calls.count + in_queues:
+                return self.calls.count
         return None
 
     def loaders_that_last(self) -> set[DataLoader[Any]]:
@@ -98,6 +101,7 @@ class Rehearsal(Taps):
         for number in range(lap) if self._ranks and keys is not None else itertools.count():
             self._pulls[loader] += 1
             if self.calls.is_in_other_thread:  # An error there would leave the wrapper waiting.
+                self._pulls_in_threads[loader] += 1
                 if self._pulls[loader] > max(lap, MOST_STEPS_BACK):
                     return
             elif self._pulls[loader] > (1 if self.calls.count else MOST_STEPS_BACK):

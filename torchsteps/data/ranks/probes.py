@@ -21,6 +21,7 @@ from ...support import randomness, read_ahead, torch_private
 from ...support.tensors import checksum, is_dense, spread
 from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
+from ..iterator_memory import IteratorMemory
 
 _KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
 _TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available() else []
@@ -175,7 +176,8 @@ def prints_of_first_batch(data: Any) -> list[list[int]]:
         iterable = data() if inspection.is_factory(data) else data
         batches = iter(iterable)
         prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(batches, 1)]
-        if started := set(threading.enumerate()) - threads_before:  # They must not draw once the trial is over.
+        if IteratorMemory(batches, ()).is_fed:  # Its threads must not draw once the trial is over.
+            started = read_ahead.threads_since(threads_before)
             read_ahead.of_this_thread().add(started)
             read_ahead.of_this_thread().release(started, batches, inspection.length_of(iterable))
         return prints

@@ -69,9 +69,8 @@ def passes_all_on(opener: Opener) -> bool:
     reading, ranks, taps = opener.reading, opener.reading.ranks, opener.taps
     assert taps is not None
     lengths = [inspection.length_of(taps.as_read(loader)) for loader in opener.rewinder.loaders_in_use()]
-    can_rehearse = all(lengths) and not any(line.is_threaded for line in taps.lines)
     opener.give_up()
-    if not (can_begin_anew(opener.rewinder, ranks) and all(ranks.gather(can_rehearse))):
+    if not (can_begin_anew(opener.rewinder, ranks) and all(ranks.gather(all(lengths)))):
         return False
     most = sum(filter(None, lengths)) + 2  # into the second lap
     of_all = Rehearsal(reading, [Ranks(rank, ranks.size) for rank in range(ranks.size)])

@@ -1,12 +1,11 @@
 """Data that threads of its own read ahead, drawing random numbers at moments that differ from run to run."""
 
 import itertools
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...support import randomness
+from ...support import randomness, read_ahead
 from ...support.randomness import RandomState
 from .. import inspection
 from ..draws import Draws
@@ -29,10 +28,7 @@ class Feeders:
         rewinder = self._taps.reading.rewinder
         if not self._taps.has_opened_one and (rewinder.of_threads or IteratorMemory(iterator, rewinder.known).is_fed):
             self._has_started_one = True
-            self._read_ahead.add(self._new_threads())
-
-    def _new_threads(self) -> list[threading.Thread]:
-        return [thread for thread in threading.enumerate() if thread not in self._taps.threads_before]
+            self._read_ahead.add(read_ahead.threads_since(self._taps.threads_before))
 
     def settle(self) -> None:
         if self:
@@ -63,7 +59,8 @@ class Feeders:
         self._draws.restore({name: now[name] for name in self._are_ahead(self._draws.capture())})
 
     def release(self, iterable: Any, iterator: Iterator[Any]) -> None:
-        self._read_ahead.release(self._new_threads(), iterator, inspection.length_of(iterable))
+        started = read_ahead.threads_since(self._taps.threads_before)
+        self._read_ahead.release(started, iterator, inspection.length_of(iterable))
 
 
 def _shared_with(states: RandomState, others: Iterable[RandomState]) -> set[str]:

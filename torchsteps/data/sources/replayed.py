@@ -100,6 +100,7 @@ class Replayed(Source):
         return [batch]
 
     def memory_after(self, batch: Any) -> IteratorMemory:
+        self._feeders.settle()
         self._quick_ways.leave_out(batch)
         return self._quick_ways.memory(self._raw)
 
