@@ -110,6 +110,7 @@ class ReadAhead:
     def _moving(self) -> dict[threading.Thread, FrameType]:
         """Those that are not known to rest, each with its innermost frame."""
         frames, moving = sys._current_frames(), {}
+        del frames[threading.get_ident()]  # This frame would keep itself, and all that its callers hold.
         for thread in filter(None, [reference() for reference in self._is_loading.keyrefs()]):
             frame = frames.get(thread.ident or 0)
             if frame is None or not thread.is_alive() or thread in self._restless:
