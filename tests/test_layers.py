@@ -31,6 +31,7 @@ NOT_PRIVATE = {
     "_getframe",
     "_current_frames",
     "_waiters",
+    "_worker",
     "_exit",
     "_register_atexit",
     "_update_count",

@@ -12,7 +12,6 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-import torchsteps as ts
 from tests.data import kinds, threaded
 from tests.data.kinds import Loads
 from tests.data.threaded import WRAPPERS, noted_batches, plain_batches
@@ -67,12 +66,6 @@ def test_a_wrapper_that_draws_from_the_steps_generator_around_one_with_a_thread(
     assert noted_batches(make, tmp_path / "run", [12], epochs=1) == plain_batches(make, epochs=1)
 
 
-def with_threads_left(folder):
-    noted_batches(data_of("no daemon", folder), folder / "run", [], epochs=1)
-    time.sleep(0.1)
-    return [thread.name for thread in threading.enumerate() if not thread.daemon]
-
-
 def samples_on_ranks(folder):
     found = {}
     for wrapper in ("a subclass", "one that augments", "a pool"):
@@ -92,26 +85,34 @@ def test_on_two_ranks_each_sample_goes_to_one(tmp_path):
         assert samples == dict.fromkeys(range(SAMPLES), 2), name
 
 
-class Signalling(threaded.Note):
-    signal_at = None
+class Killing(Drawing):
+    """Its load number 9 in a worker is slow, and then a signal comes. The step is waiting for that batch."""
 
-    def forward(self, module, batch):
-        if len(self.seen) == int(os.environ.get("SIGNAL_AT", -1)):
-            os.killpg(0, signal.SIGTERM)
-        return super().forward(module, batch)
+    def __getitem__(self, index):
+        self.loaded = getattr(self, "loaded", 0) + 1
+        if self.loaded == 9 and "KILL" in os.environ:
+            time.sleep(0.3)
+            os.killpg(0, signal.SIGTERM) if os.environ["KILL"] == "all" else os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
 
 
-def until_a_signal(wrapper, folder, number):
-    os.environ["SIGNAL_AT"] = str(number)
+def killed_in_a_load(folder, whom):
+    os.environ["KILL"] = whom
     threading.excepthook = lambda error: None
-    return noted_batches(data_of(wrapper, folder, num_workers=2), folder / "run", [], make_step=Signalling)
+    return noted_batches(data_of("a subclass", folder, Killing, num_workers=2), folder / "run", [])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrapper", ["a subclass", "a slow one"])
-def test_a_signal_that_kills_the_workers_of_a_thread(wrapper, tmp_path):
-    assert alone(until_a_signal, wrapper, tmp_path, 7, seconds=40).code == 143
-    assert alone(until_a_signal, wrapper, tmp_path, -1) == plain_batches(data_of(wrapper, tmp_path, num_workers=2))
+def test_a_signal_kills_the_workers_while_the_step_waits_for_their_thread(tmp_path):
+    assert alone(killed_in_a_load, tmp_path, "all", seconds=40).code == 143
+    assert [path.name[-6:] for path in (tmp_path / "run").glob("checkpoint*")] == ["step-8"]
+    make = data_of("a subclass", tmp_path, Killing, num_workers=2)
+    assert noted_batches(make, tmp_path / "run", []) == plain_batches(make)
+
+
+@pytest.mark.slow
+def test_the_death_of_a_worker_is_an_error_as_in_the_plain_loop(tmp_path):
+    assert "killed by signal" in alone(killed_in_a_load, tmp_path, "itself", seconds=40).text
 
 
 def states_in_two_threads():

@@ -150,11 +150,11 @@ class Note(kinds.Note):
         return module.weight.sum() * np.random.rand()
 
 
-def noted_batches(make_data, folder, stops, epochs=2, make_step=Note, **options):
+def noted_batches(make_data, folder, stops, epochs=2, **options):
     """What the step gets, in a script that is started again after each stop."""
     for stop in [*stops, None]:
         ts.seed(0)
-        model, step, data = torch.nn.Linear(1, 1), make_step(), make_data()
+        model, step, data = torch.nn.Linear(1, 1), Note(), make_data()
         stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data, **options)
         (stage | ts.Epoch(epochs) | StopAt(stop) | ts.Checkpoint(folder)).run(verbose=False)
     return step.seen

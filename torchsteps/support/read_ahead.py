@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Container, Iterable, Iterator
+from concurrent.futures import thread as pool_threads
 from contextlib import contextmanager
 from types import CodeType, FrameType
 
@@ -90,7 +91,8 @@ class ReadAhead:
         while moving := self._moving():
             now, spots = time.monotonic(), {(frame.f_code, frame.f_lasti) for frame in moving.values()}
             is_loading = any(self._is_loading[thread] for thread in moving)
-            if in_haste and not is_loading and spots <= self._resting_spots & seen:  # It has had a moment to wake.
+            may_rest = (in_haste and spots <= self._resting_spots) or all(map(_is_idle_in_a_pool, moving.values()))
+            if may_rest and not is_loading and spots <= seen:  # They have had a moment to wake.
                 return
             if is_loading or not seen >= {*spots, self._loads}:
                 seen |= {*spots, self._loads}
@@ -133,6 +135,12 @@ def _waits_for_another(frame: FrameType) -> bool:
         return False
     variables = frame.f_locals
     return "self" in variables and variables.get("waiter") in variables["self"]._waiters
+
+
+def _is_idle_in_a_pool(frame: FrameType) -> bool:
+    if frame.f_code is not pool_threads._worker.__code__:
+        return False
+    return "work_item" not in frame.f_locals and bool(frame.f_locals["work_queue"].empty())
 
 
 class _OfThisThread(threading.local):

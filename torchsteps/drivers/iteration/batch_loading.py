@@ -61,7 +61,11 @@ class Loading:
         if run.saver is not None and self.cursor.may_have_workers:
             torch_private.report_dead_workers()  # Before they start, or one could die before we have its error in hand.
             run.signals.watch_workers()
-        self._open(run.ranks, self.loop, run.saver is not None, self._gives_up)
+        arguments = run.ranks, self.loop, run.saver is not None, self._gives_up
+        if self.cursor.may_have_workers and not self._retried:
+            run.signals.from_workers(self._open, *arguments)
+        else:
+            self._open(*arguments)
         self._choose(opened=True)
 
     def _choose(self, opened: bool) -> None:
@@ -95,7 +99,11 @@ class Loading:
 
     def _checked_next(self, iterator: Any, end: Any) -> Any:
         if self._guarded and not self._retried:  # Otherwise those that have died are another stage's.
-            self.run.signals.raise_if_workers_died()
+            return self.run.signals.from_workers(self._next_unless_they_died, iterator, end)
+        return self._plain_next(iterator, end)
+
+    def _next_unless_they_died(self, iterator: Any, end: Any) -> Any:
+        self.run.signals.raise_if_workers_died()
         return self._plain_next(iterator, end)
 
     def _can_stop(self) -> bool:

@@ -18,7 +18,7 @@ from .stops import Stop, Stops
 T = TypeVar("T")
 LAST_SECONDS = 5.0  # how long trackers get to close their logs after a signal
 _CHILD = getattr(signal, "SIGCHLD", None)
-_BLOCKED_SECONDS, _LOCKED_SECONDS, _CALL_SECONDS = 0.1, 1.0, 1.0
+_BLOCKED_SECONDS, _LOCKED_SECONDS, _CALL_SECONDS, _LOAD_SECONDS = 0.1, 1.0, 1.0, 1.0
 _LOADERS = r"torch.*dataloader"  # the modules of torch's and torchdata's
 _LIBRARIES = {"torch", *sys.stdlib_module_names}
 _holders: list["Signals"] = []  # of the runs that are under way in the main thread, from the outermost
@@ -53,6 +53,8 @@ class Signals:
         self._spot: Any = None  # where the latest Ctrl-C found our code
         self._timer: threading.Timer | None = None
         self._worker_error: RuntimeError | None = None
+        self._load_began: float | None = None
+        self._reminder: threading.Timer | None = None
         self._waits_since: float | None = None
         self._has_limit = self._is_overdue = False  # of the call that is under way
         self._alarm: threading.Timer | None = None
@@ -70,7 +72,7 @@ class Signals:
 
     def __exit__(self, *error: Any) -> None:
         self._leaving = True
-        for timer in (self._timer, self._alarm):
+        for timer in (self._timer, self._alarm, self._reminder):
             if timer is not None:
                 timer.cancel()
                 timer.join()
@@ -174,6 +176,23 @@ class Signals:
             if any(caller.f_code.co_name == "__next__" and _starts_workers(caller) for caller in _stack(frame)):
                 raise  # It could wait for ever, for the rest of a batch.
             self._worker_error = error
+        if self._worker_error is None or self._load_began is None:
+            return
+        if time.monotonic() - self._load_began > _LOAD_SECONDS and _is_in_users_code(frame):
+            self.raise_if_workers_died()
+        if self._reminder is not None:
+            self._reminder.cancel()
+        self._reminder = threading.Timer(_BLOCKED_SECONDS, _send, [number])
+        self._reminder.start()
+
+    def from_workers(self, load: Callable[..., T], *arguments: Any) -> T:
+        """A wrapper may wait for a thread that has died with its workers. After a while it gets their error."""
+        holder = _holders[0] if self in _holders else self
+        try:
+            holder._load_began = time.monotonic()
+            return load(*arguments)
+        finally:
+            holder._load_began = None
 
     def raise_if_workers_died(self) -> None:
         if _holders and (error := _holders[0]._worker_error) and self in _holders:
@@ -202,6 +221,12 @@ def _is_bystander(frame: FrameType) -> bool:
     """Whether it is a library's, or that of a function which traces its caller."""
     tracer = frame.f_back and frame.f_back.f_trace
     return _package(frame) in _LIBRARIES or frame.f_code is getattr(tracer, "__code__", None)
+
+
+def _is_in_users_code(frame: FrameType | None) -> bool:
+    """Or in a library that it has called."""
+    caller = next((caller for caller in _stack(frame) if not _is_bystander(caller)), None)
+    return caller is not None and _package(caller) != "torchsteps"
 
 
 def _starts_workers(frame: FrameType) -> bool:
