@@ -66,23 +66,41 @@ def test_a_wrapper_that_draws_from_the_steps_generator_around_one_with_a_thread(
     assert noted_batches(make, tmp_path / "run", [12], epochs=1) == plain_batches(make, epochs=1)
 
 
-def samples_on_ranks(folder):
+def test_a_thread_that_has_been_started_before_the_run(tmp_path):
+    def make():
+        loader = DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True)
+        return threaded.Background(kinds.laps(loader)(), pause=0.01)
+
+    assert noted_batches(make, tmp_path / "run", [22], batches=15) == plain_batches(make, batches=15)
+
+
+ON_RANKS = {  # the number of workers, how often each sample comes, and whether a rank loads only its own
+    "a subclass": (1, 1, True),
+    "one that augments": (0, 1, True),
+    "side by side": (0, 2, True),
+    "pairs": (0, 1, False),
+}
+
+
+def batches_on_ranks(folder):
     found = {}
-    for wrapper in ("a subclass", "one that augments", "a pool"):
-        for workers in (0, 1):
-            make = data_of(wrapper, folder, num_workers=workers)
-            whole = noted_batches(make, folder / f"whole {wrapper} {workers}", [])
-            found[wrapper, workers] = whole, noted_batches(make, folder / f"{wrapper} {workers}", [4, 9])
+    for wrapper, (workers, _, _) in ON_RANKS.items():
+        make = data_of(wrapper, folder, kinds.Rows if wrapper == "side by side" else Drawing, num_workers=workers)
+        Loads(folder).take()
+        whole = noted_batches(make, folder / f"whole {wrapper}", [])
+        found[wrapper] = len(Loads(folder).take()), whole, noted_batches(make, folder / wrapper, [3, 4])
     return found
 
 
 @pytest.mark.slow
 def test_on_two_ranks_each_sample_goes_to_one(tmp_path):
-    first, second = on_ranks(2, samples_on_ranks, tmp_path)
-    for name, (whole, resumed) in first.items():
-        assert resumed == whole and second[name][1] == second[name][0], name
-        samples = collections.Counter(int(value) for batch in whole + second[name][0] for value in batch)
-        assert samples == dict.fromkeys(range(SAMPLES), 2), name
+    ranks = on_ranks(2, batches_on_ranks, tmp_path)
+    for name, (_, times, loads_its_own) in ON_RANKS.items():
+        loads, whole, resumed = zip(*(found[name] for found in ranks), strict=True)
+        assert resumed == whole, name
+        samples = collections.Counter(int(value) for batches in whole for batch in batches for value in batch)
+        assert samples == dict.fromkeys(range(SAMPLES), 2 * times), name
+        assert (max(loads) < 2 * times * SAMPLES) == loads_its_own, name
 
 
 class Killing(Drawing):
@@ -92,7 +110,10 @@ class Killing(Drawing):
         self.loaded = getattr(self, "loaded", 0) + 1
         if self.loaded == 9 and "KILL" in os.environ:
             time.sleep(0.3)
-            os.killpg(0, signal.SIGTERM) if os.environ["KILL"] == "all" else os.kill(os.getpid(), signal.SIGKILL)
+            if os.environ["KILL"] == "all":
+                os.killpg(0, signal.SIGTERM)
+            else:
+                os.kill(os.getpid(), signal.SIGKILL)
         return super().__getitem__(index)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...data import components, inspection
-from ...data.loaders import taps
+from ...data.loaders import tap
 from ...drivers.iteration.iteration import Iteration
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory, free_name
@@ -108,7 +108,7 @@ class Keeper:
         goes_back = any(isinstance(place.piece, Recover) for place in running.run.places)
         room = math.inf if goes_back else _ROOM_FOR_COPIES
         for iteration in iterations_by_name().values():
-            taps.tap_begun_passes(iteration.loop_position.cursor.rewinder)
+            tap.tap_begun_passes(iteration.loop_position.cursor.rewinder)
         snapshot = self._snapshot(self._earlier, room)
         inventory = snapshot.inventory()
         caches, used = function_caches.FunctionCaches(snapshot), start_values.used_things()

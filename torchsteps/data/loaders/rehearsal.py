@@ -17,7 +17,8 @@ from ..ranks.dealing import each_inside, own_count
 from ..reading import Reading, Way
 from .line import END
 from .loader_pass import MOST_STEPS_BACK
-from .taps import Tap, Taps
+from .tap import Tap
+from .taps import Taps
 
 
 class _Picks(BaseException):

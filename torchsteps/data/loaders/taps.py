@@ -1,157 +1,26 @@
-"""Finding the loaders that some data reads, by seeing which it begins to read, and giving each its place."""
+"""The loaders that some data reads in one cycle: seeing which it begins to read, and giving each its place."""
 
 import copy
-import functools
-import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
-from ...integrations import torchdata_loaders
 from ...ranks.group import Ranks
-from ...support import torch_private
 from ...support.patching import StandIn, standing_in
 from .. import inspection
-from ..iterator_memory import Unseen
 from ..ranks import padding
 from ..ranks.dealing import Split, own_count
 from ..reading import Reading, Way
-from ..rewinder import Rewinder
 from . import laps
 from .calls import Calls
-from .carrier import Carrier
 from .laps import Lap, Laps
 from .line import END, Line, Missed
 from .loader_pass import LoaderPass
-
-
-class _Current(threading.local):
-    taps: "Taps | None" = None  # of the data whose code is running
-
-
-_current = _Current()
-_for_other_threads: "weakref.WeakValueDictionary[int, Taps]" = weakref.WeakValueDictionary()  # by the id of a loader
-_stand_ins: dict[tuple[type, str], StandIn] = {}
-
-
-@contextmanager
-def _untapped() -> Iterator["Taps | None"]:
-    """For our own code, and that of a dataset, which may read loaders too. It gives those that were in force."""
-    taps, _current.taps = _current.taps, None
-    try:
-        yield taps
-    finally:
-        _current.taps = taps
-
-
-def tapping() -> AbstractContextManager[None]:
-    """Inside, a loader that a stage's data begins to read gives that a :class:`Tap`. All others are left alone."""
-    places: list[tuple[Any, str]] = [(DataLoader, "__iter__"), (DataLoader, torch_private.MAKES_ITERATOR)]
-    if stateful := torchdata_loaders.stateful_class():
-        places.append((stateful, "__iter__"))
-    for place in places:
-        if place not in _stand_ins:
-            _stand_ins[place] = _stand_in(*place)
-    return standing_in(_stand_ins[place] for place in places)
-
-
-def tap_begun_passes(rewinder: Rewinder) -> None:
-    """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, as those of YOLO do."""
-    rewinder.give_back_loaders()
-    for holder, name, loader in rewinder.begun_passes():
-        vars(holder)[name] = tap = Tap(loader, begun=vars(holder)[name])
-        rewinder.begun_taps.append(tap)
-
-
-def _stand_in(cls: type, name: str) -> StandIn:
-    original = vars(cls)[name]
-
-    def begin(loader: DataLoader[Any]) -> Any:
-        taps = _current.taps or _of_another_thread(loader)
-        if taps is None or not _can_be_tapped(loader, cls, name):
-            return original(loader)
-        return taps.open(loader)
-
-    return StandIn(cls, name, original, begin)
-
-
-def _stand_in_for_length(loader: DataLoader[Any]) -> StandIn:
-    cls = next(base for base in type(loader).__mro__ if "__len__" in vars(base))
-    original = vars(cls)["__len__"]
-
-    def length(loader: DataLoader[Any]) -> Any:
-        with _untapped() as taps:
-            return original(loader) if taps is None else taps.tell_length(loader)
-
-    return _stand_ins.setdefault((cls, "__len__"), StandIn(cls, "__len__", original, length))
-
-
-def _of_another_thread(loader: DataLoader[Any]) -> "Taps | None":
-    """A wrapper may read its loader in a thread that it has started."""
-    taps = _for_other_threads.get(id(loader))
-    return taps if taps is not None and taps.calls.is_in_other_thread else None
-
-
-def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
-    if isinstance(loader.dataset, Carrier) or get_worker_info() is not None or not inspection.can_be_carried(loader):
-        return False
-    if name == torch_private.MAKES_ITERATOR:  # A subclass puts an iterator of its own around that one.
-        return not loader.persistent_workers
-    makes = torch_private.MAKES_ITERATOR
-    return getattr(type(loader), makes) is getattr(cls, makes)
-
-
-class Tap(Unseen):
-    """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next.
-
-    Attributes:
-        is_partial: Whether it gives less than the loader would. Then the script and other stages get another pass.
-    """
-
-    def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> None:
-        self.loader, self.begun = loader, begun  # a pass of torch's own, until a stage reads from it
-        self.line: Line | None = None
-        self.take: Callable[[], Any] = functools.partial(next, iter(()) if begun is None else begun, END)
-        self.taps: Taps | None = None
-        self.is_partial = False
-        self._plain = itertools.chain.from_iterable(map(DataLoader.__iter__, [loader]))
-
-    def drop_begun(self) -> None:
-        """The first batch that is asked for begins a new pass."""
-        if self.begun is not None:
-            torch_private.end_pass(self.begun, len)  # Its workers end with it.
-            self.begun = None
-            self.take = functools.partial(next, self._plain, END)
-
-    def may_serve(self, rewinder: Rewinder) -> bool:
-        """Whether no other stage has it."""
-        return self.taps is None or self.taps.reading.rewinder is rewinder
-
-    def __iter__(self) -> "Tap":
-        return self
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __next__(self) -> Any:
-        with _untapped() as current:
-            taps = current or _of_another_thread(self.loader)
-            if taps is not None and taps is not self.taps:
-                taps.take_over(self)
-            if self.taps is not None and self.taps.calls.is_in_other_thread:
-                with self.taps.in_thread(swaps_generators=self.line is not None and self.line.swaps_generators):
-                    batch = self.take()
-            elif self.is_partial and taps is not self.taps:
-                return next(self._plain)
-            else:
-                batch = self.take()
-        if batch is END:
-            raise StopIteration
-        return batch
+from .tap import Server, Tap, current, for_other_threads, stand_in_for_length, untapped
 
 
 class Taps:
@@ -176,10 +45,10 @@ class Taps:
         self._open: dict[int, Line] = {}
         self._laps = Laps(reading.seed)
         self._examples: dict[DataLoader[Any], Any] = {}
-        self._outer: list[tuple[Taps | None, ExitStack]] = []
+        self._outer: list[tuple[Server | None, ExitStack]] = []
         self._lengths: list[StandIn] = []
         self.left_by_saved_run: dict[int, Any] = {}
-        self._is_abandoned = self._has_missed = self.has_told_length = False
+        self.is_abandoned = self._has_missed = self.has_told_length = False
         self.is_threaded = False
         self.threads_before = weakref.WeakSet(threading.enumerate())
         self._one_at_a_time = threading.RLock()  # for beginning and closing passes
@@ -192,11 +61,11 @@ class Taps:
         has_work = reading.is_saved or is_shared or bool(self._places or self._lasting)
         self.is_on = has_work and not reading.options.is_endless
         for loader in reading.rewinder.loaders if self.is_on else ():
-            _for_other_threads[id(loader)] = self
+            for_other_threads[id(loader)] = self
 
     def __enter__(self) -> None:
-        self._outer.append((_current.taps, stack := ExitStack()))
-        _current.taps = self if self.is_on else None
+        self._outer.append((current.taps, stack := ExitStack()))
+        current.taps = self if self.is_on else None
         self.calls.read_ahead.is_at_rest = False
         if self.reading.ranks.size > 1:
             stack.enter_context(self.calls.read_ahead.with_no_step())
@@ -204,7 +73,7 @@ class Taps:
             stack.enter_context(standing_in(self._lengths))
 
     def __exit__(self, *error: Any) -> None:
-        _current.taps, stack = self._outer.pop()
+        current.taps, stack = self._outer.pop()
         self.calls.read_ahead.is_at_rest = False
         stack.close()
 
@@ -227,7 +96,7 @@ class Taps:
     def tell_own_lengths(self) -> None:
         """From now on, the data's code finds each loader as long as it is for this rank."""
         if self.reading.split is Split.LOADERS:
-            self._lengths = list(map(_stand_in_for_length, self.reading.rewinder.loaders_in_use()))
+            self._lengths = list(map(stand_in_for_length, self.reading.rewinder.loaders_in_use()))
 
     @property
     def leaves_this_rank_nothing(self) -> bool:
@@ -270,7 +139,7 @@ class Taps:
         return bool(self._lines)
 
     def open(self, loader: DataLoader[Any]) -> Tap:
-        with _untapped(), self._beginning(loader):
+        with untapped(), self._beginning(loader):
             self._connect(tap := Tap(loader), is_new=True)
         return tap
 
@@ -284,7 +153,7 @@ class Taps:
         if not tap.may_serve(self.reading.rewinder):
             return
         with self._beginning(tap.loader):
-            if tap.taps is None or tap.taps._is_abandoned or tap.is_partial != self._deals(tap.loader):
+            if tap.taps is None or tap.taps.is_abandoned or tap.is_partial != self._deals(tap.loader):
                 self._connect(tap)
             elif tap.line is not None and not tap.line.has_ended:
                 tap.taps, tap.line.has_lasted = self, True
@@ -411,14 +280,14 @@ class Taps:
     def close(self, abandons: bool = False) -> dict[int, Any]:
         """Returns what :meth:`lasting` does."""
         self.is_on = False
-        self._is_abandoned |= abandons
+        self.is_abandoned |= abandons
         lasting = {} if abandons else self.lasting()
         for line in self.lines:
             if abandons or line.is_over:
                 line.close(abandons)
         self._open.clear()
-        for key in [key for key, taps in _for_other_threads.items() if taps is self]:
-            del _for_other_threads[key]
+        for key in [key for key, taps in for_other_threads.items() if taps is self]:
+            del for_other_threads[key]
         return lasting
 
     def lasting(self) -> dict[int, Any]:

@@ -11,7 +11,7 @@ from ...support import randomness
 from .. import inspection
 from ..draws import Draws
 from ..fingerprints import whole_prints
-from ..loaders import taps
+from ..loaders import tap
 from ..opener import Opener
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
@@ -153,7 +153,7 @@ class _First:
 
 def _drop_begun_passes(rewinder: Rewinder) -> None:
     """Each rank has shuffled its own."""
-    taps.tap_begun_passes(rewinder)
+    tap.tap_begun_passes(rewinder)
     while rewinder.begun_taps:
         rewinder.begun_taps.pop().drop_begun()
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...ranks.group import Ranks
 from .. import inspection, nearby
 from ..loaders.rehearsal import Rehearsal
-from ..loaders.taps import Tap
+from ..loaders.tap import Tap
 from ..opener import Opener
 from ..reading import Reading
 from ..rewinder import Rewinder

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, Final
 
 from ...data.cursor import Bookmark, DataCursor
-from ...data.loaders import taps
+from ...data.loaders import tap
 from ...data.loaders.crews import Crews
 from ...data.reading import GaveUp
 from ...engine.context.active_run import ActiveRun
@@ -43,7 +43,7 @@ class Loading:
         if run.mode.is_undone:
             cursor.rewinder.crews = Crews(are_apart=True)
         if cursor.may_wrap_loaders:
-            cleanup.enter_context(taps.tapping())
+            cleanup.enter_context(tap.tapping())
 
     def begin_pass(self) -> None:
         """An iterator may be left from an earlier ``run()``. If one rank has lost its own, all must open again."""
