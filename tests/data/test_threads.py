@@ -10,7 +10,8 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
+from torchdata import nodes
 
 from tests.data import kinds, threaded
 from tests.data.kinds import Loads
@@ -18,7 +19,7 @@ from tests.data.threaded import WRAPPERS, noted_batches, plain_batches
 from tests.forking import alone, on_ranks
 from torchsteps.support import randomness
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create", "ignore:'set_vital'")
 SAMPLES = 40
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 
@@ -74,9 +75,30 @@ def test_a_thread_that_has_been_started_before_the_run(tmp_path):
     assert noted_batches(make, tmp_path / "run", [22], batches=15) == plain_batches(make, batches=15)
 
 
+@pytest.mark.filterwarnings("ignore:The run changes state")
+def test_a_wrapper_that_keeps_its_queue(tmp_path):
+    def make():
+        return threaded.Polling(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
+
+    assert noted_batches(make, tmp_path / "run", [27]) == plain_batches(make)
+
+
+@pytest.mark.parametrize("kind", [kinds.Rows, Drawing])
+def test_the_prefetcher_of_torchdata_is_read_again_only_if_its_thread_draws(kind, tmp_path):
+    def make():
+        rows = kind(SAMPLES, Loads(tmp_path))
+        samples = nodes.Mapper(nodes.SamplerWrapper(SequentialSampler(rows)), rows.__getitem__)
+        return nodes.Loader(nodes.Prefetcher(nodes.Mapper(nodes.Batcher(samples, 2), torch.stack), threaded.AHEAD))
+
+    found = noted_batches(make, tmp_path / "run", [35])
+    assert (len(Loads(tmp_path).take()) > 2.5 * SAMPLES) == (kind is Drawing)
+    assert found == plain_batches(make)
+
+
 ON_RANKS = {  # the number of workers, how often each sample comes, and whether a rank loads only its own
     "a subclass": (1, 1, True),
     "one that augments": (0, 1, True),
+    "a function that starts it": (0, 1, True),
     "side by side": (0, 2, True),
     "pairs": (0, 1, False),
 }
@@ -117,17 +139,18 @@ class Killing(Drawing):
         return super().__getitem__(index)
 
 
-def killed_in_a_load(folder, whom):
+def killed_in_a_load(folder, whom, wrapper="a subclass"):
     os.environ["KILL"] = whom
     threading.excepthook = lambda error: None
-    return noted_batches(data_of("a subclass", folder, Killing, num_workers=2), folder / "run", [])
+    return noted_batches(data_of(wrapper, folder, Killing, num_workers=2), folder / "run", [])
 
 
 @pytest.mark.slow
-def test_a_signal_kills_the_workers_while_the_step_waits_for_their_thread(tmp_path):
-    assert alone(killed_in_a_load, tmp_path, "all", seconds=40).code == 143
+@pytest.mark.parametrize("wrapper", ["a subclass", "one that polls"])
+def test_a_signal_kills_the_workers_while_the_step_waits_for_their_thread(wrapper, tmp_path):
+    assert alone(killed_in_a_load, tmp_path, "all", wrapper, seconds=40).code == 143
     assert [path.name[-6:] for path in (tmp_path / "run").glob("checkpoint*")] == ["step-8"]
-    make = data_of("a subclass", tmp_path, Killing, num_workers=2)
+    make = data_of(wrapper, tmp_path, Killing, num_workers=2)
     assert noted_batches(make, tmp_path / "run", []) == plain_batches(make)
 
 

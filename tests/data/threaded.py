@@ -1,6 +1,7 @@
 """Data that reads ahead in a thread, as scripts write it. The thread and the step draw from different generators."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import queue
@@ -48,9 +49,52 @@ class InBackground(DataLoader):
         return Background(super().__iter__())
 
 
-def as_subclass(loader):
-    loader.__class__ = InBackground
+def as_subclass(loader, cls=InBackground):
+    loader.__class__ = cls
     return loader
+
+
+class ItsOwnIterator(DataLoader):
+    """As the loader of insightface."""
+
+    def __iter__(self):
+        self.batches = Background(super().__iter__())
+        self.upcoming = next(self.batches, None)
+        return self
+
+    def __next__(self):
+        if (batch := self.upcoming) is None:
+            raise StopIteration
+        self.upcoming = next(self.batches, None)
+        return batch
+
+
+class Polling(kinds.Wrapper):
+    """As MONAI's ThreadBuffer: it keeps its queue, and ends when its thread has."""
+
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.ready = queue.Queue(AHEAD)
+
+    def fill(self, is_over):
+        for batch in self.loader:
+            while not is_over.is_set():
+                with contextlib.suppress(queue.Full):
+                    self.ready.put(batch, timeout=0.01)
+                    break
+            else:
+                return
+
+    def __iter__(self):
+        is_over = threading.Event()
+        (thread := threading.Thread(target=self.fill, args=[is_over], daemon=True)).start()
+        try:
+            while thread.is_alive() or not self.ready.empty():
+                with contextlib.suppress(queue.Empty):
+                    yield self.ready.get(timeout=0.01)
+        finally:
+            is_over.set()
+            thread.join()
 
 
 def in_thread(batches, is_daemon=True, pause=0):
@@ -195,6 +239,9 @@ def one_after_another(make):
 WRAPPERS = {
     "a generator": lambda make: kinds.Threaded(make()),
     "a subclass": lambda make: as_subclass(make()),
+    "its own iterator": lambda make: as_subclass(make(), ItsOwnIterator),
+    "a function that starts it": lambda make: functools.partial(Background, make()),
+    "one that polls": lambda make: functools.partial(lambda loader: iter(Polling(loader)), make()),
     "one that begins the pass": lambda make: Opening(make()),
     "a slow one": lambda make: Slow(make()),
     "one that augments": lambda make: Augmenting(make()),

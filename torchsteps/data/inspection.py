@@ -59,7 +59,8 @@ def is_factory(data: Any) -> bool:
 
 
 def reads_once(data: Any) -> bool:
-    return isinstance(data, Iterator)
+    """A loader may be its own iterator, and still begins anew each time."""
+    return isinstance(data, Iterator) and not isinstance(data, DataLoader)
 
 
 def call_that_made(data: Any) -> Callable[[], Any] | None:
@@ -218,6 +219,10 @@ def may_have_workers(source: Any) -> bool:
     """Data that we know nothing of may wrap a loader."""
     is_known = source is None or is_sequence(source) or isinstance(source, (Batches, DataLoader))
     return bool(workers_of(source)) or not is_known
+
+
+def is_death_of_workers(error: Exception) -> bool:
+    return "DataLoader worker (pid" in str(error) or isinstance(error, (ConnectionError, EOFError))
 
 
 def has_persistent_workers(source: Any) -> bool:

@@ -79,7 +79,7 @@ class IteratorMemory:
         cls = type(thing)
         if issubclass(cls, Unseen):
             return []
-        if issubclass(cls, OF_THREADS) or (walk.is_live(thing) and not issubclass(cls, Iterator)):
+        if _is_shared_with_others(thing):
             self.has_threads = True
             self.is_fed |= issubclass(cls, OF_THREADS)
             return []
@@ -145,3 +145,7 @@ class IteratorMemory:
         if len(items) <= 2 * _SHOWN_ITEMS:
             return list(items)
         return [*itertools.islice(items, _SHOWN_ITEMS), *itertools.islice(reversed(items), _SHOWN_ITEMS)]
+
+
+def _is_shared_with_others(thing: Any) -> bool:
+    return issubclass(type(thing), OF_THREADS) or (walk.is_live(thing) and not issubclass(type(thing), Iterator))

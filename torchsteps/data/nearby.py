@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..state import packages, variables, walk
+from ..state import kinds, packages, variables, walk
 from ..support import randomness
 from .batches import Batches
 from .inspection import length_of
@@ -65,4 +65,11 @@ def _leads_on(found: walk.Found) -> bool:
         return not packages.is_library(variables.module_of(thing))
     if packages.is_ours(thing) and not issubclass(cls, (*walk.DATA, Batches)):
         return False
-    return issubclass(cls, walk.WRAPPERS) or walk.is_open(found)
+    return issubclass(cls, walk.WRAPPERS) or walk.is_open(found) or _holds_a_loader(thing)
+
+
+def _holds_a_loader(thing: Any) -> bool:
+    """A library's wrapper may have a queue or a thread beside that."""
+    if kinds.kind_of_class(type(thing)) is not kinds.ATTRIBUTES or variables.is_module(thing):
+        return False
+    return any(issubclass(type(value), DataLoader) for value in kinds.attributes(thing).values())

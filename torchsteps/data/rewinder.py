@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from queue import Queue, SimpleQueue
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -80,6 +81,11 @@ class Rewinder:
         if self.data is None or inspection.is_sequence(self.data) or inspection.is_batches(self.data):
             return []
         return [thing for thing in self.known.values() if issubclass(type(thing), OF_THREADS)]
+
+    @cached_property
+    def keeps_a_queue(self) -> bool:
+        """Then what an attempt has read ahead would come out in the next."""
+        return any(isinstance(thing, (Queue, SimpleQueue)) for thing in self.of_threads)
 
     def loaders_in_use(self) -> list[DataLoader[Any]]:
         """Those, and the ones that the data's function has made for this cycle."""

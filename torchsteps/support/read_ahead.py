@@ -27,10 +27,12 @@ class ReadAhead:
 
     Attributes:
         is_at_rest: Whether they have come to rest since the data's code last ran.
+        death_of_workers: The error that one of them has got. A wrapper may take its end for that of the data.
     """
 
     def __init__(self) -> None:
         self.is_at_rest = True
+        self.death_of_workers: Exception | None = None
         self._is_loading = weakref.WeakKeyDictionary[threading.Thread, bool]()
         self._restless = weakref.WeakSet[threading.Thread]()
         self._resting_spots: set[_Spot] = set()
@@ -120,6 +122,11 @@ class ReadAhead:
             if self._is_loading[thread] or not _waits_for_another(frame):
                 moving[thread] = frame
         return moving
+
+    def raise_if_workers_died(self) -> None:
+        error, self.death_of_workers = self.death_of_workers, None
+        if error is not None:
+            raise error
 
     def release(self, threads: Iterable[threading.Thread], batches: Iterator[object], length: int | None) -> None:
         """For data that we have begun and will not use. Python would wait for a thread that waits for its reader."""

@@ -28,6 +28,7 @@ class Calls:
     def __init__(self) -> None:
         self.count = 0
         self.read_ahead = read_ahead.of_this_thread()
+        self.read_ahead.death_of_workers = None
         self._thread = threading.get_ident()
         self._latest = _Latest()
 

@@ -57,6 +57,17 @@ def untapped() -> Iterator[Server | None]:
         current.taps = taps
 
 
+@contextmanager
+def untapped_in_new_threads() -> Iterator[None]:
+    """Around reading some data that is not meant for its stage."""
+    served = dict(for_other_threads)
+    for_other_threads.clear()
+    try:
+        yield
+    finally:
+        for_other_threads.update(served)
+
+
 def tapping() -> AbstractContextManager[None]:
     """Inside, a loader that a stage's data begins to read gives that a :class:`Tap`. All others are left alone."""
     places: list[tuple[Any, str]] = [(DataLoader, "__iter__"), (DataLoader, torch_private.MAKES_ITERATOR)]
@@ -154,12 +165,23 @@ class Tap(Unseen):
             if taps is not None and taps is not self.taps:
                 taps.take_over(self)
             if self.taps is not None and self.taps.calls.is_in_other_thread:
-                with self.taps.in_thread(swaps_generators=self.line is not None and self.line.swaps_generators):
-                    batch = self.take()
+                batch = self._take_in_thread(self.taps)
             elif self.is_partial and taps is not self.taps:
                 return next(self._plain)
             else:
                 batch = self.take()
         if batch is END:
             raise StopIteration
+        return batch
+
+    def _take_in_thread(self, taps: Server) -> Any:
+        with taps.in_thread(swaps_generators=self.line is not None and self.line.swaps_generators):
+            try:
+                batch = self.take()
+            except Exception as error:
+                if inspection.is_death_of_workers(error):
+                    taps.calls.read_ahead.death_of_workers = error
+                raise
+        if batch is not END:  # The wrapper has skipped the batch that failed.
+            taps.calls.read_ahead.death_of_workers = None
         return batch

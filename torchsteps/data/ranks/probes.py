@@ -22,6 +22,7 @@ from ...support.tensors import checksum, is_dense, spread
 from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
 from ..iterator_memory import IteratorMemory
+from ..loaders.tap import untapped_in_new_threads
 
 _KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
 _TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available() else []
@@ -172,7 +173,7 @@ def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[
 
 def prints_of_first_batch(data: Any) -> list[list[int]]:
     threads_before = set(threading.enumerate())
-    with trial(data):
+    with trial(data), untapped_in_new_threads():
         iterable = data() if inspection.is_factory(data) else data
         batches = iter(iterable)
         prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(batches, 1)]

@@ -34,7 +34,8 @@ def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
 def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
     """An attempt would use up an iterator that it holds, unless that is one of ours for this stage."""
     iterators = [thing for thing in nearby.things_near(rewinder.template).values() if issubclass(type(thing), Iterator)]
-    return all(ranks.gather(all(isinstance(x, Tap) and x.may_serve(rewinder) for x in iterators)))
+    are_ours = all(isinstance(x, Tap) and x.may_serve(rewinder) for x in iterators)
+    return all(ranks.gather(are_ours and not rewinder.keeps_a_queue))
 
 
 def _has_other_length(rewinder: Rewinder) -> bool:

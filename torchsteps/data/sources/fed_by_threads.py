@@ -63,6 +63,46 @@ class Feeders:
         self._read_ahead.release(started, iterator, inspection.length_of(iterable))
 
 
+class DrawsAhead:
+    """Whether threads draw random numbers for batches that a stream's own state does not count yet.
+
+    Attributes:
+        is_ruled_out: For a stream with threads, that takes a batch that has been read with nothing else going on.
+    """
+
+    def __init__(self, taps: Taps, iterator: Iterator[Any]) -> None:
+        self._taps, self._iterator, self._read_ahead = taps, iterator, taps.calls.read_ahead
+        self._has_threads, self.is_ruled_out = False, True
+        self._look_for_threads()
+
+    def _look_for_threads(self) -> None:
+        started = read_ahead.threads_since(self._taps.threads_before)
+        if started and IteratorMemory(self._iterator, ()).is_fed:
+            self._has_threads, self.is_ruled_out = True, False
+            self._read_ahead.add(started)
+
+    def watch(self, batches: Iterator[Any]) -> Iterator[Any]:
+        first = list(itertools.islice(batches, 1))
+        self._look_for_threads()
+        while first:
+            yield first.pop()
+        if not self._has_threads:
+            yield from batches
+            return
+        for batch in itertools.chain(self._one_by_itself(batches), batches):
+            self._read_ahead.is_at_rest = False
+            yield batch
+
+    def _one_by_itself(self, batches: Iterator[Any]) -> list[Any]:
+        draws = Draws(self._taps.reading.rewinder.generators())
+        self._read_ahead.settle()
+        before, batch = draws.capture(), list(itertools.islice(batches, 1))
+        self._read_ahead.is_at_rest = False
+        self._read_ahead.settle()
+        self.is_ruled_out = randomness.same(before, draws.capture())
+        return batch
+
+
 def _shared_with(states: RandomState, others: Iterable[RandomState]) -> set[str]:
     """The generators that have the same state in one of the others."""
     pairs = ((name, other[name]) for other in others for name in states.keys() & other.keys())

@@ -79,6 +79,8 @@ class Replayed(Source):
             with self.taps.begin_call(), self.seeded(number):
                 batch = self._draws.next(self._raw, number) if self._is_followed else next(self._raw)
         except StopIteration:
+            self._has_failed = self.taps.calls.read_ahead.death_of_workers is not None
+            self.taps.calls.read_ahead.raise_if_workers_died()
             self._has_ended = True
             self.taps.close_finished()
             return []

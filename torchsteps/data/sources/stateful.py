@@ -7,11 +7,12 @@ from torch.utils.data import DataLoader
 
 from ...integrations import hf_datasets, torchdata_loaders
 from ...ranks.group import Ranks
-from ...support import randomness, torch_private
+from ...support import randomness, read_ahead, torch_private
 from .. import inspection
 from ..cursor_state import Place
 from ..loaders.loader_pass import LoaderPass
 from ..reading import Way
+from .fed_by_threads import DrawsAhead
 from .source import REREAD_DIFFERS, Source
 
 
@@ -19,6 +20,7 @@ class Stateful(Source):
     """The data, or the dataset of a loader with no workers, has a ``state_dict``, which is taken at its word."""
 
     _raw: Any = None
+    _draws_ahead: DrawsAhead | None = None
     _has_ended = _has_loaded = False
 
     @property
@@ -30,10 +32,14 @@ class Stateful(Source):
         self._has_loaded = bool(done) and "position" in place
         with self.seeded(-1):
             self._raw = self._open_at(place["position"]) if self._has_loaded else iter(self.iterable)
+        if self.reading.is_saved or self.reading.split.is_ours or done:
+            self._draws_ahead = DrawsAhead(self.taps, self._raw)
         self._has_ended = self._has_loaded and place.get("has_ended", False)
         batches = iter(()) if self._has_ended else self._batches(done if self._has_loaded else 0)
         if not self._has_loaded:
             self.reading.read_again(batches, done)
+        if done:
+            read_ahead.settle()
         return batches
 
     def _open_at(self, position: Any) -> Iterator[Any]:
@@ -43,10 +49,13 @@ class Stateful(Source):
         return iter(self.iterable)  # type: ignore[no-any-return]
 
     def _batches(self, start: int) -> Iterator[Any]:
-        yield from self.numbered(self._raw, start)
+        batches = self.numbered(self._raw, start)
+        yield from batches if self._draws_ahead is None else self._draws_ahead.watch(batches)
         self._has_ended = True
 
     def place(self, turns: int) -> Place:
+        if not (self._has_ended or self._draws_ahead is None or self._draws_ahead.is_ruled_out or self._has_loaded):
+            return {}
         fetcher = torch_private.fetcher_in_process(self._raw)  # A short batch has seen the end, and the state is new.
         return {"position": self._keeper.state_dict(), "has_ended": self._has_ended or bool(fetcher and fetcher.ended)}
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Final
 
+from ...data import inspection
 from ...data.cursor import Bookmark, DataCursor
 from ...data.loaders import tap
 from ...data.loaders.crews import Crews
@@ -118,7 +119,7 @@ class Loading:
         can_undo = self.may_be_interrupted or (self._guarded and run.ranks.size == 1)
         if not (isinstance(error, Exception) and can_undo) or self._retried:
             return False
-        has_died = "DataLoader worker (pid" in str(error) or isinstance(error, (ConnectionError, EOFError))
+        has_died = inspection.is_death_of_workers(error)
         patience = _GRACE_SECONDS if has_died else 0  # The workers may get the signal before this process does.
         return isinstance(error, GaveUp) or (self._guarded and run.signals.has_come(patience))
 

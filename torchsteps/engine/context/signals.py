@@ -13,6 +13,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, TypeVar
 
+from ...support import read_ahead
 from .stops import Stop, Stops
 
 T = TypeVar("T")
@@ -176,10 +177,13 @@ class Signals:
             if any(caller.f_code.co_name == "__next__" and _starts_workers(caller) for caller in _stack(frame)):
                 raise  # It could wait for ever, for the rest of a batch.
             self._worker_error = error
-        if self._worker_error is None or self._load_began is None:
-            return
-        if time.monotonic() - self._load_began > _LOAD_SECONDS and _is_in_users_code(frame):
+        if self._load_began is not None and (self._worker_error or self.ends_the_process):
+            self._end_load_if_stuck(number, frame, self._load_began)
+
+    def _end_load_if_stuck(self, number: int, frame: FrameType | None, began: float) -> None:
+        if time.monotonic() - began > _LOAD_SECONDS and _is_in_users_code(frame):
             self.raise_if_workers_died()
+            read_ahead.of_this_thread().raise_if_workers_died()  # They exit with 0 if their parent sent the signal.
         if self._reminder is not None:
             self._reminder.cancel()
         self._reminder = threading.Timer(_BLOCKED_SECONDS, _send, [number])
