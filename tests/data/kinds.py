@@ -303,6 +303,40 @@ class WithIterator(Wrapper):
         return Converting(iter(self.loader))
 
 
+class BeginsAnew(Wrapper):
+    """It is its own iterator and one batch ahead, as prefetchers for a GPU are."""
+
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        self.upcoming = next(self.batches, None)
+        return self
+
+    def __next__(self):
+        if (batch := self.upcoming) is None:
+            raise StopIteration
+        self.upcoming = next(self.batches, None)
+        return batch
+
+
+class OwnIterator:
+    """Batches of indices, or of samples."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length // 2
+
+    def __iter__(self):
+        self.waiting = torch.randperm(self.length).view(-1, 2).tolist()
+        return self
+
+    def __next__(self):
+        if not self.waiting:
+            raise StopIteration
+        return self.waiting.pop()
+
+
 class Threaded(Wrapper):
     def __iter__(self):
         ready, batches = queue.Queue(2), iter(self.loader)

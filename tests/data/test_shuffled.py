@@ -1,5 +1,6 @@
 """``ts.Shuffled``, and streams that resume from their place."""
 
+import itertools
 import random
 import time
 
@@ -180,3 +181,8 @@ def test_a_long_way_back_is_named_as_soon_as_it_is_seen(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="has to be read again from the start.*ts.Shuffled") as said:
         noted_batches(lambda: slow, tmp_path, [10], epochs=1)
     assert len(said) == 2  # as it is saved, and as it resumes
+
+
+def test_a_stream_that_is_its_own_iterator_is_begun_once():
+    pairs = list(itertools.islice(ts.Shuffled(lambda: kinds.OwnIterator(60), buffer=8), 100))
+    assert sorted(itertools.chain(*pairs)) == list(range(60))

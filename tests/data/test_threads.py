@@ -75,12 +75,13 @@ def test_a_thread_that_has_been_started_before_the_run(tmp_path):
     assert noted_batches(make, tmp_path / "run", [22], batches=15) == plain_batches(make, batches=15)
 
 
-@pytest.mark.filterwarnings("ignore:The run changes state")
 def test_a_wrapper_that_keeps_its_queue(tmp_path):
     def make():
         return threaded.Polling(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
 
-    assert noted_batches(make, tmp_path / "run", [27]) == plain_batches(make)
+    with pytest.warns(UserWarning, match="has changed in a Queue"):
+        found = noted_batches(make, tmp_path / "run", [27])
+    assert found == plain_batches(make)
 
 
 @pytest.mark.parametrize("kind", [kinds.Rows, Drawing])

@@ -203,6 +203,10 @@ def in_halves(loader):
 WRAPPED = {
     "a thread": lambda make: kinds.Threaded(make()),
     "an iterator that it keeps": lambda make: Keeping(make()),
+    "its own iterator": lambda make: kinds.BeginsAnew(make()),
+    "a sampler that is its own iterator": lambda make: DataLoader(
+        make().dataset, batch_sampler=kinds.OwnIterator(SAMPLES), num_workers=2
+    ),
     "pairs": lambda make: in_pairs(make()),
     "halves": lambda make: in_halves(make()),
     "zip": lambda make: functools.partial(lambda a, b: map(torch.cat, zip(a, b, strict=True)), make(), make()),

@@ -111,6 +111,7 @@ SEE_ALL = {
     "laps of all but the last": lambda loader: in_laps(loader, 3, most=10),
     "keeps the length": KeepsTheLength,
     "keeps only the pass": kinds.KeepsOnlyThePass,
+    "its own iterator": kinds.BeginsAnew,
     "capped": as_loader(Capped),
 }
 WRAPPERS = {name: wrap for name, (wrap, _) in LOAD_THEIR_OWN.items()} | SEE_ALL

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..support import randomness
+from ..support.containers import going_on
 from ..support.randomness import RandomState
 
 LIMIT = 1000
@@ -90,4 +91,4 @@ class Draws:
         for first, end in itertools.pairwise(bounds):
             if first < end:
                 self.prepare_for(first)
-                collections.deque(itertools.islice(iterator, end - first), maxlen=0)
+                collections.deque(itertools.islice(going_on(iterator), end - first), maxlen=0)

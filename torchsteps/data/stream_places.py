@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..integrations import accelerate_loaders, hf_datasets
+from ..support.containers import going_on
 
 OF_DATA, OF_ITERATOR = "data", "iterator"  # as they are stored
 
@@ -74,8 +75,9 @@ class StreamPlace:
         """The items from there on."""
         self.load_before_iter(place)
         self.load_after_iter(place, iter(self.stream))
+        items = going_on(self.iterator)
         if not place:
-            return self.iterator  # type: ignore[no-any-return]
-        first = list(itertools.islice(self.iterator, 1))
+            return items
+        first = list(itertools.islice(items, 1))
         self.end_loading()
-        return itertools.chain(first, self.iterator)
+        return itertools.chain(first, items)

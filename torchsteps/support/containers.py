@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -89,3 +91,9 @@ def detach(value: Any) -> Any:
     if type(value) is Tensor:
         return value.detach() if value.requires_grad else value
     return map_leaves(_detach_leaf, value)
+
+
+def going_on(iterator: Iterator[Any]) -> Iterator[Any]:
+    """For ``islice`` and the like, which call ``iter`` on it. One of the user's may take that to begin anew."""
+    is_builtin = isinstance(getattr(type(iterator), "__iter__", None), types.WrapperDescriptorType)
+    return iterator if is_builtin else map(next, itertools.repeat(iterator))

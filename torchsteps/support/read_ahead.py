@@ -15,6 +15,7 @@ from concurrent.futures import thread as pool_threads
 from contextlib import contextmanager
 from types import CodeType, FrameType
 
+from .containers import going_on
 from .errors import warn
 
 MOST_SECONDS = 30.0
@@ -133,7 +134,7 @@ class ReadAhead:
         self.settle()
         waiting = {thread for thread in threads if thread in self._is_loading and thread.is_alive()} - {*self._moving()}
         if not all(thread.daemon for thread in waiting):
-            collections.deque(itertools.islice(batches, (length or 0) + 1), maxlen=0)
+            collections.deque(itertools.islice(going_on(batches), (length or 0) + 1), maxlen=0)
 
 
 def _waits_for_another(frame: FrameType) -> bool:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ...ranks.group import Ranks
+from ...support.containers import going_on
 
 
 class Split(enum.StrEnum):
@@ -38,6 +39,7 @@ def own_count(items: int, ranks: Ranks, drop_last: bool) -> int:
 
 def each_inside(items: Iterator[Any], context: Callable[[], AbstractContextManager[None]]) -> Iterator[Any]:
     """``items``, each read inside a new context."""
+    items = going_on(items)
 
     def one() -> list[Any]:
         with context():

@@ -18,6 +18,7 @@ from ...ranks.launch import launched
 from ...state import kinds, packages, variables, walk
 from ...state.undo import undone
 from ...support import randomness, read_ahead, torch_private
+from ...support.containers import going_on
 from ...support.tensors import checksum, is_dense, spread
 from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
@@ -176,7 +177,7 @@ def prints_of_first_batch(data: Any) -> list[list[int]]:
     with trial(data), untapped_in_new_threads():
         iterable = data() if inspection.is_factory(data) else data
         batches = iter(iterable)
-        prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(batches, 1)]
+        prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(going_on(batches), 1)]
         if IteratorMemory(batches, ()).is_fed:  # Its threads must not draw once the trial is over.
             started = read_ahead.threads_since(threads_before)
             read_ahead.of_this_thread().add(started)

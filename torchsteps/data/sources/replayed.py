@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ...support import torch_private
+from ...support.containers import going_on
 from .. import inspection
 from ..cursor_state import Place
 from ..draws import Draws
@@ -52,7 +53,7 @@ class Replayed(Source):
             return self._batches() if is_there else None
         self._begin({})
         if not (self._is_followed or self.taps.is_on or reading.seeds or reading.split.is_ours):
-            return self._raw  # Just what the plain loop does.
+            return going_on(self._raw)  # Just what the plain loop does.
         self._draws.begin()
         if done and not self._read_again(done, may_fail=place.get("is_a_trial", False)):
             return None
