@@ -10,7 +10,7 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from torchdata import nodes
 
 from tests.data import kinds, threaded
@@ -88,12 +88,13 @@ def test_a_wrapper_that_keeps_its_queue(tmp_path):
 def test_the_prefetcher_of_torchdata_is_read_again_only_if_its_thread_draws(kind, tmp_path):
     def make():
         rows = kind(SAMPLES, Loads(tmp_path))
-        samples = nodes.Mapper(nodes.SamplerWrapper(SequentialSampler(rows)), rows.__getitem__)
+        samples = nodes.Mapper(nodes.SamplerWrapper(DistributedSampler(rows, 1, 0)), rows.__getitem__)
         return nodes.Loader(nodes.Prefetcher(nodes.Mapper(nodes.Batcher(samples, 2), torch.stack), threaded.AHEAD))
 
     found = noted_batches(make, tmp_path / "run", [35])
     assert (len(Loads(tmp_path).take()) > 2.5 * SAMPLES) == (kind is Drawing)
     assert found == plain_batches(make)
+    assert noted_batches(make, tmp_path / "other", [1, 21, 3, 20], epochs=3) == plain_batches(make, epochs=3)
 
 
 ON_RANKS = {  # the number of workers, how often each sample comes, and whether a rank loads only its own

@@ -1,5 +1,6 @@
 """Streams that are told their place: by a ``state_dict`` of their own, or in each of their workers."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,13 +28,22 @@ class Stateful(Source):
     def _keeper(self) -> Any:
         return inspection.position_keeper(self.iterable, reread=False)
 
+    @property
+    def _is_behind_its_threads(self) -> bool:
+        """Then the cycle must be read again."""
+        return self._draws_ahead is not None and not (self._draws_ahead.is_ruled_out or self._has_loaded)
+
     def open(self, place: Place, way: Way) -> Iterator[Any]:
         done = self.reading.done
+        self._start: Place = {}
         self._has_loaded = bool(done) and "position" in place
+        key = "position" if self._has_loaded else "start"
         with self.seeded(-1):
-            self._raw = self._open_at(place["position"]) if self._has_loaded else iter(self.iterable)
+            self._raw = self._open_at(place[key]) if done and key in place else iter(self.iterable)
         if self.reading.is_saved or self.reading.split.is_ours or done:
             self._draws_ahead = DrawsAhead(self.taps, self._raw)
+        if self._is_behind_its_threads:  # The state may count the cycles.
+            self._start = {"start": copy.deepcopy(self._keeper.state_dict())}
         self._has_ended = self._has_loaded and place.get("has_ended", False)
         batches = iter(()) if self._has_ended else self._batches(done if self._has_loaded else 0)
         if not self._has_loaded:
@@ -54,8 +64,8 @@ class Stateful(Source):
         self._has_ended = True
 
     def place(self, turns: int) -> Place:
-        if not (self._has_ended or self._draws_ahead is None or self._draws_ahead.is_ruled_out or self._has_loaded):
-            return {}
+        if self._is_behind_its_threads and not self._has_ended:
+            return self._start
         fetcher = torch_private.fetcher_in_process(self._raw)  # A short batch has seen the end, and the state is new.
         return {"position": self._keeper.state_dict(), "has_ended": self._has_ended or bool(fetcher and fetcher.ended)}
 
