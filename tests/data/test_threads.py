@@ -127,6 +127,17 @@ def test_on_two_ranks_each_sample_goes_to_one(tmp_path):
         assert (max(loads) < 2 * times * SAMPLES) == loads_its_own, name
 
 
+def threads_left(folder):
+    noted_batches(lambda: threaded.NoDaemon(DataLoader(Drawing(SAMPLES, Loads(folder)), 2)), folder / "run", [])
+    time.sleep(0.2)
+    return [thread.name for thread in threading.enumerate() if not thread.daemon]
+
+
+@pytest.mark.slow
+def test_finding_out_what_a_wrapper_does_leaves_no_thread_that_keeps_the_process(tmp_path):
+    assert on_ranks(2, threads_left, tmp_path, seconds=30) == [["MainThread"]] * 2
+
+
 class Killing(Drawing):
     """Its load number 9 in a worker is slow, and then a signal comes. The step is waiting for that batch."""
 

@@ -249,7 +249,6 @@ WRAPPERS = {
     "pairs": lambda make: Pairs(make()),
     "a pool": lambda make: Pool(make()),
     "around another wrapper": lambda make: Opening(kinds.Prefetch(make())),
-    "no daemon": lambda make: NoDaemon(make()),
     "side by side": with_generators,
     "two in one thread": in_one_thread,
     "one after another": one_after_another,
