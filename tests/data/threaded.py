@@ -62,11 +62,7 @@ class ItsOwnIterator(DataLoader):
         self.upcoming = next(self.batches, None)
         return self
 
-    def __next__(self):
-        if (batch := self.upcoming) is None:
-            raise StopIteration
-        self.upcoming = next(self.batches, None)
-        return batch
+    __next__ = kinds.BeginsAnew.__next__
 
 
 class Polling(kinds.Wrapper):
