@@ -318,6 +318,27 @@ class BeginsAnew(Wrapper):
         return batch
 
 
+class Generating(Wrapper):
+    """It is its own iterator, and holds another."""
+
+    def __iter__(self):
+        self.batches = (erased(batch) for batch in self.loader)
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+class ResetAsMade(Generating):
+    def __init__(self, loader):
+        super().__init__(loader)
+        iter(self)
+
+    def __iter__(self):
+        self.batches = map(erased, self.loader)
+        return self
+
+
 class OwnIterator:
     """Batches of indices, or of samples."""
 
@@ -444,6 +465,8 @@ WRAPPERS = {
     "prefetch": Prefetch,
     "counting": Counting,
     "iterator": WithIterator,
+    "its own iterator": BeginsAnew,
+    "one that holds another": Generating,
     "subclass": as_subclass,
     "function": lambda loader: lambda: (erased(batch) for batch in loader),
     "laps": laps,

@@ -17,6 +17,7 @@ from tests.data import kinds, threaded
 from tests.data.kinds import Loads
 from tests.data.threaded import WRAPPERS, noted_batches, plain_batches
 from tests.forking import alone, on_ranks
+from torchsteps.data import reading
 from torchsteps.support import randomness
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -48,7 +49,7 @@ def test_with_no_workers(wrapper, tmp_path):
     assert noted_batches(make, tmp_path / "run", [2, 7, 8]) == plain_batches(make)
 
 
-@pytest.mark.parametrize("wrapper", ["a subclass", "one that augments", "a pool"])
+@pytest.mark.parametrize("wrapper", ["a subclass", "one that augments", "a pool", "one that counts"])
 def test_only_what_was_read_ahead_is_loaded_again(wrapper, tmp_path):
     noted_batches(data_of(wrapper, tmp_path), tmp_path / "run", [12], epochs=1)
     assert len(Loads(tmp_path).take()) <= SAMPLES + 2 * (threaded.AHEAD + 2)
@@ -75,21 +76,70 @@ def test_a_thread_that_has_been_started_before_the_run(tmp_path):
     assert noted_batches(make, tmp_path / "run", [22], batches=15) == plain_batches(make, batches=15)
 
 
-def test_a_wrapper_that_keeps_its_queue(tmp_path):
+def test_a_thread_that_serves_all_cycles_resumes_in_the_first_and_a_save_warns_of_its_queue(tmp_path):
     def make():
-        return threaded.Polling(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
+        return threaded.Lasting(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
 
     with pytest.warns(UserWarning, match="has changed in a Queue"):
-        found = noted_batches(make, tmp_path / "run", [27])
+        found = noted_batches(make, tmp_path / "run", [7, 11])
     assert found == plain_batches(make)
+
+
+def test_a_save_warns_of_batches_that_are_left_in_a_queue_for_the_next_cycle(tmp_path):
+    with pytest.warns(UserWarning, match="has changed in a Queue"):
+        noted_batches(data_of("one that counts", tmp_path), tmp_path / "run", [], epochs=1, limit=5)
+
+
+def test_what_a_failed_attempt_has_left_in_a_queue_does_not_come_out(tmp_path):
+    class Running(threaded.Polling):
+        """Copies of one batch lead to another sum."""
+
+        def __iter__(self):
+            total = 0
+            for batch in super().__iter__():
+                total = total + batch
+                yield total
+
+    def make():
+        return Running(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
+
+    assert noted_batches(make, tmp_path / "run", [8]) == plain_batches(make)
+
+
+def test_an_error_of_the_datasets_that_ends_the_thread_is_no_death_of_workers(tmp_path, monkeypatch):
+    class Remote(Drawing):
+        def __getitem__(self, index):
+            if index == 9:
+                raise ConnectionError("no answer")
+            return super().__getitem__(index)
+
+    def make():
+        return threaded.Polling(DataLoader(Remote(SAMPLES, Loads(tmp_path)), 2))
+
+    monkeypatch.setattr(threading, "excepthook", lambda error: None)
+    assert noted_batches(make, tmp_path / "run", []) == plain_batches(make)
+
+
+def prefetcher_of(rows):
+    samples = nodes.Mapper(nodes.SamplerWrapper(DistributedSampler(rows, 1, 0)), rows.__getitem__)
+    return nodes.Loader(nodes.Prefetcher(nodes.Mapper(nodes.Batcher(samples, 2), torch.stack), threaded.AHEAD))
+
+
+def test_a_save_tells_of_a_long_way_back_behind_a_thread_that_draws(tmp_path, monkeypatch):
+    class Slow(Drawing):
+        def draws(self):
+            time.sleep(0.01)
+            return super().draws()
+
+    monkeypatch.setattr(reading, "LONG_SECONDS", 0.05)
+    with pytest.warns(UserWarning, match="has to be read again from the start"):
+        noted_batches(lambda: prefetcher_of(Slow(SAMPLES, Loads(tmp_path))), tmp_path / "run", [18], epochs=1)
 
 
 @pytest.mark.parametrize("kind", [kinds.Rows, Drawing])
 def test_the_prefetcher_of_torchdata_is_read_again_only_if_its_thread_draws(kind, tmp_path):
     def make():
-        rows = kind(SAMPLES, Loads(tmp_path))
-        samples = nodes.Mapper(nodes.SamplerWrapper(DistributedSampler(rows, 1, 0)), rows.__getitem__)
-        return nodes.Loader(nodes.Prefetcher(nodes.Mapper(nodes.Batcher(samples, 2), torch.stack), threaded.AHEAD))
+        return prefetcher_of(kind(SAMPLES, Loads(tmp_path)))
 
     found = noted_batches(make, tmp_path / "run", [35])
     assert (len(Loads(tmp_path).take()) > 2.5 * SAMPLES) == (kind is Drawing)
@@ -102,6 +152,9 @@ ON_RANKS = {  # the number of workers, how often each sample comes, and whether 
     "one that augments": (0, 1, True),
     "a function that starts it": (0, 1, True),
     "side by side": (0, 2, True),
+    "its own iterator": (0, 1, True),
+    "the same, keeping its queue": (0, 1, True),
+    "one that counts": (0, 1, True),
     "pairs": (0, 1, False),
 }
 

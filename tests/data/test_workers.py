@@ -204,6 +204,7 @@ WRAPPED = {
     "a thread": lambda make: kinds.Threaded(make()),
     "an iterator that it keeps": lambda make: Keeping(make()),
     "its own iterator": lambda make: kinds.BeginsAnew(make()),
+    "one that is reset as it is made": lambda make: kinds.ResetAsMade(make(num_workers=0)),
     "a sampler that is its own iterator": lambda make: DataLoader(
         make().dataset, batch_sampler=kinds.OwnIterator(SAMPLES), num_workers=2
     ),
@@ -227,6 +228,31 @@ def test_a_loader_inside_a_wrapper(wrapper, tmp_path):
         return WRAPPED[wrapper](functools.partial(loader_of, tmp_path))
 
     assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= (16 if wrapper != "zip" else 20)
+
+
+@pytest.mark.parametrize("wrapper", [kinds.BeginsAnew, kinds.Generating])
+def test_a_limit_starts_a_wrapper_again_that_is_its_own_iterator(wrapper, tmp_path):
+    def make():
+        return wrapper(loader_of(tmp_path, num_workers=0))
+
+    assert kinds.noted_batches(make, tmp_path / "run", [7, 3], 3, limit=7) == kinds.plain_batches(make, 3, limit=7)
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_a_save_warns_of_an_iterator_that_the_next_cycle_goes_on_with(limit, tmp_path):
+    class Lazy(kinds.Wrapper):
+        batches = None
+
+        def __iter__(self):
+            self.batches = self.batches or kinds.laps(self.loader)()
+            return itertools.islice(self.batches, 5)
+
+    def make():
+        return Lazy(loader_of(tmp_path, num_workers=0))
+
+    assert kinds.noted_batches(make, tmp_path / "short", [3], 1, limit=4) == kinds.plain_batches(make, 1, limit=4)
+    with pytest.warns(UserWarning, match="data.batches holds an iterator"):
+        kinds.noted_batches(make, tmp_path / "run", epochs=2 if limit else 1, limit=limit)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

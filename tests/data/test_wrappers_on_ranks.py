@@ -50,6 +50,22 @@ class StartsAgain(kinds.Wrapper):
             yield batch
 
 
+class GoesOn(kinds.Wrapper):
+    """Any error has it begin another pass."""
+
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.batches = (batch for batch in loader)
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            try:
+                yield next(self.batches)
+            except Exception:
+                self.batches = (batch for batch in self.loader)
+                yield next(self.batches)
+
+
 class OnDevice(kinds.Prefetch):
     def __init__(self, loader):
         super().__init__(loader)
@@ -97,7 +113,11 @@ LOAD_THEIR_OWN = {
     "starts again": (StartsAgain, 0),
     "one long pass": (as_loader(kinds.OneLongPass), 0),
     "the same, prefetched": (lambda loader: kinds.Prefetch(as_loader(kinds.OneLongPass)(loader)), 0),
+    "the same, behind one that was reset": (lambda loader: kinds.ResetAsMade(as_loader(kinds.OneLongPass)(loader)), 4),
     "begun at once": (as_loader(kinds.BegunAtOnce), 0),
+    "its own iterator": (kinds.BeginsAnew, 0),
+    "one that holds another": (kinds.Generating, 0),
+    "the same, reset as it is made": (kinds.ResetAsMade, 4),
     "on a device": (OnDevice, 4),
     "with no length": (numbered, 6),
     "as long as its samples": (LongAsItsSamples, 6),
@@ -111,7 +131,6 @@ SEE_ALL = {
     "laps of all but the last": lambda loader: in_laps(loader, 3, most=10),
     "keeps the length": KeepsTheLength,
     "keeps only the pass": kinds.KeepsOnlyThePass,
-    "its own iterator": kinds.BeginsAnew,
     "capped": as_loader(Capped),
 }
 WRAPPERS = {name: wrap for name, (wrap, _) in LOAD_THEIR_OWN.items()} | SEE_ALL
@@ -228,6 +247,14 @@ def test_the_ranks_have_one_shuffle_in_a_pass_that_begins_in_one_cycle_and_ends_
     assert first[::2] == first[1::2] and second[::2] == second[1::2]
     for own, other in zip(first, second, strict=True):
         assert len(set(collections.Counter(numbers(own + other)).values())) == 1
+
+
+def of_the_scripts_iterator(folder):
+    return noted_batches(lambda: GoesOn(DataLoader(kinds.Rows(SAMPLES, Loads(folder)), 2)), epochs=1)
+
+
+def test_no_batch_is_lost_of_an_iterator_that_the_script_has_begun(tmp_path):
+    assert sorted(numbers(itertools.chain(*on_ranks(2, of_the_scripts_iterator, tmp_path)))) == list(range(SAMPLES))
 
 
 def with_workers(folder):

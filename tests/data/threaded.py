@@ -93,6 +93,47 @@ class Polling(kinds.Wrapper):
             thread.join()
 
 
+class Counted(kinds.Wrapper):
+    """It is its own iterator, keeps its queue, and sets its count while its thread begins."""
+
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.ready, self.count = queue.Queue(AHEAD), 0
+
+    def fill(self):
+        for batch in self.loader:
+            self.ready.put(batch)
+
+    def __iter__(self):
+        self.thread = threading.Thread(target=self.fill, daemon=True)
+        self.thread.start()
+        self.count = 0
+        return self
+
+    def __next__(self):
+        if self.count == len(self):
+            self.thread.join()
+            raise StopIteration
+        self.count += 1
+        return self.ready.get()
+
+
+class Lasting(Counted):
+    """One thread serves all cycles."""
+
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.thread = threading.Thread(target=self.fill, daemon=True)
+        self.thread.start()
+
+    def fill(self):
+        while True:
+            super().fill()
+
+    def __iter__(self):
+        return (self.ready.get() for _ in range(len(self)))
+
+
 def in_thread(batches, is_daemon=True, pause=0):
     ready = queue.Queue(AHEAD)
 
@@ -238,6 +279,8 @@ WRAPPERS = {
     "its own iterator": lambda make: as_subclass(make(), ItsOwnIterator),
     "a function that starts it": lambda make: functools.partial(Background, make()),
     "one that polls": lambda make: functools.partial(lambda loader: iter(Polling(loader)), make()),
+    "the same, keeping its queue": lambda make: Polling(make()),
+    "one that counts": lambda make: Counted(make()),
     "one that begins the pass": lambda make: Opening(make()),
     "a slow one": lambda make: Slow(make()),
     "one that augments": lambda make: Augmenting(make()),

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -59,8 +60,11 @@ def is_factory(data: Any) -> bool:
 
 
 def reads_once(data: Any) -> bool:
-    """A loader may be its own iterator, and still begins anew each time."""
-    return isinstance(data, Iterator) and not isinstance(data, DataLoader)
+    """Whether it is an iterator that ``iter`` cannot start anew, as the code for that gets at nothing."""
+    if not issubclass(type(data), Iterator):
+        return False
+    code = getattr(type(data).__iter__, "__code__", None)
+    return code is None or not (code.co_names or code.co_freevars)
 
 
 def call_that_made(data: Any) -> Callable[[], Any] | None:
@@ -222,7 +226,10 @@ def may_have_workers(source: Any) -> bool:
 
 
 def is_death_of_workers(error: Exception) -> bool:
-    return "DataLoader worker (pid" in str(error) or isinstance(error, (ConnectionError, EOFError))
+    """torch has no class for that. One that dies as it hands over a batch shows only as a broken connection."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_between_processes = any(str(x.f_globals.get("__name__")).startswith("multiprocessing.") for x in frames[-1:])
+    return "DataLoader worker (pid" in str(error) or is_between_processes
 
 
 def has_persistent_workers(source: Any) -> bool:

@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -17,14 +17,14 @@ from torch import Tensor, nn
 
 from ..integrations.numpy import is_array
 from ..state import kinds, walk
-from ..support import randomness, torch_private
+from ..support import randomness, read_ahead, torch_private
 from . import fingerprints
 
 _MOST_THINGS = 500
 _SHOWN_ITEMS = 8
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}  # as this process began
 _NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
-OF_THREADS = (threading.Thread, threading.Condition, queue.Queue, queue.SimpleQueue, Future, Executor)
+_OF_THREADS = (threading.Thread, threading.Condition, queue.Queue, queue.SimpleQueue, Future, Executor)
 # These show the garbage collector all that they hold.
 _SHOW_ALL: Any = (types.GeneratorType, type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
 _COUNT: Any = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
@@ -81,7 +81,7 @@ class IteratorMemory:
             return []
         if _is_shared_with_others(thing):
             self.has_threads = True
-            self.is_fed |= issubclass(cls, OF_THREADS)
+            self.is_fed |= _serves_threads(thing)
             return []
         if issubclass(cls, Iterator):
             return self._as_variables(self._parts_of_iterator(thing))
@@ -147,5 +147,18 @@ class IteratorMemory:
         return [*itertools.islice(items, _SHOWN_ITEMS), *itertools.islice(reversed(items), _SHOWN_ITEMS)]
 
 
+def watch_feeders(iterator: Any, known: Mapping[int, Any], threads_before: Container[threading.Thread]) -> bool:
+    """Whether threads feed it, or the data. If so, those that are new will be waited for where data must be at rest."""
+    is_fed = any(map(_serves_threads, known.values())) or IteratorMemory(iterator, known).is_fed
+    if is_fed:
+        read_ahead.of_this_thread().add(read_ahead.threads_since(threads_before))
+    return is_fed
+
+
+def _serves_threads(thing: Any) -> bool:
+    """Whether it is a thread, or serves to get things from one."""
+    return issubclass(type(thing), _OF_THREADS)
+
+
 def _is_shared_with_others(thing: Any) -> bool:
-    return issubclass(type(thing), OF_THREADS) or (walk.is_live(thing) and not issubclass(type(thing), Iterator))
+    return _serves_threads(thing) or (walk.is_live(thing) and not issubclass(type(thing), Iterator))

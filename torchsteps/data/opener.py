@@ -10,7 +10,8 @@ from ..support import read_ahead
 from . import components, inspection
 from .cursor_state import CycleStart, Place
 from .draws import Draws
-from .iterator_memory import IteratorMemory
+from .iterator_memory import watch_feeders
+from .leftovers import Leftovers
 from .loaders.rehearsal import Rehearsal
 from .loaders.taps import Taps
 from .ranks import orders
@@ -34,6 +35,8 @@ class Opener:
         self.source: Source | None = None
         self.taps: Taps | None = None
         self.is_open = False  # The source has got to its place.
+        self._leftovers = self.rewinder.leftovers if reading.is_saved or reading.ranks.size > 1 else Leftovers({})
+        self._leftovers.begin_cycle()
 
     def make(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         """Have the data ready to be read: call its function, and tell it the epoch."""
@@ -50,8 +53,9 @@ class Opener:
             rewinder.components.note_new_source()
             with (Ranks() if reading.options.sharded else reading.ranks).in_unison(), self.taps:
                 made = rewinder.iterable = rewinder.data()
-                if reading.ranks.size > 1 and isinstance(made, Iterator):
-                    self._wait_for_threads_of(made, self.taps)
+                is_compared = reading.ranks.size > 1 and isinstance(made, Iterator)  # with other states in generators
+                if is_compared and watch_feeders(made, rewinder.known, self.taps.threads_before):
+                    read_ahead.settle()
             if made is None or inspection.is_factory(made):
                 raise TypeError(f"The data function returned {made!r}. It must return or yield the batches.")
             inspection.check_data(made)
@@ -62,12 +66,6 @@ class Opener:
         if self._is_restored and not inspection.is_sequence(rewinder.iterable):
             rewinder.claim_generators()
         self._tell_epoch(rewinder.iterable)
-
-    def _wait_for_threads_of(self, made: Iterator[Any], taps: Taps) -> None:
-        """The ranks compare their data next, with other states in its generators."""
-        if IteratorMemory(made, self.rewinder.known).is_fed:
-            taps.calls.read_ahead.add(read_ahead.threads_since(taps.threads_before))
-            read_ahead.settle()
 
     def _kept_passes(self, way: Way) -> dict[int, Any]:
         """A wrapper may go on with those, or begin others. For a quick way it does not matter which."""
@@ -123,9 +121,11 @@ class Opener:
             with read_ahead.of_this_thread().with_no_step():  # A wrapper may wait for its thread to end.
                 self.source.close()
         self.source, self.is_open = None, False
+        self._leftovers.end_cycle(was_cut=bool(self.reading.options.limit))
         if inspection.is_factory(self.rewinder.data) and isinstance(self.rewinder.iterable, Iterator):
             self.rewinder.iterable = iter(())  # It may hold a pass over a loader, which is over now.
-        return {} if self.taps is None else self.taps.close()
+        lasting = {} if self.taps is None else self.taps.close()
+        return {} if self._leftovers.has_lasting_thread else lasting  # Its queue is not saved with their places.
 
     def make_again(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         self.give_up()
@@ -153,6 +153,8 @@ class Opener:
             read_ahead.settle()
         if self.taps is not None:
             self.taps.close(abandons=True)
+            if waits:
+                self._leftovers.empty_queues()
         self.source = self.taps = None
         self.is_open = False
 

@@ -85,6 +85,8 @@ class Reading:
     def has_one_attempt(self) -> bool:
         """Whether the data can be read only once, and no other can be made that begins as this cycle did."""
         rewinder = self.rewinder
+        if rewinder.leftovers.has_lasting_thread:
+            return True
         return inspection.reads_once(rewinder.data) and (rewinder.template is rewinder.data or self.cycle > 0)
 
     def read_again(self, iterator: Iterator[Any], count: int, before_each: Callable[[int], None] | None = None) -> None:

@@ -3,21 +3,18 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from queue import Queue, SimpleQueue
-from types import ModuleType
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
 from ..integrations import hf_collators
 from ..ranks.group import Ranks
-from ..state import kinds
 from ..state.random_generators import Generators
 from ..support import randomness, torch_private
 from . import components, contents, inspection, nearby
 from .components import Components
 from .cursor_state import CycleStart
-from .iterator_memory import OF_THREADS
+from .leftovers import Leftovers
 from .loaders.crews import Crews
 
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
@@ -63,29 +60,22 @@ class Rewinder:
 
     @cached_property
     def known(self) -> Mapping[int, Any]:
-        """What the data leads to, by id."""
+        """What the data leads to, by id. The batches of a list are none of that."""
+        if self.data is None or inspection.is_sequence(self.data) or inspection.is_batches(self.data):
+            return {}
         return {id(thing): thing for thing in self._near.values()}
 
     @cached_property
     def loaders(self) -> list[DataLoader[Any]]:
         """Those that the data is, holds or names, and that are the same in every cycle."""
-        if self.data is None or inspection.is_sequence(self.data) or inspection.is_batches(self.data):
-            return []
         if inspection.reads_as_torch_does(self.data):
             return [self.data]
         return inspection.loaders_among(self.known.values())
 
-    @property
-    def of_threads(self) -> list[Any]:
-        """The threads that the data holds, and what serves to get things from one."""
-        if self.data is None or inspection.is_sequence(self.data) or inspection.is_batches(self.data):
-            return []
-        return [thing for thing in self.known.values() if issubclass(type(thing), OF_THREADS)]
-
     @cached_property
-    def keeps_a_queue(self) -> bool:
-        """Then what an attempt has read ahead would come out in the next."""
-        return any(isinstance(thing, (Queue, SimpleQueue)) for thing in self.of_threads)
+    def leftovers(self) -> Leftovers:
+        """A map-style dataset is not read again by a resume, so what loading leaves in it stays lost."""
+        return Leftovers({} if inspection.has_numbered_batches(self.data) else self.known)
 
     def loaders_in_use(self) -> list[DataLoader[Any]]:
         """Those, and the ones that the data's function has made for this cycle."""
@@ -103,11 +93,9 @@ class Rewinder:
         ]
 
     def _passes_in_attributes(self) -> list[tuple[Any, str, Any]]:
-        if self.data is None or inspection.has_numbered_batches(self.data) or inspection.reads_as_torch_does(self.data):
+        if inspection.reads_as_torch_does(self.data):
             return []
-        holders = (thing for thing in self.known.values() if not issubclass(type(thing), (type, ModuleType)))
-        places = ((holder, *item) for holder in holders for item in kinds.attributes(holder).items())
-        return [x for x in places if x[1] != torch_private.RUNNING_WORKERS and torch_private.is_of_a_loader(x[2])]
+        return [found for found in self.leftovers.attributes() if torch_private.is_of_a_loader(found[2])]
 
     def give_back_loaders(self) -> None:
         """A wrapper may have kept only the pass. It gets its loader, so that the dataset is found like any other."""
@@ -115,7 +103,7 @@ class Rewinder:
             is_known = any(torch_private.is_pass_of(value, loader) for loader in self.loaders)
             if not is_known and (loader := torch_private.loader_of(value)) is not None:
                 vars(holder)[f"loader of {name}"] = loader
-                for found in ("known", "loaders", "_near", "_generators_near"):
+                for found in ("known", "loaders", "leftovers", "_near", "_generators_near"):
                     vars(self).pop(found, None)
 
     def parts_with_samples(self) -> dict[str, Any]:

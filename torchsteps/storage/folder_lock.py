@@ -14,6 +14,7 @@ from . import file_names
 
 _TRIES, _PAUSE_SECONDS = 10, 0.05  # `torchsteps show` holds a free lock for a moment, to learn that it is free.
 _open: set["FolderLock"] = set()
+_no_fork = threading.RLock()  # A thread of the data's may start workers while a file is open, and not yet in that set.
 
 
 class FolderLock:
@@ -36,8 +37,9 @@ class FolderLock:
         self._write(uuid.uuid4().hex.encode())
 
     def _open_and_lock(self) -> None:
-        self._file = self._path.open("ab", buffering=0)
-        _open.add(self)
+        with _no_fork:
+            self._file = self._path.open("ab", buffering=0)
+            _open.add(self)
         if not _lock(self._file.fileno()):
             self._close()
             raise CheckpointError(
@@ -46,8 +48,9 @@ class FolderLock:
             )
 
     def _close(self) -> None:
-        self._file.close()
-        _open.discard(self)
+        with _no_fork:
+            self._file.close()
+            _open.discard(self)
 
     def _read(self) -> bytes | None:
         """A network disk shows what others have written only to a file that is opened again."""
@@ -131,7 +134,8 @@ def _close_in_child() -> None:
     """Or a loader's worker that outlives a killed run would keep its lock."""
     for lock in list(_open):
         lock._close()
+    _no_fork.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
+    os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_in_child)

@@ -20,6 +20,7 @@ from .errors import warn
 
 MOST_SECONDS = 30.0
 _QUIET_SECONDS = 0.5
+_MOMENT_SECONDS = 0.1
 _Spot = tuple[CodeType, int]  # an instruction
 
 
@@ -40,6 +41,7 @@ class ReadAhead:
         self._loads = 0
         self._turns = threading.Condition()
         self._pauses = 0
+        self._reader = threading.get_ident()
 
     def add(self, threads: Iterable[threading.Thread]) -> None:
         for thread in threads:
@@ -64,6 +66,12 @@ class ReadAhead:
             self._turns.wait_for(lambda: self._pauses, MOST_SECONDS)
             yield
 
+    def wait_for_reader(self) -> None:
+        """For such a thread, before it puts attributes back. The code that has started it may be setting some."""
+        deadline = time.monotonic() + _MOMENT_SECONDS
+        while time.monotonic() < deadline and not _waits_for_another(sys._current_frames()[self._reader]):
+            time.sleep(0.001)
+
     @contextmanager
     def with_no_step(self) -> Iterator[None]:
         """For the thread that runs the steps, wherever it may wait for the others."""
@@ -76,41 +84,45 @@ class ReadAhead:
             with self._turns:
                 self._pauses -= 1
 
-    def settle(self, in_haste: bool = False) -> None:
+    def settle(self, in_haste: bool = False) -> float:
         """Wait until each has ended, waits for a queue or the like, or has done nothing new for a while.
+
+        Returns the seconds for which they were seen at work.
 
         Args:
             in_haste: Whether a thread is taken to rest as soon as it is where one has rested before.
         """
         if self.is_at_rest or not self._is_loading:
-            return
+            return 0.0
         with self.with_no_step():
-            self._wait(in_haste)
+            seconds = self._wait(in_haste)
         self.is_at_rest = not in_haste
+        return seconds
 
-    def _wait(self, in_haste: bool) -> None:
-        began = moved = time.monotonic()
+    def _wait(self, in_haste: bool) -> float:
+        began = moved = now = time.monotonic()
         seen: set[_Spot | int] = set()
         while moving := self._moving():
             now, spots = time.monotonic(), {(frame.f_code, frame.f_lasti) for frame in moving.values()}
             is_loading = any(self._is_loading[thread] for thread in moving)
             may_rest = (in_haste and spots <= self._resting_spots) or all(map(_is_idle_in_a_pool, moving.values()))
             if may_rest and not is_loading and spots <= seen:  # They have had a moment to wake.
-                return
+                break
             if is_loading or not seen >= {*spots, self._loads}:
                 seen |= {*spots, self._loads}
                 moved = now
             if now - moved > _QUIET_SECONDS:
                 self._resting_spots |= spots
-                return
+                return moved - began
             if now - began > MOST_SECONDS:
                 self._restless.update(moving)
                 warn(
                     f"A thread of the data was still reading ahead after {MOST_SECONDS:.0f} seconds. If it draws "
                     "random numbers, a resume may not be exact. Give its queue a smaller size."
                 )
-                return
+                break
             time.sleep(0.001)
+        return now - began
 
     def _moving(self) -> dict[threading.Thread, FrameType]:
         """Those that are not known to rest, each with its innermost frame."""
@@ -129,10 +141,14 @@ class ReadAhead:
         if error is not None:
             raise error
 
-    def release(self, threads: Iterable[threading.Thread], batches: Iterator[object], length: int | None) -> None:
-        """For data that we have begun and will not use. Python would wait for a thread that waits for its reader."""
+    def release(self, before: Container[threading.Thread], batches: Iterator[object], length: int | None) -> None:
+        """For data that we have begun and will not use. Python would wait for a thread that waits for its reader.
+
+        Args:
+            before: The threads that ran before it was begun.
+        """
         self.settle()
-        waiting = {thread for thread in threads if thread in self._is_loading and thread.is_alive()} - {*self._moving()}
+        waiting = {thread for thread in threads_since(before) if thread in self._is_loading} - {*self._moving()}
         if not all(thread.daemon for thread in waiting):
             collections.deque(itertools.islice(going_on(batches), (length or 0) + 1), maxlen=0)
 

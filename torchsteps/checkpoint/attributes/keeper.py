@@ -137,6 +137,7 @@ class Keeper:
                 rewinder.of_the_function = Generators(iteration.data)
                 cleanup.callback(setattr, rewinder, "of_the_function", None)
             if name in groups:
+                self._run.when.leftovers[name] = rewinder.leftovers
                 served = snapshot, self._run.when, tensors, Devices(str(home), home)
                 rewinder.attributes = DataRewind(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
                 cleanup.callback(setattr, rewinder, "attributes", None)

@@ -83,7 +83,7 @@ class Saving:
                 self._addresses.heaps.append(side)
 
     def _is_made_again(self, change: Change) -> bool:
-        if self._when.is_filled_without_chance(change):
+        if self._when.is_filled_without_chance(change) or self._when.is_left_by_a_cycle(change):
             return True
         is_a_choice = variables.is_module(change.first)
         return change.key is not WHOLE and not is_a_choice and is_set_up(change.value, self._snapshot)
@@ -178,7 +178,7 @@ class Saving:
     def _is_sure(self, flag: Change, other: Change) -> bool:
         when = self._when
         is_for_a_hook = other.side.kind is hooks.HOOKS and when.came_with_a_first_batch(flag)
-        return flag.unit.is_tool or when.is_by_loading(other) or is_for_a_hook
+        return flag.unit.is_tool or when.is_by_loading(other) or when.is_left_by_a_cycle(other) or is_for_a_hook
 
     def _pack(self, change: Change) -> SavedChange:
         side, node = change.side, change.side.node

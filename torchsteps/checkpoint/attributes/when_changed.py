@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...data.iterator_memory import Unseen
+from ...data.leftovers import Leftovers
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...integrations.numpy import is_array
@@ -51,10 +52,14 @@ class WhenChanged:
 
     Args:
         built: The names of the buffers that earlier runs of the pipeline have made.
+
+    Attributes:
+        leftovers: Those of each stage's data, by its name.
     """
 
     def __init__(self, snapshot: RunSnapshot, inventory: Inventory, built: Collection[str | None]) -> None:
         self._snapshot = snapshot
+        self.leftovers: dict[str | None, Leftovers] = {}
         self._looks = 0
         self._first_seen: dict[Place, int] = {}
         self._first_batches: set[int] = set()  # the numbers of those looks
@@ -208,6 +213,11 @@ class WhenChanged:
         now = dict(pairs(now))
         is_intact = all(old is None or now.get(key, ABSENT) is old for key, old in pairs(side.before))
         return is_intact and not all(_is_number(x) or x is None for x in values_of(now))
+
+    def is_left_by_a_cycle(self, change: Change) -> bool:
+        """Whether it is an iterator or a queue in the data, and no later cycle goes on with it."""
+        leftovers = self.leftovers.get(change.side.node.group)
+        return leftovers is not None and leftovers.is_harmless(change.side.thing, change.key, change.value)
 
     def is_filled_without_chance(self, change: Change) -> bool:
         """Then loading again gives the same."""

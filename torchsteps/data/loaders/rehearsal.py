@@ -71,8 +71,9 @@ class Rehearsal(Taps):
     @contextmanager
     def _trial(self) -> Iterator[None]:
         """The data's code may fail on what it was never meant to get."""
+        rewinder = self.reading.rewinder
         try:
-            with probes.trial(self.reading.rewinder.template):
+            with rewinder.leftovers.out_of_reach(rewinder.template) as self._data, probes.trial(self._data):
                 with suppress(Exception, _Picks), self:
                     yield
                 self.calls.read_ahead.settle()
@@ -80,8 +81,7 @@ class Rehearsal(Taps):
             self.close(abandons=True)
 
     def _cycle(self) -> Iterator[Any]:
-        data = self.reading.rewinder.template
-        iterable = data() if inspection.is_factory(data) else data
+        iterable = self._data() if inspection.is_factory(self._data) else self._data
         if self._ranks:
             self.tell_own_lengths()
         with self:
@@ -90,6 +90,11 @@ class Rehearsal(Taps):
 
     def _own_count(self, batches: int, loader: DataLoader[Any]) -> int:
         return sum(own_count(batches, rank, inspection.drops_last(loader)) for rank in self._ranks or [Ranks()])
+
+    def take_over(self, tap: Tap) -> None:
+        """A pass that has lasted must keep its batches. The attempt that follows goes back to its place."""
+        if tap.may_serve(self.reading.rewinder):
+            self._connect(tap)
 
     def _connect(self, tap: Tap, is_new: bool = False) -> None:
         batches = self._stand_ins_for_pass(tap.loader)

@@ -15,6 +15,7 @@ from ...support import read_ahead, torch_private
 from ...support.patching import StandIn, standing_in
 from .. import inspection
 from ..iterator_memory import Unseen
+from ..leftovers import TellsItsEnd
 from ..reading import Reading
 from ..rewinder import Rewinder
 from .calls import Calls
@@ -81,7 +82,7 @@ def tapping() -> AbstractContextManager[None]:
 
 def tap_begun_passes(rewinder: Rewinder) -> None:
     """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, or started a thread."""
-    read_ahead.of_this_thread().add(x for x in rewinder.of_threads if isinstance(x, threading.Thread))
+    read_ahead.of_this_thread().add(x for x in rewinder.known.values() if issubclass(type(x), threading.Thread))
     read_ahead.settle()
     rewinder.give_back_loaders()
     for holder, name, loader in rewinder.begun_passes():
@@ -127,7 +128,7 @@ def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
     return getattr(type(loader), makes) is getattr(cls, makes)
 
 
-class Tap(Unseen):
+class Tap(Unseen, TellsItsEnd):
     """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next.
 
     Attributes:
@@ -148,6 +149,10 @@ class Tap(Unseen):
             torch_private.end_pass(self.begun, len)  # Its workers end with it.
             self.begun = None
             self.take = functools.partial(next, self._plain, END)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.line is not None and self.line.has_ended
 
     def may_serve(self, rewinder: Rewinder) -> bool:
         """Whether no other stage has it."""

@@ -145,8 +145,12 @@ class Taps:
 
     @contextmanager
     def _beginning(self, loader: DataLoader[Any]) -> Iterator[None]:
-        with self.in_thread(swaps_generators=self._deals(loader)), self._one_at_a_time:
-            yield
+        may_go_back = self.reading.is_saved and self.calls.count <= 1
+        with self.in_thread(swaps_generators=self._deals(loader)):
+            if may_go_back and self.calls.is_in_other_thread:
+                self.calls.read_ahead.wait_for_reader()
+            with self._one_at_a_time:
+                yield
 
     def take_over(self, tap: Tap) -> None:
         """One that the wrapper has from before the run, from an earlier cycle, or from an attempt to resume."""

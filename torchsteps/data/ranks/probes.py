@@ -22,7 +22,7 @@ from ...support.containers import going_on
 from ...support.tensors import checksum, is_dense, spread
 from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
-from ..iterator_memory import IteratorMemory
+from ..iterator_memory import watch_feeders
 from ..loaders.tap import untapped_in_new_threads
 
 _KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
@@ -178,8 +178,6 @@ def prints_of_first_batch(data: Any) -> list[list[int]]:
         iterable = data() if inspection.is_factory(data) else data
         batches = iter(iterable)
         prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(going_on(batches), 1)]
-        if IteratorMemory(batches, ()).is_fed:  # Its threads must not draw once the trial is over.
-            started = read_ahead.threads_since(threads_before)
-            read_ahead.of_this_thread().add(started)
-            read_ahead.of_this_thread().release(started, batches, inspection.length_of(iterable))
+        if watch_feeders(batches, {}, threads_before):  # They must not draw once the trial is over.
+            read_ahead.of_this_thread().release(threads_before, batches, inspection.length_of(iterable))
         return prints

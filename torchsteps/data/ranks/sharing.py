@@ -35,7 +35,8 @@ class Sharer:
         verdict = self._of_loaders(rewinder.loaders, ranks)
         if verdict is not None and (not verdict.split.is_ours or wrappers.are_the_same(rewinder, ranks)):
             return verdict
-        prints = ranks.gather((inspection.length_of(rewinder.data), probes.prints_of_first_batch(rewinder.data)))
+        with rewinder.leftovers.out_of_reach(rewinder.data) as data:
+            prints = ranks.gather((inspection.length_of(data), probes.prints_of_first_batch(data)))
         return SplitVerdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
 
     def _of_loaders(self, things: list[Any], ranks: Ranks, was_shared: bool = False) -> SplitVerdict | None:
@@ -100,7 +101,9 @@ class Sharer:
             return False
         if self._may_see_less is None:
             self._may_see_less = wrappers.can_begin_anew(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
-            if self._may_see_less and inspection.reads_once(rewinder.data):  # There would be no second attempt.
+            leftovers = rewinder.leftovers
+            may_have_one_attempt = inspection.reads_once(rewinder.data) or leftovers.queues or leftovers.was_begun
+            if self._may_see_less and any(ranks.gather(bool(may_have_one_attempt))):
                 self._rehearse(opener)
         return self._may_see_less
 

@@ -1,6 +1,5 @@
 """Whether a wrapper around map-style loaders is right if it gets only its rank's batches. All ranks must ask."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from ...ranks.group import Ranks
@@ -25,17 +24,20 @@ def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
     if are_the_same(rewinder, ranks):
         return True
     try:
-        prints = probes.prints_of_first_batch(rewinder.template)
+        with rewinder.leftovers.out_of_reach(rewinder.template) as data:
+            prints = probes.prints_of_first_batch(data)
     except Exception:  # The run will meet it again.
         prints = None
     return all(own is not None and own == prints for own in ranks.gather(prints))
 
 
 def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
-    """An attempt would use up an iterator that it holds, unless that is one of ours for this stage."""
-    iterators = [thing for thing in nearby.things_near(rewinder.template).values() if issubclass(type(thing), Iterator)]
-    are_ours = all(isinstance(x, Tap) and x.may_serve(rewinder) for x in iterators)
-    return all(ranks.gather(are_ours and not rewinder.keeps_a_queue))
+    """A trial would use up an iterator that it holds, unless that is out of reach, or one of ours for this stage."""
+    leftovers = rewinder.leftovers
+    hidden = [iterator for _, _, iterator in leftovers.iterators()]
+    held = filter(inspection.reads_once, nearby.things_near(rewinder.template, but=hidden).values())
+    are_ours = all(x.may_serve(rewinder) if isinstance(x, Tap) else id(x) in map(id, hidden) for x in held)
+    return all(ranks.gather(are_ours and leftovers.can_keep_queues_from(rewinder.template)))
 
 
 def _has_other_length(rewinder: Rewinder) -> bool:
@@ -77,7 +79,7 @@ def passes_all_on(opener: Opener) -> bool:
     of_all = Rehearsal(reading, [Ranks(rank, ranks.size) for rank in range(ranks.size)])
     whole, own = of_all.count_batches(most), Rehearsal(reading, [ranks]).count_batches(most)
     wholes, owns = zip(*ranks.gather((whole if of_all.has_read_one_whole else None, own)), strict=True)
-    if None in wholes or None in owns:
+    if None in wholes or None in owns or any(ranks.gather(opener.rewinder.leftovers.was_asked_for)):
         return False
     if any(ranks.gather(_has_other_length(opener.rewinder) and whole not in lengths)):
         return False

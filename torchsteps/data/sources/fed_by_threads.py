@@ -9,7 +9,7 @@ from ...support import randomness, read_ahead
 from ...support.randomness import RandomState
 from .. import inspection
 from ..draws import Draws
-from ..iterator_memory import IteratorMemory
+from ..iterator_memory import watch_feeders
 from ..loaders.taps import Taps
 
 
@@ -25,10 +25,10 @@ class Feeders:
 
     def look_for(self, iterator: Iterator[Any]) -> None:
         """After the first batch. Those that read a loader have shown themselves, and its own are none of them."""
-        rewinder = self._taps.reading.rewinder
-        if not self._taps.has_opened_one and (rewinder.of_threads or IteratorMemory(iterator, rewinder.known).is_fed):
-            self._has_started_one = True
-            self._read_ahead.add(read_ahead.threads_since(self._taps.threads_before))
+        if not self._taps.has_opened_one:
+            self._has_started_one = watch_feeders(
+                iterator, self._taps.reading.rewinder.known, self._taps.threads_before
+            )
 
     def settle(self) -> None:
         if self:
@@ -59,8 +59,7 @@ class Feeders:
         self._draws.restore({name: now[name] for name in self._are_ahead(self._draws.capture())})
 
     def release(self, iterable: Any, iterator: Iterator[Any]) -> None:
-        started = read_ahead.threads_since(self._taps.threads_before)
-        self._read_ahead.release(started, iterator, inspection.length_of(iterable))
+        self._read_ahead.release(self._taps.threads_before, iterator, inspection.length_of(iterable))
 
 
 class DrawsAhead:
@@ -68,18 +67,19 @@ class DrawsAhead:
 
     Attributes:
         is_ruled_out: For a stream with threads, that takes a batch that has been read with nothing else going on.
+        seconds: That the threads have worked for that batch.
     """
 
     def __init__(self, taps: Taps, iterator: Iterator[Any]) -> None:
         self._taps, self._iterator, self._read_ahead = taps, iterator, taps.calls.read_ahead
         self._has_threads, self.is_ruled_out = False, True
+        self.seconds = 0.0
         self._look_for_threads()
 
     def _look_for_threads(self) -> None:
-        started = read_ahead.threads_since(self._taps.threads_before)
-        if started and IteratorMemory(self._iterator, ()).is_fed:
+        before = self._taps.threads_before
+        if read_ahead.threads_since(before) and watch_feeders(self._iterator, {}, before):
             self._has_threads, self.is_ruled_out = True, False
-            self._read_ahead.add(started)
 
     def watch(self, batches: Iterator[Any]) -> Iterator[Any]:
         first = list(itertools.islice(batches, 1))
@@ -98,7 +98,7 @@ class DrawsAhead:
         self._read_ahead.settle()
         before, batch = draws.capture(), list(itertools.islice(batches, 1))
         self._read_ahead.is_at_rest = False
-        self._read_ahead.settle()
+        self.seconds = self._read_ahead.settle()
         self.is_ruled_out = randomness.same(before, draws.capture())
         return batch
 

@@ -99,7 +99,7 @@ class QuickWays:
         if self._stream_before:
             return {"ways": [Way.JUMP], "stream": self._stream_before}
         taps = self._taps.places()
-        if taps is None or self._rewinder.keeps_a_queue or not (taps or self._may_forget):
+        if taps is None or self._rewinder.leftovers.has_lasting_thread or not (taps or self._may_forget):
             return {}
         memory = self.memory(iterator)
         if not memory.is_complete or (memory.has_threads and not self._taps.is_threaded):

@@ -94,6 +94,8 @@ class Replayed(Source):
         if not self._has_read:
             self._has_read = True
             self._feeders.look_for(self._raw)
+            if self._is_followed:
+                self.reading.rewinder.leftovers.after_first_batch()
         if self._is_followed:
             self._seconds += time.perf_counter() - began
             self._quick_ways.after_batch(number, batch, self._raw)

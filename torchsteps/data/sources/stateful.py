@@ -64,7 +64,8 @@ class Stateful(Source):
         self._has_ended = True
 
     def place(self, turns: int) -> Place:
-        if self._is_behind_its_threads and not self._has_ended:
+        if self._draws_ahead is not None and self._is_behind_its_threads and not self._has_ended:
+            self.reading.note_time_to_read_again(self._draws_ahead.seconds * turns)
             return self._start
         fetcher = torch_private.fetcher_in_process(self._raw)  # A short batch has seen the end, and the state is new.
         return {"position": self._keeper.state_dict(), "has_ended": self._has_ended or bool(fetcher and fetcher.ended)}

@@ -1,0 +1,181 @@
+"""What reading leaves in the data, and no checkpoint can hold: iterators, threads, and batches in queues.
+
+That matters only if the next cycle goes on with it.
+"""
+
+import gc
+import itertools
+import operator
+import queue
+import threading
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..state import kinds
+from ..support import read_ahead, torch_private
+from . import inspection
+from .iterator_memory import Unseen
+
+_Attribute = tuple[int, str]  # the id of its holder, and its name
+_MOST_ROUNDS = 4  # A thread that finds room in its queue puts the batch that it holds, and then the end.
+
+
+class TellsItsEnd:
+    """An iterator of ours."""
+
+    @property
+    def has_ended(self) -> bool:
+        raise NotImplementedError
+
+
+class Leftovers:
+    """Serves one stage. It knows nothing of a cycle that it has not been told of.
+
+    Args:
+        known: What the data led to before it was read, by id.
+
+    Attributes:
+        queues: Those that the data keeps from cycle to cycle.
+        has_lasting_thread: Whether a thread was there to fill one between the cycles. That cannot begin anew.
+        was_begun: Whether the script has left an iterator in it, other than a loader's own.
+        was_asked_for: Whether a trial has tried to go on with an iterator.
+    """
+
+    def __init__(self, known: Mapping[int, Any]) -> None:
+        self._known = known
+        things = [thing for thing in known.values() if not issubclass(type(thing), (type, types.ModuleType))]
+        self._holders = [
+            thing for thing in things if kinds.attributes(thing) and not torch_private.is_of_a_loader(thing)
+        ]
+        self.queues = [thing for thing in things if issubclass(type(thing), (queue.Queue, queue.SimpleQueue))]
+        self.has_lasting_thread = self._has_thread_and_queue()
+        self.was_begun = any(not torch_private.is_of_a_loader(iterator) for _, _, iterator in self.iterators())
+        self.was_asked_for = False
+        self._at_opening: dict[_Attribute, int] | None = None  # Ids, as a pass must end when the data drops it.
+        self._empty_queues: list[Any] = []  # as the cycle began
+        self._made_anew: set[_Attribute] = set()
+        self._dropped: set[int] = set()  # of the script's iterators
+
+    def attributes(self) -> Iterator[tuple[Any, str, Any]]:
+        """The holder, the name and the value of each that is an iterator or a thread."""
+        for holder in self._holders:
+            for name, value in kinds.attributes(holder).items():
+                if name != torch_private.RUNNING_WORKERS and _runs(value):
+                    yield holder, name, value
+
+    def iterators(self) -> list[tuple[Any, str, Any]]:
+        """Those among :meth:`attributes`, but for ours."""
+        return [x for x in self.attributes() if inspection.reads_once(x[2]) and not isinstance(x[2], Unseen)]
+
+    def _under_way(self) -> dict[_Attribute, int]:
+        return {(id(holder), name): id(value) for holder, name, value in self.attributes() if not _is_used_up(value)}
+
+    def _has_thread_and_queue(self) -> bool:
+        things = [*self._holders, *(value for _, _, value in self.attributes())] if self.queues else []
+        return any(issubclass(type(thing), threading.Thread) and thing.is_alive() for thing in things)
+
+    def begin_cycle(self) -> None:
+        self.has_lasting_thread = self._has_thread_and_queue()
+        self._at_opening = self._under_way()
+        self._empty_queues = [each for each in self.queues if each.empty()]
+
+    def after_first_batch(self) -> None:
+        now = self._under_way() if self._at_opening else {}
+        for attribute, before in (self._at_opening or {}).items():
+            if now.get(attribute) != before:
+                self._made_anew.add(attribute)
+                self._dropped |= {before} & self._known.keys()
+
+    def end_cycle(self, was_cut: bool) -> None:
+        """If the data has not got to its end, an iterator that is still under way is no sign that it will last."""
+        self._empty_queues, self.has_lasting_thread = [], self._has_thread_and_queue()
+        if not was_cut:
+            self._at_opening = None
+
+    def is_harmless(self, holder: Any, name: Any, value: Any) -> bool:
+        """Whether a resume does without that value: it reads this cycle into being again, and the next needs none."""
+        if id(value) in self._dropped or any(value is each for each in self._empty_queues):
+            return True
+        if id(holder) not in self._known or id(value) in self._known or not _runs(value):
+            return False
+        if (id(holder), name) in self._made_anew:
+            return True
+        return _is_used_up(value) if self._at_opening is None else (id(holder), name) not in self._at_opening
+
+    def empty_queues(self) -> None:
+        """Of what an attempt at this cycle has read ahead. It would come out in the next."""
+        for _ in range(0 if self.has_lasting_thread else _MOST_ROUNDS):
+            filled = [each for each in self._empty_queues if not each.empty()]
+            if not filled:
+                return
+            for each in filled:
+                for _ in range(each.qsize()):
+                    each.get_nowait()
+            read_ahead.of_this_thread().is_at_rest = False
+            read_ahead.settle()
+
+    def can_keep_queues_from(self, data: Any) -> bool:
+        """Whether :meth:`out_of_reach` does."""
+        return set(map(id, self.queues)) <= set(map(id, _queues_in(data).values())) and not self.has_lasting_thread
+
+    @contextmanager
+    def out_of_reach(self, data: Any) -> Iterator[Any]:
+        """Gives the data for a trial, which fails if it goes on with an iterator that it holds.
+
+        Data with queues is copied and gets others, as a thread of the trial may outlast it.
+        """
+        held = self.iterators()
+        for holder, name, _ in held:
+            kinds.ATTRIBUTES.put(holder, name, self._failing())
+        try:
+            yield _with_other_queues(data) if _queues_in(data) and not self.has_lasting_thread else data
+        finally:
+            for holder, name, value in held:
+                kinds.ATTRIBUTES.put(holder, name, value)
+
+    def _failing(self) -> Iterator[Any]:
+        self.was_asked_for = True  # The wrapper may catch any error, and make another.
+        yield from ()
+        raise RuntimeError("The data goes on with an iterator that it holds.")
+
+
+def _runs(thing: Any) -> bool:
+    return inspection.reads_once(thing) or issubclass(type(thing), threading.Thread)
+
+
+def _queues_in(data: Any) -> dict[str, Any]:
+    return {name: value for name, value in kinds.attributes(data).items() if type(value) is queue.Queue}
+
+
+def _with_other_queues(data: Any) -> Any:
+    """``copy.copy`` would ask a wrapper's ``__getattr__`` before that has a loader to pass the question on to."""
+    other = object.__new__(type(data))
+    new_queues = {name: queue.Queue[Any](old.maxsize) for name, old in _queues_in(data).items()}
+    for name, value in (kinds.attributes(data) | new_queues).items():
+        kinds.ATTRIBUTES.put(other, name, value)
+    return other
+
+
+def _is_used_up(iterator: Any) -> bool:
+    """For a thread too. False if it does not show that."""
+    cls = type(iterator)
+    if issubclass(cls, threading.Thread):
+        return not iterator.is_alive()
+    if cls is types.GeneratorType:
+        return iterator.gi_frame is None
+    if issubclass(cls, TellsItsEnd):
+        return bool(iterator.has_ended)
+    if (stream := torch_private.stream_in_process(iterator)) is not None:
+        return _is_used_up(stream)
+    if cls in (enumerate, filter, map, zip):
+        return any(map(_is_used_up, _iterators_inside(iterator)))
+    if cls in (itertools.chain, itertools.islice):  # These let go of theirs at the end.
+        return not _iterators_inside(iterator)
+    return cls.__module__ == "builtins" and operator.length_hint(iterator, 1) == 0
+
+
+def _iterators_inside(iterator: Any) -> list[Any]:
+    parts = [x for part in gc.get_referents(iterator) for x in (part if type(part) is tuple else [part])]
+    return list(filter(inspection.reads_once, parts))
