@@ -110,7 +110,8 @@ class IteratorMemory:
         return values
 
     def _holds_the_time(self, values: list[Any]) -> bool:
-        floats = [value for value in values if type(value) is float and value != round(value, 4)]
+        """A number that someone has typed has few digits."""
+        floats = [value for value in values if type(value) is float and value != float(f"{value:.8g}")]
         return self._may_time and any(began <= x <= clock() for x in floats for clock, began in _CLOCKS.items())
 
     def _parts_of_iterator(self, iterator: Any) -> list[Any]:
