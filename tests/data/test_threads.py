@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import queue
 import random
 import signal
 import threading
@@ -104,6 +105,22 @@ def test_what_a_failed_attempt_has_left_in_a_queue_does_not_come_out(tmp_path):
         return Running(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
 
     assert noted_batches(make, tmp_path / "run", [8]) == plain_batches(make)
+
+
+def test_a_queue_that_others_fill_is_not_emptied_as_a_batch_is_loaded_again(tmp_path):
+    class Rollouts:
+        def __init__(self):
+            self.ready = queue.Queue()
+
+        def __iter__(self):
+            yield torch.zeros(1)
+            self.ready.put("from an actor")
+            raise OSError("once")
+
+    data = Rollouts()
+    with pytest.raises(OSError, match="once"):
+        noted_batches(lambda: data, tmp_path, [])
+    assert data.ready.get_nowait() == "from an actor"
 
 
 def test_an_error_of_the_datasets_that_ends_the_thread_is_no_death_of_workers(tmp_path, monkeypatch):

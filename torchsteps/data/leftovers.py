@@ -45,14 +45,12 @@ class Leftovers:
 
     def __init__(self, known: Mapping[int, Any]) -> None:
         self._known = known
-        things = [thing for thing in known.values() if not issubclass(type(thing), (type, types.ModuleType))]
-        self._holders = [
-            thing for thing in things if kinds.attributes(thing) and not torch_private.is_of_a_loader(thing)
-        ]
-        self.queues = [thing for thing in things if issubclass(type(thing), (queue.Queue, queue.SimpleQueue))]
+        self._holders = list(filter(_may_hold_some, known.values()))
+        self.queues = [x for x in known.values() if issubclass(type(x), (queue.Queue, queue.SimpleQueue))]
         self.has_lasting_thread = self._has_thread_and_queue()
         self.was_begun = any(not torch_private.is_of_a_loader(iterator) for _, _, iterator in self.iterators())
         self.was_asked_for = False
+        self._has_own_threads = False  # If this cycle has started none, what is in a queue has come from elsewhere.
         self._at_opening: dict[_Attribute, int] | None = None  # Ids, as a pass must end when the data drops it.
         self._empty_queues: list[Any] = []  # as the cycle began
         self._made_anew: set[_Attribute] = set()
@@ -77,11 +75,12 @@ class Leftovers:
         return any(issubclass(type(thing), threading.Thread) and thing.is_alive() for thing in things)
 
     def begin_cycle(self) -> None:
-        self.has_lasting_thread = self._has_thread_and_queue()
+        self.has_lasting_thread, self._has_own_threads = self._has_thread_and_queue(), False
         self._at_opening = self._under_way()
         self._empty_queues = [each for each in self.queues if each.empty()]
 
-    def after_first_batch(self) -> None:
+    def after_first_batch(self, has_own_threads: bool) -> None:
+        self._has_own_threads = has_own_threads
         now = self._under_way() if self._at_opening else {}
         for attribute, before in (self._at_opening or {}).items():
             if now.get(attribute) != before:
@@ -94,9 +93,14 @@ class Leftovers:
         if not was_cut:
             self._at_opening = None
 
+    @property
+    def _own_queues(self) -> list[Any]:
+        """Those with nothing in them but what this cycle has read ahead."""
+        return self._empty_queues if self._has_own_threads and not self.has_lasting_thread else []
+
     def is_harmless(self, holder: Any, name: Any, value: Any) -> bool:
         """Whether a resume does without that value: it reads this cycle into being again, and the next needs none."""
-        if id(value) in self._dropped or any(value is each for each in self._empty_queues):
+        if id(value) in self._dropped or any(value is each for each in self._own_queues):
             return True
         if id(holder) not in self._known or id(value) in self._known or not _runs(value):
             return False
@@ -104,10 +108,11 @@ class Leftovers:
             return True
         return _is_used_up(value) if self._at_opening is None else (id(holder), name) not in self._at_opening
 
-    def empty_queues(self) -> None:
+    def empty_queues(self, has_own_threads: bool) -> None:
         """Of what an attempt at this cycle has read ahead. It would come out in the next."""
-        for _ in range(0 if self.has_lasting_thread else _MOST_ROUNDS):
-            filled = [each for each in self._empty_queues if not each.empty()]
+        self._has_own_threads |= has_own_threads
+        for _ in range(_MOST_ROUNDS):
+            filled = [each for each in self._own_queues if not each.empty()]
             if not filled:
                 return
             for each in filled:
@@ -117,20 +122,22 @@ class Leftovers:
             read_ahead.settle()
 
     def can_keep_queues_from(self, data: Any) -> bool:
-        """Whether :meth:`out_of_reach` does."""
-        return set(map(id, self.queues)) <= set(map(id, _queues_in(data).values())) and not self.has_lasting_thread
+        """Whether :meth:`out_of_reach` does. A trial would wait for ever for what others are to put in one."""
+        own = {id(each) for each in _queues_in(data).values() if each.empty()}
+        return own.issuperset(map(id, self.queues)) and not self.has_lasting_thread
 
     @contextmanager
     def out_of_reach(self, data: Any) -> Iterator[Any]:
         """Gives the data for a trial, which fails if it goes on with an iterator that it holds.
 
-        Data with queues is copied and gets others, as a thread of the trial may outlast it.
+        Data with queues is copied and gets others, as a thread of the trial may outlast it. Ask
+        :meth:`can_keep_queues_from` first.
         """
         held = self.iterators()
         for holder, name, _ in held:
             kinds.ATTRIBUTES.put(holder, name, self._failing())
         try:
-            yield _with_other_queues(data) if _queues_in(data) and not self.has_lasting_thread else data
+            yield _with_other_queues(data) if self.queues and self.can_keep_queues_from(data) else data
         finally:
             for holder, name, value in held:
                 kinds.ATTRIBUTES.put(holder, name, value)
@@ -139,6 +146,11 @@ class Leftovers:
         self.was_asked_for = True  # The wrapper may catch any error, and make another.
         yield from ()
         raise RuntimeError("The data goes on with an iterator that it holds.")
+
+
+def _may_hold_some(thing: Any) -> bool:
+    is_code = issubclass(type(thing), (type, types.ModuleType))
+    return not (is_code or torch_private.is_of_a_loader(thing)) and bool(kinds.attributes(thing))
 
 
 def _runs(thing: Any) -> bool:

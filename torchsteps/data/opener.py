@@ -154,7 +154,7 @@ class Opener:
         if self.taps is not None:
             self.taps.close(abandons=True)
             if waits:
-                self._leftovers.empty_queues()
+                self._leftovers.empty_queues(self.taps.has_own_threads)
         self.source = self.taps = None
         self.is_open = False
 

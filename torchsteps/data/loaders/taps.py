@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ...ranks.group import Ranks
 from ...support.patching import StandIn, standing_in
+from ...support.read_ahead import threads_since
 from .. import inspection
 from ..ranks import padding
 from ..ranks.dealing import Split, own_count
@@ -137,6 +138,11 @@ class Taps:
     @property
     def has_opened_one(self) -> bool:
         return bool(self._lines)
+
+    @property
+    def has_own_threads(self) -> bool:
+        """Whether the data has started any in this cycle. Those of its loaders do not count."""
+        return self.is_threaded or (not self.has_opened_one and bool(threads_since(self.threads_before)))
 
     def open(self, loader: DataLoader[Any]) -> Tap:
         with untapped(), self._beginning(loader):

@@ -15,7 +15,7 @@ from ..loaders import tap
 from ..opener import Opener
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
-from . import orders, probes, wrappers
+from . import orders, wrappers
 from .dealing import Split
 from .judge import Judge, SplitVerdict
 
@@ -35,9 +35,11 @@ class Sharer:
         verdict = self._of_loaders(rewinder.loaders, ranks)
         if verdict is not None and (not verdict.split.is_ours or wrappers.are_the_same(rewinder, ranks)):
             return verdict
-        with rewinder.leftovers.out_of_reach(rewinder.data) as data:
-            prints = ranks.gather((inspection.length_of(data), probes.prints_of_first_batch(data)))
-        return SplitVerdict(Split.BATCHES if all(own == prints[0] for own in prints) else Split.SCRIPT_IN_UNISON)
+        are_alike = wrappers.begin_alike(rewinder, ranks)
+        if are_alike is None:
+            are_alike = wrappers.are_the_same(rewinder, ranks)
+        are_as_long = len(set(ranks.gather(inspection.length_of(rewinder.data)))) == 1
+        return SplitVerdict(Split.BATCHES if are_alike and are_as_long else Split.SCRIPT_IN_UNISON)
 
     def _of_loaders(self, things: list[Any], ranks: Ranks, was_shared: bool = False) -> SplitVerdict | None:
         """None unless all ranks have as many, and all have numbered batches."""

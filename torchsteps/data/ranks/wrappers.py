@@ -1,5 +1,6 @@
 """Whether a wrapper around map-style loaders is right if it gets only its rank's batches. All ranks must ask."""
 
+from contextlib import suppress
 from typing import Any
 
 from ...ranks.group import Ranks
@@ -21,14 +22,17 @@ def are_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
 
 def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
     """One may take its rank's part of each batch. Another only holds its rank's device."""
-    if are_the_same(rewinder, ranks):
-        return True
-    try:
-        with rewinder.leftovers.out_of_reach(rewinder.template) as data:
+    return are_the_same(rewinder, ranks) or bool(begin_alike(rewinder, ranks))
+
+
+def begin_alike(rewinder: Rewinder, ranks: Ranks) -> bool | None:
+    """Whether the data of all ranks has the same first batch. None if that cannot be tried."""
+    leftovers, prints = rewinder.leftovers, None
+    if not leftovers.queues or (rewinder.loaders and leftovers.can_keep_queues_from(rewinder.template)):
+        with suppress(Exception), leftovers.out_of_reach(rewinder.template) as data:  # The run will meet it again.
             prints = probes.prints_of_first_batch(data)
-    except Exception:  # The run will meet it again.
-        prints = None
-    return all(own is not None and own == prints for own in ranks.gather(prints))
+    of_all = ranks.gather(prints)
+    return None if None in of_all else all(own == prints for own in of_all)
 
 
 def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:

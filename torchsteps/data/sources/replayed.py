@@ -95,7 +95,7 @@ class Replayed(Source):
             self._has_read = True
             self._feeders.look_for(self._raw)
             if self._is_followed:
-                self.reading.rewinder.leftovers.after_first_batch()
+                self.reading.rewinder.leftovers.after_first_batch(self.taps.has_own_threads)
         if self._is_followed:
             self._seconds += time.perf_counter() - began
             self._quick_ways.after_batch(number, batch, self._raw)
