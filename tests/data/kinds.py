@@ -339,6 +339,48 @@ class ResetAsMade(Generating):
         return self
 
 
+class Combined:
+    """As Lightning's CombinedLoader: an iterator of another class reads the loaders."""
+
+    def __init__(self, *loaders):
+        self.loaders = loaders
+
+    def __iter__(self):
+        self.batches = iter(_SideBySide(self.loaders))
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+class _SideBySide:
+    def __init__(self, loaders):
+        self.loaders = loaders
+
+    def __iter__(self):
+        self.passes = list(map(iter, self.loaders))
+        return self
+
+    def __next__(self):
+        return torch.cat([next(batches) for batches in self.passes])
+
+
+class Forever:
+    """As the IterLoader of mmcv."""
+
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(loader)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if (batch := next(self.batches, None)) is None:
+            self.batches = iter(self.loader)
+            batch = next(self.batches)
+        return batch
+
+
 class OwnIterator:
     """Batches of indices, or of samples."""
 

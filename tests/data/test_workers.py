@@ -208,6 +208,7 @@ WRAPPED = {
     "a sampler that is its own iterator": lambda make: DataLoader(
         make().dataset, batch_sampler=kinds.OwnIterator(SAMPLES), num_workers=2
     ),
+    "two in an iterator of its own": lambda make: kinds.Combined(make(), make()),
     "pairs": lambda make: in_pairs(make()),
     "halves": lambda make: in_halves(make()),
     "zip": lambda make: functools.partial(lambda a, b: map(torch.cat, zip(a, b, strict=True)), make(), make()),
@@ -227,7 +228,9 @@ def test_a_loader_inside_a_wrapper(wrapper, tmp_path):
     def make():
         return WRAPPED[wrapper](functools.partial(loader_of, tmp_path))
 
-    assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= (16 if wrapper != "zip" else 20)
+    assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= (
+        20 if wrapper in ("zip", "two in an iterator of its own") else 16
+    )
 
 
 @pytest.mark.parametrize("wrapper", [kinds.BeginsAnew, kinds.Generating])
@@ -236,6 +239,47 @@ def test_a_limit_starts_a_wrapper_again_that_is_its_own_iterator(wrapper, tmp_pa
         return wrapper(loader_of(tmp_path, num_workers=0))
 
     assert kinds.noted_batches(make, tmp_path / "run", [7, 3], 3, limit=7) == kinds.plain_batches(make, 3, limit=7)
+
+
+class Lazily(kinds.Forever):
+    def __init__(self, loader):
+        self.loader, self.batches = loader, None
+
+    def __next__(self):
+        self.batches = self.batches or iter(self.loader)
+        return super().__next__()
+
+
+@pytest.mark.parametrize(("cls", "seed"), [(kinds.Forever, 0), (kinds.Forever, 1), (kinds.Forever, 2), (Lazily, 3)])
+def test_a_wrapper_that_chooses_among_passes_that_last(cls, seed, tmp_path):
+    def make():
+        sources = [cls(DataLoader(Augmented(length, Loads(tmp_path)), 2, True)) for length in (10, 14, 8)]
+        return lambda: (next(random.choices(sources, [4, 2, 1])[0]) for _ in range(5))
+
+    stops = random.Random(seed).choices(range(1, 8), k=7)
+    assert noted_batches(make, tmp_path / "run", stops, 10) == plain_batches(make, 10)
+
+
+def test_a_loader_that_answers_none_for_any_attribute(tmp_path):
+    class Answering(DataLoader):
+        """As Catalyst's wrappers."""
+
+        def __init__(self, origin):
+            self.origin = origin
+
+        def __getattr__(self, name):
+            return vars(self.origin).get(name)
+
+        def __len__(self):
+            return len(self.origin)
+
+        def __iter__(self):
+            return map(kinds.erased, self.origin)
+
+    def make():
+        return Answering(loader_of(tmp_path, num_workers=0))
+
+    assert noted_batches(make, tmp_path / "run", [25, 12]) == plain_batches(make)
 
 
 @pytest.mark.parametrize("limit", [None, 4])

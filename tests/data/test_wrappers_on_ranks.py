@@ -6,6 +6,7 @@ import os
 import warnings
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import torchsteps as ts
@@ -191,21 +192,51 @@ def cycle(loader, *, scale=1):
             yield batch * scale
 
 
-def of_a_generator(folder):
+def of_an_iterator(folder, is_a_generator):
     warnings.simplefilter("error")
     loads = Loads(folder)
 
     def make():
-        return cycle(DataLoader(kinds.Augmented(20, loads), 2, True), scale=1.0)
+        loader = DataLoader(kinds.Augmented(20, loads), 2, True)
+        return cycle(loader, scale=1.0) if is_a_generator else kinds.Forever(loader)
 
     unbroken, loaded = noted_batches(make, batches=5), loads.take()
     return unbroken, noted_batches(make, folder / "run", [3, 4], batches=5), len(loaded)
 
 
-def test_a_generator_that_has_not_begun_is_a_wrapper_too(tmp_path):
-    unbroken, resumed, loaded = zip(*on_ranks(2, of_a_generator, tmp_path), strict=True)
+@pytest.mark.parametrize("is_a_generator", [True, False])
+def test_an_iterator_that_has_not_been_read_is_a_wrapper_too(is_a_generator, tmp_path):
+    unbroken, resumed, loaded = zip(*on_ranks(2, of_an_iterator, tmp_path, is_a_generator), strict=True)
     assert sorted(numbers(itertools.chain(*unbroken))) == sorted([*range(20)] * 2)
     assert resumed == unbroken and max(loaded) <= 20 + 4
+
+
+class Refilling:
+    """As the iterators of Transformer-XL."""
+
+    def __iter__(self):
+        batch = {"id": torch.zeros(2)}
+        for number in range(0, 10, 2):
+            batch["id"].copy_(torch.arange(number, number + 2))
+            yield batch
+        batch["id"].fill_(-1)
+
+
+class RefillingSampler:
+    def __iter__(self):
+        key = []
+        for number in range(0, 10, 2):
+            key[:] = number, number + 1
+            yield key
+
+
+def of_things_that_are_filled_again(folder):
+    makers = Refilling, lambda: DataLoader(kinds.Rows(10, Loads(folder)), batch_sampler=RefillingSampler())
+    return [numbers(noted_batches(make, epochs=1)) for make in makers]
+
+
+def test_data_may_fill_the_same_tensor_or_list_for_each_batch(tmp_path):
+    assert on_ranks(2, of_things_that_are_filled_again, tmp_path) == [[[0, 1, 4, 5, 8, 9]] * 2, [[2, 3, 6, 7]] * 2]
 
 
 def of_few_batches(folder):

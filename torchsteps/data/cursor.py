@@ -229,7 +229,7 @@ class DataCursor:
         self.iterator = self._opening = self.length = None
         self._anchor[:] = [x for x in self._anchor[:1] if not isinstance(x, Iterator)]  # That would keep its passes.
         opener, self._opener, self._to_load = self._opener, None, {}
-        self._is_restored = bool(opener and opener.taps and opener.taps.left_by_saved_run)
+        self._is_restored = bool(opener and opener.taps and opener.taps.has_passes_to_resume)
         self._lasting = {} if opener is None else opener.close()
         self.cycle += 1
         self.taken = self._before = 0

@@ -3,9 +3,6 @@
 That matters only if the next cycle goes on with it.
 """
 
-import gc
-import itertools
-import operator
 import queue
 import threading
 import types
@@ -20,14 +17,6 @@ from .iterator_memory import Unseen
 
 _Attribute = tuple[int, str]  # the id of its holder, and its name
 _MOST_ROUNDS = 4  # A thread that finds room in its queue puts the batch that it holds, and then the end.
-
-
-class TellsItsEnd:
-    """An iterator of ours."""
-
-    @property
-    def has_ended(self) -> bool:
-        raise NotImplementedError
 
 
 class Leftovers:
@@ -53,6 +42,7 @@ class Leftovers:
         self._has_own_threads = False  # If this cycle has started none, what is in a queue has come from elsewhere.
         self._at_opening: dict[_Attribute, int] | None = None  # Ids, as a pass must end when the data drops it.
         self._empty_queues: list[Any] = []  # as the cycle began
+        self._set_to_begin: set[_Attribute] = set()
         self._made_anew: set[_Attribute] = set()
         self._dropped: set[int] = set()  # of the script's iterators
 
@@ -60,15 +50,21 @@ class Leftovers:
         """The holder, the name and the value of each that is an iterator or a thread."""
         for holder in self._holders:
             for name, value in kinds.attributes(holder).items():
-                if name != torch_private.RUNNING_WORKERS and _runs(value):
+                if name != torch_private.RUNNING_WORKERS and self._runs(value):
                     yield holder, name, value
+
+    def _runs(self, thing: Any) -> bool:
+        """One of the script's that can begin anew is a wrapper like any other."""
+        if issubclass(type(thing), Iterator):
+            return inspection.reads_once(thing) or id(thing) not in self._known
+        return issubclass(type(thing), threading.Thread)
 
     def iterators(self) -> list[tuple[Any, str, Any]]:
         """Those among :meth:`attributes`, but for ours."""
-        return [x for x in self.attributes() if inspection.reads_once(x[2]) and not isinstance(x[2], Unseen)]
+        return [x for x in self.attributes() if issubclass(type(x[2]), Iterator) and not isinstance(x[2], Unseen)]
 
     def _under_way(self) -> dict[_Attribute, int]:
-        return {(id(holder), name): id(value) for holder, name, value in self.attributes() if not _is_used_up(value)}
+        return {(id(holder), name): id(value) for holder, name, value in self.attributes() if not _has_ended(value)}
 
     def _has_thread_and_queue(self) -> bool:
         things = [*self._holders, *(value for _, _, value in self.attributes())] if self.queues else []
@@ -78,6 +74,10 @@ class Leftovers:
         self.has_lasting_thread, self._has_own_threads = self._has_thread_and_queue(), False
         self._at_opening = self._under_way()
         self._empty_queues = [each for each in self.queues if each.empty()]
+
+    def after_beginning_itself(self) -> None:
+        """For data that is its own iterator: what ``iter`` has set, it will set again, unless it is seen to last."""
+        self._set_to_begin = self._under_way().keys() - (self._at_opening or {}).keys()
 
     def after_first_batch(self, has_own_threads: bool) -> None:
         self._has_own_threads = has_own_threads
@@ -102,11 +102,14 @@ class Leftovers:
         """Whether a resume does without that value: it reads this cycle into being again, and the next needs none."""
         if id(value) in self._dropped or any(value is each for each in self._own_queues):
             return True
-        if id(holder) not in self._known or id(value) in self._known or not _runs(value):
+        if id(holder) not in self._known or id(value) in self._known or not self._runs(value):
             return False
         if (id(holder), name) in self._made_anew:
             return True
-        return _is_used_up(value) if self._at_opening is None else (id(holder), name) not in self._at_opening
+        if self._at_opening is not None:
+            return (id(holder), name) not in self._at_opening
+        has_ended = _has_ended(value)
+        return (id(holder), name) in self._set_to_begin if has_ended is None else has_ended
 
     def empty_queues(self, has_own_threads: bool) -> None:
         """Of what an attempt at this cycle has read ahead. It would come out in the next."""
@@ -153,10 +156,6 @@ def _may_hold_some(thing: Any) -> bool:
     return not (is_code or torch_private.is_of_a_loader(thing)) and bool(kinds.attributes(thing))
 
 
-def _runs(thing: Any) -> bool:
-    return inspection.reads_once(thing) or issubclass(type(thing), threading.Thread)
-
-
 def _queues_in(data: Any) -> dict[str, Any]:
     return {name: value for name, value in kinds.attributes(data).items() if type(value) is queue.Queue}
 
@@ -170,24 +169,8 @@ def _with_other_queues(data: Any) -> Any:
     return other
 
 
-def _is_used_up(iterator: Any) -> bool:
-    """For a thread too. False if it does not show that."""
-    cls = type(iterator)
-    if issubclass(cls, threading.Thread):
-        return not iterator.is_alive()
-    if cls is types.GeneratorType:
-        return iterator.gi_frame is None
-    if issubclass(cls, TellsItsEnd):
-        return bool(iterator.has_ended)
-    if (stream := torch_private.stream_in_process(iterator)) is not None:
-        return _is_used_up(stream)
-    if cls in (enumerate, filter, map, zip):
-        return any(map(_is_used_up, _iterators_inside(iterator)))
-    if cls in (itertools.chain, itertools.islice):  # These let go of theirs at the end.
-        return not _iterators_inside(iterator)
-    return cls.__module__ == "builtins" and operator.length_hint(iterator, 1) == 0
-
-
-def _iterators_inside(iterator: Any) -> list[Any]:
-    parts = [x for part in gc.get_referents(iterator) for x in (part if type(part) is tuple else [part])]
-    return list(filter(inspection.reads_once, parts))
+def _has_ended(thing: Any) -> bool | None:
+    """None if it does not show that."""
+    if type(thing) is types.GeneratorType:
+        return thing.gi_frame is None
+    return not thing.is_alive() if issubclass(type(thing), threading.Thread) else None

@@ -15,7 +15,7 @@ from .leftovers import Leftovers
 from .loaders.rehearsal import Rehearsal
 from .loaders.taps import Taps
 from .ranks import orders
-from .ranks.dealing import Split, dealt, each_inside
+from .ranks.dealing import Split, dealt, each_inside, own_kept_apart
 from .ranks.unseeded import CommonSeeds
 from .reading import Reading, Way
 from .sources.kinds_of_data import source_of
@@ -68,15 +68,17 @@ class Opener:
         self._tell_epoch(rewinder.iterable)
 
     def _kept_passes(self, way: Way) -> dict[int, Any]:
-        """A wrapper may go on with those, or begin others. For a quick way it does not matter which."""
+        """A wrapper may go on with those, or begin others. For a quick way into one loader it does not matter."""
         kept: dict[int, Any] = self.opening.get("lasting", {}) if self._is_restored else {}
         if all(place["has_lasted"] for place in kept.values()):
             return kept
-        if way is not Way.REREAD:
+        if way is not Way.REREAD and len(self.rewinder.loaders) == 1:
             return {number: place for number, place in kept.items() if place["has_lasted"]}
-        going_on = Rehearsal(self.reading).loaders_that_last()
+        loaders = self.rewinder.loaders
+        unsure = {loader for number, loader in enumerate(loaders) if number in kept and not kept[number]["has_lasted"]}
+        going_on = Rehearsal(self.reading).loaders_that_last(unsure)
         self.rewinder.put_back(self.opening, self.reading.ranks)
-        numbers = [number for number, loader in enumerate(self.rewinder.loaders) if loader in going_on]
+        numbers = [number for number, loader in enumerate(loaders) if loader in going_on]
         return kept | {number: kept[number] | {"has_lasted": True} for number in kept.keys() & numbers}
 
     def _tell_epoch(self, *things: Any) -> None:
@@ -124,8 +126,14 @@ class Opener:
         self._leftovers.end_cycle(was_cut=bool(self.reading.options.limit))
         if inspection.is_factory(self.rewinder.data) and isinstance(self.rewinder.iterable, Iterator):
             self.rewinder.iterable = iter(())  # It may hold a pass over a loader, which is over now.
-        lasting = {} if self.taps is None else self.taps.close()
+        if self.taps is None:
+            return {}
+        lasting = self._unread_passes(self.taps) | self.taps.close()
         return {} if self._leftovers.has_lasting_thread else lasting  # Its queue is not saved with their places.
+
+    def _unread_passes(self, taps: Taps) -> dict[int, Any]:
+        """A wrapper that chooses among its loaders may leave one out for a whole cycle."""
+        return {number: place for number, place in self.opening.get("lasting", {}).items() if not taps.has_read(number)}
 
     def make_again(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         self.give_up()
@@ -188,7 +196,7 @@ class Opener:
     def own_part(self, batches: Iterator[Any]) -> Iterator[Any]:
         if not self._is_dealt_here:
             return batches
-        batches = each_inside(batches, self.in_unison)
+        batches = own_kept_apart(each_inside(batches, self.in_unison), self.reading.ranks)
         return dealt(batches, self.reading.ranks, inspection.drops_last(self.rewinder.iterable))
 
     def begin(self) -> Iterator[Any]:

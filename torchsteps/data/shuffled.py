@@ -14,7 +14,6 @@ from ..support.argument_checks import check_count, check_takes
 from ..support.errors import PipeError
 from . import inspection
 from .batches import draw_seed
-from .leftovers import TellsItsEnd
 from .stream_places import SlowToSeek, StreamPlace
 
 _BLOCKS = 4  # in the buffer
@@ -100,7 +99,7 @@ class _WorkerInfoSpy:
         return getattr(self._info, name)
 
 
-class _ShuffledPass(SlowToSeek, TellsItsEnd):
+class _ShuffledPass(SlowToSeek):
     """The stream is read in blocks, and each sample is put off by a random number of them.
 
     So the samples that are held follow from the few latest blocks, and from nothing before.
@@ -129,10 +128,6 @@ class _ShuffledPass(SlowToSeek, TellsItsEnd):
     @property
     def is_slow_to_seek(self) -> bool:  # type: ignore[override]
         return not _has_indices(self._stream) and not (self._starts and self._starts[-1]) and self._number > 1
-
-    @property
-    def has_ended(self) -> bool:
-        return self._has_ended and not self._now
 
     def __iter__(self) -> "_ShuffledPass":
         return self

@@ -17,7 +17,7 @@ class SlowToSeek:
 
 
 def has_state(thing: Any) -> bool:
-    has_methods = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+    has_methods = all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
     return has_methods and not accelerate_loaders.lacks_state(thing)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 def is_table(data: Any) -> bool:
     """Whether this is a map-style dataset. It can be iterated over, but that gives samples and not batches."""
-    return hasattr(data, "column_names")
+    return hasattr(type(data), "column_names")
 
 
 def is_dataset(data: Any) -> bool:

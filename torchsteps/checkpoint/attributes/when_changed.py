@@ -35,7 +35,8 @@ class _FirstValue(NamedTuple):
 def is_set_up(value: Any, snapshot: RunSnapshot) -> bool:
     """Whether it is a file, a bar or the like, which is no state: the next process makes its own."""
     cls = type(value)
-    if issubclass(cls, Unseen):
+    items = values_of(value) if cls in (list, tuple, dict) and value else [value]
+    if all(issubclass(type(item), Unseen) for item in items):
         return True
     if isinstance(kinds.kind_of_class(cls), (kinds.Constant, kinds.Queue)):
         return cls.__module__ == "logging" or variables.is_module(value) or bool(packages.ties_in(value))

@@ -92,6 +92,7 @@ class SamplerKeys:
         except StopIteration:
             self._has_ended = True
         else:
+            key = key.copy() if type(key) is list else key  # A sampler may fill the same list again.
             self._ahead.append(key)
             self._latest.append(key)
             if not number and self._draws is not None and not self._is_steady:

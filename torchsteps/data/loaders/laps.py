@@ -23,6 +23,9 @@ class Laps:
         self._next[loader] = seed, number + 1
         return seed, number
 
+    def has_begun(self, loader: int) -> bool:
+        return loader in self._next
+
     def forget(self, loader: int) -> None:
         self._next.pop(loader, None)
 

@@ -20,6 +20,8 @@ from .loader_pass import MOST_STEPS_BACK
 from .tap import Tap
 from .taps import Taps
 
+_MOST_CYCLES, _MOST_BATCHES = 32, 64
+
 
 class _Picks(BaseException):
     """A wrapper has taken several batches for one of its own. It may catch any ``Exception``, and take more."""
@@ -57,16 +59,31 @@ class Rehearsal(Taps):
                 return self.calls.count
         return None
 
-    def loaders_that_last(self) -> set[DataLoader[Any]]:
-        """Those whose pass a new cycle goes on with."""
+    def loaders_that_last(self, loaders: set[DataLoader[Any]]) -> set[DataLoader[Any]]:
+        """Those of them whose pass a new cycle goes on with. A wrapper may read only one of several for a batch."""
+        lasting: set[DataLoader[Any]] = set()
+        seen: set[DataLoader[Any]] = set()
         with self._trial():
-            for _ in range(2):
-                self._pulls.clear()
+            for _ in range(_MOST_CYCLES):
                 self._opened.clear()
-                next(self._cycle(), None)
-                self.calls.read_ahead.settle()
-            return self._pulls.keys() - self._opened
-        return set()
+                read = self._read_until_all_of(loaders)
+                lasting |= read - self._opened
+                loaders, seen = loaders - (read & seen), seen | read
+                if not loaders:
+                    break
+        return lasting
+
+    def _read_until_all_of(self, loaders: set[DataLoader[Any]]) -> set[DataLoader[Any]]:
+        """In a new cycle. Returns those that the wrapper has read."""
+        read: set[DataLoader[Any]] = set()
+        self._pulls.clear()
+        for _ in itertools.islice(self._cycle(), _MOST_BATCHES):
+            self.calls.read_ahead.settle()
+            read.update(self._pulls)
+            self._pulls.clear()
+            if read >= loaders:
+                break
+        return read & loaders
 
     @contextmanager
     def _trial(self) -> Iterator[None]:

@@ -15,7 +15,6 @@ from ...support import read_ahead, torch_private
 from ...support.patching import StandIn, standing_in
 from .. import inspection
 from ..iterator_memory import Unseen
-from ..leftovers import TellsItsEnd
 from ..reading import Reading
 from ..rewinder import Rewinder
 from .calls import Calls
@@ -128,7 +127,7 @@ def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
     return getattr(type(loader), makes) is getattr(cls, makes)
 
 
-class Tap(Unseen, TellsItsEnd):
+class Tap(Unseen):
     """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next.
 
     Attributes:
@@ -149,10 +148,6 @@ class Tap(Unseen, TellsItsEnd):
             torch_private.end_pass(self.begun, len)  # Its workers end with it.
             self.begun = None
             self.take = functools.partial(next, self._plain, END)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.line is not None and self.line.has_ended
 
     def may_serve(self, rewinder: Rewinder) -> bool:
         """Whether no other stage has it."""

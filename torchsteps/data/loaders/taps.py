@@ -167,6 +167,7 @@ class Taps:
                 self._connect(tap)
             elif tap.line is not None and not tap.line.has_ended:
                 tap.taps, tap.line.has_lasted = self, True
+                self._lasting.pop(self._number_of(tap.loader), None)
                 tap.line.join(self.calls)
                 self._laps.begin(self._number_of(tap.loader), tap.line.lap)
                 self._add(tap.line)
@@ -181,6 +182,8 @@ class Taps:
         tap.taps, tap.is_partial = self, self._deals(loader)
         place = self._places[number] if number < len(self._places) else None
         kept = self._lasting.pop(self._number_of(loader), None)
+        if kept and not is_new:
+            kept = kept | {"has_lasted": True}
         if isinstance(place, int):
             self._laps.begin(self._number_of(loader), kept["lap"] if kept else None)
             self._lines.append(place)
@@ -299,6 +302,14 @@ class Taps:
         for key in [key for key, taps in for_other_threads.items() if taps is self]:
             del for_other_threads[key]
         return lasting
+
+    def has_read(self, loader_number: int) -> bool:
+        return self._laps.has_begun(loader_number)
+
+    @property
+    def has_passes_to_resume(self) -> bool:
+        """Whether the saved run has kept one that this process has not got back to."""
+        return bool(self.left_by_saved_run or self._lasting)
 
     def lasting(self) -> dict[int, Any]:
         """At the end of the data, the places of the passes that the wrapper has kept, by the number of their loader."""

@@ -1,13 +1,17 @@
 """Giving each rank its turn of batches that all ranks see."""
 
+import copy
 import enum
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch import Tensor
+
+from ...integrations.numpy import is_array
 from ...ranks.group import Ranks
-from ...support.containers import going_on
+from ...support.containers import going_on, map_leaves, named_items
 
 
 class Split(enum.StrEnum):
@@ -29,6 +33,24 @@ def dealt(items: Iterator[Any], ranks: Ranks, drop_last: bool) -> Iterator[Any]:
         return items
     rounds = iter(lambda: list(itertools.islice(items, ranks.size)), [])
     return (hand[ranks.rank] for hand in rounds if len(hand) > (ranks.size - 1 if drop_last else ranks.rank))
+
+
+def own_kept_apart(batches: Iterator[Any], ranks: Ranks) -> Iterator[Any]:
+    """For :func:`dealt`, which reads the rest of a round first. A stream may fill the same tensors for each batch."""
+    if ranks.rank == ranks.size - 1:
+        return batches
+    return (_copy_of(batch) if number % ranks.size == ranks.rank else batch for number, batch in enumerate(batches))
+
+
+def _copy_of(batch: Any) -> Any:
+    copied = map_leaves(_copy_of_leaf, batch)
+    return copy.copy(batch) if copied is batch and named_items(batch) is not None else copied
+
+
+def _copy_of_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf.copy() if is_array(leaf) else leaf
 
 
 def own_count(items: int, ranks: Ranks, drop_last: bool) -> int:

@@ -4,6 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...ranks.group import Ranks
+from ...state import kinds
+from ...support import torch_private
 from .. import inspection, nearby
 from ..loaders.rehearsal import Rehearsal
 from ..loaders.tap import Tap
@@ -39,9 +41,16 @@ def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
     """A trial would use up an iterator that it holds, unless that is out of reach, or one of ours for this stage."""
     leftovers = rewinder.leftovers
     hidden = [iterator for _, _, iterator in leftovers.iterators()]
-    held = filter(inspection.reads_once, nearby.things_near(rewinder.template, but=hidden).values())
+    held = filter(_hides_its_place, nearby.things_near(rewinder.template, but=hidden).values())
     are_ours = all(x.may_serve(rewinder) if isinstance(x, Tap) else id(x) in map(id, hidden) for x in held)
     return all(ranks.gather(are_ours and leftovers.can_keep_queues_from(rewinder.template)))
+
+
+def _hides_its_place(thing: Any) -> bool:
+    """An iterator of the script's own class has it in attributes, which a trial puts back."""
+    if not inspection.reads_once(thing):
+        return False
+    return isinstance(thing, Tap) or torch_private.is_of_a_loader(thing) or not kinds.attributes(thing)
 
 
 def _has_other_length(rewinder: Rewinder) -> bool:

@@ -64,6 +64,8 @@ class Replayed(Source):
         self.taps.tell_own_lengths()
         with self.taps, self.seeded(-1):
             self._raw = iter(self.iterable)
+        if self._is_followed and self._raw is self.iterable:
+            self.reading.rewinder.leftovers.after_beginning_itself()
         inner = torch_private.stream_in_process(self._raw)
         self._stream.load_after_iter(stream_place, self._raw if inner is None else inner)
 
