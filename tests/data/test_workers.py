@@ -260,6 +260,29 @@ def test_a_wrapper_that_chooses_among_passes_that_last(cls, seed, tmp_path):
     assert noted_batches(make, tmp_path / "run", stops, 10) == plain_batches(make, 10)
 
 
+def test_a_pass_that_the_script_has_begun_waits_for_cycles_with_its_persistent_workers(tmp_path):
+    def make():
+        first, second = (kinds.Forever(loader_of(tmp_path, num_workers=1)) for _ in range(2))
+        order, place = [first, second, *[first] * 8, *[second] * 5], [-1]
+
+        def batches():
+            for _ in range(3):
+                place[0] += 1
+                yield next(order[place[0]])
+
+        return batches
+
+    assert noted_batches(make, tmp_path / "run", [4], 5) == plain_batches(make, 5)
+
+
+def test_no_attempt_uses_up_generators_that_the_script_has_made(tmp_path):
+    def make():
+        sources = [kinds.Forever(kinds.Prefetch(loader_of(tmp_path, num_workers=0))) for _ in range(2)]
+        return lambda: (next(random.choice(sources)) for _ in range(20))
+
+    assert noted_batches(make, tmp_path / "run", [6, 7], 1, batches=19) == plain_batches(make, 1, batches=19)
+
+
 def test_a_loader_that_answers_none_for_any_attribute(tmp_path):
     class Answering(DataLoader):
         """As Catalyst's wrappers."""

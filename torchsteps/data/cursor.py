@@ -67,6 +67,7 @@ class DataCursor:
 
         self._opener: Opener | None = None
         self._is_restored = False  # No pass over a loader is left from the last cycle.
+        self._not_resumed: dict[int, Any] = {}  # see Taps
         self._is_forced = False
         self._was_opened = False  # in this process
         self._anchor: list[Any] = []  # see _keep_workers_alive
@@ -165,7 +166,7 @@ class DataCursor:
         self._opening = self.rewinder.capture(reading.ranks)
         if self._lasting:
             self._opening["lasting"] = self._lasting
-        opener = self._opener = Opener(reading, self._opening, self._is_restored)
+        opener = self._opener = Opener(reading, self._opening, None if self._is_restored else self._not_resumed)
         if self._is_the_scripts(reading.ranks):
             opener.make()
             self._use(reading, opener.begin())
@@ -180,7 +181,7 @@ class DataCursor:
             )
         self._abandon()
         now = self.rewinder.capture(reading.ranks)
-        opener = self._opener = Opener(reading, opening, is_restored=True)
+        opener = self._opener = Opener(reading, opening, None)
         reading.data_at_save = now
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
         try:
@@ -229,7 +230,8 @@ class DataCursor:
         self.iterator = self._opening = self.length = None
         self._anchor[:] = [x for x in self._anchor[:1] if not isinstance(x, Iterator)]  # That would keep its passes.
         opener, self._opener, self._to_load = self._opener, None, {}
-        self._is_restored = bool(opener and opener.taps and opener.taps.has_passes_to_resume)
+        self._is_restored = bool(opener and opener.taps and opener.taps.left_by_saved_run)
+        self._not_resumed = opener.taps.not_resumed if opener and opener.taps else {}
         self._lasting = {} if opener is None else opener.close()
         self.cycle += 1
         self.taken = self._before = 0

@@ -36,6 +36,7 @@ class Leftovers:
         self._known = known
         self._holders = list(filter(_may_hold_some, known.values()))
         self.queues = [x for x in known.values() if issubclass(type(x), (queue.Queue, queue.SimpleQueue))]
+        self._generators = [x for x in known.values() if type(x) is types.GeneratorType]
         self.has_lasting_thread = self._has_thread_and_queue()
         self.was_begun = any(not torch_private.is_of_a_loader(iterator) for _, _, iterator in self.iterators())
         self.was_asked_for = False
@@ -86,6 +87,13 @@ class Leftovers:
             if now.get(attribute) != before:
                 self._made_anew.add(attribute)
                 self._dropped |= {before} & self._known.keys()
+
+    def is_gone_on_with(self) -> bool:
+        """Whether this cycle reads an iterator that was there before it, and that no second attempt could put back."""
+        if any(generator.gi_suspended for generator in self._generators):
+            return True
+        held = {(id(holder), name) for holder, name, _ in self.iterators()}
+        return not held.isdisjoint((self._at_opening or {}).keys() - self._made_anew)
 
     def end_cycle(self, was_cut: bool) -> None:
         """If the data has not got to its end, an iterator that is still under way is no sign that it will last."""

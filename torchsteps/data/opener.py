@@ -26,11 +26,12 @@ class Opener:
     """Serves one cycle.
 
     Args:
-        is_restored: Whether a state has been loaded, so that no pass over a loader is left from the last cycle.
+        not_resumed: See ``Taps``. None if a state has been loaded, so that no pass is left from the last cycle.
     """
 
-    def __init__(self, reading: Reading, opening: CycleStart, is_restored: bool) -> None:
-        self.reading, self.opening, self._is_restored = reading, opening, is_restored
+    def __init__(self, reading: Reading, opening: CycleStart, not_resumed: dict[int, Any] | None) -> None:
+        self.reading, self.opening = reading, opening
+        self._is_restored, self._not_resumed = not_resumed is None, not_resumed or {}
         self.rewinder = reading.rewinder
         self.source: Source | None = None
         self.taps: Taps | None = None
@@ -69,7 +70,9 @@ class Opener:
 
     def _kept_passes(self, way: Way) -> dict[int, Any]:
         """A wrapper may go on with those, or begin others. For a quick way into one loader it does not matter."""
-        kept: dict[int, Any] = self.opening.get("lasting", {}) if self._is_restored else {}
+        if not self._is_restored:
+            return self._not_resumed
+        kept: dict[int, Any] = self.opening.get("lasting", {})
         if all(place["has_lasted"] for place in kept.values()):
             return kept
         if way is not Way.REREAD and len(self.rewinder.loaders) == 1:

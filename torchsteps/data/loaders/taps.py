@@ -307,9 +307,9 @@ class Taps:
         return self._laps.has_begun(loader_number)
 
     @property
-    def has_passes_to_resume(self) -> bool:
-        """Whether the saved run has kept one that this process has not got back to."""
-        return bool(self.left_by_saved_run or self._lasting)
+    def not_resumed(self) -> dict[int, Any]:
+        """The places of the passes that the saved run has kept, and that this process has not got back to."""
+        return dict(self._lasting)
 
     def lasting(self) -> dict[int, Any]:
         """At the end of the data, the places of the passes that the wrapper has kept, by the number of their loader."""

@@ -104,8 +104,16 @@ class QuickWays:
         memory = self.memory(iterator)
         if not memory.is_complete or (memory.has_threads and not self._taps.is_threaded):
             return {}
-        ways = self._only_attempt(memory) if self._reading.has_one_attempt else self._attempts(memory)
-        return {"ways": ways, "taps": taps, "memory": memory.sample, "values": {} if taps else self._values_before}
+        is_only = self._reading.has_one_attempt or self._goes_on
+        found: Place = {
+            "ways": self._only_attempt(memory) if is_only else self._attempts(memory),
+            "is_only_way": is_only,
+        }
+        return found | {"taps": taps, "memory": memory.sample, "values": {} if taps else self._values_before}
+
+    @cached_property
+    def _goes_on(self) -> bool:
+        return self._rewinder.leftovers.is_gone_on_with()
 
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:

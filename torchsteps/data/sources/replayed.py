@@ -149,7 +149,7 @@ class Replayed(Source):
         return True
 
     def _takes_quick_way(self, place: Place, way: Way) -> bool:
-        if self.reading.has_one_attempt:
+        if self.reading.has_one_attempt or place.get("is_only_way"):
             if not self._arrives(place, way):
                 self._make_do()
             return True
