@@ -346,11 +346,11 @@ class Combined:
         self.loaders = loaders
 
     def __iter__(self):
-        self.batches = iter(_SideBySide(self.loaders))
+        self._iterator = iter(_SideBySide(self.loaders))  # A loader has that name too.
         return self
 
     def __next__(self):
-        return next(self.batches)
+        return next(self._iterator)
 
 
 class _SideBySide:

@@ -3,6 +3,7 @@
 That matters only if the next cycle goes on with it.
 """
 
+import gc
 import queue
 import threading
 import types
@@ -10,12 +11,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..state import kinds
+from torch.utils.data import DataLoader
+
+from ..state import kinds, walk
 from ..support import read_ahead, torch_private
 from . import inspection
 from .iterator_memory import Unseen
 
 _Attribute = tuple[int, str]  # the id of its holder, and its name
+_READ_OTHERS = (enumerate, filter, map, zip, tuple, types.CellType)
 _MOST_ROUNDS = 4  # A thread that finds room in its queue puts the batch that it holds, and then the end.
 
 
@@ -50,8 +54,9 @@ class Leftovers:
     def attributes(self) -> Iterator[tuple[Any, str, Any]]:
         """The holder, the name and the value of each that is an iterator or a thread."""
         for holder in self._holders:
+            of_torch = walk.running_workers(holder) if issubclass(type(holder), DataLoader) else []
             for name, value in kinds.attributes(holder).items():
-                if name != torch_private.RUNNING_WORKERS and self._runs(value):
+                if name not in of_torch and self._runs(value):
                     yield holder, name, value
 
     def _runs(self, thing: Any) -> bool:
@@ -82,9 +87,11 @@ class Leftovers:
 
     def after_first_batch(self, has_own_threads: bool) -> None:
         self._has_own_threads = has_own_threads
-        now = self._under_way() if self._at_opening else {}
-        for attribute, before in (self._at_opening or {}).items():
-            if now.get(attribute) != before:
+        if not self._at_opening:
+            return
+        in_use = _ids_inside([value for _, _, value in self.attributes()])  # A new one may read the old.
+        for attribute, before in self._at_opening.items():
+            if before not in in_use:
                 self._made_anew.add(attribute)
                 self._dropped |= {before} & self._known.keys()
 
@@ -175,6 +182,17 @@ def _with_other_queues(data: Any) -> Any:
     for name, value in (kinds.attributes(data) | new_queues).items():
         kinds.ATTRIBUTES.put(other, name, value)
     return other
+
+
+def _ids_inside(iterators: list[Any]) -> set[int]:
+    """Theirs, and those of the iterators that they read. Python's own show them only to the garbage collector."""
+    things, seen = list(iterators), set(map(id, iterators))
+    for thing in things:
+        if type(thing) is types.GeneratorType or type(thing).__module__ == "itertools" or type(thing) in _READ_OTHERS:
+            parts = [part for part in gc.get_referents(thing) if id(part) not in seen]
+            seen.update(map(id, parts))
+            things += parts
+    return seen
 
 
 def _has_ended(thing: Any) -> bool | None:

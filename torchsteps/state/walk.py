@@ -239,5 +239,10 @@ def _leads_on(found: Found, reach: packages.Reach) -> bool:
 
 
 def running_workers(loader: DataLoader[Any]) -> list[str]:
-    """The attribute in which a loader keeps the iterator of its persistent workers, once they have started."""
-    return [] if vars(loader).get(torch_private.RUNNING_WORKERS) is None else [torch_private.RUNNING_WORKERS]
+    """The attribute in which a loader keeps the iterator of its persistent workers, once they have started.
+
+    One with a ``state_dict`` keeps any pass there. Another subclass may use the name for something of its own.
+    """
+    keeps_its_pass = vars(loader).get("persistent_workers") or hasattr(type(loader), "state_dict")
+    is_set = vars(loader).get(torch_private.RUNNING_WORKERS) is not None
+    return [torch_private.RUNNING_WORKERS] if keeps_its_pass and is_set else []

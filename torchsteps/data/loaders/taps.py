@@ -50,7 +50,7 @@ class Taps:
         self._lengths: list[StandIn] = []
         self.left_by_saved_run: dict[int, Any] = {}
         self.is_abandoned = self._has_missed = self.has_told_length = False
-        self.is_threaded = False
+        self.is_threaded = self._has_read_begun = False
         self.threads_before = weakref.WeakSet(threading.enumerate())
         self._one_at_a_time = threading.RLock()  # for beginning and closing passes
         self.follow_reading()
@@ -175,6 +175,7 @@ class Taps:
     def _add(self, line: Line) -> None:
         self._open[len(self._lines)] = line
         self._lines.append(line)
+        self._has_read_begun |= line.was_begun
 
     def _connect(self, tap: Tap, is_new: bool = False) -> None:
         """``is_new``: whether the wrapper has just asked its loader for it."""
@@ -302,6 +303,11 @@ class Taps:
         for key in [key for key, taps in for_other_threads.items() if taps is self]:
             del for_other_threads[key]
         return lasting
+
+    @property
+    def may_read_begun(self) -> bool:
+        """Whether an attempt at this cycle may get to a pass of the script's own, whose sampler cannot start again."""
+        return self._has_read_begun or any(tap.begun is not None for tap in self.reading.rewinder.begun_taps)
 
     def has_read(self, loader_number: int) -> bool:
         return self._laps.has_begun(loader_number)

@@ -104,7 +104,7 @@ class QuickWays:
         memory = self.memory(iterator)
         if not memory.is_complete or (memory.has_threads and not self._taps.is_threaded):
             return {}
-        is_only = self._reading.has_one_attempt or self._goes_on
+        is_only = self._reading.has_one_attempt or self._taps.may_read_begun or self._goes_on
         found: Place = {
             "ways": self._only_attempt(memory) if is_only else self._attempts(memory),
             "is_only_way": is_only,
@@ -118,7 +118,7 @@ class QuickWays:
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:
             return [] if memory.has_place else [Way.JUMP]
-        if memory.has_clock or self._taps.is_threaded or any(line.was_begun for line in self._taps.lines):
+        if memory.has_clock or self._taps.is_threaded:
             return [Way.STAND_INS]
         return [Way.STAND_INS] if self._counts and memory.has_place else [Way.JUMP, Way.STAND_INS]
 
@@ -130,7 +130,7 @@ class QuickWays:
             return []
         must_count = memory.has_place or memory.numbers or memory.has_clock or self._taps.is_threaded
         may_fail_on_empty_pass = bool(kinds.attributes(self._rewinder.data))  # Its own code starts the next.
-        return [Way.STAND_INS if must_count or may_fail_on_empty_pass else Way.JUMP]
+        return [Way.STAND_INS if must_count or may_fail_on_empty_pass or self._taps.may_read_begun else Way.JUMP]
 
     def place(self, iterator: Iterator[Any], has_failed: bool) -> Place:
         """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest."""
