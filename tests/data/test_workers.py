@@ -228,9 +228,8 @@ def test_a_loader_inside_a_wrapper(wrapper, tmp_path):
     def make():
         return WRAPPED[wrapper](functools.partial(loader_of, tmp_path))
 
-    assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= (
-        20 if wrapper in ("zip", "two in an iterator of its own") else 16
-    )
+    most = 20 if wrapper in ("zip", "two in an iterator of its own") else 16
+    assert loaded_twice(make, tmp_path, stops=(2, 25, 3, 29), epochs=3) <= most
 
 
 @pytest.mark.parametrize("wrapper", [kinds.BeginsAnew, kinds.Generating])

@@ -85,12 +85,11 @@ class Rewinder:
     def begun_passes(self) -> list[tuple[Any, str, DataLoader[Any]]]:
         """The holder, the name and the loader of each attribute with a pass of torch's own over a map-style dataset."""
         loaders = [x for x in self.loaders if inspection.has_sampler(x) and inspection.can_be_carried(x)]
-        return [
-            (holder, name, loader)
-            for holder, name, value in self._passes_in_attributes()
-            for loader in loaders
-            if torch_private.is_pass_of(value, loader)
-        ]
+        found = []
+        for holder, name, value in self._passes_in_attributes():
+            if makers := [loader for loader in loaders if torch_private.is_pass_of(value, loader)]:
+                found.append((holder, name, makers[-1]))  # One around it may hand out its sampler as its own.
+        return found
 
     def _passes_in_attributes(self) -> list[tuple[Any, str, Any]]:
         if inspection.reads_as_torch_does(self.data):

@@ -71,7 +71,7 @@ class QuickWays:
         self._sample = fingerprints.sample_of(batch)
         self.leave_out(batch)
         lines = self._taps.lines
-        if number and any(line.most_pulls > 2 or line.is_idle for line in lines):
+        if number and any(line.most_pulls > 2 or (line.is_idle and line.pulls) for line in lines):
             self._is_regular = False
         if number < 2:
             memory = self.memory(iterator)
