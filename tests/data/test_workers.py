@@ -283,18 +283,21 @@ def test_no_attempt_uses_up_generators_that_the_script_has_made(tmp_path):
 
 
 def test_a_save_warns_of_a_new_iterator_that_reads_an_old_one(tmp_path):
-    class Repeating(kinds.Generating):
+    class Repeating(DataLoader):
         """As Catalyst's BatchLimitLoaderWrapper."""
 
-        def __init__(self, loader):
-            self.loader, self.all = loader, iter(loader)
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self._iterator = super().__iter__()
 
         def __iter__(self):
-            self.all, self.batches = itertools.tee(self.all)
+            self._iterator, self.batches = itertools.tee(self._iterator)
             return self
 
-    with pytest.warns(UserWarning, match="data.all holds an iterator"):
-        noted_batches(lambda: Repeating(loader_of(tmp_path, num_workers=0)), tmp_path / "run", epochs=1)
+        __next__ = kinds.Generating.__next__
+
+    with pytest.warns(UserWarning, match="data._iterator holds an iterator"):
+        noted_batches(lambda: loader_of(tmp_path, cls=Repeating, num_workers=0), tmp_path / "run", epochs=1)
 
 
 def test_a_loader_that_answers_none_for_any_attribute(tmp_path):

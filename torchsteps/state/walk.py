@@ -239,10 +239,11 @@ def _leads_on(found: Found, reach: packages.Reach) -> bool:
 
 
 def running_workers(loader: DataLoader[Any]) -> list[str]:
-    """The attribute in which a loader keeps the iterator of its persistent workers, once they have started.
-
-    One with a ``state_dict`` keeps any pass there. Another subclass may use the name for something of its own.
-    """
-    keeps_its_pass = vars(loader).get("persistent_workers") or hasattr(type(loader), "state_dict")
+    """The attribute in which a loader keeps the iterator of its persistent workers, once they have started."""
     is_set = vars(loader).get(torch_private.RUNNING_WORKERS) is not None
-    return [torch_private.RUNNING_WORKERS] if keeps_its_pass and is_set else []
+    return [torch_private.RUNNING_WORKERS] if is_set and keeps_its_pass(loader) else []
+
+
+def keeps_its_pass(loader: DataLoader[Any]) -> bool:
+    """torchdata's keeps any there. If torch has no use for that attribute, a subclass may have."""
+    return bool(vars(loader).get("persistent_workers")) or hasattr(type(loader), "state_dict")

@@ -78,7 +78,8 @@ def saved_otherwise(thing: Any) -> frozenset[str]:
     if issubclass(cls, nn.Module) and is_metric(thing, ("Metric",)):
         return names | {*thing.metric_state}
     if issubclass(cls, DataLoader):
-        return names | {*walk.running_workers(thing)}
+        workers = {torch_private.RUNNING_WORKERS}
+        return names | workers if walk.keeps_its_pass(thing) else names - workers
     if has_state_dict(thing) and is_scheduler(thing) and isinstance(state := thing.state_dict(), dict):
         return names | {*state, *(f"_{key}" for key in state)}
     return names
