@@ -7,8 +7,9 @@ import gc
 import queue
 import threading
 import types
+import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -46,6 +47,7 @@ class Leftovers:
         self.was_asked_for = False
         self._has_own_threads = False  # If this cycle has started none, what is in a queue has come from elsewhere.
         self._at_opening: dict[_Attribute, int] | None = None  # Ids, as a pass must end when the data drops it.
+        self._references: dict[int, weakref.ref[Any]] = {}  # where they can be had, as an id may come again
         self._empty_queues: list[Any] = []  # as the cycle began
         self._set_to_begin: set[_Attribute] = set()
         self._made_anew: set[_Attribute] = set()
@@ -80,6 +82,10 @@ class Leftovers:
         self.has_lasting_thread, self._has_own_threads = self._has_thread_and_queue(), False
         self._at_opening = self._under_way()
         self._empty_queues = [each for each in self.queues if each.empty()]
+        self._references = {}
+        for _, _, value in self.attributes():
+            with suppress(TypeError):
+                self._references[id(value)] = weakref.ref(value)
 
     def after_beginning_itself(self) -> None:
         """For data that is its own iterator: what ``iter`` has set, it will set again, unless it is seen to last."""
@@ -90,6 +96,7 @@ class Leftovers:
         if not self._at_opening:
             return
         in_use = _ids_inside([value for _, _, value in self.attributes()])  # A new one may read the old.
+        in_use -= {number for number, reference in self._references.items() if reference() is None}
         for attribute, before in self._at_opening.items():
             if before not in in_use:
                 self._made_anew.add(attribute)
@@ -139,49 +146,10 @@ class Leftovers:
             read_ahead.of_this_thread().is_at_rest = False
             read_ahead.settle()
 
-    def can_keep_queues_from(self, data: Any) -> bool:
-        """Whether :meth:`out_of_reach` does. A trial would wait for ever for what others are to put in one."""
-        own = {id(each) for each in _queues_in(data).values() if each.empty()}
-        return own.issuperset(map(id, self.queues)) and not self.has_lasting_thread
-
-    @contextmanager
-    def out_of_reach(self, data: Any) -> Iterator[Any]:
-        """Gives the data for a trial, which fails if it goes on with an iterator that it holds.
-
-        Data with queues is copied and gets others, as a thread of the trial may outlast it. Ask
-        :meth:`can_keep_queues_from` first.
-        """
-        held = self.iterators()
-        for holder, name, _ in held:
-            kinds.ATTRIBUTES.put(holder, name, self._failing())
-        try:
-            yield _with_other_queues(data) if self.queues and self.can_keep_queues_from(data) else data
-        finally:
-            for holder, name, value in held:
-                kinds.ATTRIBUTES.put(holder, name, value)
-
-    def _failing(self) -> Iterator[Any]:
-        self.was_asked_for = True  # The wrapper may catch any error, and make another.
-        yield from ()
-        raise RuntimeError("The data goes on with an iterator that it holds.")
-
 
 def _may_hold_some(thing: Any) -> bool:
     is_code = issubclass(type(thing), (type, types.ModuleType))
     return not (is_code or torch_private.is_of_a_loader(thing)) and bool(kinds.attributes(thing))
-
-
-def _queues_in(data: Any) -> dict[str, Any]:
-    return {name: value for name, value in kinds.attributes(data).items() if type(value) is queue.Queue}
-
-
-def _with_other_queues(data: Any) -> Any:
-    """``copy.copy`` would ask a wrapper's ``__getattr__`` before that has a loader to pass the question on to."""
-    other = object.__new__(type(data))
-    new_queues = {name: queue.Queue[Any](old.maxsize) for name, old in _queues_in(data).items()}
-    for name, value in (kinds.attributes(data) | new_queues).items():
-        kinds.ATTRIBUTES.put(other, name, value)
-    return other
 
 
 def _ids_inside(iterators: list[Any]) -> set[int]:

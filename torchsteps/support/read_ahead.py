@@ -69,7 +69,9 @@ class ReadAhead:
     def wait_for_reader(self) -> None:
         """For such a thread, before it puts attributes back. The code that has started it may be setting some."""
         deadline = time.monotonic() + _MOMENT_SECONDS
-        while time.monotonic() < deadline and not _waits_for_another(sys._current_frames()[self._reader]):
+        while time.monotonic() < deadline and (frame := sys._current_frames().get(self._reader)):
+            if _waits_for_another(frame):
+                return
             time.sleep(0.001)
 
     @contextmanager

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ...ranks.group import Ranks
 from ...support.containers import map_leaves
 from .. import inspection
-from ..ranks import probes
+from ..ranks import out_of_reach, probes
 from ..ranks.dealing import each_inside, own_count
 from ..reading import Reading, Way
 from .line import END
@@ -88,9 +88,8 @@ class Rehearsal(Taps):
     @contextmanager
     def _trial(self) -> Iterator[None]:
         """The data's code may fail on what it was never meant to get."""
-        rewinder = self.reading.rewinder
         try:
-            with rewinder.leftovers.out_of_reach(rewinder.template) as self._data, probes.trial(self._data):
+            with out_of_reach.data_for_a_trial(self.reading.rewinder) as self._data, probes.trial(self._data):
                 with suppress(Exception, _Picks), self:
                     yield
                 self.calls.read_ahead.settle()

@@ -13,7 +13,7 @@ from ..opener import Opener
 from ..reading import Reading
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
-from . import probes
+from . import out_of_reach, probes
 
 
 def are_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
@@ -29,9 +29,9 @@ def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
 
 def begin_alike(rewinder: Rewinder, ranks: Ranks) -> bool | None:
     """Whether the data of all ranks has the same first batch. None if that cannot be tried."""
-    leftovers, prints = rewinder.leftovers, None
-    if not leftovers.queues or (rewinder.loaders and leftovers.can_keep_queues_from(rewinder.template)):
-        with suppress(Exception), leftovers.out_of_reach(rewinder.template) as data:  # The run will meet it again.
+    prints = None
+    if not rewinder.leftovers.queues or (rewinder.loaders and out_of_reach.can_have_other_queues(rewinder)):
+        with suppress(Exception), out_of_reach.data_for_a_trial(rewinder) as data:  # The run will meet it again.
             prints = probes.prints_of_first_batch(data)
     of_all = ranks.gather(prints)
     return None if None in of_all else all(own == prints for own in of_all)
@@ -39,11 +39,10 @@ def begin_alike(rewinder: Rewinder, ranks: Ranks) -> bool | None:
 
 def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
     """A trial would use up an iterator that it holds, unless that is out of reach, or one of ours for this stage."""
-    leftovers = rewinder.leftovers
-    hidden = [iterator for _, _, iterator in leftovers.iterators()]
+    hidden = [iterator for _, _, iterator in rewinder.leftovers.iterators()]
     held = filter(_hides_its_place, nearby.things_near(rewinder.template, but=hidden).values())
     are_ours = all(x.may_serve(rewinder) if isinstance(x, Tap) else id(x) in map(id, hidden) for x in held)
-    return all(ranks.gather(are_ours and leftovers.can_keep_queues_from(rewinder.template)))
+    return all(ranks.gather(are_ours and out_of_reach.can_have_other_queues(rewinder)))
 
 
 def _hides_its_place(thing: Any) -> bool:

@@ -105,11 +105,9 @@ class QuickWays:
         if not memory.is_complete or (memory.has_threads and not self._taps.is_threaded):
             return {}
         is_only = self._reading.has_one_attempt or self._taps.may_read_begun or self._goes_on
-        found: Place = {
-            "ways": self._only_attempt(memory) if is_only else self._attempts(memory),
-            "is_only_way": is_only,
-        }
-        return found | {"taps": taps, "memory": memory.sample, "values": {} if taps else self._values_before}
+        ways = self._only_attempt(memory) if is_only else self._attempts(memory)
+        values = {} if taps else self._values_before
+        return {"ways": ways, "is_only_way": is_only, "taps": taps, "memory": memory.sample, "values": values}
 
     @cached_property
     def _goes_on(self) -> bool:
