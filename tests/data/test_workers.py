@@ -300,6 +300,13 @@ def test_a_save_warns_of_a_new_iterator_that_reads_an_old_one(tmp_path):
         noted_batches(lambda: loader_of(tmp_path, cls=Repeating, num_workers=0), tmp_path / "run", epochs=1)
 
 
+def test_a_second_stop_in_one_cycle_of_a_dataset_that_makes_its_generator(tmp_path):
+    def make():
+        return kinds.Counting(loader_of(tmp_path, kinds.LateGenerator, num_workers=0))
+
+    assert loaded_twice(make, tmp_path, stops=(33, 18)) <= 3
+
+
 def test_a_loader_that_answers_none_for_any_attribute(tmp_path):
     class Answering(DataLoader):
         """As Catalyst's wrappers."""

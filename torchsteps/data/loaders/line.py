@@ -201,9 +201,9 @@ class Line:
             return
         if (saved := self._to_restore.pop(self.pulls, None)) is not None:
             generators, of_dataset = saved
-            if of_dataset is not None:
-                self.loader_pass.put_in_process(WorkerState.of(of_dataset))
             self._draws.restore(generators)
+            if of_dataset is not None:  # Last, as it follows a generator that a resume has replaced in its attribute.
+                self.loader_pass.put_in_process(WorkerState.of(of_dataset))
         of_dataset = self.loader_pass.state_in_process() if self._follows_dataset else None
         self._states.append((self._draws.capture(), of_dataset))
 
