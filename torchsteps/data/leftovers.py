@@ -32,6 +32,7 @@ class Leftovers:
 
     Attributes:
         queues: Those that the data keeps from cycle to cycle.
+        threads: Those that the script has left in it.
         has_lasting_thread: Whether a thread was there to fill one between the cycles. That cannot begin anew.
         was_begun: Whether the script has left an iterator in it, other than a loader's own.
         was_asked_for: Whether a trial has tried to go on with an iterator.
@@ -41,6 +42,7 @@ class Leftovers:
         self._known = known
         self._holders = list(filter(_may_hold_some, known.values()))
         self.queues = [x for x in known.values() if issubclass(type(x), (queue.Queue, queue.SimpleQueue))]
+        self.threads = [x for x in known.values() if issubclass(type(x), threading.Thread)]
         self._generators = [x for x in known.values() if type(x) is types.GeneratorType]
         self.has_lasting_thread = self._has_thread_and_queue()
         self.was_begun = any(not torch_private.is_of_a_loader(iterator) for _, _, iterator in self.iterators())
@@ -75,7 +77,7 @@ class Leftovers:
         return {(id(holder), name): id(value) for holder, name, value in self.attributes() if not _has_ended(value)}
 
     def _has_thread_and_queue(self) -> bool:
-        things = [*self._holders, *(value for _, _, value in self.attributes())] if self.queues else []
+        things = [*self.threads, *(value for _, _, value in self.attributes())] if self.queues else []
         return any(issubclass(type(thing), threading.Thread) and thing.is_alive() for thing in things)
 
     def begin_cycle(self) -> None:

@@ -74,8 +74,9 @@ class Rewinder:
 
     @cached_property
     def leftovers(self) -> Leftovers:
-        """A map-style dataset is not read again by a resume, so what loading leaves in it stays lost."""
-        return Leftovers({} if inspection.has_numbered_batches(self.data) else self.known)
+        """There are none in workers' streams. What loading leaves in a map-style dataset, no resume makes again."""
+        is_in_workers = inspection.reads_as_torch_does(self.data) and inspection.workers_of(self.data) > 0
+        return Leftovers({} if is_in_workers or inspection.has_numbered_batches(self.data) else self.known)
 
     def loaders_in_use(self) -> list[DataLoader[Any]]:
         """Those, and the ones that the data's function has made for this cycle."""
@@ -92,8 +93,6 @@ class Rewinder:
         return found
 
     def _passes_in_attributes(self) -> list[tuple[Any, str, Any]]:
-        if inspection.reads_as_torch_does(self.data):
-            return []
         return [found for found in self.leftovers.attributes() if torch_private.is_of_a_loader(found[2])]
 
     def give_back_loaders(self) -> None:

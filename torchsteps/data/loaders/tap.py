@@ -81,7 +81,7 @@ def tapping() -> AbstractContextManager[None]:
 
 def tap_begun_passes(rewinder: Rewinder) -> None:
     """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, or started a thread."""
-    read_ahead.of_this_thread().add(x for x in rewinder.known.values() if issubclass(type(x), threading.Thread))
+    read_ahead.of_this_thread().add(rewinder.leftovers.threads)
     read_ahead.settle()
     rewinder.give_back_loaders()
     for holder, name, loader in rewinder.begun_passes():
