@@ -211,6 +211,23 @@ def test_an_iterator_that_has_not_been_read_is_a_wrapper_too(is_a_generator, tmp
     assert resumed == unbroken and max(loaded) <= 20 + 4
 
 
+def of_a_pass_that_is_read_late(folder):
+    warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+    def make():
+        loaders = [DataLoader(kinds.Augmented(20, Loads(folder)), 2, True, num_workers=1) for _ in range(2)]
+        sources = list(map(kinds.Forever, loaders))
+        return lambda: (next(sources[number // 4]) for number in range(8))
+
+    return noted_batches(make, epochs=1), noted_batches(make, folder / "run", [1], epochs=1)
+
+
+def test_a_resume_drops_a_begun_pass_that_the_saved_run_had_not_got_to(tmp_path):
+    for unbroken, resumed in on_ranks(2, of_a_pass_that_is_read_late, tmp_path):
+        assert resumed == unbroken
+
+
 class Refilling:
     """As the iterators of Transformer-XL."""
 

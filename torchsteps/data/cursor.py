@@ -188,6 +188,8 @@ class DataCursor:
             with self.rewinder.others_kept():
                 if self._counted_on:
                     self._count_anew(opener)
+                if not self._is_the_scripts(reading.ranks):
+                    self.sharer.resume(reading)
                 reading.before, reading.turns = self._before, self.taken
                 self._use(reading, opener.resume(self._to_load))
         finally:

@@ -13,6 +13,7 @@ from ..draws import Draws
 from ..fingerprints import whole_prints
 from ..loaders import tap
 from ..opener import Opener
+from ..reading import Reading
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
 from . import orders, wrappers
@@ -82,6 +83,11 @@ class Sharer:
             reading.is_in_order = False
             return _as_the_script_has_it(opener, Split.SCRIPT)
         return _compare_first_batches(opener, earlier)
+
+    def resume(self, reading: Reading) -> None:
+        """A pass that :meth:`begin` has dropped may be one that the saved run had not got to yet."""
+        if reading.split.is_ours and all(map(inspection.has_sampler, reading.rewinder.loaders)):
+            _drop_begun_passes(reading.rewinder)
 
     def judge_anew(self, opener: Opener, was_split: bool) -> None:
         """For a cycle that was begun on another number of ranks. Its batches are counted, so a wrapper must see all."""
