@@ -486,23 +486,8 @@ def restarting(loader):
             yield next(batches)
 
 
-class Restarting:
-    def __init__(self, loader):
-        self.loader, self.batches = loader, iter(loader)
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        try:
-            return next(self.batches)
-        except StopIteration:
-            self.batches = iter(self.loader)
-            return next(self.batches)
-
-
 def from_two(loader):
-    first, second = Restarting(loader), Restarting(DataLoader(loader.dataset, 5, True))
+    first, second = kinds.Forever(loader), kinds.Forever(DataLoader(loader.dataset, 5, True))
 
     def batches():
         while True:
@@ -511,7 +496,7 @@ def from_two(loader):
     return batches()
 
 
-@pytest.mark.parametrize("wrap", [restarting, Restarting, from_two])
+@pytest.mark.parametrize("wrap", [restarting, kinds.Forever, from_two])
 def test_an_iterator_that_starts_its_loader_again_resumes_after_many_laps(wrap, tmp_path):
     loads = kinds.Loads(tmp_path)
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import queue
 import random
@@ -238,6 +239,8 @@ def noted_batches(make_data, folder, stops, epochs=2, **options):
         model, step, data = torch.nn.Linear(1, 1), Note(), make_data()
         stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data, **options)
         (stage | ts.Epoch(epochs) | StopAt(stop) | ts.Checkpoint(folder)).run(verbose=False)
+        del stage, data
+        gc.collect()  # Python can hang if that joins a pool's thread from one that is just starting.
     return step.seen
 
 

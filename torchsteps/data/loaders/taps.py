@@ -182,9 +182,7 @@ class Taps:
         loader, number = tap.loader, len(self._lines)
         tap.taps, tap.is_partial = self, self._deals(loader)
         place = self._places[number] if number < len(self._places) else None
-        kept = self._lasting.pop(self._number_of(loader), None)
-        if kept and not is_new:
-            kept = kept | {"has_lasted": True}
+        kept = self._take_kept(loader, is_new)
         if isinstance(place, int):
             self._laps.begin(self._number_of(loader), kept["lap"] if kept else None)
             self._lines.append(place)
@@ -209,6 +207,11 @@ class Taps:
             self._has_missed, self._places = True, []  # An error would leave the wrapper waiting for its thread.
             line.close(abandons=True)
             self._connect(tap)
+
+    def _take_kept(self, loader: DataLoader[Any], is_new: bool) -> Any:
+        """The place of a pass from the last cycle, or None. It lasts if the wrapper reads one that it holds."""
+        kept = self._lasting.pop(self._number_of(loader), None)
+        return kept if kept is None or is_new else kept | {"has_lasted": True}
 
     def _goes_on_with(self, place: Mapping[str, Any], tap: Tap, is_new: bool) -> bool:
         """Whether the wrapper does, with the pass that the saved run had kept. If not, that is brought to its end."""
