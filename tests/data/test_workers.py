@@ -341,9 +341,9 @@ def test_a_save_warns_of_an_iterator_that_the_next_cycle_goes_on_with(limit, tmp
     def make():
         return Lazy(loader_of(tmp_path, num_workers=0))
 
-    assert kinds.noted_batches(make, tmp_path / "short", [3], 1, limit=4) == kinds.plain_batches(make, 1, limit=4)
     with pytest.warns(UserWarning, match="data.batches holds an iterator"):
-        kinds.noted_batches(make, tmp_path / "run", epochs=2 if limit else 1, limit=limit)
+        found = kinds.noted_batches(make, tmp_path / "run", [3], 1, limit=limit)
+    assert found == kinds.plain_batches(make, 1, limit=limit)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -46,7 +46,7 @@ class Leftovers:
         self._generators = [x for x in known.values() if type(x) is types.GeneratorType]
         self.has_lasting_thread = self._has_thread_and_queue()
         self.was_begun = any(not torch_private.is_of_a_loader(iterator) for _, _, iterator in self.iterators())
-        self.was_asked_for = False
+        self.was_asked_for = self._was_cut = False
         self._has_own_threads = False  # If this cycle has started none, what is in a queue has come from elsewhere.
         self._at_opening: dict[_Attribute, int] | None = None  # Ids, as a pass must end when the data drops it.
         self._references: dict[int, weakref.ref[Any]] = {}  # where they can be had, as an id may come again
@@ -112,10 +112,9 @@ class Leftovers:
         return not held.isdisjoint((self._at_opening or {}).keys() - self._made_anew)
 
     def end_cycle(self, was_cut: bool) -> None:
-        """If the data has not got to its end, an iterator that is still under way is no sign that it will last."""
+        """If the data has not got to its end, what it has set to begin itself is under way whether it lasts or not."""
         self._empty_queues, self.has_lasting_thread = [], self._has_thread_and_queue()
-        if not was_cut:
-            self._at_opening = None
+        self._at_opening, self._was_cut = None, was_cut
 
     @property
     def _own_queues(self) -> list[Any]:
@@ -133,7 +132,9 @@ class Leftovers:
         if self._at_opening is not None:
             return (id(holder), name) not in self._at_opening
         has_ended = _has_ended(value)
-        return (id(holder), name) in self._set_to_begin if has_ended is None else has_ended
+        if has_ended is None or (self._was_cut and not has_ended):
+            return (id(holder), name) in self._set_to_begin
+        return has_ended
 
     def empty_queues(self, has_own_threads: bool) -> None:
         """Of what an attempt at this cycle has read ahead. It would come out in the next."""
