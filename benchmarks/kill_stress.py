@@ -16,7 +16,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -48,10 +47,8 @@ def launch(folder, notes, ranks, fresh):
         os.dup2(output, descriptor)
     if ranks == 1:
         return kill_stress_job.main(folder, notes)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    options = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --monitor-interval 0.02".split()
+    options = f"--nproc-per-node {ranks} --standalone --local-addr 127.0.0.1 --monitor-interval 0.02".split()
     options += ["--log-dir", str(notes)] + ([] if fresh else ["--run-path", "--start-method", "fork"])
     torch.distributed.run.main([*options, kill_stress_job.__file__, str(folder), str(notes)])
 

@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -47,12 +47,20 @@ class Raised:
         return f"{self.kind}: {self.text}"
 
 
+@contextmanager
+def reserved_port():
+    """The system gives it to nobody else while it is bound. A server can listen on it, as this socket does not."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def on_ranks(size, function, *args, seconds=120):
     """What the function returns or raises on each rank, on loopback. A rank that died or hung gives its exit status."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(size)}
-    job |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryDirectory() as folder:
+    with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
+        job |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
         results = [Path(folder, str(rank)) for rank in range(size)]
         environments = [{**job, "RANK": str(rank)} if size > 1 else {} for rank in range(size)]
         processes = [

@@ -3,7 +3,6 @@
 import datetime
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -118,10 +117,8 @@ open(f"{sys.argv[1]}/node-{os.environ['GROUP_RANK']}", "w").write(f"{is_exact} {
 
 
 @pytest.mark.slow
-def test_two_nodes_recover_from_a_killed_rank(tmp_path):
+def test_two_nodes_recover_from_a_killed_rank(port, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -247,10 +246,8 @@ def test_torchrun_recovers_from_a_killed_rank_by_itself(tmp_path):
     assert "exitcode: 143" in launch.output
 
 
-def test_the_variables_of_srun_are_enough(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    job = {**ENVIRONMENT, "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": port}
+def test_the_variables_of_srun_are_enough(port, tmp_path):
+    job = {**ENVIRONMENT, "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(port)}
     command = [sys.executable, "-m", "tests.ranks.scenarios", str(tmp_path), "five_samples"]
     tasks = [subprocess.Popen(command, cwd=ROOT, env={**job, "SLURM_PROCID": rank, "RANK": rank}) for rank in "01"]
     try:
