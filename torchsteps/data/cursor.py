@@ -1,5 +1,7 @@
 """An iteration's place in its data."""
 
+import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +16,8 @@ from ..support import randomness, read_ahead
 from ..support.errors import CheckpointError, warn
 from . import inspection, lengths
 from .cursor_state import CursorState, CycleStart, Place
-from .opener import Opener
+from .earlier_cycles import Cycle, EarlierCycles
+from .opener import Opener, raising
 from .ranks import padding
 from .ranks.dealing import Split
 from .ranks.judge import SplitVerdict
@@ -22,6 +25,7 @@ from .ranks.sharing import Sharer
 from .reading import Options, Reading
 from .rewinder import Rewinder
 from .sources import stateful
+from .way_back import WayBack
 
 BATCH_SIZE = "batch size"  # a setting, as it is stored
 
@@ -45,6 +49,7 @@ class DataCursor:
         self.data, self.options = data, options
         self.rewinder = Rewinder(data)
         self.sharer = Sharer()
+        self.earlier = EarlierCycles()
 
         self.iterator: Iterator[Any] | None = None
         self.length: int | None = None  # turns in this cycle, counted like `taken`
@@ -139,9 +144,8 @@ class DataCursor:
         if self._seed is None:
             self._seed = ranks.first(randomness.derive(torch.initial_seed(), loop.stage))
         rewinder = self.rewinder
-        seed = randomness.derive(self._seed, self.cycle)
-        reading = Reading(self.options, ranks, loop, rewinder, is_saved, gives_up, self.cycle, seed)
-        reading.seeds = self._batch_seeds(reading)
+        reading = Reading(self.options, ranks, loop, rewinder, self.earlier, is_saved, gives_up, self.cycle, seed=0)
+        self._give_seeds(reading)
         try:
             if self._opening is None or self.yielded_nothing:
                 self._begin_cycle(reading)
@@ -159,6 +163,7 @@ class DataCursor:
 
     def _begin_cycle(self, reading: Reading) -> None:
         self._abandon()
+        failure = self._catch_up(reading)
         keeper = stateful.counts_cycles(self.data, self.options.reread)
         if keeper is not None and "position" in self._to_load:
             stateful.load_between_cycles(keeper, self._to_load["position"])
@@ -167,11 +172,67 @@ class DataCursor:
         if self._lasting:
             self._opening["lasting"] = self._lasting
         opener = self._opener = Opener(reading, self._opening, None if self._is_restored else self._not_resumed)
+        self.earlier.before_beginning(reading.things_under_way())
         if self._is_the_scripts(reading.ranks):
             opener.make()
-            self._use(reading, opener.begin())
+            batches = opener.begin()
         else:
-            self._use(reading, self.sharer.begin(opener, self._split))
+            batches = self.sharer.begin(opener, self._split)
+        if failure is None and opener.is_open:
+            self.earlier.after_beginning(reading.things_under_way())
+        self._use(opener, failure or batches)
+
+    def _catch_up(self, reading: Reading) -> Iterator[Any] | None:
+        """Bring the data's iterators to where the last cycle has left them. An error waits in the result."""
+        cycles = self._cycles_to_read_again(reading)
+        if not cycles:
+            return None
+        now = self.rewinder.capture(reading.ranks)
+        batches = self._go_back(reading, cycles, now)
+        assert self._opener is not None
+        if not self._opener.is_open:
+            self._abandon()
+            return batches
+        del batches
+        opener, self._opener = self._opener, None
+        self._is_restored, self._not_resumed = False, opener.not_resumed
+        opener.close()
+        return None
+
+    def _cycles_to_read_again(self, reading: Reading) -> list[Cycle]:
+        if not (self.earlier.is_behind and self.earlier.cycles) or self.options.trusts_streams:
+            return []
+        if self._was_opened and not self.rewinder.can_begin_anew():
+            self.earlier.is_behind = False
+            reading.warn_inexact("its data keeps an iterator that has been read further. Build the pipe anew.")
+            return []
+        return self.earlier.cycles
+
+    def _go_back(self, reading: Reading, cycles: list[Cycle], now: CycleStart) -> Iterator[Any]:
+        """To the place in the last of those. An error waits in the result."""
+        way_back = WayBack(cycles, functools.partial(self._reading_of, reading), now)
+        try:
+            with self.rewinder.others_kept():
+                batches = way_back.batches()
+            self.earlier.is_behind = False
+            return batches
+        except Exception as error:
+            return raising(error)
+        finally:
+            self._opener = way_back.opener
+            self._opener.put_back(now)
+
+    def _reading_of(self, like: Reading, cycle: Cycle) -> Reading:
+        reading = dataclasses.replace(like, cycle=cycle.number, before=cycle.before, turns=cycle.turns)
+        reading.split, reading.is_in_order = Split(cycle.split), cycle.is_in_order
+        self._give_seeds(reading)
+        if not self._is_the_scripts(reading.ranks):
+            self.sharer.resume(reading)
+        return reading
+
+    def _this_cycle(self, opening: CycleStart, place: Place) -> Cycle:
+        split = (self._split or Split.SCRIPT).value
+        return Cycle(self.cycle, opening, place, self._before, self.taken, split, self._is_in_order)
 
     def _resume_cycle(self, reading: Reading, opening: CycleStart) -> None:
         if self._was_opened and inspection.reads_once(self.data) and not self.options.is_endless:
@@ -181,22 +242,25 @@ class DataCursor:
             )
         self._abandon()
         now = self.rewinder.capture(reading.ranks)
-        opener = self._opener = Opener(reading, opening, None)
-        reading.data_at_save = now
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
-        try:
-            with self.rewinder.others_kept():
-                if self._counted_on:
+        if self._counted_on:
+            opener = self._opener = Opener(reading, opening, None)
+            try:
+                with self.rewinder.others_kept():
                     self._count_anew(opener)
-                if not self._is_the_scripts(reading.ranks):
-                    self.sharer.resume(reading)
-                reading.before, reading.turns = self._before, self.taken
-                self._use(reading, opener.resume(self._to_load))
-        finally:
-            opener.put_back(now)
+            finally:
+                opener.give_up()
+                opener.put_back(now)
+            self._split, self._is_in_order = reading.split, reading.is_in_order
+        cycles = [*self._cycles_to_read_again(reading), self._this_cycle(opening, self._to_load)]
+        batches = self._go_back(reading, cycles, now)
+        assert self._opener is not None
+        self._use(self._opener, batches)
 
-    def _use(self, reading: Reading, batches: Iterator[Any]) -> None:
-        attributes = self.rewinder.attributes
+    def _use(self, opener: Opener, batches: Iterator[Any]) -> None:
+        reading, attributes = opener.reading, self.rewinder.attributes
+        if attributes is not None:
+            batches = opener.noting_end(batches)
         if attributes is not None and not inspection.workers_of(self.rewinder.iterable):
             batches = attributes.watch_loads(batches)
         if self.options.limit:
@@ -206,18 +270,17 @@ class DataCursor:
         if self.may_have_workers:
             self._keep_workers_alive()
 
-    def _batch_seeds(self, reading: Reading) -> Callable[[int], int] | None:
-        """With a limit, each cycle has the same."""
-        if not self.options.seeded:
-            return None
-        cycle = self._seed, 0 if self.options.limit else self.cycle
+    def _give_seeds(self, reading: Reading) -> None:
+        """With a limit, the batches of each cycle have the same."""
+        reading.seed = randomness.derive(self._seed, reading.cycle)
+        cycle = self._seed, 0 if self.options.limit else reading.cycle
 
         def seed_of(number: int) -> int:
             is_alike = reading.split is Split.BATCHES or (reading.split is Split.SCRIPT_IN_UNISON and number <= 0)
             is_own = not is_alike and (reading.ranks.size > 1 or reading.options.sharded)
             return randomness.derive(*cycle, reading.ranks.rank if is_own else None, number)
 
-        return seed_of
+        reading.seeds = seed_of if self.options.seeded else None
 
     def _keep_workers_alive(self) -> None:
         """The cycle collector would close the workers' pipes before the iterator that must shut them down."""
@@ -229,19 +292,34 @@ class DataCursor:
 
     def close(self) -> None:
         """End the cycle."""
+        self._keep_for_a_resume()
         self.iterator = self._opening = self.length = None
         self._anchor[:] = [x for x in self._anchor[:1] if not isinstance(x, Iterator)]  # That would keep its passes.
         opener, self._opener, self._to_load = self._opener, None, {}
         self._is_restored = bool(opener and opener.taps and opener.taps.left_by_saved_run)
-        self._not_resumed = opener.taps.not_resumed if opener and opener.taps else {}
+        self._not_resumed = {} if opener is None else opener.not_resumed
         self._lasting = {} if opener is None else opener.close()
         self.cycle += 1
         self.taken = self._before = 0
 
+    def _keep_for_a_resume(self) -> None:
+        """Before the cycle ends, if it leaves something under way."""
+        opener, earlier = self._opener, self.earlier
+        if self._opening is None:
+            return
+        if opener is not None and opener.is_open:
+            if not earlier.are_needed_for(opener.reading.things_under_way()):
+                return
+            read_ahead.settle()
+        place = self._place()
+        if "under_way" in place:
+            earlier.add(self._this_cycle(self._opening, place))
+            earlier.seconds += 0.0 if opener is None else opener.seconds
+
     def _abandon(self) -> None:
         if self._opener is not None:
             self._opener.abandon()
-            self._is_restored = True
+            self._is_restored = self.earlier.is_behind = True
         self._opener = self.iterator = None
 
     def give_back(self, batch: Any) -> None:
@@ -308,6 +386,7 @@ class DataCursor:
             split=self._split and self._split.value,
             is_in_order=self._is_in_order,
             counted_on=self._counted_on,
+            earlier=self.earlier.state_dict(),
         )
         return codec.encode(state._asdict(), "The state of the data")  # type: ignore[no-any-return]
 
@@ -315,6 +394,8 @@ class DataCursor:
         state, rewinder = CursorState.of(codec.decode(saved)), self.rewinder
         self._abandon()
         self._is_restored = True
+        self.earlier.is_behind |= not self._was_opened or self.cycle != state.cycle or state.opening is not None
+        self.earlier.load_state_dict(state.earlier)
         self.cycle = state.cycle
         self.taken = state.taken
         self._before = state.before
@@ -335,8 +416,12 @@ class DataCursor:
 
     # Another number of ranks
 
-    def change_ranks(self, before: int, is_forced: bool) -> None:
+    def change_ranks(self, before: int, now: int, stage: str | None, is_forced: bool) -> None:
         """Keep the place in the data, which ``before`` ranks had reached. The workers of each are new."""
+        loaders = self.rewinder.loaders
+        is_a_stream = not loaders or not all(map(inspection.has_sampler, loaders))
+        if not self.earlier.count_for(now, before) and is_a_stream and not is_forced:
+            raise _split_by_the_script(stage, before, now)
         self.rewinder.crews.forget(self.rewinder.loaders)
         self._lasting, self._is_forced = {}, is_forced
         for key in ("workers", "lasting", "order", "stream"):
@@ -363,15 +448,18 @@ class DataCursor:
         is_split = ranks.size > 1 and not reading.split.is_ours
         if was_split or is_split:
             if not (self._is_forced or self.options.is_endless or opener.has_numbered_batches()):
-                raise CheckpointError(
-                    f"The script splits the stream of stage {reading.loop.stage!r} among the ranks, and the saved run "
-                    f"had {before} of them, not {ranks.size}. So its place cannot be kept: some samples would come "
-                    f"twice, and others never. Resume on {before}; or go on all the same, with "
-                    'Checkpoint(..., resume="force").'
-                )
+                raise _split_by_the_script(reading.loop.stage, before, ranks.size)
             self._before = self._before * (before if was_split else 1) // (ranks.size if is_split else 1)
             self._to_load = {}
         self._counted_on = None
+
+
+def _split_by_the_script(stage: str | None, ranks_before: int, ranks: int) -> CheckpointError:
+    return CheckpointError(
+        f"The script splits the stream of stage {stage!r} among the ranks, and the saved run had {ranks_before} of "
+        f"them, not {ranks}. So its place cannot be kept: some samples would come twice, and others never. Resume on "
+        f'{ranks_before}; or go on all the same, with Checkpoint(..., resume="force").'
+    )
 
 
 def _let_go(anchor: list[Any]) -> None:

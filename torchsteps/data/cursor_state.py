@@ -38,6 +38,7 @@ class CursorState(NamedTuple):
     split: str | None = None  # a Split
     is_in_order: bool = False  # see Reading
     counted_on: int | None = None  # so many ranks, if the run has had another number since
+    earlier: Mapping[str, Any] = {}  # see EarlierCycles
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> Self:
@@ -47,4 +48,6 @@ class CursorState(NamedTuple):
         """The same place, counted in batches of the new size. The data now has ``length`` of those."""
         place = math.ceil((self.before + self.taken * self.stride) * old_size / new_size)
         source = {key: value for key, value in self.source.items() if key in ("data", "workers", "position")}
-        return self._replace(taken=0, before=min(place, length or place), batch_size=new_size, marks={}, source=source)
+        return self._replace(
+            taken=0, before=min(place, length or place), batch_size=new_size, marks={}, source=source, earlier={}
+        )

@@ -1,11 +1,7 @@
 """What can be told about a user's data by looking at it."""
 
-import functools
-import gc
-import inspect
 import traceback
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +9,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, MapDataPipe
 
 from ..integrations import hf_datasets, torchdata_loaders
-from ..support import torch_private
+from ..support import iterators, torch_private
 from ..support.containers import map_leaves
 from ..support.errors import PipeError
 from ..support.tensors import is_dense, spread
@@ -65,19 +61,6 @@ def reads_once(data: Any) -> bool:
         return False
     code = getattr(type(data).__iter__, "__code__", None)
     return code is None or not (code.co_names or code.co_freevars)
-
-
-def call_that_made(data: Any) -> Callable[[], Any] | None:
-    """For a generator that has not begun, and so still holds its arguments as they were given."""
-    if type(data) is not types.GeneratorType or inspect.getgeneratorstate(data) != inspect.GEN_CREATED:
-        return None
-    functions = [x for x in gc.get_referents(data) if type(x) is types.FunctionType and x.__code__ is data.gi_code]
-    if not functions or data.gi_code.co_name == "<genexpr>":  # That has begun what it goes through.
-        return None
-    signature, values = inspect.signature(functions[0], follow_wrapped=False), inspect.getgeneratorlocals(data)
-    call = signature.bind_partial()
-    call.arguments.update({name: values[name] for name in signature.parameters})
-    return functools.partial(functions[0], *call.args, **call.kwargs)
 
 
 def length_of(source: Any) -> int | None:
@@ -192,17 +175,12 @@ def shuffles(source: Any) -> bool:
 
 
 def is_reading_a_loader(stream: Any) -> bool:
-    """Whether it is a loader, or is part of the way through one. Iterators show that only to the garbage collector."""
-    things, seen = [stream], {id(stream)}
-    for thing in things:
+    """Whether it is a loader, or is part of the way through one."""
+    for thing in iterators.things_inside([stream]):
         if issubclass(type(thing), (DataLoader, Batches)) and length_of(thing):
             return True
-        if issubclass(type(thing), Iterator) and type(thing).__module__ == DataLoader.__module__:
+        if torch_private.is_of_a_loader(thing):
             return not any(isinstance(part, IterableDataset) for part in vars(thing).values())
-        if issubclass(type(thing), (Iterator, types.FrameType, types.CellType)):
-            inner = [part for part in gc.get_referents(thing) if id(part) not in seen]
-            seen.update(map(id, inner))
-            things += inner
     return False
 
 

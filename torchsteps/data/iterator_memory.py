@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 import types
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..integrations.numpy import is_array
 from ..state import kinds, walk
-from ..support import randomness, read_ahead, torch_private
+from ..support import iterators, randomness, read_ahead, torch_private
 from . import fingerprints
 
 _MOST_THINGS = 500
@@ -26,7 +26,7 @@ _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_cou
 _NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
 _OF_THREADS = (threading.Thread, threading.Condition, queue.Queue, queue.SimpleQueue, Future, Executor)
 # These show the garbage collector all that they hold.
-_SHOW_ALL: Any = (types.GeneratorType, type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
+_SHOW_ALL: Any = (type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
 _COUNT: Any = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
 
 
@@ -39,26 +39,30 @@ class IteratorMemory:
 
     Args:
         known: The ids of things that are not the iterator's own, such as the data and the latest batch.
+        beside: What the data holds, and the iterator may read.
         may_time: Whether to look for a clock. That is for an iterator that can be run again from its start.
 
     Attributes:
         is_complete: Whether all that it remembers could be seen.
         has_place: Whether it is part of the way through a range, a list, a file or the like.
         numbers: The integers in its variables, and its places in ranges and lists. Any may be a count.
+        hides_a_count: Whether it holds an ``islice``. That has got as far if it has been asked as often.
         has_threads: Whether it holds a thread, a lock, a file or the like, so that more may go on elsewhere.
         is_fed: Whether one of those is a thread, or serves to get things from one.
         has_clock: Whether it holds the time. Its numbers and texts are then left out of the sample, as a bar's or a
             meter's would never be the same again.
     """
 
-    def __init__(self, iterator: Any, known: Collection[int], may_time: bool = False) -> None:
+    def __init__(
+        self, iterator: Any, known: Collection[int], beside: Iterable[Any] = (), may_time: bool = False
+    ) -> None:
         self.is_complete = True
-        self.has_place = self.has_threads = self.is_fed = self.has_clock = False
+        self.has_place = self.hides_a_count = self.has_threads = self.is_fed = self.has_clock = False
         self.numbers: list[int] = []
         self.sample: fingerprints.Sample = []
         self._known, self._may_time = known, may_time
         atoms: fingerprints.Sample = []
-        things, seen = [iterator], set()
+        things, seen = [iterator, *beside], set()
         for thing in things:
             if len(things) > _MOST_THINGS:
                 self.is_complete = False
@@ -74,6 +78,10 @@ class IteratorMemory:
 
     def fingerprint(self) -> int | None:
         return fingerprints.digest(self.sample) if self.is_complete else None
+
+    def whole_fingerprint(self) -> int | None:
+        """None unless a new iterator could come to remember the same without all the items before."""
+        return None if self.has_place or self.has_threads or self.has_clock else self.fingerprint()
 
     def _look_into(self, thing: Any) -> list[Any]:
         cls = type(thing)
@@ -121,6 +129,10 @@ class IteratorMemory:
                 self.is_complete = False
                 return []
             self.sample.append(iterator.gi_frame and iterator.gi_frame.f_lasti)
+            return iterators.parts_of_generator(iterator)
+        if cls is itertools.islice:
+            self.has_place = self.hides_a_count = True
+            return gc.get_referents(iterator)
         if cls in _SHOW_ALL:
             return gc.get_referents(iterator)
         if cls in _COUNT:

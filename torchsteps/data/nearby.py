@@ -65,7 +65,7 @@ def _leads_on(found: walk.Found) -> bool:
         return not packages.is_library(variables.module_of(thing))
     if packages.is_ours(thing) and not issubclass(cls, (*walk.DATA, Batches)):
         return False
-    return issubclass(cls, walk.WRAPPERS) or walk.is_open(found) or _holds_a_loader(thing)
+    return issubclass(cls, (*walk.WRAPPERS, types.GeneratorType)) or walk.is_open(found) or _holds_a_loader(thing)
 
 
 def _holds_a_loader(thing: Any) -> bool:

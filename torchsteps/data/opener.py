@@ -1,12 +1,14 @@
 """Beginning a cycle, and trying the ways back into one."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 from ..ranks.group import Ranks
-from ..support import read_ahead
+from ..support import iterators, read_ahead
+from ..support.containers import going_on
 from . import components, inspection
 from .cursor_state import CycleStart, Place
 from .draws import Draws
@@ -36,6 +38,7 @@ class Opener:
         self.source: Source | None = None
         self.taps: Taps | None = None
         self.is_open = False  # The source has got to its place.
+        self._end: list[bool] = []  # It gets an item as this rank's batches end.
         self._leftovers = self.rewinder.leftovers if reading.is_saved or reading.ranks.size > 1 else Leftovers({})
         self._leftovers.begin_cycle()
 
@@ -73,13 +76,14 @@ class Opener:
         if not self._is_restored:
             return self._not_resumed
         kept: dict[int, Any] = self.opening.get("lasting", {})
-        if all(place["has_lasted"] for place in kept.values()):
-            return kept
+        if self.reading.is_a_trial or all(place["has_lasted"] for place in kept.values()):
+            return {number: place | {"has_lasted": True} for number, place in kept.items()}
         if way is not Way.REREAD and len(self.rewinder.loaders) == 1:
             return {number: place for number, place in kept.items() if place["has_lasted"]}
         loaders = self.rewinder.loaders
         unsure = {loader for number, loader in enumerate(loaders) if number in kept and not kept[number]["has_lasted"]}
         going_on = Rehearsal(self.reading).loaders_that_last(unsure)
+        self.rewinder.begin_anew()
         self.rewinder.put_back(self.opening, self.reading.ranks)
         numbers = [number for number, loader in enumerate(loaders) if loader in going_on]
         return kept | {number: kept[number] | {"has_lasted": True} for number in kept.keys() & numbers}
@@ -126,7 +130,7 @@ class Opener:
             with read_ahead.of_this_thread().with_no_step():  # A wrapper may wait for its thread to end.
                 self.source.close()
         self.source, self.is_open = None, False
-        self._leftovers.end_cycle(was_cut=bool(self.reading.options.limit))
+        self._leftovers.end_cycle()
         if inspection.is_factory(self.rewinder.data) and isinstance(self.rewinder.iterable, Iterator):
             self.rewinder.iterable = iter(())  # It may hold a pass over a loader, which is over now.
         if self.taps is None:
@@ -134,19 +138,22 @@ class Opener:
         lasting = self._unread_passes(self.taps) | self.taps.close()
         return {} if self._leftovers.has_lasting_thread else lasting  # Its queue is not saved with their places.
 
+    @property
+    def not_resumed(self) -> dict[int, Any]:
+        """See ``Taps``."""
+        return {} if self.taps is None else self.taps.not_resumed
+
     def _unread_passes(self, taps: Taps) -> dict[int, Any]:
         """A wrapper that chooses among its loaders may leave one out for a whole cycle."""
         return {number: place for number, place in self.opening.get("lasting", {}).items() if not taps.has_read(number)}
 
     def make_again(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         self.give_up()
-        self._is_restored = True
         rewinder = self.rewinder
         rewinder.put_back(self.opening, self.reading.ranks)
-        has_begun = inspection.reads_once(rewinder.data) and inspection.call_that_made(rewinder.iterable) is None
+        has_begun = inspection.reads_once(rewinder.data) and iterators.call_that_made(rewinder.iterable) is None
         if has_begun and not self.reading.has_one_attempt:
             rewinder.iterable = rewinder.template()
-            inspection.call_that_made(rewinder.iterable)  # That has left a dict in the memory of the first, too.
         self.make(place, way)
 
     def give_up(self) -> None:
@@ -163,9 +170,11 @@ class Opener:
         if waits and self.taps is not None:
             read_ahead.settle()
         if self.taps is not None:
+            self._is_restored = True
             self.taps.close(abandons=True)
             if waits:
-                self._leftovers.empty_queues(self.taps.has_own_threads)
+                self._leftovers.has_own_threads |= self.taps.has_own_threads
+                self._leftovers.empty_queues()
         self.source = self.taps = None
         self.is_open = False
 
@@ -178,7 +187,7 @@ class Opener:
         with self.in_unison() if is_in_unison else nullcontext():
             return source.open(place, way)
 
-    @cached_property
+    @functools.cached_property
     def common_seeds(self) -> CommonSeeds:
         """Those of this attempt."""
         return CommonSeeds(self.reading.seed)
@@ -207,20 +216,20 @@ class Opener:
         try:
             batches = self._open({}, Way.REREAD)
         except Exception as error:
-            return _raising(error)
+            return raising(error)
         assert batches is not None
         self.is_open = True
         return batches
 
     def resume(self, place: Place) -> Iterator[Any]:
-        """This rank's batches, or an error as above. The generators and the data's attributes are left anywhere."""
-        attempts, batches = self._attempts(place), None
+        """This rank's batches. The generators and the data's attributes are left anywhere."""
+        attempts, batches, follows_a_cycle = self._attempts(place), None, not self._is_restored
         while batches is None:
-            try:
-                self.make_again(*(attempt := next(attempts)))
-                batches = self._open(*attempt)
-            except Exception as error:
-                return _raising(error)
+            self.give_up()
+            if not follows_a_cycle:
+                self.rewinder.begin_anew()
+            self.make_again(*(attempt := next(attempts)))
+            batches = self._open(*attempt)
         self.is_open = True
         return self.own_part(batches)
 
@@ -240,9 +249,32 @@ class Opener:
 
     def place(self, turns: int) -> Place:
         assert self.source is not None
-        return self.source.place(turns)
+        place, reading = self.source.place(turns), self.reading
+        if not reading.earlier.are_needed_for(reading.things_under_way()):
+            return place
+        remembered = self.what_is_remembered()
+        if reading.earlier.cycles and (remembered is None or not self._can_begin_anew):
+            reading.note_time_for_all_cycles(reading.earlier.seconds + self.seconds)
+        return place | {"under_way": remembered, "is_at_end": bool(self._end)}
+
+    @functools.cached_property
+    def _can_begin_anew(self) -> bool:
+        return self.rewinder.can_begin_anew()
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.source is None else self.source.seconds
+
+    def what_is_remembered(self) -> dict[str, int | None] | None:
+        """By the iterators that the data holds. None unless a late cycle could lead new ones to the same."""
+        assert self.source is not None
+        remembered = self.source.what_is_remembered()
+        return None if None in remembered.values() else remembered
+
+    def noting_end(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return itertools.chain(going_on(batches), iter(functools.partial(self._end.append, True), None))
 
 
-def _raising(error: Exception) -> Iterator[Any]:
+def raising(error: Exception) -> Iterator[Any]:
     yield from ()
     raise error

@@ -11,6 +11,7 @@ from ..results.run_state import Loop
 from ..support.errors import CheckpointError, warn
 from . import inspection
 from .cursor_state import CycleStart
+from .earlier_cycles import EarlierCycles
 from .ranks.dealing import Split
 from .rewinder import Rewinder
 
@@ -18,6 +19,13 @@ Seeds = Callable[[int], int]  # the seed of each batch, by its number. Number -1
 LONG_SECONDS = 60.0
 _SECONDS_TO_JUDGE_BY = 1.0
 _END = object()
+_GIVE_IT_A_STATE = (
+    "Give the stream a state_dict and a load_state_dict, and shuffle it with ts.Shuffled in place of a buffer of its "
+    "own."
+)
+_MAKE_IT_ANEW = (
+    "It keeps an iterator from cycle to cycle: make that anew in each, or hand it to Iteration itself, with batches=."
+)
 
 
 class GaveUp(Exception):
@@ -59,6 +67,7 @@ class Reading:
     ranks: Ranks
     loop: Loop
     rewinder: Rewinder
+    earlier: EarlierCycles
     is_saved: bool  # so that keeping track of the place pays
     gives_up: Callable[[], bool] | None  # asked before each batch that is read again, while the cycle is being opened
     cycle: int
@@ -70,6 +79,8 @@ class Reading:
     turns: int = 0  # made since
     data_at_save: CycleStart = field(default_factory=CycleStart)  # type: ignore[assignment]  # in a resume
     has_warned_of_time: bool = False
+    is_a_trial: bool = False  # Another way back will follow if this one is not exact.
+    has_missed: bool = False  # in a trial
 
     @property
     def share(self) -> Ranks:
@@ -88,6 +99,10 @@ class Reading:
         if rewinder.leftovers.has_lasting_thread:
             return True
         return inspection.reads_once(rewinder.data) and (rewinder.template is rewinder.data or self.cycle > 0)
+
+    def things_under_way(self) -> dict[str, Any]:
+        """Those that a resume has to bring to their places."""
+        return {} if self.options.trusts_streams else self.rewinder.things_under_way()
 
     def read_again(self, iterator: Iterator[Any], count: int, before_each: Callable[[int], None] | None = None) -> None:
         """Read so many batches and drop them, under a bar."""
@@ -116,13 +131,25 @@ class Reading:
             )
 
     def note_time_to_read_again(self, seconds: float) -> None:
-        if seconds > LONG_SECONDS and not self.has_warned_of_time and self.ranks.rank == 0:
+        if self.earlier.cycles:
+            return
+        if seconds > LONG_SECONDS and not self.has_warned_of_time:
             self.has_warned_of_time = True
+            self._warn_of_time(seconds, _GIVE_IT_A_STATE)
+
+    def note_time_for_all_cycles(self, seconds: float) -> None:
+        if seconds > LONG_SECONDS and not self.earlier.has_warned_of_time:
+            self.earlier.has_warned_of_time = True
+            self._warn_of_time(seconds, _MAKE_IT_ANEW)
+
+    def _warn_of_time(self, seconds: float, cure: str) -> None:
+        if self.ranks.rank == 0:
             warn(
                 f"To resume stage {self.loop.stage!r} from here, its data has to be read again from the start, which "
-                f"takes about {seconds:.0f} seconds, and longer as it goes on. Give the stream a state_dict and a "
-                "load_state_dict, and shuffle it with ts.Shuffled in place of a buffer of its own."
+                f"takes about {seconds:.0f} seconds, and longer as it goes on. {cure}"
             )
 
     def warn_inexact(self, cause: str) -> None:
-        warn(f"The resume of stage {self.loop.stage!r} may not be exact: {cause}")
+        self.has_missed = True
+        if not self.is_a_trial:
+            warn(f"The resume of stage {self.loop.stage!r} may not be exact: {cause}")

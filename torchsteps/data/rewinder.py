@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from ..integrations import hf_collators
 from ..ranks.group import Ranks
 from ..state.random_generators import Generators
-from ..support import randomness, torch_private
+from ..support import iterators, randomness, torch_private
 from . import components, contents, inspection, nearby
 from .components import Components
 from .cursor_state import CycleStart
@@ -32,6 +32,16 @@ class Attributes(Protocol):
     def others_kept(self) -> AbstractContextManager[None]: ...
 
 
+class UnderWay(Protocol):
+    """The iterators and queues in the data that are no longer as the script has made them."""
+
+    def things(self) -> dict[str, Any]: ...
+
+    def can_begin_anew(self) -> bool: ...
+
+    def begin_anew(self) -> None: ...
+
+
 class Rewinder:
     """Serves one stage.
 
@@ -39,6 +49,7 @@ class Rewinder:
         iterable: The data, or what its function has returned.
         template: The data; for a generator that has not begun, the call that makes another.
         attributes: Only while a saved run lasts.
+        under_way: The same.
         of_the_function: The same. Another stage may draw from these too.
         named_here_only: The loaders that the data's function leads to, and the data of no other stage does.
         begun_taps: See ``tap_begun_passes``.
@@ -47,12 +58,13 @@ class Rewinder:
     def __init__(self, data: Any, components: Components | None = None) -> None:
         self.data = data
         self.iterable: Any = None if inspection.is_factory(data) else data
-        self.template: Any = inspection.call_that_made(data) or data
+        self.template: Any = iterators.call_that_made(data) or data
         self.components = components or Components()
         self.crews = Crews()
         self.named_here_only: list[DataLoader[Any]] = []
         self.begun_taps: list[Any] = []
         self.attributes: Attributes | None = None
+        self.under_way: UnderWay | None = None
         self.of_the_function: Generators | None = None
 
     def __reduce__(self) -> Any:
@@ -77,6 +89,17 @@ class Rewinder:
         """There are none in workers' streams. What loading leaves in a map-style dataset, no resume makes again."""
         is_in_workers = inspection.reads_as_torch_does(self.data) and inspection.workers_of(self.data) > 0
         return Leftovers({} if is_in_workers or inspection.has_numbered_batches(self.data) else self.known)
+
+    def things_under_way(self) -> dict[str, Any]:
+        return {} if self.under_way is None else self.under_way.things()
+
+    def can_begin_anew(self) -> bool:
+        """Whether the iterators that the data holds can be made again, as the script had them."""
+        return self.under_way is not None and self.under_way.can_begin_anew()
+
+    def begin_anew(self) -> None:
+        if self.under_way is not None and self.under_way.can_begin_anew():
+            self.under_way.begin_anew()
 
     def loaders_in_use(self) -> list[DataLoader[Any]]:
         """Those, and the ones that the data's function has made for this cycle."""

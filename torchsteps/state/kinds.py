@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..integrations import numpy_memory, omegaconf_entries, pandas_tables, tokenizers
-from ..support import randomness, torch_private
+from ..support import iterators, randomness, torch_private
 from ..support.tensors import copy_into, is_dense, is_sharded, local
 from . import marks, packages
 from .kind_bases import ABSENT, Container, Holder, Kind, Leaf, Misfit, Parts, Sealed, Unsaveable, Value, needs_pickle
@@ -42,6 +42,7 @@ from .kind_bases import ABSENT, Container, Holder, Kind, Leaf, Misfit, Parts, Se
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), *weakref.ProxyTypes})
 FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set, str, tuple, bool, collections.deque)}
 CACHED = type(functools.cache(id))
+CALL = "<call>"
 ITERATOR_CURE = "Give it to Iteration as the data, or keep a list and an index in its place"
 
 
@@ -873,6 +874,11 @@ class Stream(Sealed):
     def matches(self, cls: type) -> bool:
         is_hidden = packages.is_given(cls.__module__) or not _has_attributes(cls)
         return is_hidden and issubclass(cls, Iterator) and not packages.tie_of(cls)
+
+    def leads(self, thing: Any) -> dict[str, Any]:
+        """The function and the arguments of a generator that has not begun."""
+        call = iterators.call_that_made(thing)
+        return {} if call is None else {CALL: call}
 
     def mark(self, thing: Any, briefly: bool) -> Any:
         if inspect.isgenerator(thing):

@@ -141,6 +141,8 @@ def _unnamed(thing: Any) -> Iterator[tuple[str, Any]]:
     if cls is types.FunctionType:
         yield from (("<closure>", item) for item in (*(thing.__closure__ or ()), thing.__defaults__))
         yield from _globals(thing)
+    elif cls is types.GeneratorType:
+        yield from kinds.kind_of_class(cls).leads(thing).items()
     elif issubclass(cls, WRAPPERS):
         yield from (("<bound>", item) for item in gc.get_referents(thing))
     else:

@@ -32,6 +32,7 @@ from .outside_state_dicts import Incidentals
 from .run_snapshot import Earlier, RunSnapshot, matcher
 from .save_changes import Saving, Unsaved
 from .start_draws import StartDraws
+from .under_way import UnderWay
 from .when_changed import WhenChanged
 
 _ROOM_FOR_COPIES = 2**26  # bytes, of how things began. Only going back needs them, so with Recover there is no limit.
@@ -131,13 +132,16 @@ class Keeper:
     def _serve_the_data(self, inventory: Inventory, cleanup: ExitStack) -> None:
         snapshot, home, tensors = self._run.snapshot, running.run.between_stages.device, inventory.tensors()
         groups = {side.node.group for side in snapshot.sides}
-        for name, iteration in iterations_by_name().items():
-            rewinder = iteration.loop_position.cursor.rewinder
-            if inspection.is_factory(iteration.data):
-                rewinder.of_the_function = Generators(iteration.data)
+        cursors = {name: iteration.loop_position.cursor for name, iteration in iterations_by_name().items()}
+        for name, cursor in cursors.items():
+            rewinder = cursor.rewinder
+            if inspection.is_factory(cursor.data):
+                rewinder.of_the_function = Generators(cursor.data)
                 cleanup.callback(setattr, rewinder, "of_the_function", None)
             if name in groups:
-                self._run.when.leftovers[name] = rewinder.leftovers
+                others = [other for other in cursors.values() if other is not cursor]
+                rewinder.under_way = self._run.when.under_way[name] = UnderWay(snapshot, name, cursor, others)
+                cleanup.callback(setattr, rewinder, "under_way", None)
                 served = snapshot, self._run.when, tensors, Devices(str(home), home)
                 rewinder.attributes = DataRewind(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))
                 cleanup.callback(setattr, rewinder, "attributes", None)
@@ -196,9 +200,7 @@ class Keeper:
         return _Attributes(saving.result(), left_out, self._losses(saving), changes)
 
     def _losses(self, saving: Saving) -> list[Unsaved]:
-        """In its first cycle, reading the data again from the start finds an iterator's place."""
-        cycles = {name: iteration.loop_position.cursor.cycle for name, iteration in iterations_by_name().items()}
-        losses = [loss for loss in saving.losses if loss.stage is None or cycles.get(loss.stage)]
+        losses = list(saving.losses)
         for node in self._run.caches.with_state():
             losses.append(Unsaved(str(node.address), function_caches.CAUSE, function_caches.CURE))
         return losses

@@ -26,7 +26,6 @@ from .when_changed import WhenChanged, is_flag, is_set_up
 _MOST_OF_A_CACHE = 2**20  # bytes. If loading drew random numbers, what it filled is saved up to this size.
 _MOST_KNOWN_ITEMS = 100_000  # The items of a longer heap are known only within that heap.
 _MAKE_IN_SETUP = "Make that in __init__ or setup(), or list it in run_only"
-_MAKE_ANEW = "Make it inside the data's function, so that each pass starts it anew"
 
 
 class Unsaved(NamedTuple):
@@ -35,7 +34,6 @@ class Unsaved(NamedTuple):
     name: str
     cause: str
     cure: str
-    stage: str | None = None  # for an iterator in this data, which a resume finds by reading again from the start
 
 
 class Saving:
@@ -143,9 +141,8 @@ class Saving:
             return Unsaved(name, error.cause, f'Name it: Checkpoint(..., also={{"{word}": {thing}}})')
         iterators = [change for change in changes if isinstance(change.side.kind, kinds.Stream)]
         if iterators:
-            group = iterators[0].side.node.group
             cause = f"is an iterator ({type(iterators[0].value).__name__}), whose place cannot be read"
-            return Unsaved(str(iterators[0].name), cause, kinds.ITERATOR_CURE if group is None else _MAKE_ANEW, group)
+            return Unsaved(str(iterators[0].name), cause, kinds.ITERATOR_CURE)
         return Unsaved(name, error.cause, error.cure)
 
     def _leave_out_flags(self) -> None:

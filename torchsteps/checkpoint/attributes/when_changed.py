@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...data.iterator_memory import Unseen
-from ...data.leftovers import Leftovers
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...integrations.numpy import is_array
@@ -21,6 +20,7 @@ from ...support import randomness, torch_private
 from . import setting_traces
 from .owners import MODULE_ATTRIBUTES
 from .run_snapshot import RunSnapshot
+from .under_way import UnderWay
 
 _LOADS_WATCHED = 2  # The first also draws the seed of a shuffle.
 Place = tuple[Side, Any]  # and a key
@@ -55,12 +55,12 @@ class WhenChanged:
         built: The names of the buffers that earlier runs of the pipeline have made.
 
     Attributes:
-        leftovers: Those of each stage's data, by its name.
+        under_way: That of each stage's data, by its name.
     """
 
     def __init__(self, snapshot: RunSnapshot, inventory: Inventory, built: Collection[str | None]) -> None:
         self._snapshot = snapshot
-        self.leftovers: dict[str | None, Leftovers] = {}
+        self.under_way: dict[str | None, UnderWay] = {}
         self._looks = 0
         self._first_seen: dict[Place, int] = {}
         self._first_batches: set[int] = set()  # the numbers of those looks
@@ -216,9 +216,9 @@ class WhenChanged:
         return is_intact and not all(_is_number(x) or x is None for x in values_of(now))
 
     def is_left_by_a_cycle(self, change: Change) -> bool:
-        """Whether it is an iterator or a queue in the data, and no later cycle goes on with it."""
-        leftovers = self.leftovers.get(change.side.node.group)
-        return leftovers is not None and leftovers.is_harmless(change.side.thing, change.key, change.value)
+        """Whether it is an iterator or a queue in the data, which a resume makes again as it reads."""
+        under_way = self.under_way.get(change.side.node.group)
+        return under_way is not None and under_way.has(change)
 
     def is_filled_without_chance(self, change: Change) -> bool:
         """Then loading again gives the same."""

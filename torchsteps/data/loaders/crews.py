@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -83,12 +83,14 @@ class Crew:
         base_seed: What the loader has drawn as it started them. None before that.
         birth: The data as it was then, if they are persistent. They do not see what has changed since.
         states: That of each after the latest of its batches that was handed out. Empty if they are not carried.
+        tap: A weak reference to the iterator that a wrapper has got from the loader.
     """
 
     def __init__(self) -> None:
         self.base_seed: int | None = None
         self.birth: Any = None
         self.states: list[WorkerState] = []
+        self.tap: Callable[[], Any] = lambda: None
         self._reader: weakref.ref[Any] | None = None
         self._workers: weakref.ref[Workers] | None = None
 

@@ -108,7 +108,7 @@ class Line:
             self._order = orders.state_of(self.loader, with_integers=True)  # The data may not lead to this loader.
         self.loader_pass.open()
 
-    def resume(self, place: Mapping[str, Any], way: Way) -> None:
+    def resume(self, place: Mapping[str, Any], way: Way, more_stand_ins: int = 0) -> None:
         rewinder, ranks = self._reading.rewinder, self._reading.ranks
         self._opening, self.most_pulls, self.has_lasted = place["opening"], place["most_pulls"], place["has_lasted"]
         self._first_pulls, self._has_resumed = place["first_pulls"], True
@@ -126,9 +126,9 @@ class Line:
         if way is Way.STAND_INS and place["is_threaded"]:
             self.is_threaded, self._first_call = True, place["first_call"]
         self._draws = Draws(rewinder.generators_for(self.loader))
-        if way is Way.STAND_INS and start > self._pulls_before:
+        if way is Way.STAND_INS and start > self._pulls_before - more_stand_ins:
             self._first_real = [self._pull(), self._draws.capture()]
-            self._real_from, self.pulls = start, self._pulls_before
+            self._real_from, self.pulls = start, self._pulls_before - more_stand_ins
         elif way is Way.JUMP:
             while self.pulls < place["needed_from"]:
                 with suppress(Exception):  # The wrapper has dealt with that one.
@@ -173,7 +173,7 @@ class Line:
         self._pulls_in_call += not self.has_ended
         self.most_pulls = max(self.most_pulls, self._pulls_in_call)
         if self._is_in_first_call and not self._has_resumed:
-            self._first_pulls = self._pulls_in_call
+            self._first_pulls = max(self._first_pulls, self._pulls_in_call)
 
     def _pull(self) -> Any:
         """The generators are noted once the keys are drawn, as a resume has those already."""

@@ -145,8 +145,16 @@ class Taps:
         return self.is_threaded or (not self.has_opened_one and bool(threads_since(self.threads_before)))
 
     def open(self, loader: DataLoader[Any]) -> Tap:
+        """A loader with persistent workers has one iterator, which begins anew for all who hold it."""
+        crew = self.reading.rewinder.crews.of(loader)
         with untapped(), self._beginning(loader):
-            self._connect(tap := Tap(loader), is_new=True)
+            tap = crew.tap()
+            if tap is None or not tap.may_serve(self.reading.rewinder):
+                tap = Tap(loader)
+            elif tap.line is not None:
+                tap.line.tap = lambda: None
+            crew.tap = weakref.ref(tap)
+            self._connect(tap, is_new=True)
         return tap
 
     @contextmanager
@@ -183,10 +191,11 @@ class Taps:
         tap.taps, tap.is_partial = self, self._deals(loader)
         place = self._places[number] if number < len(self._places) else None
         kept = self._take_kept(loader, is_new)
+        ahead = kept["first_pulls"] - 1 if kept and self.reading.is_a_trial else 0  # A new iterator reads those too.
         if isinstance(place, int):
             self._laps.begin(self._number_of(loader), kept["lap"] if kept else None)
             self._lines.append(place)
-            batches = self._stand_ins(loader, place if self._way is Way.STAND_INS else 0)
+            batches = self._stand_ins(loader, place + ahead if self._way is Way.STAND_INS else 0)
             tap.line, tap.take = None, lambda: next(batches, END)
             return
         saved = place or (kept if kept and self._goes_on_with(kept, tap, is_new) else None)
@@ -200,7 +209,7 @@ class Taps:
         if not saved:
             return line.begin()
         try:
-            line.resume(saved, self._way if place else Way.REREAD)
+            line.resume(saved, self._way if place else Way.REREAD, ahead)
         except Missed:
             if not self.calls.is_in_other_thread:
                 raise

@@ -5,7 +5,7 @@ what the old one did, or has drawn what that did from a place that it was told.
 """
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from .. import fingerprints, nearby
 from ..cursor_state import Place
 from ..draws import Draws
 from ..iterator_memory import IteratorMemory
+from ..leftovers import QUEUES
 from ..loaders.taps import Taps
 from ..loaders.worker_state import WorkerState, WorkerTracker
 from ..reading import Way
@@ -33,6 +34,7 @@ class QuickWays:
         self._numbers: list[int] = []  # in its memory
         self._counts = False  # They change from batch to batch.
         self._usual_size: int | None = None  # of its memory
+        self._may_be_resumed_at_its_end = False  # Its iterator remembers nothing by then.
 
         # Of the latest batch.
         self._stream_before: dict[str, Any] = {}
@@ -40,10 +42,12 @@ class QuickWays:
         self._sample: fingerprints.Sample = []
         self._leaves: dict[int, None] = {}
         self._found: Place | None = None
+        self._remembered: dict[str, int | None] | None = None
 
     def recall(self, place: Place) -> None:
         """What the first batches have shown."""
         self._usual_size, self._counts = place["habits"]
+        self._may_be_resumed_at_its_end = "under_way" in place
 
     def before_batch(self, number: int) -> None:
         if self._tells_place and number:
@@ -78,16 +82,34 @@ class QuickWays:
             self._counts = number > 0 and memory.numbers != self._numbers
             self._usual_size, self._numbers = memory.size, memory.numbers
             self._may_forget &= memory.is_complete and not memory.has_place and not self._feeders
-        if any(line.loader_pass.has_workers for line in lines):  # A signal that kills them ends a generator too.
+        if not number:
+            reading = self._reading
+            self._may_be_resumed_at_its_end = reading.earlier.are_needed_for(reading.things_under_way())
+        has_workers = any(line.loader_pass.has_workers for line in lines)  # A signal that kills them ends a generator.
+        if has_workers or self._may_be_resumed_at_its_end:
             self._found = self._find(iterator)
+        if has_workers and self._reading.earlier.cycles:
+            self._remembered = self.what_is_remembered()
 
     def leave_out(self, batch: Any) -> None:
         """The step may change its batch, so that is no part of the memory."""
         self._leaves = dict.fromkeys(map(id, fingerprints.leaves_of(batch)))
 
     def memory(self, iterator: Iterator[Any]) -> IteratorMemory:
-        known = ChainMap[int, Any](self._leaves, *self._known)
-        return IteratorMemory(iterator, known, may_time=self._taps.has_opened_one)
+        things = self._rewinder.things_under_way().values()
+        held = [thing for thing in things if not issubclass(type(thing), QUEUES)]
+        return IteratorMemory(iterator, self._not_its_own, held, may_time=self._taps.has_opened_one)
+
+    def what_is_remembered(self, has_failed: bool = False) -> dict[str, int | None]:
+        """See ``Source``. After an error, as it was before that."""
+        if has_failed:
+            return self._remembered or {"failed": None}
+        things = self._reading.things_under_way().items()
+        return {name: IteratorMemory(thing, self._not_its_own).whole_fingerprint() for name, thing in things}
+
+    @property
+    def _not_its_own(self) -> Collection[int]:
+        return ChainMap[int, Any](self._leaves, *self._known)
 
     @cached_property
     def _known(self) -> list[Any]:
@@ -111,12 +133,12 @@ class QuickWays:
 
     @cached_property
     def _goes_on(self) -> bool:
-        return self._rewinder.leftovers.is_gone_on_with()
+        return self._rewinder.leftovers.reads_one_of_the_scripts() and not self._rewinder.can_begin_anew()
 
     def _attempts(self, memory: IteratorMemory) -> list[Way]:
         if not self._taps.has_opened_one:
             return [] if memory.has_place else [Way.JUMP]
-        if memory.has_clock or self._taps.is_threaded:
+        if memory.has_clock or memory.hides_a_count or self._taps.is_threaded:
             return [Way.STAND_INS]
         return [Way.STAND_INS] if self._counts and memory.has_place else [Way.JUMP, Way.STAND_INS]
 
@@ -130,9 +152,13 @@ class QuickWays:
         may_fail_on_empty_pass = bool(kinds.attributes(self._rewinder.data))  # Its own code starts the next.
         return [Way.STAND_INS if must_count or may_fail_on_empty_pass or self._taps.may_read_begun else Way.JUMP]
 
-    def place(self, iterator: Iterator[Any], has_failed: bool) -> Place:
-        """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest."""
-        can_look_again = self._feeders.are_at_rest and not has_failed
+    def place(self, iterator: Iterator[Any], is_over: bool) -> Place:
+        """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest.
+
+        Args:
+            is_over: Whether the iterator has ended or failed since its latest batch.
+        """
+        can_look_again = self._feeders.are_at_rest and not is_over
         found = self._find(iterator) if self._found is None or can_look_again else self._found
         if not found.get("ways"):
             return {}

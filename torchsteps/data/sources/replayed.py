@@ -31,12 +31,14 @@ class Replayed(Source):
 
     _raw: Iterator[Any]
     _count = 0
-    _seconds = 0.0  # that reading has taken
+    _seconds_here = 0.0  # that reading has taken in this process
     _has_ended = _has_failed = _has_read = False
     _first_other: int | None = None  # the batch that has been seen to differ from the saved run's
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
-        reading, done = self.reading, self.reading.done
+        reading = self.reading
+        is_needed_at_its_end = place.get("has_ended") and "under_way" in place
+        done = place["count"] if is_needed_at_its_end else reading.done
         self._stream = StreamPlace(inspection.stream_in(self.iterable))
         self._is_followed = reading.is_saved or done > 0
         own_generators = reading.rewinder.generators() if self._is_followed else {}
@@ -44,7 +46,7 @@ class Replayed(Source):
         self._prints = Fingerprints(place.get("prints"))
         self._feeders = Feeders(self.taps, self._draws)
         self._quick_ways = QuickWays(self.iterable, self.taps, self._stream, self._draws, self._feeders)
-        if (done and place.get("has_ended")) or self.taps.leaves_this_rank_nothing:
+        if (done and place.get("has_ended") and not is_needed_at_its_end) or self.taps.leaves_this_rank_nothing:
             self.taps.close(abandons=True)  # The data's function may have begun a pass.
             self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
             return iter(())
@@ -64,8 +66,6 @@ class Replayed(Source):
         self.taps.tell_own_lengths()
         with self.taps, self.seeded(-1):
             self._raw = iter(self.iterable)
-        if self._is_followed and self._raw is self.iterable:
-            self.reading.rewinder.leftovers.after_beginning_itself()
         inner = torch_private.stream_in_process(self._raw)
         self._stream.load_after_iter(stream_place, self._raw if inner is None else inner)
 
@@ -96,10 +96,10 @@ class Replayed(Source):
         if not self._has_read:
             self._has_read = True
             self._feeders.look_for(self._raw)
-            if self._is_followed:
-                self.reading.rewinder.leftovers.after_first_batch(self.taps.has_own_threads)
+            self.reading.rewinder.leftovers.has_own_threads |= self._is_followed and self.taps.has_own_threads
         if self._is_followed:
-            self._seconds += time.perf_counter() - began
+            self._seconds_here += time.perf_counter() - began
+            self.seconds = max([self._seconds_here, *(line.loader_pass.seconds for line in self.taps.lines)])
             self._quick_ways.after_batch(number, batch, self._raw)
             self._prints.note(number, batch)
             if self._first_other is None and self._prints.differs(number, batch):
@@ -112,18 +112,23 @@ class Replayed(Source):
         return self._quick_ways.memory(self._raw)
 
     def place(self, turns: int) -> Place:
+        place: Place = {"count": self._count}
         if self._has_ended or not self._is_followed:
-            return {"has_ended": self._has_ended, "outlasting": self.taps.lasting()}
-        place: Place = {"count": self._count, "prints": self._prints.state_dict()}
+            place |= {"has_ended": self._has_ended, "outlasting": self.taps.lasting()}
+            if not self._is_followed or not self.reading.earlier.are_needed_for(self.reading.things_under_way()):
+                return place
+        place |= {"prints": self._prints.state_dict()}
         place |= {"marks": dict(self._draws.marks), "has_all_marks": self._draws.is_complete}
         place["has_threads"] = bool(self._feeders)
         if self._count < 2:
             return place
-        quick_way = self._quick_ways.place(self._raw, self._has_failed)
+        quick_way = self._quick_ways.place(self._raw, self._has_failed or self._has_ended)
         if not quick_way:
-            in_workers = [line.loader_pass.seconds for line in self.taps.lines]
-            self.reading.note_time_to_read_again(max([self._seconds, *in_workers]))
+            self.reading.note_time_to_read_again(self.seconds)
         return place | quick_way
+
+    def what_is_remembered(self) -> dict[str, int | None]:
+        return self._quick_ways.what_is_remembered(self._has_failed)
 
     def close(self, abandons: bool = False) -> None:
         self._raw = self._stream.iterator = iter(())

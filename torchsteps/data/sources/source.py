@@ -8,6 +8,7 @@ from typing import Any
 
 from ...support import randomness
 from ..cursor_state import Place
+from ..iterator_memory import IteratorMemory
 from ..loaders.taps import Taps
 from ..ranks.dealing import each_inside
 from ..reading import Reading, Way
@@ -25,9 +26,11 @@ class Source(ABC):
 
     Attributes:
         deals: Whether it gives only this rank's batches. If not, it gives all, and the cursor deals them.
+        seconds: How long reading it again would take, if it may have to be.
     """
 
     deals = False
+    seconds = 0.0
 
     def __init__(self, iterable: Any, reading: Reading, taps: Taps) -> None:
         self.iterable, self.reading, self.taps = iterable, reading, taps
@@ -42,6 +45,11 @@ class Source(ABC):
     def place(self, turns: int) -> Place:
         """After so many turns, which may be one less than it has given batches for."""
         return {}
+
+    def what_is_remembered(self) -> dict[str, int | None]:
+        """A fingerprint of each iterator that the data holds, by its name. None for one that cannot be seen whole."""
+        things, known = self.reading.things_under_way(), self.reading.rewinder.known
+        return {name: IteratorMemory(thing, known).whole_fingerprint() for name, thing in things.items()}
 
     def close(self, abandons: bool = False) -> None:  # noqa: B027
         """``abandons`` is for workers that may be dead, and for an attempt that has failed."""

@@ -239,8 +239,9 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
         self.set_extra_state(state)
         if saved.changed - _LENGTH_OF_A_PASS:
             cursor.close()  # A place in other data means nothing.
+            cursor.earlier.forget()
         elif saved.ranks != ranks.size:
-            cursor.change_ranks(saved.ranks, saved.is_forced)
+            cursor.change_ranks(saved.ranks, ranks.size, self._position.loop.stage, saved.is_forced)
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """:meta private:"""

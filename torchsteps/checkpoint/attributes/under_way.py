@@ -1,0 +1,180 @@
+"""The iterators and queues that are under way in one stage's data. No checkpoint holds them: a resume reads again."""
+
+import inspect
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ...data import inspection
+from ...data.cursor import DataCursor
+from ...data.iterator_memory import Unseen
+from ...data.leftovers import QUEUES
+from ...state import kinds, walk
+from ...state.kind_bases import ABSENT, Holder, Leaf, pairs, values_of
+from ...state.nodes import WHOLE, Change, Node, Side
+from ...support import torch_private
+from .run_snapshot import RunSnapshot
+
+
+class UnderWay:
+    """Serves one run.
+
+    Args:
+        group: The name of the data in the snapshot.
+        others: The cursors of the other stages.
+    """
+
+    def __init__(self, snapshot: RunSnapshot, group: str, cursor: DataCursor, others: list[DataCursor]) -> None:
+        self._snapshot, self._leftovers, self._earlier = snapshot, cursor.rewinder.leftovers, cursor.earlier
+        self._others = others
+        sides = [side for side in snapshot.sides if side.node.group == group and not side.is_heap]
+        self._in_workers = {side for side in sides if any(map(inspection.workers_of, _loaders_of_dataset(side.node)))}
+        self._sides = dict.fromkeys(side for side in sides if side not in self._in_workers and _is_read_again(side))
+
+    def _is_shared(self, thing: Any) -> bool:
+        return any(id(thing) in other.rewinder.known for other in self._others)
+
+    def has(self, change: Change) -> bool:
+        """Whether a resume makes that change again. It cannot if two stages take turns with one iterator."""
+        if change.side in self._in_workers:
+            return isinstance(change.side.kind, kinds.Stream)
+        if change.side not in self._sides or (self._earlier.has_seen_one_last and self._is_shared(change.side.thing)):
+            return False
+        return any(map(self._runs, self._values(change)))
+
+    def _values(self, change: Change) -> list[Any]:
+        if isinstance(change.side.kind, Leaf):
+            return [change.value]
+        values = values_of(change.value) if change.key is WHOLE else [change.value]
+        is_lost_with_them = change.key is WHOLE  # A container is saved whole or not at all.
+        return [x for x in values if x is not ABSENT and (is_lost_with_them or id(x) not in self._snapshot.nodes)]
+
+    def _runs(self, value: Any) -> bool:
+        """Whether it is or holds one. A tap, or a list of them, looks after its own place."""
+        if type(value) in kinds.ATOMS:
+            return False
+        return any(map(self._cannot_be_saved, walk.search(value, self._is_entered)))
+
+    def _cannot_be_saved(self, found: walk.Found) -> bool:
+        thing, leftovers = found.thing, self._leftovers
+        if isinstance(thing, Unseen):
+            return any(step.is_attribute for step in found.path())
+        if issubclass(type(thing), QUEUES):
+            return bool(leftovers.has_own_threads or leftovers.has_lasting_thread or thing.empty())
+        if _is_opaque_iterator(thing):
+            return True
+        is_in_an_iterator = found.holder is not None and issubclass(type(found.holder.thing), Iterator)
+        return is_in_an_iterator and walk.is_live(thing) and not self._snapshot.is_the_scripts(thing)
+
+    def _is_entered(self, found: walk.Found) -> bool:
+        thing = found.thing
+        return not (self._snapshot.is_the_scripts(thing) or isinstance(thing, Unseen)) and walk.is_open(found)
+
+    def _changes(self) -> list[Change]:
+        changes = list(self._snapshot.wanted_changes([side for side in self._sides if _may_run(side)]))
+        dropped = {id(x) for change in changes for x in _replaced_by(change)}
+        return [x for x in changes if id(x.side.thing) not in dropped and any(map(self._runs, self._values(x)))]
+
+    def things(self) -> dict[str, Any]:
+        """By name, those that have not ended. The snapshot does not see all that the script has begun."""
+        found = {
+            f"{change.name} {number}": value
+            for change in self._changes()
+            for number, value in enumerate(self._values(change))
+            if not self._is_spent(value)
+        }
+        return found | {f"begun {number}": thing for number, thing in enumerate(self._out_of_sight())}
+
+    def _is_spent(self, thing: Any) -> bool:
+        """A generator of the script's is not: the next process has it with all its items."""
+        if type(thing) is types.GeneratorType:
+            return thing.gi_frame is None and not self._snapshot.is_the_scripts(thing)
+        return issubclass(type(thing), QUEUES) and thing.empty()
+
+    def _out_of_sight(self) -> list[Any]:
+        leftovers = self._leftovers
+        passes = [x for _, _, x in leftovers.iterators() if torch_private.is_of_a_loader(x)]
+        threads = [x for x in leftovers.threads if leftovers.has_lasting_thread or isinstance(x, Iterator)]
+        return [x for x in passes if self._snapshot.is_the_scripts(x)] + [x for x in threads if x.is_alive()]
+
+    # Another attempt
+
+    def can_begin_anew(self) -> bool:
+        """Whether all could be made as the script made it, after it has been read."""
+        if self._out_of_sight() or self._leftovers.has_lasting_thread:
+            return False
+        if not all(each.empty() for each in self._leftovers.queues):
+            return False
+        return all(map(self._can_be_made_again, self._of_the_script()))
+
+    def _of_the_script(self) -> list[Node]:
+        return [side.node for side in self._sides if isinstance(side.kind, kinds.Stream)]
+
+    def _can_be_made_again(self, node: Node) -> bool:
+        holders = [side.kind for side, _ in self._places_of(node.thing)]
+        is_replaceable = bool(holders) and not any(isinstance(x, Holder) and x.is_fixed for x in holders)
+        return is_replaceable and _call_of(node) is not None and not self._is_shared(node.thing)
+
+    def _places_of(self, thing: Any) -> list[tuple[Side, Any]]:
+        sides = (side for node in self._snapshot.nodes.values() for side in node.sides if not side.is_heap)
+        return [(side, key) for side in sides for key, part in pairs(side.before) if part is thing]
+
+    def begin_anew(self) -> None:
+        """Only if that can be done."""
+        for change in self._changes():
+            if not isinstance(change.side.kind, Leaf):
+                change.undo()
+        for node in self._of_the_script():
+            if inspect.getgeneratorstate(node.thing) != inspect.GEN_CREATED:
+                self._make_again(node)
+
+    def _make_again(self, node: Node) -> None:
+        """The snapshot takes the new generator for the script's."""
+        old, new = node.thing, _call_of(node)()
+        for side, key in self._places_of(old):
+            side.put(key, new)
+            side.before[key] = new
+        self._snapshot.nodes[id(new)] = self._snapshot.nodes.pop(id(old))
+        node.thing = node.sides[0].thing = new
+        old.close()
+
+
+def _call_of(node: Node) -> Any:
+    """That which made it, if it is a generator that had not begun."""
+    return next((side.first(kinds.CALL) for side in node.sides if side.kind is kinds.LEADS), None)
+
+
+def _loaders_of_dataset(node: Node) -> list[DataLoader[Any]]:
+    """Those whose dataset it is a part of."""
+    holders = [step.holder.thing for step in node.path() if step.holder and step.key == "dataset"]
+    return inspection.loaders_among(holders)
+
+
+def _is_read_again(side: Side) -> bool:
+    """No resume loads the samples of a map-style dataset again, and what a tool counts is none of the data's."""
+    node = side.node
+    if node.is_outside and node.root.unit is not None and node.root.unit.is_tool:
+        return False
+    return not any(map(inspection.has_sampler, _loaders_of_dataset(node)))
+
+
+def _may_run(side: Side) -> bool:
+    return isinstance(side.kind, (Holder, kinds.Stream, kinds.Queue))
+
+
+def _replaced_by(change: Change) -> list[Any]:
+    if isinstance(change.side.kind, Leaf):
+        return []
+    if change.key is WHOLE:
+        return list(values_of(change.side.before))
+    return [] if change.first is change.value else [change.first]
+
+
+def _is_opaque_iterator(thing: Any) -> bool:
+    cls = type(thing)
+    if isinstance(kinds.kind_of_class(cls), kinds.Stream) or torch_private.is_of_a_loader(thing):
+        return True
+    return issubclass(cls, threading.Thread) and issubclass(cls, Iterator)

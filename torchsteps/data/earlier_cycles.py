@@ -1,0 +1,120 @@
+"""The cycles that a resume must read again, as the data goes on with an iterator that they have left in it."""
+
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..support import iterators
+from . import draws
+from .cursor_state import CycleStart, Place
+from .ranks.dealing import Split
+
+LATEST = 2  # Reading may also begin with one of so many, so all is kept of them.
+_TO_READ_WHOLE = ("count", "prints", "marks", "has_all_marks", "has_ended", "under_way", "is_at_end")
+
+
+class Cycle(NamedTuple):
+    """One that has been read, wholly or in part. The names are stored; see ``CursorState``."""
+
+    number: int
+    opening: CycleStart
+    place: Place
+    before: int
+    turns: int
+    split: str
+    is_in_order: bool
+
+    def with_no_quick_way(self) -> "Cycle":
+        """What a thread draws looks like the steps' draws, and a mark would put it back at the wrong moment."""
+        if "count" not in self.place:  # Its batches have numbers, or it is told its place.
+            return self
+        place = {key: self.place[key] for key in _TO_READ_WHOLE if key in self.place}
+        if self.place.get("has_threads"):
+            place |= {"marks": {}, "has_all_marks": True}
+        return self._replace(place=place)
+
+    def without(self, *parts_of_opening: str) -> "Cycle":
+        opening: Any = {key: value for key, value in self.opening.items() if key not in parts_of_opening}
+        return self._replace(opening=opening)
+
+
+class EarlierCycles:
+    """Serves one stage.
+
+    Attributes:
+        cycles: From the one that has made the oldest iterator.
+        seconds: That reading them has taken, as far as this process has done that.
+        is_behind: Whether the data's iterators are not where those cycles have left them.
+    """
+
+    def __init__(self) -> None:
+        self.cycles: list[Cycle] = []
+        self.seconds = 0.0
+        self.is_behind = self.has_warned_of_time = False
+        self._lasts: dict[str, bool] = {}  # by name, whether a cycle has gone on with what was left there
+        self._left: dict[str, tuple[int, Any]] = {}  # ids, as a pass must end when the data drops it
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_left": {}}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cycles": [cycle._asdict() for cycle in self.cycles], "lasts": dict(self._lasts)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.cycles = [Cycle(**cycle) for cycle in state.get("cycles", ())]
+        self._lasts, self.seconds = dict(state.get("lasts", {})), 0.0
+
+    @property
+    def has_seen_one_last(self) -> bool:
+        return any(self._lasts.values())
+
+    def are_needed_for(self, under_way: Mapping[str, Any]) -> bool:
+        """Not if each of those has been seen to be made anew for the next cycle."""
+        return bool(self.cycles) or any(self._lasts.get(name, True) for name in under_way)
+
+    def before_beginning(self, under_way: Mapping[str, Any]) -> None:
+        self._left = {}
+        for name, thing in under_way.items():
+            reference = None
+            with suppress(TypeError):  # Where one can be had, as an id may come again.
+                reference = weakref.ref(thing)
+            self._left[name] = id(thing), reference
+
+    def after_beginning(self, under_way: Mapping[str, Any]) -> None:
+        """The data's function and its ``__iter__`` have dropped what they make anew. A new one may read the old."""
+        in_use = set(map(id, iterators.things_inside(under_way.values()))) if self._left else set()
+        goes_on = False
+        for name, (number, reference) in self._left.items():
+            lasts = number in in_use and (reference is None or reference() is not None)
+            self._lasts[name] = lasts or self._lasts.get(name, False)
+            goes_on |= lasts
+        if not goes_on:
+            self.forget()
+
+    def forget(self) -> None:
+        self.cycles, self.seconds = [], 0.0
+
+    def add(self, cycle: Cycle) -> None:
+        """Once they hold too many states of generators, a further one only tells how many batches it had."""
+        self.cycles.append(cycle)
+        if len(self.cycles) <= LATEST + 1:
+            return
+        older = self.cycles[-LATEST - 1].with_no_quick_way().without("lasting", "workers")  # Those run by then.
+        if sum(1 + len(each.place.get("marks", ())) for each in self.cycles[:-LATEST]) > draws.LIMIT:
+            older = older._replace(opening={}, place=older.place | {"marks": {}})
+        self.cycles[-LATEST - 1] = older
+
+    def count_for(self, ranks: int, ranks_before: int) -> bool:
+        """For another number of ranks. Returns False, and forgets them, if each rank had read other batches."""
+        if ranks_before > 1 and any(cycle.split != Split.BATCHES for cycle in self.cycles):
+            self.forget()
+            return False
+        split = Split.BATCHES if ranks > 1 else Split.SCRIPT
+        self.cycles = [
+            cycle.without("workers", "lasting")._replace(
+                before=cycle.before + cycle.turns * ranks_before, turns=0, split=split.value
+            )
+            for cycle in self.cycles
+        ]
+        return True
