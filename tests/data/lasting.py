@@ -1,7 +1,10 @@
-"""Data that goes on with an iterator from one cycle into the next, as scripts write it. Each takes a loader."""
+"""Data that goes on with an iterator from one cycle into the next, as scripts write it."""
 
 import itertools
 import random
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.data import kinds
 
@@ -65,7 +68,10 @@ def made_into_lists(batches):
 
 
 def after_a_warm_up(loader):
-    warm_up = (lambda: (yield from itertools.islice(loader, 3)))()
+    def first_few():
+        yield from itertools.islice(loader, 3)
+
+    warm_up = first_few()
     return lambda: itertools.chain(warm_up, itertools.islice(loader, CYCLE))
 
 
@@ -75,10 +81,55 @@ def peeked(loader):
     return in_slices(batches)
 
 
+class Repeating(kinds.Wrapper):
+    """As Catalyst's BatchLimitLoaderWrapper: a new iterator reads the old one."""
+
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.first = iter(loader)
+
+    def __iter__(self):
+        self.first, self.batches = itertools.tee(self.first)
+        return self
+
+    __next__ = kinds.Generating.__next__
+
+
+class EndlessSampler:
+    def __init__(self, length):
+        self.indices = (index for _ in itertools.count() for index in torch.randperm(length).tolist())
+
+    def __iter__(self):
+        return itertools.islice(self.indices, 2 * CYCLE)
+
+
+class GoingOn(IterableDataset):
+    def __init__(self, stream):
+        self.samples = forever(stream)
+
+    def __iter__(self):
+        return itertools.islice(self.samples, 2 * CYCLE)
+
+
+def like(loader, dataset=None, **options):
+    workers = {"num_workers": loader.num_workers, "persistent_workers": loader.persistent_workers}
+    return DataLoader(loader.dataset if dataset is None else dataset, 2, **workers, **options)
+
+
+def stream_like(loader):
+    return kinds.Stream(len(loader.dataset), loader.dataset.loads)
+
+
+def shard_after_shard(loader):
+    shards = itertools.cycle([range(8), range(8, 20), range(3, 13)])
+    return lambda: like(loader, torch.utils.data.Subset(loader.dataset, next(shards)), shuffle=True)
+
+
 FORGETFUL = {
     "slices of a generator": lambda loader: in_slices(forever(loader)),
     "one that is a batch ahead": lambda loader: in_slices(forever(kinds.Prefetch(loader))),
     "made in the first cycle": Lazy,
+    "made again as it ends": lambda loader: asked_in_turn(kinds.Forever(kinds.Prefetch(loader))),
 }
 ALL = FORGETFUL | {
     "one that counts its laps": lambda loader: in_slices(numbered(loader)),
@@ -86,7 +137,11 @@ ALL = FORGETFUL | {
     "made in the first cycle, and sums": lambda loader: Lazy(loader, summing),
     "one that keeps its first lap": lambda loader: Lazy(loader, itertools.cycle),
     "in a list": InLists,
-    "made again as it ends": lambda loader: asked_in_turn(kinds.Forever(kinds.Prefetch(loader))),
+    "one that reads the old": Repeating,
+    "in a sampler": lambda loader: like(loader, sampler=EndlessSampler(len(loader.dataset))),
+    "in a stream": lambda loader: like(loader, GoingOn(stream_like(loader))),
+    "a begun pass over a stream": lambda loader: asked_in_turn(kinds.Forever(like(loader, stream_like(loader)))),
+    "shard after shard": shard_after_shard,
     "two in turn": lambda loader: asked_in_turn(forever(kinds.Prefetch(loader)), numbered([next(iter(loader))])),
     "made into lists": lambda loader: made_into_lists(summing(loader)),
     "one that is used up": after_a_warm_up,

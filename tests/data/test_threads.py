@@ -77,18 +77,21 @@ def test_a_thread_that_has_been_started_before_the_run(tmp_path):
     assert noted_batches(make, tmp_path / "run", [22], batches=15) == plain_batches(make, batches=15)
 
 
-def test_a_thread_that_serves_all_cycles_resumes_in_the_first_and_a_save_warns_of_its_queue(tmp_path):
+@pytest.mark.parametrize("options", [{}, PERSISTENT])
+@pytest.mark.parametrize("wrapper", threaded.LASTING)
+def test_a_thread_that_serves_all_cycles(wrapper, options, tmp_path):
     def make():
-        return threaded.Lasting(DataLoader(Drawing(SAMPLES, Loads(tmp_path)), 2, shuffle=True))
+        return threaded.LASTING[wrapper](DataLoader(Drawing(14, Loads(tmp_path)), 2, shuffle=True, **options))
 
-    with pytest.warns(UserWarning, match="has changed in a Queue"):
-        found = noted_batches(make, tmp_path / "run", [7, 11])
-    assert found == plain_batches(make)
+    assert noted_batches(make, tmp_path / "run", [8, 10], epochs=4) == plain_batches(make, epochs=4)
+    time.sleep(0.3)  # The plain loop's thread draws as it fills its queue.
 
 
-def test_a_save_warns_of_batches_that_are_left_in_a_queue_for_the_next_cycle(tmp_path):
-    with pytest.warns(UserWarning, match="has changed in a Queue"):
-        noted_batches(data_of("one that counts", tmp_path), tmp_path / "run", [], epochs=1, limit=5)
+def test_batches_that_are_left_in_a_queue_come_in_the_next_cycle(tmp_path):
+    make = data_of("the same, keeping its queue", tmp_path)
+    unbroken = noted_batches(make, tmp_path / "unbroken", [], epochs=3, limit=5)
+    assert unbroken[5:8] == plain_batches(make, epochs=1)[5:8]
+    assert noted_batches(make, tmp_path / "run", [6, 8], epochs=3, limit=5) == unbroken
 
 
 def test_what_a_failed_attempt_has_left_in_a_queue_does_not_come_out(tmp_path):

@@ -282,24 +282,6 @@ def test_no_attempt_uses_up_generators_that_the_script_has_made(tmp_path):
     assert noted_batches(make, tmp_path / "run", [6, 7], 1, batches=19) == plain_batches(make, 1, batches=19)
 
 
-def test_a_save_warns_of_a_new_iterator_that_reads_an_old_one(tmp_path):
-    class Repeating(DataLoader):
-        """As Catalyst's BatchLimitLoaderWrapper."""
-
-        def __init__(self, *args, **options):
-            super().__init__(*args, **options)
-            self._iterator = super().__iter__()
-
-        def __iter__(self):
-            self._iterator, self.batches = itertools.tee(self._iterator)
-            return self
-
-        __next__ = kinds.Generating.__next__
-
-    with pytest.warns(UserWarning, match="data._iterator holds an iterator"):
-        noted_batches(lambda: loader_of(tmp_path, cls=Repeating, num_workers=0), tmp_path / "run", epochs=1)
-
-
 def test_a_second_stop_in_one_cycle_of_a_dataset_that_makes_its_generator(tmp_path):
     def make():
         return kinds.Counting(loader_of(tmp_path, kinds.LateGenerator, num_workers=0))
@@ -327,23 +309,6 @@ def test_a_loader_that_answers_none_for_any_attribute(tmp_path):
         return Answering(loader_of(tmp_path, num_workers=0))
 
     assert noted_batches(make, tmp_path / "run", [25, 12]) == plain_batches(make)
-
-
-@pytest.mark.parametrize("limit", [None, 4])
-def test_a_save_warns_of_an_iterator_that_the_next_cycle_goes_on_with(limit, tmp_path):
-    class Lazy(kinds.Wrapper):
-        batches = None
-
-        def __iter__(self):
-            self.batches = self.batches or kinds.laps(self.loader)()
-            return itertools.islice(self.batches, 5)
-
-    def make():
-        return Lazy(loader_of(tmp_path, num_workers=0))
-
-    with pytest.warns(UserWarning, match="data.batches holds an iterator"):
-        found = kinds.noted_batches(make, tmp_path / "run", [3], 1, limit=limit)
-    assert found == kinds.plain_batches(make, 1, limit=limit)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchsteps as ts
-from tests.data import kinds
+from tests.data import kinds, lasting
 from tests.resuming import StopAt
 
 AHEAD = 3
@@ -133,6 +133,18 @@ class Lasting(Counted):
 
     def __iter__(self):
         return (self.ready.get() for _ in range(len(self)))
+
+
+class LastingFromItsFirstCycle(Lasting):
+    def __init__(self, loader):
+        Counted.__init__(self, loader)
+        self.thread = None
+
+    def __iter__(self):
+        if self.thread is None:
+            self.thread = threading.Thread(target=self.fill, daemon=True)
+            self.thread.start()
+        return super().__iter__()
 
 
 def in_thread(batches, is_daemon=True, pause=0):
@@ -295,4 +307,10 @@ WRAPPERS = {
     "two in one thread": in_one_thread,
     "one after another": one_after_another,
     "no loader": lambda make: Tokens(15),
+}
+LASTING = {
+    "begun by the script": Lasting,
+    "begun in the first cycle": LastingFromItsFirstCycle,
+    "an iterator": lambda loader: lasting.in_slices(Background(lasting.forever(loader))),
+    "in a generator": lambda loader: lasting.in_slices(in_thread(functools.partial(lasting.forever, loader))),
 }

@@ -125,7 +125,7 @@ def test_a_list_outside_comes_back(where, tmp_path):
 
 
 @pytest.mark.parametrize("anew", [False, True])
-def test_an_iterator_that_the_data_keeps_from_pass_to_pass_warns(anew, tmp_path):
+def test_an_iterator_that_the_data_keeps_from_pass_to_pass_resumes(anew, tmp_path):
     def forever():
         while True:
             yield from torch.arange(4.0)
@@ -139,11 +139,7 @@ def test_an_iterator_that_the_data_keeps_from_pass_to_pass_warns(anew, tmp_path)
 
         return run_of(Fit(), data=data)
 
-    if anew:
-        assert_exact(build, tmp_path)
-    else:
-        with pytest.warns(UserWarning, match="shifts is an iterator.*Make it inside the data's function"):
-            go(build()[0], tmp_path)
+    assert_exact(build, tmp_path)
 
 
 def test_a_variable_that_holds_the_time_needs_no_word(tmp_path):

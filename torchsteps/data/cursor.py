@@ -308,12 +308,14 @@ class DataCursor:
         if self._opening is None:
             return
         if opener is not None and opener.is_open:
+            if opener.reading.is_saved:
+                read_ahead.settle()
             if not earlier.are_needed_for(opener.reading.things_under_way()):
                 return
-            read_ahead.settle()
         place = self._place()
         if "under_way" in place:
-            earlier.add(self._this_cycle(self._opening, place))
+            cycle = self._this_cycle(self._opening, place)
+            earlier.add(cycle.with_no_quick_way() if place.get("has_threads") else cycle)  # A thread has one attempt.
             earlier.seconds += 0.0 if opener is None else opener.seconds
 
     def _abandon(self) -> None:
@@ -356,7 +358,7 @@ class DataCursor:
             self._anchor.clear()
             self.rewinder.crews.dismiss()
             for loader in inspection.loaders_among([self.rewinder.iterable, *self.rewinder.loaders]):
-                vars(loader).update(dict.fromkeys(walk.running_workers(loader)))
+                walk.drop_running_workers(loader)
 
     # State
 

@@ -27,15 +27,16 @@ class Cycle(NamedTuple):
 
     def with_no_quick_way(self) -> "Cycle":
         """What a thread draws looks like the steps' draws, and a mark would put it back at the wrong moment."""
-        if "count" not in self.place:  # Its batches have numbers, or it is told its place.
+        if "count" not in self.place:  # Its batches have numbers, or it has a state_dict.
             return self
         place = {key: self.place[key] for key in _TO_READ_WHOLE if key in self.place}
         if self.place.get("has_threads"):
             place |= {"marks": {}, "has_all_marks": True}
         return self._replace(place=place)
 
-    def without(self, *parts_of_opening: str) -> "Cycle":
-        opening: Any = {key: value for key, value in self.opening.items() if key not in parts_of_opening}
+    def after_another(self) -> "Cycle":
+        """Without the passes and the workers that the cycle before leaves running."""
+        opening: Any = {key: value for key, value in self.opening.items() if key not in ("lasting", "workers")}
         return self._replace(opening=opening)
 
 
@@ -100,7 +101,7 @@ class EarlierCycles:
         self.cycles.append(cycle)
         if len(self.cycles) <= LATEST + 1:
             return
-        older = self.cycles[-LATEST - 1].with_no_quick_way().without("lasting", "workers")  # Those run by then.
+        older = self.cycles[-LATEST - 1].with_no_quick_way().after_another()
         if sum(1 + len(each.place.get("marks", ())) for each in self.cycles[:-LATEST]) > draws.LIMIT:
             older = older._replace(opening={}, place=older.place | {"marks": {}})
         self.cycles[-LATEST - 1] = older
@@ -112,9 +113,7 @@ class EarlierCycles:
             return False
         split = Split.BATCHES if ranks > 1 else Split.SCRIPT
         self.cycles = [
-            cycle.without("workers", "lasting")._replace(
-                before=cycle.before + cycle.turns * ranks_before, turns=0, split=split.value
-            )
+            cycle.after_another()._replace(before=cycle.before + cycle.turns * ranks_before, turns=0, split=split.value)
             for cycle in self.cycles
         ]
         return True

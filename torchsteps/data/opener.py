@@ -242,9 +242,11 @@ class Opener:
         yield place, Way.REREAD
 
     def put_back(self, saved: CycleStart) -> None:
-        """After :meth:`resume`. The workers of a loader that it is reading have their places from that."""
+        """After :meth:`resume`. Workers have their places from that if it is reading them, or has read whole cycles."""
         with nullcontext() if self.source is None else self.source.while_generators_come_back():
             in_use = [] if self.taps is None else [line.loader for line in self.taps.lines]
+            if self.is_open and self.reading.earlier.cycles:
+                in_use = self.rewinder.loaders
             self.rewinder.put_back(saved, self.reading.ranks, but_workers_of=in_use)
 
     def place(self, turns: int) -> Place:

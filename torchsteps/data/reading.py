@@ -132,8 +132,8 @@ class Reading:
 
     def note_time_to_read_again(self, seconds: float) -> None:
         if self.earlier.cycles:
-            return
-        if seconds > LONG_SECONDS and not self.has_warned_of_time:
+            self.note_time_for_all_cycles(seconds)
+        elif seconds > LONG_SECONDS and not self.has_warned_of_time:
             self.has_warned_of_time = True
             self._warn_of_time(seconds, _GIVE_IT_A_STATE)
 

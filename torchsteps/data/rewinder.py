@@ -32,7 +32,7 @@ class Attributes(Protocol):
     def others_kept(self) -> AbstractContextManager[None]: ...
 
 
-class UnderWay(Protocol):
+class Iterators(Protocol):
     """The iterators and queues in the data that are no longer as the script has made them."""
 
     def things(self) -> dict[str, Any]: ...
@@ -64,7 +64,7 @@ class Rewinder:
         self.named_here_only: list[DataLoader[Any]] = []
         self.begun_taps: list[Any] = []
         self.attributes: Attributes | None = None
-        self.under_way: UnderWay | None = None
+        self.under_way: Iterators | None = None
         self.of_the_function: Generators | None = None
 
     def __reduce__(self) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..support import read_ahead
 from .cursor_state import CycleStart
 from .earlier_cycles import LATEST, Cycle
 from .opener import Opener
@@ -35,7 +36,8 @@ class WayBack:
         following = self._cycles[index + 1 : index + 2]
         reading.data_at_save = following[0].opening if following else self._data_at_save
         self._readings.append(reading)
-        self.opener = Opener(reading, self._cycles[index].opening, not_resumed)
+        cycle = self._cycles[index]
+        self.opener = Opener(reading, (cycle if not_resumed is None else cycle.after_another()).opening, not_resumed)
 
     def batches(self) -> Iterator[Any]:
         """This rank's, from that place on. The generators and the data's attributes are left anywhere."""
@@ -93,4 +95,5 @@ class WayBack:
         batches = self.opener.resume(cycle.place)
         if cycle.place.get("is_at_end"):
             next(batches, None)
+        read_ahead.settle()
         return batches

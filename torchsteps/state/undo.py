@@ -62,6 +62,13 @@ class Backup(Snapshot):
         is_buffer = holder.thing is torch_private.buffers(owner)  # type: ignore[arg-type]
         return is_buffer or (holder.thing is owner and not packages.is_ours(owner))
 
+    def put_back(self) -> list[Change]:
+        """Returns the changes that could not be undone."""
+        copied = [side for side in self.sides if side.kept is not None]
+        others = [side for side in self.sides if side.kept is None]
+        changes = [Change(side, WHOLE, side.thing) for side in copied] + list(self.changes(others, thoroughly=True))
+        return undo(changes, self.modules)
+
 
 def _is_small(side: Side) -> bool:
     assert isinstance(side.kind, Leaf)
@@ -78,15 +85,12 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
     backup = Backup(root, values)
     for node in backup.nodes.values():
         if issubclass(type(node.thing), DataLoader):  # Its workers have a random state.
-            vars(node.thing).update(dict.fromkeys(walk.running_workers(node.thing)))
+            walk.drop_running_workers(node.thing)
     try:
         with randomness.preserved(), backup.watching_imports():
             yield
     finally:
-        copied = [side for side in backup.sides if side.kept is not None]
-        others = [side for side in backup.sides if side.kept is None]
-        changes = [Change(side, WHOLE, side.thing) for side in copied] + list(backup.changes(others, thoroughly=True))
-        for change in undo(changes, backup.modules):
+        for change in backup.put_back():
             warn(
                 f"{who} has changed something in {_where(change.side.node)}, which is too large to put back. Build it "
                 "again before the real run, or have your code change a copy."

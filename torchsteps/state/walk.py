@@ -246,6 +246,11 @@ def running_workers(loader: DataLoader[Any]) -> list[str]:
     return [torch_private.RUNNING_WORKERS] if is_set and keeps_its_pass(loader) else []
 
 
+def drop_running_workers(loader: DataLoader[Any]) -> None:
+    """Its next pass starts new ones."""
+    vars(loader).update(dict.fromkeys(running_workers(loader)))
+
+
 def keeps_its_pass(loader: DataLoader[Any]) -> bool:
     """torchdata's keeps any there. If torch has no use for that attribute, a subclass may have."""
     return bool(vars(loader).get("persistent_workers")) or hasattr(type(loader), "state_dict")

@@ -31,7 +31,12 @@ class UnderWay:
         self._snapshot, self._leftovers, self._earlier = snapshot, cursor.rewinder.leftovers, cursor.earlier
         self._others = others
         sides = [side for side in snapshot.sides if side.node.group == group and not side.is_heap]
-        self._in_workers = {side for side in sides if any(map(inspection.workers_of, _loaders_of_dataset(side.node)))}
+        in_workers = [side for side in sides if any(map(inspection.workers_of, _loaders_of_dataset(side.node)))]
+        self._in_workers = set(in_workers)
+        self._in_lasting_streams = [side.thing for side in in_workers if _is_kept_by_workers(side)]
+        self._begun = [
+            (x, name) for x, name, value in self._leftovers.iterators() if torch_private.is_of_a_loader(value)
+        ]
         self._sides = dict.fromkeys(side for side in sides if side not in self._in_workers and _is_read_again(side))
 
     def _is_shared(self, thing: Any) -> bool:
@@ -92,13 +97,17 @@ class UnderWay:
         """A generator of the script's is not: the next process has it with all its items."""
         if type(thing) is types.GeneratorType:
             return thing.gi_frame is None and not self._snapshot.is_the_scripts(thing)
+        if issubclass(type(thing), threading.Thread):
+            queues = [part for part in kinds.attributes(thing).values() if issubclass(type(part), QUEUES)]
+            return not thing.is_alive() and all(map(self._is_spent, queues))
         return issubclass(type(thing), QUEUES) and thing.empty()
 
     def _out_of_sight(self) -> list[Any]:
+        """The next process has a pass of the script's own in an attribute, whatever has taken its place here."""
         leftovers = self._leftovers
-        passes = [x for _, _, x in leftovers.iterators() if torch_private.is_of_a_loader(x)]
+        passes = [kinds.attributes(holder).get(name) for holder, name in self._begun]
         threads = [x for x in leftovers.threads if leftovers.has_lasting_thread or isinstance(x, Iterator)]
-        return [x for x in passes if self._snapshot.is_the_scripts(x)] + [x for x in threads if x.is_alive()]
+        return [*passes, *(thread for thread in threads if thread.is_alive()), *self._in_lasting_streams]
 
     # Another attempt
 
@@ -151,6 +160,12 @@ def _loaders_of_dataset(node: Node) -> list[DataLoader[Any]]:
     """Those whose dataset it is a part of."""
     holders = [step.holder.thing for step in node.path() if step.holder and step.key == "dataset"]
     return inspection.loaders_among(holders)
+
+
+def _is_kept_by_workers(side: Side) -> bool:
+    """Whether it is an iterator in a stream with persistent workers. Each goes on with its own copy."""
+    streams = [loader for loader in _loaders_of_dataset(side.node) if not inspection.has_sampler(loader)]
+    return isinstance(side.kind, kinds.Stream) and any(map(inspection.has_persistent_workers, streams))
 
 
 def _is_read_again(side: Side) -> bool:

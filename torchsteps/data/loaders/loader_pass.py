@@ -61,7 +61,7 @@ class LoaderPass:
         self._trusts = self._is_stream and reading.options.trusts_streams
         self._handover = None if begun is None else torch_private.end_pass(begun, worker_state.whole_state)
         if self._handover is not None:
-            vars(loader).update(dict.fromkeys(walk.running_workers(loader)))  # Ours take their place.
+            walk.drop_running_workers(loader)  # Ours take their place.
             self._crew.workers, self._crew.base_seed = None, self._handover.base_seed
             self._crew.states = worker_state.beyond([loader.dataset, loader.collate_fn], self._handover.answers)
         elif self._lasts:

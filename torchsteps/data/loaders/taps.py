@@ -148,7 +148,7 @@ class Taps:
         """A loader with persistent workers has one iterator, which begins anew for all who hold it."""
         crew = self.reading.rewinder.crews.of(loader)
         with untapped(), self._beginning(loader):
-            tap = crew.tap()
+            tap: Tap | None = crew.tap()
             if tap is None or not tap.may_serve(self.reading.rewinder):
                 tap = Tap(loader)
             elif tap.line is not None:

@@ -36,5 +36,6 @@ def in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
     if batches is not None:
         batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
     # A DataLoader refuses to have these set.
-    vars(own).update(sampler=sampler, batch_sampler=batches, **dict.fromkeys(walk.running_workers(loader)))
+    vars(own).update(sampler=sampler, batch_sampler=batches)
+    walk.drop_running_workers(own)
     return own

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...ranks.group import Ranks
 from ...state.digest import digest
+from ...state.undo import Backup
 from ...support import randomness
 from .. import inspection
 from ..draws import Draws
@@ -27,7 +28,7 @@ class Sharer:
     def __init__(self) -> None:
         self.judge = Judge()
         self._may_see_less: bool | None = None  # Whether a wrapper is right with only this rank's batches.
-        self._has_rehearsed = False
+        self._has_rehearsed = self._has_dealt_inside = False
 
     def foresee(self, rewinder: Rewinder, ranks: Ranks) -> SplitVerdict:
         """For data with a length, before any cycle."""
@@ -121,6 +122,7 @@ class Sharer:
 
     def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
         """So that a rank loads only its own samples. None if the wrapper must see all batches."""
+        backup = None if self._has_dealt_inside else Backup(opener.rewinder.template, values=False)
         first, source = _First(opener, nullcontext()), opener.source
         assert isinstance(source, Replayed)
         is_plain = self._has_rehearsed or not first.batch or wrappers.follows_its_loaders(source, first.batch[0])
@@ -128,7 +130,12 @@ class Sharer:
         outcomes = opener.reading.ranks.gather((reads_loaders, is_plain, first.error is not None))
         read_loaders, are_plain, have_failed = zip(*outcomes, strict=True)
         if any(have_failed) or (all(read_loaders) and all(are_plain)):
+            self._has_dealt_inside = True
             return first.batches
+        if backup is not None:  # The wrapper may have made an iterator for all its cycles.
+            opener.give_up()
+            backup.put_back()
+            opener.make_again()
         if all(read_loaders):
             self._rehearse(opener)
         else:

@@ -116,7 +116,11 @@ class InWorkers(Source):
         ways = [Way.JUMP.value] if batches.can_go_back(0) else []
         if not ways:
             self.reading.note_time_to_read_again(batches.seconds)
-        return {"ways": ways, "loader": place, "has_ended": batches.has_ended}
+        return {"ways": ways, "count": batches.handed, "loader": place, "has_ended": batches.has_ended}
+
+    @property
+    def seconds(self) -> float:  # type: ignore[override]
+        return 0.0 if self._pass is None else self._pass.seconds
 
     def close(self, abandons: bool = False) -> None:
         if self._pass is not None:
