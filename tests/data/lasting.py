@@ -97,7 +97,7 @@ class Repeating(kinds.Wrapper):
 
 class EndlessSampler:
     def __init__(self, length):
-        self.indices = (index for _ in itertools.count() for index in torch.randperm(length).tolist())
+        self.indices = forever(torch.utils.data.RandomSampler(range(length)))
 
     def __iter__(self):
         return itertools.islice(self.indices, 2 * CYCLE)

@@ -176,17 +176,20 @@ def test_a_signal_on_the_way_back_loses_nothing(tmp_path):
 
 def on_each_rank(folder):
     warnings.simplefilter("error")
-    differing = []
-    for name in lasting.ALL:
-        make = maker(name, folder)
-        if noted_batches(make, folder / name, [5, 7, 4], epochs=5) != noted_batches(make, epochs=5):
-            differing.append(name)
-    return differing
+    makers = {name: maker(name, folder, kinds.Rows) for name in lasting.ALL}
+    return {
+        name: (noted_batches(make, epochs=5), noted_batches(make, folder / name, [5, 7, 4], epochs=5))
+        for name, make in makers.items()
+    }
 
 
 @pytest.mark.slow
-def test_on_ranks(tmp_path):
-    assert on_ranks(2, on_each_rank, tmp_path) == [[], []]
+def test_ranks_share_as_many_batches_as_one_process_gets_and_resume_exactly(tmp_path):
+    first, second = on_ranks(2, on_each_rank, tmp_path)
+    for name in lasting.ALL:
+        unbroken, resumed = zip(first[name], second[name], strict=True)
+        assert resumed == unbroken, name
+        assert sum(map(len, unbroken)) == len(plain_batches(maker(name, tmp_path), epochs=5)), name
 
 
 def counted(folder, epochs, is_split=False):

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import torchsteps as ts
 from tests.data import kinds
@@ -91,6 +91,21 @@ class Capped(DataLoader):
                 return
 
 
+class InARow:
+    """As Lightning's CombinedLoader in its sequential mode."""
+
+    def __init__(self, loader):
+        parts = range(5), range(5, 11), range(11, SAMPLES)
+        self.loaders = [DataLoader(Subset(loader.dataset, part), 2, shuffle=True) for part in parts]
+
+    def __len__(self):
+        return sum(map(len, self.loaders))
+
+    def __iter__(self):
+        for loader in self.loaders:
+            yield from itertools.islice(loader, len(loader))
+
+
 def numbered(loader):
     return lambda: (batch for _, batch in enumerate(loader))
 
@@ -123,6 +138,7 @@ LOAD_THEIR_OWN = {
     "with no length": (numbered, 6),
     "as long as its samples": (LongAsItsSamples, 6),
     "with a bar": (kinds.with_bar, 6),
+    "several in a row": (InARow, 14),
     "two laps": (lambda loader: in_laps(loader, 2), 6),
 }
 SEE_ALL = {
@@ -130,6 +146,7 @@ SEE_ALL = {
     "all but the first": lambda loader: lambda: itertools.islice(loader, 2, None),
     "all but each fifth": lambda loader: lambda: (batch for n, batch in enumerate(loader) if n % 5),
     "laps of all but the last": lambda loader: in_laps(loader, 3, most=10),
+    "made into a list": lambda loader: lambda: list(loader),
     "keeps the length": KeepsTheLength,
     "keeps only the pass": kinds.KeepsOnlyThePass,
     "capped": as_loader(Capped),

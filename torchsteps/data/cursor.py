@@ -146,6 +146,8 @@ class DataCursor:
         rewinder = self.rewinder
         reading = Reading(self.options, ranks, loop, rewinder, self.earlier, is_saved, gives_up, self.cycle, seed=0)
         self._give_seeds(reading)
+        if self._is_restored and not self._was_opened and not self._is_the_scripts(ranks):
+            self.sharer.prepare_to_resume(rewinder, ranks)
         try:
             if self._opening is None or self.yielded_nothing:
                 self._begin_cycle(reading)
@@ -227,7 +229,7 @@ class DataCursor:
         reading.split, reading.is_in_order = Split(cycle.split), cycle.is_in_order
         self._give_seeds(reading)
         if not self._is_the_scripts(reading.ranks):
-            self.sharer.resume(reading)
+            self.sharer.resume(reading, cycle.place)
         return reading
 
     def _this_cycle(self, opening: CycleStart, place: Place) -> Cycle:

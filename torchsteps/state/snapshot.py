@@ -397,6 +397,20 @@ class Snapshot:
         for side in sides:
             yield from side.changes(thoroughly)
 
+    def places_of(self, thing: Any) -> list[tuple[Side, Any]]:
+        """Each side that held it at the start, with its key there."""
+        sides = (side for node in self.nodes.values() for side in node.sides if not side.is_heap)
+        return [(side, key) for side in sides for key, part in pairs(side.before) if part is thing]
+
+    def maker_of(self, node: Node) -> Callable[[], Any] | None:
+        """For a generator that had not begun, the call that makes another. None unless that could take its places."""
+        calls = [side.first(kinds.CALL) for side in node.sides if side.kind is kinds.LEADS]
+        if not calls or type(node.thing) is not types.GeneratorType:
+            return None
+        holders = [side.kind for side, _ in self.places_of(node.thing)]
+        is_replaceable = holders and not any(isinstance(kind, Holder) and kind.is_fixed for kind in holders)
+        return calls[0] if is_replaceable else None
+
     # What a subclass may choose
 
     def is_wanted(self, name: str) -> bool:

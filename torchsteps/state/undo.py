@@ -86,6 +86,10 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
     for node in backup.nodes.values():
         if issubclass(type(node.thing), DataLoader):  # Its workers have a random state.
             walk.drop_running_workers(node.thing)
+        elif (make := backup.maker_of(node)) is not None:  # A generator cannot be put back, so another stands in.
+            other = make()
+            for side, key in backup.places_of(node.thing):
+                side.put(key, other)
     try:
         with randomness.preserved(), backup.watching_imports():
             yield

@@ -13,7 +13,7 @@ from ...data.cursor import DataCursor
 from ...data.iterator_memory import Unseen
 from ...data.leftovers import QUEUES
 from ...state import kinds, walk
-from ...state.kind_bases import ABSENT, Holder, Leaf, pairs, values_of
+from ...state.kind_bases import ABSENT, Holder, Leaf, values_of
 from ...state.nodes import WHOLE, Change, Node, Side
 from ...support import torch_private
 from .run_snapshot import RunSnapshot
@@ -117,19 +117,10 @@ class UnderWay:
             return False
         if not all(each.empty() for each in self._leftovers.queues):
             return False
-        return all(map(self._can_be_made_again, self._of_the_script()))
+        return all(self._snapshot.maker_of(x) and not self._is_shared(x.thing) for x in self._of_the_script())
 
     def _of_the_script(self) -> list[Node]:
         return [side.node for side in self._sides if isinstance(side.kind, kinds.Stream)]
-
-    def _can_be_made_again(self, node: Node) -> bool:
-        holders = [side.kind for side, _ in self._places_of(node.thing)]
-        is_replaceable = bool(holders) and not any(isinstance(x, Holder) and x.is_fixed for x in holders)
-        return is_replaceable and _call_of(node) is not None and not self._is_shared(node.thing)
-
-    def _places_of(self, thing: Any) -> list[tuple[Side, Any]]:
-        sides = (side for node in self._snapshot.nodes.values() for side in node.sides if not side.is_heap)
-        return [(side, key) for side in sides for key, part in pairs(side.before) if part is thing]
 
     def begin_anew(self) -> None:
         """Only if that can be done."""
@@ -142,18 +133,15 @@ class UnderWay:
 
     def _make_again(self, node: Node) -> None:
         """The snapshot takes the new generator for the script's."""
-        old, new = node.thing, _call_of(node)()
-        for side, key in self._places_of(old):
+        make = self._snapshot.maker_of(node)
+        assert make is not None
+        old, new = node.thing, make()
+        for side, key in self._snapshot.places_of(old):
             side.put(key, new)
             side.before[key] = new
         self._snapshot.nodes[id(new)] = self._snapshot.nodes.pop(id(old))
         node.thing = node.sides[0].thing = new
         old.close()
-
-
-def _call_of(node: Node) -> Any:
-    """That which made it, if it is a generator that had not begun."""
-    return next((side.first(kinds.CALL) for side in node.sides if side.kind is kinds.LEADS), None)
 
 
 def _loaders_of_dataset(node: Node) -> list[DataLoader[Any]]:

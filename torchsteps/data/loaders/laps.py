@@ -30,17 +30,29 @@ class Laps:
         self._next.pop(loader, None)
 
 
-def share_for(loader: DataLoader[Any], loader_number: int, lap: Lap, ranks: Ranks, turns_go_on: bool) -> Ranks:
+def reads_in_a_row(wrapper: Any, loaders: list[DataLoader[Any]]) -> bool:
+    """Whether it is as long as its loaders together, and dealing them leaves out no batch."""
+    lengths = [inspection.length_of(loader) or 0 for loader in loaders]
+    if len(loaders) < 2 or not all(lengths) or any(map(inspection.drops_last, loaders)):
+        return False
+    return inspection.length_of(wrapper) == sum(lengths)
+
+
+def after(batches: int, ranks: Ranks) -> Ranks:
+    """For a pass that begins with the rank after the one that got the last of so many batches."""
+    return Ranks((ranks.rank - batches) % ranks.size, ranks.size)
+
+
+def share_for(loader: DataLoader[Any], loader_number: int, lap: Lap, ranks: Ranks, dealt: int) -> Ranks:
     """Those among which the keys of that lap are dealt. Keys that ranks draw in different turns have their own seed.
 
     Args:
-        turns_go_on: Whether a lap begins with the rank after the one that got the last batch of the lap before.
+        dealt: The batches whose turns it goes on from.
     """
     seed, number = lap
-    if not number and not inspection.length_of_lap(loader):
+    if not number and not dealt and not inspection.length_of_lap(loader):
         return ranks
-    dealt = number * (inspection.length_of(loader) or 0) if turns_go_on and not loader.drop_last else 0
-    share = Ranks((ranks.rank - dealt) % ranks.size, ranks.size)
+    share = after(dealt, ranks)
     with randomness.seeded(randomness.derive(seed, loader_number, number)):
         share.shared_random = randomness.capture(devices=False)
     return share

@@ -15,6 +15,7 @@ from .. import inspection
 from ..ranks import out_of_reach, probes
 from ..ranks.dealing import each_inside, own_count
 from ..reading import Reading, Way
+from . import laps
 from .line import END
 from .loader_pass import MOST_STEPS_BACK
 from .tap import Tap
@@ -105,7 +106,8 @@ class Rehearsal(Taps):
         return each_inside(batches, lambda: self)
 
     def _own_count(self, batches: int, loader: DataLoader[Any]) -> int:
-        return sum(own_count(batches, rank, inspection.drops_last(loader)) for rank in self._ranks or [Ranks()])
+        shares = [laps.after(self._before(loader), ranks) for ranks in self._ranks or [Ranks()]]
+        return sum(own_count(batches, share, inspection.drops_last(loader)) for share in shares)
 
     def take_over(self, tap: Tap) -> None:
         """A pass that has lasted must keep its batches. The attempt that follows goes back to its place."""

@@ -33,6 +33,7 @@ class Taps:
 
     Attributes:
         has_told_length: Whether the data has asked a loader that we deal for its length.
+        has_dealt_one: Whether it has begun a pass that gives only this rank's batches.
         is_threaded: Whether a thread of the data's has read one of its loaders.
         threads_before: All that ran as the cycle began.
         left_by_saved_run: What :meth:`lasting` gave, if this rank's data had ended as the run was saved.
@@ -50,7 +51,7 @@ class Taps:
         self._lengths: list[StandIn] = []
         self.left_by_saved_run: dict[int, Any] = {}
         self.is_abandoned = self._has_missed = self.has_told_length = False
-        self.is_threaded = self._has_read_begun = False
+        self.is_threaded = self.has_dealt_one = self._has_read_begun = False
         self.threads_before = weakref.WeakSet(threading.enumerate())
         self._one_at_a_time = threading.RLock()  # for beginning and closing passes
         self.follow_reading()
@@ -126,7 +127,16 @@ class Taps:
         return padding.in_order(loader) if self.reading.is_in_order else loader
 
     def _own_count(self, batches: int, loader: DataLoader[Any]) -> int:
-        return own_count(batches, self.reading.ranks, inspection.drops_last(loader))
+        return own_count(batches, laps.after(self._before(loader), self.reading.ranks), inspection.drops_last(loader))
+
+    def _before(self, loader: DataLoader[Any]) -> int:
+        """The batches of the loaders before it, if the wrapper reads them in a row. Ranks then take turns with all."""
+        rewinder = self.reading.rewinder
+        loaders = rewinder.loaders_in_use()
+        with untapped():
+            if loader not in loaders or not laps.reads_in_a_row(rewinder.iterable, loaders):
+                return 0
+            return sum(map(len, loaders[: loaders.index(loader)]))
 
     def _deals(self, loader: DataLoader[Any]) -> bool:
         return self.reading.split is Split.LOADERS and inspection.has_sampler(loader)
@@ -171,9 +181,13 @@ class Taps:
         if not tap.may_serve(self.reading.rewinder):
             return
         with self._beginning(tap.loader):
-            if tap.taps is None or tap.taps.is_abandoned or tap.is_partial != self._deals(tap.loader):
+            if tap.taps is None or tap.taps.is_abandoned:
                 self._connect(tap)
-            elif tap.line is not None and not tap.line.has_ended:
+            elif tap.line is not None and tap.line.has_ended:
+                tap.taps = self
+            elif tap.is_partial != self._deals(tap.loader):
+                self._connect(tap)
+            elif tap.line is not None:
                 tap.taps, tap.line.has_lasted = self, True
                 self._lasting.pop(self._number_of(tap.loader), None)
                 tap.line.join(self.calls)
@@ -189,6 +203,7 @@ class Taps:
         """``is_new``: whether the wrapper has just asked its loader for it."""
         loader, number = tap.loader, len(self._lines)
         tap.taps, tap.is_partial = self, self._deals(loader)
+        self.has_dealt_one |= tap.is_partial
         place = self._places[number] if number < len(self._places) else None
         kept = self._take_kept(loader, is_new)
         ahead = kept["first_pulls"] - 1 if kept and self.reading.is_a_trial else 0  # A new iterator reads those too.
@@ -254,7 +269,10 @@ class Taps:
         """A wrapper that has been told its length must get as many batches in each lap."""
         if not self._deals(loader):
             return Ranks()
-        return laps.share_for(loader, self._number_of(loader), lap, self.reading.ranks, not self.has_told_length)
+        dealt = self._before(loader)
+        if not (self.has_told_length or loader.drop_last):
+            dealt += lap[1] * (inspection.length_of(loader) or 0)
+        return laps.share_for(loader, self._number_of(loader), lap, self.reading.ranks, dealt)
 
     def _stand_ins(self, loader: DataLoader[Any], count: int) -> Iterator[Any]:
         for _ in range(count):

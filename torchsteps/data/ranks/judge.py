@@ -42,9 +42,12 @@ class Judge:
             return SplitVerdict(Split.SCRIPT)
         if not isinstance(thing, DataLoader):
             return SplitVerdict(Split.BATCHES)
-        if thing not in self._of_samplers:
-            self._of_samplers[thing] = self._judge_sampler(thing, ranks)
-        return self._of_samplers[thing]
+        return self.verdict_on_sampler(thing, ranks)
+
+    def verdict_on_sampler(self, loader: DataLoader[Any], ranks: Ranks) -> SplitVerdict:
+        if loader not in self._of_samplers:
+            self._of_samplers[loader] = self._judge_sampler(loader, ranks)
+        return self._of_samplers[loader]
 
     def _has_same_samples(self, thing: Any, ranks: Ranks, was_shared: bool) -> bool:
         is_loader, held = isinstance(thing, DataLoader), self._held_by(thing, was_shared)

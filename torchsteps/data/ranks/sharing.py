@@ -9,7 +9,8 @@ from ...ranks.group import Ranks
 from ...state.digest import digest
 from ...state.undo import Backup
 from ...support import randomness
-from .. import inspection
+from .. import inspection, nearby
+from ..cursor_state import Place
 from ..draws import Draws
 from ..fingerprints import whole_prints
 from ..loaders import tap
@@ -60,8 +61,7 @@ class Sharer:
     def begin(self, opener: Opener, earlier: Split | None) -> Iterator[Any]:
         """This rank's batches. It sets ``split`` and ``is_in_order`` of the reading."""
         reading = opener.reading
-        reading.split = Split.LOADERS  # for a loader that the data's function begins to read
-        opener.make()
+        self._make(opener)
         things = opener.things_in_use()
         verdict = self._of_loaders(list(things.values()), reading.ranks, earlier is not None and earlier.is_ours)
         if verdict is None:
@@ -77,7 +77,8 @@ class Sharer:
             reading.split = Split.BATCHES
             return opener.own_part(opener.begin())
         if self._may_deal_inside(opener):
-            _make_again_if_begun(opener, only_if=has_other_order or reading.is_in_order)
+            if has_other_order or reading.is_in_order:
+                _make_again_if_begun(opener)
             if (batches := self._deal_inside(opener)) is not None:
                 return batches
         if reading.is_in_order:
@@ -85,8 +86,31 @@ class Sharer:
             return _as_the_script_has_it(opener, Split.SCRIPT)
         return _compare_first_batches(opener, earlier)
 
-    def resume(self, reading: Reading) -> None:
+    def _make(self, opener: Opener) -> None:
+        """A loader that the data's function begins to read is dealt at once, unless there may be no second attempt."""
+        reading, rewinder = opener.reading, opener.rewinder
+        deals = self._may_see_less
+        if deals is None:
+            deals = not inspection.is_factory(rewinder.data) or wrappers.may_be_begun_twice(rewinder)
+        reading.split = Split.LOADERS if deals else Split.BATCHES
+        opener.make()
+        if not inspection.is_factory(rewinder.data):
+            return
+        assert opener.taps is not None
+        if any(reading.ranks.gather(opener.taps.has_dealt_one and inspection.has_numbered_batches(rewinder.iterable))):
+            self._may_see_less, reading.split = False, Split.BATCHES  # What it has made of them is shared out.
+            opener.make_again()
+
+    def prepare_to_resume(self, rewinder: Rewinder, ranks: Ranks) -> None:
+        """A sampler that holds an iterator can only be looked at before that has got back to its place."""
+        loader = rewinder.data
+        if all(ranks.gather(inspection.is_indexed_loader(loader) and _has_iterator_in_sampler(loader))):
+            self.judge.verdict_on_sampler(loader, ranks)
+
+    def resume(self, reading: Reading, place: Place) -> None:
         """A pass that :meth:`begin` has dropped may be one that the saved run had not got to yet."""
+        if "under_way" in place:  # No other way of sharing can be tried once that has been read.
+            self._may_see_less = self._has_rehearsed = self._has_dealt_inside = reading.split is Split.LOADERS
         if reading.split.is_ours and all(map(inspection.has_sampler, reading.rewinder.loaders)):
             _drop_begun_passes(reading.rewinder)
 
@@ -110,13 +134,12 @@ class Sharer:
             return False
         if self._may_see_less is None:
             self._may_see_less = wrappers.can_begin_anew(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
-            leftovers = rewinder.leftovers
-            may_have_one_attempt = inspection.reads_once(rewinder.data) or leftovers.queues or leftovers.was_begun
-            if self._may_see_less and any(ranks.gather(bool(may_have_one_attempt))):
+            if self._may_see_less and not all(ranks.gather(wrappers.may_be_begun_twice(rewinder))):
                 self._rehearse(opener)
         return self._may_see_less
 
     def _rehearse(self, opener: Opener) -> None:
+        opener.reading.split = Split.LOADERS
         self._may_see_less = self._has_rehearsed = wrappers.passes_all_on(opener)
         opener.make_again()
 
@@ -125,8 +148,10 @@ class Sharer:
         backup = None if self._has_dealt_inside else Backup(opener.rewinder.template, values=False)
         first, source = _First(opener, nullcontext()), opener.source
         assert isinstance(source, Replayed)
-        is_plain = self._has_rehearsed or not first.batch or wrappers.follows_its_loaders(source, first.batch[0])
-        reads_loaders = source.taps.has_opened_one or source.taps.leaves_this_rank_nothing
+        goes_on = self._has_dealt_inside and bool(opener.rewinder.leftovers.iterators())  # with what it has read ahead
+        is_known = goes_on or self._has_rehearsed or not first.batch
+        is_plain = is_known or wrappers.follows_its_loaders(source, first.batch[0])
+        reads_loaders = goes_on or source.taps.has_opened_one or source.taps.leaves_this_rank_nothing
         outcomes = opener.reading.ranks.gather((reads_loaders, is_plain, first.error is not None))
         read_loaders, are_plain, have_failed = zip(*outcomes, strict=True)
         if any(have_failed) or (all(read_loaders) and all(are_plain)):
@@ -169,6 +194,11 @@ class _First:
             yield self.batch.pop()
 
 
+def _has_iterator_in_sampler(loader: Any) -> bool:
+    near = nearby.things_near(inspection.index_sampler(loader), but=[loader.dataset])
+    return any(map(inspection.reads_once, near.values()))
+
+
 def _drop_begun_passes(rewinder: Rewinder) -> None:
     """Each rank has shuffled its own."""
     tap.tap_begun_passes(rewinder)
@@ -196,12 +226,14 @@ def _agree_on_random_numbers(ranks: Ranks) -> None:
     ranks.shared_random = ranks.first(ranks.shared_random)
 
 
-def _make_again_if_begun(opener: Opener, only_if: bool = True) -> None:
-    assert opener.taps is not None
-    if only_if and (opener.taps.has_opened_one or opener.source is not None):
+def _make_again_if_begun(opener: Opener) -> None:
+    """A pass that the data's function has begun may stay if it has all batches, in the right order."""
+    taps = opener.taps
+    assert taps is not None
+    if taps.has_dealt_one or (taps.has_opened_one and "order" in opener.opening) or opener.source is not None:
         opener.make_again()
     else:
-        opener.taps.follow_reading()
+        taps.follow_reading()
 
 
 def _take_order_of_rank_0(opener: Opener, things: dict[str, Any], verdict: SplitVerdict) -> bool:

@@ -7,6 +7,7 @@ from ...ranks.group import Ranks
 from ...state import kinds
 from ...support import torch_private
 from .. import inspection, nearby
+from ..loaders import laps
 from ..loaders.rehearsal import Rehearsal
 from ..loaders.tap import Tap
 from ..opener import Opener
@@ -38,11 +39,23 @@ def begin_alike(rewinder: Rewinder, ranks: Ranks) -> bool | None:
 
 
 def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
+    return all(ranks.gather(_can_be_tried(rewinder)))
+
+
+def may_be_begun_twice(rewinder: Rewinder) -> bool:
+    """Whether a real attempt would use up nothing that it holds. This rank may ask by itself."""
+    leftovers = rewinder.leftovers
+    return not (inspection.reads_once(rewinder.data) or leftovers.queues or leftovers.was_begun) and _can_be_tried(
+        rewinder
+    )
+
+
+def _can_be_tried(rewinder: Rewinder) -> bool:
     """A trial would use up an iterator that it holds, unless that is out of reach, or one of ours for this stage."""
     hidden = [iterator for _, _, iterator in rewinder.leftovers.iterators()]
     held = filter(_hides_its_place, nearby.things_near(rewinder.template, but=hidden).values())
     are_ours = all(x.may_serve(rewinder) if isinstance(x, Tap) else id(x) in map(id, hidden) for x in held)
-    return all(ranks.gather(are_ours and out_of_reach.can_have_other_queues(rewinder)))
+    return are_ours and out_of_reach.can_have_other_queues(rewinder)
 
 
 def _hides_its_place(thing: Any) -> bool:
@@ -84,6 +97,9 @@ def passes_all_on(opener: Opener) -> bool:
     reading, ranks, taps = opener.reading, opener.reading.ranks, opener.taps
     assert taps is not None
     lengths = [inspection.length_of(taps.as_read(loader)) for loader in opener.rewinder.loaders_in_use()]
+    is_in_a_row = laps.reads_in_a_row(opener.rewinder.iterable, opener.rewinder.loaders_in_use())
+    lengths_it_may_have = [sum(filter(None, lengths))] if is_in_a_row else lengths
+    has_other_length = _has_other_length(opener.rewinder)
     opener.give_up()
     if not (can_begin_anew(opener.rewinder, ranks) and all(ranks.gather(all(lengths)))):
         return False
@@ -93,6 +109,6 @@ def passes_all_on(opener: Opener) -> bool:
     wholes, owns = zip(*ranks.gather((whole if of_all.has_read_one_whole else None, own)), strict=True)
     if None in wholes or None in owns or any(ranks.gather(opener.rewinder.leftovers.was_asked_for)):
         return False
-    if any(ranks.gather(_has_other_length(opener.rewinder) and whole not in lengths)):
+    if any(ranks.gather(has_other_length and whole not in lengths_it_may_have)):
         return False
     return set(wholes) in ({most}, {sum(owns)})
