@@ -107,6 +107,22 @@ def test_a_run_that_goes_back_to_a_checkpoint_takes_its_iterator_back(tmp_path):
     assert calls[17:19] == [calls[14], calls[16]]  # It leaves out the one between.
 
 
+def test_a_resume_before_the_iterator_is_made_reads_no_cycle_again(tmp_path):
+    class Late(lasting.Lazy):
+        cycles = 0
+
+        def __iter__(self):
+            self.cycles += 1
+            return itertools.islice(self.loader, lasting.CYCLE) if self.cycles == 1 else super().__iter__()
+
+    def make():
+        return Late(DataLoader(kinds.Augmented(20, Loads(tmp_path)), 2, shuffle=True), lasting.summing)
+
+    plain, loaded = plain_batches(make, epochs=4), len(Loads(tmp_path).take())
+    assert noted_batches(make, tmp_path / "run", [BOUNDARIES], epochs=4) == plain
+    assert len(Loads(tmp_path).take()) == loaded
+
+
 def test_a_save_warns_if_two_stages_take_turns_with_one_iterator(tmp_path):
     class Check(ts.steps.Eval):
         def forward(self, module, batch):

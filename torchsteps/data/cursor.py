@@ -182,12 +182,15 @@ class DataCursor:
             batches = self.sharer.begin(opener, self._split)
         if failure is None and opener.is_open:
             self.earlier.after_beginning(reading.things_under_way())
-        self._use(opener, failure or batches)
+        self._use(opener, batches if failure is None else failure)
 
     def _catch_up(self, reading: Reading) -> Iterator[Any] | None:
         """Bring the data's iterators to where the last cycle has left them. An error waits in the result."""
         cycles = self._cycles_to_read_again(reading)
         if not cycles:
+            if self.earlier.is_behind:
+                self.rewinder.begin_anew()
+            self.earlier.is_behind = False
             return None
         now = self.rewinder.capture(reading.ranks)
         batches = self._go_back(reading, cycles, now)
@@ -246,7 +249,7 @@ class DataCursor:
         now = self.rewinder.capture(reading.ranks)
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
         if self._counted_on:
-            opener = self._opener = Opener(reading, opening, None)
+            opener = Opener(reading, opening, None)
             try:
                 with self.rewinder.others_kept():
                     self._count_anew(opener)
@@ -312,7 +315,7 @@ class DataCursor:
         if opener is not None and opener.is_open:
             if opener.reading.is_saved:
                 read_ahead.settle()
-            if not earlier.are_needed_for(opener.reading.things_under_way()):
+            if not opener.reading.is_gone_on_from():
                 return
         place = self._place()
         if "under_way" in place:
@@ -422,9 +425,9 @@ class DataCursor:
 
     def change_ranks(self, before: int, now: int, stage: str | None, is_forced: bool) -> None:
         """Keep the place in the data, which ``before`` ranks had reached. The workers of each are new."""
-        loaders = self.rewinder.loaders
-        is_a_stream = not loaders or not all(map(inspection.has_sampler, loaders))
-        if not self.earlier.count_for(now, before) and is_a_stream and not is_forced:
+        if not (
+            self.earlier.count_for(now, before) or inspection.all_have_samplers(self.rewinder.loaders) or is_forced
+        ):
             raise _split_by_the_script(stage, before, now)
         self.rewinder.crews.forget(self.rewinder.loaders)
         self._lasting, self._is_forced = {}, is_forced
@@ -434,6 +437,10 @@ class DataCursor:
             self._split = None
             return
         self._counted_on = self._counted_on or before
+        self._count_in_batches()
+
+    def _count_in_batches(self) -> None:
+        """In place of turns. The batches may have another size now."""
         batches, size = self._before + self.taken * self._stride, inspection.batch_size_of(self.rewinder.iterable)
         if size and self._saved_batch_size and size != self._saved_batch_size:
             batches = max(1, batches * self._saved_batch_size // size)

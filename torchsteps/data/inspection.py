@@ -134,6 +134,11 @@ def has_sampler(source: Any) -> bool:
     return issubclass(type(source), DataLoader) and not isinstance(source.dataset, IterableDataset)
 
 
+def all_have_samplers(loaders: list[DataLoader[Any]]) -> bool:
+    """False if there are none."""
+    return bool(loaders) and all(map(has_sampler, loaders))
+
+
 def can_skip_blindly(loader: DataLoader[Any], is_seeded: bool) -> bool:
     """Whether leaving batches out changes nothing for those that follow, though nothing was noted of them."""
     return has_steady_sampler(loader) and (is_seeded or not loader.num_workers or loads_without_chance(loader))

@@ -80,6 +80,9 @@ class Opener:
             return {number: place | {"has_lasted": True} for number, place in kept.items()}
         if way is not Way.REREAD and len(self.rewinder.loaders) == 1:
             return {number: place for number, place in kept.items() if place["has_lasted"]}
+        return self._as_rehearsed(kept)
+
+    def _as_rehearsed(self, kept: dict[int, Any]) -> dict[int, Any]:
         loaders = self.rewinder.loaders
         unsure = {loader for number, loader in enumerate(loaders) if number in kept and not kept[number]["has_lasted"]}
         going_on = Rehearsal(self.reading).loaders_that_last(unsure)
@@ -119,9 +122,8 @@ class Opener:
         rewinder = self.rewinder
         if rewinder.iterable is None and inspection.is_factory(rewinder.data):
             self.make_again()
-        loaders = rewinder.loaders_in_use()
-        return inspection.has_numbered_batches(rewinder.iterable) or (
-            bool(loaders) and all(map(inspection.has_sampler, loaders))
+        return inspection.has_numbered_batches(rewinder.iterable) or inspection.all_have_samplers(
+            rewinder.loaders_in_use()
         )
 
     def close(self) -> dict[int, Any]:
@@ -252,7 +254,7 @@ class Opener:
     def place(self, turns: int) -> Place:
         assert self.source is not None
         place, reading = self.source.place(turns), self.reading
-        if not reading.earlier.are_needed_for(reading.things_under_way()):
+        if not reading.is_gone_on_from():
             return place
         remembered = self.what_is_remembered()
         if reading.earlier.cycles and (remembered is None or not self._can_begin_anew):

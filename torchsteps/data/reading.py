@@ -104,6 +104,10 @@ class Reading:
         """Those that a resume has to bring to their places."""
         return {} if self.options.trusts_streams else self.rewinder.things_under_way()
 
+    def is_gone_on_from(self) -> bool:
+        """Whether the next cycle may go on with what this one leaves in the data."""
+        return self.earlier.are_needed_for(self.things_under_way())
+
     def read_again(self, iterator: Iterator[Any], count: int, before_each: Callable[[int], None] | None = None) -> None:
         """Read so many batches and drop them, under a bar."""
         began = None

@@ -30,14 +30,24 @@ class UnderWay:
     def __init__(self, snapshot: RunSnapshot, group: str, cursor: DataCursor, others: list[DataCursor]) -> None:
         self._snapshot, self._leftovers, self._earlier = snapshot, cursor.rewinder.leftovers, cursor.earlier
         self._others = others
-        sides = [side for side in snapshot.sides if side.node.group == group and not side.is_heap]
-        in_workers = [side for side in sides if any(map(inspection.workers_of, _loaders_of_dataset(side.node)))]
-        self._in_workers = set(in_workers)
-        self._in_lasting_streams = [side.thing for side in in_workers if _is_kept_by_workers(side)]
-        self._begun = [
-            (x, name) for x, name, value in self._leftovers.iterators() if torch_private.is_of_a_loader(value)
-        ]
-        self._sides = dict.fromkeys(side for side in sides if side not in self._in_workers and _is_read_again(side))
+        self._begun = [(x, name) for x, name, it in self._leftovers.iterators() if torch_private.is_of_a_loader(it)]
+        self._sides: dict[Side, None] = {}  # those that a resume reads again in this process
+        self._in_workers: set[Side] = set()
+        self._in_lasting_streams: list[Any] = []  # iterators, of which each persistent worker goes on with a copy
+        for side in snapshot.sides:
+            if side.node.group == group and not side.is_heap and not _is_of_a_tool(side.node):
+                self._sort(side, _loaders_of_dataset(side.node, cursor.rewinder.loaders))
+
+    def _sort(self, side: Side, loaders: list[DataLoader[Any]]) -> None:
+        """No resume loads the samples of a map-style dataset again."""
+        is_map_style = any(map(inspection.has_sampler, loaders))
+        if any(map(inspection.workers_of, loaders)):
+            self._in_workers.add(side)
+            is_lasting = not is_map_style and any(map(inspection.has_persistent_workers, loaders))
+            if is_lasting and isinstance(side.kind, kinds.Stream):
+                self._in_lasting_streams.append(side.thing)
+        elif not is_map_style and isinstance(side.kind, (Holder, kinds.Stream, kinds.Queue)):
+            self._sides[side] = None
 
     def _is_shared(self, thing: Any) -> bool:
         return any(id(thing) in other.rewinder.known for other in self._others)
@@ -79,7 +89,7 @@ class UnderWay:
         return not (self._snapshot.is_the_scripts(thing) or isinstance(thing, Unseen)) and walk.is_open(found)
 
     def _changes(self) -> list[Change]:
-        changes = list(self._snapshot.wanted_changes([side for side in self._sides if _may_run(side)]))
+        changes = list(self._snapshot.wanted_changes(list(self._sides)))
         dropped = {id(x) for change in changes for x in _replaced_by(change)}
         return [x for x in changes if id(x.side.thing) not in dropped and any(map(self._runs, self._values(x)))]
 
@@ -144,28 +154,15 @@ class UnderWay:
         old.close()
 
 
-def _loaders_of_dataset(node: Node) -> list[DataLoader[Any]]:
+def _loaders_of_dataset(node: Node, loaders: list[DataLoader[Any]]) -> list[DataLoader[Any]]:
     """Those whose dataset it is a part of."""
-    holders = [step.holder.thing for step in node.path() if step.holder and step.key == "dataset"]
-    return inspection.loaders_among(holders)
+    above = {id(step.thing) for step in (node.root, *node.path())}
+    return [loader for loader in loaders if id(loader.dataset) in above]
 
 
-def _is_kept_by_workers(side: Side) -> bool:
-    """Whether it is an iterator in a stream with persistent workers. Each goes on with its own copy."""
-    streams = [loader for loader in _loaders_of_dataset(side.node) if not inspection.has_sampler(loader)]
-    return isinstance(side.kind, kinds.Stream) and any(map(inspection.has_persistent_workers, streams))
-
-
-def _is_read_again(side: Side) -> bool:
-    """No resume loads the samples of a map-style dataset again, and what a tool counts is none of the data's."""
-    node = side.node
-    if node.is_outside and node.root.unit is not None and node.root.unit.is_tool:
-        return False
-    return not any(map(inspection.has_sampler, _loaders_of_dataset(node)))
-
-
-def _may_run(side: Side) -> bool:
-    return isinstance(side.kind, (Holder, kinds.Stream, kinds.Queue))
+def _is_of_a_tool(node: Node) -> bool:
+    """What a library counts in a variable of its own is none of the data's."""
+    return node.is_outside and node.root.unit is not None and node.root.unit.is_tool
 
 
 def _replaced_by(change: Change) -> list[Any]:

@@ -206,7 +206,7 @@ class Taps:
         self.has_dealt_one |= tap.is_partial
         place = self._places[number] if number < len(self._places) else None
         kept = self._take_kept(loader, is_new)
-        ahead = kept["first_pulls"] - 1 if kept and self.reading.is_a_trial else 0  # A new iterator reads those too.
+        ahead = self._read_ahead_of(kept)
         if isinstance(place, int):
             self._laps.begin(self._number_of(loader), kept["lap"] if kept else None)
             self._lines.append(place)
@@ -231,6 +231,10 @@ class Taps:
             self._has_missed, self._places = True, []  # An error would leave the wrapper waiting for its thread.
             line.close(abandons=True)
             self._connect(tap)
+
+    def _read_ahead_of(self, kept: Any) -> int:
+        """The batches that the wrapper's iterator held as the cycle began. A new one has yet to read them."""
+        return kept["first_pulls"] - 1 if kept and self.reading.is_a_trial else 0  # type: ignore[no-any-return]
 
     def _take_kept(self, loader: DataLoader[Any], is_new: bool) -> Any:
         """The place of a pass from the last cycle, or None. It lasts if the wrapper reads one that it holds."""

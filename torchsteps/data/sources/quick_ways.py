@@ -4,6 +4,7 @@ Each makes only the latest batch again. It counts if that is the same batch, and
 what the old one did, or has drawn what that did from a place that it was told.
 """
 
+import math
 from collections import ChainMap
 from collections.abc import Collection, Iterator
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 
 from ...state import kinds
 from ...state.digest import digest
-from .. import fingerprints, nearby
+from .. import fingerprints, inspection, nearby
 from ..cursor_state import Place
 from ..draws import Draws
 from ..iterator_memory import IteratorMemory
@@ -34,7 +35,6 @@ class QuickWays:
         self._numbers: list[int] = []  # in its memory
         self._counts = False  # They change from batch to batch.
         self._usual_size: int | None = None  # of its memory
-        self._may_be_resumed_at_its_end = False  # Its iterator remembers nothing by then.
 
         # Of the latest batch.
         self._stream_before: dict[str, Any] = {}
@@ -47,7 +47,6 @@ class QuickWays:
     def recall(self, place: Place) -> None:
         """What the first batches have shown."""
         self._usual_size, self._counts = place["habits"]
-        self._may_be_resumed_at_its_end = "under_way" in place
 
     def before_batch(self, number: int) -> None:
         if self._tells_place and number:
@@ -82,23 +81,38 @@ class QuickWays:
             self._counts = number > 0 and memory.numbers != self._numbers
             self._usual_size, self._numbers = memory.size, memory.numbers
             self._may_forget &= memory.is_complete and not memory.has_place and not self._feeders
-        if not number:
-            reading = self._reading
-            self._may_be_resumed_at_its_end = reading.earlier.are_needed_for(reading.things_under_way())
-        has_workers = any(line.loader_pass.has_workers for line in lines)  # A signal that kills them ends a generator.
-        if has_workers or self._may_be_resumed_at_its_end:
+        self._look_while_it_lasts(number, iterator)
+
+    def _look_while_it_lasts(self, number: int, iterator: Iterator[Any]) -> None:
+        """A generator remembers nothing once it has ended, as it does if a signal kills the workers."""
+        has_workers = any(line.loader_pass.has_workers for line in self._taps.lines)
+        if has_workers or number + 2 >= self._length_to_go_on_from:
             self._found = self._find(iterator)
         if has_workers and self._reading.earlier.cycles:
             self._remembered = self.what_is_remembered()
+
+    @cached_property
+    def _length_to_go_on_from(self) -> float:
+        """The fewest batches that this cycle is likely to have, if the next may need a way back to its end."""
+        reading = self._reading
+        if not reading.is_gone_on_from():
+            return math.inf
+        if reading.earlier.cycles:
+            return int(reading.earlier.cycles[-1].place.get("count", 0))
+        return (inspection.length_of(self._iterable) or 0) // reading.ranks.size
 
     def leave_out(self, batch: Any) -> None:
         """The step may change its batch, so that is no part of the memory."""
         self._leaves = dict.fromkeys(map(id, fingerprints.leaves_of(batch)))
 
     def memory(self, iterator: Iterator[Any]) -> IteratorMemory:
-        things = self._rewinder.things_under_way().values()
+        things = self._rewinder.things_under_way().values() if self._holds_some else ()
         held = [thing for thing in things if not issubclass(type(thing), QUEUES)]
         return IteratorMemory(iterator, self._not_its_own, held, may_time=self._taps.has_opened_one)
+
+    @cached_property
+    def _holds_some(self) -> bool:
+        return bool(self._rewinder.things_under_way())
 
     def what_is_remembered(self, has_failed: bool = False) -> dict[str, int | None]:
         """See ``Source``. After an error, as it was before that."""
@@ -152,13 +166,11 @@ class QuickWays:
         may_fail_on_empty_pass = bool(kinds.attributes(self._rewinder.data))  # Its own code starts the next.
         return [Way.STAND_INS if must_count or may_fail_on_empty_pass or self._taps.may_read_begun else Way.JUMP]
 
-    def place(self, iterator: Iterator[Any], is_over: bool) -> Place:
-        """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest.
-
-        Args:
-            is_over: Whether the iterator has ended or failed since its latest batch.
-        """
-        can_look_again = self._feeders.are_at_rest and not is_over
+    def place(self, iterator: Iterator[Any], has_failed: bool, has_ended: bool) -> Place:
+        """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest."""
+        if has_ended and self._found is None:
+            return {}
+        can_look_again = self._feeders.are_at_rest and not (has_failed or has_ended)
         found = self._find(iterator) if self._found is None or can_look_again else self._found
         if not found.get("ways"):
             return {}

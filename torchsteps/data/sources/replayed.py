@@ -36,30 +36,35 @@ class Replayed(Source):
     _first_other: int | None = None  # the batch that has been seen to differ from the saved run's
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
-        reading = self.reading
-        is_needed_at_its_end = place.get("has_ended") and "under_way" in place
-        done = place["count"] if is_needed_at_its_end else reading.done
-        self._stream = StreamPlace(inspection.stream_in(self.iterable))
-        self._is_followed = reading.is_saved or done > 0
-        own_generators = reading.rewinder.generators() if self._is_followed else {}
-        self._draws = Draws(own_generators, place.get("marks"), place.get("has_all_marks", True))
-        self._prints = Fingerprints(place.get("prints"))
-        self._feeders = Feeders(self.taps, self._draws)
-        self._quick_ways = QuickWays(self.iterable, self.taps, self._stream, self._draws, self._feeders)
-        if (done and place.get("has_ended") and not is_needed_at_its_end) or self.taps.leaves_this_rank_nothing:
+        reading, has_ended = self.reading, place.get("has_ended", False)
+        done = place["count"] if has_ended and "under_way" in place else reading.done
+        self._prepare(place, is_followed=reading.is_saved or done > 0)
+        if (done and has_ended and "under_way" not in place) or self.taps.leaves_this_rank_nothing:
             self.taps.close(abandons=True)  # The data's function may have begun a pass.
             self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
             return iter(())
         if way is not Way.REREAD:
             is_there = place["count"] == done and self._takes_quick_way(place, way)
             return self._batches() if is_there else None
+        return self._from_its_start(done, may_fail=place.get("is_a_trial", False))
+
+    def _from_its_start(self, done: int, may_fail: bool) -> Iterator[Any] | None:
+        reading = self.reading
         self._begin({})
         if not (self._is_followed or self.taps.is_on or reading.seeds or reading.split.is_ours):
             return going_on(self._raw)  # Just what the plain loop does.
         self._draws.begin()
-        if done and not self._read_again(done, may_fail=place.get("is_a_trial", False)):
+        if done and not self._read_again(done, may_fail):
             return None
         return self._batches()
+
+    def _prepare(self, place: Place, is_followed: bool) -> None:
+        self._stream, self._is_followed = StreamPlace(inspection.stream_in(self.iterable)), is_followed
+        own_generators = self.reading.rewinder.generators() if is_followed else {}
+        self._draws = Draws(own_generators, place.get("marks"), place.get("has_all_marks", True))
+        self._prints = Fingerprints(place.get("prints"))
+        self._feeders = Feeders(self.taps, self._draws)
+        self._quick_ways = QuickWays(self.iterable, self.taps, self._stream, self._draws, self._feeders)
 
     def _begin(self, stream_place: dict[str, Any]) -> None:
         self._stream.load_before_iter(stream_place)
@@ -115,14 +120,14 @@ class Replayed(Source):
         place: Place = {"count": self._count}
         if self._has_ended or not self._is_followed:
             place |= {"has_ended": self._has_ended, "outlasting": self.taps.lasting()}
-            if not self._is_followed or not self.reading.earlier.are_needed_for(self.reading.things_under_way()):
+            if not self._is_followed or not self.reading.is_gone_on_from():
                 return place
         place |= {"prints": self._prints.state_dict()}
         place |= {"marks": dict(self._draws.marks), "has_all_marks": self._draws.is_complete}
         place["has_threads"] = bool(self._feeders)
         if self._count < 2:
             return place
-        quick_way = self._quick_ways.place(self._raw, self._has_failed or self._has_ended)
+        quick_way = self._quick_ways.place(self._raw, self._has_failed, self._has_ended)
         if not quick_way:
             self.reading.note_time_to_read_again(self.seconds)
         return place | quick_way
@@ -180,8 +185,8 @@ class Replayed(Source):
         if not self.taps.has_opened_one:
             self._skip(self.reading.done - 1)
         self.reading.warn_inexact(
-            "its data can be read only once, and did not come back to the batch that the run had. Hand Iteration the "
-            "function that makes it."
+            "its data has an iterator that can be read only once, and did not come back to the batch that the run "
+            "had. Make that iterator in a function, and hand that to Iteration."
         )
 
     def _skip(self, count: int, with_marks: bool = True) -> None:
