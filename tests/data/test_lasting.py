@@ -190,6 +190,30 @@ def test_a_signal_on_the_way_back_loses_nothing(tmp_path):
     assert alone(stopped_on_its_way_back, tmp_path) is True
 
 
+def stopped_with_its_workers(folder):
+    class Stopping(kinds.Augmented):
+        def __getitem__(self, index):
+            with (folder / "count").open("a") as count:
+                if count.write(".") and count.tell() == 71:
+                    time.sleep(0.5)  # until the run waits for this batch
+                    os.killpg(0, signal.SIGTERM)
+            return super().__getitem__(index)
+
+    warnings.simplefilter("error")
+    make, loads = maker("slices of a generator", folder, Stopping, **PERSISTENT), Loads(folder)
+    with pytest.raises(SystemExit):
+        noted_batches(make, folder / "run", epochs=7)
+    loads.take()
+    found, loaded = noted_batches(make, folder / "run", epochs=7), len(loads.take())
+    return found == plain_batches(make, epochs=7), loaded
+
+
+@pytest.mark.slow
+def test_a_signal_that_kills_the_workers_and_so_ends_the_generator(tmp_path):
+    is_exact, loaded = alone(stopped_with_its_workers, tmp_path)
+    assert is_exact and loaded <= 2 * (7 * lasting.CYCLE - 35 + 2 * lasting.CYCLE)
+
+
 def on_each_rank(folder):
     warnings.simplefilter("error")
     makers = {name: maker(name, folder, kinds.Rows) for name in lasting.ALL}
