@@ -66,6 +66,32 @@ def test_two_iterators_of_a_loader_with_persistent_workers_are_one(tmp_path):
     assert noted_batches(make, tmp_path / "run", [4, 5]) == plain_batches(make)
 
 
+@pytest.mark.parametrize("join", [zip, lambda a, b: iter(lambda: (next(a), next(b)), None)])
+def test_an_iterator_over_two_loaders_that_has_one_attempt(join, tmp_path):
+    def make():
+        loaders = [DataLoader(kinds.Augmented(length, Loads(tmp_path)), 2, shuffle=True) for length in (6, 8)]
+        return map(torch.cat, join(*map(lasting.forever, loaders)))
+
+    assert noted_batches(make, tmp_path / "run", [8, 5], 1, batches=20) == plain_batches(make, 1, batches=20)
+
+
+def test_no_warning_where_the_draws_that_were_not_kept_do_not_matter(tmp_path, monkeypatch):
+    def make():
+        return iter(DataLoader(kinds.Augmented(200, Loads(tmp_path)), 2))
+
+    monkeypatch.setattr(draws, "LIMIT", 20)
+    assert noted_batches(make, tmp_path / "run", [50, 9], 1, batches=70) == plain_batches(make, 1, batches=70)
+
+
+def test_data_with_no_iter_is_told_what_it_lacks():
+    class Fetcher:
+        def __next__(self):
+            return torch.zeros(1)
+
+    with pytest.raises(ts.PipeError, match="a __next__ but no __iter__"):
+        ts.Iteration(torch.nn.Linear(1, 1), Fetcher(), batches=3)
+
+
 def pipe_of(data, *more, epochs=4):
     model, step = torch.nn.Linear(1, 1), kinds.Note()
     run = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data) | ts.Epoch(epochs)

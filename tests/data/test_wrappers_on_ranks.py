@@ -245,6 +245,31 @@ def test_a_resume_drops_a_begun_pass_that_the_saved_run_had_not_got_to(tmp_path)
         assert resumed == unbroken
 
 
+class Endless:
+    """As the InfiniteSampler of StyleGAN."""
+
+    def __iter__(self):
+        return itertools.chain.from_iterable(itertools.repeat(range(19, -1, -1)))
+
+
+def begun_under_other_seeds(folder):
+    def loader():
+        torch.manual_seed(int(os.environ["RANK"]))
+        return DataLoader(kinds.Augmented(20, Loads(folder)), 2, sampler=Endless(), num_workers=1)
+
+    def kept():
+        torch.manual_seed(int(os.environ["RANK"]))
+        return kinds.KeepsOnlyThePass(DataLoader(kinds.Augmented(20, Loads(folder)), 2, num_workers=1))
+
+    makers = lambda: iter(loader()), lambda: map(torch.clone, loader()), kept
+    return [numbers(noted_batches(make, epochs=1, batches=5)) for make in makers]
+
+
+def test_passes_that_the_script_has_begun_are_shared_though_their_workers_augment_differently(tmp_path):
+    for first, second in zip(*on_ranks(2, begun_under_other_seeds, tmp_path), strict=True):
+        assert sorted(first + second) == list(range(20))
+
+
 class Refilling:
     """As the iterators of Transformer-XL."""
 

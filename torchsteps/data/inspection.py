@@ -39,6 +39,8 @@ def check_data(data: Any) -> None:
         cure = "DataLoader(dataset, batch_size=64), or ts.Batches for tensors in memory"
     elif data is None or callable(data) or (isinstance(data, Iterable) and not isinstance(data, (str, bytes))):
         return
+    elif hasattr(type(data), "__next__"):
+        raise PipeError(f"A {name} has a __next__ but no __iter__. Give it one: `def __iter__(self): return self`.")
     else:
         cure = "a DataLoader, ts.Batches, a list of batches, or a function that returns one of those"
     raise PipeError(f"Iteration needs data that yields batches, and a bare {name} does not. Use {cure}.")

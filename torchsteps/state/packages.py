@@ -88,7 +88,7 @@ class _LoadedPackages(NamedTuple):
 @functools.lru_cache(maxsize=1)
 def _loaded_packages(modules_loaded: int) -> _LoadedPackages:
     found = _LoadedPackages(set(), collections.defaultdict(list))
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         found.modules[package_of(name)].append(module)
         file = own_dict(module).get("__file__")
         if type(file) is str and file.endswith(_COMPILED_FILES):

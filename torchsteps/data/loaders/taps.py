@@ -150,6 +150,10 @@ class Taps:
         return bool(self._lines)
 
     @property
+    def has_finished_one(self) -> bool:
+        return len(self._lines) > len(self._open)
+
+    @property
     def has_own_threads(self) -> bool:
         """Whether the data has started any in this cycle. Those of its loaders do not count."""
         return self.is_threaded or (not self.has_opened_one and bool(threads_since(self.threads_before)))

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
-from ...state import kinds
 from ...state.digest import digest
 from .. import fingerprints, inspection, nearby
 from ..cursor_state import Place
@@ -163,8 +162,8 @@ class QuickWays:
         if not self._is_regular or memory.size != self._usual_size:
             return []
         must_count = memory.has_place or memory.numbers or memory.has_clock or self._taps.is_threaded
-        may_fail_on_empty_pass = bool(kinds.attributes(self._rewinder.data))  # Its own code starts the next.
-        return [Way.STAND_INS if must_count or may_fail_on_empty_pass or self._taps.may_read_begun else Way.JUMP]
+        # A jump leaves the finished passes empty. The data may fail on that, or begin its loaders in another order.
+        return [Way.STAND_INS if must_count or self._taps.has_finished_one or self._taps.may_read_begun else Way.JUMP]
 
     def place(self, iterator: Iterator[Any], has_failed: bool, has_ended: bool) -> Place:
         """It is empty if there is no quick way. What the iterator shares with a thread is best seen at rest."""

@@ -253,7 +253,7 @@ def _unlock_loaders() -> None:
 
 def _iterators_with_workers() -> list[Any]:
     classes = []
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if re.fullmatch(_LOADERS, name):
             classes += [item for key, item in vars(module).items() if "MultiProcessing" in key]
     return [thing for thing in gc.get_referrers(*classes) if any(type(thing) is kind for kind in classes)]

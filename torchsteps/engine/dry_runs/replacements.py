@@ -68,7 +68,7 @@ class _Replacement:
 
 def _rebind(new: dict[int, Any]) -> None:
     """In all modules, replace the objects that have these ids."""
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if name in _OF_THE_IMPORT_SYSTEM or not issubclass(type(module), types.ModuleType):
             continue
         variables = object.__getattribute__(module, "__dict__")  # This sets off no lazy import.
