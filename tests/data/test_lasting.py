@@ -58,6 +58,26 @@ def test_with_another_length_of_an_epoch(name, options, tmp_path):
     assert noted_batches(make, tmp_path / "run", [5, 8, 7], 6, **options) == plain_batches(make, 6, **options)
 
 
+def test_the_workers_of_a_loader_that_a_quick_way_has_passed_over_go_on(tmp_path):
+    def make():
+        loaders = [DataLoader(kinds.Augmented(6, Loads(tmp_path)), 2, shuffle=True, **PERSISTENT) for _ in range(2)]
+        others = lasting.forever(DataLoader(kinds.Rows(6, Loads(tmp_path)), 2))
+        return lambda: map(torch.cat, zip(itertools.chain(*loaders), others, strict=False))
+
+    assert noted_batches(make, tmp_path / "run", [19], epochs=4) == plain_batches(make, epochs=4)
+
+
+def test_a_save_warns_of_an_iterator_in_a_map_style_dataset(tmp_path):
+    class Shifted(kinds.Rows):
+        def draws(self):
+            return (next(self.shifts),)
+
+    dataset = Shifted(4, Loads(tmp_path))
+    dataset.shifts = itertools.cycle([0.1, 0.2, 0.3])
+    with pytest.warns(UserWarning, match="shifts is an iterator"):
+        noted_batches(lambda: DataLoader(dataset, 2), tmp_path / "run")
+
+
 def test_two_iterators_of_a_loader_with_persistent_workers_are_one(tmp_path):
     def make():
         loader = DataLoader(kinds.Augmented(24, Loads(tmp_path)), 2, shuffle=True, **PERSISTENT)

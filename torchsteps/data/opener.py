@@ -244,11 +244,11 @@ class Opener:
         yield place, Way.REREAD
 
     def put_back(self, saved: CycleStart) -> None:
-        """After :meth:`resume`. Workers have their places from that if it is reading them, or has read whole cycles."""
+        """After :meth:`resume`. Workers stay if it is reading them, or if their streams hold what it has read again."""
         with nullcontext() if self.source is None else self.source.while_generators_come_back():
             in_use = [] if self.taps is None else [line.loader for line in self.taps.lines]
-            if self.is_open and self.reading.earlier.cycles:
-                in_use = self.rewinder.loaders
+            if self.is_open and self.reading.earlier.cycles and not self._can_begin_anew:
+                in_use += [loader for loader in self.rewinder.loaders if not inspection.has_sampler(loader)]
             self.rewinder.put_back(saved, self.reading.ranks, but_workers_of=in_use)
 
     def place(self, turns: int) -> Place:

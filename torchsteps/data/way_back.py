@@ -32,12 +32,13 @@ class WayBack:
         self._take_up(len(cycles) - 1, not_resumed=None)
 
     def _take_up(self, index: int, not_resumed: dict[int, Any] | None) -> None:
-        reading = self._reading_of(self._cycles[index])
+        cycle = self._cycles[index]
+        reading = self._reading_of(cycle)
         following = self._cycles[index + 1 : index + 2]
         reading.data_at_save = following[0].opening if following else self._data_at_save
         self._readings.append(reading)
-        cycle = self._cycles[index]
-        self.opener = Opener(reading, (cycle if not_resumed is None else cycle.after_another()).opening, not_resumed)
+        opening = cycle.opening if not_resumed is None else cycle.after_another().opening
+        self.opener = Opener(reading, opening, not_resumed)
 
     def batches(self) -> Iterator[Any]:
         """This rank's, from that place on. The generators and the data's attributes are left anywhere."""
@@ -74,21 +75,24 @@ class WayBack:
         self.opener.give_up()
         earlier, not_resumed = self.opener.reading.earlier, None
         earlier.seconds = 0.0
-        for index, cycle in enumerate(self._cycles[first:], first):
+        last = len(self._cycles) - 1
+
+        def enter(index: int) -> Iterator[Any]:
             self._take_up(index, not_resumed)
-            reading = self.opener.reading
-            reading.is_a_trial = is_a_trial
-            if index == len(self._cycles) - 1:
-                break
-            self._enter(cycle if is_a_trial and index == first else cycle.with_no_quick_way())
+            self.opener.reading.is_a_trial = is_a_trial
+            cycle = self._cycles[index]
+            return self._enter(cycle if is_a_trial and index == first else cycle.with_no_quick_way())
+
+        for index in range(first, last):
+            enter(index)
             earlier.seconds += self.opener.seconds
             if not is_a_trial:
-                reading.note_time_for_all_cycles(earlier.seconds * len(self._cycles) / (index + 1))
+                self.opener.reading.note_time_for_all_cycles(earlier.seconds * (last + 1) / (index + 1))
             not_resumed = self.opener.not_resumed
             self.opener.close()
-        batches = self._enter(cycle if index == first else cycle.with_no_quick_way())
-        if cycle.place.get("under_way") not in (None, self.opener.what_is_remembered()):
-            reading.warn_inexact(_ANOTHER_PLACE)
+        batches = enter(last)
+        if self._cycles[last].place.get("under_way") not in (None, self.opener.what_is_remembered()):
+            self.opener.reading.warn_inexact(_ANOTHER_PLACE)
         return batches
 
     def _enter(self, cycle: Cycle) -> Iterator[Any]:

@@ -123,6 +123,14 @@ class LoaderPass:
         self._starts_workers &= not (self._lasts and has_run)
         self._go_to(self._progress_between_passes(), {})
 
+    def first_batch(self) -> Any:
+        """In place of the pass. Nothing is prefetched, but for a stream, whose first worker may have no batch."""
+        self._most_loads = math.inf if self._is_stream else 1
+        self.open()
+        batch = next(self)
+        self.close(abandons=True)
+        return batch
+
     def resume(self, place: Mapping[str, Any], is_only_way: bool = False) -> bool:
         """Returns whether the workers have got to their places. If this is the only way, a miss is only warned of."""
         self._is_only_way = is_only_way

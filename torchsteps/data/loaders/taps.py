@@ -288,10 +288,7 @@ class Taps:
 
     def _example_of(self, loader: DataLoader[Any]) -> Any:
         if loader not in self._examples:
-            example = LoaderPass(loader, self.reading, Ranks())
-            example.open()
-            self._examples[loader] = next(example)
-            example.close(abandons=True)
+            self._examples[loader] = LoaderPass(loader, self.reading, Ranks()).first_batch()
         return self._examples[loader]
 
     def begin_call(self) -> "Taps":
