@@ -95,12 +95,18 @@ def test_an_iterator_over_two_loaders_that_has_one_attempt(join, tmp_path):
     assert noted_batches(make, tmp_path / "run", [8, 5], 1, batches=20) == plain_batches(make, 1, batches=20)
 
 
-def test_no_warning_where_the_draws_that_were_not_kept_do_not_matter(tmp_path, monkeypatch):
-    def make():
-        return iter(DataLoader(kinds.Augmented(200, Loads(tmp_path)), 2))
+@pytest.mark.parametrize("stop", range(50, 56))
+def test_a_small_buffer_whose_draws_were_not_kept_warns_at_any_stop(stop, tmp_path, monkeypatch):
+    def buffered():
+        waiting = []
+        for number in range(80):
+            waiting.append(torch.tensor([number]))
+            if len(waiting) > 20:
+                yield waiting.pop(random.randrange(len(waiting)))
 
     monkeypatch.setattr(draws, "LIMIT", 20)
-    assert noted_batches(make, tmp_path / "run", [50, 9], 1, batches=70) == plain_batches(make, 1, batches=70)
+    with pytest.warns(UserWarning, match="remembers what it has drawn"):
+        noted_batches(lambda: buffered, tmp_path, [stop], epochs=1)
 
 
 def test_data_with_no_iter_is_told_what_it_lacks():

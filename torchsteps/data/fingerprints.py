@@ -80,21 +80,15 @@ def whole_prints(batch: Any) -> list[int]:
 
 
 class Fingerprints:
-    """Those of a cycle's batches 1, 2, 4, 8 and so on, and of its latest if that is asked for."""
+    """Those of a cycle's batches 1, 2, 4, 8 and so on."""
 
     def __init__(self, saved: dict[int, int] | None = None) -> None:
         self._saved = dict(saved or {})
         self._samples: dict[int, Sample] = {}
 
-    def note(self, number: int, batch: Any, as_latest: bool) -> None:
-        if as_latest and number & (number - 1):  # The one before is none of the others.
-            self._samples.pop(number - 1, None)
-            self._saved.pop(number - 1, None)
-        if as_latest or not number & (number + 1):
+    def note(self, number: int, batch: Any) -> None:
+        if not number & (number + 1):
             self._samples[number] = sample_of(batch)
-
-    def has(self, number: int) -> bool:
-        return number in self._saved
 
     def differs(self, number: int, batch: Any) -> bool:
         return number in self._saved and fingerprint(batch) != self._saved[number]

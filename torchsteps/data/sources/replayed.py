@@ -32,7 +32,7 @@ class Replayed(Source):
     _raw: Iterator[Any]
     _count = 0
     _seconds_here = 0.0  # that reading has taken in this process
-    _has_ended = _has_failed = _has_read = _is_latest_same = False
+    _has_ended = _has_failed = _has_read = False
     _first_other: int | None = None  # the batch that has been seen to differ from the saved run's
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
@@ -106,10 +106,8 @@ class Replayed(Source):
             self._seconds_here += time.perf_counter() - began
             self.seconds = max([self._seconds_here, *(line.loader_pass.seconds for line in self.taps.lines)])
             self._quick_ways.after_batch(number, batch, self._raw)
-            is_other = self._prints.differs(number, batch)
-            self._is_latest_same = self._prints.has(number) and not is_other
-            self._prints.note(number, batch, as_latest=not self._draws.is_complete)
-            if self._first_other is None and is_other:
+            self._prints.note(number, batch)
+            if self._first_other is None and self._prints.differs(number, batch):
                 self._first_other = number
         return [batch]
 
@@ -154,9 +152,8 @@ class Replayed(Source):
         self.reading.read_again(self._batches(), count, self._draws.prepare_for)
         if may_fail and self._first_other is not None:
             return False
-        if not self._draws.is_complete:  # The early batches have drawn other numbers, which need not matter.
-            if not self._is_latest_same:
-                self.reading.warn_inexact(_TOO_MANY_DRAWS)
+        if not self._draws.is_complete:
+            self.reading.warn_inexact(_TOO_MANY_DRAWS)
         elif self._first_other is not None:
             self.reading.warn_inexact(REREAD_DIFFERS.format(self._first_other + 1))
         return True
