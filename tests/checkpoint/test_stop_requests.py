@@ -19,6 +19,7 @@ import torchsteps as ts
 from tests.common import quiet
 from tests.forking import alone, on_ranks
 from tests.resuming import Check, Learn, Noisy, StopAt, loader, network, outcome, simple, tensors, unbroken
+from torchsteps.storage.folder_lock import FolderLock, is_held
 
 
 class Armed(Noisy):
@@ -279,6 +280,27 @@ def two_ctrl_cs(folder, seeds):
 def test_after_two_ctrl_cs_at_any_moment_the_pipe_runs_again(tmp_path):
     ended = alone(two_ctrl_cs, tmp_path, range(60), seconds=250)
     assert isinstance(ended, int) and ended > 50, ended
+
+
+def two_ctrl_cs_in_a_debugger(folder):
+    """They come as our code is entered to give the folder back, and so as the debugger's own function runs."""
+
+    def on_each_call(frame, event, argument):
+        if frame.f_code is FolderLock.release.__code__ and not pressed:
+            pressed.append(True)
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    pressed = []
+    sys.settrace(on_each_call)
+    with contextlib.suppress(KeyboardInterrupt):
+        quiet(simple(epochs=1)[0] | ts.Checkpoint(folder))
+    return pressed, is_held(folder)
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_does_not_take_a_debugger_for_the_users_code(tmp_path):
+    assert alone(two_ctrl_cs_in_a_debugger, tmp_path) == ([True], False)
 
 
 def second_ctrl_c_during_a_slow_write(folder):

@@ -162,10 +162,10 @@ def maker(name, loads):
     return lambda: WRAPPERS[name](DataLoader(kinds.WithTransforms(SAMPLES, loads), 2, shuffle=name not in SEE_ALL))
 
 
-def read_all(folder):
+def read_all(folder, names):
     warnings.simplefilter("error")
     found, loads = {}, Loads(folder)
-    for name in WRAPPERS:
+    for name in names:
         unbroken, loaded = noted_batches(maker(name, loads), epochs=EPOCHS), loads.take()
         # Two of the stops are in a turn in which only rank 0 has a batch.
         found[name] = unbroken, noted_batches(maker(name, loads), folder / name, [4, 2, 3, 3], EPOCHS), len(loaded)
@@ -173,10 +173,12 @@ def read_all(folder):
     return found
 
 
-def test_the_ranks_get_what_one_process_gets_and_resume_exactly(tmp_path):
-    found = on_ranks(2, read_all, tmp_path)
+@pytest.mark.parametrize("quarter", range(4))
+def test_the_ranks_get_what_one_process_gets_and_resume_exactly(quarter, tmp_path):
+    names = list(WRAPPERS)[quarter::4]
+    found = on_ranks(2, read_all, tmp_path, names)
     assert all(isinstance(own, dict) for own in found), found
-    for name in WRAPPERS:
+    for name in names:
         unbroken, resumed, loaded = zip(*(own[name] for own in found), strict=True)
         assert resumed == unbroken, name
         samples, plain = numbers(itertools.chain(*unbroken)), kinds.plain_batches(maker(name, Loads(tmp_path)), EPOCHS)

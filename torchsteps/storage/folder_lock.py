@@ -4,7 +4,8 @@ import os
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -32,20 +33,26 @@ class FolderLock:
         for other in list(_open):
             if other._path == self._path and other._held_until is not None:
                 other._release_after(other._held_until)
-        self._open_and_lock()
-        self._earlier_token = self._read()  # until this start saves
-        self._write(uuid.uuid4().hex.encode())
+        with self._newly_locked():
+            self._earlier_token = self._read()  # until this start saves
+            self._write(uuid.uuid4().hex.encode())
 
-    def _open_and_lock(self) -> None:
+    @contextmanager
+    def _newly_locked(self) -> Iterator[None]:
+        """It stays locked unless something is raised: a second Ctrl-C may come while a slow disk is waited for."""
         with _no_fork:
             self._file = self._path.open("ab", buffering=0)
             _open.add(self)
-        if not _lock(self._file.fileno()):
+        try:
+            if not _lock(self._file.fileno()):
+                raise CheckpointError(
+                    f"Another live run is using {self._folder}. Wait until it ends, stop it, or give this run another "
+                    "folder."
+                )
+            yield
+        except BaseException:
             self._close()
-            raise CheckpointError(
-                f"Another live run is using {self._folder}. Wait until it ends, stop it, or give this run another "
-                "folder."
-            )
+            raise
 
     def _close(self) -> None:
         with _no_fork:
@@ -80,8 +87,8 @@ class FolderLock:
             if not self._file.closed and os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
                 return
         self._close()
-        self._open_and_lock()
-        self._write(self._token)
+        with self._newly_locked():
+            self._write(self._token)
 
     def release(self, after: threading.Event | None = None) -> None:
         """Let go. If a checkpoint is still being written, do so once ``after`` is set."""
@@ -97,9 +104,11 @@ class FolderLock:
 
     def _release(self) -> None:
         with self._closing:  # A second close() would return while the first still holds the lock.
-            if not self._file.closed and self._earlier_token is not None and self.is_ours():
-                self._write(self._earlier_token)  # A start that has saved nothing lets the earlier one go on.
-            self._close()
+            try:
+                if not self._file.closed and self._earlier_token is not None and self.is_ours():
+                    self._write(self._earlier_token)  # A start that has saved nothing lets the earlier one go on.
+            finally:
+                self._close()
 
 
 def _lock(descriptor: int) -> bool:

@@ -223,8 +223,8 @@ def _package(frame: FrameType) -> str:
 
 def _is_bystander(frame: FrameType) -> bool:
     """Whether it is a library's, or that of a function which traces its caller."""
-    tracer = frame.f_back and frame.f_back.f_trace
-    return _package(frame) in _LIBRARIES or frame.f_code is getattr(tracer, "__code__", None)
+    tracers = sys.gettrace(), frame.f_back and frame.f_back.f_trace
+    return _package(frame) in _LIBRARIES or any(frame.f_code is getattr(each, "__code__", None) for each in tracers)
 
 
 def _is_in_users_code(frame: FrameType | None) -> bool:
