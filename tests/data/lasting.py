@@ -58,6 +58,37 @@ class InLists(Lazy):
         return (sum(map(next, self.batches)) for _ in range(CYCLE))
 
 
+class KeptLater(Lazy):
+    """It makes its iterator anew in each of the first cycles."""
+
+    cycles = 0
+
+    def __iter__(self):
+        self.cycles += 1
+        if self.cycles <= 3 or self.batches is None:
+            self.batches = summing(self.loader)
+        return itertools.islice(self.batches, CYCLE)
+
+
+class MadeAnew(kinds.Wrapper):
+    """It leaves an iterator behind, and drops that only as the next cycle is asked for a batch."""
+
+    def __iter__(self):
+        self.batches = summing(self.loader)
+        for _ in range(CYCLE):
+            yield next(self.batches)
+
+
+def anew_in_a_variable(loader):
+    def cycle():
+        nonlocal batches
+        batches = summing(loader)
+        yield from itertools.islice(batches, CYCLE)
+
+    batches = None
+    return cycle
+
+
 def asked_in_turn(*sources):
     """As the runner of LAVIS."""
     return lambda: (next(random.choice(sources)) for _ in range(CYCLE))
@@ -137,6 +168,8 @@ ALL = FORGETFUL | {
     "made in the first cycle, and sums": lambda loader: Lazy(loader, summing),
     "one that keeps its first lap": lambda loader: Lazy(loader, itertools.cycle),
     "in a list": InLists,
+    "kept only later": KeptLater,
+    "made anew": MadeAnew,
     "one that reads the old": Repeating,
     "in a sampler": lambda loader: like(loader, sampler=EndlessSampler(len(loader.dataset))),
     "in a stream": lambda loader: like(loader, GoingOn(stream_like(loader))),

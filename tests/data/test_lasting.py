@@ -51,6 +51,24 @@ def test_one_that_remembers_little_loads_only_its_latest_batches_again(name, sto
     assert len(loads.take()) - loaded <= 3 * 2
 
 
+@pytest.mark.parametrize("stop", [2 * BOUNDARIES, 2 * BOUNDARIES + 4, 3 * BOUNDARIES, 3 * BOUNDARIES + 4])
+def test_one_that_is_made_anew_at_first_and_kept_later(stop, tmp_path):
+    make = maker("kept only later", tmp_path)
+    assert noted_batches(make, tmp_path / "run", [stop], epochs=5) == plain_batches(make, epochs=5)
+
+
+@pytest.mark.parametrize("wrap", [lasting.MadeAnew, lasting.anew_in_a_variable])
+@pytest.mark.parametrize("cycles, batches", [(1, 0), (4, 0), (4, 3)])
+def test_no_earlier_cycle_is_read_again_for_one_that_is_made_anew(wrap, cycles, batches, tmp_path):
+    def make():
+        return wrap(DataLoader(kinds.Augmented(20, loads), 2, shuffle=True))
+
+    loads = Loads(tmp_path)
+    plain, loaded = plain_batches(make, epochs=5), len(loads.take())
+    assert noted_batches(make, tmp_path / "run", [cycles * BOUNDARIES + batches], epochs=5) == plain
+    assert len(loads.take()) - loaded <= 2 * (batches + 3)
+
+
 @pytest.mark.parametrize("options", [{"limit": 4}, {"batches": 5}])
 @pytest.mark.parametrize("name", ["one that is a batch ahead", "made in the first cycle, and sums"])
 def test_with_another_length_of_an_epoch(name, options, tmp_path):

@@ -13,6 +13,7 @@ from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..state import codec, walk
 from ..support import randomness, read_ahead
+from ..support.containers import after_the_first
 from ..support.errors import CheckpointError, warn
 from . import inspection, lengths
 from .cursor_state import CursorState, CycleStart, Place
@@ -25,7 +26,7 @@ from .ranks.sharing import Sharer
 from .reading import Options, Reading
 from .rewinder import Rewinder
 from .sources import stateful
-from .way_back import WayBack
+from .way_back import WayBack, goes_on_from
 
 BATCH_SIZE = "batch size"  # a setting, as it is stored
 
@@ -182,11 +183,13 @@ class DataCursor:
             batches = self.sharer.begin(opener, self._split)
         if failure is None and opener.is_open:
             self.earlier.after_beginning(reading.things_under_way())
+            if self.earlier.cycles:
+                batches = after_the_first(batches, lambda: reading.earlier.after_first_batch(reading.things_under_way()))
         self._use(opener, batches if failure is None else failure)
 
     def _catch_up(self, reading: Reading) -> Iterator[Any] | None:
         """Bring the data's iterators to where the last cycle has left them. An error waits in the result."""
-        cycles = self._cycles_to_read_again(reading)
+        cycles = self._cycles_to_read_again(reading, opening=None)
         if not cycles:
             if self.earlier.is_behind:
                 self.rewinder.begin_anew()
@@ -204,8 +207,12 @@ class DataCursor:
         opener.close()
         return None
 
-    def _cycles_to_read_again(self, reading: Reading) -> list[Cycle]:
+    def _cycles_to_read_again(self, reading: Reading, opening: CycleStart | None) -> list[Cycle]:
+        """Before the one that has begun so, or that is about to begin."""
         if not (self.earlier.is_behind and self.earlier.cycles) or self.options.trusts_streams:
+            return []
+        if not goes_on_from(self.earlier.cycles[-1], reading, opening):
+            self.earlier.forget()
             return []
         if self._was_opened and not self.rewinder.can_begin_anew():
             self.earlier.is_behind = False
@@ -257,7 +264,7 @@ class DataCursor:
                 opener.give_up()
                 opener.put_back(now)
             self._split, self._is_in_order = reading.split, reading.is_in_order
-        cycles = [*self._cycles_to_read_again(reading), self._this_cycle(opening, self._to_load)]
+        cycles = [*self._cycles_to_read_again(reading, opening), self._this_cycle(opening, self._to_load)]
         batches = self._go_back(reading, cycles, now)
         assert self._opener is not None
         self._use(self._opener, batches)

@@ -11,7 +11,7 @@ from .cursor_state import CycleStart, Place
 from .ranks.dealing import Split
 
 LATEST = 2  # Reading may also begin with one of so many, so all is kept of them.
-_TO_READ_WHOLE = ("count", "prints", "marks", "has_all_marks", "has_ended", "under_way", "is_at_end")
+_TO_READ_WHOLE = ("count", "prints", "marks", "has_all_marks", "has_ended", "under_way", "left_in", "is_at_end")
 
 
 class Cycle(NamedTuple):
@@ -47,54 +47,52 @@ class EarlierCycles:
         cycles: From the one that has made the oldest iterator.
         seconds: That reading them has taken, as far as this process has done that.
         is_behind: Whether the data's iterators are not where those cycles have left them.
+        seem_needed: Whether what they have left was still in use after the first batch of this cycle.
     """
 
     def __init__(self) -> None:
         self.cycles: list[Cycle] = []
         self.seconds = 0.0
-        self.is_behind = self.has_warned_of_time = False
-        self._lasts: dict[str, bool] = {}  # by name, whether a cycle has gone on with what was left there
-        self._left: dict[str, tuple[int, Any]] = {}  # ids, as a pass must end when the data drops it
+        self.is_behind = self.seem_needed = self.has_seen_one_last = self.has_warned_of_time = False
+        self._left: dict[int, Any] = {}  # by id, as a pass must end when the data drops it
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_left": {}}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cycles": [cycle._asdict() for cycle in self.cycles], "lasts": dict(self._lasts)}
+        return {"cycles": [cycle._asdict() for cycle in self.cycles], "has_seen_one_last": self.has_seen_one_last}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cycles = [Cycle(**cycle) for cycle in state.get("cycles", ())]
-        self._lasts, self.seconds = dict(state.get("lasts", {})), 0.0
-
-    @property
-    def has_seen_one_last(self) -> bool:
-        return any(self._lasts.values())
-
-    def are_needed_for(self, under_way: Mapping[str, Any]) -> bool:
-        """Not if each of those has been seen to be made anew for the next cycle."""
-        return bool(self.cycles) or any(self._lasts.get(name, True) for name in under_way)
+        self.has_seen_one_last = state.get("has_seen_one_last", False)
+        self.seem_needed, self.seconds = bool(self.cycles), 0.0
 
     def before_beginning(self, under_way: Mapping[str, Any]) -> None:
         self._left = {}
-        for name, thing in under_way.items():
-            reference = None
+        for thing in under_way.values():
+            self._left[id(thing)] = None
             with suppress(TypeError):  # Where one can be had, as an id may come again.
-                reference = weakref.ref(thing)
-            self._left[name] = id(thing), reference
+                self._left[id(thing)] = weakref.ref(thing)
+
+    def _is_any_left_in(self, under_way: Mapping[str, Any]) -> bool:
+        """A new iterator may read the old."""
+        in_use = self._left.keys() & map(id, iterators.things_inside(under_way.values()))
+        return any(self._left[number] is None or self._left[number]() is not None for number in in_use)
 
     def after_beginning(self, under_way: Mapping[str, Any]) -> None:
-        """The data's function and its ``__iter__`` have dropped what they make anew. A new one may read the old."""
-        in_use = set(map(id, iterators.things_inside(under_way.values()))) if self._left else set()
-        goes_on = False
-        for name, (number, reference) in self._left.items():
-            lasts = number in in_use and (reference is None or reference() is not None)
-            self._lasts[name] = lasts or self._lasts.get(name, False)
-            goes_on |= lasts
-        if not goes_on:
+        """The data's function and its ``__iter__`` have dropped what they make anew."""
+        if not self._is_any_left_in(under_way):
             self.forget()
 
+    def after_first_batch(self, under_way: Mapping[str, Any]) -> None:
+        """An ``__iter__`` that is a generator does that only now. It may have read the old one first."""
+        self.seem_needed = self._is_any_left_in(under_way)
+        self.has_seen_one_last |= self.seem_needed
+        if not self.seem_needed:
+            self.seconds = 0.0
+
     def forget(self) -> None:
-        self.cycles, self.seconds = [], 0.0
+        self.cycles, self.seconds, self.seem_needed = [], 0.0, False
 
     def add(self, cycle: Cycle) -> None:
         """Once they hold too many states of generators, a further one only tells how many batches it had."""

@@ -9,7 +9,7 @@ from typing import Any
 from ..ranks.group import Ranks
 from ..support import iterators, read_ahead
 from ..support.containers import going_on
-from . import components, inspection
+from . import inspection
 from .cursor_state import CycleStart, Place
 from .draws import Draws
 from .iterator_memory import watch_feeders
@@ -92,10 +92,7 @@ class Opener:
         return kept | {number: kept[number] | {"has_lasted": True} for number in kept.keys() & numbers}
 
     def _tell_epoch(self, *things: Any) -> None:
-        """With a limit, each cycle is to have the same batches."""
-        options = self.reading.options
-        if options.set_epoch:
-            self._told += components.tell_epoch(things, 0 if options.limit else self.reading.cycle, but=self._told)
+        self._told += self.reading.tell_epoch(*things, but=self._told)
 
     def things_in_use(self) -> dict[str, Any]:
         """Those of :meth:`_ordered_things` that this cycle may read."""
@@ -257,9 +254,10 @@ class Opener:
         if not reading.is_gone_on_from():
             return place
         remembered = self.what_is_remembered()
-        if reading.earlier.cycles and (remembered is None or not self._can_begin_anew):
-            reading.note_time_for_all_cycles(reading.earlier.seconds + self.seconds)
-        return place | {"under_way": remembered, "is_at_end": bool(self._end)}
+        if reading.earlier.seem_needed and (remembered is None or not self._can_begin_anew):
+            reading.note_time_to_read_again(reading.earlier.seconds + self.seconds)
+        left_in = None if self.rewinder.under_way is None else self.rewinder.under_way.places()
+        return place | {"under_way": remembered, "left_in": left_in, "is_at_end": bool(self._end)}
 
     @functools.cached_property
     def _can_begin_anew(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..ranks.group import Ranks
 from ..results.run_state import Loop
 from ..support.errors import CheckpointError, warn
-from . import inspection
+from . import components, inspection
 from .cursor_state import CycleStart
 from .earlier_cycles import EarlierCycles
 from .ranks.dealing import Split
@@ -78,7 +78,6 @@ class Reading:
     before: int = 0  # batches that were read with another number of ranks, or another batch size
     turns: int = 0  # made since
     data_at_save: CycleStart = field(default_factory=CycleStart)  # type: ignore[assignment]  # in a resume
-    has_warned_of_time: bool = False
     is_a_trial: bool = False  # Another way back will follow if this one is not exact.
     has_missed: bool = False  # in a trial
 
@@ -100,13 +99,19 @@ class Reading:
             return True
         return inspection.reads_once(rewinder.data) and (rewinder.template is rewinder.data or self.cycle > 0)
 
+    def tell_epoch(self, *things: Any, but: list[Any]) -> list[Any]:
+        """Returns the parts that have been told. With a limit, each cycle is to have the same batches."""
+        if not self.options.set_epoch:
+            return []
+        return components.tell_epoch(things, 0 if self.options.limit else self.cycle, but)
+
     def things_under_way(self) -> dict[str, Any]:
         """Those that a resume has to bring to their places."""
         return {} if self.options.trusts_streams else self.rewinder.things_under_way()
 
     def is_gone_on_from(self) -> bool:
         """Whether the next cycle may go on with what this one leaves in the data."""
-        return self.earlier.are_needed_for(self.things_under_way())
+        return bool(self.earlier.cycles or self.things_under_way())
 
     def read_again(self, iterator: Iterator[Any], count: int, before_each: Callable[[int], None] | None = None) -> None:
         """Read so many batches and drop them, under a bar."""
@@ -135,19 +140,10 @@ class Reading:
             )
 
     def note_time_to_read_again(self, seconds: float) -> None:
-        if self.earlier.cycles:
-            self.note_time_for_all_cycles(seconds)
-        elif seconds > LONG_SECONDS and not self.has_warned_of_time:
-            self.has_warned_of_time = True
-            self._warn_of_time(seconds, _GIVE_IT_A_STATE)
-
-    def note_time_for_all_cycles(self, seconds: float) -> None:
-        if seconds > LONG_SECONDS and not self.earlier.has_warned_of_time:
+        """It warns once for each stage."""
+        if seconds > LONG_SECONDS and self.ranks.rank == 0 and not self.earlier.has_warned_of_time:
             self.earlier.has_warned_of_time = True
-            self._warn_of_time(seconds, _MAKE_IT_ANEW)
-
-    def _warn_of_time(self, seconds: float, cure: str) -> None:
-        if self.ranks.rank == 0:
+            cure = _MAKE_IT_ANEW if self.earlier.seem_needed else _GIVE_IT_A_STATE
             warn(
                 f"To resume stage {self.loop.stage!r} from here, its data has to be read again from the start, which "
                 f"takes about {seconds:.0f} seconds, and longer as it goes on. {cure}"

@@ -1,6 +1,6 @@
 """Taking the random generators and the data's attributes back to an earlier moment."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
@@ -36,6 +36,10 @@ class Iterators(Protocol):
     """The iterators and queues in the data that are no longer as the script has made them."""
 
     def things(self) -> dict[str, Any]: ...
+
+    def places(self) -> list[Any] | None: ...
+
+    def replaced(self, places: list[Any], make: Callable[[], Any]) -> AbstractContextManager[None]: ...
 
     def can_begin_anew(self) -> bool: ...
 

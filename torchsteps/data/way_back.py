@@ -6,10 +6,23 @@ from typing import Any
 from ..support import read_ahead
 from .cursor_state import CycleStart
 from .earlier_cycles import LATEST, Cycle
+from .loaders.rehearsal import Rehearsal
 from .opener import Opener
 from .reading import GaveUp, Reading
 
 _ANOTHER_PLACE = "an iterator that its data keeps from cycle to cycle has not come back to the place that it had."
+
+
+def goes_on_from(last: Cycle, reading: Reading, opening: CycleStart | None) -> bool:
+    """Whether the cycle that begins so, or as things are now, may use what that one has left in the data."""
+    rewinder, places = reading.rewinder, last.place.get("left_in")
+    if not places or rewinder.under_way is None:
+        return True
+    now = rewinder.capture(reading.ranks)
+    try:
+        return Rehearsal(reading).goes_on_with(places, now if opening is None else opening)
+    finally:
+        rewinder.put_back(now, reading.ranks)
 
 
 class WayBack:
@@ -87,7 +100,7 @@ class WayBack:
             enter(index)
             earlier.seconds += self.opener.seconds
             if not is_a_trial:
-                self.opener.reading.note_time_for_all_cycles(earlier.seconds * (last + 1) / (index + 1))
+                self.opener.reading.note_time_to_read_again(earlier.seconds * (last + 1) / (index + 1))
             not_resumed = self.opener.not_resumed
             self.opener.close()
         batches = enter(last)

@@ -97,3 +97,16 @@ def going_on(iterator: Iterator[Any]) -> Iterator[Any]:
     """For ``islice`` and the like, which call ``iter`` on it. One of the user's may take that to begin anew."""
     is_builtin = isinstance(getattr(type(iterator), "__iter__", None), types.WrapperDescriptorType)
     return iterator if is_builtin else map(next, itertools.repeat(iterator))
+
+
+def after_the_first(items: Iterator[Any], action: Callable[[], None]) -> Iterator[Any]:
+    """``items``. The action comes between reading the first and giving it."""
+    items = going_on(items)
+
+    def first() -> Iterator[Any]:
+        found = list(itertools.islice(items, 1))
+        action()
+        while found:
+            yield found.pop()
+
+    return itertools.chain(first(), items)

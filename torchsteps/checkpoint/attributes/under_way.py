@@ -3,7 +3,8 @@
 import inspect
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -13,7 +14,7 @@ from ...data.cursor import DataCursor
 from ...data.iterator_memory import Unseen
 from ...data.leftovers import QUEUES
 from ...state import kinds, walk
-from ...state.kind_bases import ABSENT, Holder, Leaf, values_of
+from ...state.kind_bases import ABSENT, Holder, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Node, Side
 from ...support import torch_private
 from .run_snapshot import RunSnapshot
@@ -114,10 +115,38 @@ class UnderWay:
 
     def _out_of_sight(self) -> list[Any]:
         """The next process has a pass of the script's own in an attribute, whatever has taken its place here."""
+        return [*(kinds.attributes(holder).get(name) for holder, name in self._begun), *self._elsewhere()]
+
+    def _elsewhere(self) -> list[Any]:
         leftovers = self._leftovers
-        passes = [kinds.attributes(holder).get(name) for holder, name in self._begun]
         threads = [x for x in leftovers.threads if leftovers.has_lasting_thread or isinstance(x, Iterator)]
-        return [*passes, *(thread for thread in threads if thread.is_alive()), *self._in_lasting_streams]
+        return [*(thread for thread in threads if thread.is_alive()), *self._in_lasting_streams]
+
+    # Whether a cycle goes on with them
+
+    def places(self) -> list[Any] | None:
+        """The attributes, variables and items that hold those things. None if another could not stand in for one."""
+        changes = [change for change in self._changes() if not all(map(self._is_spent, self._values(change)))]
+        places = [(change.side, change.key) for change in changes]
+        attributes = {id(side.thing): side for side in self._sides if side.kind is kinds.ATTRIBUTES}
+        for holder, name in self._begun:
+            if id(holder) not in attributes:
+                return None
+            places.append((attributes[id(holder)], name))
+        if self._elsewhere() or any(key is WHOLE for _, key in places):
+            return None
+        return [(_name_of(side), key) for side, key in places]
+
+    @contextmanager
+    def replaced(self, places: list[Any], make: Callable[[], Any]) -> Iterator[None]:
+        """Inside, each of :meth:`places` holds a thing that ``make`` gives."""
+        sides = {_name_of(side): side for side in self._sides}
+        with ExitStack() as stack:
+            for name, key in places:
+                side = sides[name]
+                stack.callback(side.put, key, dict(pairs(side.parts())).get(key, ABSENT))
+                side.put(key, make())
+            yield
 
     # Another attempt
 
@@ -152,6 +181,10 @@ class UnderWay:
         self._snapshot.nodes[id(new)] = self._snapshot.nodes.pop(id(old))
         node.thing = node.sides[0].thing = new
         old.close()
+
+
+def _name_of(side: Side) -> str:
+    return f"{side.node.address} {side.kind.name}"
 
 
 def _loaders_of_dataset(node: Node, loaders: list[DataLoader[Any]]) -> list[DataLoader[Any]]:

@@ -1,6 +1,7 @@
 """Finding out what a wrapper does with its loaders, by running it on copies of one batch from each."""
 
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 from ...ranks.group import Ranks
 from ...support.containers import map_leaves
 from .. import inspection
+from ..cursor_state import CycleStart
 from ..ranks import out_of_reach, probes
 from ..ranks.dealing import each_inside, own_count
 from ..reading import Reading, Way
@@ -61,11 +63,18 @@ class Rehearsal(Taps):
         return None
 
     def loaders_that_last(self, loaders: set[DataLoader[Any]]) -> set[DataLoader[Any]]:
-        """Those of them whose pass a new cycle goes on with. A wrapper may read only one of several for a batch."""
+        """Those of them whose pass the coming cycle goes on with. It is run twice, as the first time has to begin them.
+
+        A wrapper may read only one of several for a batch, or in a cycle.
+        """
+        rewinder = self.reading.rewinder
+        now = rewinder.data_now()
         lasting: set[DataLoader[Any]] = set()
         seen: set[DataLoader[Any]] = set()
         with self._trial():
-            for _ in range(_MOST_CYCLES):
+            for number in range(_MOST_CYCLES):
+                if number == 1:
+                    rewinder.put_data(now)
                 self._opened.clear()
                 read = self._read_until_all_of(loaders)
                 lasting |= read - self._opened
@@ -73,6 +82,26 @@ class Rehearsal(Taps):
                 if not loaders:
                     break
         return lasting
+
+    def goes_on_with(self, places: list[Any], opening: CycleStart) -> bool:
+        """Whether a cycle that begins so may use what the last has left in those places, and does not replace it."""
+        reading, under_way = self.reading, self.reading.rewinder.under_way
+        stand_ins, asked = weakref.WeakSet[Iterator[Any]](), list[bool]()
+
+        def stand_in() -> Iterator[Any]:
+            stand_ins.add(failing := out_of_reach.failing(lambda: asked.append(True)))
+            return failing
+
+        assert under_way is not None
+        goes_on = True
+        with self._trial():
+            reading.rewinder.put_back(opening, reading.ranks)
+            with under_way.replaced(places, stand_in):
+                reading.tell_epoch(self._data, *reading.rewinder.named_here_only, but=[])
+                batches = self._cycle()
+                next(batches)
+                goes_on = bool(asked or stand_ins)
+        return goes_on
 
     def _read_until_all_of(self, loaders: set[DataLoader[Any]]) -> set[DataLoader[Any]]:
         """In a new cycle. Returns those that the wrapper has read."""

@@ -1,12 +1,12 @@
 """Keeping a trial of some data away from what could not be put back: the iterators and the queues that it holds."""
 
+import functools
 import queue
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ...state import kinds
-from ..leftovers import Leftovers
 from ..rewinder import Rewinder
 
 
@@ -23,7 +23,7 @@ def data_for_a_trial(rewinder: Rewinder) -> Iterator[Any]:
     leftovers, data = rewinder.leftovers, rewinder.template
     held = leftovers.iterators()
     for holder, name, _ in held:
-        kinds.ATTRIBUTES.put(holder, name, _failing(leftovers))
+        kinds.ATTRIBUTES.put(holder, name, failing(functools.partial(setattr, leftovers, "was_asked_for", True)))
     try:
         yield _with_other_queues(data) if leftovers.queues and can_have_other_queues(rewinder) else data
     finally:
@@ -31,8 +31,9 @@ def data_for_a_trial(rewinder: Rewinder) -> Iterator[Any]:
             kinds.ATTRIBUTES.put(holder, name, value)
 
 
-def _failing(leftovers: Leftovers) -> Iterator[Any]:
-    leftovers.was_asked_for = True  # The wrapper may catch any error, and make another.
+def failing(tell: Callable[[], None]) -> Iterator[Any]:
+    """It tells if it is asked, as the wrapper may catch any error, and make another."""
+    tell()
     yield from ()
     raise RuntimeError("The data goes on with an iterator that it holds.")
 

@@ -128,7 +128,7 @@ class Replayed(Source):
         if self._count < 2:
             return place
         quick_way = self._quick_ways.place(self._raw, self._has_failed, self._has_ended)
-        if not quick_way:
+        if not quick_way and (self.reading.earlier.seem_needed or not self._has_ended):
             self.reading.note_time_to_read_again(self.seconds)
         return place | quick_way
 
