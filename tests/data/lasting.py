@@ -70,7 +70,7 @@ class KeptLater(Lazy):
         return itertools.islice(self.batches, CYCLE)
 
 
-class MadeAnew(kinds.Wrapper):
+class MadeAnew(Lazy):
     """It leaves an iterator behind, and drops that only as the next cycle is asked for a batch."""
 
     def __iter__(self):

@@ -67,6 +67,7 @@ class Rewinder:
         self.crews = Crews()
         self.named_here_only: list[DataLoader[Any]] = []
         self.begun_taps: list[Any] = []
+        self._loaders_inside: list[DataLoader[Any]] = []
         self.attributes: Attributes | None = None
         self.under_way: Iterators | None = None
         self.of_the_function: Generators | None = None
@@ -110,26 +111,39 @@ class Rewinder:
         made = components.parts_of(self.iterable) if self.iterable is not self.data else []
         return inspection.loaders_among([*(part for _, part in made), *self.loaders])
 
-    def begun_passes(self) -> list[tuple[Any, str, DataLoader[Any]]]:
-        """The holder, the name and the loader of each attribute with a pass of torch's own over a map-style dataset."""
+    def begun_passes(self) -> list[tuple[Any, DataLoader[Any], bool]]:
+        """Each of torch's own over a map-style dataset, with its loader, and whether an attribute holds it."""
         loaders = [x for x in self.loaders if inspection.has_sampler(x) and inspection.can_be_carried(x)]
-        found = []
-        for holder, name, value in self._passes_in_attributes():
+        found = {}
+        for holder, _, value in self._passes():
             if makers := [loader for loader in loaders if torch_private.is_pass_of(value, loader)]:
-                found.append((holder, name, makers[-1]))  # One around it may hand out its sampler as its own.
-        return found
+                found[id(value)] = value, makers[-1], holder is not None  # One around it may have the same sampler.
+        return list(found.values())
 
-    def _passes_in_attributes(self) -> list[tuple[Any, str, Any]]:
-        return [found for found in self.leftovers.attributes() if torch_private.is_of_a_loader(found[2])]
+    def _passes(self) -> list[tuple[Any, str, Any]]:
+        """With the holder and the name of each that is in an attribute."""
+        found = [*((None, "", thing) for thing in self._inside()), *self.leftovers.attributes()]
+        return [each for each in found if torch_private.is_of_a_loader(each[2])]
+
+    def _inside(self) -> list[Any]:
+        """Of data such as ``zip(a, b)``, which has begun its loaders and may not have kept them."""
+        return iterators.things_inside([self.data]) if inspection.reads_once(self.data) else []
 
     def give_back_loaders(self) -> None:
         """A wrapper may have kept only the pass. It gets its loader, so that the dataset is found like any other."""
-        for holder, name, value in self._passes_in_attributes():
-            is_known = any(torch_private.is_pass_of(value, loader) for loader in self.loaders)
-            if not is_known and (loader := torch_private.loader_of(value)) is not None:
+        for holder, name, value in self._passes():
+            if any(torch_private.is_pass_of(value, loader) for loader in self.loaders):
+                continue
+            own = (x for x in inspection.loaders_among(self._inside()) if torch_private.is_pass_of(value, x))
+            loader = next(own, None)
+            if loader is None and (loader := torch_private.loader_of(value)) is None:
+                continue
+            if holder is None:
+                self._loaders_inside.append(loader)
+            else:
                 vars(holder)[f"loader of {name}"] = loader
-                for found in ("known", "loaders", "leftovers", "_near", "_generators_near"):
-                    vars(self).pop(found, None)
+            for found in ("known", "loaders", "leftovers", "_near", "_generators_near"):
+                vars(self).pop(found, None)
 
     def parts_with_samples(self) -> dict[str, Any]:
         return contents.parts_with_samples(self.data, self.loaders)
@@ -157,7 +171,7 @@ class Rewinder:
 
     @cached_property
     def _near(self) -> dict[str, Any]:
-        return nearby.things_near(self.template)
+        return nearby.things_near([self.template, *self._loaders_inside] if self._loaders_inside else self.template)
 
     def data_state(self) -> dict[str, Any]:
         """In a saved run, the counters are among the attributes."""

@@ -1,6 +1,7 @@
 """The one home of torch's private names. The tests check that each is there, in the oldest and the newest torch."""
 
 import functools
+import gc
 import importlib
 import random
 import sys
@@ -192,9 +193,12 @@ def is_pass_of(iterator: Any, loader: DataLoader[Any]) -> bool:
 
 
 def loader_of(iterator: Any) -> DataLoader[Any] | None:
-    """One like that which has made such an iterator, if its dataset is map-style."""
+    """One like that which has made such an iterator, if its dataset is map-style. One that keeps it is found itself."""
     if not _is_going(iterator) or iterator._dataset_kind != dataloader._DatasetKind.Map:
         return None
+    for thing in gc.get_objects() if iterator._persistent_workers else ():
+        if issubclass(type(thing), DataLoader) and vars(thing).get(RUNNING_WORKERS) is iterator:
+            return thing  # type: ignore[no-any-return]
     options = {"collate_fn": iterator._collate_fn, "pin_memory": iterator._pin_memory, "timeout": iterator._timeout}
     if iterator._auto_collation:
         options["batch_sampler"] = iterator._index_sampler
@@ -205,6 +209,23 @@ def loader_of(iterator: Any) -> DataLoader[Any] | None:
         options |= {"worker_init_fn": iterator._worker_init_fn, "in_order": iterator._in_order}
         options["multiprocessing_context"] = iterator._workers[0]._start_method
     return DataLoader(iterator._dataset, **options)
+
+
+def batches_given(iterator: Any) -> int:
+    return iterator._num_yielded  # type: ignore[no-any-return]
+
+
+def move_pass(iterator: Any, loader: DataLoader[Any]) -> Any:
+    """Returns a new object that goes on with it. The old one is left with no attributes, and must get another class."""
+    moved = object.__new__(type(iterator))
+    vars(moved).update(vars(iterator))
+    vars(iterator).clear()
+    if vars(loader).get(RUNNING_WORKERS) is iterator:
+        vars(loader)[RUNNING_WORKERS] = moved
+    if vars(moved).get("_worker_pids_set"):
+        torch._C._remove_worker_pids(id(iterator))
+        torch._C._set_worker_pids(id(moved), tuple(process.pid for process in moved._workers))
+    return moved
 
 
 def end_pass(iterator: Any, question: Callable[[list[Any]], Any]) -> Handover:

@@ -101,12 +101,12 @@ class Line:
     def batches_in_cycle(self) -> int:
         return self.loader_pass.handed - self._pulls_before + self._prefetched_given - self._prefetched_before
 
-    def begin(self) -> None:
+    def begin(self, first: int) -> None:
         if self._reading.is_saved:
             self._opening = self._reading.rewinder.capture(self._reading.ranks, with_attributes=not self.is_threaded)
             self._own_random = {} if self._share is self._reading.ranks else self._share.shared_random
             self._order = orders.state_of(self.loader, with_integers=True)  # The data may not lead to this loader.
-        self.loader_pass.open()
+        self.loader_pass.open(first)
 
     def resume(self, place: Mapping[str, Any], way: Way, more_stand_ins: int = 0) -> None:
         rewinder, ranks = self._reading.rewinder, self._reading.ranks

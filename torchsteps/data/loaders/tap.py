@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader, get_worker_info
 
 from ...integrations import torchdata_loaders
+from ...state import walk
 from ...support import read_ahead, torch_private
 from ...support.patching import StandIn, standing_in
 from .. import inspection
@@ -80,13 +81,19 @@ def tapping() -> AbstractContextManager[None]:
 
 
 def tap_begun_passes(rewinder: Rewinder) -> None:
-    """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, or started a thread."""
+    """For a run that is saved or has ranks. A wrapper may have begun a pass as it was made, or started a thread.
+
+    The pass itself becomes a tap, as ``zip`` and the like cannot be given another, and the script may hold it too.
+    """
     read_ahead.of_this_thread().add(rewinder.leftovers.threads)
     read_ahead.settle()
     rewinder.give_back_loaders()
-    for holder, name, loader in rewinder.begun_passes():
-        vars(holder)[name] = tap = Tap(loader, begun=vars(holder)[name])
-        rewinder.begun_taps.append(tap)
+    for iterator, loader, is_in_attribute in rewinder.begun_passes():
+        begun = torch_private.move_pass(iterator, loader)
+        iterator.__class__ = Tap
+        Tap.__init__(iterator, loader, begun)
+        iterator.first = 0 if is_in_attribute else torch_private.batches_given(begun)
+        rewinder.begun_taps.append(iterator)
 
 
 def _stand_in(cls: type, name: str) -> StandIn:
@@ -132,7 +139,10 @@ class Tap(Unseen):
 
     Attributes:
         is_partial: Whether it gives less than the loader would. Then the script and other stages get another pass.
+        first: The batch with which it goes on if the begun pass is dropped. The script has had those before.
     """
+
+    first = 0
 
     def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> None:
         self.loader, self.begun = loader, begun  # a pass of torch's own, until a stage reads from it
@@ -145,7 +155,8 @@ class Tap(Unseen):
     def drop_begun(self) -> None:
         """The first batch that is asked for begins a new pass."""
         if self.begun is not None:
-            torch_private.end_pass(self.begun, len)  # Its workers end with it.
+            torch_private.end_pass(self.begun, len)
+            walk.drop_running_workers(self.loader)  # They end with it.
             self.begun = None
             self.take = functools.partial(next, self._plain, END)
 

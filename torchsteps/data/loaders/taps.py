@@ -220,13 +220,13 @@ class Taps:
         saved = place or (kept if kept and self._goes_on_with(kept, tap, is_new) else None)
         if saved and not saved["was_begun"]:
             tap.drop_begun()  # The saved run was past that one.
-        begun, tap.begun = tap.begun, None
+        begun, first, tap.begun, tap.first = tap.begun, tap.first, None, 0
         line = self._new_line(loader, saved, begun)
         line.has_lasted = begun is not None
         tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)
         self._add(line)
         if not saved:
-            return line.begin()
+            return line.begin(first if begun is None else 0)
         try:
             line.resume(saved, self._way if place else Way.REREAD, ahead)
         except Missed:

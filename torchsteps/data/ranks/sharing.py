@@ -8,7 +8,7 @@ from typing import Any
 from ...ranks.group import Ranks
 from ...state.digest import digest
 from ...state.undo import Backup
-from ...support import iterators, randomness, torch_private
+from ...support import randomness
 from .. import inspection, nearby
 from ..cursor_state import Place
 from ..draws import Draws
@@ -65,9 +65,6 @@ class Sharer:
         self._make(opener)
         things = opener.things_in_use()
         verdict = self._of_loaders(list(things.values()), reading.ranks, earlier is not None and earlier.is_ours)
-        if verdict is None and self._has_same_begun_passes(opener):
-            reading.split = Split.BATCHES
-            return opener.own_part(_first_in_unison(opener).batches)
         if verdict is None:
             return _compare_first_batches(opener, earlier)
         if not verdict.split.is_ours:
@@ -104,19 +101,6 @@ class Sharer:
         if any(reading.ranks.gather(opener.taps.has_dealt_one and inspection.has_numbered_batches(rewinder.iterable))):
             self._may_see_less, reading.split = False, Split.BATCHES  # What it has made of them is shared out.
             opener.make_again()
-
-    def _has_same_begun_passes(self, opener: Opener) -> bool:
-        """For data such as ``iter(loader)``. Each rank has seeded its workers, so the same samples look different."""
-        rewinder, ranks = opener.rewinder, opener.reading.ranks
-        inside = iterators.things_inside([rewinder.data]) if inspection.reads_once(rewinder.data) else []
-        loaders = [torch_private.loader_of(thing) for thing in inside if torch_private.is_pass(thing)]
-        known = [loader for loader in loaders if loader is not None]
-        verdict = self._of_loaders(known if len(known) == len(loaders) else [], ranks)
-        if verdict != SplitVerdict(Split.BATCHES):
-            return False
-        own = [(probes.first_keys(loader)[1], digest(orders.state_of(loader, True))) for loader in known]
-        is_drawn = any(has_drawn for has_drawn, _ in own)  # Then each has begun with a shuffle of its own.
-        return all(other == own for other in ranks.gather(own)) and not is_drawn
 
     def prepare_to_resume(self, rewinder: Rewinder, ranks: Ranks) -> None:
         """A sampler that holds an iterator can only be looked at before that has got back to its place."""

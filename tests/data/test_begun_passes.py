@@ -1,0 +1,101 @@
+"""Data such as ``zip(a, b)`` has begun its loaders before the run, and is read as they would be."""
+
+import gc
+import itertools
+import os
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchsteps as ts
+from tests.data import kinds, lasting
+from tests.data.kinds import Loads, noted_batches, plain_batches
+from tests.forking import on_ranks
+from torchsteps.data import draws
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create")
+SAMPLES = 60
+WORKERS = {"none": {}, "one": {"num_workers": 1}, "persistent": {"num_workers": 1, "persistent_workers": True}}
+
+
+def peeked(batches):
+    next(batches)
+    return batches
+
+
+# With the number of samples that come out.
+BEGUN = {
+    "iter": (iter, SAMPLES),
+    "zip": (lambda loader: map(torch.cat, zip(loader)), SAMPLES),
+    "an expression": (lambda loader: (batch + number / 64 for number, batch in enumerate(loader)), SAMPLES),
+    "chain": (lambda loader: itertools.chain(iter(loader), []), SAMPLES),
+    "peeked": (lambda loader: peeked(iter(loader)), SAMPLES - 2),
+    "a peeked generator": (lambda loader: itertools.islice(peeked(lasting.forever(loader)), 29), SAMPLES - 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def end_the_workers():
+    yield
+    gc.collect()
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("name", BEGUN)
+def test_a_resume_is_exact_and_quick_however_much_has_been_drawn(name, workers, tmp_path, monkeypatch):
+    def make():
+        return BEGUN[name][0](DataLoader(kinds.WithTransforms(SAMPLES, loads), 2, shuffle=True, **WORKERS[workers]))
+
+    monkeypatch.setattr(draws, "LIMIT", 5)
+    loads = Loads(tmp_path)
+    plain, loaded = plain_batches(make, epochs=1), len(loads.take())
+    assert noted_batches(make, tmp_path / "run", [25], epochs=1) == plain
+    assert len(loads.take()) - loaded <= 2 * 6  # the prefetch of both processes, the peek and the latest batch
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_the_script_goes_on_with_its_pass_and_its_loader_after_the_run(workers, tmp_path):
+    def script(is_plain):
+        ts.seed(0)
+        model, step = torch.nn.Linear(1, 1), kinds.Note()
+        loader = DataLoader(kinds.Augmented(SAMPLES, Loads(tmp_path)), 2, shuffle=True, **WORKERS[workers])
+        batches = iter(loader)
+        if is_plain:
+            for batch in itertools.islice(batches, 9):
+                step.forward(model, batch)
+        else:
+            train = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1))
+            run = train | ts.Iteration(model, batches, batches=9) | ts.Epoch(1) | ts.Checkpoint(tmp_path / "run")
+            run.run(verbose=False)
+        return step.seen + [batch.tolist() for batch in batches], sorted(torch.cat(list(loader)).long().tolist())
+
+    assert script(is_plain=False) == script(is_plain=True)
+
+
+def on_each_rank(folder, workers):
+    def maker(begin):
+        def make():
+            torch.manual_seed(int(os.environ["RANK"]))
+            kept[:] = [DataLoader(kinds.Augmented(SAMPLES, Loads(folder)), 2, shuffle=True, **WORKERS[workers])]
+            return begin(kept[0])
+
+        return make
+
+    warnings.simplefilter("error")
+    kept, makers = [], {name: maker(begin) for name, (begin, _) in BEGUN.items()}
+    return {
+        name: (noted_batches(make, epochs=1), noted_batches(make, folder / name, [6], epochs=1))
+        for name, make in makers.items()
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", WORKERS)
+def test_ranks_with_seeds_of_their_own_share_it_out(workers, tmp_path):
+    first, second = on_ranks(2, on_each_rank, tmp_path, workers)
+    for name, (_, count) in BEGUN.items():
+        unbroken, resumed = zip(first[name], second[name], strict=True)
+        samples = [int(value) for batch in itertools.chain(*unbroken) for value in batch]
+        assert resumed == unbroken and len(samples) == len(set(samples)) == count, name
