@@ -1,5 +1,6 @@
 """Data that goes on with an iterator from cycle to cycle resumes with the plain loop's batches."""
 
+import functools
 import gc
 import itertools
 import os
@@ -322,3 +323,42 @@ def test_a_shared_stream_goes_on_on_another_number_of_ranks(tmp_path):
 def test_one_that_the_script_splits_is_refused_on_another_number_of_ranks(tmp_path):
     on_ranks(2, counted, tmp_path, 2, True)
     assert "The script splits the stream" in repr(alone(counted, tmp_path, 3, True))
+
+
+class Drawing:
+    """A sampler that goes on with an iterator of the script's."""
+
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return itertools.islice(self.indices, len(self))
+
+
+def indices_of(number):
+    """The first is split by the script. The last is the sampler itself."""
+    own = itertools.islice(itertools.count(), int(os.environ["RANK"]), None, 2)
+    return [Drawing(own), Drawing(itertools.count()), Drawing(x for x in range(999)), iter(range(999))][number]
+
+
+def with_each_sampler(folder, batch_size):
+    def make(number):
+        rows = kinds.Rows(999, Loads(folder))
+        return DataLoader(rows, batch_size, sampler=indices_of(number), collate_fn=lambda x: torch.tensor([x]).ravel())
+
+    warnings.simplefilter("error")
+    makers = [functools.partial(make, number) for number in range(4)]
+    return [noted_batches(make, folder / str(n), [2, 4], epochs=3, batches=2) for n, make in enumerate(makers)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_ranks_lose_no_index_as_they_compare_samplers_that_hold_an_iterator(batch_size, tmp_path):
+    of_ranks = on_ranks(2, with_each_sampler, tmp_path, batch_size)
+    assert all(isinstance(own, list) for own in of_ranks), of_ranks
+    for number, found in enumerate(zip(*of_ranks, strict=True)):
+        samples = sorted(int(value) for batch in itertools.chain(*found) for value in batch)
+        assert samples == list(range(len(samples))) and len(samples) >= 12, number

@@ -171,7 +171,10 @@ class DataCursor:
         if keeper is not None and "position" in self._to_load:
             stateful.load_between_cycles(keeper, self._to_load["position"])
         self._to_load, self._counted_on = {}, None
-        self._opening = self.rewinder.capture(reading.ranks)
+        attempt, self._opening = self._opening or {}, self.rewinder.capture(reading.ranks)
+        if reading.is_saved or reading.ranks.size > 1:
+            self.rewinder.files.put(attempt.get("files", {}))  # One that has given no batch may have read ahead.
+            self._opening["files"] = self.rewinder.files.places()
         if self._lasting:
             self._opening["lasting"] = self._lasting
         opener = self._opener = Opener(reading, self._opening, None if self._is_restored else self._not_resumed)
@@ -184,7 +187,9 @@ class DataCursor:
         if failure is None and opener.is_open:
             self.earlier.after_beginning(reading.things_under_way())
             if self.earlier.cycles:
-                batches = after_the_first(batches, lambda: reading.earlier.after_first_batch(reading.things_under_way()))
+                batches = after_the_first(
+                    batches, lambda: reading.earlier.after_first_batch(reading.things_under_way())
+                )
         self._use(opener, batches if failure is None else failure)
 
     def _catch_up(self, reading: Reading) -> Iterator[Any] | None:
@@ -396,7 +401,7 @@ class DataCursor:
             seed=self._seed,
             opening=self._opening,
             marks=place.get("marks", {}),
-            source=source | {"lasting": self._lasting},
+            source=source | {"lasting": self._lasting, "open_files": rewinder.files.places()},
             split=self._split and self._split.value,
             is_in_order=self._is_in_order,
             counted_on=self._counted_on,
@@ -425,7 +430,9 @@ class DataCursor:
         place = dict(state.source)
         rewinder.load_data_state(place.pop("data"))
         rewinder.crews.put(rewinder.loaders, place.pop("workers", {}))
-        self._lasting = place.pop("lasting", {})
+        self._lasting, files = place.pop("lasting", {}), place.pop("open_files", {})
+        if rewinder.files.can_go_back or not (state.opening or self.earlier.cycles):
+            rewinder.files.put(files)
         self._to_load = place | {"marks": state.marks} if state.marks else place
 
     # Another number of ranks

@@ -21,6 +21,7 @@ class CycleStart(TypedDict, total=False):
     near: dict[str, Any]  # all other generators that the data leads to, if no attributes are kept
     workers: dict[int, Any]  # see Crews.records
     lasting: dict[int, Any]  # see Taps.lasting
+    files: dict[str, int]  # see OpenFiles.places
     order: dict[str, Any]  # what the samplers have taken from those of rank 0
     stream: dict[str, Any]  # the same for the generators of a stream
 
@@ -34,7 +35,7 @@ class CursorState(NamedTuple):
     seed: int | None
     opening: CycleStart | None  # None between cycles
     marks: dict[int, RandomState]  # see Draws
-    source: dict[str, Any]  # the place, and "data", "workers" and "lasting" as in a CycleStart
+    source: dict[str, Any]  # the place, and "data", "workers", "lasting" and "open_files" as they were at the save
     split: str | None = None  # a Split
     is_in_order: bool = False  # see Reading
     counted_on: int | None = None  # so many ranks, if the run has had another number since
@@ -47,7 +48,9 @@ class CursorState(NamedTuple):
     def rebatched(self, old_size: int, new_size: int, length: int | None) -> "CursorState":
         """The same place, counted in batches of the new size. The data now has ``length`` of those."""
         place = math.ceil((self.before + self.taken * self.stride) * old_size / new_size)
-        source = {key: value for key, value in self.source.items() if key in ("data", "workers", "position")}
+        source = {
+            key: value for key, value in self.source.items() if key in ("data", "workers", "open_files", "position")
+        }
         return self._replace(
             taken=0, before=min(place, length or place), batch_size=new_size, marks={}, source=source, earlier={}
         )

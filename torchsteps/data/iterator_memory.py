@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..integrations.numpy import is_array
 from ..state import kinds, walk
 from ..support import iterators, randomness, read_ahead, torch_private
-from . import fingerprints
+from . import fingerprints, open_files
 
 _MOST_THINGS = 500
 _SHOWN_ITEMS = 8
@@ -62,7 +62,8 @@ class IteratorMemory:
         self.sample: fingerprints.Sample = []
         self._known, self._may_time = known, may_time
         atoms: fingerprints.Sample = []
-        things, seen = [iterator, *beside], set()
+        things = [open_files.how_far(x) if open_files.is_being_read(x) else x for x in (iterator, *beside)]
+        seen = set()
         for thing in things:
             if len(things) > _MOST_THINGS:
                 self.is_complete = False

@@ -150,6 +150,7 @@ class Opener:
         self.give_up()
         rewinder = self.rewinder
         rewinder.put_back(self.opening, self.reading.ranks)
+        rewinder.files.put(self.opening.get("files", {}))
         has_begun = inspection.reads_once(rewinder.data) and iterators.call_that_made(rewinder.iterable) is None
         if has_begun and not self.reading.has_one_attempt:
             rewinder.iterable = rewinder.template()

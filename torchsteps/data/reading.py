@@ -95,7 +95,7 @@ class Reading:
     def has_one_attempt(self) -> bool:
         """Whether the data can be read only once, and no other can be made that begins as this cycle did."""
         rewinder = self.rewinder
-        if rewinder.leftovers.has_lasting_thread:
+        if rewinder.leftovers.has_lasting_thread or not rewinder.files.can_go_back:
             return True
         return inspection.reads_once(rewinder.data) and (rewinder.template is rewinder.data or self.cycle > 0)
 

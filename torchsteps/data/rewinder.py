@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ..integrations import hf_collators
 from ..ranks.group import Ranks
+from ..state import packages
 from ..state.random_generators import Generators
 from ..support import iterators, randomness, torch_private
 from . import components, contents, inspection, nearby
@@ -16,6 +17,7 @@ from .components import Components
 from .cursor_state import CycleStart
 from .leftovers import Leftovers
 from .loaders.crews import Crews
+from .open_files import OpenFiles, is_being_read
 
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
 
@@ -94,6 +96,15 @@ class Rewinder:
         """There are none in workers' streams. What loading leaves in a map-style dataset, no resume makes again."""
         is_in_workers = inspection.reads_as_torch_does(self.data) and inspection.workers_of(self.data) > 0
         return Leftovers({} if is_in_workers or inspection.has_numbered_batches(self.data) else self.known)
+
+    @cached_property
+    def files(self) -> OpenFiles:
+        """Not those of a map-style dataset, of workers, or of something that tells its own state."""
+        if not any(map(is_being_read, self.known.values())):
+            return OpenFiles({})
+        datasets = [x.dataset for x in self.loaders if x.num_workers or inspection.has_sampler(x)]
+        with_state = [x for x in self.known.values() if packages.keeps_its_own_state(type(x))]
+        return OpenFiles(nearby.things_near(self.template, but=[*datasets, *with_state]))
 
     def things_under_way(self) -> dict[str, Any]:
         return {} if self.under_way is None else self.under_way.things()

@@ -407,9 +407,12 @@ class Snapshot:
         calls = [side.first(kinds.CALL) for side in node.sides if side.kind is kinds.LEADS]
         if not calls or type(node.thing) is not types.GeneratorType:
             return None
-        holders = [side.kind for side, _ in self.places_of(node.thing)]
-        is_replaceable = holders and not any(isinstance(kind, Holder) and kind.is_fixed for kind in holders)
-        return calls[0] if is_replaceable else None
+        return calls[0] if self.is_replaceable(node.thing) else None
+
+    def is_replaceable(self, thing: Any) -> bool:
+        """Whether something holds it, and another could take all its places."""
+        holders = [side.kind for side, _ in self.places_of(thing)]
+        return bool(holders) and not any(isinstance(kind, Holder) and kind.is_fixed for kind in holders)
 
     # What a subclass may choose
 

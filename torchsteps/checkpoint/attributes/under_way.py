@@ -13,6 +13,7 @@ from ...data import inspection
 from ...data.cursor import DataCursor
 from ...data.iterator_memory import Unseen
 from ...data.leftovers import QUEUES
+from ...data.open_files import is_being_read
 from ...state import kinds, walk
 from ...state.kind_bases import ABSENT, Holder, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Node, Side
@@ -30,7 +31,7 @@ class UnderWay:
 
     def __init__(self, snapshot: RunSnapshot, group: str, cursor: DataCursor, others: list[DataCursor]) -> None:
         self._snapshot, self._leftovers, self._earlier = snapshot, cursor.rewinder.leftovers, cursor.earlier
-        self._others = others
+        self._others, self._files = others, cursor.rewinder.files
         self._begun = [(x, name) for x, name, it in self._leftovers.iterators() if torch_private.is_of_a_loader(it)]
         self._sides: dict[Side, None] = {}  # those that a resume reads again in this process
         self._in_workers: set[Side] = set()
@@ -80,6 +81,8 @@ class UnderWay:
             return any(step.is_attribute for step in found.path())
         if issubclass(type(thing), QUEUES):
             return bool(leftovers.has_own_threads or leftovers.has_lasting_thread or thing.empty())
+        if is_being_read(thing) and not any(step.is_attribute for step in found.path()):
+            return not self._snapshot.is_the_scripts(thing)
         if _is_opaque_iterator(thing):
             return True
         is_in_an_iterator = found.holder is not None and issubclass(type(found.holder.thing), Iterator)
@@ -102,7 +105,8 @@ class UnderWay:
             for number, value in enumerate(self._values(change))
             if not self._is_spent(value)
         }
-        return found | {f"begun {number}": thing for number, thing in enumerate(self._out_of_sight())}
+        others = [*self._out_of_sight(), *self._files.untold()]
+        return found | {f"begun {number}": thing for number, thing in enumerate(others)}
 
     def _is_spent(self, thing: Any) -> bool:
         """A generator of the script's is not: the next process has it with all its items."""
@@ -133,7 +137,7 @@ class UnderWay:
             if id(holder) not in attributes:
                 return None
             places.append((attributes[id(holder)], name))
-        if self._elsewhere() or any(key is WHOLE for _, key in places):
+        if self._elsewhere() or self._files.untold() or any(key is WHOLE for _, key in places):
             return None
         return [(_name_of(side), key) for side, key in places]
 
@@ -152,7 +156,7 @@ class UnderWay:
 
     def can_begin_anew(self) -> bool:
         """Whether all could be made as the script made it, after it has been read."""
-        if self._out_of_sight() or self._leftovers.has_lasting_thread:
+        if self._out_of_sight() or self._leftovers.has_lasting_thread or not self._files.can_go_back:
             return False
         if not all(each.empty() for each in self._leftovers.queues):
             return False

@@ -78,7 +78,7 @@ class Judge:
         are_same, has_drawn = _gives_the_same_keys(loader, ranks)
         if are_same and len(set(ranks.gather(digest(orders.integers_of(loader))))) == 1:
             return SplitVerdict(Split.BATCHES)
-        indices = probes.all_indices(inspection.index_sampler(loader) if sampler is None else sampler)
+        indices = probes.all_indices(loader, inspection.index_sampler(loader) if sampler is None else sampler)
         if are_same and not all(ranks.gather(_is_one_share(indices, loader, ranks))):
             return SplitVerdict(Split.BATCHES)
         if are_same:  # Each knows its rank, and has them all repeat the same samples, to augment them in other ways.

@@ -5,7 +5,7 @@ import os
 import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 from ...integrations.numpy import is_array
 from ...ranks.launch import launched
 from ...state import kinds, packages, variables, walk
-from ...state.undo import undone
+from ...state.nodes import Side
+from ...state.undo import Backup, undone
 from ...support import randomness, read_ahead, torch_private
 from ...support.containers import going_on
 from ...support.tensors import checksum, is_dense, spread
@@ -121,19 +122,54 @@ def _values_in(values: Any) -> Any:
 
 def first_keys(loader: DataLoader[Any]) -> tuple[list[Any], bool]:
     """Those that its sampler gives, and whether it draws them from the global generators."""
-    sampler = inspection.index_sampler(loader)
-    with trial(sampler):
+    with _trial_of_sampler(loader):
         before = randomness.capture(devices=False)
-        keys = list(itertools.islice(sampler, _KEYS))
+        keys = list(itertools.islice(inspection.index_sampler(loader), _KEYS))
         return keys, not randomness.same(before, randomness.capture(devices=False))
 
 
-def all_indices(sampler: Any) -> Tensor | None:
-    """None if it has no end, or gives other things than integers."""
+@contextmanager
+def _trial_of_sampler(loader: DataLoader[Any]) -> Iterator[None]:
+    """An iterator of Python's own cannot be put back, so its items are kept."""
+    samplers = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
+    backup = Backup(samplers, values=False)
+    streams = [x for x in backup.nodes.values() if isinstance(kinds.kind_of_class(type(x.thing)), kinds.Stream)]
+    with ExitStack() as afterwards:
+        afterwards.callback(vars(loader).update, samplers)
+        for node in streams:
+            if backup.is_replaceable(node.thing) and backup.maker_of(node) is None:
+                afterwards.enter_context(_items_kept(node.thing, backup.places_of(node.thing)))
+        vars(loader).update(samplers)
+        with trial(inspection.index_sampler(loader)):
+            yield
+
+
+@contextmanager
+def _items_kept(iterator: Iterator[Any], places: list[tuple[Side, Any]]) -> Iterator[None]:
+    """If it is read inside, those places get one that begins with the same items."""
+    taken: list[Any] = []
+
+    def keep(item: Any) -> Any:
+        taken.append(item)
+        return item
+
+    stand_in = map(keep, iterator)
+    for side, key in places:
+        side.put(key, stand_in)
+    try:
+        yield
+    finally:
+        later = itertools.chain(taken, iterator) if taken else iterator
+        for side, key in places:
+            side.put(key, later)
+
+
+def all_indices(loader: DataLoader[Any], sampler: Any) -> Tensor | None:
+    """Of that sampler in the loader. None if it has no end, or gives other things than integers."""
     length = inspection.length_of(sampler)
     if length is None:
         return None
-    with trial(sampler):
+    with _trial_of_sampler(loader):
         keys = list(itertools.islice(sampler, length))
     indices = [index for key in keys for index in (key if isinstance(key, (list, tuple)) else [key])]
     are_integers = all(hasattr(type(index), "__index__") and not getattr(index, "ndim", 0) for index in indices)

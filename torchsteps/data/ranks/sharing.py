@@ -18,7 +18,7 @@ from ..opener import Opener
 from ..reading import Reading
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
-from . import orders, probes, wrappers
+from . import orders, wrappers
 from .dealing import Split
 from .judge import Judge, SplitVerdict
 

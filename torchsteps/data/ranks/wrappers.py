@@ -31,7 +31,8 @@ def do_the_same(rewinder: Rewinder, ranks: Ranks) -> bool:
 def begin_alike(rewinder: Rewinder, ranks: Ranks) -> bool | None:
     """Whether the data of all ranks has the same first batch. None if that cannot be tried."""
     prints = None
-    if not rewinder.leftovers.queues or (rewinder.loaders and out_of_reach.can_have_other_queues(rewinder)):
+    has_no_queues = not rewinder.leftovers.queues or (rewinder.loaders and out_of_reach.can_have_other_queues(rewinder))
+    if has_no_queues and not rewinder.files.untold():
         with suppress(Exception), out_of_reach.data_for_a_trial(rewinder) as data:  # The run will meet it again.
             prints = probes.prints_of_first_batch(data)
     of_all = ranks.gather(prints)
@@ -55,7 +56,7 @@ def _can_be_tried(rewinder: Rewinder) -> bool:
     hidden = [iterator for _, _, iterator in rewinder.leftovers.iterators()]
     held = filter(_hides_its_place, nearby.things_near(rewinder.template, but=hidden).values())
     are_ours = all(x.may_serve(rewinder) if isinstance(x, Tap) else id(x) in map(id, hidden) for x in held)
-    return are_ours and out_of_reach.can_have_other_queues(rewinder)
+    return are_ours and not rewinder.files.untold() and out_of_reach.can_have_other_queues(rewinder)
 
 
 def _hides_its_place(thing: Any) -> bool:

@@ -42,6 +42,7 @@ class Replayed(Source):
         if (done and has_ended and "under_way" not in place) or self.taps.leaves_this_rank_nothing:
             self.taps.close(abandons=True)  # The data's function may have begun a pass.
             self._has_ended, self.taps.left_by_saved_run = True, place.get("outlasting", {})
+            reading.rewinder.files.put(place.get("files", {}))
             return iter(())
         if way is not Way.REREAD:
             is_there = place["count"] == done and self._takes_quick_way(place, way)
@@ -120,6 +121,7 @@ class Replayed(Source):
         place: Place = {"count": self._count}
         if self._has_ended or not self._is_followed:
             place |= {"has_ended": self._has_ended, "outlasting": self.taps.lasting()}
+            place["files"] = self.reading.rewinder.files.places()
             if not self._is_followed or not self.reading.is_gone_on_from():
                 return place
         place |= {"prints": self._prints.state_dict()}
