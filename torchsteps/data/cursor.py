@@ -187,9 +187,7 @@ class DataCursor:
         if failure is None and opener.is_open:
             self.earlier.after_beginning(reading.things_under_way())
             if self.earlier.cycles:
-                batches = after_the_first(
-                    batches, lambda: reading.earlier.after_first_batch(reading.things_under_way())
-                )
+                batches = after_the_first(batches, reading.after_first_batch)
         self._use(opener, batches if failure is None else failure)
 
     def _catch_up(self, reading: Reading) -> Iterator[Any] | None:

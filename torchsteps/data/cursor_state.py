@@ -10,6 +10,11 @@ from ..support.randomness import RandomState
 Place = dict[str, Any]
 
 
+def without_marks(place: Place) -> Place:
+    """What a thread draws looks like the steps' draws, and a mark would put it back at the wrong moment."""
+    return place | {"marks": {}, "has_all_marks": True}
+
+
 class CycleStart(TypedDict, total=False):
     """All that decides the batches of a cycle. It is empty for a list, whose batches need nothing."""
 

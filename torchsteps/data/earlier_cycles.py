@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..support import iterators
 from . import draws
-from .cursor_state import CycleStart, Place
+from .cursor_state import CycleStart, Place, without_marks
 from .ranks.dealing import Split
 
 LATEST = 2  # Reading may also begin with one of so many, so all is kept of them.
@@ -26,13 +26,10 @@ class Cycle(NamedTuple):
     is_in_order: bool
 
     def with_no_quick_way(self) -> "Cycle":
-        """What a thread draws looks like the steps' draws, and a mark would put it back at the wrong moment."""
         if "count" not in self.place:  # Its batches have numbers, or it has a state_dict.
             return self
         place = {key: self.place[key] for key in _TO_READ_WHOLE if key in self.place}
-        if self.place.get("has_threads"):
-            place |= {"marks": {}, "has_all_marks": True}
-        return self._replace(place=place)
+        return self._replace(place=without_marks(place) if self.place.get("has_threads") else place)
 
     def after_another(self) -> "Cycle":
         """Without the passes and the workers that the cycle before leaves running."""

@@ -10,7 +10,7 @@ from ..ranks.group import Ranks
 from ..support import iterators, read_ahead
 from ..support.containers import going_on
 from . import inspection
-from .cursor_state import CycleStart, Place
+from .cursor_state import CycleStart, Place, without_marks
 from .draws import Draws
 from .iterator_memory import watch_feeders
 from .leftovers import Leftovers
@@ -234,11 +234,9 @@ class Opener:
         return self.own_part(batches)
 
     def _attempts(self, place: Place) -> Iterator[tuple[Place, Way]]:
-        """What a thread draws looks like the steps' draws, and a mark would put it back at the wrong moment."""
         yield from ((place, Way(way)) for way in place.get("ways", ()))
         if place.get("has_threads") and place.get("marks"):
-            unmarked = {"marks": {}, "has_all_marks": True, "is_a_trial": not self.reading.has_one_attempt}
-            yield place | unmarked, Way.REREAD
+            yield without_marks(place) | {"may_fail": not self.reading.has_one_attempt}, Way.REREAD
         yield place, Way.REREAD
 
     def put_back(self, saved: CycleStart) -> None:

@@ -2,7 +2,7 @@
 
 import enum
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ..support.errors import CheckpointError, warn
 from . import components, inspection
 from .cursor_state import CycleStart
 from .earlier_cycles import EarlierCycles
+from .iterator_memory import IteratorMemory
 from .ranks.dealing import Split
 from .rewinder import Rewinder
 
@@ -108,6 +109,14 @@ class Reading:
     def things_under_way(self) -> dict[str, Any]:
         """Those that a resume has to bring to their places."""
         return {} if self.options.trusts_streams else self.rewinder.things_under_way()
+
+    def after_first_batch(self) -> None:
+        self.earlier.after_first_batch(self.things_under_way())
+
+    def what_is_remembered(self, known: Collection[int]) -> dict[str, int | None]:
+        """A fingerprint of each of those, by its name. None for one that cannot be seen whole."""
+        things = self.things_under_way()
+        return {name: IteratorMemory(thing, known).whole_fingerprint() for name, thing in things.items()}
 
     def is_gone_on_from(self) -> bool:
         """Whether the next cycle may go on with what this one leaves in the data."""

@@ -134,7 +134,7 @@ class Sharer:
         if not all(ranks.gather(has_no_state and wrappers.has_enough_batches(opener.reading))):
             return False
         if self._may_see_less is None:
-            self._may_see_less = wrappers.can_begin_anew(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
+            self._may_see_less = wrappers.can_be_tried_on_all(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
             if self._may_see_less and not all(ranks.gather(wrappers.may_be_begun_twice(rewinder))):
                 self._rehearse(opener)
         return self._may_see_less

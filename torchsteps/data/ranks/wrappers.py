@@ -39,16 +39,16 @@ def begin_alike(rewinder: Rewinder, ranks: Ranks) -> bool | None:
     return None if None in of_all else all(own == prints for own in of_all)
 
 
-def can_begin_anew(rewinder: Rewinder, ranks: Ranks) -> bool:
+def can_be_tried_on_all(rewinder: Rewinder, ranks: Ranks) -> bool:
     return all(ranks.gather(_can_be_tried(rewinder)))
 
 
 def may_be_begun_twice(rewinder: Rewinder) -> bool:
     """Whether a real attempt would use up nothing that it holds. This rank may ask by itself."""
     leftovers = rewinder.leftovers
-    return not (inspection.reads_once(rewinder.data) or leftovers.queues or leftovers.was_begun) and _can_be_tried(
-        rewinder
-    )
+    if inspection.reads_once(rewinder.data) or leftovers.queues or leftovers.was_begun:
+        return False
+    return _can_be_tried(rewinder)
 
 
 def _can_be_tried(rewinder: Rewinder) -> bool:
@@ -102,7 +102,7 @@ def passes_all_on(opener: Opener) -> bool:
     lengths_it_may_have = [sum(filter(None, lengths))] if is_in_a_row else lengths
     has_other_length = _has_other_length(opener.rewinder)
     opener.give_up()
-    if not (can_begin_anew(opener.rewinder, ranks) and all(ranks.gather(all(lengths)))):
+    if not (can_be_tried_on_all(opener.rewinder, ranks) and all(ranks.gather(all(lengths)))):
         return False
     most = sum(filter(None, lengths)) + 2  # into the second lap
     of_all = Rehearsal(reading, [Ranks(rank, ranks.size) for rank in range(ranks.size)])

@@ -117,8 +117,7 @@ class QuickWays:
         """See ``Source``. After an error, as it was before that."""
         if has_failed:
             return self._remembered or {"failed": None}
-        things = self._reading.things_under_way().items()
-        return {name: IteratorMemory(thing, self._not_its_own).whole_fingerprint() for name, thing in things}
+        return self._reading.what_is_remembered(self._not_its_own)
 
     @property
     def _not_its_own(self) -> Collection[int]:

@@ -47,7 +47,7 @@ class Replayed(Source):
         if way is not Way.REREAD:
             is_there = place["count"] == done and self._takes_quick_way(place, way)
             return self._batches() if is_there else None
-        return self._from_its_start(done, may_fail=place.get("is_a_trial", False))
+        return self._from_its_start(done, may_fail=place.get("may_fail", False))
 
     def _from_its_start(self, done: int, may_fail: bool) -> Iterator[Any] | None:
         reading = self.reading

@@ -8,7 +8,6 @@ from typing import Any
 
 from ...support import randomness
 from ..cursor_state import Place
-from ..iterator_memory import IteratorMemory
 from ..loaders.taps import Taps
 from ..ranks.dealing import each_inside
 from ..reading import Reading, Way
@@ -47,9 +46,8 @@ class Source(ABC):
         return {}
 
     def what_is_remembered(self) -> dict[str, int | None]:
-        """A fingerprint of each iterator that the data holds, by its name. None for one that cannot be seen whole."""
-        things, known = self.reading.things_under_way(), self.reading.rewinder.known
-        return {name: IteratorMemory(thing, known).whole_fingerprint() for name, thing in things.items()}
+        """By the iterators that the data holds."""
+        return self.reading.what_is_remembered(self.reading.rewinder.known)
 
     def close(self, abandons: bool = False) -> None:  # noqa: B027
         """``abandons`` is for workers that may be dead, and for an attempt that has failed."""
