@@ -62,6 +62,12 @@ def test_an_epoch_that_leaves_its_thread_in_mid_pass(length, tmp_path):
     assert noted_batches(make, tmp_path / "run", [5, 2, 3], **{length: 7}) == plain_batches(make, **{length: 7})
 
 
+@pytest.mark.parametrize("stop", [6, 12])
+def test_the_thread_that_shows_whether_an_iterator_is_made_anew_leaves_no_trace(stop, tmp_path):
+    make = functools.partial(threaded.SlowTokens, 15)
+    assert noted_batches(make, tmp_path, [stop], 3, limit=5) == plain_batches(make, 3, limit=5)
+
+
 def test_a_wrapper_that_draws_from_the_steps_generator_around_one_with_a_thread(tmp_path):
     def make():
         return threaded.Noisy(data_of("a subclass", tmp_path, num_workers=1)())

@@ -189,6 +189,16 @@ class Augmenting(Opening):
         return map(kinds.erased, self.loader)
 
 
+class AroundOneThatLasts(Opening):
+    """A new thread for each cycle goes on with a generator of the first."""
+
+    laps = None
+
+    def batches(self):
+        self.laps = self.laps or lasting.forever(self.loader)
+        return (next(self.laps) for _ in range(len(self)))
+
+
 class Twice(Opening):
     def __len__(self):
         return 2 * len(self.loader)
@@ -236,6 +246,14 @@ class Tokens:
         for _ in range(self.length):
             self.position += 1
             yield kinds.sample(self.position, random.random()).reshape(1)
+
+
+class SlowTokens(Tokens):
+    """It keeps each cycle's iterator in an attribute."""
+
+    def __iter__(self):
+        self.ready = Background(self.batches(), pause=0.005)
+        return self.ready
 
 
 class Note(kinds.Note):
@@ -311,6 +329,7 @@ WRAPPERS = {
 LASTING = {
     "begun by the script": Lasting,
     "begun in the first cycle": LastingFromItsFirstCycle,
+    "around a generator": AroundOneThatLasts,
     "an iterator": lambda loader: lasting.in_slices(Background(lasting.forever(loader))),
     "in a generator": lambda loader: lasting.in_slices(in_thread(functools.partial(lasting.forever, loader))),
 }

@@ -12,6 +12,7 @@ from ..state import kinds, walk
 from ..support import iterators, read_ahead, torch_private
 from . import inspection
 from .iterator_memory import Unseen
+from .open_files import is_being_read
 
 QUEUES = queue.Queue, queue.SimpleQueue
 _MOST_ROUNDS = 4  # A thread that finds room in its queue puts the batch that it holds, and then the end.
@@ -52,7 +53,9 @@ class Leftovers:
                     yield holder, name, value
 
     def _runs(self, thing: Any) -> bool:
-        """One of the script's that can begin anew is a wrapper like any other."""
+        """One of the script's that can begin anew is a wrapper like any other. ``OpenFiles`` looks after files."""
+        if is_being_read(thing):
+            return False
         if issubclass(type(thing), Iterator):
             return inspection.reads_once(thing) or id(thing) not in self._known
         return issubclass(type(thing), threading.Thread)

@@ -12,7 +12,7 @@ from ..support.containers import going_on
 from . import inspection
 from .cursor_state import CycleStart, Place, without_marks
 from .draws import Draws
-from .iterator_memory import watch_feeders
+from .iterator_memory import IteratorMemory, watch_feeders
 from .leftovers import Leftovers
 from .loaders.rehearsal import Rehearsal
 from .loaders.taps import Taps
@@ -255,8 +255,16 @@ class Opener:
         remembered = self.what_is_remembered()
         if reading.earlier.seem_needed and (remembered is None or not self._can_begin_anew):
             reading.note_time_to_read_again(reading.earlier.seconds + self.seconds)
-        left_in = None if self.rewinder.under_way is None else self.rewinder.under_way.places()
-        return place | {"under_way": remembered, "left_in": left_in, "is_at_end": bool(self._end)}
+        return place | {"under_way": remembered, "left_in": self._left_in(place), "is_at_end": bool(self._end)}
+
+    def _left_in(self, place: Place) -> list[Any] | None:
+        """None if a thread may read one of the iterators. A stand-in would end it, and leave its reader waiting."""
+        under_way, known = self.rewinder.under_way, self.rewinder.known
+        if under_way is None:
+            return None
+        if place.get("has_threads") and not all(IteratorMemory(x, known).is_fed for x in under_way.things().values()):
+            return None
+        return under_way.places()
 
     @functools.cached_property
     def _can_begin_anew(self) -> bool:

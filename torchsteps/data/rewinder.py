@@ -125,15 +125,16 @@ class Rewinder:
     def begun_passes(self) -> list[tuple[Any, DataLoader[Any], bool]]:
         """Each of torch's own over a map-style dataset, with its loader, and whether an attribute holds it."""
         loaders = [x for x in self.loaders if inspection.has_sampler(x) and inspection.can_be_carried(x)]
-        found = {}
+        found: dict[int, tuple[Any, DataLoader[Any], bool]] = {}
         for holder, _, value in self._passes():
             if makers := [loader for loader in loaders if torch_private.is_pass_of(value, loader)]:
-                found[id(value)] = value, makers[-1], holder is not None  # One around it may have the same sampler.
+                # One around it may hand out its sampler as its own.
+                found.setdefault(id(value), (value, makers[-1], holder is not None))
         return list(found.values())
 
     def _passes(self) -> list[tuple[Any, str, Any]]:
         """With the holder and the name of each that is in an attribute."""
-        found = [*((None, "", thing) for thing in self._inside()), *self.leftovers.attributes()]
+        found = [*self.leftovers.attributes(), *((None, "", thing) for thing in self._inside())]
         return [each for each in found if torch_private.is_of_a_loader(each[2])]
 
     def _inside(self) -> list[Any]:

@@ -100,6 +100,7 @@ class Rehearsal(Taps):
                 reading.tell_epoch(self._data, *reading.rewinder.named_here_only, but=[])
                 batches = self._cycle()
                 next(batches)
+                probes.bring_to_rest(batches, self.threads_before, inspection.length_of(self._data))
                 goes_on = bool(asked or stand_ins)
         return goes_on
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -214,6 +214,11 @@ def prints_of_first_batch(data: Any) -> list[list[int]]:
         iterable = data() if inspection.is_factory(data) else data
         batches = iter(iterable)
         prints = [fingerprints.whole_prints(batch) for batch in itertools.islice(going_on(batches), 1)]
-        if watch_feeders(batches, {}, threads_before):  # They must not draw once the trial is over.
-            read_ahead.of_this_thread().release(threads_before, batches, inspection.length_of(iterable))
+        bring_to_rest(batches, threads_before, inspection.length_of(iterable))
         return prints
+
+
+def bring_to_rest(batches: Iterator[Any], threads_before: Container[threading.Thread], length: int | None) -> None:
+    """The threads that feed a trial must not draw once that is over."""
+    if watch_feeders(batches, {}, threads_before):
+        read_ahead.of_this_thread().release(threads_before, batches, length)

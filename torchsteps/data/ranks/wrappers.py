@@ -10,6 +10,7 @@ from .. import inspection, nearby
 from ..loaders import laps
 from ..loaders.rehearsal import Rehearsal
 from ..loaders.tap import Tap
+from ..open_files import is_being_read
 from ..opener import Opener
 from ..reading import Reading
 from ..rewinder import Rewinder
@@ -61,7 +62,7 @@ def _can_be_tried(rewinder: Rewinder) -> bool:
 
 def _hides_its_place(thing: Any) -> bool:
     """An iterator of the script's own class has it in attributes, which a trial puts back."""
-    if not inspection.reads_once(thing):
+    if not inspection.reads_once(thing) or is_being_read(thing):
         return False
     return isinstance(thing, Tap) or torch_private.is_of_a_loader(thing) or not kinds.attributes(thing)
 
