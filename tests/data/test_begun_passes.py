@@ -13,6 +13,7 @@ import torchsteps as ts
 from tests.data import kinds, lasting
 from tests.data.kinds import Loads, noted_batches, plain_batches
 from tests.forking import on_ranks
+from tests.resuming import StopAt
 from torchsteps.data import draws
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create")
@@ -99,3 +100,28 @@ def test_ranks_with_seeds_of_their_own_share_it_out(workers, tmp_path):
         unbroken, resumed = zip(first[name], second[name], strict=True)
         samples = [int(value) for batch in itertools.chain(*unbroken) for value in batch]
         assert resumed == unbroken and len(samples) == len(set(samples)) == count, name
+
+
+def pairs_on_each_rank(folder):
+    class Pairs(ts.steps.Train):
+        def forward(self, module, batch):
+            seen.append(torch.cat(batch).tolist())
+            return module.weight.sum()
+
+    def start(name, stop):
+        ts.seed(0)
+        model, loaders = torch.nn.Linear(1, 1), [DataLoader(range(length), 2, shuffle=True) for length in (8, 12)]
+        pairs = zip(*map(lasting.forever, loaders), strict=True)
+        train = Pairs() | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, pairs, batches=6)
+        (train | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(folder / name, ignore=["seen"])).run(verbose=False)
+
+    warnings.simplefilter("error")
+    seen = []
+    for name, stop in [("unbroken", None), ("resumed", 4), ("resumed", None)]:
+        start(name, stop)
+    return len(seen) == 12 and seen[:6] == seen[6:]
+
+
+@pytest.mark.slow
+def test_the_tuple_that_zip_keeps_to_use_again_is_no_part_of_its_place(tmp_path):
+    assert on_ranks(2, pairs_on_each_rank, tmp_path) == [True, True]

@@ -285,9 +285,9 @@ def test_a_signal_that_kills_the_workers_and_so_ends_the_generator(tmp_path):
     assert is_exact and loaded <= 2 * (7 * lasting.CYCLE - 35 + 2 * lasting.CYCLE)
 
 
-def on_each_rank(folder):
+def on_each_rank(folder, names):
     warnings.simplefilter("error")
-    makers = {name: maker(name, folder, kinds.Rows) for name in lasting.ALL}
+    makers = {name: maker(name, folder, kinds.Rows) for name in names}
     return {
         name: (noted_batches(make, epochs=5), noted_batches(make, folder / name, [5, 7, 4], epochs=5))
         for name, make in makers.items()
@@ -295,9 +295,11 @@ def on_each_rank(folder):
 
 
 @pytest.mark.slow
-def test_ranks_share_as_many_batches_as_one_process_gets_and_resume_exactly(tmp_path):
-    first, second = on_ranks(2, on_each_rank, tmp_path)
-    for name in lasting.ALL:
+@pytest.mark.parametrize("third", range(3))
+def test_ranks_share_as_many_batches_as_one_process_gets_and_resume_exactly(third, tmp_path):
+    names = list(lasting.ALL)[third::3]
+    first, second = on_ranks(2, on_each_rank, tmp_path, names)
+    for name in names:
         unbroken, resumed = zip(first[name], second[name], strict=True)
         assert resumed == unbroken, name
         assert sum(map(len, unbroken)) == len(plain_batches(maker(name, tmp_path), epochs=5)), name

@@ -19,7 +19,7 @@ from . import inspection, lengths
 from .cursor_state import CursorState, CycleStart, Place
 from .earlier_cycles import Cycle, EarlierCycles
 from .opener import Opener, raising
-from .ranks import padding
+from .ranks import padding, probes
 from .ranks.dealing import Split
 from .ranks.judge import SplitVerdict
 from .ranks.sharing import Sharer
@@ -74,7 +74,7 @@ class DataCursor:
         self._opener: Opener | None = None
         self._is_restored = False  # No pass over a loader is left from the last cycle.
         self._not_resumed: dict[int, Any] = {}  # see Taps
-        self._is_forced = False
+        self._is_forced = self._reads_on = False
         self._was_opened = False  # in this process
         self._anchor: list[Any] = []  # see _keep_workers_alive
 
@@ -96,8 +96,10 @@ class DataCursor:
     def may_have_workers(self) -> bool:
         return inspection.may_have_workers(self.rewinder.iterable)
 
-    @property
-    def may_wrap_loaders(self) -> bool:
+    def needs_taps(self, ranks: Ranks) -> bool:
+        """Whether the data may wrap loaders, or is one that is read like a wrapper."""
+        if inspection.is_indexed_loader(self.data):
+            return ranks.size > 1 and probes.reads_on(self.data)
         return self.data is not None and not inspection.has_numbered_batches(self.data)
 
     def why_empty(self) -> str:
@@ -147,6 +149,8 @@ class DataCursor:
         rewinder = self.rewinder
         reading = Reading(self.options, ranks, loop, rewinder, self.earlier, is_saved, gives_up, self.cycle, seed=0)
         self._give_seeds(reading)
+        if is_saved and not self._was_opened and rewinder.files_of_datasets:  # Later it could not be put back.
+            self._reads_on = any(map(probes.reads_on, rewinder.loaders))
         if self._is_restored and not self._was_opened and not self._is_the_scripts(ranks):
             self.sharer.prepare_to_resume(rewinder, ranks)
         try:
@@ -388,6 +392,11 @@ class DataCursor:
     def state_dict(self) -> dict[str, Any]:
         read_ahead.settle()
         rewinder, place = self.rewinder, self._place()
+        if self._reads_on and rewinder.files_of_datasets.untold():
+            warn(
+                "A map-style dataset reads on in a text file with next(), which hides its place, so a resume may not "
+                "be exact. Use readline(), or open the file in binary mode."
+            )
         source = {key: value for key, value in place.items() if key != "marks"}
         source |= {"data": rewinder.data_state(), "workers": rewinder.crews.records(rewinder.loaders)}
         state = CursorState(

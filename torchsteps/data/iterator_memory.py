@@ -26,7 +26,7 @@ _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_cou
 _NOT_ITS_OWN = (type, types.ModuleType, types.FrameType, types.CodeType, nn.Module, *walk.DATA)
 _OF_THREADS = (threading.Thread, threading.Condition, queue.Queue, queue.SimpleQueue, Future, Executor)
 # These show the garbage collector all that they hold.
-_SHOW_ALL: Any = (type(iter(int, 1)), map, zip, filter, itertools.chain, itertools.starmap)
+_SHOW_ALL: Any = (type(iter(int, 1)), map, filter, itertools.chain, itertools.starmap)
 _COUNT: Any = (enumerate, type(iter(range(0))), type(iter([])), type(iter(())))  # They tell their place when pickled.
 
 
@@ -134,6 +134,8 @@ class IteratorMemory:
         if cls is itertools.islice:
             self.has_place = self.hides_a_count = True
             return gc.get_referents(iterator)
+        if cls is zip:  # It also holds a tuple to use again, which may have any earlier batch.
+            return list(iterator.__reduce__()[1])
         if cls in _SHOW_ALL:
             return gc.get_referents(iterator)
         if cls in _COUNT:

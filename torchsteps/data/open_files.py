@@ -1,7 +1,8 @@
 """The files that the script has opened for some data, and that this goes on reading from cycle to cycle."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -19,6 +20,9 @@ class OpenFiles:
         self._files = {name: thing for name, thing in things.items() if is_being_read(thing)}
         self.can_go_back = not self.untold()
 
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
     def places(self) -> dict[str, int]:
         told = {name: _place_in(file) for name, file in self._files.items() if not file.closed}
         return {name: place for name, place in told.items() if place is not None}
@@ -31,6 +35,14 @@ class OpenFiles:
         for name, file in self._files.items():
             if name in places and not file.closed and _place_in(file) != places[name]:
                 file.seek(places[name])
+
+    @contextmanager
+    def places_kept(self) -> Iterator[None]:
+        places = self.places()
+        try:
+            yield
+        finally:
+            self.put(places)
 
 
 def is_being_read(thing: Any) -> bool:

@@ -106,6 +106,14 @@ class Rewinder:
         with_state = [x for x in self.known.values() if packages.keeps_its_own_state(type(x))]
         return OpenFiles(nearby.things_near(self.template, but=[*datasets, *with_state]))
 
+    @cached_property
+    def files_of_datasets(self) -> OpenFiles:
+        """Of the map-style ones that this process loads. No resume loads those again, so their places are state."""
+        if not any(map(is_being_read, self.known.values())):
+            return OpenFiles({})
+        datasets = [x.dataset for x in self.loaders if inspection.has_sampler(x) and not x.num_workers]
+        return OpenFiles({f"file {name}": thing for name, thing in nearby.things_near(datasets).items()})
+
     def things_under_way(self) -> dict[str, Any]:
         return {} if self.under_way is None else self.under_way.things()
 
@@ -187,10 +195,13 @@ class Rewinder:
 
     def data_state(self) -> dict[str, Any]:
         """In a saved run, the counters are among the attributes."""
-        return self.components.state(self.iterable, with_counters=self.attributes is None)
+        state = self.components.state(self.iterable, with_counters=self.attributes is None)
+        return state if self.attributes is None else state | self.files_of_datasets.places()
 
     def load_data_state(self, state: Mapping[str, Any]) -> None:
         self.components.load_state(self.iterable, state, with_counters=self.attributes is None)
+        if self.attributes is not None:
+            self.files_of_datasets.put(state)
 
     def data_now(self, with_attributes: bool = True) -> CycleStart:
         state = CycleStart(data=self.data_state())

@@ -16,10 +16,12 @@ from ...integrations import numpy
 from ...state import kinds, walk
 from ...support import randomness
 from ...support.tensors import raw_bytes
-from .. import nearby
+from .. import inspection, nearby
+from ..open_files import OpenFiles
 
 Changes = dict[str, bytes | None]  # pickled values by name, or None for one that is no longer carried
-_GENERATOR, _ATTRIBUTE, _ITEMS = "generator ", "attribute ", "items "  # begin the names, which are stored
+# These begin the names, which are stored.
+_GENERATOR, _ATTRIBUTE, _ITEMS, _FILE = "generator ", "attribute ", "items ", "file "
 _MUTABLE = (list, dict, set, collections.deque)
 _MOST_ITEMS = 1024
 _ABSENT = object()
@@ -86,6 +88,7 @@ class WorkerTracker:
 
     def __init__(self, parts: list[Any], is_trusted: bool = False) -> None:
         self._parts, self._is_trusted = parts, is_trusted
+        self._has_keys = inspection.is_map_style(parts[0])  # A stream finds its place in a file by reading.
         self.has_left_out = False
         self.known: dict[int, Any] = {}
         self._generators: dict[str, Any] = {}  # but for those in attributes, which may be replaced
@@ -108,6 +111,7 @@ class WorkerTracker:
         in_slots = {id(contents.get(key)) for contents, key in self._slots.values()}
         own = {name: x for name, x in things.items() if randomness.is_own_generator(x) and id(x) not in in_slots}
         self._generators = {_GENERATOR + name: generator for name, generator in own.items()}
+        self._files = OpenFiles({_FILE + name: thing for name, thing in things.items()} if self._has_keys else {})
         self._settle()
 
     def _watch(self, name: str, thing: Any) -> None:
@@ -160,7 +164,7 @@ class WorkerTracker:
         if list(map(len, self._contents)) != self._sizes or not all(map(operator.is_, values, self._values)):
             self._moving += [watched for watched in self._still if watched.has_moved()]
             self._settle()
-        found: dict[str, Any] = {}
+        found: dict[str, Any] = self._files.places()
         for watched in self._moving:
             if watched.has_attributes:
                 found |= self._attributes_of(watched)
@@ -196,6 +200,7 @@ class WorkerTracker:
         return any(name.startswith(_GENERATOR) and name not in own for name in state)
 
     def put(self, state: WorkerState) -> None:
+        self._files.put(state)
         if randomness.TORCH in state:
             _set_state(torch.default_generator, state[randomness.TORCH])
         if randomness.PYTHON in state:
@@ -235,7 +240,7 @@ def beyond(parts: list[Any], states: list[dict[str, bytes]]) -> list[WorkerState
 
 
 def holds_values(state: WorkerState) -> bool:
-    return any(name.startswith((_ATTRIBUTE, _ITEMS)) for name in state)
+    return any(name.startswith((_ATTRIBUTE, _ITEMS, _FILE)) for name in state)
 
 
 def _attributes_in(thing: Any) -> dict[str, Any] | None:

@@ -21,13 +21,13 @@ def can_have_other_queues(rewinder: Rewinder) -> bool:
 def data_for_a_trial(rewinder: Rewinder) -> Iterator[Any]:
     """It fails if it goes on with an iterator that it holds. It has other queues, as a thread may outlast the trial."""
     leftovers, data = rewinder.leftovers, rewinder.template
-    held, places = leftovers.iterators(), rewinder.files.places()
+    held = leftovers.iterators()
     for holder, name, _ in held:
         kinds.ATTRIBUTES.put(holder, name, failing(functools.partial(setattr, leftovers, "was_asked_for", True)))
     try:
-        yield _with_other_queues(data) if leftovers.queues and can_have_other_queues(rewinder) else data
+        with rewinder.files.places_kept(), rewinder.files_of_datasets.places_kept():
+            yield _with_other_queues(data) if leftovers.queues and can_have_other_queues(rewinder) else data
     finally:
-        rewinder.files.put(places)
         for holder, name, value in held:
             kinds.ATTRIBUTES.put(holder, name, value)
 

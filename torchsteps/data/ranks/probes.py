@@ -4,8 +4,9 @@ import itertools
 import os
 import threading
 import types
+import weakref
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -25,12 +26,14 @@ from .. import fingerprints, inspection, nearby
 from ..batches import tensors_of
 from ..iterator_memory import watch_feeders
 from ..loaders.tap import untapped_in_new_threads
+from ..open_files import OpenFiles
 
 _KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
 _TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available() else []
 _TELL_THE_SIZE = [dist.get_world_size] if dist.is_available() else []
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "SLURM_PROCID"}
 _SIZE_VARIABLES = {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"}
+_reading_on = weakref.WeakKeyDictionary[DataLoader[Any], bool]()
 
 
 def _reseed(root: Any) -> None:
@@ -201,11 +204,28 @@ class _Loads(Dataset[Any]):
 def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[int]]:
     """A loader with workers loads it in a worker, as its dataset may open files that no other process should have."""
     loads = _Loads(loader, key, times)
-    if not loader.num_workers:
-        with trial([loader.dataset, loader.collate_fn]):
-            return loads[0]
-    options = {"worker_init_fn": loads.start_worker, "multiprocessing_context": loader.multiprocessing_context}
-    return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[no-any-return]
+    with _files_of(loader).places_kept():  # A forked worker moves them too.
+        if not loader.num_workers:
+            with trial([loader.dataset, loader.collate_fn]):
+                return loads[0]
+        options = {"worker_init_fn": loads.start_worker, "multiprocessing_context": loader.multiprocessing_context}
+        return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[no-any-return]
+
+
+def _files_of(loader: DataLoader[Any]) -> OpenFiles:
+    return OpenFiles(nearby.things_near(loader.dataset))
+
+
+def reads_on(loader: DataLoader[Any]) -> bool:
+    """Whether its map-style dataset takes what comes next in a file, whatever the key. Dealing keys shares nothing."""
+    if loader not in _reading_on:
+        files = _files_of(loader) if inspection.has_sampler(loader) else OpenFiles({})
+        _reading_on[loader] = bool(files.untold())  # It has been looped over, and could not be put back.
+        if files.places() and files.can_go_back:
+            with suppress(Exception):  # The run will meet it again.
+                first, second = prints_of_batch(loader, first_keys(loader)[0][0], times=2)
+                _reading_on[loader] = first != second
+    return _reading_on[loader]
 
 
 def prints_of_first_batch(data: Any) -> list[list[int]]:

@@ -18,7 +18,7 @@ from ..opener import Opener
 from ..reading import Reading
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
-from . import orders, wrappers
+from . import orders, probes, wrappers
 from .dealing import Split
 from .judge import Judge, SplitVerdict
 
@@ -131,7 +131,8 @@ class Sharer:
         if self._may_see_less is False or options.is_endless:
             return False
         has_no_state = inspection.position_keeper(rewinder.iterable, options.reread) is None
-        if not all(ranks.gather(has_no_state and wrappers.has_enough_batches(opener.reading))):
+        has_keys = not any(map(probes.reads_on, rewinder.loaders_in_use()))
+        if not all(ranks.gather(has_no_state and has_keys and wrappers.has_enough_batches(opener.reading))):
             return False
         if self._may_see_less is None:
             self._may_see_less = wrappers.can_be_tried_on_all(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)

@@ -5,6 +5,7 @@ from typing import Any
 from .. import inspection
 from ..cursor_state import Place
 from ..loaders.taps import Taps
+from ..ranks import probes
 from ..reading import Reading
 from .endless import Endless
 from .indexed import Indexed, InMemory
@@ -26,6 +27,8 @@ def _kind_of(iterable: Any, reading: Reading, place: Place) -> type[Source]:
     tells_place = inspection.position_keeper(iterable, reading.options.reread) is not None
     follows_workers = inspection.workers_of(iterable) > 0 and (reading.is_saved or "loader" in place)
     if inspection.is_indexed_loader(iterable):
+        if reading.share.size > 1 and probes.reads_on(iterable):
+            return Replayed
         return Indexed if follows_workers or reading.share.size > 1 or not tells_place else Stateful
     if follows_workers and inspection.reads_as_torch_does(iterable):
         return InWorkers
