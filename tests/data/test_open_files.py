@@ -1,7 +1,9 @@
 """Data that goes on reading an open file from cycle to cycle resumes at its place in that."""
 
 import functools
+import gc
 import gzip
+import io
 import itertools
 import random
 import warnings
@@ -13,10 +15,19 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tests.data.kinds import Loads, noted_batches, plain_batches
 from tests.forking import on_ranks
 
-# The scripts leave their files open.
-pytestmark = pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # The scripts leave their files open.
 CYCLE, EPOCHS, WIDTH = 7, 5, 5
 BOUNDARIES = CYCLE + 1
+
+
+@pytest.fixture(autouse=True)
+def close_the_files(tmp_path):
+    """Or the collector would warn of them in some later test."""
+    yield
+    gc.collect()
+    for thing in gc.get_objects():
+        if type(thing) is io.FileIO and str(thing.name).startswith(str(tmp_path)):
+            thing.close()
 
 
 def write(folder):
