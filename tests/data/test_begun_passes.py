@@ -125,3 +125,21 @@ def pairs_on_each_rank(folder):
 @pytest.mark.slow
 def test_the_tuple_that_zip_keeps_to_use_again_is_no_part_of_its_place(tmp_path):
     assert on_ranks(2, pairs_on_each_rank, tmp_path) == [True, True]
+
+
+def until(folder, name, workers, stop):
+    ts.seed(0)
+    model, step = torch.nn.Linear(1, 1), kinds.Note()
+    data = BEGUN[name][0](DataLoader(kinds.Rows(SAMPLES, Loads(folder)), 2, shuffle=True, **WORKERS[workers]))
+    train = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, data)
+    (train | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(folder / "run")).run(verbose=False)
+    return [int(value) for batch in step.seen for value in batch]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before, after", [(1, 2), (2, 1)])
+@pytest.mark.parametrize("name, workers", [("iter", "none"), ("zip", "one")])
+def test_on_another_number_of_ranks_each_sample_comes_once(name, workers, before, after, tmp_path):
+    first = on_ranks(before, until, tmp_path, name, workers, 6)
+    rest = [own[len(first[0]) :] for own in on_ranks(after, until, tmp_path, name, workers, None)]  # It is restored.
+    assert sorted(itertools.chain(*first, *rest)) == list(range(SAMPLES))

@@ -178,20 +178,22 @@ def strictly():
     dist.init_process_group("gloo")
 
 
-def read_all(folder):
+def read_all(folder, names):
     strictly()
     found = {}
-    for name, make in DATA.items():
-        options = {"batches": 6} if name == "a generator object" else {}
+    for name in names:
+        make, options = DATA[name], {"batches": 6} if name == "a generator object" else {}
         ways = (), (folder / name, [4, 5])
         found[name] = [noted_batches(lambda make=make: make(Loads(folder)), *way, **options) for way in ways]
     return found
 
 
-def test_each_sample_goes_to_one_rank_in_each_epoch_and_a_resume_is_exact(tmp_path):
-    found = on_ranks(2, read_all, tmp_path)
+@pytest.mark.parametrize("half", range(2))
+def test_each_sample_goes_to_one_rank_in_each_epoch_and_a_resume_is_exact(half, tmp_path):
+    names = list(DATA)[half::2]
+    found = on_ranks(2, read_all, tmp_path, names)
     assert all(isinstance(own, dict) for own in found), found
-    for name in DATA:
+    for name in names:
         assert [own[name][1] for own in found] == [own[name][0] for own in found], name
         assert [len(own[name][0]) for own in found] == [12, 12], name
         for epoch in (slice(6), slice(6, 12)):

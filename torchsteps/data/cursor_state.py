@@ -27,6 +27,7 @@ class CycleStart(TypedDict, total=False):
     workers: dict[int, Any]  # see Crews.records
     lasting: dict[int, Any]  # see Taps.lasting
     files: dict[str, int]  # see OpenFiles.places
+    drops_begun: bool  # The passes that the script has begun are not read, as ranks need one shuffle.
     order: dict[str, Any]  # what the samplers have taken from those of rank 0
     stream: dict[str, Any]  # the same for the generators of a stream
 

@@ -15,6 +15,7 @@ from .draws import Draws
 from .iterator_memory import IteratorMemory, watch_feeders
 from .leftovers import Leftovers
 from .loaders.rehearsal import Rehearsal
+from .loaders.tap import drop_begun_passes
 from .loaders.taps import Taps
 from .ranks import orders
 from .ranks.dealing import Split, dealt, each_inside, own_kept_apart
@@ -45,6 +46,8 @@ class Opener:
     def make(self, place: Place | None = None, way: Way = Way.REREAD) -> None:
         """Have the data ready to be read: call its function, and tell it the epoch."""
         reading, rewinder = self.reading, self.rewinder
+        if self.opening.get("drops_begun"):
+            drop_begun_passes(rewinder)
         lasting = self._kept_passes(way)
         self._told: list[Any] = []
         vars(self).pop("common_seeds", None)

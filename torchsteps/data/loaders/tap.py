@@ -96,6 +96,12 @@ def tap_begun_passes(rewinder: Rewinder) -> None:
         rewinder.begun_taps.append(iterator)
 
 
+def drop_begun_passes(rewinder: Rewinder) -> None:
+    tap_begun_passes(rewinder)
+    while rewinder.begun_taps:
+        rewinder.begun_taps.pop().drop_begun()
+
+
 def _stand_in(cls: type, name: str) -> StandIn:
     original = vars(cls)[name]
 

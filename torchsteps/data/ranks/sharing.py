@@ -71,7 +71,8 @@ class Sharer:
             if reading.options.sharded is not False:
                 return _as_the_script_has_it(opener, verdict.split)
             verdict = SplitVerdict(Split.BATCHES, takes_integers=True)
-        _drop_begun_passes(opener.rewinder)
+        opener.opening["drops_begun"] = True  # Each rank has shuffled its own.
+        tap.drop_begun_passes(opener.rewinder)
         has_other_order = _take_order_of_rank_0(opener, things, verdict)
         reading.is_in_order = verdict.is_in_order
         if inspection.has_numbered_batches(opener.rewinder.iterable):
@@ -109,11 +110,9 @@ class Sharer:
             self.judge.verdict_on_sampler(loader, ranks)
 
     def resume(self, reading: Reading, place: Place) -> None:
-        """A pass that :meth:`begin` has dropped may be one that the saved run had not got to yet."""
-        if "under_way" in place:  # No other way of sharing can be tried once that has been read.
+        """No other way of sharing can be tried once an iterator that lasts has been read."""
+        if "under_way" in place:
             self._may_see_less = self._has_rehearsed = self._has_dealt_inside = reading.split is Split.LOADERS
-        if reading.split.is_ours and all(map(inspection.has_sampler, reading.rewinder.loaders)):
-            _drop_begun_passes(reading.rewinder)
 
     def judge_anew(self, opener: Opener, was_split: bool) -> None:
         """For a cycle that was begun on another number of ranks. Its batches are counted, so a wrapper must see all."""
@@ -199,13 +198,6 @@ class _First:
 def _has_iterator_in_sampler(loader: Any) -> bool:
     near = nearby.things_near(inspection.index_sampler(loader), but=[loader.dataset])
     return any(map(inspection.reads_once, near.values()))
-
-
-def _drop_begun_passes(rewinder: Rewinder) -> None:
-    """Each rank has shuffled its own."""
-    tap.tap_begun_passes(rewinder)
-    while rewinder.begun_taps:
-        rewinder.begun_taps.pop().drop_begun()
 
 
 def _as_the_script_has_it(opener: Opener, split: Split) -> Iterator[Any]:
