@@ -26,6 +26,11 @@ def peeked(batches):
     return batches
 
 
+def after_a_peek(loader):
+    next(iter(loader))
+    return lambda: itertools.islice(loader, 29)
+
+
 # With the number of samples that come out.
 BEGUN = {
     "iter": (iter, SAMPLES),
@@ -35,6 +40,7 @@ BEGUN = {
     "peeked": (lambda loader: peeked(iter(loader)), SAMPLES - 2),
     "a peeked generator": (lambda loader: itertools.islice(peeked(lasting.forever(loader)), 29), SAMPLES - 2),
 }
+ON_RANKS = BEGUN | {"workers that a peek has started": (after_a_peek, SAMPLES - 2)}
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +91,7 @@ def on_each_rank(folder, workers):
         return make
 
     warnings.simplefilter("error")
-    kept, makers = [], {name: maker(begin) for name, (begin, _) in BEGUN.items()}
+    kept, makers = [], {name: maker(begin) for name, (begin, _) in ON_RANKS.items()}
     return {
         name: (noted_batches(make, epochs=1), noted_batches(make, folder / name, [6], epochs=1))
         for name, make in makers.items()
@@ -96,7 +102,7 @@ def on_each_rank(folder, workers):
 @pytest.mark.parametrize("workers", WORKERS)
 def test_ranks_with_seeds_of_their_own_share_it_out(workers, tmp_path):
     first, second = on_ranks(2, on_each_rank, tmp_path, workers)
-    for name, (_, count) in BEGUN.items():
+    for name, (_, count) in ON_RANKS.items():
         unbroken, resumed = zip(first[name], second[name], strict=True)
         samples = [int(value) for batch in itertools.chain(*unbroken) for value in batch]
         assert resumed == unbroken and len(samples) == len(set(samples)) == count, name
@@ -143,3 +149,21 @@ def test_on_another_number_of_ranks_each_sample_comes_once(name, workers, before
     first = on_ranks(before, until, tmp_path, name, workers, 6)
     rest = [own[len(first[0]) :] for own in on_ranks(after, until, tmp_path, name, workers, None)]  # It is restored.
     assert sorted(itertools.chain(*first, *rest)) == list(range(SAMPLES))
+
+
+def two_stages(folder):
+    def stage(batches):
+        steps.append(kinds.Note())
+        return steps[-1] | ts.Optimize(optimizer) | ts.Iteration(model, shared, batches=batches)
+
+    warnings.simplefilter("error")
+    model, steps = torch.nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    shared = iter(DataLoader(kinds.Rows(SAMPLES, Loads(folder)), 2, shuffle=True))
+    ({"first": stage(3), "second": stage(2)} | ts.Epoch(3)).run(verbose=False)
+    return [int(value) for step in steps for batch in step.seen for value in batch]
+
+
+@pytest.mark.slow
+def test_two_stages_take_turns_with_one_pass_on_ranks(tmp_path):
+    assert sorted(itertools.chain(*on_ranks(2, two_stages, tmp_path))) == list(range(SAMPLES))

@@ -54,9 +54,8 @@ class CursorState(NamedTuple):
     def rebatched(self, old_size: int, new_size: int, length: int | None) -> "CursorState":
         """The same place, counted in batches of the new size. The data now has ``length`` of those."""
         place = math.ceil((self.before + self.taken * self.stride) * old_size / new_size)
-        source = {
-            key: value for key, value in self.source.items() if key in ("data", "workers", "open_files", "position")
-        }
+        kept = self.source.keys() & {"data", "workers", "open_files", "position"}
+        source = {key: self.source[key] for key in kept}
         return self._replace(
             taken=0, before=min(place, length or place), batch_size=new_size, marks={}, source=source, earlier={}
         )

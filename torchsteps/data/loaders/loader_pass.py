@@ -64,7 +64,8 @@ class LoaderPass:
             walk.drop_running_workers(loader)  # Ours take their place.
             self._crew.workers, self._crew.base_seed = None, self._handover.base_seed
             self._crew.states = worker_state.beyond([loader.dataset, loader.collate_fn], self._handover.answers)
-        elif self._lasts and (self._is_stream or reading.share.size == 1):  # Each rank has seeded the script's own.
+        elif self._lasts and (self._is_stream or reading.share.size == 1):
+            # Ranks that share the batches start new ones, or those with seeds of their own would seem to have others.
             self._crew.take_over_from(loader)
         self.carries = self._must_carry()
         self._workers: Workers | None = None

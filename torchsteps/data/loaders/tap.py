@@ -92,7 +92,8 @@ def tap_begun_passes(rewinder: Rewinder) -> None:
         begun = torch_private.move_pass(iterator, loader)
         iterator.__class__ = Tap
         Tap.__init__(iterator, loader, begun)
-        iterator.first = 0 if is_in_attribute else torch_private.batches_given(begun)
+        if not is_in_attribute:
+            iterator.is_only_pass, iterator.first = True, torch_private.batches_given(begun)
         rewinder.begun_taps.append(iterator)
 
 
@@ -145,10 +146,11 @@ class Tap(Unseen):
 
     Attributes:
         is_partial: Whether it gives less than the loader would. Then the script and other stages get another pass.
+        is_only_pass: Whether they go on with this one all the same, as it is part of data that is read once.
         first: The batch with which it goes on if the begun pass is dropped. The script has had those before.
     """
 
-    first = 0
+    is_only_pass, first = False, 0
 
     def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> None:
         self.loader, self.begun = loader, begun  # a pass of torch's own, until a stage reads from it
@@ -183,7 +185,7 @@ class Tap(Unseen):
                 taps.take_over(self)
             if self.taps is not None and self.taps.calls.is_in_other_thread:
                 batch = self._take_in_thread(self.taps)
-            elif self.is_partial and taps is not self.taps:
+            elif self.is_partial and taps is not self.taps and not self.is_only_pass:
                 return next(self._plain)
             else:
                 batch = self.take()

@@ -27,14 +27,18 @@ def _kind_of(iterable: Any, reading: Reading, place: Place) -> type[Source]:
     tells_place = inspection.position_keeper(iterable, reading.options.reread) is not None
     follows_workers = inspection.workers_of(iterable) > 0 and (reading.is_saved or "loader" in place)
     if inspection.is_indexed_loader(iterable):
-        if reading.share.size > 1 and probes.reads_on(iterable):
-            return Replayed
-        return Indexed if follows_workers or reading.share.size > 1 or not tells_place else Stateful
+        return _kind_of_loader(iterable, reading, goes_by_its_state=tells_place and not follows_workers)
     if follows_workers and inspection.reads_as_torch_does(iterable):
         return InWorkers
     if reading.options.is_endless:
         return Endless
     return Stateful if tells_place else Replayed
+
+
+def _kind_of_loader(loader: Any, reading: Reading, goes_by_its_state: bool) -> type[Source]:
+    if reading.share.size > 1:
+        return Replayed if probes.reads_on(loader) else Indexed
+    return Stateful if goes_by_its_state else Indexed
 
 
 def _was_saved_by_its_state(iterable: Any, reading: Reading, place: Place) -> bool:
