@@ -1,6 +1,5 @@
 """Data that goes on reading an open file from cycle to cycle resumes at its place in that."""
 
-import functools
 import gc
 import gzip
 import io
@@ -10,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.data.kinds import Loads, noted_batches, plain_batches
 from tests.forking import on_ranks
@@ -151,67 +150,3 @@ def test_ranks_get_each_line_once(tmp_path):
     for way in first:
         start = int(way[1] == "past its header")
         assert sorted(first[way] + second[way]) == [[start + number] for number in range(EPOCHS * CYCLE)], way
-
-
-class Sentences(Dataset):
-    """As the readers of word2vec: it takes the next line, whatever the index."""
-
-    def __init__(self, folder, read=lambda file: file.readline(), is_lazy=False):
-        self.path, self.read = folder / "lines", read
-        self.file = None if is_lazy else self.path.open()
-
-    def __len__(self):
-        return 2 * CYCLE
-
-    def __getitem__(self, index):
-        self.file = self.file or self.path.open()
-        return int(self.read(self.file))
-
-
-PERSISTENT = {"num_workers": 1, "persistent_workers": True}
-SENTENCES = {
-    "alone": lambda folder: DataLoader(Sentences(folder), 2, shuffle=True),
-    "wrapped": lambda folder: functools.partial(map, torch.clone, DataLoader(Sentences(folder), 2)),
-    "in a worker": lambda folder: DataLoader(Sentences(folder), 2, **PERSISTENT),
-}
-IN_ONE_PROCESS = SENTENCES | {"opened there": lambda x: DataLoader(Sentences(x, is_lazy=True), 2, **PERSISTENT)}
-
-
-@pytest.mark.parametrize("name", IN_ONE_PROCESS)
-def test_a_map_style_dataset_that_reads_on(name, tmp_path):
-    write(tmp_path)
-    found = noted_batches(functools.partial(IN_ONE_PROCESS[name], tmp_path), tmp_path / "run", [3, 5, 4], 3)
-    assert found == [[number, number + 1] for number in range(0, 6 * CYCLE, 2)]
-
-
-def test_a_save_warns_if_such_a_dataset_hides_its_place(tmp_path):
-    write(tmp_path)
-    with pytest.warns(UserWarning, match=r"hides its place.*readline\(\)"):
-        noted_batches(lambda: DataLoader(Sentences(tmp_path, next), 2), tmp_path / "run")
-
-
-def test_one_that_seeks_each_line_resumes_with_no_warning(tmp_path):
-    class Seeking(Sentences):
-        def __getitem__(self, index):
-            self.file.seek(WIDTH * index)
-            return int(next(self.file))
-
-    def make():
-        return DataLoader(Seeking(tmp_path), 2, shuffle=True)
-
-    write(tmp_path)
-    assert noted_batches(make, tmp_path / "run", [3, 5]) == plain_batches(make)
-
-
-def sentences_on_each_rank(folder):
-    warnings.simplefilter("error", UserWarning)
-    return [
-        noted_batches(functools.partial(make, folder), folder / name, [2, 3, 3], 3) for name, make in SENTENCES.items()
-    ]
-
-
-@pytest.mark.slow
-def test_ranks_get_each_line_of_such_a_dataset_once(tmp_path):
-    write(tmp_path)
-    for name, first, second in zip(SENTENCES, *on_ranks(2, sentences_on_each_rank, tmp_path), strict=True):
-        assert sorted(first + second) == [[number, number + 1] for number in range(0, 6 * CYCLE, 2)], name

@@ -91,6 +91,24 @@ class Capped(DataLoader):
                 return
 
 
+class EndsEarly(kinds.Wrapper):
+    def __iter__(self):
+        for number, batch in enumerate(self.loader):
+            if number == 7:
+                return
+            yield batch
+
+
+class CountsInAnAttribute(kinds.Wrapper):
+    def __iter__(self):
+        self.given = 0
+        for batch in self.loader:
+            yield batch
+            self.given += 1
+            if self.given == 3:
+                return
+
+
 class InARow:
     """As Lightning's CombinedLoader in its sequential mode."""
 
@@ -124,22 +142,22 @@ def as_loader(cls, **options):
 
 # With the number of samples that a rank may load once, to find out what the wrapper does.
 LOAD_THEIR_OWN = {
-    "counting": (kinds.Counting, 0),
-    "by length": (ByLength, 0),
-    "starts again": (StartsAgain, 0),
-    "one long pass": (as_loader(kinds.OneLongPass), 0),
-    "the same, prefetched": (lambda loader: kinds.Prefetch(as_loader(kinds.OneLongPass)(loader)), 0),
+    "counting": (kinds.Counting, 4),
+    "by length": (ByLength, 4),
+    "starts again": (StartsAgain, 4),
+    "one long pass": (as_loader(kinds.OneLongPass), 4),
+    "the same, prefetched": (lambda loader: kinds.Prefetch(as_loader(kinds.OneLongPass)(loader)), 6),
     "the same, behind one that was reset": (lambda loader: kinds.ResetAsMade(as_loader(kinds.OneLongPass)(loader)), 4),
-    "begun at once": (as_loader(kinds.BegunAtOnce), 0),
+    "begun at once": (as_loader(kinds.BegunAtOnce), 4),
     "its own iterator": (kinds.BeginsAnew, 0),
     "one that holds another": (kinds.Generating, 0),
     "the same, reset as it is made": (kinds.ResetAsMade, 4),
     "on a device": (OnDevice, 4),
-    "with no length": (numbered, 6),
-    "as long as its samples": (LongAsItsSamples, 6),
-    "with a bar": (kinds.with_bar, 6),
-    "several in a row": (InARow, 14),
-    "two laps": (lambda loader: in_laps(loader, 2), 6),
+    "with no length": (numbered, 4),
+    "as long as its samples": (LongAsItsSamples, 4),
+    "with a bar": (kinds.with_bar, 4),
+    "several in a row": (InARow, 8),
+    "two laps": (lambda loader: in_laps(loader, 2), 4),
 }
 SEE_ALL = {
     "the first few": lambda loader: lambda: itertools.islice(loader, 7),
@@ -150,6 +168,8 @@ SEE_ALL = {
     "keeps the length": KeepsTheLength,
     "keeps only the pass": kinds.KeepsOnlyThePass,
     "capped": as_loader(Capped),
+    "ends before its length": EndsEarly,
+    "the same, by an attribute": CountsInAnAttribute,
 }
 WRAPPERS = {name: wrap for name, (wrap, _) in LOAD_THEIR_OWN.items()} | SEE_ALL
 

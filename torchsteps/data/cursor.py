@@ -19,7 +19,7 @@ from . import inspection, lengths
 from .cursor_state import CursorState, CycleStart, Place
 from .earlier_cycles import Cycle, EarlierCycles
 from .opener import Opener, raising
-from .ranks import padding, probes
+from .ranks import padding
 from .ranks.dealing import Split
 from .ranks.judge import SplitVerdict
 from .ranks.sharing import Sharer
@@ -29,6 +29,10 @@ from .sources import stateful
 from .way_back import WayBack, goes_on_from
 
 BATCH_SIZE = "batch size"  # a setting, as it is stored
+_PLACE_IN_FILE_LOST = (
+    "its map-style dataset reads on in a file or an iterator, and the place in that cannot be found again. Make it "
+    "an IterableDataset."
+)
 
 
 class Bookmark(NamedTuple):
@@ -74,7 +78,8 @@ class DataCursor:
         self._opener: Opener | None = None
         self._is_restored = False  # No pass over a loader is left from the last cycle.
         self._not_resumed: dict[int, Any] = {}  # see Taps
-        self._is_forced = self._reads_on = False
+        self._is_forced = False
+        self._has_new_state = False  # One has been loaded since the data was last opened.
         self._was_opened = False  # in this process
         self._anchor: list[Any] = []  # see _keep_workers_alive
 
@@ -96,10 +101,8 @@ class DataCursor:
     def may_have_workers(self) -> bool:
         return inspection.may_have_workers(self.rewinder.iterable)
 
-    def needs_taps(self, ranks: Ranks) -> bool:
-        """Whether the data may wrap loaders, or is one that is read like a wrapper."""
-        if inspection.is_indexed_loader(self.data):
-            return ranks.size > 1 and probes.reads_on(self.data)
+    @property
+    def may_wrap_loaders(self) -> bool:
         return self.data is not None and not inspection.has_numbered_batches(self.data)
 
     def why_empty(self) -> str:
@@ -149,8 +152,9 @@ class DataCursor:
         rewinder = self.rewinder
         reading = Reading(self.options, ranks, loop, rewinder, self.earlier, is_saved, gives_up, self.cycle, seed=0)
         self._give_seeds(reading)
-        if is_saved and not self._was_opened and rewinder.files_of_datasets:  # Later it could not be put back.
-            self._reads_on = any(map(probes.reads_on, rewinder.loaders))
+        has_new_state, self._has_new_state = self._has_new_state, False
+        if has_new_state and not rewinder.resume_datasets():
+            reading.warn_inexact(_PLACE_IN_FILE_LOST)
         if self._is_restored and not self._was_opened and not self._is_the_scripts(ranks):
             self.sharer.prepare_to_resume(rewinder, ranks)
         try:
@@ -277,11 +281,9 @@ class DataCursor:
         self._use(self._opener, batches)
 
     def _use(self, opener: Opener, batches: Iterator[Any]) -> None:
-        reading, attributes = opener.reading, self.rewinder.attributes
-        if attributes is not None:
+        reading = opener.reading
+        if self.rewinder.attributes is not None:
             batches = opener.noting_end(batches)
-        if attributes is not None and not inspection.workers_of(self.rewinder.iterable):
-            batches = attributes.watch_loads(batches)
         if self.options.limit:
             allowed = lengths.turns_allowed(self.options.limit, reading.share.size, self._before)
             batches = itertools.islice(batches, max(0, allowed - self.taken))
@@ -392,11 +394,6 @@ class DataCursor:
     def state_dict(self) -> dict[str, Any]:
         read_ahead.settle()
         rewinder, place = self.rewinder, self._place()
-        if self._reads_on and rewinder.files_of_datasets.untold():
-            warn(
-                "A map-style dataset reads on in a text file with next(), which hides its place, so a resume may not "
-                "be exact. Use readline(), or open the file in binary mode."
-            )
         source = {key: value for key, value in place.items() if key != "marks"}
         source |= {"data": rewinder.data_state(), "workers": rewinder.crews.records(rewinder.loaders)}
         state = CursorState(
@@ -411,6 +408,7 @@ class DataCursor:
             source=source | {"lasting": self._lasting, "open_files": rewinder.files.places()},
             split=self._split and self._split.value,
             is_in_order=self._is_in_order,
+            reads_on=rewinder.reads_on,
             counted_on=self._counted_on,
             earlier=self.earlier.state_dict(),
         )
@@ -419,7 +417,7 @@ class DataCursor:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state, rewinder = CursorState.of(codec.decode(saved)), self.rewinder
         self._abandon()
-        self._is_restored = True
+        self._is_restored = self._has_new_state = True
         self.earlier.is_behind |= not self._was_opened or self.cycle != state.cycle or state.opening is not None
         self.earlier.load_state_dict(state.earlier)
         self.cycle = state.cycle
@@ -434,6 +432,7 @@ class DataCursor:
             self._split = Split.BATCHES
         self._is_in_order = state.is_in_order
         self._counted_on = state.counted_on
+        rewinder.reads_on = state.reads_on
         place = dict(state.source)
         rewinder.load_data_state(place.pop("data"))
         rewinder.crews.put(rewinder.loaders, place.pop("workers", {}))

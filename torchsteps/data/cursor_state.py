@@ -44,6 +44,7 @@ class CursorState(NamedTuple):
     source: dict[str, Any]  # the place, and "data", "workers", "lasting" and "open_files" as they were at the save
     split: str | None = None  # a Split
     is_in_order: bool = False  # see Reading
+    reads_on: bool | None = None  # see Rewinder
     counted_on: int | None = None  # so many ranks, if the run has had another number since
     earlier: Mapping[str, Any] = {}  # see EarlierCycles
 

@@ -78,6 +78,11 @@ def samples_of(source: Any) -> int | None:
     return length_of(source.dataset) if isinstance(source, DataLoader) else None
 
 
+def some_indices(dataset: Any, count: int, number: int = 0) -> list[int]:
+    """Others for each number. They do not begin with 0, at which a dataset may start again."""
+    return [(1 + number * count + step) % (length_of(dataset) or count) for step in range(count)]
+
+
 def batch_size_of(source: Any) -> Any:
     return getattr(source, "batch_size", None)
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -45,6 +45,12 @@ def things_near(root: Any, but: Iterable[Any] = ()) -> dict[str, Any]:
             things[way + "#" * uses[way]] = found.thing
             uses[way] += 1
     return things
+
+
+def things_around(root: Any, inner: Sequence[Any]) -> list[Any]:
+    """Without the inner things, and what only they lead to."""
+    left_out = set(map(id, inner))
+    return [thing for thing in things_near(root, but=inner).values() if id(thing) not in left_out]
 
 
 def _is_running_workers(found: walk.Found) -> bool:

@@ -1,9 +1,12 @@
-"""The files that the script has opened for some data, and that this goes on reading from cycle to cycle."""
+"""The open files of some data, which it goes on reading from cycle to cycle."""
 
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from ..state import kinds
+from ..support import torch_private
 
 
 class OpenFiles:
@@ -22,6 +25,10 @@ class OpenFiles:
 
     def __bool__(self) -> bool:
         return bool(self._files)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, file in self._files.items() if not file.closed]
 
     def places(self) -> dict[str, int]:
         told = {name: _place_in(file) for name, file in self._files.items() if not file.closed}
@@ -50,6 +57,13 @@ def is_being_read(thing: Any) -> bool:
     if not issubclass(type(thing), io.IOBase) or thing.closed:
         return False
     return bool(thing.readable() and thing.seekable() and not thing.writable())
+
+
+def hides_its_place(thing: Any) -> bool:
+    """Whether it is an iterator that is no file, and that nothing can put back."""
+    if issubclass(type(thing), io.IOBase):
+        return False
+    return isinstance(kinds.kind_of_class(type(thing)), kinds.Stream) or torch_private.is_of_a_loader(thing)
 
 
 def how_far(file: Any) -> int:

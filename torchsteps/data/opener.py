@@ -188,7 +188,11 @@ class Opener:
         source = self.source = source_of(self.rewinder.iterable, reading, self.taps, place)
         is_in_unison = reading.split is Split.SCRIPT_IN_UNISON or self._is_dealt_here
         with self.in_unison() if is_in_unison else nullcontext():
-            return source.open(place, way)
+            batches = source.open(place, way)
+        attributes = self.rewinder.attributes
+        if batches is None or attributes is None or inspection.workers_of(self.rewinder.iterable):
+            return batches
+        return attributes.watch_loads(batches)
 
     @functools.cached_property
     def common_seeds(self) -> CommonSeeds:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from ..integrations import hf_collators
 from ..ranks.group import Ranks
@@ -18,6 +18,7 @@ from .cursor_state import CycleStart
 from .leftovers import Leftovers
 from .loaders.crews import Crews
 from .open_files import OpenFiles, is_being_read
+from .own_datasets import OwnDatasets
 
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
 
@@ -28,6 +29,10 @@ class Attributes(Protocol):
     def capture(self) -> Any: ...
 
     def restore(self, pack: Any) -> None: ...
+
+    def saves_datasets_in_part(self) -> bool: ...
+
+    def undo_loading(self) -> None: ...
 
     def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]: ...
 
@@ -58,6 +63,7 @@ class Rewinder:
         under_way: The same.
         of_the_function: The same. Another stage may draw from these too.
         named_here_only: The loaders that the data's function leads to, and the data of no other stage does.
+        reads_on: See ``reading_on``. None until ranks have found out.
         begun_taps: See ``tap_begun_passes``.
     """
 
@@ -68,6 +74,7 @@ class Rewinder:
         self.components = components or Components()
         self.crews = Crews()
         self.named_here_only: list[DataLoader[Any]] = []
+        self.reads_on: bool | None = None
         self.begun_taps: list[Any] = []
         self._loaders_inside: list[DataLoader[Any]] = []
         self.attributes: Attributes | None = None
@@ -107,12 +114,13 @@ class Rewinder:
         return OpenFiles(nearby.things_near(self.template, but=[*datasets, *with_state]))
 
     @cached_property
-    def files_of_datasets(self) -> OpenFiles:
-        """Of the map-style ones that this process loads. No resume loads those again, so their places are state."""
-        if not any(map(is_being_read, self.known.values())):
-            return OpenFiles({})
+    def own_datasets(self) -> OwnDatasets:
+        """The data's function may make loaders of those that it names."""
         datasets = [x.dataset for x in self.loaders if inspection.has_sampler(x) and not x.num_workers]
-        return OpenFiles({f"file {name}": thing for name, thing in nearby.things_near(datasets).items()})
+        if inspection.is_factory(self.data):
+            named = nearby.things_near(self.template, but=self.loaders).values()
+            datasets += [x for x in named if issubclass(type(x), Dataset) and inspection.is_map_style(x)]
+        return OwnDatasets(datasets)
 
     def things_under_way(self) -> dict[str, Any]:
         return {} if self.under_way is None else self.under_way.things()
@@ -162,7 +170,7 @@ class Rewinder:
                 self._loaders_inside.append(loader)
             else:
                 vars(holder)[f"loader of {name}"] = loader
-            for found in ("known", "loaders", "leftovers", "_near", "_generators_near"):
+            for found in ("known", "loaders", "leftovers", "files", "own_datasets", "_near", "_generators_near"):
                 vars(self).pop(found, None)
 
     def parts_with_samples(self) -> dict[str, Any]:
@@ -193,18 +201,26 @@ class Rewinder:
     def _near(self) -> dict[str, Any]:
         return nearby.things_near([self.template, *self._loaders_inside] if self._loaders_inside else self.template)
 
-    def data_state(self) -> dict[str, Any]:
+    def data_state(self, looks_again: bool = True) -> dict[str, Any]:
         """In a saved run, the counters are among the attributes."""
         state = self.components.state(self.iterable, with_counters=self.attributes is None)
-        return state if self.attributes is None else state | self.files_of_datasets.places()
+        if self.attributes is None:
+            return state
+        if looks_again:
+            self._look_at_datasets(self.attributes)
+        return state | self.own_datasets.state()
+
+    def _look_at_datasets(self, attributes: Attributes) -> None:
+        if self.own_datasets:
+            self.own_datasets.look(attributes.saves_datasets_in_part())
 
     def load_data_state(self, state: Mapping[str, Any]) -> None:
         self.components.load_state(self.iterable, state, with_counters=self.attributes is None)
         if self.attributes is not None:
-            self.files_of_datasets.put(state)
+            self.own_datasets.put(state)
 
     def data_now(self, with_attributes: bool = True) -> CycleStart:
-        state = CycleStart(data=self.data_state())
+        state = CycleStart(data=self.data_state(looks_again=with_attributes))
         if with_attributes and self.attributes is not None:
             state["attributes"] = self.attributes.capture()
         if self.of_the_function is not None and (states := self.of_the_function.capture()):
@@ -213,7 +229,39 @@ class Rewinder:
 
     def put_data(self, state: CycleStart) -> None:
         if "attributes" in state and self.attributes is not None:
-            self.attributes.restore(state["attributes"])
+            self._prepare_datasets(self.attributes, state["data"])
+        self._put_values(state)
+
+    def _prepare_datasets(self, attributes: Attributes, state: Mapping[str, Any]) -> None:
+        """Have them open what they had opened in that state, and no more."""
+        datasets = self.own_datasets
+        self._look_at_datasets(attributes)
+        if datasets.have_opened_others(state):
+            self._undo_loading(attributes)
+        if datasets.need_setting_up(state):
+            with randomness.preserved(devices=False):
+                next(attributes.watch_loads(iter(datasets.set_up, False)))
+            self._look_at_datasets(attributes)
+
+    def _undo_loading(self, attributes: Attributes) -> None:
+        attributes.undo_loading()
+        self.own_datasets.forget_set_up()
+        self._look_at_datasets(attributes)
+
+    def resume_datasets(self) -> bool:
+        """Once a checkpoint's attributes have come back. Returns whether the datasets have found their places."""
+        datasets = self.own_datasets
+        if self.attributes is None or not datasets.state():
+            return True
+        now = self.data_now()
+        self._undo_loading(self.attributes)
+        self.put_data(now)
+        return not datasets.have_lost_a_place(put_back=lambda: self._put_values(now))
+
+    def _put_values(self, state: CycleStart) -> None:
+        if "attributes" in state and self.attributes is not None:
+            with self.own_datasets.shards_kept():
+                self.attributes.restore(state["attributes"])
         self.load_data_state(state["data"])
         if self.of_the_function is not None:
             self.of_the_function.restore(state.get("generators", {}))

@@ -104,12 +104,27 @@ def undone(root: Any, who: str, *, values: bool = True) -> Iterator[None]:
 def undo(changes: Iterable[Change], modules_before: set[str]) -> list[Change]:
     """Returns those that could not be undone. A tool that has set itself up stays so, as it may not do that twice."""
     by_unit: dict[SaveUnit, list[Change]] = collections.defaultdict(list)
-    changes = list(changes)
+    changes = _without_datasets_that_moved_on(list(changes))
     for change in changes:
         by_unit[change.unit].append(change)
     set_up = {unit for unit, own in by_unit.items() if unit.is_tool and _has_set_itself_up(own, modules_before)}
     failed = [change for change in changes if change.unit not in set_up and not change.undo()]
     return [change for change in failed if not change.unit.is_tool]
+
+
+def _without_datasets_that_moved_on(changes: list[Change]) -> list[Change]:
+    """One that has gone on to another file or the like may have closed the first, so it stays as it is."""
+    in_datasets = [x for x in changes if x.side.node.holds_samples and not isinstance(x.side.kind, Leaf)]
+    moved_on = {change.side.node.nearest_object for change in in_datasets if _drops_something_open(change)}
+    stay = {id(change) for change in in_datasets if change.side.node.nearest_object in moved_on}
+    return [change for change in changes if id(change) not in stay]
+
+
+def _drops_something_open(change: Change) -> bool:
+    if change.key is not WHOLE:
+        return bool(packages.ties_in(change.first))
+    now = set(map(id, values_of(change.value)))
+    return any(id(old) not in now and packages.ties_in(old) for old in values_of(change.side.before))
 
 
 def _has_set_itself_up(changes: list[Change], modules_before: set[str]) -> bool:

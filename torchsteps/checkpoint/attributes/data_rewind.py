@@ -30,10 +30,13 @@ class DataRewind:
         self._group, self._snapshot, self._when = group, snapshot, when
         self._named, self._devices, self._snapshot_now = named, devices, snapshot_now
 
+    def _changes(self) -> list[Change]:
+        own = [side for side in self._snapshot.sides if side.node.group == self._group]
+        return list(self._snapshot.wanted_changes(own))
+
     def _save(self) -> Saving:
         saving = Saving(self._snapshot, self._when, self._named)
-        own = [side for side in self._snapshot.sides if side.node.group == self._group]
-        saving.add(list(self._snapshot.wanted_changes(own)))
+        saving.add(self._changes())
         return saving
 
     def capture(self) -> Any:
@@ -44,6 +47,21 @@ class DataRewind:
         plan = LoadPlan(pack, self._snapshot, self._named, self._devices)
         undo(self._save().changes, self._snapshot.modules)
         plan.apply(self._when)
+
+    def _changes_in_datasets(self) -> list[Change]:
+        return [x for x in self._changes() if x.side.node.holds_samples and not isinstance(x.side.kind, Leaf)]
+
+    def saves_datasets_in_part(self) -> bool:
+        """Whether some of what has changed in them is saved, and some is not."""
+        changes = self._changes_in_datasets()
+        if len(changes) < 2:
+            return False
+        saved = {(change.side, change.key) for change in self._save().changes}
+        return len({(change.side, change.key) in saved for change in changes}) == 2
+
+    def undo_loading(self) -> None:
+        """Make the datasets as the script made them, also in what cannot be saved."""
+        undo(self._changes_in_datasets(), self._snapshot.modules)
 
     def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]:
         return self._when.watch_loads(self._group, batches)

@@ -36,8 +36,10 @@ class UnderWay:
         self._sides: dict[Side, None] = {}  # those that a resume reads again in this process
         self._in_workers: set[Side] = set()
         self._in_lasting_streams: list[Any] = []  # iterators, of which each persistent worker goes on with a copy
+        loaded_here = set(map(id, cursor.rewinder.own_datasets.datasets))  # No resume loads their samples again.
         for side in snapshot.sides:
-            if side.node.group == group and not side.is_heap and not _is_of_a_tool(side.node):
+            is_its_own = side.node.group == group and not side.is_heap and not _is_of_a_tool(side.node)
+            if is_its_own and loaded_here.isdisjoint(_ids_above(side.node)):
                 self._sort(side, _loaders_of_dataset(side.node, cursor.rewinder.loaders))
 
     def _sort(self, side: Side, loaders: list[DataLoader[Any]]) -> None:
@@ -193,8 +195,12 @@ def _name_of(side: Side) -> str:
 
 def _loaders_of_dataset(node: Node, loaders: list[DataLoader[Any]]) -> list[DataLoader[Any]]:
     """Those whose dataset it is a part of."""
-    above = {id(step.thing) for step in (node.root, *node.path())}
+    above = _ids_above(node)
     return [loader for loader in loaders if id(loader.dataset) in above]
+
+
+def _ids_above(node: Node) -> set[int]:
+    return {id(step.thing) for step in (node.root, *node.path())}
 
 
 def _is_of_a_tool(node: Node) -> bool:

@@ -13,6 +13,7 @@ from ...state import codec
 from ...support import randomness, torch_private
 from ..fingerprints import fingerprint
 from ..iterator_memory import IteratorMemory
+from ..own_datasets import OwnDatasets
 from ..stream_places import StreamPlace
 from .worker_state import Changes, WorkerState, WorkerTracker, holds_values
 
@@ -74,7 +75,7 @@ class Carrier(Dataset[Any]):
         self._fetcher: Any = None
         self._cycle: int | None = None
         self._finished_cycle: int | None = None  # by the worker that this one follows
-        self._has_loaded = self._warms_up = self._is_unsure = False
+        self._has_loaded = self._is_set_up = self._warms_up = self._is_unsure = False
         self._sent: dict[str, bytes] = {}
         self._generators_sent: dict[str, Any] = {}
 
@@ -164,10 +165,10 @@ class Carrier(Dataset[Any]):
         is_under_way = bool(place.batches) and not place.is_done
         must_prove = is_under_way and PRINT in after and not self._trusts
         needed = place.before if must_prove else after
-        has_to_make = tracker.lacks_generators_of(needed) or (WARMS_UP in needed and holds_values(needed))
-        if has_to_make and (load.key is not None or self._is_stream):
-            self._load(load._replace(cycle=-1))
-            self._note_first_load()
+        self._set_up_for(needed, load)
+        tracker.datasets.put(needed)
+        if tracker.datasets.have_lost_a_place(put_back=lambda: tracker.put(needed)):
+            return False
         has_arrived = True
         if must_prove:
             has_arrived = self._load_again(place, load)
@@ -179,6 +180,17 @@ class Carrier(Dataset[Any]):
             self._finished_cycle = load.cycle if place.is_done else None
         self._is_unsure, self._sent = KEY in after, dict(after.pickled)
         return has_arrived
+
+    def _set_up_for(self, state: WorkerState, load: Load) -> None:
+        """Have loading make what the state's values go with: generators, open files and the like."""
+        tracker = self._tracker
+        is_partial = (WARMS_UP in state or KEY in state) and holds_values(state) and not self._is_set_up
+        if is_partial:
+            self._is_set_up = True
+            tracker.datasets.set_up()
+        if (is_partial or tracker.lacks_generators_of(state)) and (load.key is not None or self._is_stream):
+            self._load(load._replace(cycle=-1))
+            self._note_first_load()
 
     def _put(self, state: WorkerState, cycle: int | None) -> None:
         """``cycle`` is None if the state is from before a pass."""
@@ -192,13 +204,15 @@ class Carrier(Dataset[Any]):
     def state_in_process(self) -> WorkerState:
         if self._cycle is not None:
             self._note_first_load()
-        return WorkerState.of(self._tracker.look() | self._tracker.generator_states())
+        values = self._tracker.look() | self._tracker.generator_states()
+        self._warms_up |= self._tracker.has_left_out
+        return WorkerState.of(values | {WARMS_UP: True} if self._warms_up else values)
 
-    def put_in_process(self, state: WorkerState, load: Load) -> None:
-        if self._tracker.lacks_generators_of(state) and load.key is not None:
-            self._load(load)
-            self._note_first_load()
-        self._tracker.put(state)
+    def put_in_process(self, state: WorkerState, load: Load, datasets: OwnDatasets) -> None:
+        """``datasets`` may have seen more of what goes with a shard, as fewer were open then."""
+        self._set_up_for(state, load)
+        with datasets.shards_kept():
+            self._tracker.put(state)
 
     def _load_again(self, place: WorkerPlace, load: Load) -> bool:
         """Whether the state before the latest batch leads to that batch, and to the state after it."""

@@ -120,7 +120,7 @@ class LoaderPass:
         Args:
             has_run: Whether the unbroken run has started the persistent workers in an earlier pass.
         """
-        self._first = first
+        self._first, self._is_only_way = first, True
         self._starts_workers &= not (self._lasts and has_run)
         self._go_to(self._progress_between_passes(), {})
 
@@ -185,7 +185,7 @@ class LoaderPass:
         have_arrived = all(list(workers.answers(Resume(worker, load) for worker in self._now.workers)))
         if self._is_only_way and not have_arrived:
             self._reading.warn_inexact(
-                "its workers remember something that cannot be saved, and did not make their latest batches again. "
+                "its workers remember something that cannot be saved, and have not come back to their places. "
                 "Keep what the dataset remembers in numbers and short lists."
             )
         return have_arrived or self._is_only_way
@@ -270,7 +270,8 @@ class LoaderPass:
 
     def put_in_process(self, state: WorkerState) -> None:
         assert self._keys is not None
-        self._carrier.put_in_process(state, Load(self._keys.any_key, None, self._number))
+        load = Load(self._keys.any_key, None, self._number)
+        self._carrier.put_in_process(state, load, self._reading.rewinder.own_datasets)
 
     def look_ahead(self) -> None:
         """With no workers, draw the next batch's key now, so that only its loading is left."""

@@ -35,14 +35,16 @@ class Rehearsal(Taps):
 
     Args:
         ranks: A pass has as many batches as these get together. With none, it has no end.
+        examples: Those of another rehearsal.
 
     Attributes:
         has_read_one_whole: Whether the wrapper has taken all the batches of some pass.
     """
 
-    def __init__(self, reading: Reading, ranks: list[Ranks] | None = None) -> None:
+    def __init__(self, reading: Reading, ranks: list[Ranks] | None = None, examples: Any = ()) -> None:
         super().__init__(reading, None, Way.REREAD, {})
         self._ranks = ranks
+        self.examples.update(examples)
         self._pulls = Counter[DataLoader[Any]]()  # for the wrapper's latest batch
         self._pulls_in_threads = Counter[DataLoader[Any]]()  # for all its batches
         self._opened: set[DataLoader[Any]] = set()

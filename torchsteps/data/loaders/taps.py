@@ -32,7 +32,7 @@ class Taps:
         lasting: For a resume, what :meth:`lasting` gave at the end of the last cycle.
 
     Attributes:
-        has_told_length: Whether the data has asked a loader that we deal for its length.
+        examples: A batch of each loader that has given stand-ins.
         has_dealt_one: Whether it has begun a pass that gives only this rank's batches.
         is_threaded: Whether a thread of the data's has read one of its loaders.
         threads_before: All that ran as the cycle began.
@@ -46,11 +46,11 @@ class Taps:
         self._lines: list[Line | int] = []  # Of one that is over, only the number of its batches is left.
         self._open: dict[int, Line] = {}
         self._laps = Laps(reading.seed)
-        self._examples: dict[DataLoader[Any], Any] = {}
+        self.examples: dict[DataLoader[Any], Any] = {}
         self._outer: list[tuple[Server | None, ExitStack]] = []
         self._lengths: list[StandIn] = []
         self.left_by_saved_run: dict[int, Any] = {}
-        self.is_abandoned = self._has_missed = self.has_told_length = False
+        self.is_abandoned = self._has_missed = self._has_told_length = False
         self.is_threaded = self.has_dealt_one = self._has_read_begun = False
         self.threads_before = weakref.WeakSet(threading.enumerate())
         self._one_at_a_time = threading.RLock()  # for beginning and closing passes
@@ -112,16 +112,8 @@ class Taps:
     def tell_length(self, loader: DataLoader[Any]) -> int:
         if not self._deals(loader):
             return len(loader)
-        self.has_told_length = True
+        self._has_told_length = True
         return self._own_count(len(self.as_read(loader)), loader)
-
-    def length_as_told(self, data: Any) -> int | None:
-        """That which the data's own code would find it to have."""
-        has_told = self.has_told_length
-        with self:
-            length = inspection.length_of(data)
-        self.has_told_length = has_told
-        return length
 
     def as_read(self, loader: DataLoader[Any]) -> DataLoader[Any]:
         return padding.in_order(loader) if self.reading.is_in_order else loader
@@ -278,7 +270,7 @@ class Taps:
         if not self._deals(loader):
             return Ranks()
         dealt = self._before(loader)
-        if not (self.has_told_length or loader.drop_last):
+        if not (self._has_told_length or loader.drop_last):
             dealt += lap[1] * (inspection.length_of(loader) or 0)
         return laps.share_for(loader, self._number_of(loader), lap, self.reading.ranks, dealt)
 
@@ -287,9 +279,9 @@ class Taps:
             yield copy.deepcopy(self._example_of(loader))
 
     def _example_of(self, loader: DataLoader[Any]) -> Any:
-        if loader not in self._examples:
-            self._examples[loader] = LoaderPass(loader, self.reading, Ranks()).first_batch()
-        return self._examples[loader]
+        if loader not in self.examples:
+            self.examples[loader] = LoaderPass(loader, self.reading, Ranks()).first_batch()
+        return self.examples[loader]
 
     def begin_call(self) -> "Taps":
         """Before each batch of the data's. Enter the result to read that."""
@@ -319,7 +311,7 @@ class Taps:
 
     def has_arrived(self) -> bool:
         """After a resume: whether the data has begun the same loaders as before, and has pulled as much from each."""
-        self._examples.clear()
+        self.examples.clear()
         places, self._places = self._places, []
         begun = {number: line for number, line in self._open.items() if not line.is_to_come}
         if self._has_missed or len(places) != len(self._lines) - len(self._open) + len(begun):

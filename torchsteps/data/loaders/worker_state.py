@@ -1,6 +1,5 @@
 """What a loader's worker remembers: generators, and what loading has changed in the dataset and its transforms."""
 
-import collections
 import itertools
 import operator
 import os
@@ -17,13 +16,12 @@ from ...state import kinds, walk
 from ...support import randomness
 from ...support.tensors import raw_bytes
 from .. import inspection, nearby
-from ..open_files import OpenFiles
+from ..own_datasets import FILE, OwnDatasets
+from ..small_values import MUTABLE, can_be_carried
 
 Changes = dict[str, bytes | None]  # pickled values by name, or None for one that is no longer carried
 # These begin the names, which are stored.
-_GENERATOR, _ATTRIBUTE, _ITEMS, _FILE = "generator ", "attribute ", "items ", "file "
-_MUTABLE = (list, dict, set, collections.deque)
-_MOST_ITEMS = 1024
+_GENERATOR, _ATTRIBUTE, _ITEMS = "generator ", "attribute ", "items "
 _ABSENT = object()
 
 
@@ -83,12 +81,13 @@ class WorkerTracker:
         is_trusted: Whether the dataset tells its own state, so that only its generators are carried.
 
     Attributes:
+        datasets: That of the parts, if it is map-style. A stream finds its place in a file by reading.
         has_left_out: Whether the latest look has seen a change that cannot be carried, such as a cache that fills.
     """
 
     def __init__(self, parts: list[Any], is_trusted: bool = False) -> None:
         self._parts, self._is_trusted = parts, is_trusted
-        self._has_keys = inspection.is_map_style(parts[0])  # A stream finds its place in a file by reading.
+        self.datasets = OwnDatasets(parts[:1] if inspection.is_map_style(parts[0]) else [])
         self.has_left_out = False
         self.known: dict[int, Any] = {}
         self._generators: dict[str, Any] = {}  # but for those in attributes, which may be replaced
@@ -111,12 +110,12 @@ class WorkerTracker:
         in_slots = {id(contents.get(key)) for contents, key in self._slots.values()}
         own = {name: x for name, x in things.items() if randomness.is_own_generator(x) and id(x) not in in_slots}
         self._generators = {_GENERATOR + name: generator for name, generator in own.items()}
-        self._files = OpenFiles({_FILE + name: thing for name, thing in things.items()} if self._has_keys else {})
+        self.datasets.look()
         self._settle()
 
     def _watch(self, name: str, thing: Any) -> None:
         """A container that loading has made is carried as the attribute that holds it."""
-        if not issubclass(type(thing), _MUTABLE):
+        if not issubclass(type(thing), MUTABLE):
             if (attributes := _attributes_in(thing)) is not None:
                 self._watched.setdefault(name, _Watched(name, attributes, has_attributes=True))
         elif self._first_pids is None:
@@ -164,15 +163,17 @@ class WorkerTracker:
         if list(map(len, self._contents)) != self._sizes or not all(map(operator.is_, values, self._values)):
             self._moving += [watched for watched in self._still if watched.has_moved()]
             self._settle()
-        found: dict[str, Any] = self._files.places()
+        found: dict[str, Any] = {}
         for watched in self._moving:
             if watched.has_attributes:
                 found |= self._attributes_of(watched)
-            elif _can_be_carried(watched.contents):
+            elif can_be_carried(watched.contents):
                 found[_ITEMS + watched.name] = _plain_copy(watched.contents)
             else:
                 self.has_left_out = True
-        return found
+        if self.has_left_out and self.datasets.files:  # It may have gone on to another.
+            self.datasets.look()
+        return found | self.datasets.state()
 
     def _attributes_of(self, holder: _Watched) -> dict[str, Any]:
         new = {key for key, value in holder.contents.items() if value is not holder.seen.get(key, _ABSENT)}
@@ -182,7 +183,7 @@ class WorkerTracker:
         found = {}
         for key in holder.changed & holder.contents.keys():
             name, value = f"{_ATTRIBUTE}{holder.name}/{key}", holder.contents[key]
-            if not _can_be_carried(value):
+            if not can_be_carried(value):
                 self.has_left_out |= (key in new or walk.is_container(value)) and not randomness.is_generator(value)
             elif not (_is_pid(value) and name in (self._first_pids or ())):
                 found[name] = value
@@ -200,7 +201,11 @@ class WorkerTracker:
         return any(name.startswith(_GENERATOR) and name not in own for name in state)
 
     def put(self, state: WorkerState) -> None:
-        self._files.put(state)
+        self.datasets.put(state)
+        with self.datasets.shards_kept():
+            self._put_values(state)
+
+    def _put_values(self, state: WorkerState) -> None:
         if randomness.TORCH in state:
             _set_state(torch.default_generator, state[randomness.TORCH])
         if randomness.PYTHON in state:
@@ -240,7 +245,7 @@ def beyond(parts: list[Any], states: list[dict[str, bytes]]) -> list[WorkerState
 
 
 def holds_values(state: WorkerState) -> bool:
-    return any(name.startswith((_ATTRIBUTE, _ITEMS, _FILE)) for name in state)
+    return any(name.startswith((_ATTRIBUTE, _ITEMS, FILE)) for name in state)
 
 
 def _attributes_in(thing: Any) -> dict[str, Any] | None:
@@ -254,22 +259,6 @@ def _attributes_in(thing: Any) -> dict[str, Any] | None:
 
 def _is_pid(value: Any) -> bool:
     return type(value) is int and value == os.getpid()
-
-
-def _can_be_carried(value: Any, depth: int = 2) -> bool:
-    """Whether it is a few numbers or words."""
-    if type(value) in (int, float, bool, type(None)):
-        return True
-    if type(value) in (str, bytes):
-        return len(value) <= _MOST_ITEMS
-    if type(value).__module__ == "numpy":
-        return numpy.is_real_number(value)
-    if type(value) not in (*_MUTABLE, tuple, collections.OrderedDict, collections.Counter) or not depth:
-        return False
-    if len(value) > _MOST_ITEMS:
-        return False
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    return {int, float}.issuperset(map(type, items)) or all(_can_be_carried(item, depth - 1) for item in items)
 
 
 def _plain_copy(container: Any) -> Any:

@@ -25,7 +25,7 @@ def data_for_a_trial(rewinder: Rewinder) -> Iterator[Any]:
     for holder, name, _ in held:
         kinds.ATTRIBUTES.put(holder, name, failing(functools.partial(setattr, leftovers, "was_asked_for", True)))
     try:
-        with rewinder.files.places_kept(), rewinder.files_of_datasets.places_kept():
+        with rewinder.files.places_kept(), rewinder.own_datasets.files.places_kept():
             yield _with_other_queues(data) if leftovers.queues and can_have_other_queues(rewinder) else data
     finally:
         for holder, name, value in held:

@@ -4,9 +4,8 @@ import itertools
 import os
 import threading
 import types
-import weakref
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ _TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available(
 _TELL_THE_SIZE = [dist.get_world_size] if dist.is_available() else []
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "SLURM_PROCID"}
 _SIZE_VARIABLES = {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"}
-_reading_on = weakref.WeakKeyDictionary[DataLoader[Any], bool]()
+_WHO = "Comparing the data of the ranks"
 
 
 def _reseed(root: Any) -> None:
@@ -45,7 +44,7 @@ def _reseed(root: Any) -> None:
 @contextmanager
 def trial(root: Any) -> Iterator[None]:
     """Inside, all generators are the same on every rank. What happens to them and to ``root`` is undone."""
-    with undone(root, "Comparing the data of the ranks", values=False):
+    with undone(root, _WHO, values=False):
         _reseed(root)
         yield
 
@@ -62,9 +61,7 @@ def holdings(thing: Any) -> tuple[int, bool]:
 def holdings_of(parts: list[Any], but: Sequence[Any] = ()) -> tuple[int, bool]:
     values: list[Any] = []
     functions = []
-    for part in nearby.things_near(parts, but).values():
-        if any(part is left_out for left_out in but):
-            continue
+    for part in nearby.things_around(parts, but):
         if type(part) is not types.FunctionType:
             values += _own_values(part)
         elif not packages.is_library(variables.module_of(part)):
@@ -85,8 +82,11 @@ def _may_split(functions: list[types.FunctionType], values: list[Any]) -> bool:
 
 def holdings_of_wrapper(data: Any, loaders: Iterable[DataLoader[Any]]) -> tuple[int, bool]:
     """The same for what is around some loaders."""
-    inner = [part for x in loaders for part in (x.dataset, x.sampler, x.batch_sampler, x.collate_fn, x.worker_init_fn)]
-    return holdings_of([data], but=inner)
+    return holdings_of([data], but=parts_inside(loaders))
+
+
+def parts_inside(loaders: Iterable[DataLoader[Any]]) -> list[Any]:
+    return [part for x in loaders for part in (x.dataset, x.sampler, x.batch_sampler, x.collate_fn, x.worker_init_fn)]
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
@@ -182,13 +182,13 @@ def all_indices(loader: DataLoader[Any], sampler: Any) -> Tensor | None:
 class _Loads(Dataset[Any]):
     """Its one item is the fingerprints of a batch, for each of so many times that it is loaded."""
 
-    def __init__(self, loader: DataLoader[Any], key: Any, times: int) -> None:
+    def __init__(self, loader: DataLoader[Any], key: Any, times: int, own_seed: int | None) -> None:
         self._parts: list[Any] = [loader.dataset, loader.collate_fn]
         self._init, self._is_batched = loader.worker_init_fn, loader.batch_sampler is not None
-        self._key, self._times = key, times
+        self._key, self._times, self._own_seed = key, times, own_seed
 
     def start_worker(self, number: int) -> None:
-        torch_private.become_worker(self._parts[0], 0)
+        torch_private.become_worker(self._parts[0], self._own_seed or 0)
         if self._init is not None:
             self._init(number)
 
@@ -196,36 +196,23 @@ class _Loads(Dataset[Any]):
         fetcher = torch_private.fetcher(self._parts[0], self._is_batched, self._parts[1], drop_last=False)
         prints = []
         for _ in range(self._times):
-            _reseed(self._parts)
+            _reseed(self._parts if self._own_seed is None else None)
             prints.append(fingerprints.whole_prints(fetcher.fetch(self._key)))
         return prints
 
 
-def prints_of_batch(loader: DataLoader[Any], key: Any, times: int) -> list[list[int]]:
-    """A loader with workers loads it in a worker, as its dataset may open files that no other process should have."""
-    loads = _Loads(loader, key, times)
-    with _files_of(loader).places_kept():  # A forked worker moves them too.
+def prints_of_batch(loader: DataLoader[Any], key: Any, times: int, own_seed: int | None = None) -> list[list[int]]:
+    """A loader with workers loads it in a worker, as its dataset may open files that no other process should have.
+
+    With ``own_seed``, which is that of the worker, only the global generators are the same for each load.
+    """
+    loads, parts = _Loads(loader, key, times, own_seed), [loader.dataset, loader.collate_fn]
+    with OpenFiles(nearby.things_near(parts)).places_kept():  # A forked worker moves them too.
         if not loader.num_workers:
-            with trial([loader.dataset, loader.collate_fn]):
+            with undone(parts, _WHO, values=False):
                 return loads[0]
         options = {"worker_init_fn": loads.start_worker, "multiprocessing_context": loader.multiprocessing_context}
         return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[no-any-return]
-
-
-def _files_of(loader: DataLoader[Any]) -> OpenFiles:
-    return OpenFiles(nearby.things_near(loader.dataset))
-
-
-def reads_on(loader: DataLoader[Any]) -> bool:
-    """Whether its map-style dataset takes what comes next in a file, whatever the key. Dealing keys shares nothing."""
-    if loader not in _reading_on:
-        files = _files_of(loader) if inspection.has_sampler(loader) else OpenFiles({})
-        _reading_on[loader] = bool(files.untold())  # It has been looped over, and could not be put back.
-        if files.places() and files.can_go_back:
-            with suppress(Exception):  # The run will meet it again.
-                first, second = prints_of_batch(loader, first_keys(loader)[0][0], times=2)
-                _reading_on[loader] = first != second
-    return _reading_on[loader]
 
 
 def prints_of_first_batch(data: Any) -> list[list[int]]:

@@ -18,7 +18,7 @@ from ..opener import Opener
 from ..reading import Reading
 from ..rewinder import Rewinder
 from ..sources.replayed import Replayed
-from . import orders, probes, wrappers
+from . import orders, reading_on, wrappers
 from .dealing import Split
 from .judge import Judge, SplitVerdict
 
@@ -61,6 +61,7 @@ class Sharer:
     def begin(self, opener: Opener, earlier: Split | None) -> Iterator[Any]:
         """This rank's batches. It sets ``split`` and ``is_in_order`` of the reading."""
         reading = opener.reading
+        self._has_rehearsed |= earlier is Split.LOADERS  # also in the run that this one resumes
         opener.rewinder.give_back_loaders()
         self._make(opener)
         things = opener.things_in_use()
@@ -75,9 +76,9 @@ class Sharer:
         tap.drop_begun_passes(opener.rewinder)
         has_other_order = _take_order_of_rank_0(opener, things, verdict)
         reading.is_in_order = verdict.is_in_order
+        _look_for_reading_on(opener)
         if inspection.has_numbered_batches(opener.rewinder.iterable):
-            reading.split = Split.BATCHES
-            return opener.own_part(opener.begin())
+            return _deal_batches(opener)
         if self._may_deal_inside(opener):
             if has_other_order or reading.is_in_order:
                 _make_again_if_begun(opener)
@@ -127,11 +128,10 @@ class Sharer:
 
     def _may_deal_inside(self, opener: Opener) -> bool:
         rewinder, options, ranks = opener.rewinder, opener.reading.options, opener.reading.ranks
-        if self._may_see_less is False or options.is_endless:
+        if self._may_see_less is False or options.is_endless or rewinder.reads_on:
             return False
         has_no_state = inspection.position_keeper(rewinder.iterable, options.reread) is None
-        has_keys = not any(map(probes.reads_on, rewinder.loaders_in_use()))
-        if not all(ranks.gather(has_no_state and has_keys and wrappers.has_enough_batches(opener.reading))):
+        if not all(ranks.gather(has_no_state and wrappers.has_enough_batches(opener.reading))):
             return False
         if self._may_see_less is None:
             self._may_see_less = wrappers.can_be_tried_on_all(rewinder, ranks) and wrappers.do_the_same(rewinder, ranks)
@@ -151,18 +151,17 @@ class Sharer:
         assert isinstance(source, Replayed)
         goes_on = self._has_dealt_inside and bool(opener.rewinder.leftovers.iterators())  # with what it has read ahead
         is_known = goes_on or self._has_rehearsed or not first.batch
-        is_plain = is_known or wrappers.follows_its_loaders(source, first.batch[0])
+        is_plain = is_known or wrappers.counts_nothing(source, first.batch[0])
         reads_loaders = goes_on or source.taps.has_opened_one or source.taps.leaves_this_rank_nothing
         outcomes = opener.reading.ranks.gather((reads_loaders, is_plain, first.error is not None))
         read_loaders, are_plain, have_failed = zip(*outcomes, strict=True)
-        if any(have_failed) or (all(read_loaders) and all(are_plain)):
+        reads_on = not self._has_dealt_inside and _is_seen_to_read_on(opener, first)
+        if any(have_failed) or (all(read_loaders) and all(are_plain) and not reads_on):
             self._has_dealt_inside = True
             return first.batches
         if backup is not None:  # The wrapper may have made an iterator for all its cycles.
-            opener.give_up()
-            backup.put_back()
-            opener.make_again()
-        if all(read_loaders):
+            _make_as_it_was(opener, backup)
+        if all(read_loaders) and not reads_on:
             self._rehearse(opener)
         else:
             self._may_see_less = False
@@ -193,6 +192,48 @@ class _First:
             raise self.error
         while self.batch:
             yield self.batch.pop()
+
+
+def _may_read_on(opener: Opener) -> bool:
+    """Whether that is yet to be found out."""
+    rewinder = opener.rewinder
+    return rewinder.reads_on is None and all(
+        opener.reading.ranks.gather(reading_on.may_be_so(rewinder.loaders_in_use()))
+    )
+
+
+def _look_for_reading_on(opener: Opener) -> None:
+    rewinder = opener.rewinder
+    if _may_read_on(opener):
+        is_sure_of_another = inspection.has_numbered_batches(rewinder.iterable) or wrappers.may_be_begun_twice(rewinder)
+        rewinder.reads_on = reading_on.before_loading(
+            rewinder.loaders_in_use(), opener.reading.ranks, has_one_attempt=not is_sure_of_another
+        )
+
+
+def _is_seen_to_read_on(opener: Opener, first: _First) -> bool:
+    rewinder = opener.rewinder
+    if _may_read_on(opener):
+        rewinder.reads_on = reading_on.after_first_batch(rewinder.loaders_in_use(), opener.reading.ranks, first.batch)
+    return bool(rewinder.reads_on)
+
+
+def _deal_batches(opener: Opener) -> Iterator[Any]:
+    """Of data whose batches have numbers."""
+    opener.reading.split = Split.BATCHES
+    if _may_read_on(opener):
+        backup = Backup(opener.rewinder.template, values=False)
+        first = _First(opener, nullcontext())
+        if not _is_seen_to_read_on(opener, first):
+            return first.batches
+        _make_as_it_was(opener, backup)
+    return opener.own_part(opener.begin())
+
+
+def _make_as_it_was(opener: Opener, backup: Backup) -> None:
+    opener.give_up()
+    backup.put_back()
+    opener.make_again()
 
 
 def _has_iterator_in_sampler(loader: Any) -> bool:

@@ -1,7 +1,10 @@
 """Whether a wrapper around map-style loaders is right if it gets only its rank's batches. All ranks must ask."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from ...ranks.group import Ranks
 from ...state import kinds
@@ -80,18 +83,20 @@ def has_enough_batches(reading: Reading) -> bool:
     return all(length is None or length >= reading.ranks.size for length in lengths)
 
 
-def follows_its_loaders(source: Replayed, first_batch: Any) -> bool:
-    """Whether it counts nothing, or is plainly as long as its loader is."""
-    taps, memory = source.taps, source.memory_after(first_batch)
-    whole = inspection.length_of(source.iterable)
-    if _has_other_length(taps.reading.rewinder):
+def counts_nothing(source: Replayed, first_batch: Any) -> bool:
+    """Then it cannot pick batches by their place, or end after a number of its own."""
+    rewinder, memory = source.reading.rewinder, source.memory_after(first_batch)
+    if _has_other_length(rewinder) or memory.has_place or memory.numbers or not memory.is_complete:
         return False
-    if memory.is_complete and not memory.has_place and not memory.numbers:
-        return True
-    if whole is None or whole in memory.numbers or memory.has_threads or taps.length_as_told(source.iterable) == whole:
+    around = nearby.things_around(rewinder.iterable, probes.parts_inside(rewinder.loaders_in_use()))
+    return not any(_is_wrapper_with_a_number(thing) for thing in around if not isinstance(thing, Tap))
+
+
+def _is_wrapper_with_a_number(wrapper: Any) -> bool:
+    if not issubclass(type(wrapper), Iterable):
         return False
-    keys = [inspection.length_of(inspection.index_sampler(line.loader)) for line in taps.lines]
-    return whole in keys or (None in keys and taps.has_told_length)
+    of_torch = vars(DataLoader[Any]([])) if issubclass(type(wrapper), DataLoader) else {}  # type: ignore[arg-type]
+    return any(type(value) is int and name not in of_torch for name, value in kinds.attributes(wrapper).items())
 
 
 def passes_all_on(opener: Opener) -> bool:
@@ -107,7 +112,8 @@ def passes_all_on(opener: Opener) -> bool:
         return False
     most = sum(filter(None, lengths)) + 2  # into the second lap
     of_all = Rehearsal(reading, [Ranks(rank, ranks.size) for rank in range(ranks.size)])
-    whole, own = of_all.count_batches(most), Rehearsal(reading, [ranks]).count_batches(most)
+    whole = of_all.count_batches(most)
+    own = Rehearsal(reading, [ranks], of_all.examples).count_batches(most)
     wholes, owns = zip(*ranks.gather((whole if of_all.has_read_one_whole else None, own)), strict=True)
     if None in wholes or None in owns or any(ranks.gather(opener.rewinder.leftovers.was_asked_for)):
         return False

@@ -5,7 +5,6 @@ from typing import Any
 from .. import inspection
 from ..cursor_state import Place
 from ..loaders.taps import Taps
-from ..ranks import probes
 from ..reading import Reading
 from .endless import Endless
 from .indexed import Indexed, InMemory
@@ -27,7 +26,7 @@ def _kind_of(iterable: Any, reading: Reading, place: Place) -> type[Source]:
     tells_place = inspection.position_keeper(iterable, reading.options.reread) is not None
     follows_workers = inspection.workers_of(iterable) > 0 and (reading.is_saved or "loader" in place)
     if inspection.is_indexed_loader(iterable):
-        return _kind_of_loader(iterable, reading, goes_by_its_state=tells_place and not follows_workers)
+        return _kind_of_loader(reading, goes_by_its_state=tells_place and not follows_workers)
     if follows_workers and inspection.reads_as_torch_does(iterable):
         return InWorkers
     if reading.options.is_endless:
@@ -35,9 +34,9 @@ def _kind_of(iterable: Any, reading: Reading, place: Place) -> type[Source]:
     return Stateful if tells_place else Replayed
 
 
-def _kind_of_loader(loader: Any, reading: Reading, goes_by_its_state: bool) -> type[Source]:
+def _kind_of_loader(reading: Reading, goes_by_its_state: bool) -> type[Source]:
     if reading.share.size > 1:
-        return Replayed if probes.reads_on(loader) else Indexed
+        return Replayed if reading.rewinder.reads_on else Indexed
     return Stateful if goes_by_its_state else Indexed
 
 

@@ -13,6 +13,7 @@ from ..draws import Draws
 from ..fingerprints import Fingerprints
 from ..iterator_memory import IteratorMemory
 from ..loaders.line import Missed
+from ..loaders.tap import tapping
 from ..ranks.dealing import each_inside
 from ..reading import GaveUp, Way
 from ..stream_places import StreamPlace
@@ -70,7 +71,7 @@ class Replayed(Source):
     def _begin(self, stream_place: dict[str, Any]) -> None:
         self._stream.load_before_iter(stream_place)
         self.taps.tell_own_lengths()
-        with self.taps, self.seeded(-1):
+        with tapping(), self.taps, self.seeded(-1):
             self._raw = iter(self.iterable)
         inner = torch_private.stream_in_process(self._raw)
         self._stream.load_after_iter(stream_place, self._raw if inner is None else inner)

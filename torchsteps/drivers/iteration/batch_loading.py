@@ -43,7 +43,7 @@ class Loading:
         cleanup.callback(self._drop_dead_workers)
         if run.mode.is_undone:
             cursor.rewinder.crews = Crews(are_apart=True)
-        if cursor.needs_taps(run.ranks):
+        if cursor.may_wrap_loaders:
             cleanup.enter_context(tap.tapping())
 
     def begin_pass(self) -> None:

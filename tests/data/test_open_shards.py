@@ -1,0 +1,153 @@
+"""A map-style dataset that keeps the shard of its latest sample open resumes with the right one."""
+
+import collections
+import mmap
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
+
+from tests.data import kinds
+from tests.data.kinds import noted_batches, plain_batches
+from tests.forking import alone, on_ranks
+
+SHARDS, SHARD, WIDTH, EPOCHS = 3, 3, 5, 2
+LARGE = 100_000  # numbers for each sample, so that no checkpoint takes the shard
+
+
+class Sharded(Dataset):
+    number = shard = None
+
+    def __init__(self, folder, opens_at_once=False):
+        self.folder = folder
+        if opens_at_once:
+            self.go_to(0)
+
+    def __len__(self):
+        return SHARDS * SHARD
+
+    def go_to(self, number):
+        if number != self.number:
+            self.number, self.shard = number, self.open(self.folder / f"shard{number}")
+
+    def __getitem__(self, index):
+        self.go_to(index // SHARD)
+        return self.read(index % SHARD)
+
+
+class InFiles(Sharded):
+    def open(self, path):
+        return path.open("rb")
+
+    def read(self, row):
+        self.shard.seek(WIDTH * row)
+        return int(self.shard.readline())
+
+
+class Closing(InFiles):
+    def open(self, path):
+        if self.shard is not None:
+            self.shard.close()
+        return super().open(path)
+
+
+class InArrays(Sharded):
+    def open(self, path):
+        return np.loadtxt(path).repeat(LARGE)
+
+    def read(self, row):
+        return int(self.shard[row * LARGE])
+
+
+class Mapped(Sharded):
+    def open(self, path):
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read(self, row):
+        return int(self.shard[WIDTH * row : WIDTH * (row + 1)])
+
+
+class LatestTwo(Mapped):
+    def __init__(self, folder):
+        self.folder, self.order, self.shards = folder, collections.deque(), {}
+
+    def go_to(self, number):
+        if number not in self.order:
+            self.order.append(number)
+            self.shards[number] = self.open(self.folder / f"shard{number}")
+        if len(self.order) > 2:
+            del self.shards[self.order.popleft()]
+        self.shard = self.shards[number]
+
+
+class Remembering(Mapped):
+    """What it counts and draws is state, and must come back."""
+
+    count, generator = 0, None
+
+    def __getitem__(self, index):
+        self.count += 1
+        self.generator = self.generator or np.random.default_rng(int(torch.randint(999, ())))
+        return super().__getitem__(index) + (self.count + self.generator.random()) / 1000
+
+
+DATASETS = {
+    "files": InFiles,
+    "files, one opened at once": lambda folder: InFiles(folder, opens_at_once=True),
+    "files that it closes": lambda folder: Closing(folder, opens_at_once=True),
+    "arrays": InArrays,
+    "mapped, one opened at once": lambda folder: Mapped(folder, opens_at_once=True),
+    "the latest two": LatestTwo,
+    "beside state": Remembering,
+    "two joined": lambda folder: ConcatDataset([Mapped(folder), InFiles(folder)]),
+}
+READERS = {
+    "alone": lambda dataset: DataLoader(dataset, 2, shuffle=True),
+    "wrapped": lambda dataset: kinds.Prefetch(DataLoader(dataset, 2, shuffle=True)),
+    "made in each cycle": lambda dataset: lambda: DataLoader(dataset, 2, shuffle=True),
+    "a worker": lambda dataset: DataLoader(dataset, 2, shuffle=True, num_workers=1),
+    "a persistent worker": lambda dataset: DataLoader(dataset, 2, True, num_workers=1, persistent_workers=True),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number in range(SHARDS):
+        (tmp_path / f"shard{number}").write_text("".join(f"{number * SHARD + row:04}\n" for row in range(SHARD)))
+    return tmp_path
+
+
+def resumed_and_unbroken(folder, reader, unbroken):
+    """In a process of its own, as the scripts leave their files open."""
+    warnings.simplefilter("error", UserWarning)
+    found = {}
+    for name, dataset in DATASETS.items():
+
+        def make(dataset=dataset):
+            return READERS[reader](dataset(folder))
+
+        found[name] = noted_batches(make, folder / name, [1, 1, 2, 2, 1], EPOCHS), unbroken(make, epochs=EPOCHS)
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", READERS)
+def test_it_resumes(reader, folder):
+    found = alone(resumed_and_unbroken, folder, reader, plain_batches)
+    assert isinstance(found, dict), found
+    assert [name for name, (resumed, plain) in found.items() if resumed != plain] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", ["alone", "wrapped"])
+def test_on_ranks(reader, folder):
+    of_ranks = on_ranks(2, resumed_and_unbroken, folder, reader, noted_batches)
+    assert all(isinstance(found, dict) for found in of_ranks), of_ranks
+    for name in DATASETS:
+        resumed, unbroken = zip(*(found[name] for found in of_ranks), strict=True)
+        samples = sorted(int(sample) for own in resumed for batch in own for sample in batch)
+        assert samples == sorted([*range(SHARDS * SHARD)] * EPOCHS * (2 if name == "two joined" else 1)), name
+        assert resumed == unbroken, name

@@ -1,0 +1,63 @@
+"""A map-style dataset may keep the shard of its latest sample open, and note which that is.
+
+No checkpoint holds an open shard, so the note must stay with the one that this process has.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
+
+from ..state.kind_bases import Container, Leaf
+from ..state.nodes import Change
+from ..state.undo import Backup
+from . import inspection, nearby
+from .small_values import can_be_carried
+
+_PASS_ON = (Subset, ConcatDataset, StackDataset)
+
+
+class OpenShards:
+    """Making it loads three samples of each dataset, which also sets that up.
+
+    What goes with a shard is what changes between its first sample and its last, but not if the last is loaded again.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        inside = (x for x in nearby.things_near(dataset).values() if x is dataset or issubclass(type(x), Dataset))
+        own = [x for x in inside if type(x) not in _PASS_ON and inspection.length_of(x) and inspection.is_map_style(x)]
+        self._places = [(x, places) for x in own if (places := _places_of_shard(x))]
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Around putting saved values into the dataset."""
+        backups = [(Backup(dataset, values=False), places) for dataset, places in self._places]
+        yield
+        for backup, places in backups:
+            for change in _changes_since(backup):
+                if _place_of(change) in places:
+                    change.undo()
+
+
+def _places_of_shard(dataset: Any) -> set[tuple[int, Any]]:
+    last = len(dataset) - 1
+    _load(dataset, 0)
+    switched, moved_on = _load(dataset, last), set(map(_place_of, _load(dataset, last)))
+    changes = [change for change in switched if _place_of(change) not in moved_on]
+    return set() if all(can_be_carried(change.value) for change in changes) else set(map(_place_of, changes))
+
+
+def _load(dataset: Any, index: int) -> list[Change]:
+    backup = Backup(dataset, values=False)
+    with suppress(Exception):  # Its keys may be no numbers.
+        dataset[index]
+    return _changes_since(backup)
+
+
+def _changes_since(backup: Backup) -> list[Change]:
+    return list(backup.changes(side for side in backup.sides if not isinstance(side.kind, Leaf)))
+
+
+def _place_of(change: Change) -> tuple[int, Any]:
+    return id(change.side.thing), None if isinstance(change.side.kind, Container) else change.key
