@@ -205,6 +205,11 @@ def loads_without_chance(loader: DataLoader[Any]) -> bool:
     return plain and loader.collate_fn in (torch_data.default_collate, torch_data.default_convert)
 
 
+def loads_with_own_code(loader: DataLoader[Any]) -> bool:
+    """Whether it is map-style, and loading may do anything."""
+    return has_sampler(loader) and not loads_without_chance(loader)
+
+
 def workers_of(source: Any) -> int:
     return source.num_workers if isinstance(source, DataLoader) else 0
 

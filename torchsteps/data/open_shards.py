@@ -19,7 +19,7 @@ _PASS_ON = (Subset, ConcatDataset, StackDataset)
 
 
 class OpenShards:
-    """Making it loads three samples of each dataset, which also sets that up.
+    """Making it loads two or three samples of each dataset, which also sets that up.
 
     What goes with a shard is what changes between its first sample and its last, but not if the last is loaded again.
     """
@@ -27,7 +27,24 @@ class OpenShards:
     def __init__(self, dataset: Any) -> None:
         inside = (x for x in nearby.things_near(dataset).values() if x is dataset or issubclass(type(x), Dataset))
         own = [x for x in inside if type(x) not in _PASS_ON and inspection.length_of(x) and inspection.is_map_style(x)]
-        self._places = [(x, places) for x in own if (places := _places_of_shard(x))]
+        self.has_loaded = False
+        self._places = [(x, places) for x in own if (places := self._places_of_shard(x))]
+
+    def _places_of_shard(self, dataset: Any) -> set[tuple[int, Any]]:
+        last = len(dataset) - 1
+        self._load(dataset, 0)
+        changes = self._load(dataset, last)
+        if not _all_can_be_carried(changes):
+            of_any_load = set(map(_place_of, self._load(dataset, last)))
+            changes = [change for change in changes if _place_of(change) not in of_any_load]
+        return set() if _all_can_be_carried(changes) else set(map(_place_of, changes))
+
+    def _load(self, dataset: Any, index: int) -> list[Change]:
+        backup = Backup(dataset, values=False)
+        with suppress(Exception):  # Its keys may be no numbers.
+            dataset[index]
+            self.has_loaded = True
+        return _changes_since(backup)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -40,19 +57,8 @@ class OpenShards:
                     change.undo()
 
 
-def _places_of_shard(dataset: Any) -> set[tuple[int, Any]]:
-    last = len(dataset) - 1
-    _load(dataset, 0)
-    switched, moved_on = _load(dataset, last), set(map(_place_of, _load(dataset, last)))
-    changes = [change for change in switched if _place_of(change) not in moved_on]
-    return set() if all(can_be_carried(change.value) for change in changes) else set(map(_place_of, changes))
-
-
-def _load(dataset: Any, index: int) -> list[Change]:
-    backup = Backup(dataset, values=False)
-    with suppress(Exception):  # Its keys may be no numbers.
-        dataset[index]
-    return _changes_since(backup)
+def _all_can_be_carried(changes: list[Change]) -> bool:
+    return all(can_be_carried(change.value) for change in changes)
 
 
 def _changes_since(backup: Backup) -> list[Change]:

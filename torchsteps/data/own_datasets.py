@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 from ..support import randomness
 from . import inspection, nearby
@@ -13,7 +13,17 @@ from .open_shards import OpenShards
 
 # These are stored.
 FILE = "file "  # begins the name of each place
-_ARE_SET_UP = "datasets are set up"
+_SAVED_IN_PART = "datasets are saved in part"  # Loading has changed both what can be saved and what cannot.
+
+
+class SavedChanges(Protocol):
+    """What a saved run knows of the changes in its data."""
+
+    def saves_datasets_in_part(self) -> bool: ...
+
+    def undo_loading(self) -> None: ...
+
+    def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]: ...
 
 
 class OwnDatasets:
@@ -21,54 +31,55 @@ class OwnDatasets:
 
     Attributes:
         files: Those that the latest :meth:`look` has found.
+        owed: What they are yet to take of a checkpoint. They must be set up for that.
     """
 
     def __init__(self, datasets: list[Any]) -> None:
         self.datasets = datasets
+        self.owed: dict[str, Any] = {}
         self._shards: list[OpenShards] | None = None  # None until they are set up
-        self._owed: dict[str, Any] = {}  # of a state that has been put, what they cannot take until then
         self.look()
 
-    def __bool__(self) -> bool:
-        return bool(self.datasets)
-
-    def look(self, are_set_up: bool = False) -> None:
-        """``are_set_up``: whether loading has changed both what can be saved and what cannot."""
-        near = nearby.things_near(self.datasets)
+    def look(self, changes: SavedChanges | None = None) -> None:
+        near = nearby.things_near(self.datasets) if self.datasets else {}
         self.files = OpenFiles({_name_of(way, thing): thing for way, thing in near.items() if is_being_read(thing)})
-        self._hidden = [_name_of(way, thing) for way, thing in near.items() if hides_its_place(thing)]
-        self._are_set_up = are_set_up
+        self._iterators = [_name_of(way, thing) for way, thing in near.items() if hides_its_place(thing)]
+        self._is_saved_in_part = bool(self.datasets and changes and changes.saves_datasets_in_part())
 
     def state(self) -> dict[str, Any]:
         """The place is None for an iterator, and for a file that does not tell it."""
-        state = dict.fromkeys([*self.files.names, *self._hidden]) | self.files.places()
-        return state | ({_ARE_SET_UP: True} if self._are_set_up else {}) | self._owed
+        state = dict.fromkeys([*self.files.names, *self._iterators]) | self.files.places()
+        return state | ({_SAVED_IN_PART: True} if self._is_saved_in_part else {}) | self.owed
+
+    def owe(self, state: Mapping[str, Any]) -> None:
+        self.owed = {name: state[name] for name in state if name.startswith(FILE) or name == _SAVED_IN_PART}
 
     def put(self, state: Mapping[str, Any]) -> None:
-        own = {name: state[name] for name in state if name.startswith(FILE) or name == _ARE_SET_UP}
-        told = {name: place for name, place in own.items() if place is not None and name in self.files.names}
-        self.files.put(told)
-        self._owed = {name: value for name, value in own.items() if name not in told}
-
-    def have_opened_others(self, state: Mapping[str, Any]) -> bool:
-        """Whether loading has opened files that it had not then."""
-        return any(name not in state for name in self.files.names)
+        self.files.put({name: state[name] for name in self.files.names if state.get(name) is not None})
 
     # Setting up
 
-    def forget_set_up(self) -> None:
+    def prepare_for(self, state: Mapping[str, Any], changes: SavedChanges) -> None:
+        """Have them open what they had opened in that state, and no more."""
+        self.look(changes)
+        if any(name not in state for name in self.files.names):
+            self.undo_loading(changes)
+        if self._shards is not None or self._iterators or self.files.untold():  # Loading would use those up.
+            return
+        if self._is_saved_in_part or _SAVED_IN_PART in state or not set(_places_in(state)) <= set(self.files.names):
+            with randomness.preserved(devices=False):
+                next(changes.watch_loads(iter(self.set_up, None)), None)
+            self.look(changes)
+
+    def undo_loading(self, changes: SavedChanges) -> None:
+        changes.undo_loading()
         self._shards = None
+        self.look(changes)
 
-    def need_setting_up(self, state: Mapping[str, Any]) -> bool:
-        """Before that state is put. It would use up what hides its place."""
-        if self._shards is not None or self._hidden or self.files.untold():
-            return False
-        lacks_a_file = any(name.startswith(FILE) and name not in self.files.names for name in state)
-        return lacks_a_file or self._are_set_up or _ARE_SET_UP in state
-
-    def set_up(self) -> None:
-        """By loading, which may change anything in them."""
+    def set_up(self) -> bool:
+        """By loading, which may change anything in them. Returns whether that has worked."""
         self._shards = list(map(OpenShards, self.datasets))
+        return any(shards.has_loaded for shards in self._shards)
 
     @contextmanager
     def shards_kept(self) -> Iterator[None]:
@@ -77,16 +88,16 @@ class OwnDatasets:
                 stack.enter_context(shards.kept())
             yield
 
-    def have_lost_a_place(self, put_back: Callable[[], None]) -> bool:
-        """Whether a file is not at the place that was put, and that changes the samples. It is then let be."""
+    def have_lost_a_place(self, state: Mapping[str, Any], put_back: Callable[[], None]) -> bool:
+        """Whether a file cannot be at the place that it has in the state, and that changes the samples."""
+        if all(place is not None and name in self.files.names for name, place in _places_in(state).items()):
+            return False
         prints = []
-        if self._owed.keys() - {_ARE_SET_UP}:
-            for _ in range(2):
-                put_back()
-                prints.append(self._load_one_of_each())
+        for _ in range(2):
             put_back()
-        self._owed = {}
-        return prints[:1] != prints[1:]
+            prints.append(self._load_one_of_each())
+        put_back()
+        return prints[0] != prints[1]
 
     def _load_one_of_each(self) -> list[list[int]]:
         prints = []
@@ -94,6 +105,10 @@ class OwnDatasets:
             with randomness.seeded(0), suppress(Exception):  # Its keys may be no numbers.
                 prints.append(whole_prints(dataset[inspection.some_indices(dataset, 1)[0]]))
         return prints
+
+
+def _places_in(state: Mapping[str, Any]) -> dict[str, int | None]:
+    return {name: state[name] for name in state if name.startswith(FILE)}
 
 
 def _name_of(way: str, file: Any) -> str:

@@ -18,23 +18,17 @@ from .cursor_state import CycleStart
 from .leftovers import Leftovers
 from .loaders.crews import Crews
 from .open_files import OpenFiles, is_being_read
-from .own_datasets import OwnDatasets
+from .own_datasets import OwnDatasets, SavedChanges
 
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
 
 
-class Attributes(Protocol):
+class Attributes(SavedChanges, Protocol):
     """What a saved run has changed in the plain attributes of the data."""
 
     def capture(self) -> Any: ...
 
     def restore(self, pack: Any) -> None: ...
-
-    def saves_datasets_in_part(self) -> bool: ...
-
-    def undo_loading(self) -> None: ...
-
-    def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]: ...
 
     def others_kept(self) -> AbstractContextManager[None]: ...
 
@@ -116,7 +110,7 @@ class Rewinder:
     @cached_property
     def own_datasets(self) -> OwnDatasets:
         """The data's function may make loaders of those that it names."""
-        datasets = [x.dataset for x in self.loaders if inspection.has_sampler(x) and not x.num_workers]
+        datasets = [x.dataset for x in self.loaders if inspection.loads_with_own_code(x) and not x.num_workers]
         if inspection.is_factory(self.data):
             named = nearby.things_near(self.template, but=self.loaders).values()
             datasets += [x for x in named if issubclass(type(x), Dataset) and inspection.is_map_style(x)]
@@ -207,17 +201,14 @@ class Rewinder:
         if self.attributes is None:
             return state
         if looks_again:
-            self._look_at_datasets(self.attributes)
+            self.own_datasets.look(self.attributes)
         return state | self.own_datasets.state()
 
-    def _look_at_datasets(self, attributes: Attributes) -> None:
-        if self.own_datasets:
-            self.own_datasets.look(attributes.saves_datasets_in_part())
-
     def load_data_state(self, state: Mapping[str, Any]) -> None:
+        """Of a checkpoint. :meth:`resume_datasets` must follow."""
         self.components.load_state(self.iterable, state, with_counters=self.attributes is None)
         if self.attributes is not None:
-            self.own_datasets.put(state)
+            self.own_datasets.owe(state)
 
     def data_now(self, with_attributes: bool = True) -> CycleStart:
         state = CycleStart(data=self.data_state(looks_again=with_attributes))
@@ -229,40 +220,26 @@ class Rewinder:
 
     def put_data(self, state: CycleStart) -> None:
         if "attributes" in state and self.attributes is not None:
-            self._prepare_datasets(self.attributes, state["data"])
+            self.own_datasets.prepare_for(state["data"], self.attributes)
         self._put_values(state)
-
-    def _prepare_datasets(self, attributes: Attributes, state: Mapping[str, Any]) -> None:
-        """Have them open what they had opened in that state, and no more."""
-        datasets = self.own_datasets
-        self._look_at_datasets(attributes)
-        if datasets.have_opened_others(state):
-            self._undo_loading(attributes)
-        if datasets.need_setting_up(state):
-            with randomness.preserved(devices=False):
-                next(attributes.watch_loads(iter(datasets.set_up, False)))
-            self._look_at_datasets(attributes)
-
-    def _undo_loading(self, attributes: Attributes) -> None:
-        attributes.undo_loading()
-        self.own_datasets.forget_set_up()
-        self._look_at_datasets(attributes)
 
     def resume_datasets(self) -> bool:
         """Once a checkpoint's attributes have come back. Returns whether the datasets have found their places."""
         datasets = self.own_datasets
         if self.attributes is None or not datasets.state():
             return True
-        now = self.data_now()
-        self._undo_loading(self.attributes)
+        now, datasets.owed = self.data_now(), {}
+        datasets.undo_loading(self.attributes)
         self.put_data(now)
-        return not datasets.have_lost_a_place(put_back=lambda: self._put_values(now))
+        return not datasets.have_lost_a_place(now["data"], put_back=lambda: self._put_values(now))
 
     def _put_values(self, state: CycleStart) -> None:
         if "attributes" in state and self.attributes is not None:
             with self.own_datasets.shards_kept():
                 self.attributes.restore(state["attributes"])
-        self.load_data_state(state["data"])
+        self.components.load_state(self.iterable, state["data"], with_counters=self.attributes is None)
+        if self.attributes is not None:
+            self.own_datasets.put(state["data"])
         if self.of_the_function is not None:
             self.of_the_function.restore(state.get("generators", {}))
         self.claim_generators()

@@ -166,8 +166,7 @@ class Carrier(Dataset[Any]):
         must_prove = is_under_way and PRINT in after and not self._trusts
         needed = place.before if must_prove else after
         self._set_up_for(needed, load)
-        tracker.datasets.put(needed)
-        if tracker.datasets.have_lost_a_place(put_back=lambda: tracker.put(needed)):
+        if tracker.datasets.have_lost_a_place(needed, put_back=lambda: tracker.put(needed)):
             return False
         has_arrived = True
         if must_prove:
@@ -185,10 +184,11 @@ class Carrier(Dataset[Any]):
         """Have loading make what the state's values go with: generators, open files and the like."""
         tracker = self._tracker
         is_partial = (WARMS_UP in state or KEY in state) and holds_values(state) and not self._is_set_up
-        if is_partial:
-            self._is_set_up = True
-            tracker.datasets.set_up()
-        if (is_partial or tracker.lacks_generators_of(state)) and (load.key is not None or self._is_stream):
+        self._is_set_up |= is_partial
+        if has_loaded := is_partial and tracker.datasets.set_up():
+            self._note_first_load()
+        needs_a_batch = (is_partial and not has_loaded) or tracker.lacks_generators_of(state)
+        if needs_a_batch and (load.key is not None or self._is_stream):
             self._load(load._replace(cycle=-1))
             self._note_first_load()
 

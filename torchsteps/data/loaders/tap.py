@@ -91,9 +91,7 @@ def tap_begun_passes(rewinder: Rewinder) -> None:
     for iterator, loader, is_in_attribute in rewinder.begun_passes():
         begun = torch_private.move_pass(iterator, loader)
         iterator.__class__ = Tap
-        Tap.__init__(iterator, loader, begun)
-        if not is_in_attribute:
-            iterator.is_only_pass, iterator.first = True, torch_private.batches_given(begun)
+        Tap.__init__(iterator, loader, begun, is_only_pass=not is_in_attribute)
         rewinder.begun_taps.append(iterator)
 
 
@@ -144,15 +142,16 @@ def _can_be_tapped(loader: DataLoader[Any], cls: type, name: str) -> bool:
 class Tap(Unseen):
     """The iterator that a wrapper gets from its loader. The wrapper may keep it from one cycle to the next.
 
+    Args:
+        is_only_pass: Whether all who hold it go on with it, as it is part of data that is read once.
+
     Attributes:
         is_partial: Whether it gives less than the loader would. Then the script and other stages get another pass.
-        is_only_pass: Whether they go on with this one all the same, as it is part of data that is read once.
-        first: The batch with which it goes on if the begun pass is dropped. The script has had those before.
     """
 
-    is_only_pass, first = False, 0
-
-    def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None) -> None:
+    def __init__(self, loader: DataLoader[Any], begun: Iterator[Any] | None = None, is_only_pass: bool = False) -> None:
+        self._is_only_pass = is_only_pass
+        self._first = torch_private.batches_given(begun) if is_only_pass else 0
         self.loader, self.begun = loader, begun  # a pass of torch's own, until a stage reads from it
         self.line: Line | None = None
         self.take: Callable[[], Any] = functools.partial(next, iter(()) if begun is None else begun, END)
@@ -167,6 +166,12 @@ class Tap(Unseen):
             walk.drop_running_workers(self.loader)  # They end with it.
             self.begun = None
             self.take = functools.partial(next, self._plain, END)
+
+    def hand_over(self) -> tuple[Iterator[Any] | None, int]:
+        """The begun pass, once. If that was dropped, the number of batches that the script has had from it."""
+        begun, first = self.begun, self._first
+        self.begun, self._first = None, 0
+        return begun, first if begun is None else 0
 
     def may_serve(self, rewinder: Rewinder) -> bool:
         """Whether no other stage has it."""
@@ -185,7 +190,7 @@ class Tap(Unseen):
                 taps.take_over(self)
             if self.taps is not None and self.taps.calls.is_in_other_thread:
                 batch = self._take_in_thread(self.taps)
-            elif self.is_partial and taps is not self.taps and not self.is_only_pass:
+            elif self.is_partial and taps is not self.taps and not self._is_only_pass:
                 return next(self._plain)
             else:
                 batch = self.take()

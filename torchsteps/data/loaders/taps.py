@@ -212,13 +212,13 @@ class Taps:
         saved = place or (kept if kept and self._goes_on_with(kept, tap, is_new) else None)
         if saved and not saved["was_begun"]:
             tap.drop_begun()  # The saved run was past that one.
-        begun, first, tap.begun, tap.first = tap.begun, tap.first, None, 0
+        begun, first = tap.hand_over()
         line = self._new_line(loader, saved, begun)
         line.has_lasted = begun is not None
         tap.line, tap.take, line.tap = line, line.take, weakref.ref(tap)
         self._add(line)
         if not saved:
-            return line.begin(first if begun is None else 0)
+            return line.begin(first)
         try:
             line.resume(saved, self._way if place else Way.REREAD, ahead)
         except Missed:

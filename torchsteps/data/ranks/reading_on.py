@@ -18,14 +18,9 @@ from . import probes
 _SAMPLES = 2  # to load at once
 
 
-def may_be_so(loaders: list[DataLoader[Any]]) -> bool:
-    """This rank may ask by itself."""
-    return any(map(_runs_code, loaders))
-
-
 def before_loading(loaders: list[DataLoader[Any]], ranks: Ranks, has_one_attempt: bool) -> bool | None:
     """None if it can wait for the first batch. It cannot if that would move something for good."""
-    near = nearby.things_near([[x.dataset, x.collate_fn] for x in loaders if _runs_code(x)])
+    near = nearby.things_near([[x.dataset, x.collate_fn] for x in loaders if inspection.loads_with_own_code(x)])
     files = OpenFiles(near)
     if any(ranks.gather(not files.can_go_back or any(map(hides_its_place, near.values())))):
         return True  # Reading it as a stream is right for any dataset.
@@ -43,10 +38,6 @@ def after_first_batch(loaders: list[DataLoader[Any]], ranks: Ranks, batches: lis
     return is_suspect and _load_alike(loaders, ranks, _SAMPLES if batches else 0)
 
 
-def _runs_code(loader: DataLoader[Any]) -> bool:
-    return inspection.has_sampler(loader) and not inspection.loads_without_chance(loader)
-
-
 def _load_alike(loaders: list[DataLoader[Any]], ranks: Ranks, samples: int) -> bool:
     """Whether one of them gives all ranks the same for other keys, and something else if it is asked again."""
     read_ahead.settle()
@@ -60,7 +51,7 @@ def _load_alike(loaders: list[DataLoader[Any]], ranks: Ranks, samples: int) -> b
 
 def _load_twice(loader: DataLoader[Any], rank: int, samples: int) -> list[list[int]]:
     """Empty if that fails. Its keys may be no numbers."""
-    if not _runs_code(loader):
+    if not inspection.loads_with_own_code(loader):
         return []
     with suppress(Exception):
         indices = inspection.some_indices(loader.dataset, samples, number=rank)

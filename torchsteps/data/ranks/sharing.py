@@ -196,10 +196,9 @@ class _First:
 
 def _may_read_on(opener: Opener) -> bool:
     """Whether that is yet to be found out."""
-    rewinder = opener.rewinder
-    return rewinder.reads_on is None and all(
-        opener.reading.ranks.gather(reading_on.may_be_so(rewinder.loaders_in_use()))
-    )
+    if opener.rewinder.reads_on is not None:
+        return False
+    return all(opener.reading.ranks.gather(any(map(inspection.loads_with_own_code, opener.rewinder.loaders_in_use()))))
 
 
 def _look_for_reading_on(opener: Opener) -> None:
