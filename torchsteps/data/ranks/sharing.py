@@ -165,6 +165,7 @@ class Sharer:
             self._rehearse(opener)
         else:
             self._may_see_less = False
+        self._has_dealt_inside = bool(self._may_see_less)
         return opener.begin() if self._may_see_less else None
 
 
