@@ -1,14 +1,16 @@
 """A map-style dataset that keeps the shard of its latest sample open resumes with the right one."""
 
 import collections
+import functools
 import mmap
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
+import torchsteps as ts
 from tests.data import kinds
 from tests.data.kinds import noted_batches, plain_batches
 from tests.forking import alone, on_ranks
@@ -94,6 +96,37 @@ class Remembering(Mapped):
         return super().__getitem__(index) + (self.count + self.generator.random()) / 1000
 
 
+class Reader:
+    number = shard = None
+    __init__, __call__, go_to, open, read = (
+        Sharded.__init__,
+        Sharded.__getitem__,
+        Sharded.go_to,
+        Mapped.open,
+        Mapped.read,
+    )
+
+
+class WithReader(Dataset):
+    def __init__(self, folder):
+        self.read = Reader(folder)
+
+    def __len__(self):
+        return SHARDS * SHARD
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+class AtRandom(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        for index in torch.randperm(len(self.dataset)).tolist():
+            yield self.dataset[index]
+
+
 DATASETS = {
     "files": InFiles,
     "files, one opened at once": lambda folder: InFiles(folder, opens_at_once=True),
@@ -102,6 +135,7 @@ DATASETS = {
     "mapped, one opened at once": lambda folder: Mapped(folder, opens_at_once=True),
     "the latest two": LatestTwo,
     "beside state": Remembering,
+    "in a helper": WithReader,
     "two joined": lambda folder: ConcatDataset([Mapped(folder), InFiles(folder)]),
 }
 READERS = {
@@ -139,6 +173,17 @@ def test_it_resumes(reader, folder):
     found = alone(resumed_and_unbroken, folder, reader, plain_batches)
     assert isinstance(found, dict), found
     assert [name for name, (resumed, plain) in found.items() if resumed != plain] == []
+
+
+@pytest.mark.parametrize("stops", [[2] * 8, [10, 10]])
+@pytest.mark.parametrize("opens_at_once", [False, True])
+@pytest.mark.parametrize("stream, workers", [(AtRandom, 0), (functools.partial(ts.Shuffled, buffer=3), 1)])
+def test_in_a_stream(stream, workers, opens_at_once, stops, folder):
+    def make():
+        return DataLoader(stream(Mapped(folder, opens_at_once)), 1, num_workers=workers, persistent_workers=workers > 0)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert noted_batches(make, folder / "run", stops, 3) == plain_batches(make, 3)
 
 
 @pytest.mark.slow

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from ..state import kinds, packages, variables, walk
 from ..support import randomness
 from .batches import Batches
-from .inspection import length_of
+from .inspection import is_map_style, length_of
 
 LONG = 100  # items, above which a container is taken for samples unless it begins with a part of the data
 _MOST_THINGS, _MOST_CONTAINERS = 200_000, 2_000  # An index or a trie may have millions.
@@ -51,6 +51,11 @@ def things_around(root: Any, inner: Sequence[Any]) -> list[Any]:
     """Without the inner things, and what only they lead to."""
     left_out = set(map(id, inner))
     return [thing for thing in things_near(root, but=inner).values() if id(thing) not in left_out]
+
+
+def map_style_near(root: Any, but: Iterable[Any] = ()) -> list[Any]:
+    """The datasets of torch's kind, also those inside others."""
+    return [x for x in things_near(root, but).values() if issubclass(type(x), Dataset) and is_map_style(x)]
 
 
 def _is_running_workers(found: walk.Found) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from ..state.kind_bases import Container, Leaf
 from ..state.nodes import Change
@@ -24,9 +24,9 @@ class OpenShards:
     What goes with a shard is what changes between its first sample and its last, but not if the last is loaded again.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        inside = (x for x in nearby.things_near(dataset).values() if x is dataset or issubclass(type(x), Dataset))
-        own = [x for x in inside if type(x) not in _PASS_ON and inspection.length_of(x) and inspection.is_map_style(x)]
+    def __init__(self, datasets: list[Any]) -> None:
+        inside = {id(x): x for root in datasets for x in (root, *nearby.map_style_near(root))}
+        own = [x for x in inside.values() if type(x) not in _PASS_ON and inspection.length_of(x)]
         self.has_loaded = False
         self._places = [(x, places) for x in own if (places := self._places_of_shard(x))]
 
@@ -48,7 +48,7 @@ class OpenShards:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Around putting saved values into the dataset."""
+        """Around putting saved values into the datasets."""
         backups = [(Backup(dataset, values=False), places) for dataset, places in self._places]
         yield
         for backup, places in backups:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Protocol
 
 from ..support import randomness
@@ -37,7 +37,7 @@ class OwnDatasets:
     def __init__(self, datasets: list[Any]) -> None:
         self.datasets = datasets
         self.owed: dict[str, Any] = {}
-        self._shards: list[OpenShards] | None = None  # None until they are set up
+        self._shards: OpenShards | None = None  # None until they are set up
         self.look()
 
     def look(self, changes: SavedChanges | None = None) -> None:
@@ -78,15 +78,11 @@ class OwnDatasets:
 
     def set_up(self) -> bool:
         """By loading, which may change anything in them. Returns whether that has worked."""
-        self._shards = list(map(OpenShards, self.datasets))
-        return any(shards.has_loaded for shards in self._shards)
+        self._shards = OpenShards(self.datasets)
+        return self._shards.has_loaded
 
-    @contextmanager
-    def shards_kept(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for shards in self._shards or ():
-                stack.enter_context(shards.kept())
-            yield
+    def shards_kept(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._shards is None else self._shards.kept()
 
     def have_lost_a_place(self, state: Mapping[str, Any], put_back: Callable[[], None]) -> bool:
         """Whether a file cannot be at the place that it has in the state, and that changes the samples."""

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from ..integrations import hf_collators
 from ..ranks.group import Ranks
@@ -112,8 +112,7 @@ class Rewinder:
         """The data's function may make loaders of those that it names."""
         datasets = [x.dataset for x in self.loaders if inspection.loads_with_own_code(x) and not x.num_workers]
         if inspection.is_factory(self.data):
-            named = nearby.things_near(self.template, but=self.loaders).values()
-            datasets += [x for x in named if issubclass(type(x), Dataset) and inspection.is_map_style(x)]
+            datasets += nearby.map_style_near(self.template, but=self.loaders)
         return OwnDatasets(datasets)
 
     def things_under_way(self) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class DataRewind:
         plan.apply(self._when)
 
     def _changes_in_datasets(self) -> list[Change]:
-        return [x for x in self._changes() if x.side.node.holds_samples and not isinstance(x.side.kind, Leaf)]
+        return [x for x in self._changes() if _is_in_a_dataset(x) and not isinstance(x.side.kind, Leaf)]
 
     def saves_datasets_in_part(self) -> bool:
         """Whether some of what has changed in them is saved, and some is not."""
@@ -76,6 +76,11 @@ class DataRewind:
         finally:
             others = [side for side in now.sides if side.node.group is None]
             undo([x for x in now.wanted_changes(others) if not _may_be_in_use(x, now)], now.modules)
+
+
+def _is_in_a_dataset(change: Change) -> bool:
+    """Or in one of its readers and transforms."""
+    return any(node.holds_samples for node in (change.side.node.root, *change.side.node.path()))
 
 
 def _may_be_in_use(change: Change, snapshot: RunSnapshot) -> bool:

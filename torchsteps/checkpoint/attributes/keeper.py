@@ -140,7 +140,8 @@ class Keeper:
                 cleanup.callback(setattr, rewinder, "of_the_function", None)
             if name in groups:
                 others = [other for other in cursors.values() if other is not cursor]
-                rewinder.under_way = self._run.when.under_way[name] = UnderWay(snapshot, name, cursor, others)
+                under_way = UnderWay(snapshot, name, cursor, others, self._run.when.first_loaded)
+                rewinder.under_way = self._run.when.under_way[name] = under_way
                 cleanup.callback(setattr, rewinder, "under_way", None)
                 served = snapshot, self._run.when, tensors, Devices(str(home), home)
                 rewinder.attributes = DataRewind(name, *served, lambda: self._snapshot(None, _ROOM_FOR_COPIES))

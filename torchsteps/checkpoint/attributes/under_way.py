@@ -14,7 +14,7 @@ from ...data.cursor import DataCursor
 from ...data.iterator_memory import Unseen
 from ...data.leftovers import QUEUES
 from ...data.open_files import is_being_read
-from ...state import kinds, walk
+from ...state import kinds, packages, walk
 from ...state.kind_bases import ABSENT, Holder, Leaf, pairs, values_of
 from ...state.nodes import WHOLE, Change, Node, Side
 from ...support import torch_private
@@ -27,11 +27,19 @@ class UnderWay:
     Args:
         group: The name of the data in the snapshot.
         others: The cursors of the other stages.
+        first_loaded: What the first loads have left in the place of a change.
     """
 
-    def __init__(self, snapshot: RunSnapshot, group: str, cursor: DataCursor, others: list[DataCursor]) -> None:
+    def __init__(
+        self,
+        snapshot: RunSnapshot,
+        group: str,
+        cursor: DataCursor,
+        others: list[DataCursor],
+        first_loaded: Callable[[Change], Any],
+    ) -> None:
         self._snapshot, self._leftovers, self._earlier = snapshot, cursor.rewinder.leftovers, cursor.earlier
-        self._others, self._files = others, cursor.rewinder.files
+        self._others, self._files, self._first_loaded = others, cursor.rewinder.files, first_loaded
         self._begun = [(x, name) for x, name, it in self._leftovers.iterators() if torch_private.is_of_a_loader(it)]
         self._sides: dict[Side, None] = {}  # those that a resume reads again in this process
         self._in_workers: set[Side] = set()
@@ -62,7 +70,24 @@ class UnderWay:
             return isinstance(change.side.kind, kinds.Stream)
         if change.side not in self._sides or (self._earlier.has_seen_one_last and self._is_shared(change.side.thing)):
             return False
-        return any(map(self._runs, self._values(change)))
+        return self._is_under_way(change)
+
+    def reads_again(self, side: Side) -> bool:
+        return side in self._sides
+
+    def _is_under_way(self, change: Change) -> bool:
+        return any(map(self._runs, self._values(change))) or self._is_a_later_shard(change)
+
+    def _is_a_later_shard(self, change: Change) -> bool:
+        """Whether a dataset has put one open thing in the place of another, and may have noted which it has now."""
+        side, value = change.side, change.value
+        if side.kind is not kinds.ATTRIBUTES or not side.node.holds_samples or issubclass(type(value), Iterator):
+            return False
+        if packages.keeps_its_own_state(type(side.thing)) or not packages.ties_in(value):
+            return False
+        earlier = [x for x in (change.first, self._first_loaded(change)) if x is not value and type(x) is type(value)]
+        has_notes = any(type(other.value) in (int, str) for other in side.changes(thoroughly=False))
+        return has_notes and bool(earlier or self._earlier.cycles)
 
     def _values(self, change: Change) -> list[Any]:
         if isinstance(change.side.kind, Leaf):
@@ -97,7 +122,7 @@ class UnderWay:
     def _changes(self) -> list[Change]:
         changes = list(self._snapshot.wanted_changes(list(self._sides)))
         dropped = {id(x) for change in changes for x in _replaced_by(change)}
-        return [x for x in changes if id(x.side.thing) not in dropped and any(map(self._runs, self._values(x)))]
+        return [x for x in changes if id(x.side.thing) not in dropped and self._is_under_way(x)]
 
     def things(self) -> dict[str, Any]:
         """By name, those that have not ended. The snapshot does not see all that the script has begun."""

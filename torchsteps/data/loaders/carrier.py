@@ -185,7 +185,7 @@ class Carrier(Dataset[Any]):
         tracker = self._tracker
         is_partial = (WARMS_UP in state or KEY in state) and holds_values(state) and not self._is_set_up
         self._is_set_up |= is_partial
-        if has_loaded := is_partial and tracker.datasets.set_up():
+        if has_loaded := is_partial and tracker.datasets.set_up() and not self._is_stream:
             self._note_first_load()
         needs_a_batch = (is_partial and not has_loaded) or tracker.lacks_generators_of(state)
         if needs_a_batch and (load.key is not None or self._is_stream):

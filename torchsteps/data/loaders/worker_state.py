@@ -81,13 +81,13 @@ class WorkerTracker:
         is_trusted: Whether the dataset tells its own state, so that only its generators are carried.
 
     Attributes:
-        datasets: That of the parts, if it is map-style. A stream finds its place in a file by reading.
+        datasets: The map-style ones. A stream finds its place in a file of its own by reading.
         has_left_out: Whether the latest look has seen a change that cannot be carried, such as a cache that fills.
     """
 
     def __init__(self, parts: list[Any], is_trusted: bool = False) -> None:
         self._parts, self._is_trusted = parts, is_trusted
-        self.datasets = OwnDatasets(parts[:1] if inspection.is_map_style(parts[0]) else [])
+        self.datasets = OwnDatasets(parts[:1] if inspection.is_map_style(parts[0]) else nearby.map_style_near(parts[0]))
         self.has_left_out = False
         self.known: dict[int, Any] = {}
         self._generators: dict[str, Any] = {}  # but for those in attributes, which may be replaced
@@ -110,7 +110,6 @@ class WorkerTracker:
         in_slots = {id(contents.get(key)) for contents, key in self._slots.values()}
         own = {name: x for name, x in things.items() if randomness.is_own_generator(x) and id(x) not in in_slots}
         self._generators = {_GENERATOR + name: generator for name, generator in own.items()}
-        self.datasets.look()
         self._settle()
 
     def _watch(self, name: str, thing: Any) -> None:
@@ -153,6 +152,7 @@ class WorkerTracker:
         self._first_pids = set()
         names = set(self._all_generators())
         self.search()
+        self.datasets.look()
         self._first_pids = {name for name, value in self.look().items() if _is_pid(value)}
         self.has_left_out |= bool(self._first_pids or self._all_generators().keys() - names)
 
