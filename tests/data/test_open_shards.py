@@ -186,6 +186,25 @@ def test_in_a_stream(stream, workers, opens_at_once, stops, folder):
         assert noted_batches(make, folder / "run", stops, 3) == plain_batches(make, 3)
 
 
+class InOrder(Dataset):
+    """It can only go on to the next shard."""
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        if index == 0 or index >= self.first + 4:
+            self.first = index and self.first + 4
+            self.shard = np.arange(4) + self.first
+        return self.shard[index - self.first]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_shards_that_are_read_in_order(workers, tmp_path):
+    found = noted_batches(lambda: DataLoader(InOrder(), 2, num_workers=workers), tmp_path, [1, 2, 2], 1)
+    assert found == [[number, number + 1] for number in range(0, 16, 2)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("reader", ["alone", "wrapped"])
 def test_on_ranks(reader, folder):

@@ -7,35 +7,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch.utils.data import ConcatDataset, StackDataset, Subset
-
 from ..state.kind_bases import Container, Leaf
 from ..state.nodes import Change
 from ..state.undo import Backup
-from . import inspection, nearby
 from .small_values import can_be_carried
-
-_PASS_ON = (Subset, ConcatDataset, StackDataset)
 
 
 class OpenShards:
     """Making it loads two or three samples of each dataset, which also sets that up.
 
-    What goes with a shard is what changes between its first sample and its last, but not if the last is loaded again.
+    What goes with a shard is what changes between its last sample and its first, but not if the first is loaded again.
     """
 
     def __init__(self, datasets: list[Any]) -> None:
-        inside = {id(x): x for root in datasets for x in (root, *nearby.map_style_near(root))}
-        own = [x for x in inside.values() if type(x) not in _PASS_ON and inspection.length_of(x)]
         self.has_loaded = False
-        self._places = [(x, places) for x in own if (places := self._places_of_shard(x))]
+        self._places = [(x, places) for x in datasets if (places := self._places_of_shard(x))]
 
     def _places_of_shard(self, dataset: Any) -> set[tuple[int, Any]]:
-        last = len(dataset) - 1
-        self._load(dataset, 0)
-        changes = self._load(dataset, last)
+        self._load(dataset, len(dataset) - 1)
+        changes = self._load(dataset, 0)
         if not _all_can_be_carried(changes):
-            of_any_load = set(map(_place_of, self._load(dataset, last)))
+            of_any_load = set(map(_place_of, self._load(dataset, 0)))
             changes = [change for change in changes if _place_of(change) not in of_any_load]
         return set() if _all_can_be_carried(changes) else set(map(_place_of, changes))
 

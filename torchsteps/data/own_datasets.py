@@ -5,11 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Protocol
 
+from torch.utils.data import ConcatDataset, StackDataset, Subset
+
 from ..support import randomness
 from . import inspection, nearby
+from .cached_samples import CachedSamples
 from .fingerprints import whole_prints
 from .open_files import OpenFiles, hides_its_place, is_being_read
 from .open_shards import OpenShards
+
+_PASS_ON = (Subset, ConcatDataset, StackDataset)
 
 # These are stored.
 FILE = "file "  # begins the name of each place
@@ -37,6 +42,9 @@ class OwnDatasets:
     def __init__(self, datasets: list[Any]) -> None:
         self.datasets = datasets
         self.owed: dict[str, Any] = {}
+        inside = {id(x): x for root in datasets for x in (root, *nearby.map_style_near(root))}
+        self._loading = [x for x in inside.values() if type(x) not in _PASS_ON]
+        self.cached = CachedSamples(self._loading)
         self._shards: OpenShards | None = None  # None until they are set up
         self.look()
 
@@ -59,17 +67,31 @@ class OwnDatasets:
 
     # Setting up
 
-    def prepare_for(self, state: Mapping[str, Any], changes: SavedChanges) -> None:
-        """Have them open what they had opened in that state, and no more."""
+    def prepare_for(self, state: Mapping[str, Any], changes: SavedChanges, put: Callable[[], None]) -> None:
+        """Have them open and cache what they had in that state, and no more. ``put`` gives them its values."""
         self.look(changes)
         if any(name not in state for name in self.files.names):
             self.undo_loading(changes)
         if self._shards is not None or self._iterators or self.files.untold():  # Loading would use those up.
             return
+        if self.cached and (self._is_saved_in_part or _SAVED_IN_PART in state):
+            cached = self.cached.indices()
+            put()
+            wanted = self.cached.indices()
+            if any(wanted) and wanted == cached and not self.cached.are_stale:
+                return
+            self.undo_loading(changes)
+            if any(wanted) and self._watched(changes, lambda: self.cached.fill(wanted)):
+                return
         if self._is_saved_in_part or _SAVED_IN_PART in state or not set(_places_in(state)) <= set(self.files.names):
-            with randomness.preserved(devices=False):
-                next(changes.watch_loads(iter(self.set_up, None)), None)
-            self.look(changes)
+            self._watched(changes, self.set_up)
+
+    def _watched(self, changes: SavedChanges, load: Callable[[], bool]) -> bool:
+        """The run must see what is done by loading, to tell it from state."""
+        with randomness.preserved(devices=False):
+            has_worked = next(changes.watch_loads(iter(load, None)))
+        self.look(changes)
+        return bool(has_worked)
 
     def undo_loading(self, changes: SavedChanges) -> None:
         changes.undo_loading()
@@ -78,7 +100,7 @@ class OwnDatasets:
 
     def set_up(self) -> bool:
         """By loading, which may change anything in them. Returns whether that has worked."""
-        self._shards = OpenShards(self.datasets)
+        self._shards = OpenShards(list(filter(inspection.length_of, self._loading)))
         return self._shards.has_loaded
 
     def shards_kept(self) -> AbstractContextManager[None]:

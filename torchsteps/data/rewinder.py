@@ -219,7 +219,7 @@ class Rewinder:
 
     def put_data(self, state: CycleStart) -> None:
         if "attributes" in state and self.attributes is not None:
-            self.own_datasets.prepare_for(state["data"], self.attributes)
+            self.own_datasets.prepare_for(state["data"], self.attributes, put=lambda: self._put_values(state))
         self._put_values(state)
 
     def resume_datasets(self) -> bool:

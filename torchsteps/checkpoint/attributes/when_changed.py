@@ -80,6 +80,7 @@ class WhenChanged:
         self._loads_left: dict[str, int] = {}
         self._loaded: dict[Place, Any] = {}  # what loading has left there
         self._loaded_without_chance: set[Place] = set()
+        self._replaced: set[Place] = set()  # where loading has found something already
 
     @property
     def _holders(self) -> list[Side]:
@@ -190,6 +191,8 @@ class WhenChanged:
             has_drawn = not randomness.same(drawn, _drawn(generators))
             for side, then in zip(sides, before, strict=True):
                 for key, value in _differences(side, then):
+                    if key is not WHOLE and not _was_empty(then.get(key)):  # A resume may have put that there.
+                        self._replaced.add((side, key))
                     self._loaded.setdefault((side, key), value)
                     if not has_drawn:
                         self._loaded_without_chance.add((side, key))
@@ -215,7 +218,7 @@ class WhenChanged:
     def is_filled_by_loading(self, change: Change) -> bool:
         """Whether loading has only filled what was empty, and with more than counts."""
         place = self._place_in_loading(change)
-        if place not in self._loaded or isinstance(change.side.kind, Leaf):
+        if place not in self._loaded or place in self._replaced or isinstance(change.side.kind, Leaf):
             return False
         if place[1] is not WHOLE:
             return _was_empty(change.first) and change.value is self._loaded[place] and not _is_number(change.value)

@@ -129,7 +129,7 @@ class Carrier(Dataset[Any]):
         self._is_unsure |= self._tracker.has_left_out
         if self._is_stream:
             values |= self._place_in_stream(batches)
-        elif self._is_unsure and codec.is_plain(order.key):
+        elif (self._is_unsure or (self._warms_up and holds_values(values))) and codec.is_plain(order.key):
             values |= {KEY: (order.key, order.seed), PRINT: fingerprint(batches)}
         if self._warms_up:
             values[WARMS_UP] = True
@@ -185,7 +185,11 @@ class Carrier(Dataset[Any]):
         tracker = self._tracker
         is_partial = (WARMS_UP in state or KEY in state) and holds_values(state) and not self._is_set_up
         self._is_set_up |= is_partial
-        if has_loaded := is_partial and tracker.datasets.set_up() and not self._is_stream:
+        if (
+            has_loaded := is_partial
+            and (tracker.fill_caches(state) or tracker.datasets.set_up())
+            and not self._is_stream
+        ):
             self._note_first_load()
         needs_a_batch = (is_partial and not has_loaded) or tracker.lacks_generators_of(state)
         if needs_a_batch and (load.key is not None or self._is_stream):
@@ -211,6 +215,7 @@ class Carrier(Dataset[Any]):
     def put_in_process(self, state: WorkerState, load: Load, datasets: OwnDatasets) -> None:
         """``datasets`` may have seen more of what goes with a shard, as fewer were open then."""
         self._set_up_for(state, load)
+        datasets.cached.are_stale = True
         with datasets.shards_kept():
             self._tracker.put(state)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ...ranks.group import Ranks
@@ -12,8 +13,9 @@ from ...state import codec
 from ...state.digest import digest
 from .. import inspection
 from ..draws import Draws
-from ..fingerprints import fingerprint
+from ..fingerprints import fingerprint, leaves_of
 from ..iterator_memory import IteratorMemory
+from ..ranks.dealing import copy_of
 from ..rewinder import Rewinder
 
 CHUNK = 256  # keys that ranks draw at a time, as changing to the shared generators is slow
@@ -44,7 +46,7 @@ class SamplerKeys:
         self._drawn = 0  # with the one that found the end
         self._has_ended = False
         self._first: int | None = None
-        self._are_plain = False
+        self._are_plain = self._have_tensors = False
         self._ahead = collections.deque[Any]()
         self._latest = collections.deque[Any](maxlen=kept + CHUNK)
 
@@ -94,14 +96,19 @@ class SamplerKeys:
         else:
             key = key.copy() if type(key) is list else key  # A sampler may fill the same list again.
             self._ahead.append(key)
-            self._latest.append(key)
             if not number and self._draws is not None and not self._is_steady:
                 self._first, self._are_plain = fingerprint(key), codec.is_plain(key)
+                self._have_tensors = any(isinstance(leaf, Tensor) for leaf in leaves_of(key))
+            self._latest.append(self._to_keep(key))
         self._drawn += 1
+
+    def _to_keep(self, key: Any) -> Any:
+        """A dataset's ``index += 1`` changes a tensor, and from a worker too."""
+        return copy_of(key) if self._have_tensors else key
 
     @property
     def any_key(self) -> Any:
-        return self._latest[-1] if self._latest else None
+        return self._to_keep(self._latest[-1]) if self._latest else None
 
     def place(self, start: int) -> dict[str, Any]:
         """For a pass that goes on with key number ``start``."""
@@ -129,7 +136,7 @@ class SamplerKeys:
         self.draw_up_to(drawn, is_again=True)
         for number, key in enumerate(place.get("ahead", [])[: len(self._ahead)]):
             if digest(key) != digest(self._ahead[number]):
-                self._latest[number - len(self._ahead)] = self._ahead[number] = key
+                self._latest[number - len(self._ahead)], self._ahead[number] = key, self._to_keep(key)
         if place.get("first") not in (None, self._first):
             return False
         return "memory" not in place or place["memory"] in (None, self._memory())

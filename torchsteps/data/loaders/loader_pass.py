@@ -371,4 +371,6 @@ class LoaderPass:
         """After reading again: whether the workers' latest batches are those of a saved place."""
         now = [worker.after.get(carrier.PRINT) for worker in self._now.workers]
         then = [after.get(carrier.PRINT) for _, after, *_ in place["workers"]]
-        return len(now) != len(then) or now == then
+        return len(now) != len(then) or all(
+            None in prints or prints[0] == prints[1] for prints in zip(now, then, strict=True)
+        )

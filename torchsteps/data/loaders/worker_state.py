@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...integrations import numpy
 from ...state import kinds, walk
+from ...state.undo import Backup
 from ...support import randomness
 from ...support.tensors import raw_bytes
 from .. import inspection, nearby
@@ -97,6 +98,8 @@ class WorkerTracker:
         self._first_pids: set[str] | None = None  # the attributes in which the first load has noted this process
         self._of_numpy: tuple[bytes | None, Any] = None, None  # its latest words and state
         self.search()
+        self._blank = [x for x in self.known.values() if type(x) is list and len(x) > nearby.LONG and _is_blank(x)]
+        self._has_filled_blanks = False
 
     def search(self) -> None:
         things = nearby.things_near(self._parts)
@@ -153,12 +156,13 @@ class WorkerTracker:
         names = set(self._all_generators())
         self.search()
         self.datasets.look()
+        self._has_filled_blanks = not all(map(_is_blank, self._blank))  # They are too long to look at in each batch.
         self._first_pids = {name for name, value in self.look().items() if _is_pid(value)}
         self.has_left_out |= bool(self._first_pids or self._all_generators().keys() - names)
 
     def look(self) -> dict[str, Any]:
         """The attributes and containers that have changed since the worker began, as far as they can be carried."""
-        self.has_left_out = False
+        self.has_left_out = self._has_filled_blanks
         values = itertools.chain.from_iterable(self._views)
         if list(map(len, self._contents)) != self._sizes or not all(map(operator.is_, values, self._values)):
             self._moving += [watched for watched in self._still if watched.has_moved()]
@@ -205,6 +209,17 @@ class WorkerTracker:
         with self.datasets.shards_kept():
             self._put_values(state)
 
+    def fill_caches(self, state: WorkerState) -> bool:
+        """Before any load. Returns whether the datasets have loaded the samples that they had cached in that state."""
+        cached = self.datasets.cached
+        if not cached or any(cached.indices()):
+            return False
+        backup = Backup(self._parts, values=False)
+        self._put_values(state)
+        wanted = cached.indices()
+        backup.put_back()
+        return cached.fill(wanted)
+
     def _put_values(self, state: WorkerState) -> None:
         if randomness.TORCH in state:
             _set_state(torch.default_generator, state[randomness.TORCH])
@@ -244,7 +259,7 @@ def beyond(parts: list[Any], states: list[dict[str, bytes]]) -> list[WorkerState
     return [WorkerState({name: x for name, x in state.items() if own.get(name) != x}) for state in states]
 
 
-def holds_values(state: WorkerState) -> bool:
+def holds_values(state: Mapping[str, Any]) -> bool:
     return any(name.startswith((_ATTRIBUTE, _ITEMS, FILE)) for name in state)
 
 
@@ -255,6 +270,10 @@ def _attributes_in(thing: Any) -> dict[str, Any] | None:
         return None
     attributes = object.__getattribute__(thing, "__dict__")
     return attributes if type(attributes) is dict else None
+
+
+def _is_blank(items: list[Any]) -> bool:
+    return all(item is None for item in items)
 
 
 def _is_pid(value: Any) -> bool:

@@ -39,10 +39,10 @@ def own_kept_apart(batches: Iterator[Any], ranks: Ranks) -> Iterator[Any]:
     """For :func:`dealt`, which reads the rest of a round first. A stream may fill the same tensors for each batch."""
     if ranks.rank == ranks.size - 1:
         return batches
-    return (_copy_of(batch) if number % ranks.size == ranks.rank else batch for number, batch in enumerate(batches))
+    return (copy_of(batch) if number % ranks.size == ranks.rank else batch for number, batch in enumerate(batches))
 
 
-def _copy_of(batch: Any) -> Any:
+def copy_of(batch: Any) -> Any:
     copied = map_leaves(_copy_of_leaf, batch)
     return copy.copy(batch) if copied is batch and named_items(batch) is not None else copied
 

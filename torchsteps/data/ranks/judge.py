@@ -58,7 +58,7 @@ class Judge:
             return True
         if is_loader and thing not in self._of_samples:
             self._of_samples[thing] = _loads_the_same(thing, ranks)
-        return is_loader and self._of_samples[thing]
+        return is_loader and (self._of_samples[thing] or (was_shared and _differ_only_by_loading(thing, ranks)))
 
     def _held_by(self, thing: Any, was_shared: bool) -> tuple[int, bool]:
         """A step may write into the batches of a list, and loading may fill a cache. New samples count."""
@@ -114,6 +114,14 @@ def _agree_with_one_seed(loader: DataLoader[Any], ranks: Ranks) -> bool:
     are_same, _ = _gives_the_same_keys(loader, ranks)
     orders.put_into(loader, own)
     return are_same
+
+
+def _differ_only_by_loading(loader: DataLoader[Any], ranks: Ranks) -> bool:
+    """Each rank has cached other samples, and a mosaic mixes those into any batch."""
+    parts = contents.parts_with_samples(loader, [])
+    changed = tuple(name for own in ranks.gather(probes.changed_by_loading(loader, parts)) for name in own)
+    others = {name: x for name, x in contents.contents_of(parts).items() if not f"{name}.".startswith(changed)}
+    return bool(changed) and len(set(ranks.gather(fingerprints.digest([others])))) == 1
 
 
 def _try_loading(loader: DataLoader[Any], key: Any, times: int) -> list[list[int]]:

@@ -4,8 +4,8 @@ import itertools
 import os
 import threading
 import types
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from ..iterator_memory import watch_feeders
 from ..loaders.tap import untapped_in_new_threads
 from ..open_files import OpenFiles
 
-_KEYS, _ITEMS, _ELEMENTS = 64, 16, 1024
+_KEYS, _BATCHES, _ITEMS, _ELEMENTS = 64, 4, 16, 1024
 _TELL_THE_RANK = [dist.get_rank, dist.get_node_local_rank] if dist.is_available() else []
 _TELL_THE_SIZE = [dist.get_world_size] if dist.is_available() else []
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "SLURM_PROCID"}
@@ -213,6 +213,22 @@ def prints_of_batch(loader: DataLoader[Any], key: Any, times: int, own_seed: int
                 return loads[0]
         options = {"worker_init_fn": loads.start_worker, "multiprocessing_context": loader.multiprocessing_context}
         return next(iter(DataLoader(loads, None, sampler=[0], num_workers=1, generator=torch.Generator(), **options)))  # type: ignore[no-any-return]
+
+
+def changed_by_loading(loader: DataLoader[Any], parts: Mapping[str, Any]) -> list[str]:
+    """The names of those attributes of its parts, each with a dot at its end. A worker changes none."""
+    if loader.num_workers:
+        return []
+    keys = first_keys(loader)[0][:_BATCHES]
+    with OpenFiles(nearby.things_near(loader.dataset)).places_kept(), undone(loader.dataset, _WHO, values=False):
+        backup = Backup(loader.dataset, values=False)
+        with suppress(Exception):  # Only another rank may have the sample's file.
+            for key in keys:
+                _Loads(loader, key, 1, own_seed=0)[0]
+        changes = [(id(change.side.thing), change.key) for change in backup.changes()]
+    inside = {thing for thing, _ in changes}
+    attributes = [(name, part, *item) for name, part in parts.items() for item in kinds.attributes(part).items()]
+    return [f"{name}.{key}." for name, part, key, x in attributes if (id(part), key) in changes or id(x) in inside]
 
 
 def prints_of_first_batch(data: Any) -> list[list[int]]:
