@@ -22,6 +22,7 @@ gc.freeze()  # Each child imports this first. A collection there would copy all 
 
 
 def _main(function, args, environment, result, seconds):
+    gc.freeze()  # The server may have imported more libraries after this module.
     os.setsid()  # So that it can signal its whole group.
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
