@@ -23,6 +23,10 @@ os.environ.update(
 )
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks through all the libraries that the tests import.
 

@@ -1,5 +1,6 @@
 """Doing something at an exact moment of a save, on a disk and at a URL."""
 
+import functools
 import sys
 from contextlib import contextmanager
 
@@ -15,7 +16,10 @@ def _tell(event, path):
         listener(event, str(path))
 
 
-sys.addaudithook(lambda event, arguments: _listeners and event in _EVENTS and _tell(event, arguments[0]))
+@functools.cache
+def _start_listening():
+    """Python takes no audit hook away, and calls it for each id(). So conftest.py runs the tests that need it last."""
+    sys.addaudithook(lambda event, arguments: _listeners and event in _EVENTS and _tell(event, arguments[0]))
 
 
 @contextmanager
@@ -29,6 +33,7 @@ def before_each_operation(listener):
         finally:
             _listeners.append(listen)
 
+    _start_listening()
     _listeners.append(listen)
     try:
         yield

@@ -19,6 +19,7 @@ def train(folder, epochs):
     return quiet(simple(epochs=epochs)[0] | ts.Checkpoint(folder, keep=1))
 
 
+@pytest.mark.last
 def test_a_file_that_comes_at_any_moment_of_a_prune_stays(tmp_path):
     def prune_with_a_file_at(moment, run):
         """The file comes through the open folder, as from a shell that is in it."""
@@ -54,6 +55,7 @@ def test_a_start_completes_a_prune_that_a_kill_has_cut(tmp_path):
     assert os.listdir(tmp_path / f"left-in-{FIRST}") == ["sample.png"] and not list(tmp_path.glob(".partial*"))
 
 
+@pytest.mark.last
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_a_file_in_a_checkpoint_at_a_url_outlives_the_prune_and_later_starts(is_cut, tmp_path):
     def cut(event, path):

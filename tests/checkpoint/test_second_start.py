@@ -13,7 +13,7 @@ from tests.checkpoint.meddling import Watched, before_each_operation, files_at
 from tests.common import quiet
 from tests.resuming import network, outcome, simple, unbroken
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.last]
 
 
 def train(folder, epochs, *ops, lr=0.01):
