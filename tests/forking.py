@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-PRELOADED = ["torch", "torch._dynamo", "torchmetrics", "torchsteps.trainer.trainer", "pytest"]
+PRELOADED = ["torch", "torch._dynamo", "torchmetrics", "datasets", "torchsteps.trainer.trainer", "pytest"]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOADED)
 gc.freeze()  # Each child imports this first. A collection there would copy all the memory of the server.
