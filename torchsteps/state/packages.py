@@ -14,7 +14,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -57,7 +57,7 @@ def is_followed(module: str | None) -> bool:
     Those of a package with compiled parts, such as NumPy or Pillow, do not. They go with state that Python cannot see,
     so putting back only them would break it.
     """
-    return not is_given(module) and package_of(module) not in _loaded_packages(len(sys.modules)).compiled
+    return not is_given(module) and not _is_compiled(package_of(module), len(sys.modules))
 
 
 def is_library(module: str | None) -> bool:
@@ -68,7 +68,7 @@ def is_library(module: str | None) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_large_library(package: str, modules_loaded: int) -> bool:
     """A package that uses torchsteps is a user's project, however large it is."""
-    modules = _loaded_packages(modules_loaded).modules[package]
+    modules = _modules_of(package)
     if len(modules) < _LARGE_PACKAGE:
         return False
     return not any(_is_import_of_ours(value) for module in modules for value in list(own_dict(module).values()))
@@ -80,20 +80,23 @@ def _is_import_of_ours(value: Any) -> bool:
     return issubclass(type(value), type) and package_of(own_dict(value).get("__module__")) == "torchsteps"
 
 
-class _LoadedPackages(NamedTuple):
-    compiled: set[str]
-    modules: dict[str, list[Any]]
+@functools.lru_cache(maxsize=1024)
+def _is_compiled(package: str, modules_loaded: int) -> bool:
+    files = (own_dict(module).get("__file__") for module in _modules_of(package))
+    return any(type(file) is str and file.endswith(_COMPILED_FILES) for file in files)
+
+
+def _modules_of(package: str) -> list[Any]:
+    return [sys.modules.get(name) for name in _module_names(len(sys.modules)).get(package, ())]
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded_packages(modules_loaded: int) -> _LoadedPackages:
-    found = _LoadedPackages(set(), collections.defaultdict(list))
-    for name, module in sys.modules.copy().items():
-        found.modules[package_of(name)].append(module)
-        file = own_dict(module).get("__file__")
-        if type(file) is str and file.endswith(_COMPILED_FILES):
-            found.compiled.add(package_of(name))
-    return found
+def _module_names(modules_loaded: int) -> dict[str, list[str]]:
+    """By package. It looks into no module, as there are thousands and few are ever asked about."""
+    names = collections.defaultdict(list)
+    for name in list(sys.modules):
+        names[package_of(name)].append(name)
+    return names
 
 
 class Reach:
@@ -118,8 +121,8 @@ class Reach:
         return is_one_file and is_followed(module)
 
     def own_modules(self) -> list[Any]:
-        by_package = _loaded_packages(len(sys.modules)).modules
-        return [module for package in filter(self.is_own, list(by_package)) for module in by_package[package]]
+        packages = filter(self.is_own, _module_names(len(sys.modules)))
+        return [module for package in packages for module in _modules_of(package)]
 
     def is_followed(self, module: str | None) -> bool:
         return self.is_own(module) or is_followed(module)
