@@ -9,6 +9,7 @@ from typing import Any
 
 Handler = Callable[..., Any]  # It takes the real function, and then the arguments.
 _OF_THE_IMPORT_SYSTEM = ("posix", "nt", "_io")
+_identity = object.__hash__  # Like id(), which would call each audit hook, for each variable of each module.
 
 
 class Replacements:
@@ -16,7 +17,7 @@ class Replacements:
 
     def __init__(self, applies: Callable[[], bool]) -> None:
         self.applies = applies
-        self._functions: dict[int, _Replacement] = {}  # by the id of the real function
+        self._functions: dict[int, _Replacement] = {}  # by the identity of the real function
         self._methods: dict[tuple[type, str], Any] = {}  # the real ones
 
     def add(self, module: str, name: str, handler: Handler) -> None:
@@ -33,13 +34,13 @@ class Replacements:
                 replacement = _Replacement(self, handler, real)
                 setattr(owner, last, lambda *args, **kwargs: replacement(*args, **kwargs))
         elif not (isinstance(real, _Replacement) and real.owner is self):
-            self._functions.setdefault(id(real), _Replacement(self, handler, real))
+            self._functions.setdefault(_identity(real), _Replacement(self, handler, real))
 
     def install(self) -> None:
         _rebind(self._functions)
 
     def uninstall(self) -> None:
-        _rebind({id(replacement): replacement.real for replacement in self._functions.values()})
+        _rebind({_identity(replacement): replacement.real for replacement in self._functions.values()})
         for (owner, name), real in self._methods.items():
             setattr(owner, name, real)
 
@@ -67,10 +68,12 @@ class _Replacement:
 
 
 def _rebind(new: dict[int, Any]) -> None:
-    """In all modules, replace the objects that have these ids."""
+    """In all modules, replace the objects that have these identities."""
     for name, module in sys.modules.copy().items():
         if name in _OF_THE_IMPORT_SYSTEM or not issubclass(type(module), types.ModuleType):
             continue
         variables = object.__getattribute__(module, "__dict__")  # This sets off no lazy import.
-        if not new.keys().isdisjoint(map(id, list(variables.values()))):
-            variables.update({key: new[id(value)] for key, value in list(variables.items()) if id(value) in new})
+        if not new.keys().isdisjoint(map(_identity, list(variables.values()))):
+            for key, value in list(variables.items()):
+                if _identity(value) in new:
+                    variables[key] = new[_identity(value)]
