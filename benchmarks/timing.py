@@ -34,9 +34,11 @@ def race(contestants, settings, seconds, *, close=(), rare=is_peer, clock=time.m
     """
     start, order, rounds = clock(), random.Random(0), []
     count = settings.rounds or (2 if settings.quick else None)
+    # Or a full collection would walk through every imported library, and charge whoever happened to set it off.
+    gc.collect()
+    gc.freeze()
     for contestant in contestants.values():
         contestant()
-    # Or a full collection would walk through every imported library, and charge whoever happened to set it off.
     gc.collect()
     gc.freeze()
     for number in range(count) if count else itertools.count():
