@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
-from torchmetrics.classification import MulticlassAccuracy
 
 import torchsteps as ts
 from torchsteps.engine.pieces.slot import role
@@ -70,6 +69,8 @@ def loader(n=22, batch_size=4, **options):
 
 
 def metrics():
+    from torchmetrics.classification import MulticlassAccuracy  # It takes seconds, and most jobs have no metric.
+
     return {"loss": ts.Select(0) | ts.Mean(), "accuracy": ts.Select(1, 2) | MulticlassAccuracy(3, average="micro")}
 
 
