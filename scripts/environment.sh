@@ -4,7 +4,22 @@
 #   TORCH_INDEX  with TORCH, the package index that has the wanted build
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-python=${PYTHON:-python3}
+# pyenv builds Python with no optimizations, and the tests then take a fifth longer. Prefer the system's build of the
+# same version, if it can make an environment and has the headers that torch.compile needs.
+default_python() {
+    local plain='import sys, sysconfig
+if "--enable-optimizations" not in sysconfig.get_config_var("CONFIG_ARGS"):
+    print("python%d.%d" % sys.version_info[:2])'
+    local name
+    name=$(python3 -c "$plain" 2>/dev/null) || true
+    if [[ -n $name && -e /usr/include/$name/Python.h ]] && "/usr/bin/$name" -c 'import ensurepip' 2>/dev/null; then
+        echo "/usr/bin/$name"
+    else
+        echo python3
+    fi
+}
+
+python=${PYTHON:-$(default_python)}
 venv=.venv
 constraints=constraints.txt
 with_torch=  # a package that must come from the same index as torch
