@@ -1,6 +1,7 @@
 """Keeping tokens and passwords out of what is written down or shown.
 
 Each pattern can begin only at the start of a word or uses up what it has read, so the time is linear in the text.
+A group is repeated as ``(?>(...)*)``, because Python before 3.11.5 ends ``(...)*+`` at a wrong place.
 """
 
 import enum
@@ -33,16 +34,16 @@ _NAMES = {
 }
 _LONGEST_NAME = 64  # Its end decides.
 _NO_VALUE = ("", "none", "null", "true", "false", MASK)
-_SYMBOL = re.compile(r"<[^<>]*>|\[\w{1,16}\]|.{1,3}|(?:\W|\d{1,9}+(?!\d)|_)*+", re.DOTALL)  # or a list of numbers
+_SYMBOL = re.compile(r"<[^<>]*>|\[\w{1,16}\]|.{1,3}|(?>(?:\W|\d{1,9}+(?!\d)|_)*)", re.DOTALL)  # or a list of numbers
 _WORD = re.compile(r"[a-z_./]{1,24}")
 _RANDOM = re.compile(r"(?=\D*+\d)(?=.*[A-Za-z0-9]{12})[\w+/=-]{20,}")
 
 _KNOWN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|gh[pousr]_\w{16,}|github_pat_\w+|wandb_v1_\w+|(?:AKIA|ASIA)[A-Z0-9]{16}"
     r"|(?:glpat-|xox[abprs]-|AIza)[\w-]{16,}|sk-(?:\w{1,15}-){0,4}[A-Za-z0-9_]{16}[\w-]*|eyJ[\w-]{8,512}\.eyJ[\w.-]+)"
-    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=PRIVATE KEY-----)(?:\s|\\n)++[\w+/=][\w+/=\s\\]*"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=PRIVATE KEY-----)(?>(?:\s|\\n)+)[\w+/=][\w+/=\s\\]*"
 )
-_URL = re.compile(r'://(?:(?!://)[^\s"])*+')
+_URL = re.compile(r'://(?>(?:(?!://)[^\s"])*)')
 _HOST_AND_PORT = re.compile(r"(?:[\w.-]++|\[[\w:]++\]):\d{1,5}(?:[/?#',;)]|$)")
 _IN_QUERY = re.compile(r"(?<=[?&])([\w.-]++)=([^&#',;)]*)")
 _SIGNATURE = re.compile(r"sig|code|key|.*signature", re.IGNORECASE)
@@ -50,7 +51,7 @@ _NAME_AND_SIGN = re.compile(
     r"""(?<![\w.-])(?!(?:pass|key|auth):)([\w.-]++)(?:(?:\\?["'])?[ \t]*+[=:](?!//|=)[ \t]*+|(?P<gap>[ \t]++)(?!--))"""
 )
 _VALUE = re.compile(
-    r"""b?(?P<quote>\\?["'])(?P<quoted>(?:(?!(?P=quote))\\?.)*+)|\[[^\]]*+\]?|\([^)]*+\)?|\{[^}]*+\}?|"""
+    r"""b?(?P<quote>\\?["'])(?P<quoted>(?>(?:(?!(?P=quote))\\?.)*))|\[[^\]]*+\]?|\([^)]*+\)?|\{[^}]*+\}?|"""
     r"""(?:(?:Bearer|Basic|Token) )?[^\s&;,"'})]*+"""
 )
 
