@@ -181,6 +181,18 @@ def with_a_pickled_item(metadata, shards):
     return metadata
 
 
+class Attribute:
+    def __init__(self, *arguments):
+        self.arguments = arguments
+
+    def __reduce__(self):
+        return getattr, self.arguments
+
+
+def with_a_method(metadata, shards):
+    return Attribute(type(metadata), "__init__")
+
+
 def pointing_outside(metadata, shards):
     for place in metadata.storage_data.values():
         shutil.copy(shards / place.relative_path, shards.parents[1])
@@ -190,7 +202,12 @@ def pointing_outside(metadata, shards):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [(pickled, "test_foreign.mark"), (with_a_pickled_item, "BytesStorageMetadata"), (pointing_outside, "points to")],
+    [
+        (pickled, "test_foreign.mark"),
+        (with_a_pickled_item, "BytesStorageMetadata"),
+        (pointing_outside, "points to"),
+        (with_a_method, "no member of an enum"),
+    ],
 )
 def test_shards_hold_only_tensors_and_torchs_own_metadata(change, words, sharded, tmp_path):
     file = sharded / "shards/.metadata"

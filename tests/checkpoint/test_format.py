@@ -166,7 +166,7 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path):
 
 
 def test_the_stored_attributes_of_format_2_resume(tmp_path):
-    shutil.unpack_archive(FIXTURES / "format-2-attributes.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(FIXTURES / "format-2-attributes.tar.xz", tmp_path)
     run, also = plain_state()
     resumed, unbroken = (
         (run | ts.Checkpoint(tmp_path, also=also)).run(verbose=False),
@@ -180,7 +180,7 @@ def test_the_stored_attributes_of_format_2_resume(tmp_path):
 @pytest.mark.filterwarnings("ignore:On its way from .* may be rounding")  # Another processor may have made the fixture.
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_stored_long_run_of_format_2_resumes_and_can_be_sought_in(tmp_path):
-    shutil.unpack_archive(FIXTURES / "format-2-long-run.tar.xz", stored := tmp_path / "stored", filter="data")
+    shutil.unpack_archive(FIXTURES / "format-2-long-run.tar.xz", stored := tmp_path / "stored")
     expected = (long_run()[0] | ts.Checkpoint(tmp_path / "new")).run(verbose=False)
     assert torch.equal((long_run()[0] | ts.Checkpoint(stored)).seek(8)[0], spoiled()[8][0])
     resumed = (long_run()[0] | ts.Checkpoint(stored, frozen=False)).run(verbose=False)

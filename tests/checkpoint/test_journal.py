@@ -66,7 +66,7 @@ def test_damage_is_noticed(tmp_path):
 
 
 def test_the_stored_checkpoint_of_format_2_resumes(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/format-2.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).parent / "fixtures/format-2.tar.xz", tmp_path)
     report = quiet(long_history()[0] | ts.Checkpoint(tmp_path))
     assert report.resumed_from.endswith("step-13")
     assert report.history["x7"] == [step + 7.0 for step in range(1, 19)] and report.steps["x7"] == [*range(1, 19)]

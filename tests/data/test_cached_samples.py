@@ -52,6 +52,25 @@ READERS = {
 }
 
 
+def looked_at(dataset):
+    dataset[3]
+    return dataset
+
+
+OTHERS = {
+    "after the script has loaded one": lambda dataset: DataLoader(looked_at(dataset), BATCH, True),
+    "in a pass that has begun": lambda dataset: kinds.BegunAtOnce(dataset, BATCH, True, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("reader", OTHERS)
+def test_a_cache_that_is_not_empty_as_the_run_begins(reader, tmp_path):
+    def make():
+        return OTHERS[reader](Mosaics(Loads(tmp_path)))
+
+    assert noted_batches(make, tmp_path / "run", STOPS) == plain_batches(make)
+
+
 @pytest.mark.parametrize("chances", [(1.0, 0.0), (0.05, 0.8)])
 @pytest.mark.parametrize("reader", READERS)
 def test_it_resumes(reader, chances, tmp_path):

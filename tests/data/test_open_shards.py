@@ -3,6 +3,7 @@
 import collections
 import functools
 import mmap
+import threading
 import warnings
 
 import numpy as np
@@ -14,6 +15,7 @@ import torchsteps as ts
 from tests.data import kinds
 from tests.data.kinds import noted_batches, plain_batches
 from tests.forking import alone, on_ranks
+from tests.resuming import StopAt
 
 SHARDS, SHARD, WIDTH, EPOCHS = 3, 3, 5, 2
 LARGE = 100_000  # numbers for each sample, so that no checkpoint takes the shard
@@ -184,6 +186,30 @@ def test_in_a_stream(stream, workers, opens_at_once, stops, folder):
 
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert noted_batches(make, folder / "run", stops, 3) == plain_batches(make, 3)
+
+
+class Connects(kinds.Note):
+    def __init__(self, dataset):
+        super().__init__()
+        self.dataset = dataset
+
+    def setup(self, *args):
+        self.dataset.lock = threading.Lock()
+
+
+class Locked(Mapped):
+    def __getitem__(self, index):
+        with self.lock:
+            return super().__getitem__(index)
+
+
+def test_what_a_piece_has_set_up_in_the_dataset_stays(folder):
+    for stop in (2, None):
+        model, dataset = torch.nn.Linear(1, 1), Locked(folder)
+        step, loader = Connects(dataset), DataLoader(dataset, 2)
+        stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, loader)
+        (stage | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(folder / "run")).run(verbose=False)
+    assert step.seen == [[0, 1], [2, 3], [4, 5], [6, 7], [8]]
 
 
 class InOrder(Dataset):

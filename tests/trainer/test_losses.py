@@ -95,9 +95,7 @@ def fit_in(folder, epochs):
 
 
 def test_a_run_of_the_first_release_goes_on_and_now_trains_its_loss(tmp_path):
-    shutil.unpack_archive(
-        Path(__file__).parents[1] / "checkpoint/fixtures/format-1-untrained-loss.tar.xz", tmp_path, filter="data"
-    )
+    shutil.unpack_archive(Path(__file__).parents[1] / "checkpoint/fixtures/format-1-untrained-loss.tar.xz", tmp_path)
     before = ts.Report.load(tmp_path).history["train/loss"]
     with pytest.warns(UserWarning, match="has not trained its loss function's parameters"):
         fit_in(tmp_path, 2)

@@ -1,4 +1,4 @@
-"""The map-style datasets that this process loads, and what they have opened. No resume loads their samples again."""
+"""The map-style datasets that this process loads, and what they have opened."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ FILE = "file "  # begins the name of each place
 _SAVED_IN_PART = "datasets are saved in part"  # Loading has changed both what can be saved and what cannot.
 
 
-class SavedChanges(Protocol):
+class KnownChanges(Protocol):
     """What a saved run knows of the changes in its data."""
 
     def saves_datasets_in_part(self) -> bool: ...
@@ -48,7 +48,7 @@ class OwnDatasets:
         self._shards: OpenShards | None = None  # None until they are set up
         self.look()
 
-    def look(self, changes: SavedChanges | None = None) -> None:
+    def look(self, changes: KnownChanges | None = None) -> None:
         near = nearby.things_near(self.datasets) if self.datasets else {}
         self.files = OpenFiles({_name_of(way, thing): thing for way, thing in near.items() if is_being_read(thing)})
         self._iterators = [_name_of(way, thing) for way, thing in near.items() if hides_its_place(thing)]
@@ -67,33 +67,40 @@ class OwnDatasets:
 
     # Setting up
 
-    def prepare_for(self, state: Mapping[str, Any], changes: SavedChanges, put: Callable[[], None]) -> None:
+    def prepare_for(self, state: Mapping[str, Any], changes: KnownChanges, put: Callable[[], None]) -> None:
         """Have them open and cache what they had in that state, and no more. ``put`` gives them its values."""
         self.look(changes)
         if any(name not in state for name in self.files.names):
             self.undo_loading(changes)
-        if self._shards is not None or self._iterators or self.files.untold():  # Loading would use those up.
+        would_use_some_up = self._iterators or self.files.untold()
+        if self._shards is not None or would_use_some_up:
             return
-        if self.cached and (self._is_saved_in_part or _SAVED_IN_PART in state):
-            cached = self.cached.indices()
-            put()
-            wanted = self.cached.indices()
-            if any(wanted) and wanted == cached and not self.cached.are_stale:
-                return
-            self.undo_loading(changes)
-            if any(wanted) and self._watched(changes, lambda: self.cached.fill(wanted)):
-                return
-        if self._is_saved_in_part or _SAVED_IN_PART in state or not set(_places_in(state)) <= set(self.files.names):
+        if self.cached and self._is_partial(state) and self._fill_caches(changes, put):
+            return
+        if self._is_partial(state) or not set(_places_in(state)) <= set(self.files.names):
             self._watched(changes, self.set_up)
 
-    def _watched(self, changes: SavedChanges, load: Callable[[], bool]) -> bool:
+    def _is_partial(self, state: Mapping[str, Any]) -> bool:
+        return self._is_saved_in_part or _SAVED_IN_PART in state
+
+    def _fill_caches(self, changes: KnownChanges, put: Callable[[], None]) -> bool:
+        """If that fails, they are as the script made them."""
+        cached = self.cached.indices()
+        put()
+        wanted = self.cached.indices()
+        if any(wanted) and wanted == cached and not self.cached.are_stale:
+            return True
+        self.undo_loading(changes)
+        return any(wanted) and self._watched(changes, lambda: self.cached.fill(wanted))
+
+    def _watched(self, changes: KnownChanges, load: Callable[[], bool]) -> bool:
         """The run must see what is done by loading, to tell it from state."""
         with randomness.preserved(devices=False):
             has_worked = next(changes.watch_loads(iter(load, None)))
         self.look(changes)
         return bool(has_worked)
 
-    def undo_loading(self, changes: SavedChanges) -> None:
+    def undo_loading(self, changes: KnownChanges) -> None:
         changes.undo_loading()
         self._shards = None
         self.look(changes)

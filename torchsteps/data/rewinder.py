@@ -18,12 +18,12 @@ from .cursor_state import CycleStart
 from .leftovers import Leftovers
 from .loaders.crews import Crews
 from .open_files import OpenFiles, is_being_read
-from .own_datasets import OwnDatasets, SavedChanges
+from .own_datasets import KnownChanges, OwnDatasets
 
 _OF_DEVICES = (randomness.DEVICES, randomness.HOME)
 
 
-class Attributes(SavedChanges, Protocol):
+class Attributes(KnownChanges, Protocol):
     """What a saved run has changed in the plain attributes of the data."""
 
     def capture(self) -> Any: ...

@@ -1,5 +1,6 @@
 """Reading the files of ``torch.distributed.checkpoint`` as data. torch itself would unpickle anything in them."""
 
+import enum
 import pickle
 import warnings
 from typing import Any
@@ -33,9 +34,19 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name in ("Path", "PosixPath", "WindowsPath"):
             return lambda *parts: None  # where the shards were written, which nothing needs
+        if (module, name) == ("builtins", "getattr"):
+            return _member_of
         if name not in _ADMITTED.get(module, ()):
             raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, which is not among torch's own classes")
         return super().find_class(module, name)
+
+
+def _member_of(cls: Any, name: str) -> enum.Enum:
+    """Python before 3.11.5 pickles one with ``getattr``, which could get at anything."""
+    if not isinstance(cls, enum.EnumType) or name not in cls.__members__:
+        raise pickle.UnpicklingError(f"it asks for the attribute {name!r}, which is no member of an enum")
+    member: enum.Enum = cls[name]
+    return member
 
 
 def fill(saved: Saved, tensors: dict[str, Tensor], group: Any) -> None:

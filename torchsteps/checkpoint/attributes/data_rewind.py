@@ -6,7 +6,7 @@ from typing import Any
 
 from ...state import kinds
 from ...state.kind_bases import Container, Leaf
-from ...state.nodes import Change
+from ...state.nodes import Change, Side
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
 from .load_changes import LoadPlan
@@ -56,12 +56,17 @@ class DataRewind:
         changes = self._changes_in_datasets()
         if len(changes) < 2:
             return False
-        saved = {(change.side, change.key) for change in self._save().changes}
+        saved = self._saved_places()
         return len({(change.side, change.key) in saved for change in changes}) == 2
 
     def undo_loading(self) -> None:
-        """Make the datasets as the script made them, also in what cannot be saved."""
-        undo(self._changes_in_datasets(), self._snapshot.modules)
+        """Make the datasets as the script made them. What cannot be saved stays, unless loading makes it again."""
+        saved = self._saved_places()
+        changes = [x for x in self._changes_in_datasets() if (x.side, x.key) in saved or self._when.is_by_loading(x)]
+        undo(changes, self._snapshot.modules)
+
+    def _saved_places(self) -> set[tuple[Side, Any]]:
+        return {(change.side, change.key) for change in self._save().changes}
 
     def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]:
         return self._when.watch_loads(self._group, batches)

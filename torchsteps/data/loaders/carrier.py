@@ -15,14 +15,13 @@ from ..fingerprints import fingerprint
 from ..iterator_memory import IteratorMemory
 from ..own_datasets import OwnDatasets
 from ..stream_places import StreamPlace
-from .worker_state import Changes, WorkerState, WorkerTracker, holds_values
+from .worker_state import WARMS_UP, Changes, WorkerState, WorkerTracker, holds_values
 
 # Entries of a worker's state, as they are stored.
 PRINT = "print"  # of its latest batch, where a resume has to make that again to be sure
 KEY = "key"  # and the seed, of that batch
 PLACE = "place"  # in its stream
 MEMORY = "memory"  # of the iterator of a stream that tells no place
-WARMS_UP = "warms up"  # Its first load has made things that cannot be carried, such as an open file.
 ENDED = "ended"  # Its stream has.
 
 
@@ -184,14 +183,13 @@ class Carrier(Dataset[Any]):
         """Have loading make what the state's values go with: generators, open files and the like."""
         tracker = self._tracker
         is_partial = (WARMS_UP in state or KEY in state) and holds_values(state) and not self._is_set_up
-        self._is_set_up |= is_partial
-        if (
-            has_loaded := is_partial
-            and (tracker.fill_caches(state) or tracker.datasets.set_up())
-            and not self._is_stream
-        ):
+        has_loaded = False
+        if is_partial:
+            self._is_set_up = True
+            has_loaded = tracker.fill_caches(state) or tracker.datasets.set_up()
+        if has_loaded and not self._is_stream:
             self._note_first_load()
-        needs_a_batch = (is_partial and not has_loaded) or tracker.lacks_generators_of(state)
+        needs_a_batch = (is_partial and (self._is_stream or not has_loaded)) or tracker.lacks_generators_of(state)
         if needs_a_batch and (load.key is not None or self._is_stream):
             self._load(load._replace(cycle=-1))
             self._note_first_load()

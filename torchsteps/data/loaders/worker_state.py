@@ -23,6 +23,7 @@ from ..small_values import MUTABLE, can_be_carried
 Changes = dict[str, bytes | None]  # pickled values by name, or None for one that is no longer carried
 # These begin the names, which are stored.
 _GENERATOR, _ATTRIBUTE, _ITEMS = "generator ", "attribute ", "items "
+WARMS_UP = "warms up"  # Its first load has made things that cannot be carried, such as an open file.
 _ABSENT = object()
 
 
@@ -256,7 +257,9 @@ def whole_state(parts: list[Any]) -> dict[str, bytes]:
 def beyond(parts: list[Any], states: list[dict[str, bytes]]) -> list[WorkerState]:
     """Those of :func:`whole_state`, without the values that this process has too."""
     own = WorkerState.of(WorkerTracker(parts).all_values()).pickled
-    return [WorkerState({name: x for name, x in state.items() if own.get(name) != x}) for state in states]
+    changed = [{name: x for name, x in state.items() if own.get(name) != x} for state in states]
+    unknown = {WARMS_UP: pickle.dumps(True)}  # The values may go with anything.
+    return [WorkerState(state | unknown if holds_values(state) else state) for state in changed]
 
 
 def holds_values(state: Mapping[str, Any]) -> bool:

@@ -108,9 +108,11 @@ class Pipeline(Composite):
         >>> list(run.check().last)
         check passed (batches: train 2, valid 2); nothing was trained or written
         ['train/loss', 'valid/loss']
-        >>> (run | ts.EarlyStop("val/loss", patience=3)).check()  # doctest: +ELLIPSIS
-        Traceback (most recent call last):
-        torchsteps.PipeError: EarlyStop watches 'val/loss', which no record has held. Did you mean 'valid/loss'? ...
+        >>> try:  # doctest: +ELLIPSIS
+        ...     (run | ts.EarlyStop("val/loss", patience=3)).check()
+        ... except ts.PipeError as error:
+        ...     print(error)
+        EarlyStop watches 'val/loss', which no record has held. Did you mean 'valid/loss'? ...
         """
         require_runnable(kind_of(self), self._pieces())
         if slot_of(self).runner is not None:
