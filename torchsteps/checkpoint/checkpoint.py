@@ -177,7 +177,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
             return
         if run.stops.agreed and run.stops.agreed.signal and not isinstance(run.error, KeyboardInterrupt):
             self._save_the_end(writer)  # A kill may follow soon, and a teardown may take long.
-            writer.done.wait()
+            writer.wait_until_done()
         elif _progress() != self._memory.progress:
             self._memory.keeper.take_early()
 
@@ -335,7 +335,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
 
     def _save_the_end(self, writer: CheckpointWriter) -> None:
         """This asks over the connections for saving, which an error in another piece's teardown leaves open."""
-        writer.done.wait()
+        writer.wait_until_done()
         failure = writer.error
         if self.best is not None:
             self._memory.best.look(self.best, self.mode)

@@ -35,7 +35,10 @@ def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: 
     if _is_wanted(on_save):
         place.store.note_unannounced(name)
     yield
-    if _is_wanted(on_save) and writer.done.wait() and writer.error is None:
+    if not _is_wanted(on_save):
+        return
+    writer.wait_until_done()
+    if writer.error is None:
         _call(on_save, place, name, is_best)
 
 

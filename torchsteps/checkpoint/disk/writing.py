@@ -76,9 +76,14 @@ class CheckpointWriter:
             self.done.set()
             raise
 
+    def wait_until_done(self) -> None:
+        """In short waits, as a signal that comes just before one begins does not end it."""
+        while not self.done.wait(0.1):
+            pass
+
     def wait(self) -> None:
         """Wait for the write that is under way. Give its warnings, and raise if it failed."""
-        self.done.wait()
+        self.wait_until_done()
         while self.warnings:
             warn(self.warnings.pop(0))
         error, self.error = self.error, None
