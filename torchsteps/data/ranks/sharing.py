@@ -147,7 +147,25 @@ class Sharer:
     def _deal_inside(self, opener: Opener) -> Iterator[Any] | None:
         """So that a rank loads only its own samples. None if the wrapper must see all batches."""
         backup = None if self._has_dealt_inside else Backup(opener.rewinder.template, values=False)
-        first, source = _First(opener, nullcontext()), opener.source
+        first = _First(opener, nullcontext())
+        reads_loaders, is_plain, has_failed = self._judge_first_batch(opener, first)
+        reads_on = not self._has_dealt_inside and _is_seen_to_read_on(opener, first)
+        may_deal = reads_loaders and not reads_on
+        if has_failed or (may_deal and is_plain):
+            self._has_dealt_inside = True
+            return first.batches
+        if backup is not None:  # The wrapper may have made an iterator for all its cycles.
+            _make_as_it_was(opener, backup)
+        if may_deal:
+            self._rehearse(opener)
+        else:
+            self._may_see_less = False
+        self._has_dealt_inside = bool(self._may_see_less)
+        return opener.begin() if self._may_see_less else None
+
+    def _judge_first_batch(self, opener: Opener, first: "_First") -> tuple[bool, bool, bool]:
+        """Whether the wrapper reads loaders on all ranks, whether it needs no rehearsal, and whether any has failed."""
+        source = opener.source
         assert isinstance(source, Replayed)
         goes_on = self._has_dealt_inside and bool(opener.rewinder.leftovers.iterators())  # with what it has read ahead
         is_known = goes_on or self._has_rehearsed or not first.batch
@@ -155,18 +173,7 @@ class Sharer:
         reads_loaders = goes_on or source.taps.has_opened_one or source.taps.leaves_this_rank_nothing
         outcomes = opener.reading.ranks.gather((reads_loaders, is_plain, first.error is not None))
         read_loaders, are_plain, have_failed = zip(*outcomes, strict=True)
-        reads_on = not self._has_dealt_inside and _is_seen_to_read_on(opener, first)
-        if any(have_failed) or (all(read_loaders) and all(are_plain) and not reads_on):
-            self._has_dealt_inside = True
-            return first.batches
-        if backup is not None:  # The wrapper may have made an iterator for all its cycles.
-            _make_as_it_was(opener, backup)
-        if all(read_loaders) and not reads_on:
-            self._rehearse(opener)
-        else:
-            self._may_see_less = False
-        self._has_dealt_inside = bool(self._may_see_less)
-        return opener.begin() if self._may_see_less else None
+        return all(read_loaders), all(are_plain), any(have_failed)
 
 
 class _First:
