@@ -94,6 +94,25 @@ class Augmented(Counter):
         return {"id": super().__getitem__(index), "noise": torch.rand(())}
 
 
+class WithNoise:
+    """No part of its samples is the same on two ranks."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) + random.random() / 2
+
+
+class NoisyCounter(WithNoise, Counter):
+    pass
+
+
+class NoisyLazy(WithNoise, Lazy):
+    pass
+
+
+class NoisyWindows(WithNoise, Windows):
+    pass
+
+
 class WithIterator(Next):
     def __init__(self, folder):
         self.numbers = iter(range(999))
@@ -182,6 +201,20 @@ def test_ranks_get_each_sample_once(classes, reader, stops, folder):
     assert all(isinstance(own, list) for own in found), found
     for cls, first, second in zip(classes, *found, strict=True):
         assert sorted(first + second) == sorted(plain_batches(maker(folder, cls, reader), EPOCHS)), cls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("stops", [[], [3]])
+def test_ranks_get_each_sample_once_if_all_its_parts_are_random(reader, stops, folder):
+    def numbers(batches):
+        return sorted(int(sample) for batch in batches for sample in batch)
+
+    classes = NoisyCounter, NoisyLazy, NoisyWindows
+    found = on_ranks(2, on_each_rank, folder, classes, reader, stops)
+    assert all(isinstance(own, list) for own in found), found
+    for cls, first, second in zip(classes, *found, strict=True):
+        assert numbers(first + second) == numbers(plain_batches(maker(folder, cls, reader), EPOCHS)), cls
 
 
 class Masked(kinds.WithTransforms):

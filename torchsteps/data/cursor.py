@@ -153,6 +153,7 @@ class DataCursor:
         reading = Reading(self.options, ranks, loop, rewinder, self.earlier, is_saved, gives_up, self.cycle, seed=0)
         self._give_seeds(reading)
         has_new_state, self._has_new_state = self._has_new_state, False
+        saved = CycleStart(data=rewinder.data_state()) if has_new_state else CycleStart()  # It names the files.
         if has_new_state and not rewinder.resume_datasets():
             reading.warn_inexact(_PLACE_IN_FILE_LOST)
         if self._is_restored and not self._was_opened and not self._is_the_scripts(ranks):
@@ -161,7 +162,7 @@ class DataCursor:
             if self._opening is None or self.yielded_nothing:
                 self._begin_cycle(reading)
             else:
-                self._resume_cycle(reading, self._opening)
+                self._resume_cycle(reading, self._opening, saved)
         finally:
             reading.gives_up = None  # It leads to this cursor, which its iterator must not keep alive.
         self._split, self._is_in_order, self._stride = reading.split, reading.is_in_order, reading.share.size
@@ -257,14 +258,14 @@ class DataCursor:
         split = (self._split or Split.SCRIPT).value
         return Cycle(self.cycle, opening, place, self._before, self.taken, split, self._is_in_order)
 
-    def _resume_cycle(self, reading: Reading, opening: CycleStart) -> None:
+    def _resume_cycle(self, reading: Reading, opening: CycleStart, saved: CycleStart) -> None:
         if self._was_opened and inspection.reads_once(self.data) and not self.options.is_endless:
             raise CheckpointError(
                 f"Stage {reading.loop.stage!r} cannot go back in its data: a {type(self.data).__name__} can be read "
                 "only once. Hand Iteration the function that makes it, or build the pipe anew."
             )
         self._abandon()
-        now = self.rewinder.capture(reading.ranks)
+        now = self.rewinder.capture(reading.ranks) | saved
         reading.split, reading.is_in_order = self._split or Split.SCRIPT, self._is_in_order
         if self._counted_on:
             opener = Opener(reading, opening, None)

@@ -30,6 +30,8 @@ class KnownChanges(Protocol):
 
     def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]: ...
 
+    def setting_up(self) -> AbstractContextManager[None]: ...
+
 
 class OwnDatasets:
     """Serves one stage, or one worker. A dataset may open its files only as it loads, and may go on to others.
@@ -45,7 +47,8 @@ class OwnDatasets:
         inside = {id(x): x for root in datasets for x in (root, *nearby.map_style_near(root))}
         self._loading = [x for x in inside.values() if type(x) not in _PASS_ON]
         self.cached = CachedSamples(self._loading)
-        self._shards: OpenShards | None = None  # None until they are set up
+        self._shards: OpenShards | None = None  # None until they have been set up once
+        self._is_set_up = False
         self.look()
 
     def look(self, changes: KnownChanges | None = None) -> None:
@@ -56,8 +59,8 @@ class OwnDatasets:
 
     def state(self) -> dict[str, Any]:
         """The place is None for an iterator, and for a file that does not tell it."""
-        state = dict.fromkeys([*self.files.names, *self._iterators]) | self.files.places()
-        return state | ({_SAVED_IN_PART: True} if self._is_saved_in_part else {}) | self.owed
+        places = _places_in(self.owed) or dict.fromkeys([*self.files.names, *self._iterators]) | self.files.places()
+        return places | ({_SAVED_IN_PART: True} if self._is_partial(self.owed) else {})
 
     def owe(self, state: Mapping[str, Any]) -> None:
         self.owed = {name: state[name] for name in state if name.startswith(FILE) or name == _SAVED_IN_PART}
@@ -73,11 +76,14 @@ class OwnDatasets:
         if any(name not in state for name in self.files.names):
             self.undo_loading(changes)
         would_use_some_up = self._iterators or self.files.untold()
-        if self._shards is not None or would_use_some_up:
+        places = _places_in(state)
+        lacks_a_file = not set(places) <= set(self.files.names)
+        has_loaded_up_to_there = self._shards is not None and places and not lacks_a_file
+        if self._is_set_up or has_loaded_up_to_there or would_use_some_up:
             return
         if self.cached and self._is_partial(state) and self._fill_caches(changes, put):
             return
-        if self._is_partial(state) or not set(_places_in(state)) <= set(self.files.names):
+        if self._is_partial(state) or lacks_a_file:
             self._watched(changes, self.set_up)
 
     def _is_partial(self, state: Mapping[str, Any]) -> bool:
@@ -95,19 +101,20 @@ class OwnDatasets:
 
     def _watched(self, changes: KnownChanges, load: Callable[[], bool]) -> bool:
         """The run must see what is done by loading, to tell it from state."""
-        with randomness.preserved(devices=False):
-            has_worked = next(changes.watch_loads(iter(load, None)))
+        with randomness.preserved(devices=False), changes.setting_up():
+            has_worked = load()
         self.look(changes)
-        return bool(has_worked)
+        return has_worked
 
     def undo_loading(self, changes: KnownChanges) -> None:
         changes.undo_loading()
-        self._shards = None
+        self._is_set_up = False
         self.look(changes)
 
     def set_up(self) -> bool:
         """By loading, which may change anything in them. Returns whether that has worked."""
         self._shards = OpenShards(list(filter(inspection.length_of, self._loading)))
+        self._is_set_up = True
         return self._shards.has_loaded
 
     def shards_kept(self) -> AbstractContextManager[None]:

@@ -58,6 +58,7 @@ class Rewinder:
         of_the_function: The same. Another stage may draw from these too.
         named_here_only: The loaders that the data's function leads to, and the data of no other stage does.
         reads_on: See ``reading_on``. None until ranks have found out.
+        is_changed_by_loading: Whether the first load of a dataset has changed that, while they did not know.
         begun_taps: See ``tap_begun_passes``.
     """
 
@@ -69,6 +70,7 @@ class Rewinder:
         self.crews = Crews()
         self.named_here_only: list[DataLoader[Any]] = []
         self.reads_on: bool | None = None
+        self.is_changed_by_loading = False
         self.begun_taps: list[Any] = []
         self._loaders_inside: list[DataLoader[Any]] = []
         self.attributes: Attributes | None = None

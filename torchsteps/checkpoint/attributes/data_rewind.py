@@ -1,7 +1,7 @@
 """The attributes of one stage's data, which go back to the start of a cycle to read it again."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ...state import kinds
@@ -70,6 +70,9 @@ class DataRewind:
 
     def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]:
         return self._when.watch_loads(self._group, batches)
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        return self._when.setting_up(self._group)
 
     @contextmanager
     def others_kept(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -175,28 +176,52 @@ class WhenChanged:
     # Loading
 
     def watch_loads(self, group: str, batches: Iterator[Any]) -> Iterator[Any]:
-        sides = [side for side in self._snapshot.sides if side.node.group == group and _may_be_a_cache(side)]
+        sides = self._caches_of(group)
         if not sides or not self._loads_left.setdefault(group, _LOADS_WATCHED):
             return batches
         return itertools.chain(self._first_loads(group, sides, batches), batches)
 
     def _first_loads(self, group: str, sides: list[Side], batches: Iterator[Any]) -> Iterator[Any]:
-        generators = [side.thing for side in self._snapshot.sides if isinstance(side.kind, kinds.Generator)]
         while self._loads_left[group]:
-            before, drawn = list(map(_quick_look, sides)), _drawn(generators)
+            before = self._before_loading(sides)
             batch = list(itertools.islice(batches, 1))
             if not batch:
                 return
             self._loads_left[group] -= 1
-            has_drawn = not randomness.same(drawn, _drawn(generators))
-            for side, then in zip(sides, before, strict=True):
-                for key, value in _differences(side, then):
-                    if key is not WHOLE and not _was_empty(then.get(key)):  # A resume may have put that there.
-                        self._replaced.add((side, key))
-                    self._loaded.setdefault((side, key), value)
-                    if not has_drawn:
-                        self._loaded_without_chance.add((side, key))
+            self._note_loading(*before)
             yield batch.pop()
+
+    @contextmanager
+    def setting_up(self, group: str) -> Iterator[None]:
+        """Around the loads of a resume's own. However many there are, they count as one that came before the run's."""
+        looks, drawn = self._before_loading(self._caches_of(group))
+        yield
+        for side, then in looks.items():
+            for key, _ in _differences(side, then):
+                if key is not WHOLE and (_was_empty(then.get(key)) or then[key] is self._loaded.get((side, key))):
+                    self._loaded.pop((side, key), None)
+                    then.pop(key, None)
+        self._note_loading(looks, drawn)
+
+    def _caches_of(self, group: str) -> list[Side]:
+        return [side for side in self._snapshot.sides if side.node.group == group and _may_be_a_cache(side)]
+
+    def _before_loading(self, sides: list[Side]) -> tuple[dict[Side, Any], list[Any]]:
+        return {side: _quick_look(side) for side in sides}, self._drawn()
+
+    def _drawn(self) -> list[Any]:
+        generators = [side.thing for side in self._snapshot.sides if isinstance(side.kind, kinds.Generator)]
+        return [randomness.capture(devices=False), *map(randomness.get_state, generators)]
+
+    def _note_loading(self, looks: dict[Side, Any], drawn: list[Any]) -> None:
+        has_drawn = not randomness.same(drawn, self._drawn())
+        for side, then in looks.items():
+            for key, value in _differences(side, then):
+                if key is not WHOLE and not _was_empty(then.get(key)):  # A resume may have put that there.
+                    self._replaced.add((side, key))
+                self._loaded.setdefault((side, key), value)
+                if not has_drawn:
+                    self._loaded_without_chance.add((side, key))
 
     def _place_in_loading(self, change: Change) -> Place:
         return change.side, WHOLE if isinstance(change.side.kind, Container) else change.key
@@ -280,7 +305,3 @@ def _differences(side: Side, then: Any) -> list[tuple[Any, Any]]:
         is_same = len(now) == len(then) and all(map(same, values_of(now), values_of(then)))
         return [] if is_same else [(WHOLE, None)]
     return [(key, value) for key, value in now.items() if not same(value, then.get(key, ABSENT))]
-
-
-def _drawn(generators: list[Any]) -> list[Any]:
-    return [randomness.capture(devices=False), *map(randomness.get_state, generators)]

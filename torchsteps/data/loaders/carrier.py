@@ -4,6 +4,7 @@ import gc
 import pickle
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from .worker_state import WARMS_UP, Changes, WorkerState, WorkerTracker, holds_v
 # Entries of a worker's state, as they are stored.
 PRINT = "print"  # of its latest batch, where a resume has to make that again to be sure
 KEY = "key"  # and the seed, of that batch
+FIRST = "first"  # the same for its first sample, if all that cannot be carried has come with the first batch
 PLACE = "place"  # in its stream
 MEMORY = "memory"  # of the iterator of a stream that tells no place
 ENDED = "ended"  # Its stream has.
@@ -43,6 +45,7 @@ class Load(NamedTuple):
     key: Any
     seed: int | None
     cycle: int  # Another number begins another pass over a stream.
+    is_watched: bool = False  # The answer is to tell whether it has changed the dataset.
 
 
 class Resume(NamedTuple):
@@ -56,7 +59,7 @@ class Carrier(Dataset[Any]):
     """Its keys are orders: a ``Load``, a ``Resume``, or None, which only passes the turn to the next worker.
 
     The answer to a ``Load`` is a list of one batch, or of none at the end of a stream; what has changed in the worker's
-    state; and the seconds that it took.
+    state; the seconds that it took; and whether it was seen to change the dataset.
 
     Args:
         carries: Whether the state is sent home.
@@ -75,6 +78,7 @@ class Carrier(Dataset[Any]):
         self._cycle: int | None = None
         self._finished_cycle: int | None = None  # by the worker that this one follows
         self._has_loaded = self._is_set_up = self._warms_up = self._is_unsure = False
+        self._first: tuple[Any, int | None] | None = None
         self._sent: dict[str, bytes] = {}
         self._generators_sent: dict[str, Any] = {}
 
@@ -94,11 +98,17 @@ class Carrier(Dataset[Any]):
         if not isinstance(order, Load):
             return None if order is None else self._resume(*order)
         if order.cycle == self._finished_cycle:
-            return [], {}, 0.0
+            return [], {}, 0.0, False
         began, tracker = time.perf_counter(), self._tracker if self._carries else None
+        before = self._tracker.own_state() if order.is_watched else None
         batches = self._load(order)
         changes = {} if tracker is None else self._changes(order, batches)
-        return batches, changes, time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        return batches, changes, seconds, before is not None and self._has_changed_since(before)
+
+    def _has_changed_since(self, before: WorkerState) -> bool:
+        self._note_first_load()
+        return self._tracker.own_state().pickled != before.pickled or self._warms_up
 
     def _load(self, order: Load) -> list[Any]:
         if order.cycle != self._cycle:
@@ -123,6 +133,7 @@ class Carrier(Dataset[Any]):
             self._stream.load_after_iter(place, self._fetcher.dataset_iter)
 
     def _changes(self, order: Load, batches: list[Any]) -> Changes:
+        self._first = self._first or (self._first_sample_of(order), order.seed)
         self._note_first_load()
         values = self._tracker.look()
         self._is_unsure |= self._tracker.has_left_out
@@ -130,6 +141,8 @@ class Carrier(Dataset[Any]):
             values |= self._place_in_stream(batches)
         elif (self._is_unsure or (self._warms_up and holds_values(values))) and codec.is_plain(order.key):
             values |= {KEY: (order.key, order.seed), PRINT: fingerprint(batches)}
+        elif self._warms_up and codec.is_plain(self._first):
+            values[FIRST] = self._first
         if self._warms_up:
             values[WARMS_UP] = True
         pickled = {name: pickle.dumps(value) for name, value in values.items()}
@@ -139,6 +152,9 @@ class Carrier(Dataset[Any]):
             self._generators_sent[name] = state
         sent, self._sent = self._sent, pickled
         return {name: pickled.get(name) for name in sent | pickled if sent.get(name) != pickled.get(name)}
+
+    def _first_sample_of(self, order: Load) -> Any:
+        return order.key[:1] if self._is_batched and isinstance(order.key, list) else order.key
 
     def _note_first_load(self) -> None:
         if not self._has_loaded:
@@ -187,6 +203,11 @@ class Carrier(Dataset[Any]):
         if is_partial:
             self._is_set_up = True
             has_loaded = tracker.fill_caches(state) or tracker.datasets.set_up()
+        elif FIRST in state and not self._has_loaded:
+            key, seed = self._first = state[FIRST]
+            has_loaded = True
+            with suppress(Exception):  # One sample may be too few to collate.
+                self._load(Load(key, seed, cycle=-1))
         if has_loaded and not self._is_stream:
             self._note_first_load()
         needs_a_batch = (is_partial and (self._is_stream or not has_loaded)) or tracker.lacks_generators_of(state)
@@ -223,6 +244,9 @@ class Carrier(Dataset[Any]):
         if KEY in place.after:
             key, seed = place.after[KEY]
             load = Load(key, seed, load.cycle)
-        self._changes(load, self._load(load))
+        try:
+            self._changes(load, self._load(load))
+        except Exception:  # It may need what an earlier batch has opened.
+            return False
         now = WorkerState(self._sent)
         return all(now.get(name) == place.after.get(name) for name in (PRINT, MEMORY, *self._generators_sent))

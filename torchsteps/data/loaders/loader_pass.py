@@ -40,6 +40,7 @@ class LoaderPass:
         share: The ranks among which the keys are dealt.
         seeds: Those of ``seed_batches``.
         begun: A pass of torch's own that the script has begun, and that this one goes on with.
+        witness: It does the loading, if there are no workers.
 
     Attributes:
         handed: The batches that have been handed out, also before a resume.
@@ -47,13 +48,20 @@ class LoaderPass:
     """
 
     def __init__(
-        self, loader: DataLoader[Any], reading: Reading, share: Ranks, seeds: Seeds | None = None, begun: Any = None
+        self,
+        loader: DataLoader[Any],
+        reading: Reading,
+        share: Ranks,
+        seeds: Seeds | None = None,
+        begun: Any = None,
+        witness: Carrier | None = None,
     ) -> None:
         self._crew = reading.rewinder.crews.of(loader)
         if self._crew.reader is not None:  # The wrapper has left that pass, and kept its iterator.
             self._crew.reader.close()
         self._loader = padding.in_order(loader) if reading.is_in_order else loader
         self._reading, self._share, self._seeds = reading, share, seeds
+        self._witness = witness
         self._count = loader.num_workers
         self._lap = inspection.length_of_lap(self._loader) if share.size > 1 else None
         self._lasts = inspection.has_persistent_workers(loader)
@@ -211,7 +219,7 @@ class LoaderPass:
         """``at_once``: before the sampler goes on, and from the data as the run's first workers found it."""
         crew = self._crew
         assert crew.base_seed is not None
-        dataset = self._carrier = Carrier(self._loader, crew.base_seed, self.carries, self._trusts)
+        dataset = self._carrier = self._witness or Carrier(self._loader, crew.base_seed, self.carries, self._trusts)
         workers = Workers(self._loader, dataset, lasts=self._lasts or at_once)
         if self._count and at_once:
             with self._reading.rewinder.data_as(None if self._starts_workers else crew.birth):
@@ -244,8 +252,10 @@ class LoaderPass:
             while not all(worker.is_done for worker in self._now.workers):
                 yield load
             return
+        is_watched = self._share.size > 1 and self._reading.rewinder.reads_on is None
         for number, key in self._own_keys(enumerate(self._keys, start), start):
-            yield Load(key, None if self._seeds is None else self._seeds(number), self._number)
+            yield Load(key, None if self._seeds is None else self._seeds(number), self._number, is_watched)
+            is_watched = False
 
     def _own_keys(self, keys: Iterator[Any], start: int) -> Iterator[Any]:
         """Each lap of an endless sampler is dealt as a pass of its own would be."""
@@ -283,7 +293,7 @@ class LoaderPass:
 
     def __next__(self) -> Any:
         if self._has_failed:  # A wrapper may catch the error of a batch, and go on with the next.
-            self._hand_out(self._take([None], {}, 0.0))
+            self._hand_out(self._take([None], {}, 0.0, False))
         self._has_failed = True
         for answer in self._answers:
             if batches := self._take(*answer):
@@ -299,7 +309,8 @@ class LoaderPass:
         self._history.append(self._now)
         return batches.pop()
 
-    def _take(self, batches: list[Any], changes: Any, seconds: float) -> list[Any]:
+    def _take(self, batches: list[Any], changes: Any, seconds: float, has_changed_dataset: bool) -> list[Any]:
+        self._reading.rewinder.is_changed_by_loading |= has_changed_dataset
         self._answered += 1
         if self.carries:
             turn, workers = self._now

@@ -85,12 +85,14 @@ class WorkerTracker:
     Attributes:
         datasets: The map-style ones. A stream finds its place in a file of its own by reading.
         has_left_out: Whether the latest look has seen a change that cannot be carried, such as a cache that fills.
+        made: What it has found new in attributes, and that cannot be carried.
     """
 
     def __init__(self, parts: list[Any], is_trusted: bool = False) -> None:
         self._parts, self._is_trusted = parts, is_trusted
         self.datasets = OwnDatasets(parts[:1] if inspection.is_map_style(parts[0]) else nearby.map_style_near(parts[0]))
         self.has_left_out = False
+        self.made: list[Any] = []
         self.known: dict[int, Any] = {}
         self._generators: dict[str, Any] = {}  # but for those in attributes, which may be replaced
         self._slots: dict[str, tuple[dict[str, Any], str]] = {}
@@ -151,6 +153,10 @@ class WorkerTracker:
             states[randomness.NUMPY] = state
         return states | {name: _state_of(generator) for name, generator in self._all_generators().items()}
 
+    def own_state(self) -> WorkerState:
+        """Without the global generators."""
+        return WorkerState.of(self.look() | {name: _state_of(x) for name, x in self._all_generators().items()})
+
     def after_first_load(self) -> None:
         """That may have made generators, and noted which process has made them."""
         self._first_pids = set()
@@ -163,7 +169,7 @@ class WorkerTracker:
 
     def look(self) -> dict[str, Any]:
         """The attributes and containers that have changed since the worker began, as far as they can be carried."""
-        self.has_left_out = self._has_filled_blanks
+        self.has_left_out, self.made = self._has_filled_blanks, []
         values = itertools.chain.from_iterable(self._views)
         if list(map(len, self._contents)) != self._sizes or not all(map(operator.is_, values, self._values)):
             self._moving += [watched for watched in self._still if watched.has_moved()]
@@ -188,10 +194,12 @@ class WorkerTracker:
         found = {}
         for key in holder.changed & holder.contents.keys():
             name, value = f"{_ATTRIBUTE}{holder.name}/{key}", holder.contents[key]
-            if not can_be_carried(value):
-                self.has_left_out |= (key in new or walk.is_container(value)) and not randomness.is_generator(value)
-            elif not (_is_pid(value) and name in (self._first_pids or ())):
-                found[name] = value
+            if can_be_carried(value):
+                if not (_is_pid(value) and name in (self._first_pids or ())):
+                    found[name] = value
+            elif not randomness.is_generator(value):
+                self.has_left_out |= key in new or walk.is_container(value)
+                self.made += [value] if key in new else []
         return found
 
     def all_values(self) -> dict[str, Any]:

@@ -29,12 +29,18 @@ def before_loading(loaders: list[DataLoader[Any]], ranks: Ranks, has_one_attempt
     return _load_alike(loaders, ranks, samples=1) if any(ranks.gather(has_one_attempt)) else None
 
 
-def after_first_batch(loaders: list[DataLoader[Any]], ranks: Ranks, batches: list[Any]) -> bool | None:
-    """The sign is a part of it that all ranks have alike. None unless several have a batch."""
-    prints = [own for own in ranks.gather(whole_prints(batches)) if own]
+def after_first_batch(
+    loaders: list[DataLoader[Any]], ranks: Ranks, batches: list[Any], has_changed: bool
+) -> bool | None:
+    """None unless several ranks have one.
+
+    The signs are that it has changed a dataset, and, as that may be out of sight, a part of it that all have alike.
+    """
+    of_ranks, have_changed = zip(*ranks.gather((whole_prints(batches), has_changed)), strict=True)
+    prints = [own for own in of_ranks if own]
     if len(prints) < 2:
         return None
-    is_suspect = any(len(set(part)) == 1 for part in zip(*prints, strict=False))
+    is_suspect = any(have_changed) or any(len(set(part)) == 1 for part in zip(*prints, strict=False))
     return is_suspect and _load_alike(loaders, ranks, _SAMPLES if batches else 0)
 
 

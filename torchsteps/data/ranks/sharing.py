@@ -221,7 +221,8 @@ def _look_for_reading_on(opener: Opener) -> None:
 def _is_seen_to_read_on(opener: Opener, first: _First) -> bool:
     rewinder = opener.rewinder
     if _may_read_on(opener):
-        rewinder.reads_on = reading_on.after_first_batch(rewinder.loaders_in_use(), opener.reading.ranks, first.batch)
+        loaders, ranks = rewinder.loaders_in_use(), opener.reading.ranks
+        rewinder.reads_on = reading_on.after_first_batch(loaders, ranks, first.batch, rewinder.is_changed_by_loading)
     return bool(rewinder.reads_on)
 
 

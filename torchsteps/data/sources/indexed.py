@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from ...state import walk
@@ -10,6 +11,7 @@ from ..batches import share_of
 from ..cursor_state import Place
 from ..draws import Draws
 from ..loaders.loader_pass import LoaderPass
+from ..loaders.witness import Notes, Witness
 from ..ranks.dealing import dealt
 from ..reading import Way
 from .source import REREAD_DIFFERS, Source
@@ -37,18 +39,22 @@ class Indexed(Source):
 
     deals = True
     _pass: LoaderPass | None = None
+    _witness: Witness | None = None
     _turns_skipped = 0
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
         loader, reading = self.iterable, self.reading
-        if self._needs_nothing():
+        if (reading.is_saved or "loads" in place) and inspection.loads_with_own_code(loader) and not loader.num_workers:
+            self._witness = Witness(loader)
+        elif self._needs_nothing():
             return iter(loader)  # type: ignore[no-any-return]  # Just what the plain loop does.
-        self._pass = batches = LoaderPass(loader, reading, reading.share, reading.seeds)
+        self._pass = batches = LoaderPass(loader, reading, reading.share, reading.seeds, witness=self._witness)
+        notes = Notes.of(place.get("loads", ()))
         if way is Way.JUMP:
             if not reading.turns or "loader" not in place:
                 return None
             self._turns_skipped = (place["loader"]["first"] - reading.before) // reading.share.size
-            return batches if batches.resume(place["loader"]) else None
+            return batches if batches.resume(place["loader"]) and self._repeats(notes) else None
         has_run = reading.cycle > 0 and loader in reading.rewinder.loaders
         if inspection.can_skip_blindly(loader, is_seeded=reading.seeds is not None) and "loader" not in place:
             self._turns_skipped = reading.turns
@@ -57,10 +63,20 @@ class Indexed(Source):
         batches.open(reading.before, has_run)
         if reading.turns:
             draws = Draws(reading.rewinder.generators(), place.get("marks"))
+            if self._witness:
+                self._witness.expect(notes)
             reading.read_again(batches, reading.turns, draws.prepare_for)
-            if "loader" in place and not batches.has_read_as(place["loader"]):
+            is_other = self._witness and not self._witness.has_read_as_expected()
+            if is_other or ("loader" in place and not batches.has_read_as(place["loader"])):
                 reading.warn_inexact(REREAD_DIFFERS.format(reading.turns))
         return batches
+
+    def _repeats(self, notes: Notes) -> bool:
+        rewinder = self.reading.rewinder
+        if self._witness is None or not any(notes):
+            return True
+        with nullcontext() if rewinder.attributes is None else rewinder.attributes.setting_up():
+            return self._witness.repeat(notes, rewinder.own_datasets)
 
     def _needs_nothing(self) -> bool:
         loader, reading = self.iterable, self.reading
@@ -76,7 +92,8 @@ class Indexed(Source):
         back = 0 if batches is None else max(0, self._turns_skipped + batches.handed - turns)
         if batches is None or not batches.can_go_back(back):
             return {}
-        return {"ways": [Way.JUMP.value], "loader": batches.place(back)}
+        place = {"ways": [Way.JUMP.value], "loader": batches.place(back)}
+        return place | {"loads": self._witness.notes(back)} if self._witness else place
 
     def close(self, abandons: bool = False) -> None:
         if self._pass is not None:

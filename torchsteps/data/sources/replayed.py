@@ -46,7 +46,7 @@ class Replayed(Source):
             reading.rewinder.files.put(place.get("files", {}))
             return iter(())
         if way is not Way.REREAD:
-            is_there = place["count"] == done and self._takes_quick_way(place, way)
+            is_there = place.get("count") == done and self._takes_quick_way(place, way)  # It may be of ``Indexed``.
             return self._batches() if is_there else None
         return self._from_its_start(done, may_fail=place.get("may_fail", False))
 
