@@ -135,8 +135,8 @@ def test_in_the_first_shard_one_sample_is_loaded_again(workers, folder):
     assert alone(loads_of_the_resume, folder, 4, 3, workers) == (True, [4, 7, 8, 9, 10, 11])
 
 
-def test_in_a_later_shard_its_first_batch_and_the_latest_are_loaded_again(folder):
-    assert alone(loads_of_the_resume, folder, 0, 11, 0) == (True, [8, 10, 11])
+def test_in_a_later_shard_the_latest_batch_is_tried_alone_and_then_after_the_shards_first(folder):
+    assert alone(loads_of_the_resume, folder, 0, 11, 0) == (True, [10, 8, 10, 11])
 
 
 def test_a_resume_warns_if_the_shard_is_another(folder):

@@ -189,10 +189,7 @@ class Opener:
         is_in_unison = reading.split is Split.SCRIPT_IN_UNISON or self._is_dealt_here
         with self.in_unison() if is_in_unison else nullcontext():
             batches = source.open(place, way)
-        attributes = self.rewinder.attributes
-        if batches is None or attributes is None or inspection.workers_of(self.rewinder.iterable):
-            return batches
-        return attributes.watch_loads(batches)
+        return None if batches is None else self.rewinder.watch_loads(batches)
 
     @functools.cached_property
     def common_seeds(self) -> CommonSeeds:

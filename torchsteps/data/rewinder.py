@@ -117,6 +117,12 @@ class Rewinder:
             datasets += nearby.map_style_near(self.template, but=self.loaders)
         return OwnDatasets(datasets)
 
+    def watch_loads(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A saved run tells a cache from state by what its first loads do, be they those of a resume."""
+        if self.attributes is None or inspection.workers_of(self.iterable):
+            return batches
+        return self.attributes.watch_loads(batches)
+
     def things_under_way(self) -> dict[str, Any]:
         return {} if self.under_way is None else self.under_way.things()
 

@@ -65,7 +65,7 @@ class Indexed(Source):
             draws = Draws(reading.rewinder.generators(), place.get("marks"))
             if self._witness:
                 self._witness.expect(notes)
-            reading.read_again(batches, reading.turns, draws.prepare_for)
+            reading.read_again(reading.rewinder.watch_loads(batches), reading.turns, draws.prepare_for)
             is_other = self._witness and not self._witness.has_read_as_expected()
             if is_other or ("loader" in place and not batches.has_read_as(place["loader"])):
                 reading.warn_inexact(REREAD_DIFFERS.format(reading.turns))

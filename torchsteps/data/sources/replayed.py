@@ -152,7 +152,7 @@ class Replayed(Source):
                 self._feeders.release(self.iterable, self._raw)
 
     def _read_again(self, count: int, may_fail: bool) -> bool:
-        self.reading.read_again(self._batches(), count, self._draws.prepare_for)
+        self.reading.read_again(self.reading.rewinder.watch_loads(self._batches()), count, self._draws.prepare_for)
         if may_fail and self._first_other is not None:
             return False
         if not self._draws.is_complete:
