@@ -4,6 +4,7 @@ import collections
 import functools
 import mmap
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -186,6 +187,45 @@ def test_in_a_stream(stream, workers, opens_at_once, stops, folder):
 
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert noted_batches(make, folder / "run", stops, 3) == plain_batches(make, 3)
+
+
+class OneShard(IterableDataset):
+    """It chooses a shard once, and counts its passes."""
+
+    def __init__(self, reader, nothing):
+        self.reader, self.nothing = reader, nothing
+        self.number, self.shard, self.passes = nothing, None, 0
+
+    def __iter__(self):
+        self.passes += 1
+        if self.number == self.nothing:
+            self.number = int(torch.randint(SHARDS, ()))
+            self.shard = self.reader.open(self, self.reader.folder / f"shard{self.number}")
+        for row in range(SHARD):
+            yield self.reader.read(self, row) + self.passes / 10
+
+
+@pytest.mark.parametrize("nothing", [None, -1])
+@pytest.mark.parametrize("storage", [Mapped, InArrays])
+@pytest.mark.parametrize("stops", [[3, 3], [1, 4, 2, 1]])
+def test_a_stream_that_stays_with_its_first_shard(storage, nothing, stops, folder):
+    resumed, plain = with_one_shard(folder, storage, nothing, stops, plain_batches)
+    assert resumed == plain
+
+
+def with_one_shard(folder, storage, nothing, stops, unbroken):
+    def make():
+        reader = types.SimpleNamespace(open=storage.open, read=storage.read, folder=folder)
+        return DataLoader(OneShard(reader, nothing), 1)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        return noted_batches(make, folder / "run", stops, 4), unbroken(make, epochs=4)
+
+
+@pytest.mark.slow
+def test_ranks_that_share_such_a_stream(folder):
+    for resumed, unbroken in on_ranks(2, with_one_shard, folder, Mapped, -1, [2, 1, 1], noted_batches):
+        assert resumed == unbroken
 
 
 class Connects(kinds.Note):

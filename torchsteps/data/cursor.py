@@ -159,6 +159,7 @@ class DataCursor:
         if self._is_restored and not self._was_opened and not self._is_the_scripts(ranks):
             self.sharer.prepare_to_resume(rewinder, ranks)
         try:
+            self._set_stream_up(reading)
             if self._opening is None or self.yielded_nothing:
                 self._begin_cycle(reading)
             else:
@@ -172,6 +173,15 @@ class DataCursor:
         measures = lengths.measure(rewinder, verdict, ranks, self.options.limit, self._before, stage)
         self.length, self.last_of_data, self.even_turns = measures
         self._was_opened = True
+
+    def _set_stream_up(self, reading: Reading) -> None:
+        """Its saved attributes may say that it has opened something, so a new process has it do that as it did."""
+        first = self.earlier.first
+        if first is None or self._was_opened or self.earlier.cycles or reading.has_one_attempt:
+            return
+        with self.rewinder.files.places_kept():
+            self._go_back(dataclasses.replace(reading, gives_up=None), [first], self.rewinder.capture(reading.ranks))
+        self._abandon()
 
     def _begin_cycle(self, reading: Reading) -> None:
         self._abandon()
@@ -329,6 +339,8 @@ class DataCursor:
         opener, earlier = self._opener, self.earlier
         if self._opening is None:
             return
+        if earlier.first is None and self.rewinder.saves_streams_in_part():
+            earlier.first = self._this_cycle(self._opening, {})._replace(before=0, turns=1)
         if opener is not None and opener.is_open:
             if opener.reading.is_saved:
                 read_ahead.settle()

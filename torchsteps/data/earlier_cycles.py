@@ -42,6 +42,7 @@ class EarlierCycles:
 
     Attributes:
         cycles: From the one that has made the oldest iterator.
+        first: Up to the first batch of the one in which a stream has opened something that no checkpoint holds.
         seconds: That reading them has taken, as far as this process has done that.
         is_behind: Whether the data's iterators are not where those cycles have left them.
         seem_needed: Whether what they have left was still in use after the first batch of this cycle.
@@ -49,6 +50,7 @@ class EarlierCycles:
 
     def __init__(self) -> None:
         self.cycles: list[Cycle] = []
+        self.first: Cycle | None = None
         self.seconds = 0.0
         self.is_behind = self.seem_needed = self.has_seen_one_last = self.has_warned_of_time = False
         self._left: dict[int, Any] = {}  # by id, as a pass must end when the data drops it
@@ -57,10 +59,15 @@ class EarlierCycles:
         return {**vars(self), "_left": {}}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cycles": [cycle._asdict() for cycle in self.cycles], "has_seen_one_last": self.has_seen_one_last}
+        return {
+            "cycles": [cycle._asdict() for cycle in self.cycles],
+            "first": self.first and self.first._asdict(),
+            "has_seen_one_last": self.has_seen_one_last,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cycles = [Cycle(**cycle) for cycle in state.get("cycles", ())]
+        self.first = Cycle(**state["first"]) if state.get("first") else None
         self.has_seen_one_last = state.get("has_seen_one_last", False)
         self.seem_needed, self.seconds = bool(self.cycles), 0.0
 
@@ -103,6 +110,7 @@ class EarlierCycles:
 
     def count_for(self, ranks: int, ranks_before: int) -> bool:
         """For another number of ranks. Returns False, and forgets them, if each rank had read other batches."""
+        self.first = self.first and self.first.after_another()._replace(split=Split.SCRIPT.value)
         if ranks_before > 1 and any(cycle.split != Split.BATCHES for cycle in self.cycles):
             self.forget()
             return False

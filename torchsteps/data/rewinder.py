@@ -123,6 +123,12 @@ class Rewinder:
             return batches
         return self.attributes.watch_loads(batches)
 
+    def saves_streams_in_part(self) -> bool:
+        """Whether loading has changed both what can be saved and what cannot. Map-style datasets see to that."""
+        if self.attributes is None or inspection.has_numbered_batches(self.iterable) or self.own_datasets.datasets:
+            return False
+        return self.attributes.saves_datasets_in_part()
+
     def things_under_way(self) -> dict[str, Any]:
         return {} if self.under_way is None else self.under_way.things()
 

@@ -163,8 +163,7 @@ class Saving:
         if self._when.is_by_loading(other):
             is_set = isinstance(flag.side.kind, kinds.Set)
             is_near = flag.side.node.nearest_object is other.side.node.nearest_object
-            may_tell = is_set or is_flag(flag.value) or self._when.may_name_a_shard(flag)
-            return is_near and self._when.is_by_loading(flag) and may_tell
+            return is_near and self._when.is_by_loading(flag) and (is_set or is_flag(flag.value))
         if flag.value is not True or not self._when.came_together(flag, other):
             return False
         if other.side.kind is hooks.HOOKS:

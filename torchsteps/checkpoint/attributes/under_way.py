@@ -72,9 +72,6 @@ class UnderWay:
             return False
         return self._is_under_way(change)
 
-    def reads_again(self, side: Side) -> bool:
-        return side in self._sides
-
     def _is_under_way(self, change: Change) -> bool:
         return any(map(self._runs, self._values(change))) or self._is_a_later_shard(change)
 

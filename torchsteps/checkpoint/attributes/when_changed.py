@@ -232,14 +232,6 @@ class WhenChanged:
     def first_loaded(self, change: Change) -> Any:
         return self._loaded.get((change.side, change.key))
 
-    def may_name_a_shard(self, change: Change) -> bool:
-        """Whether a stream's first loads have put a number or a word where there was nothing, and it is still there."""
-        under_way = self.under_way.get(change.side.node.group)
-        if under_way is None or not under_way.reads_again(change.side) or type(change.value) not in (int, str):
-            return False
-        was_none = _was_empty(change.first) and getattr(type(change.side.thing), str(change.key), None) is None
-        return was_none and change.value == self.first_loaded(change)
-
     def is_filled_by_loading(self, change: Change) -> bool:
         """Whether loading has only filled what was empty, and with more than counts."""
         place = self._place_in_loading(change)
