@@ -172,7 +172,7 @@ SEE_ALL = {
     "the same, by an attribute": CountsInAnAttribute,
 }
 WRAPPERS = {name: wrap for name, (wrap, _) in LOAD_THEIR_OWN.items()} | SEE_ALL
-TO_SEE_IF_IT_READS_ON = 4  # samples on each rank, as loading moves the generators that this dataset holds
+TO_SEE_IF_IT_READS_ON = 4  # samples of each loader, once on each rank, as loading moves this dataset's generators
 
 
 def numbers(batches):
@@ -207,7 +207,8 @@ def test_the_ranks_get_what_one_process_gets_and_resume_exactly(quarter, tmp_pat
             assert sorted(samples) == sorted(numbers(plain)), name
         assert sum(map(len, unbroken)) == len(plain), name
         if name in LOAD_THEIR_OWN:
-            assert sum(loaded) <= len(samples) + 2 * (LOAD_THEIR_OWN[name][1] + TO_SEE_IF_IT_READS_ON), name
+            to_look = LOAD_THEIR_OWN[name][1] + TO_SEE_IF_IT_READS_ON * (3 if WRAPPERS[name] is InARow else 1)
+            assert sum(loaded) <= len(samples) + 2 * to_look, name
 
 
 class Ids(ts.steps.Eval):
