@@ -19,6 +19,7 @@ import torchsteps as ts
 from tests.common import quiet
 from tests.forking import alone, on_ranks
 from tests.resuming import Check, Learn, Noisy, StopAt, loader, network, outcome, simple, tensors, unbroken
+from torchsteps.engine.context import signals
 from torchsteps.storage.folder_lock import FolderLock, is_held
 
 
@@ -160,6 +161,38 @@ def test_the_dead_workers_of_one_stage_are_no_error_in_another(where, step, has_
         alone(job_with_two_loaders, tmp_path / name, where, has_workers, False) for name in ("run", "b")
     )
     assert resumed == expected
+
+
+class SignalsItsParent(Noisy):
+    def __getitem__(self, index):
+        time.sleep(0.1)  # Until training waits for this batch.
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(60)
+
+
+def worker_dies_in_the_handler(folder, function, line):
+    """As that line of the function is about to run, counted from 0. Returns the exit status, and whether it has."""
+    lines, killed = itertools.count(), []
+
+    def on_each_line(frame, event, argument):
+        if event == "line" and next(lines) == line:
+            (worker,) = multiprocessing.active_children()
+            killed.append(os.kill(worker.pid, signal.SIGKILL))
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        return on_each_line
+
+    sys.settrace(lambda frame, *_: on_each_line if frame.f_code is function.__code__ else None)
+    with pytest.raises(SystemExit) as raised:
+        quiet(simple(lambda: DataLoader(SignalsItsParent(8), 4, num_workers=1))[0] | ts.Checkpoint(folder))
+    return raised.value.code, bool(killed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [signals.Signals._handle, signals._unlock])
+@pytest.mark.parametrize("line", range(6))
+def test_a_worker_may_die_while_the_signal_is_handled(function, line, tmp_path):
+    assert alone(worker_dies_in_the_handler, tmp_path, function, line, seconds=30) == (143, True)
+    assert saved_step(tmp_path) == 0
 
 
 class Broken(Noisy):

@@ -169,6 +169,9 @@ class Signals:
             signal.signal(_CHILD, lambda number, frame: holder._on_child(theirs, number, frame))
 
     def _on_child(self, theirs: Any, number: int, frame: FrameType | None) -> None:
+        if _is_in_a_handler(frame):  # An error there would lose its signal, or leave a loader locked.
+            self._send_again(number)
+            return
         if self.ends_the_process:
             _unlock_loaders()
         try:
@@ -184,6 +187,9 @@ class Signals:
         if time.monotonic() - began > _LOAD_SECONDS and _is_in_users_code(frame):
             self.raise_if_workers_died()
             read_ahead.of_this_thread().raise_if_workers_died()  # They exit with 0 if their parent sent the signal.
+        self._send_again(number)
+
+    def _send_again(self, number: int) -> None:
         if self._reminder is not None:
             self._reminder.cancel()
         self._reminder = threading.Timer(_BLOCKED_SECONDS, _send, [number])
@@ -231,6 +237,11 @@ def _is_in_users_code(frame: FrameType | None) -> bool:
     """Or in a library that it has called."""
     caller = next((caller for caller in _stack(frame) if not _is_bystander(caller)), None)
     return caller is not None and _package(caller) != "torchsteps"
+
+
+def _is_in_a_handler(frame: FrameType | None) -> bool:
+    handlers = Signals._handle.__code__, Signals._on_child.__code__
+    return any(caller.f_code in handlers for caller in _stack(frame))
 
 
 def _starts_workers(frame: FrameType) -> bool:
