@@ -142,6 +142,21 @@ def test_a_worker_whose_state_cannot_be_carried_is_found_out_and_loads_its_cycle
         noted_batches(lambda: loader_of(tmp_path, Mixing), tmp_path / "persistent", [32])
 
 
+class KeepsTheLatest(Augmented):
+    """As HiFi-GAN's dataset keeps the recording that it has read last."""
+
+    def __getitem__(self, index):
+        self.latest = np.arange(index + 1)
+        return super().__getitem__(int(self.latest[-1]))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_worker_that_only_keeps_its_latest_sample_loads_one_batch_again(persistent, tmp_path):
+    prefetched, workers = 4, 2
+    twice = loaded_twice(lambda: loader_of(tmp_path, KeepsTheLatest, persistent_workers=persistent), tmp_path)
+    assert twice <= prefetched + workers
+
+
 @pytest.mark.parametrize("kind", [kinds.WithTransforms, kinds.Remembering])
 def test_workers_that_the_script_has_started_go_on_as_in_the_plain_loop(kind, tmp_path):
     def make():

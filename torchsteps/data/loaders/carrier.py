@@ -145,6 +145,10 @@ class Carrier(Dataset[Any]):
             values[FIRST] = self._first
         if self._warms_up:
             values[WARMS_UP] = True
+        return self._not_yet_sent(values)
+
+    def _not_yet_sent(self, values: dict[str, Any]) -> Changes:
+        """Of these and the generators."""
         pickled = {name: pickle.dumps(value) for name, value in values.items()}
         for name, state in self._tracker.generator_states().items():
             is_same = name in self._generators_sent and state == self._generators_sent[name]
@@ -183,7 +187,7 @@ class Carrier(Dataset[Any]):
         self._set_up_for(needed, load)
         if tracker.datasets.have_lost_a_place(needed, put_back=lambda: tracker.put(needed)):
             return False
-        has_arrived = True
+        has_arrived, self._is_unsure = True, KEY in after
         if must_prove:
             has_arrived = self._load_again(place, load)
         elif is_under_way and self._is_stream:
@@ -192,28 +196,31 @@ class Carrier(Dataset[Any]):
         else:
             self._put(after, None)
             self._finished_cycle = load.cycle if place.is_done else None
-        self._is_unsure, self._sent = KEY in after, dict(after.pickled)
+        self._sent = dict(after.pickled)
         return has_arrived
 
     def _set_up_for(self, state: WorkerState, load: Load) -> None:
         """Have loading make what the state's values go with: generators, open files and the like."""
         tracker = self._tracker
-        is_partial = (WARMS_UP in state or KEY in state) and holds_values(state) and not self._is_set_up
+        is_partial = _is_partial(state) and not self._is_set_up
         has_loaded = False
         if is_partial:
             self._is_set_up = True
             has_loaded = tracker.fill_caches(state) or tracker.datasets.set_up()
         elif FIRST in state and not self._has_loaded:
-            key, seed = self._first = state[FIRST]
             has_loaded = True
-            with suppress(Exception):  # One sample may be too few to collate.
-                self._load(Load(key, seed, cycle=-1))
+            self._load_first_sample(*state[FIRST])
         if has_loaded and not self._is_stream:
             self._note_first_load()
         needs_a_batch = (is_partial and (self._is_stream or not has_loaded)) or tracker.lacks_generators_of(state)
         if needs_a_batch and (load.key is not None or self._is_stream):
             self._load(load._replace(cycle=-1))
             self._note_first_load()
+
+    def _load_first_sample(self, key: Any, seed: int | None) -> None:
+        self._first = key, seed
+        with suppress(Exception):  # One sample may be too few to collate.
+            self._load(Load(key, seed, cycle=-1))
 
     def _put(self, state: WorkerState, cycle: int | None) -> None:
         """``cycle`` is None if the state is from before a pass."""
@@ -250,3 +257,8 @@ class Carrier(Dataset[Any]):
             return False
         now = WorkerState(self._sent)
         return all(now.get(name) == place.after.get(name) for name in (PRINT, MEMORY, *self._generators_sent))
+
+
+def _is_partial(state: WorkerState) -> bool:
+    """Whether its values may go with something that could not be carried."""
+    return (WARMS_UP in state or KEY in state) and holds_values(state)

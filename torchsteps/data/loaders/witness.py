@@ -53,9 +53,7 @@ class Witness(Carrier):
     def _load(self, order: Load) -> list[Any]:
         if order.cycle < 0:  # It is none of the pass's.
             return super()._load(order)
-        for noted in filter(None, self._expected):
-            if fingerprint(noted.key) == fingerprint(order.key):
-                self._tracker.put(WorkerState.of(noted.before))
+        self._put_expected_state(order)
         (opening, latest), is_first = self._history[-1], not self._has_loaded
         before = self.state_in_process() if is_first or latest or (opening and opening.opens) else {}
         batches = super()._load(order)
@@ -96,6 +94,11 @@ class Witness(Carrier):
     def expect(self, notes: Notes) -> None:
         """Before the cycle is loaded again. Those loads then get the random numbers that they had."""
         self._expected = notes
+
+    def _put_expected_state(self, order: Load) -> None:
+        for noted in filter(None, self._expected):
+            if fingerprint(noted.key) == fingerprint(order.key):
+                self._tracker.put(WorkerState.of(noted.before))
 
     def has_read_as_expected(self) -> bool:
         then, now, self._expected = self._expected.latest, self._history[-1].latest, Notes()

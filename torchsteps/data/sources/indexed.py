@@ -49,12 +49,8 @@ class Indexed(Source):
         elif self._needs_nothing():
             return iter(loader)  # type: ignore[no-any-return]  # Just what the plain loop does.
         self._pass = batches = LoaderPass(loader, reading, reading.share, reading.seeds, witness=self._witness)
-        notes = Notes.of(place.get("loads", ()))
         if way is Way.JUMP:
-            if not reading.turns or "loader" not in place:
-                return None
-            self._turns_skipped = (place["loader"]["first"] - reading.before) // reading.share.size
-            return batches if batches.resume(place["loader"]) and self._repeats(notes) else None
+            return batches if self._jump(batches, place) else None
         has_run = reading.cycle > 0 and loader in reading.rewinder.loaders
         if inspection.can_skip_blindly(loader, is_seeded=reading.seeds is not None) and "loader" not in place:
             self._turns_skipped = reading.turns
@@ -62,14 +58,26 @@ class Indexed(Source):
             return batches
         batches.open(reading.before, has_run)
         if reading.turns:
-            draws = Draws(reading.rewinder.generators(), place.get("marks"))
-            if self._witness:
-                self._witness.expect(notes)
-            reading.read_again(reading.rewinder.watch_loads(batches), reading.turns, draws.prepare_for)
-            is_other = self._witness and not self._witness.has_read_as_expected()
-            if is_other or ("loader" in place and not batches.has_read_as(place["loader"])):
-                reading.warn_inexact(REREAD_DIFFERS.format(reading.turns))
+            self._read_again(batches, place)
         return batches
+
+    def _jump(self, batches: LoaderPass, place: Place) -> bool:
+        """Returns whether that has led to the place."""
+        reading = self.reading
+        if not reading.turns or "loader" not in place:
+            return False
+        self._turns_skipped = (place["loader"]["first"] - reading.before) // reading.share.size
+        return batches.resume(place["loader"]) and self._repeats(_notes_in(place))
+
+    def _read_again(self, batches: LoaderPass, place: Place) -> None:
+        reading = self.reading
+        draws = Draws(reading.rewinder.generators(), place.get("marks"))
+        if self._witness:
+            self._witness.expect(_notes_in(place))
+        reading.read_again(reading.rewinder.watch_loads(batches), reading.turns, draws.prepare_for)
+        is_other = self._witness and not self._witness.has_read_as_expected()
+        if is_other or ("loader" in place and not batches.has_read_as(place["loader"])):
+            reading.warn_inexact(REREAD_DIFFERS.format(reading.turns))
 
     def _repeats(self, notes: Notes) -> bool:
         rewinder = self.reading.rewinder
@@ -98,3 +106,7 @@ class Indexed(Source):
     def close(self, abandons: bool = False) -> None:
         if self._pass is not None:
             self._pass.close(abandons)
+
+
+def _notes_in(place: Place) -> Notes:
+    return Notes.of(place.get("loads", ()))
