@@ -192,8 +192,8 @@ class Signals:
     def _send_again(self, number: int) -> None:
         if self._reminder is not None:
             self._reminder.cancel()
-        self._reminder = threading.Timer(_BLOCKED_SECONDS, _send, [number])
-        self._reminder.start()
+        self._reminder = reminder = threading.Timer(_BLOCKED_SECONDS, _send, [number])
+        reminder.start()  # Another signal may have replaced the attribute already.
 
     def from_workers(self, load: Callable[..., T], *arguments: Any) -> T:
         """A wrapper may wait for a thread that has died with its workers. After a while it gets their error."""
