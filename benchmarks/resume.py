@@ -165,7 +165,7 @@ def throughput(make_dataset, folder, settings):
         return arrivals.times[-1] - arrivals.times[len(arrivals.times) // 10]
 
     contestants = {name: partial(epoch, name) for name in ("hand", "control", "ts-unsaved", "ts-saved")}
-    return race(settings.contestants(contestants, "hand"), settings, seconds=60)
+    return race(settings.contestants(contestants, "hand"), settings, seconds=240)  # It has to tell 2% from noise.
 
 
 def measure(settings):
