@@ -54,7 +54,7 @@ def _parse(arguments):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = parser.add_argument, {"type": lambda text: tuple(text.split(",")), "default": (), "metavar": "A,B"}
     add("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}, by default all; or {DEVICE}, on a GPU")
-    add("--rounds", type=int, help="rounds in each race; the default is as many as fit in about 8 minutes in all")
+    add("--rounds", type=int, help="rounds in each race; by default, as many as fit in the time that it has")
     add("--quick", action="store_true", help="tiny sizes, to see that everything runs")
     add("--only", **names, help="contestants besides the baseline, such as control,ts,ts-bar,tuned,ignite or 'ts*'")
     add("--cases", **names, help="none, tensor (empty); A, B (small); A, B, P (capture); cnn, gpt2 (large); "
