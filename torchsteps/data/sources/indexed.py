@@ -10,8 +10,8 @@ from .. import inspection
 from ..batches import share_of
 from ..cursor_state import Place
 from ..draws import Draws
+from ..loaders.load_witness import LoadWitness, Notes
 from ..loaders.loader_pass import LoaderPass
-from ..loaders.witness import Notes, Witness
 from ..ranks.dealing import dealt
 from ..reading import Way
 from .source import REREAD_DIFFERS, Source
@@ -39,13 +39,13 @@ class Indexed(Source):
 
     deals = True
     _pass: LoaderPass | None = None
-    _witness: Witness | None = None
+    _witness: LoadWitness | None = None
     _turns_skipped = 0
 
     def open(self, place: Place, way: Way) -> Iterator[Any] | None:
         loader, reading = self.iterable, self.reading
         if (reading.is_saved or "loads" in place) and inspection.loads_with_own_code(loader) and not loader.num_workers:
-            self._witness = Witness(loader)
+            self._witness = LoadWitness(loader)
         elif self._needs_nothing():
             return iter(loader)  # type: ignore[no-any-return]  # Just what the plain loop does.
         self._pass = batches = LoaderPass(loader, reading, reading.share, reading.seeds, witness=self._witness)

@@ -37,7 +37,7 @@ class Notes(NamedTuple):
         return cls(*(noted and _Noted(*noted) for noted in saved))
 
 
-class Witness(Carrier):
+class LoadWitness(Carrier):
     """Loads in the run's own process. Until the dataset opens something, it only looks whether that has happened."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
