@@ -187,7 +187,8 @@ class Carrier(Dataset[Any]):
         self._set_up_for(needed, load)
         if tracker.datasets.have_lost_a_place(needed, put_back=lambda: tracker.put(needed)):
             return False
-        has_arrived, self._is_unsure = True, KEY in after
+        self._is_unsure = KEY in after  # Or the batch that is made again would have no fingerprint to compare.
+        has_arrived = True
         if must_prove:
             has_arrived = self._load_again(place, load)
         elif is_under_way and self._is_stream:
