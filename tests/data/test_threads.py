@@ -6,6 +6,7 @@ import os
 import queue
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -19,6 +20,7 @@ from tests.data.kinds import Loads
 from tests.data.threaded import WRAPPERS, noted_batches, plain_batches
 from tests.forking import alone, on_ranks
 from torchsteps.data import reading
+from torchsteps.data.iterator_memory import IteratorMemory
 from torchsteps.support import randomness
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -270,3 +272,51 @@ def states_in_two_threads():
 @pytest.mark.slow
 def test_two_threads_may_read_the_state_of_one_generator_as_garbage_is_collected():
     assert alone(states_in_two_threads, seconds=30) is True
+
+
+class Churning:
+    """An iterator whose thread keeps changing all that it holds."""
+
+    def __init__(self):
+        self.waiting, self.by_number, self.is_done = collections.deque(range(50)), dict.fromkeys(range(50)), False
+        self.thread = threading.Thread(target=self.churn, daemon=True)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return 0
+
+    def churn(self):
+        while not self.is_done:
+            self.reader = (number for number in range(2))
+            for number in self.reader:
+                self.waiting.rotate()
+                self.by_number[-1 - number] = None
+            del self.by_number[-1], self.by_number[-2]
+
+
+def looks_at_a_churning_iterator():
+    sys.setswitchinterval(1e-6)
+    iterator = Churning()
+    iterator.thread.start()
+    found = {IteratorMemory(iterator, known=()).is_fed for _ in range(10_000)}
+    iterator.is_done = True
+    return found
+
+
+@pytest.mark.slow
+def test_a_thread_may_change_an_iterator_while_that_is_looked_at():
+    assert alone(looks_at_a_churning_iterator) == {True}
+
+
+def looks_at_a_generator_that_goes_on():
+    """As if its thread got a turn whenever Python is asked for its frame."""
+    reader = (number for number in range(1))
+    sys.addaudithook(lambda event, of: event == "object.__getattr__" and of[0] is reader and next(reader, None))
+    return IteratorMemory(reader, known=()).is_fed
+
+
+@pytest.mark.slow
+def test_a_generator_may_end_while_it_is_looked_at():
+    assert alone(looks_at_a_generator_that_goes_on) is False

@@ -129,7 +129,8 @@ class IteratorMemory:
             if iterator.gi_running:
                 self.is_complete = False
                 return []
-            self.sample.append(iterator.gi_frame and iterator.gi_frame.f_lasti)
+            frame = iterator.gi_frame  # Read once, as a thread may end the generator at any time.
+            self.sample.append(frame and frame.f_lasti)
             return iterators.parts_of_generator(iterator)
         if cls is itertools.islice:
             self.has_place = self.hides_a_count = True
@@ -160,7 +161,11 @@ class IteratorMemory:
         items = container.values() if isinstance(container, dict) else container
         if len(items) <= 2 * _SHOWN_ITEMS:
             return list(items)
-        return [*itertools.islice(items, _SHOWN_ITEMS), *itertools.islice(reversed(items), _SHOWN_ITEMS)]
+        try:
+            return [*itertools.islice(items, _SHOWN_ITEMS), *itertools.islice(reversed(items), _SHOWN_ITEMS)]
+        except RuntimeError:  # A thread has changed it meanwhile.
+            self.is_complete = False
+            return []
 
 
 def watch_feeders(iterator: Any, known: Mapping[int, Any], threads_before: Container[threading.Thread]) -> bool:
