@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import torchsteps as ts
 from tests.common import eval_step, over, quiet
 from tests.forking import on_ranks
-from torchsteps.ranks import launch
+from torchsteps.ranks import launch, slurm
 from torchsteps.support import devices
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +37,7 @@ def test_the_steps_of_one_job_get_ports_of_their_own(monkeypatch):
     ports = set()
     for step in range(50):
         monkeypatch.setenv("SLURM_STEP_ID", str(step))
-        ports.add(launch.slurm_port())
+        ports.add(slurm.port())
     assert len(ports) == 50
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchsteps as ts
 from tests.ranks import scenarios
 from tests.resuming import network, tensors
-from torchsteps.ranks.launch import first_host
+from torchsteps.ranks.slurm import first_host
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks"), pytest.mark.timeout(600)]
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import stat
 import time
 import uuid
@@ -14,9 +13,9 @@ import torch.distributed as dist
 
 from ..support import devices, torch_private
 from ..support.errors import PipeError
+from . import slurm
 from .group import Ranks
 
-_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch and interactive steps from here on.
 _joined: tuple[Any, Ranks] | None = None
 _ours: set[tuple[int, int]] = set()  # the sockets of our groups
 
@@ -28,21 +27,7 @@ def launched() -> tuple[int, int]:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         return int(env["RANK"]), int(env["WORLD_SIZE"])
-    return _slurm_task() or (0, 1)
-
-
-def _slurm_task() -> tuple[int, int] | None:
-    """Only srun sets these. It does so for an interactive shell too, for which no other rank will come."""
-    env = os.environ
-    is_shell = "SLURM_PTY_PORT" in env or int(env.get("SLURM_STEP_ID", "0")) >= _SPECIAL_STEPS
-    if is_shell or "SLURM_STEP_NUM_TASKS" not in env or "SLURM_PROCID" not in env:
-        return None
-    return int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-
-
-def first_host(nodes: str) -> str:
-    """The first name in a SLURM node list such as ``gpu[03-05,9],cpu1``."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+    return slurm.task() or (0, 1)
 
 
 def local_device() -> torch.device | None:
@@ -53,24 +38,16 @@ def local_device() -> torch.device | None:
         return None
     if "LOCAL_RANK" in env:
         index = int(env["LOCAL_RANK"])
-    elif "SLURM_LOCALID" in env and _slurm_task() == (rank, size):  # Processes that a task spawns inherit its number.
+    elif "SLURM_LOCALID" in env and slurm.task() == (rank, size):  # Processes that a task spawns inherit its number.
         index = int(env["SLURM_LOCALID"])
     else:
         index = (devices.started() and devices.current_index()) or rank
     return torch.device(kind.type, index % devices.count())
 
 
-def slurm_port() -> int:
-    """Two steps of one job may run on one node at the same time."""
-    job, step = (int(os.environ.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return 15000 + (job + 997 * step) % 15000
-
-
 def _start_group(rank: int, size: int, device: torch.device | None) -> None:
     env = os.environ
-    if "SLURM_STEP_NODELIST" in env:
-        env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-        env.setdefault("MASTER_PORT", str(slurm_port()))
+    slurm.set_meeting_place()
     if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
         raise PipeError(
             f"The environment says that this is rank {rank} of {size}, but MASTER_ADDR and MASTER_PORT are not set. "
