@@ -250,7 +250,10 @@ def test_the_private_names_of_torch_are_in_one_file():
         words |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
         found[module] = (words - own) & theirs
 
-    assert [module for module, names in found.items() if names] == ["torchsteps.support.torch_private"]
+    assert [module for module, names in found.items() if names] == [
+        "torchsteps.support.torch_private",
+        "torchsteps.support.torch_private_ranks",
+    ]
 
 
 @pytest.mark.slow

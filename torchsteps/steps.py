@@ -97,11 +97,18 @@ class Step(Piece, WiresItself):
         wire.detached = not self.gradient
         if scope.level is Level.STEP:
             wire = self.__fitted(wire)
-            if wiring.run and wiring.run.ranks.size > 1:
-                inner = wire
-                wire = Wire(self, lambda module, batch: batch if batch is NOTHING else inner.call(module, batch))
-                wire.detached = inner.detached
+            if wiring.run and wiring.run.mesh.world.size > 1:
+                wire = self.__on_ranks(wire, scope.loop)
         return wire
+
+    def __on_ranks(self, inner: Wire, loop: Any) -> Wire:
+        def call(module: Any, batch: Any) -> Any:
+            if batch is NOTHING:  # This rank is idle.
+                return batch
+            output = inner.call(module, batch)
+            return output if loop.share_output is None else loop.share_output(self, output)
+
+        return Wire(self, call, detached=inner.detached)
 
     def __fitted(self, wire: Wire) -> Wire:
         """Fit ``(module, batch)`` to the signature of ``forward``."""

@@ -242,15 +242,6 @@ def overflow_on_one_rank():
     )
 
 
-def sparse():
-    model = nn.Embedding(3, 3, sparse=True)
-    data = [(torch.arange(3), torch.arange(3))] * 2
-    try:
-        (Learn() | ts.Optimize(torch.optim.SGD(model.parameters())) | ts.Iteration(model, data)).run(verbose=False)
-    except ts.PipeError as refusal:
-        return str(refusal)
-
-
 def five_samples():
     stage = (
         Check()

@@ -186,10 +186,6 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(two):
     close(first, second, tolerance=0)
 
 
-def test_sparse_gradients_are_refused(two):
-    assert all("sparse=False" in words for words in two["sparse"])
-
-
 def test_one_rank_can_run_alone(two):
     assert two["alone"][0] == 6
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchsteps as ts
 from tests.resuming import simple, unbroken
-from torchsteps.support import torch_private
+from torchsteps.support import torch_private, torch_private_ranks
 
 
 def test_optimizer_hooks_see_every_step():
@@ -143,12 +143,14 @@ def test_collective_calls_are_seen_until_each_watch_leaves():
     timeout, seen, value = timedelta(seconds=77), [], torch.ones(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     try:
-        assert torch_private.group_timeout(dist.group.WORLD, None) == timeout
-        assert torch_private.shared_store().compare_set("key", "", "word") == b"word"
+        assert torch_private_ranks.group_timeout(dist.group.WORLD, None) == timeout
+        assert torch_private_ranks.shared_store().compare_set("key", "", "word") == b"word"
         stacks = [ExitStack(), ExitStack()]
         for number, stack in enumerate(stacks):
             stack.enter_context(
-                torch_private.before_collectives(lambda name, given, n=number: seen.append((n, name, given["tensor"])))
+                torch_private_ranks.before_collectives(
+                    lambda name, given, n=number: seen.append((n, name, given["tensor"]))
+                )
             )
         for stack in stacks:
             stack.close()

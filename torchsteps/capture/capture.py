@@ -110,7 +110,7 @@ class Capture(Driver, WiresAround):
         reason = self._obstacle(updaters)
         if reason is None:
             self._begin_replays(updaters)
-        elif run.ranks.rank == 0 and vars(self._kept).get("told") != reason:
+        elif run.mesh.is_leader and vars(self._kept).get("told") != reason:
             self._kept.told = reason
             warn(f"Capture replays nothing in stage {run.loop.stage!r}, as {reason}. That is right, but no faster.")
 
@@ -139,7 +139,7 @@ class Capture(Driver, WiresAround):
             replayer.end()
 
     def _obstacle(self, updaters: Sequence[Piece]) -> str | None:
-        if running.run.ranks.size > 1:
+        if running.run.mesh.world.size > 1:
             return "several ranks must make the same calls in each batch, and a recording or an audit makes more"
         for updater in updaters:
             if not isinstance(updater, Optimize):

@@ -69,7 +69,7 @@ class Best:
             best_weights = other_weights.stage(self.weights, shards)
         if self._witness.is_needed():
             witness = WitnessState(self._witness.step, other_weights.stage(self._witness.weights, shards))._asdict()
-        if running.run.ranks.rank == 0:
+        if running.run.mesh.is_leader:
             state.best_weights = best_weights
             state.witness = witness
 
@@ -98,7 +98,7 @@ class Best:
         for piece in best_keepers(inventory).values():
             if piece.monitor in stale:
                 type(piece).forget_best(piece)
-        if stale and run.ranks.rank == 0:
+        if stale and run.mesh.is_leader:
             warn(
                 f"The data or the metric that gives {' and '.join(map(repr, stale))} is not that of {saved.place}, so "
                 "the best value starts again. The checkpoint that was best until now is kept."
@@ -131,7 +131,7 @@ def follow_new_monitors(saved: store.Saved, inventory: Inventory) -> None:
             continue
         type(piece).forget_best(piece)
         run.state.ended = None
-        if run.ranks.rank == 0:
+        if run.mesh.is_leader:
             warn(f"{name} has watched {before!r} so far, and now watches {piece.monitor!r}. Its best starts again.")
 
 

@@ -15,6 +15,7 @@ from ..engine.pieces.slot import role
 from ..engine.protocols import Saver, Seekable, StatedMode, WatchesValue
 from ..ops import direction, watch
 from ..ops.kept_weights import Weights
+from ..ranks import failures
 from ..storage import file_names, opening, store
 from ..support import torch_private
 from ..support.argument_checks import as_list, check_choice, check_count, check_flag, check_positive
@@ -232,7 +233,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         run = running.run
         if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in run.places):
             raise PipeError("A run can go on from one folder only. Use one Checkpoint, with every= and best=.")
-        if run.ranks.rank == 0 and self._memory.latest is None:
+        if run.mesh.is_leader and self._memory.latest is None:
             for stage in stages_in(Inventory(run.root)):
                 type(stage.piece).warn_if_inexact(stage.piece, stage.name)
         if self.best is not None:
@@ -282,7 +283,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         """For each checkpoint, from the newest, its turn if the run can go back to it."""
         if self._writer is not None:
             self._wait(self._writer)
-        ranks = running.run.ranks
+        ranks = running.run.mesh.world
         return ranks.first(_turns_in(self._resumer.place.store) if ranks.rank == 0 else {})
 
     def turns_saved(self) -> list[int]:
@@ -297,7 +298,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         place.refresh()
         try:
             saved = place.store.open(names[index])
-            saved.verify(run.ranks)
+            saved.verify(run.mesh.world)
         except store.Damaged as fault:
             raise CheckpointError(
                 f"The run has diverged, and {names[index]} in {self.folder} is damaged: {fault}. Delete it, and run "
@@ -319,7 +320,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
             if writer is not None and run.at_rest and not isinstance(run.error, KeyboardInterrupt):
                 self._save_the_end(writer)
             if run.error is not None and not self.wait_for_other_ranks(_JOINING_SECONDS):
-                run.ranks.abandon_saving()
+                failures.abandon_saving(run.mesh.world)
             if writer is not None:
                 self._wait(writer)
         except CheckpointError:
@@ -340,7 +341,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         if self.best is not None:
             self._memory.best.look(self.best, self.mode)
         has_news = _progress() != self._memory.progress or _weight_versions() != self._memory.weight_versions
-        if any(running.run.ranks.in_background().gather(failure is not None or has_news)):
+        if any(running.run.mesh.world.in_background().gather(failure is not None or has_news)):
             if failure is not None:
                 writer.error = None
                 writer.warnings.append(f"A checkpoint could not be written to {self.folder} ({failure}). Trying again.")

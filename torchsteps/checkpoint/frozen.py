@@ -48,7 +48,7 @@ class Frozen:
     def begin(self, inventory: Inventory) -> None:
         """Call this before anything is loaded."""
         found = _candidates(inventory)
-        if running.run.ranks.rank == 0 and any(map(is_sharded, found.values())):
+        if running.run.mesh.is_leader and any(map(is_sharded, found.values())):
             warn("Checkpoint(frozen=False) cannot leave out sharded weights, and saves them all.")
         self._first = {name: _AtFirst(_mark(x), digest(x)) for name, x in found.items() if not is_sharded(x)}
 

@@ -31,7 +31,7 @@ def differing(weights: Weights) -> Weights:
         weights = {name: x for name, x in weights.items() if name in tensors and kept_weights.fits(x, tensors[name])}
         names = {name for name, value in weights.items() if not _is_same(value, local(tensors[name].detach()))}
     if any(map(is_sharded, tensors.values())):
-        names = set[str]().union(*running.run.ranks.gather(names))
+        names = set[str]().union(*running.run.mesh.world.gather(names))
     return {name: value for name, value in weights.items() if name in names}
 
 
@@ -63,7 +63,7 @@ def _staged(value: Tensor, live: Tensor, shards: dict[str, Tensor]) -> Any:
 
 def read(saved: store.Saved, part: str) -> Any:
     """A part of the state file, on all ranks of a run."""
-    shards = Shards(saved, kept_weights.of_the_run().values(), running.run.ranks.control)
+    shards = Shards(saved, kept_weights.of_the_run().values(), running.run.mesh.world.control)
     content = saved.read(shard=shards)[part]
     shards.fill()
     return content

@@ -56,7 +56,7 @@ class Staging:
     def __init__(self, memory: Memory, buffers: HostBuffers) -> None:
         self._memory = memory
         self._buffers = buffers
-        self._is_first_rank = running.run.ranks.rank == 0
+        self._is_first_rank = running.run.mesh.is_leader
         self._staged = Staged()
         self._state = SavedState()
         self._changed_entries: list[str] = []  # of state_dicts; they cannot be saved
@@ -176,7 +176,7 @@ class Staging:
     def _fill_manifest(self) -> None:
         run, manifest, inventory = running.run, self._staged.manifest, self._inventory
         manifest.run_id = run.state.run_id
-        manifest.ranks = run.ranks.size
+        manifest.ranks = run.mesh.world.size
         manifest.epoch = run.state.epoch
         manifest.step = run.state.step
         manifest.turn = run.turn if run.may_go_back else None

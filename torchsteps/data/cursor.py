@@ -121,6 +121,11 @@ class DataCursor:
 
     # Opening
 
+    @property
+    def is_split_by_script(self) -> bool:
+        """In the cycle that is open."""
+        return self._split is None or not self._split.is_ours
+
     def _is_the_scripts(self, ranks: Ranks) -> bool:
         """Whether there is nothing to share out."""
         return ranks.size == 1 or self.data is None or bool(self.options.sharded)

@@ -210,7 +210,7 @@ def _is_last_batch(counts_next: bool) -> bool:
         return run.state.step + counts_next >= run.stops.steps
     if run.root is None or loop.is_nested or not run.stops.is_last_epoch:
         return False
-    if loop.batches_in_pass is None and loop.batches_done == 1 and run.ranks.rank == 0:
+    if loop.batches_in_pass is None and loop.batches_done == 1 and run.mesh.is_leader:
         warn(
             f"Every(last=True) cannot tell the last batch of stage {loop.stage!r}, as its data has no length. Give "
             "Iteration batches=n, or put the op after Epoch."

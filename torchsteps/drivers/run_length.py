@@ -42,7 +42,7 @@ def total_steps(around: Sequence[nn.Module], accumulate: int) -> int:
                 raise unknown_length("it runs under Every(unit='step')", "Count batches there")
             rhythm = rhythm._replace(period=math.lcm(rhythm.period, piece.n), first=piece.first)
         elif isinstance(piece, Iteration):
-            cycle = piece.loop_position.cursor.whole_cycle(run.ranks)
+            cycle = piece.loop_position.cursor.whole_cycle(run.mesh.data)
             length = piece.batches or cycle
             if length is None:
                 raise unknown_length("its data has no length", "Give Iteration batches=n")
@@ -119,7 +119,7 @@ def counting_repeats(driver: Any) -> Iterator[None]:
 
     def warn_once() -> None:
         nonlocal has_warned
-        if not has_warned and running.run.ranks.rank == 0:
+        if not has_warned and running.run.mesh.is_leader:
             has_warned, name = True, label_of(driver)
             warn(
                 f"{name} has called its body {calls} times where the schedule was planned for {planned}, so the "

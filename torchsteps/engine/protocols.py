@@ -26,6 +26,24 @@ class StreamsPass:
         """Yield the outputs of one pass."""
 
 
+class StageMembers:
+    """The modules and optimizers that work in one iteration."""
+
+    optimizers: list[Any]
+
+    @abstractmethod
+    def own_modules(self) -> list[nn.Module]:
+        """Those that the script has handed to the stage, that its steps hold, or that are trained in it."""
+
+    @abstractmethod
+    def pipeline_stages(self) -> Mapping[Any, list[Any]]:
+        """For each step, torch's ``PipelineStage`` objects that it uses."""
+
+    @abstractmethod
+    def move_if_asked(self) -> None:
+        """Put the modules on the device that a step names."""
+
+
 class MergesRanks:
     """A piece that has partial results on each rank."""
 

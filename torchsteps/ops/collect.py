@@ -87,7 +87,7 @@ class Collect(Accumulator, MergesRanks):
         if not parts:
             return NOTHING
         joined = joining.join([part.value for part in parts], [part.samples for part in parts])
-        if context.world_size > 1:
+        if len(shares) > 1:
             joined = self._moved(joined, self.device or context.device)
         return joined
 

@@ -65,7 +65,7 @@ def doubt_assumed_mode(name: str) -> None:
     """At the end of a run. A plain function says nothing of its direction, but its values may speak against "min"."""
     run = running.run
     loss, history = join(name.rpartition("/")[0], "loss"), run.state.history
-    if run.error is not None or run.ranks.rank or name not in history.columns or loss not in history.columns:
+    if run.error is not None or not run.mesh.is_leader or name not in history.columns or loss not in history.columns:
         return
     values, losses = (history.columns[key][0].tensor() for key in (name, loss))
     is_a_metric = bool(_origins_of(name, {})) and known_mode(name, {}) is None

@@ -59,7 +59,7 @@ class Witness:
             if not is_scalar(value):
                 if self.step is not None:
                     self.hold({})
-            elif running.run.ranks.size > 1 or improves(float(value), values):  # Another rank's value may count.
+            elif running.run.mesh.world.size > 1 or improves(float(value), values):  # Another rank's value may count.
                 self.hold(self._before_the_only_update() or copy())
             else:
                 self.hold({})

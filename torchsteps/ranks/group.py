@@ -3,26 +3,24 @@
 import datetime
 import io
 import pickle
-import re
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..support import randomness, torch_private
+from ..support import randomness
 from ..support.errors import PipeError
-from ..support.tensors import is_dense, is_sharded, raw_bytes
+from ..support.tensors import is_dense, raw_bytes
+from . import sockets
 
 T = TypeVar("T")
-_NEVER_SENT = 0x7570  # the tag of a message
+Members = tuple[int, ...]  # of a group of ranks, by their numbers among all processes, in ascending order
 _TOPIC, _SMALL = 32, 1024  # the bytes of a first message for its topic, and for its value
 _FEW_BYTES = 2**18  # Up to so many are summed sooner by gathering them.
-_LOST = re.compile(r"gloo/transport|Connection (closed|reset)|Broken pipe|pair closure|NCCL")
 
 
 class _Pickler(pickle.Pickler):
@@ -49,28 +47,74 @@ def _pickled(value: Any) -> bytes:
 
 
 class Ranks:
-    """One process on its own, or all the processes of a launcher.
+    """One process on its own, all the processes of a launcher, or some of them.
 
     Flags and small values go through ``control``, a gloo group on the CPU, so that they never wait for an
     accelerator. Gradients and weights go through ``group``. ``saving`` is for the thread that writes checkpoints.
+
+    Attributes:
+        rank: The place of this process among them.
+        members: Their numbers among all processes.
+        sockets: Those of ``control``.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, members: Members | None = None) -> None:
         self.rank, self.size = rank, size
+        self.members = members or tuple(range(size))
         self.control: Any = None
         self.group: Any = None
         self.saving: Any = None
+        self.sockets: set[sockets.Socket] = set()
+        self.timeout: datetime.timedelta | None = None
         self.device: torch.device | None = None
         self.device_has_collectives = True
         self.shared_random: randomness.RandomState = {}
         self._is_in_unison = False
+        self._subgroups: dict[Members, Ranks | None] = {}  # None for those that this process is not in
+
+    def connect(self, members: Members | None = None) -> tuple[Any, Any, set[sockets.Socket]]:
+        """A new ``control``, ``group`` and ``sockets``. Groups of our own can be closed without harm to the user's."""
+        with sockets.noting() as of_control:
+            control = dist.new_group(members, self.timeout, "gloo")
+        with sockets.noting():
+            group = dist.new_group(members, self.timeout)
+        return control, group, of_control
+
+    def subgroups(self, wanted: Iterable[Members]) -> dict[Members, "Ranks"]:
+        """Those of them that this process is in. All processes call this, with the same groups."""
+        found = {}
+        for members in sorted(wanted):
+            if len(members) == self.size:
+                found[members] = self
+                continue
+            if members not in self._subgroups:
+                self._subgroups[members] = self._new_subgroup(members)
+            if (ranks := self._subgroups[members]) is not None:
+                found[members] = ranks
+        return found
+
+    def _new_subgroup(self, members: Members) -> "Ranks | None":
+        control, group, _ = self.connect(members) if len(members) > 1 else (None, None, None)
+        if self.rank not in members:
+            return None
+        ranks = Ranks(members.index(self.rank), len(members), members)
+        ranks.control, ranks.group = control, group
+        return ranks
+
+    def split(self, partition: Iterable[Members]) -> "Ranks":
+        """The one of those groups that this process is in."""
+        [own] = self.subgroups(partition).values()
+        return own
+
+    def with_subgroups(self) -> list["Ranks"]:
+        return [self, *filter(None, self._subgroups.values())]
 
     def gather(self, value: T) -> list[T]:
         """The ``value`` of every rank, in the order of the ranks, with its tensors on the CPU."""
         return [value] if self.size == 1 else self.start_gather(value, sys._getframe(1).f_code.co_name)()
 
     def first(self, value: T) -> T:
-        """The ``value`` of rank 0."""
+        """The ``value`` of the first rank."""
         if self.size == 1:
             return value
         return self.start_gather(None if self.rank else value, sys._getframe(1).f_code.co_name)()[0]  # type: ignore[return-value]
@@ -125,18 +169,22 @@ class Ranks:
             total += other
         return total
 
-    def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Give every rank the values that rank 0 has. Small tensors travel together."""
+    def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        """Give every rank the values that one has. Small tensors travel together."""
+        if self.size == 1:
+            return
         bundles: dict[Any, list[Tensor]] = {}
         for tensor in tensors:
-            if not is_sharded(tensor) and not torch.nn.parameter.is_lazy(tensor):
-                alone = id(tensor) if tensor.numel() > 2**16 else None
-                bundles.setdefault((tensor.device, tensor.dtype, alone), []).append(tensor.data)
+            alone = id(tensor) if tensor.numel() > 2**16 else None
+            bundles.setdefault((tensor.device, tensor.dtype, alone), []).append(tensor.data)
         for bundle in bundles.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
-            dist.broadcast(flat, 0, group=self.control if flat.is_cpu else self.group)
+            dist.broadcast(flat, self.members[source], group=self.group_for(flat))
             for tensor, part in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
+
+    def group_for(self, tensor: Tensor) -> Any:
+        return self.control if tensor.is_cpu else self.group
 
     @contextmanager
     def in_unison(self) -> Iterator[None]:
@@ -152,67 +200,6 @@ class Ranks:
             finally:
                 self._is_in_unison = False
             self.shared_random = randomness.capture(devices=False)
-
-    def abandon(self, error: BaseException) -> str | None:
-        """Close our connections, so that no rank waits for this one. Returns what went wrong first on another rank.
-
-        Only the training thread may call this. ``saving`` stays open for a checkpoint that is being written.
-        """
-        control, group = self.control, self.group
-        self.control = self.group = None
-        if control is None:
-            return None
-        key = f"torchsteps/failure/{control.group_name}"
-        lost = _is_lost_connection(error)
-        mine = f"rank {self.rank} failed with {type(error).__name__}: {error}"
-        first = ""  # the failure that was reported first
-        store = None
-        with suppress(RuntimeError):  # The store is gone if the process that held it is.
-            store = torch_private.shared_store()
-            store.set(f"{key}/{self.rank}", "alive")
-            first = store.compare_set(key, "", "" if lost else mine).decode()
-        for connections in (control, group):
-            self._close(connections)
-        if lost and not first:
-            return f"{self._missing(store, key)} has died or was killed"
-        return None if first in ("", mine) else first
-
-    def _missing(self, store: Any, key: str) -> str:
-        """Who has not reported by now. Those that live notice the closed connections, and do."""
-        missing = self._others()
-        deadline = time.monotonic() + 1
-        with suppress(RuntimeError):
-            while len(missing) > 1 and store is not None and time.monotonic() < deadline:
-                time.sleep(0.02)
-                missing = [rank for rank in missing if not store.check([f"{key}/{rank}"])]
-        return f"rank {' or '.join(map(str, missing))}" if missing else "another rank"
-
-    def abandon_saving(self) -> None:
-        saving, self.saving = self.saving, None
-        self._close(saving)
-
-    def _close(self, group: Any) -> None:
-        """gloo has no call that closes its connections, but closes them all when a receive times out.
-
-        A receive from a rank that has gone fails at once and closes nothing, so every rank is tried.
-        """
-        if group is None:
-            return
-        for peer in self._others():
-            with suppress(RuntimeError, ValueError):
-                group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(datetime.timedelta(milliseconds=1))
-        with suppress(RuntimeError, ValueError):
-            group.abort()
-            dist.destroy_process_group(group)
-
-    def _others(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank != self.rank]
-
-
-def _is_lost_connection(error: BaseException | None) -> bool:
-    while error is not None and not (isinstance(error, RuntimeError) and _LOST.search(str(error))):
-        error = error.__cause__
-    return error is not None
 
 
 def _out_of_step(topics: list[str]) -> PipeError:

@@ -2,22 +2,20 @@
 
 import atexit
 import os
-import stat
 import time
 import uuid
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..support import devices, torch_private
+from ..support import devices, torch_private_ranks
 from ..support.errors import PipeError
-from . import slurm
+from . import slurm, sockets
+from .failures import EVERY_RANK
 from .group import Ranks
 
 _joined: tuple[Any, Ranks] | None = None
-_ours: set[tuple[int, int]] = set()  # the sockets of our groups
 
 
 def launched() -> tuple[int, int]:
@@ -55,8 +53,19 @@ def _start_group(rank: int, size: int, device: torch.device | None) -> None:
         )
     store, _, _ = next(dist.rendezvous("env://", rank, size))  # type: ignore[attr-defined]
     store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)  # type: ignore[attr-defined]
-    dist.init_process_group(devices.backend(device), store=store, rank=rank, world_size=size)
+    backend = devices.backend(device)
+    if device is not None and backend != "gloo" and _any_share_a_device(store, rank, size, device):
+        backend = "gloo"  # NCCL refuses two ranks on one GPU.
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_end_group)
+
+
+def _any_share_a_device(store: Any, rank: int, size: int, device: torch.device) -> bool:
+    """Their numbers do not tell, as each rank may be shown only its own."""
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    identity = getattr(properties(device), "uuid", None) if properties else None
+    store.set(f"device/{rank}", f"rank {rank}" if identity is None else str(identity))
+    return len({store.get(f"device/{other}") for other in range(size)}) < size
 
 
 def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
@@ -75,7 +84,7 @@ def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
     deadline = time.monotonic() + store.timeout.total_seconds()
     while missing := [other for other in missing if not store.check([f"{own}/knows/{other}"])]:
         if time.monotonic() > deadline:
-            raise PipeError(f"Rank {missing[0]} has not joined in {store.timeout}. Every rank must call run().")
+            raise PipeError(f"Rank {missing[0]} has not joined in {store.timeout}. {EVERY_RANK}")
         for key in (f"torchsteps/asks/{other}" for other in missing):
             if store.check([key]):  # The question may be a dead process's, and is then asked again.
                 store.set(f"torchsteps/answer/{store.get(key).decode()}", own)
@@ -86,7 +95,8 @@ def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
 def _end_group() -> None:
     global _joined
     if _joined:
-        _joined[1].control = _joined[1].group = _joined[1].saving = None
+        for ranks in _joined[1].with_subgroups():
+            ranks.control = ranks.group = ranks.saving = None
     _joined = None
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -99,47 +109,27 @@ def join() -> Ranks:
     if size == 1:
         return Ranks()
     if _joined is None or _joined[0] is not dist.group.WORLD or _joined[1].control is None:
-        ranks = Ranks(rank, size)
-        ranks.device = local_device()
-        if ranks.device:
-            devices.make_current(ranks.device)
-        if not dist.is_initialized():
-            _start_group(rank, size, ranks.device)
-        # Groups of our own can be closed after an error without harm to the user's.
-        before = _sockets()
-        timeout = torch_private.group_timeout(dist.group.WORLD, ranks.device)
-        ranks.control, ranks.group, ranks.saving = (
-            dist.new_group(backend=backend, timeout=timeout) for backend in ("gloo", None, "gloo")
-        )
-        if ranks.device and not devices.has_collectives(ranks.device, ranks.group):
-            ranks.device = None
-            ranks.device_has_collectives = False
+        try:
+            ranks = _connect(rank, size)
+        except RuntimeError as error:
+            error.add_note(f"torchsteps: the ranks could not meet. {EVERY_RANK}")
+            raise
         _joined = dist.group.WORLD, ranks
-        _ours.update(_sockets() - before)
     return _joined[1]
 
 
-def _sockets() -> set[tuple[int, int]]:
-    """The descriptor and the inode of each socket that this process has open."""
-    found: set[tuple[int, int]] = set()
-    if not os.path.isdir("/dev/fd"):
-        return found
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                found.add((descriptor, status.st_ino))
-    return found
-
-
-def _let_go_in_child() -> None:
-    """A loader's workers would hold our connections open, and no other rank would notice that this one has ended."""
-    if not _ours:
-        return
-    for descriptor, _ in _ours & _sockets():
-        nothing = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nothing, descriptor)
-        os.close(nothing)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
+def _connect(rank: int, size: int) -> Ranks:
+    ranks = Ranks(rank, size)
+    ranks.device = local_device()
+    if ranks.device:
+        devices.make_current(ranks.device)
+    if not dist.is_initialized():
+        _start_group(rank, size, ranks.device)
+    ranks.timeout = torch_private_ranks.group_timeout(dist.group.WORLD, ranks.device)
+    ranks.control, ranks.group, ranks.sockets = ranks.connect()
+    with sockets.noting():
+        ranks.saving = dist.new_group(backend="gloo", timeout=ranks.timeout)
+    if ranks.device and not devices.has_collectives(ranks.device, ranks.group):
+        ranks.device = None
+        ranks.device_has_collectives = False
+    return ranks

@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +41,9 @@ class Loop:
     loss: Any = None  # of the latest batch
     in_turn: bool = True  # false for an update that is made between batches
     idle: bool = False  # other ranks have a batch in this turn, and this one has none
+    nests_backward: bool = False  # One of its backward passes has called backward() again.
+    is_split_by_script: bool = False  # Each rank has its data from the script, and not from us.
+    share_output: Callable[[Any, Any], Any] | None = None  # takes a step and its output, in a model group
     began: tuple[float, int] = (0.0, 0)  # the time, and `batches_done`, when the pass began or resumed
     replayed: tuple[int, int] | None = None  # batches read again, and to read again, on a resume
     entries: int = 0  # how often a pass has begun or resumed in this process

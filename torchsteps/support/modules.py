@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import torch_private
+from . import torch_private, torch_private_ranks
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -38,6 +38,60 @@ def plain_namer(module: nn.Module) -> Callable[[str], str]:
         return name
 
     return rename
+
+
+def layers_of(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """They and all modules inside them, each once."""
+    return list(dict.fromkeys(part for module in modules for part in module.modules()))
+
+
+def is_fully_sharded(module: Any) -> bool:
+    """Whether it has been through ``fully_shard``."""
+    library = sys.modules.get("torch.distributed.fsdp")
+    return library is not None and isinstance(module, library.FSDPModule)
+
+
+def reshard(parts: Iterable[Any]) -> None:
+    """After a forward pass with no backward pass, FSDP leaves whole parameters in place of some shards."""
+    for part in filter(is_fully_sharded, parts):
+        part.reshard()
+
+
+def own_tensors(parts: Iterable[nn.Module]) -> set[int]:
+    """The ids of the parameters and buffers that the script has told DDP to leave to each rank."""
+    found: set[int] = set()
+    for part in parts:
+        if names := vars(part).get(torch_private_ranks.IGNORED_BY_DDP):
+            named = *part.named_parameters(remove_duplicate=False), *part.named_buffers(remove_duplicate=False)
+            found.update(id(tensor) for name, tensor in named if name in names)
+        if isinstance(part, nn.parallel.DistributedDataParallel) and not part.broadcast_buffers:
+            found.update(map(id, part.buffers()))
+    return found
+
+
+def is_redundancy_free(optimizer: Any) -> bool:
+    """Whether this is a ``ZeroRedundancyOptimizer``, of whose state each rank has a part."""
+    library = sys.modules.get("torch.distributed.optim")
+    return library is not None and isinstance(optimizer, library.ZeroRedundancyOptimizer)
+
+
+def state_of(thing: Any) -> Any:
+    """Its ``state_dict``, as far as this rank has it."""
+    if not is_redundancy_free(thing):
+        return thing.state_dict()
+    held = thing.optim.state
+    state = {number: held[x] for number, x in enumerate(parameters_of([thing])) if x in held}
+    return Optimizer.state_dict(thing) | {"state": state}
+
+
+def load_state(thing: Any, state: Any) -> None:
+    """Put back what :func:`state_of` has given."""
+    if not is_redundancy_free(thing):
+        thing.load_state_dict(state)
+        return
+    thing.optim.state.clear()
+    thing.load_state_dict({**state, "state": dict(state["state"])})
+    thing.state.clear()  # It would hold on to a copy that it never uses.
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

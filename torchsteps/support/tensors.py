@@ -19,6 +19,22 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def whole(value: Any) -> Any:
+    """A plain tensor for a DTensor, or for the result of a collective call that is still under way."""
+    if type(value) is Tensor or not isinstance(value, Tensor):
+        return value
+    if is_sharded(value):
+        return value.full_tensor()  # type: ignore[attr-defined]
+    return value.clone() if hasattr(type(value), "trigger_wait") else value
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    """The one that it is used on. FSDP may keep a shard in host memory."""
+    if is_sharded(tensor) and tensor.is_cpu and (kind := tensor.device_mesh.device_type) != "cpu":  # type: ignore[attr-defined]
+        return torch.device(kind, torch.get_device_module(kind).current_device())
+    return tensor.device
+
+
 def raw_bytes(tensor: Tensor) -> Any:
     """The memory of a contiguous tensor on the CPU, which the caller must keep alive."""
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())

@@ -1,14 +1,13 @@
 """The one home of torch's private names. The tests check that each is there, in the oldest and the newest torch."""
 
-import functools
 import gc
 import importlib
 import random
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,8 +18,6 @@ from torch.utils import hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import fetch, worker
-
-from .patching import StandIn, standing_in
 
 # Modules and tensors
 
@@ -274,53 +271,6 @@ def _answer_next_fetch(question: Callable[[list[Any]], Any]) -> None:
 def report_dead_workers() -> None:
     """Set the handler of SIGCHLD that a loader sets once it has started its workers."""
     torch.utils.data._utils.signal_handling._set_SIGCHLD_handler()
-
-
-# Ranks
-
-
-def shared_store() -> Any:
-    """A key-value store that all ranks reach."""
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
-def group_timeout(group: Any, device: torch.device | None) -> Any:
-    """The one that it was made with, or None for torch's default."""
-    for place in (torch.device("cpu"), device):
-        with suppress(RuntimeError, AttributeError, TypeError):  # It has no backend there, or one without options.
-            return group._get_backend(place).options._timeout
-    return None
-
-
-_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "irecv", "isend", "recv", "reduce", "scatter", "send")
-_collective_watches: list[Callable[[str, Mapping[str, Any]], None]] = []
-
-
-@functools.cache
-def _watched_group_check() -> StandIn:
-    """Each collective call begins with this check."""
-    functions = torch.distributed.distributed_c10d
-    original = functions._rank_not_in_group
-
-    def check(group: Any) -> bool:
-        caller = sys._getframe(1)
-        if caller.f_code.co_name.startswith(_COLLECTIVES):
-            for watch in _collective_watches[::-1]:
-                watch(caller.f_code.co_name, caller.f_locals)
-        return original(group)
-
-    return StandIn(functions, "_rank_not_in_group", original, check)
-
-
-@contextmanager
-def before_collectives(watch: Callable[[str, Mapping[str, Any]], None]) -> Iterator[None]:
-    """Inside, ``watch`` gets the name and the arguments of each collective call of ``torch.distributed``."""
-    _collective_watches.append(watch)
-    try:
-        with standing_in([_watched_group_check()]):
-            yield
-    finally:
-        _collective_watches.remove(watch)
 
 
 # Seeing how a loss counts its batch

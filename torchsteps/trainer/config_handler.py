@@ -122,7 +122,7 @@ class ConfigHandler(Op):
         """Seed a run that has not begun. A checkpoint then replaces both the seed and the generators' states."""
         seed = self.config.seed
         if self.folder is not None and seed is not None and self.config.resume is True and not self.context.dry:
-            if (saved := running.run.ranks.first(_saved_seed(self.folder, seed))) != seed:
+            if (saved := running.run.mesh.world.first(_saved_seed(self.folder, seed))) != seed:
                 raise CheckpointError(
                     f"{self.folder} holds another experiment: its seed was {saved}, and is now {seed}. Use another "
                     "folder, or start anew with resume=False."
@@ -134,7 +134,9 @@ class ConfigHandler(Op):
     def _seed(self) -> None:
         state, seed = running.run.state, self.config.seed
         if seed is None:
-            seed = running.run.ranks.first(None if randomness.is_seeded() else random.SystemRandom().getrandbits(31))
+            seed = running.run.mesh.world.first(
+                None if randomness.is_seeded() else random.SystemRandom().getrandbits(31)
+            )
         if seed is not None:
             self._borrowed.enter_context(randomness.preserved())
             self._borrowed.callback(_share_what_is_put_back, randomness.capture(devices=False))
@@ -208,8 +210,8 @@ class ConfigHandler(Op):
 
 def _share_what_is_put_back(found: randomness.RandomState) -> None:
     """A run on several ranks ends by giving each the shared generators."""
-    if running.run.ranks.size > 1:
-        running.run.ranks.shared_random = found
+    if running.run.mesh.data.size > 1:
+        running.run.mesh.data.shared_random = found
 
 
 def _absolute(folder: str | os.PathLike[str]) -> Path:

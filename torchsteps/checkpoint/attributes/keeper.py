@@ -266,12 +266,12 @@ class Keeper:
         """Apply a plan, once the pieces have loaded their own state."""
         plan.apply(self._run.when)
         self._incidentals.note_loaded(held)
-        if plan.homeless and running.run.ranks.rank == 0:
+        if plan.homeless and running.run.mesh.is_leader:
             warn(
                 f"{source} holds values for {_listed(plan.homeless)}, which this script lacks, so the resume goes on "
                 "without them. If they have another name now, give them the old one back."
             )
-        if plan.made_again and running.run.ranks.rank == 0:
+        if plan.made_again and running.run.mesh.is_leader:
             warn(
                 f"The script has another {_listed(plan.made_again.values())} than the saved run. So the run makes "
                 f"{_listed(plan.made_again)} again, which it made once in its first batch."
@@ -279,7 +279,7 @@ class Keeper:
 
     def put_draws(self, saved: Mapping[str, Any], source: str, is_edited: bool) -> None:
         drawn = self._run.draws.load(codec.decode(saved), self.inventory(), is_edited)
-        if drawn and running.run.ranks.rank == 0:
+        if drawn and running.run.mesh.is_leader:
             warn(
                 f"The script has another {_listed(drawn)} than the run in {source}. That may be an edit, so it stays. "
                 "If it is drawn at random, the resume is not exact: call ts.seed(0) first, or keep it in a buffer or a "

@@ -48,13 +48,13 @@ class RunFolder:
 
     def refresh(self) -> None:
         """Let the other ranks see what rank 0 has done."""
-        if running.run.ranks.rank:
+        if not running.run.mesh.is_leader:
             self.store.refresh()
 
     def on_first_rank(self, action: Callable[[], T]) -> T:
         """Change the folder on rank 0. All ranks get the result, or the error."""
         result: Any = None
-        if running.run.ranks.rank == 0:
+        if running.run.mesh.is_leader:
             try:
                 result = action()
             except CheckpointError as error:
@@ -63,7 +63,7 @@ class RunFolder:
                 result = CheckpointError(
                     f"Checkpoint cannot use {self.given}: {error}. Give it a folder that it can write to."
                 )
-        result = running.run.ranks.first(result)
+        result = running.run.mesh.world.first(result)
         if isinstance(result, CheckpointError):
             raise result
         return result  # type: ignore[no-any-return]
@@ -83,7 +83,7 @@ class RunFolder:
 
     def writer(self, keep: int, latest: Saved | None) -> CheckpointWriter:
         pruner = Pruner(self.store, keep, running.run.state.run_id)
-        return CheckpointWriter(self.store, pruner, running.run.ranks, latest)
+        return CheckpointWriter(self.store, pruner, running.run.mesh.world, latest)
 
     def release(self, after: Event | None = None) -> None:
         """``after`` is set once nothing is being written."""

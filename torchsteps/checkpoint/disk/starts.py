@@ -133,7 +133,7 @@ def record(store: Store, config: dict[str, Any] | None) -> None:
         git=_git(),
         versions=_versions(),
         device=devices.name_of(run.between_stages.device),
-        ranks=run.ranks.size,
+        ranks=run.mesh.world.size,
         pieces=_pieces(),
         config=check_config(_hyperparameters()) if config is None else config,
     )

@@ -30,7 +30,7 @@ def check_start(start_from: Any, own: Path | Url) -> Path | Url:
 @contextmanager
 def pinned(start_from: Path | Url, place: RunFolder) -> Iterator[store.Saved]:
     """The parent's checkpoint, in a copy that the parent cannot prune."""
-    ranks = running.run.ranks
+    ranks = running.run.mesh.world
     copy = file_names.partial(place.store.path / "checkpoint-of-the-parent")
     has_own = ranks.rank == 0 or not place.store.is_shared
     try:

@@ -97,7 +97,7 @@ class EditSorter:
         """The old and the new one, if they differ."""
         old = type(stage.piece).batch_size_in(stage.piece, self._state.pieces[stage.name][EXTRA_STATE])
         new = getattr(stage.piece.data, "batch_size", None)
-        if type(old) is int and type(new) is int and old != new and self._manifest.ranks == running.run.ranks.size:
+        if type(old) is int and type(new) is int and old != new and self._manifest.ranks == running.run.mesh.world.size:
             return old, new
         return None
 
@@ -156,7 +156,7 @@ class EditSorter:
         """Whether the saved run has reached the end that this script gives it."""
         run, state = running.run, RunState()
         state.load_state_dict(self._saved.run_state(self._state.run))
-        stops = Stops(state, run.ranks)
+        stops = Stops(state, run.mesh.world)
         stops.epochs = run.stops.epochs
         stops.steps = run.stops.steps
         stops.reopen_if_extended()

@@ -20,7 +20,7 @@ from . import optimizer_state
 
 def read_state(saved: store.Saved, inventory: Inventory) -> SavedState:
     """That of this rank, on its devices."""
-    ranks, home = running.run.ranks, running.run.between_stages.device
+    ranks, home = running.run.mesh.world, running.run.between_stages.device
     shards = saved_weights.Shards(saved, inventory.tensors().values(), ranks.control)
     state = SavedState.of(saved.read(shard=shards, home=home))
     shards.fill()
@@ -50,7 +50,7 @@ class Fitting:
         self.inventory = inventory
         self._keeper = memory.keeper
         self.is_ahead = is_ahead
-        self.same_ranks = manifest.ranks == run.ranks.size
+        self.same_ranks = manifest.ranks == run.mesh.world.size
         self.devices = Devices(SavedDevices(**state.devices).home if state.devices else None, run.between_stages.device)
         self.held = {*manifest.modules, *state.objects, *state.metrics}
         self.optional = (

@@ -49,7 +49,7 @@ def require_no_differences(
 
 
 def warn_of_differences(saved: store.Saved, lines: list[str]) -> None:
-    before, now = saved.manifest.ranks, running.run.ranks.size
+    before, now = saved.manifest.ranks, running.run.mesh.world.size
     if differences := in_words(lines):
         warn(f"Going on from {saved.place} with whatever fits, although:{differences}")
     if before != now:

@@ -60,7 +60,7 @@ class Restorer:
         if state.draws:
             is_edited = bool(self._edits.all_lines()) or not fitting.same_ranks
             self._memory.keeper.put_draws(state.draws, fitting.saved.place, is_edited)
-        if run.ranks.rank == 0:
+        if run.mesh.is_leader:
             self._warn_of_gaps()
         run.state.load_state_dict(fitting.saved.run_state(state.run))
         run.state.resumed_from = fitting.saved.place
@@ -139,7 +139,7 @@ class Restorer:
         if fitting.same_ranks:
             for name, module in self._inventory.metrics.items():
                 attached_state.load_metric_states(module, self._state.metrics.get(name, {}))
-        elif run.ranks.rank == 0:
+        elif run.mesh.is_leader:
             hand_over(self._inventory, fitting.saved, self._state)
 
     def _load_piece(self, name: str, piece: Any) -> None:

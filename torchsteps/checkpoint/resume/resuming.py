@@ -42,7 +42,7 @@ class Resumer:
             self.survey(None)
             return None
         place, start_from = self.place, self._settings.start_from
-        saved, damaged = choosing.choose(place.store, running.run.ranks)
+        saved, damaged = choosing.choose(place.store, running.run.mesh.world)
         assert saved is not None
         if start_from is not None:
             place.on_first_rank(lambda: branching.require_child(saved, start_from))
@@ -56,7 +56,7 @@ class Resumer:
         """Those to resume from, the newest first."""
         memory, place = self._memory, self.place
         # After an error, the ranks may not all have begun the same save.
-        names, memory.latest, memory.serial = running.run.ranks.first(
+        names, memory.latest, memory.serial = running.run.mesh.world.first(
             (place.store.names(), memory.latest, memory.serial)
         )
         if names and not self._settings.resume and memory.latest is None:
@@ -69,7 +69,7 @@ class Resumer:
         """In a folder with no checkpoint."""
         run, start_from = running.run, self._settings.start_from
         if self._settings.resume and not run.state.has_begun:
-            run.state.run_id = run.ranks.first(self.place.store.unsaved_run()) or run.state.run_id
+            run.state.run_id = run.mesh.world.first(self.place.store.unsaved_run()) or run.state.run_id
         if start_from is None or self._memory.latest is not None:
             self.survey(None)
             return
@@ -130,9 +130,9 @@ class Resumer:
         fitting = Fitting(saved, state, inventory, memory, is_ahead)
         is_first_load = memory.latest is None
         # The manifest describes rank 0, and another rank's own data may well have another length.
-        edits = run.ranks.first(self._compare(fitting) if is_first_load and run.ranks.rank == 0 else Edits())
+        edits = run.mesh.world.first(self._compare(fitting) if is_first_load and run.mesh.is_leader else Edits())
         self._allow(fitting, edits, is_branch)
-        other_seed = self._other_seed(fitting) if is_first_load else None
+        other_seed = run.mesh.world.first(self._other_seed(fitting) if is_first_load else None)
         run_id = run.state.run_id
 
         is_new_branch = is_branch and (bool(edits.all_lines()) or other_seed is not None)
@@ -142,7 +142,7 @@ class Resumer:
             self._take_over_traits(fitting, edits)
         if is_branch:
             self._branch(saved, run_id, edits.all_lines(), other_seed)
-        elif other_seed is not None and run.ranks.rank == 0:
+        elif other_seed is not None and run.mesh.is_leader:
             warn(
                 f"The run in {self.place.given} began with the seed {saved.manifest.seed}, and this script has "
                 f"{other_seed}. The resume goes on with the saved run's weights and random numbers. For a new run, "
@@ -157,7 +157,7 @@ class Resumer:
             manifest.schedules, traits.schedules, schedules.find(inventory), fitting.state.objects
         )
         edits.changes |= experiment.differences(
-            manifest, traits.experiment, running.run.ranks.size, fitting.optional, fitting.fitting_weights()
+            manifest, traits.experiment, running.run.mesh.world.size, fitting.optional, fitting.fitting_weights()
         )
         edits.other_layers = layers.differences(manifest.layers, traits.layers)
         edits.other_data = traits.data.differences(manifest.data_contents, inventory)
@@ -168,7 +168,7 @@ class Resumer:
 
     def _allow(self, fitting: Fitting, edits: Edits, is_branch: bool) -> None:
         """Raise on all ranks if the load is not allowed, and else warn of what differs."""
-        saved, ranks = fitting.saved, running.run.ranks
+        saved, ranks = fitting.saved, running.run.mesh.world
         own_misfits = fitting.misfits({name for name, _ in edits.changes})
         shares, other_bases, values = zip(
             *ranks.gather((own_misfits, fitting.other_base, fitting.plan.edits)), strict=True

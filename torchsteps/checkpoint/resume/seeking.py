@@ -51,7 +51,7 @@ class Seeker(Op):
         """The ``Checkpoint`` calls this in place of a resume."""
         folder, run = resumer.place.store, running.run
         folder.refresh()
-        newest, _ = choosing.choose(folder, run.ranks, with_weights=False)
+        newest, _ = choosing.choose(folder, run.mesh.world, with_weights=False)
         if newest is None:
             raise folder.no_checkpoint()
         self._stored.load_state_dict(newest.run_state(newest.peek("run")))
@@ -83,7 +83,7 @@ class Seeker(Op):
             self._plan_as_saved(planned, saved, until=ahead.pop(0))
             if self.step <= self._extended_at:
                 return
-        if ahead and self.step > run.state.step and run.ranks.rank == 0:
+        if ahead and self.step > run.state.step and run.mesh.is_leader:
             warn(
                 f"The run was extended at step {ahead[0]}, and no checkpoint tells how its schedule was planned on the "
                 f"way to step {self.step}. So the model may not be that of the run. keep_every= keeps more of them."
@@ -97,7 +97,7 @@ class Seeker(Op):
             scheduler.plan(PlannedState(**states[name]).total or 1)
 
     def _nearest(self, folder: store.Store) -> store.Saved | None:
-        ranks = running.run.ranks
+        ranks = running.run.mesh.world
         for name in ranks.first(folder.names()):
             try:
                 saved = folder.open(name)

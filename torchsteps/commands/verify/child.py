@@ -54,7 +54,7 @@ class Verifier:
         self._trace.line = _line_of_caller()
         if run.streaming:
             self._give_up(f"At {self._trace.line} the script trains by calling or looping over a pipe. Use run().")
-        if run.ranks.size > 1:
+        if run.mesh.world.size > 1:
             self._give_up("The script runs on several ranks. Start verify in one process, without a launcher.")
         self._run = run
         self._order.shadow.keeps_new = False

@@ -50,7 +50,7 @@ class Loading:
         """An iterator may be left from an earlier ``run()``. If one rank has lost its own, all must open again."""
         if not self._is_prepared:
             self._is_prepared = True
-            if not any(self.run.ranks.gather(self.cursor.iterator is None)):
+            if not any(self.run.mesh.world.gather(self.cursor.iterator is None)):
                 self._choose(opened=False)
             elif self.cursor.iterator is not None:
                 self.cursor.drop_workers()
@@ -58,11 +58,11 @@ class Loading:
     def open(self) -> None:
         """Begin a cycle, or find the place in one."""
         run = self.run
-        self._mark = self.cursor.bookmark(run.ranks, with_position=run.saver is not None, opens=True)
+        self._mark = self.cursor.bookmark(run.mesh.data, with_position=run.saver is not None, opens=True)
         if run.saver is not None and self.cursor.may_have_workers:
             torch_private.report_dead_workers()  # Before they start, or one could die before we have its error in hand.
             run.signals.watch_workers()
-        arguments = run.ranks, self.loop, run.saver is not None, self._gives_up
+        arguments = run.mesh.data, self.loop, run.saver is not None, self._gives_up
         if self.cursor.may_have_workers and not self._retried:
             run.signals.from_workers(self._open, *arguments)
         else:
@@ -71,7 +71,7 @@ class Loading:
 
     def _choose(self, opened: bool) -> None:
         self._guarded = self.cursor.may_have_workers
-        ranks, is_saved = self.run.ranks, self.run.saver is not None
+        ranks, is_saved = self.run.mesh.world, self.run.saver is not None
         self._marks = is_saved and ranks.size > 1 and any(ranks.gather(self._guarded))
         self.may_be_interrupted = opened or self._marks
         self.next = self._first_next if opened else self._next_chosen()
@@ -95,7 +95,7 @@ class Loading:
 
     def _guarded_next(self, iterator: Any, end: Any) -> Any:
         if self._marks:
-            self._mark = self.cursor.bookmark(self.run.ranks, with_position=True)
+            self._mark = self.cursor.bookmark(self.run.mesh.data, with_position=True)
         return self._checked_next(iterator, end)
 
     def _checked_next(self, iterator: Any, end: Any) -> Any:
@@ -116,7 +116,7 @@ class Loading:
     def is_interruption(self, error: BaseException) -> bool:
         """Whether a signal is the cause of an error in loading, and the load can be undone."""
         run = self.run
-        can_undo = self.may_be_interrupted or (self._guarded and run.ranks.size == 1)
+        can_undo = self.may_be_interrupted or (self._guarded and run.mesh.world.size == 1)
         if not (isinstance(error, Exception) and can_undo) or self._retried:
             return False
         has_died = inspection.is_death_of_workers(error)
@@ -125,7 +125,7 @@ class Loading:
 
     def undo(self) -> None:
         """All ranks call this after an interruption. It stops the run, or where none can stop, has the load redone."""
-        self.cursor.rewind(self.run.ranks, self._mark)
+        self.cursor.rewind(self.run.mesh.data, self._mark)
         self._retried = True  # With new workers, another error is the data's own.
         if self._can_stop():
             self.run.stops.sync()

@@ -64,7 +64,7 @@ class CollectiveGuard:
         tensor = arguments.get("tensor", arguments.get("input_tensor"))
         if not isinstance(tensor, Tensor):
             return []
-        shapes = self._run.ranks.gather(tuple(tensor.shape))
+        shapes = self._run.mesh.world.gather(tuple(tensor.shape))
         expected = [tuple(part.shape) for part in arguments.get("tensor_list") or ()]
         return shapes if len(set(shapes)) > 1 and shapes != expected else []
 

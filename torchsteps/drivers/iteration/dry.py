@@ -49,7 +49,7 @@ def must_leave_out(iteration: Any, steps: list[Any], run: ActiveRun) -> bool:
     source = "its data is" if found is data else "its data draws on"
     if found is None:
         found, source = _iterator_in(steps), "its step draws on"
-    if not any(run.ranks.gather(found is not None)):
+    if not any(run.mesh.world.gather(found is not None)):
         return False
     run.records.not_yet_run[run.loop] = run.loop.prefix  # Whoever watches its names must not miss them.
     if found is not None:

@@ -182,7 +182,7 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     def _look_at_other_stages(self) -> None:
         run, loop, own = running.run, self._position.loop, self._position.cursor.rewinder
-        if run.ranks.size > 1:
+        if run.mesh.data.size > 1:
             own.give_back_loaders()
         stages = (place.piece for place in run.places if isinstance(place.piece, Iteration))
         others = [stage.loop_position for stage in stages if stage is not self]
@@ -190,8 +190,8 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
             theirs = [loader for other in others for loader in other.cursor.rewinder.loaders]
             own.named_here_only = [loader for loader in own.loaders if loader not in theirs]
         for other in others:
-            if other.loop.trains and not loop.trains and run.ranks.size > 1:
-                overlap.require_apart((other.loop.stage, loop.stage), other.cursor.rewinder, own, run.ranks)
+            if other.loop.trains and not loop.trains and run.mesh.data.size > 1:
+                overlap.require_apart((other.loop.stage, loop.stage), other.cursor.rewinder, own, run.mesh.data)
 
     def teardown(self) -> None:
         """Undo what ``setup`` did to modules and optimizers."""
@@ -230,7 +230,7 @@ class Iteration(Driver, WiresAround, StreamsPass, MergesRanks, Resumable, ReadsD
 
     def adapt(self, saved: SavedPiece) -> None:
         """:meta private:"""
-        state, ranks, cursor = saved.state, running.run.ranks, self._position.cursor
+        state, ranks, cursor = saved.state, running.run.mesh.data, self._position.cursor
         if saved.batch_sizes is not None:
             rebatched = IterationState.of(state).rebatched(*saved.batch_sizes, inspection.length_of(self.data))
             state = state | rebatched._asdict()

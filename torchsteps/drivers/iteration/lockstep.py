@@ -1,6 +1,6 @@
 """Keeping the ranks of an iteration in step, whatever data each has."""
 
-import functools
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -15,14 +15,16 @@ from ...engine.pieces.updater import Updater
 from ...engine.protocols import CarriesVotes
 from ...engine.running.same_pipes import require_same
 from ...engine.wire import Wire
-from ...results.values import NOTHING
-from ...support import randomness, torch_private
+from ...results.values import NOTHING, join
+from ...state.find_modules import members
+from ...support import randomness, torch_private, torch_private_ranks
 from ...support.argument_checks import as_builtin
-from ...support.modules import around_steps
-from ...support.tensors import is_sharded
-from ..gradient_sync import average_before_step
+from ...support.modules import layers_of, plain_namer, reshard
+from ..exchange.buckets import settle_static_graph
+from ..exchange.own_steps import OwnSteps
 from .batch_loading import END, INTERRUPTED
 from .collectives import CollectiveGuard
+from .model_group import OutputSharing, keep_generators_alike, require_one_batch
 from .participants import Participants
 
 
@@ -35,7 +37,7 @@ class Lockstep:
     wait for the vote, as none may then use its own.
     """
 
-    def __init__(self, run: ActiveRun, participants: Participants) -> None:
+    def __init__(self, run: ActiveRun, participants: Participants, may_batches_differ: bool) -> None:
         self.run, self.participants = run, participants
         self._pending: Callable[[], list[Any]] | None = None
         self._have_batches: list[bool] = []  # by rank; empty if this turn has no vote of its own
@@ -44,31 +46,32 @@ class Lockstep:
         self._needs_stand_in = False
         self._stand_in: list[Any] = []
         self._votes_ride = False
+        self._may_batches_differ = may_batches_differ
+        self._compares_batch = False  # The next is the first of a pass, in a model group.
+        self._parts: list[nn.Module] = []
         self._with_buffers: list[nn.Module] = []
-        self._sharded: list[Any] = []
+        self._own_steps: OwnSteps | None = None
 
     def prepare(self, body: Wire, ops: Wire | None, cleanup: ExitStack) -> tuple[Wire, Wire | None]:
-        """Give all ranks the same weights. Returns the wires to call in place of the given ones."""
+        """Give the copies of each tensor the same values. Returns the wires to call in place of the given ones."""
         run, participants = self.run, self.participants
-        parts = _parts_of([*participants.modules().own, *participants.steps])
-        self._sharded = [part for part in parts if hasattr(part, "reshard") and hasattr(part, "unshard")]
+        roots = [*participants.own_modules(), *participants.steps]
+        self._parts = parts = layers_of(roots)
         self._with_buffers = [part for part in parts if list(part.buffers(recurse=False))]
-        self._reshard()
-        tensors = [t for part in parts for t in (*part.parameters(recurse=False), *part.buffers(recurse=False))]
-        shared = list({id(t): t for t in (*tensors, *participants.tensors())}.values())
-        self._require_same_tensors(shared)
+        reshard(parts)
+        tensors = _by_name(roots, participants)
+        run.holders.look_at(parts, tensors, run.loop.stage)
         self._require_same_optimizers()
-        run.ranks.broadcast(shared)
-        cleanup.enter_context(torch_private.before_collectives(self._guard.look))
-        self._take_over_gradient_exchange(parts, cleanup)
-        self._needs_stand_in = self._may_talk_in_step(parts, tensors)
-        self._votes_ride = any(map(_carries_votes, participants.places))
+        run.holders.share(tensors.values())
+        cleanup.enter_context(torch_private_ranks.before_collectives(self._guard.look))
+        self._take_over_gradient_exchange(cleanup)
+        self._needs_stand_in = any(run.mesh.world.gather(self._may_talk_in_step()))
+        self._votes_ride = run.mesh.data is run.mesh.world and any(map(_carries_votes, participants.places))
+        if run.holders.has_shards or run.mesh.model.size > 1:
+            run.loop.share_output = OutputSharing(run.mesh, participants.pipeline_stages())
+            cleanup.callback(setattr, run.loop, "share_output", None)
         step = self._guard.around(self._with_idle_turns(body), self._needs_stand_in)
         return step, ops and self._guard.around(ops, False)
-
-    def _require_same_tensors(self, tensors: list[Tensor]) -> None:
-        shapes = [f"{_describe(tensor)} in stage {self.run.loop.stage!r}" for tensor in tensors]
-        require_same("have different modules", self.run.ranks.gather(shapes), "Build the same ones on every rank.")
 
     def _require_same_optimizers(self) -> None:
         settings = [
@@ -79,27 +82,29 @@ class Lockstep:
             if key not in ("params", "param_names") and _is_numeric(value)
         ]
         cure = "They share their gradients, so give every rank the same settings."
-        require_same("have different optimizers", self.run.ranks.gather(settings), cure)
+        ranks = self.run.mesh.alike
+        require_same("have different optimizers", ranks.gather(settings), cure, ranks.members)
 
-    def _take_over_gradient_exchange(self, parts: list[nn.Module], cleanup: ExitStack) -> None:
-        for part in parts:
-            if isinstance(part, DistributedDataParallel):
-                # Optimize exchanges the gradients, so a user's own wrapper only passes calls on.
-                cleanup.enter_context(part.no_sync())  # type: ignore[no-untyped-call]
-                part.require_forward_param_sync = False
-        for optimizer in self.participants.user_optimizers.values():
-            average = functools.partial(average_before_step, optimizer)
-            cleanup.enter_context(around_steps(optimizer, average, lambda: None))
+    def _take_over_gradient_exchange(self, cleanup: ExitStack) -> None:
+        wrappers = [part for part in self._parts if isinstance(part, DistributedDataParallel)]
+        for wrapper in wrappers:  # It is told to exchange when it is known which backward pass ends an update.
+            cleanup.enter_context(wrapper.no_sync())  # type: ignore[no-untyped-call]
+            wrapper.require_forward_param_sync = False
+            settle_static_graph(wrapper, self.run.holders)
+        if optimizers := list(self.participants.user_optimizers.values()):
+            self._own_steps = OwnSteps(optimizers, wrappers, cleanup)
 
-    def _may_talk_in_step(self, parts: list[nn.Module], tensors: list[Tensor]) -> bool:
+    def _may_talk_in_step(self) -> bool:
         """If the forward pass itself talks to other ranks, an idle rank has to make it too, on a stand-in batch."""
-        participants = self.participants
+        participants, holders = self.participants, self.run.holders
         return bool(
             participants.user_optimizers
             or any(place.owner and not role_of(place.piece).arranges for place in participants.places)
             or not all(role_of(driver).takes_idle_turns for driver in participants.drivers)
-            or any(map(is_sharded, tensors))
-            or any(isinstance(part, nn.SyncBatchNorm) for part in parts)
+            or holders.has_shards
+            or holders.has_own
+            or self.run.mesh.model.size > 1
+            or any(isinstance(part, nn.SyncBatchNorm) for part in self._parts)
         )
 
     def _with_idle_turns(self, body: Wire) -> Wire:
@@ -124,6 +129,10 @@ class Lockstep:
             if place.owner and isinstance(place.piece, Updater):
                 type(place.piece).skip_batch(place.piece)
 
+    def before_load(self) -> None:
+        if self.run.mesh.model.size > 1:
+            keep_generators_alike(self.run.mesh.model)
+
     def begin_turn(self, batch: Any, is_even: bool, may_be_interrupted: bool) -> Any:
         """Returns the batch to work on. That is ``END`` once all ranks have run out, and ``INTERRUPTED`` if any is."""
         run, has_batch = self.run, batch is not END and batch is not INTERRUPTED
@@ -131,14 +140,21 @@ class Lockstep:
         run.loop.idle = self._is_interrupted = False
         self._have_batches = []
         self._is_even = is_even
-        must_wait = may_be_interrupted or chooses
+        if self._own_steps is not None:
+            self._own_steps.begin_turn(is_even and run.loop.is_split_by_script)
+        must_wait = may_be_interrupted or chooses or self._compares_batch
         if must_wait or self._guard.has_seen_one or not (is_even and self._votes_ride):
-            self._pending = run.ranks.start_gather((has_batch, batch is INTERRUPTED, *run.stops.vote()), "a new batch")
+            self._pending = run.mesh.world.start_gather(
+                (has_batch, batch is INTERRUPTED, *run.stops.vote()), "a new batch"
+            )
         if has_batch and not must_wait:
             return batch
         self._count_votes()
         if self._is_interrupted:
             return INTERRUPTED
+        if self._compares_batch:
+            self._compares_batch = False
+            require_one_batch(batch if has_batch else None, run.mesh, run.loop.stage)
         if chooses:
             self._choose_stand_in(batch)
         return batch if has_batch else self._idle_batch()
@@ -148,7 +164,8 @@ class Lockstep:
         if all(self._have_batches):
             self._stand_in = [batch]
         elif any(self._have_batches):
-            lender, ranks = self._have_batches.index(True), self.run.ranks
+            ranks = self.run.mesh.data
+            lender = [self._have_batches[rank] for rank in ranks.members].index(True)
             self._stand_in = [ranks.gather(batch if ranks.rank == lender else None)[lender]]
 
     def _idle_batch(self) -> Any:
@@ -173,8 +190,9 @@ class Lockstep:
 
     def align(self) -> None:
         """Before and after a pass, leave the modules the same on all ranks."""
-        self._reshard()
+        reshard(self._parts)
         self._share_buffers()
+        self._compares_batch = self.run.mesh.model.size > 1 and not self._may_batches_differ
 
     def _share_buffers(self) -> None:
         # As DDP does, but between batches, where no graph holds the old values.
@@ -184,11 +202,7 @@ class Lockstep:
             for name, b in torch_private.buffers(part).items()
             if b is not None and name not in torch_private.unsaved_buffers(part)
         )
-        self.run.ranks.broadcast(buffers)
-
-    def _reshard(self) -> None:
-        for module in self._sharded:
-            module.reshard()
+        self.run.holders.share(buffers)
 
     def _count_votes(self) -> None:
         if self._pending is not None:
@@ -198,12 +212,20 @@ class Lockstep:
             self.run.stops.count_votes(sum(requests), sum(clocks))
 
 
-def _parts_of(modules: list[nn.Module]) -> list[nn.Module]:
-    return list(dict.fromkeys(part for module in modules for part in module.modules()))
-
-
-def _describe(tensor: Tensor) -> str:
-    return "a lazy tensor" if nn.parameter.is_lazy(tensor) else f"a tensor {tuple(tensor.shape)} {tensor.dtype}"
+def _by_name(roots: list[nn.Module], participants: Participants) -> dict[str, Tensor]:
+    """The tensors of a stage, each once."""
+    paths = {id(member): path for path, member in members(participants.module)}
+    others = itertools.count(1)
+    named: dict[int, tuple[str, Tensor]] = {}
+    for root in roots:
+        rename = plain_namer(root)
+        path = paths[id(root)] if id(root) in paths else f"module {next(others)} of the steps"
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            named.setdefault(id(tensor), (join(path, rename(name)), tensor))
+    for tensor in participants.tensors():
+        if id(tensor) not in named:
+            named[id(tensor)] = paths.get(id(tensor)) or f"bare tensor {next(others)}", tensor
+    return dict(named.values())
 
 
 def _is_numeric(setting: Any) -> bool:

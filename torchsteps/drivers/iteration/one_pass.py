@@ -58,9 +58,11 @@ class Pass:
         self.weigh = weigher(settings.weight, position)
         self.move: Callable[[Any], Any] | None = None
         self.loading = Loading(run, self.loop, self.cursor)
-        self.lockstep = Lockstep(run, participants) if run.ranks.size > 1 else None
+        self.lockstep = (
+            Lockstep(run, participants, bool(self.cursor.options.sharded)) if run.mesh.world.size > 1 else None
+        )
         self.forgotten_eval: ForgottenEval | None = None
-        run.moves.append(participants.move_if_asked)
+        run.stages.append(participants)
 
         # Only a caller who streams the outputs of a step with no optimizer has a use for their graph.
         self.detaches = not step.detached and (participants.updates or not run.streaming)
@@ -184,6 +186,8 @@ class Pass:
         while loop.batches_done < self.limit:
             if self.counts_steps and self._is_out_of_steps():
                 break
+            if self.lockstep is not None:
+                self.lockstep.before_load()
             if cursor.iterator is None:
                 self._open()
             try:
@@ -251,6 +255,7 @@ class Pass:
         run_end = most if run.mode.is_check or last_epoch else None
         self.last = _least(data_end, run_end)
         loop.batches_left = None
+        loop.is_split_by_script = cursor.is_split_by_script
         loop.began = time.monotonic(), loop.batches_done
 
     def _data_ended(self) -> bool:
@@ -334,7 +339,7 @@ class Pass:
     def _results(self) -> Any:
         value = as_named(self.ops.finish()) if self.ops and self.ops.finish else NOTHING
         if not self.accumulates:
-            value = self.position.losses.means(self.run.ranks)
+            value = self.position.losses.means(self.run.mesh.data)
         self.records.publish(self.loop.prefix)
         return NOTHING if isinstance(value, Named) and not value else value
 
@@ -348,7 +353,7 @@ class Pass:
 
     def prepare(self, cleanup: ExitStack) -> None:
         """Once for each ``run()``."""
-        device = self.loop.device = self.participants.move_to_device(self.run.ranks.device)
+        device = self.loop.device = self.participants.move_to_device(self.run.mesh.world.device)
         if device.type != "cpu" or devices.accelerator():
             self.move = mover(device)
         if device.type != "cpu":

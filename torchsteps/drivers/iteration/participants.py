@@ -15,6 +15,8 @@ from ...engine.pieces.attached_state import Held, own_attributes, stateful_attri
 from ...engine.pieces.piece import Driver, Piece
 from ...engine.pieces.slot import is_piece, slot_of
 from ...engine.pieces.updater import Updater, trained_by
+from ...engine.protocols import StageMembers
+from ...engine.running.find_mesh import pipeline_stages_of
 from ...progress import OptimizerProgress
 from ...results.run_state import Loop
 from ...state.cached_search import CachedSearch
@@ -23,6 +25,7 @@ from ...steps import Step
 from ...support.argument_checks import available
 from ...support.errors import PipeError
 from ...support.modules import around_steps, is_metric, is_optimizer, parameters_of
+from ...support.tensors import device_of, is_sharded
 
 
 def all_optimizers_of(piece: Piece) -> list[Optimizer]:
@@ -44,7 +47,7 @@ class StageModules(NamedTuple):
     bystanders: list[nn.Module]  # A helper object refers to them, so they may have nothing to do with this stage.
 
 
-class Participants:
+class Participants(StageMembers):
     """Everything on the left of an iteration, sorted by its job."""
 
     def __init__(self, module: Any, places: list[Place]) -> None:
@@ -62,6 +65,7 @@ class Participants:
         self.optimizers = list(dict.fromkeys([*ours, *self.user_optimizers.values()]))
         self.updates = bool(self.updaters or self.user_optimizers)
         self.stepped_by_hand = False
+        self._pipeline_stages: dict[Any, list[Any]] | None = None
 
     def _held_by(self, piece: Piece) -> list[Held]:
         roots = [*piece.children(), *own_attributes(piece).values()]
@@ -99,6 +103,14 @@ class Participants:
         )
         return StageModules(list(own), list(dict.fromkeys(module for module, _ in found if module not in own)))
 
+    def own_modules(self) -> list[nn.Module]:
+        return self.modules().own
+
+    def pipeline_stages(self) -> dict[Any, list[Any]]:
+        if self._pipeline_stages is None:
+            self._pipeline_stages = {step: pipeline_stages_of([step, self.module]) for step in self.steps}
+        return self._pipeline_stages
+
     def _modules_found(self) -> list[tuple[nn.Module, bool]]:
         """Each with whether it is in a helper object."""
 
@@ -124,7 +136,7 @@ class Participants:
     def move_to_device(self, default: torch.device | None) -> torch.device:
         """Choose the device, and move the modules and steps there."""
         own = [member for _, member in members(self.module)]
-        found = next((tensor.device for member in (*own, *self.steps) for tensor in _tensors(member)), None)
+        found = next((device_of(tensor) for member in (*own, *self.steps) for tensor in _tensors(member)), None)
         device = self._asked_device()
         if device is None and _is_unplaced(own, found, default):
             device = default
@@ -152,6 +164,8 @@ def _is_network(item: Any) -> bool:
 
 
 def _is_unplaced(own: list[nn.Module | Tensor], found: torch.device | None, default: torch.device | None) -> bool:
+    if any(is_sharded(tensor) for member in own for tensor in _tensors(member)):  # Its mesh has placed it.
+        return False
     if found is None or found.type == "cpu":
         return True
     # model.cuda() before the run has put each rank's model on the first device.
@@ -161,7 +175,7 @@ def _is_unplaced(own: list[nn.Module | Tensor], found: torch.device | None, defa
 
 def _move(moved: Sequence[nn.Module | Tensor], device: torch.device) -> None:
     for module in moved:
-        if isinstance(module, nn.Module) and any(tensor.device != device for tensor in _tensors(module)):
+        if isinstance(module, nn.Module) and any(device_of(tensor) != device for tensor in _tensors(module)):
             module.to(device)
 
 

@@ -22,7 +22,7 @@ def move_users_pieces(loop: Loop, run: ActiveRun) -> None:
 
 
 def require_collectives(device: torch.device, run: ActiveRun) -> None:
-    if not run.ranks.device_has_collectives:
+    if not run.mesh.world.device_has_collectives:
         raise PipeError(
             f"The ranks cannot exchange tensors that are on {device.type!r}, as torch has no collectives for it. "
             "Leave the model on the CPU, or start one process."

@@ -27,7 +27,7 @@ class ForgottenEval:
         self._updates = participants.updates
         self._samples: dict[nn.Module, list[int]] = {}
         # The caller of a stream may update the weights later, and a check may end before an update is due.
-        if participants.has_gradients and not (run.streaming or run.mode.is_check or run.ranks.rank):
+        if participants.has_gradients and run.mesh.is_leader and not (run.streaming or run.mode.is_check):
             trained = modes.trained_in(run) | participants.trained()
             for network in modes.networks(participants.modules().own):
                 if not modes.is_trained(network, trained) and _acts_as_in_training(network):
@@ -51,7 +51,7 @@ class ForgottenEval:
 def expecting_no_update(participants: Participants, run: ActiveRun) -> Iterator[None]:
     """Around a pass with gradients that is in eval mode, as it seemed to update nothing."""
     samples = {}
-    if modes.validates(participants, run) and not run.ranks.rank:
+    if modes.validates(participants, run) and run.mesh.is_leader:
         for network in modes.networks(participants.modules().own):
             if any(map(_depends_on_mode, network.modules())):
                 samples[network] = _sample(network)

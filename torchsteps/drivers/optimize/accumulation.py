@@ -11,9 +11,10 @@ from ...support.errors import PipeError
 from ...support.loss_counts import LossCount, Number
 from ...support.loss_weights import UNKNOWN, Unit, is_empty, quotient
 from ...support.scalars import to_python
-from ...support.tensors import is_sharded, local
+from ...support.tensors import local
 from ...support.transfers import kept
-from ..gradient_sync import GradientSync
+from ..exchange.adding_up import settle_placements
+from ..exchange.gradient_sync import GradientSync
 from . import own_backward
 from .gradients import gradients_of
 from .update import Backward
@@ -35,6 +36,7 @@ class GradientAccumulator:
     def __init__(self, unreached: str) -> None:
         self.window = Window()
         self.sync: GradientSync | None = None
+        self.has_shards = False
         self.last_turn = -1
         self._unreached: str | None = unreached
 
@@ -89,7 +91,7 @@ class GradientAccumulator:
         if loss is None or not (loop.weight or loop.keeps_empty):
             self.window.discard(parameters)
             return None
-        if self._unreached is None:
+        if self._unreached is None and not self.has_shards:
             backward(loss)
         else:
             self._backward(loss, parameters, backward)
@@ -136,12 +138,15 @@ class GradientAccumulator:
         full: bool,
         skips: bool,
     ) -> tuple[Any, bool]:
-        window, loop = self.window, running.run.loop
+        window, loop, holders = self.window, running.run.loop, running.run.holders
+        if loop.is_split_by_script and holders.wrappers and not is_empty(count):
+            count = None  # The data parallelism is all the script's, and its DDP counts ranks alike.
         samples = 0 if loss is None or is_empty(count) else loop.weight
+        if window.turns == 1 and loop.batches_left is not None and loop.batches_left < size:
+            window.unit = None  # The last batches may be smaller. If they all are, none needs a weight.
         self._agree_on_unit(count, samples)
         plan = Plan(window.size, window.unit, samples)
-        # The ranks of a sharded model wait for each other in every backward pass.
-        is_awaited = (loss is not None or skips) and any(map(is_sharded, parameters))
+        is_awaited = (loss is not None or skips) and holders.talks_in_backward
         if is_awaited and _skip_together(skips, plan.weight(count), parameters):
             return self._pass_with_ranks(sync, parameters, size, full, skips=True)
         is_learned = bool(samples or loop.keeps_empty)
@@ -149,10 +154,11 @@ class GradientAccumulator:
             return self._pass_with_ranks(sync, parameters, size, full, skips)
         weight, divisor = plan.weight(count), plan.divisor(count)
         window.lend(parameters, divisor if is_learned else None)
+        loss_to_learn = divided(loss, divisor)
         if full:
             surplus = window.losses.weight + weight - window.expected
-            sync.arm(parameters, surplus, is_learned or self._makes_update(parameters), skipped=False)
-        self._backward(divided(loss, divisor), parameters, backward)
+            sync.arm(parameters, loss_to_learn, surplus, is_learned or self._makes_update(parameters), skipped=False)
+        self._backward(loss_to_learn, parameters, backward)
         if samples:
             self._count_loss(loss, weight, is_due=size == 1)
         return self._end_turn(sync, parameters, full, skips=False)
@@ -165,7 +171,7 @@ class GradientAccumulator:
         window.lend(parameters, None)
         if full:
             surplus = window.losses.weight - window.expected
-            sync.arm(parameters, surplus, self._makes_update(parameters), skipped=skips and size == 1)
+            sync.arm(parameters, None, surplus, self._makes_update(parameters), skipped=skips and size == 1)
         return self._end_turn(sync, parameters, full, skips)
 
     def _agree_on_unit(self, count: LossCount | None, samples: float) -> None:
@@ -196,6 +202,8 @@ class GradientAccumulator:
 
     def _backward(self, loss: Tensor, parameters: list[Tensor], backward: Backward) -> None:
         backward(loss)
+        if self.has_shards:
+            settle_placements(parameters)
         if self._unreached is not None:
             if not gradients_of(parameters):
                 raise PipeError(self._unreached)
@@ -211,7 +219,7 @@ class GradientAccumulator:
         expected = window.expected
         window.clear()
         if window.is_summed:
-            ranks = running.run.ranks.size  # They have averaged what is to be added.
+            ranks = running.run.mesh.data.size  # They have averaged what is to be added.
             _multiply(parameters, ranks)
             return total * ranks
         if isinstance(weight, Tensor):
@@ -225,9 +233,12 @@ class GradientAccumulator:
 
 def _skip_together(skips: bool, weight: Number, parameters: list[Tensor]) -> bool:
     """Whether any rank of a sharded model skips its batch."""
-    if any(running.context.gather(skips)):
+    holders = running.run.holders
+    has_mixed = any(x.grad is not None and holders.is_mixed(x) for x in parameters)
+    have_skipped, have_mixed = zip(*running.context.gather((skips, has_mixed)), strict=True)
+    if any(have_skipped):
         return True
-    if any(parameter.grad is not None for parameter in parameters if is_sharded(parameter)):
+    if any(have_mixed):
         own_backward.refuse_unequal_shards(weight)
     return False
 

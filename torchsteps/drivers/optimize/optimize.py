@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
@@ -26,12 +25,13 @@ from ...support.containers import detach
 from ...support.errors import PipeError
 from ...support.loss_counts import LossCount
 from ...support.modules import TrainingWeights, is_second_order, parameters_of
-from ..gradient_sync import GradientSync
-from . import own_backward, refusals, stepping
+from ...support.tensors import local
+from ..exchange.gradient_sync import GradientSync
+from . import norms, own_backward, refusals, stepping
 from .accumulation import GradientAccumulator
 from .clipping import ModelOrder
 from .closures import closure_for
-from .gradients import Gradients, gradient_norm, gradients_of, take_from_others
+from .gradients import Gradients, gradients_of, take_from_others
 from .scaling import LossScaling
 from .scheduler_calls import after_update
 from .schedulers import PlannedScheduler, as_schedulers, prepare_schedulers, scheduler_name
@@ -226,9 +226,9 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
     def clip(self) -> None:
         """Clip the gradients of the whole update, which are no longer scaled."""
         if self.clip_norm is not None:
-            clip_grad_norm_(self.__in_model_order(), self.clip_norm)
+            norms.clip_norm(self.__in_model_order(), self.clip_norm)
         if self.clip_value is not None:
-            clip_grad_value_(parameters_of(self.optimizers), self.clip_value)
+            norms.clip_values(parameters_of(self.optimizers), self.clip_value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Step the optimizers."""
@@ -353,7 +353,7 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
                 if rate is not None:
                     logged[name] = rate.clone() if isinstance(rate, Tensor) else float(rate)
         if "grad_norm" in self.log:
-            logged[join(self.__name, "grad_norm")] = gradient_norm(self.__in_model_order())
+            logged[join(self.__name, "grad_norm")] = norms.gradient_norm(self.__in_model_order())
 
     def __find_counts(self) -> list[OptimizerProgress]:
         """Those of each optimizer in the running loop."""
@@ -394,7 +394,8 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         run.gradient_owners.setdefault(scope.loop, []).append(self.__take_gradients)
         self.__cleanup.enter_context(own_backward.observed())
         self.__in_order = ModelOrder(lambda: refusals.modules_of_stage(self))
-        self.__accumulator.sync = GradientSync(run.ranks) if run.ranks.size > 1 else None
+        self.__accumulator.sync = GradientSync(run.mesh, run.holders) if run.mesh.data.size > 1 else None
+        self.__accumulator.has_shards = run.holders.has_shards
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
             self.__phases = SimpleNamespace(**timed)
@@ -475,7 +476,7 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         self.__scaling.load(saved.scaler)
         with torch.no_grad():
             for index, value in saved.orphans.items():
-                parameters[index].copy_(value)
+                local(parameters[index]).copy_(value)
         training, values = saved.training
         self.__resting = TrainingWeights([self.optimizers[number] for number in training], values) if training else None
 

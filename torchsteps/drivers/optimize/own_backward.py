@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ...engine.context.context import running
 from ...results.values import loss_of
-from ...support import torch_private
+from ...support import torch_private, torch_private_ranks
 from ...support.errors import PipeError
 from ...support.patching import StandIn, standing_in
 from .gradients import gradients_of
 
 
 def observed() -> AbstractContextManager[None]:
-    """Inside, the running loop learns of each graph that a step's backward pass has freed."""
+    """Inside, the running loop learns of each graph that a step's backward pass has freed, and of nested passes."""
     return standing_in([_stand_in()])
 
 
@@ -32,8 +32,10 @@ def _stand_in() -> StandIn:
         *args: Any,
         **more: Any,
     ) -> None:
+        loop = running.run.loop
+        loop.nests_backward |= torch_private_ranks.is_in_backward()
         original(tensors, grad_tensors, retain_graph, create_graph, *args, **more)
-        counts = running.run.loop.counts
+        counts = loop.counts
         if counts.follows and not (retain_graph or create_graph):
             roots = tensors if isinstance(tensors, (tuple, list)) else [tensors]
             for root in roots:

@@ -169,7 +169,7 @@ def allow_second_order(optimizer: Optimizer, accumulate: int, is_scaled: bool) -
     begins = f"{type(optimizer).__name__} needs the graph of its gradients"
     if is_scaled:
         raise PipeError(f"{begins}, which the loss scaling of float16 would falsify. Use Autocast(torch.bfloat16).")
-    if running.run.ranks.size > 1:
+    if running.run.mesh.world.size > 1:
         raise PipeError(f"{begins}, which ranks cannot exchange, so their weights would drift apart. Use one process.")
     if accumulate > 1 and running.run.saver is not None:
         raise PipeError(
@@ -179,7 +179,7 @@ def allow_second_order(optimizer: Optimizer, accumulate: int, is_scaled: bool) -
 
 
 def explain_missing_rates(optimizers: list[Optimizer]) -> None:
-    if running.run.ranks.rank != 0:
+    if not running.run.mesh.is_leader:
         return
     for optimizer in optimizers:
         if any(group.get("lr") is None for group in optimizer.param_groups):

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from ...support.errors import PipeError
 from ...support.modules import parameters_of
 from ...support.tensors import local
-from .gradients import gradient_norm, gradients_of
+from .gradients import gradients_of
+from .norms import gradient_norm
 from .update import Closure, Update
 
 

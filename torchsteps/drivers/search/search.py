@@ -146,7 +146,7 @@ class Search(Updater):
         # By now a trainer has seeded the run, and the ranks have not yet got random numbers of their own.
         if self.optimizer.seed is None:
             seed = randomness.derive(torch.get_rng_state().tolist(), self.__name)
-            self.optimizer.seed = running.run.ranks.first(seed)
+            self.optimizer.seed = running.run.mesh.world.first(seed)
 
     @override
     def trained_parameters(self) -> list[Tensor]:

@@ -7,13 +7,15 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ...ranks.group import Ranks
+from ...ranks.holders import Holders
+from ...ranks.mesh import Mesh
 from ...results.run_state import Loop, RunState, SavedRandom
 from ...results.stage_results import StageKey
 from ...state.random_generators import Generators
 from ...support import randomness, read_ahead, run_mode
 from ...support.modules import evaluation_weights
 from ...support.torch_private import hook_counter
-from ..protocols import Saver
+from ..protocols import Saver, StageMembers
 from .finished_stages import FinishedStages
 from .place import Place
 from .profile import Profiler
@@ -33,7 +35,9 @@ class ActiveRun:
 
     def __init__(self, root: Any, state: RunState, ranks: Ranks) -> None:
         self.mode = run_mode.RUN
-        self.root, self.state, self.ranks = root, state, ranks  # Outside a run, root is None.
+        self.root, self.state = root, state  # Outside a run, root is None.
+        self.mesh = Mesh.of_copies(ranks)  # until the modules have been looked at
+        self.holders = Holders(self.mesh)
         self.stops = Stops(state, ranks)
         self.signals = Signals(self.stops)
         self.records = Records(state, self.stops, ranks)
@@ -48,7 +52,7 @@ class ActiveRun:
         self.note_switched_modes: Callable[[], None] = lambda: None  # for the innermost of those passes
         self.training_optimizers: list[Any] = []  # those with modes that are now in training mode
 
-        self.moves: list[Callable[[], None]] = []  # each puts a stage's modules on the device that its step names
+        self.stages: list[StageMembers] = []
         self.gradient_owners: dict[Loop | None, list[Callable[[], Any]]] = {}  # each takes them off its parameters
 
         self.owns_random = False  # the generators' states are the run's own
@@ -75,7 +79,7 @@ class ActiveRun:
 
     def random_now(self) -> SavedRandom:
         read_ahead.settle()
-        return SavedRandom(randomness.capture(), self.ranks.shared_random, self.ranks.size)
+        return SavedRandom(randomness.capture(), self.mesh.data.shared_random, self.mesh.data.size)
 
     def note_random(self) -> None:
         """Put the present states of the global generators into ``state``."""
@@ -113,7 +117,7 @@ class ActiveRun:
 
     def at_the_end(self, call: Callable[[], Any]) -> Any:
         """Run stages that a longer run would not run here. It goes on with the random numbers that it would have."""
-        stages, ranks = self.finished_stages, self.ranks
+        stages, ranks = self.finished_stages, self.mesh.data
 
         def apart() -> Any:
             users = self.find_generators()
@@ -161,7 +165,8 @@ class ActiveRun:
         """Let go of the pieces, so that a model's memory is free as soon as the user drops it."""
         self.root = self.saver = self.before_final_stop = None
         self.places = []
-        self.moves = []
+        self.stages = []
+        self.holders = Holders(self.mesh)
         self.watchers = []
         self.gradient_owners = {}
         self.find_generators = _no_generators

@@ -113,12 +113,12 @@ class Context:
     @property
     def rank(self) -> int:
         """This process's number among the ranks."""
-        return self._run.ranks.rank
+        return self._run.mesh.world.rank
 
     @property
     def world_size(self) -> int:
         """The number of ranks."""
-        return self._run.ranks.size
+        return self._run.mesh.world.size
 
     @property
     def elapsed(self) -> float:
@@ -196,10 +196,13 @@ class Context:
             run.state.history.losses.append(math.nan if loss is None else loss)
 
     def gather(self, value: T) -> list[T]:
-        """The ``value`` of every rank. All ranks must call this at the same point, as in ``finish``."""
+        """The ``value`` of every rank that has other batches, and of this one.
+
+        All ranks must call this at the same point, as in ``finish``.
+        """
         if self._run.before_gather is not None:
-            self._run.before_gather("context.gather", {"group": self._run.ranks.control})
-        return self._run.ranks.gather(value)
+            self._run.before_gather("context.gather", {"group": self._run.mesh.data.control})
+        return self._run.mesh.data.gather(value)
 
 
 class _OfAutograd:

@@ -25,12 +25,12 @@ from .file_redirects import files_shadowed
 _MOST_NAMES = 5
 
 
-def dry_run(pipeline: Piece, verbose: bool, alone: bool) -> Report:
+def dry_run(pipeline: Piece, verbose: bool, alone: bool, mesh: Any) -> Report:
     """Run a fresh copy of the pipeline for one short epoch, and undo what that did to all that the two share."""
     trial = copy_for_pipe(pipeline)
     inspector = Inspector()
     with undone(trial, "check()"), files_shadowed():
-        runner = Runner(trial, observer=inspector, alone=alone, mode=run_mode.CHECK)
+        runner = Runner(trial, observer=inspector, alone=alone, mesh=mesh, mode=run_mode.CHECK)
         contextvars.copy_context().run(runner.execute)
         report = runner.context.report()
     if inspector.through:

@@ -176,7 +176,7 @@ class Metric(Accumulator, MergesRanks):
             result = self._compute()
         if any(updated) and not all(updated):
             first = updated.index(True)
-            told = context.gather(result if context.rank == first else None)[first]
+            told = context.gather(result if running.run.mesh.data.rank == first else None)[first]
             if needs_help:
                 result = moved(told, context.device)
         return result

@@ -67,6 +67,7 @@ class Pipeline(Composite):
         profile: bool = False,
         alone: bool = False,
         steps: int | None = None,
+        mesh: Any = None,
     ) -> Report:
         """Run the pipe, or resume it where it stopped.
 
@@ -76,6 +77,8 @@ class Pipeline(Composite):
             profile: Whether to time each piece, for ``report.profile``.
             alone: Under a launcher, run in this process only, without the other ranks.
             steps: Like ``epochs``, for a run that ends after a number of optimizer steps.
+            mesh: A ``DeviceMesh``, for parallelism that the model does not show. Its dimension ``"dp"`` shares out
+                the batches, and the ranks along ``"tp"`` or ``"pp"`` work on one. Later runs of these modules keep it.
         """
         require_runnable(kind_of(self), self._pieces())
         runner = Runner(
@@ -85,11 +88,12 @@ class Pipeline(Composite):
             observer=Display() if check_flag("verbose", verbose) else None,
             profile=check_flag("profile", profile),
             alone=check_flag("alone", alone),
+            mesh=mesh,
         )
         runner.execute()
         return runner.context.report()
 
-    def check(self, verbose: bool = True, *, alone: bool = False) -> Report:
+    def check(self, verbose: bool = True, *, alone: bool = False, mesh: Any = None) -> Report:
         """Find in seconds what would fail after the first epoch, and return the report of that dry run.
 
         Two batches go through every stage and op, ``Every`` is always due, and the epoch ends. Errors are raised as
@@ -103,6 +107,7 @@ class Pipeline(Composite):
         Args:
             verbose: Whether to print one line with the result.
             alone: Under a launcher, check in this process only, without the other ranks.
+            mesh: As in :meth:`run`.
 
         >>> run = {"train": train, "valid": ts.Every(10, valid)} | ts.Epoch(100)
         >>> list(run.check().last)
@@ -117,9 +122,9 @@ class Pipeline(Composite):
         require_runnable(kind_of(self), self._pieces())
         if slot_of(self).runner is not None:
             raise PipeError("This pipeline is running. Check it before run(), or after.")
-        return dry_run(self, check_flag("verbose", verbose), check_flag("alone", alone))
+        return dry_run(self, check_flag("verbose", verbose), check_flag("alone", alone), mesh)
 
-    def seek(self, step: int, *, alone: bool = False) -> Any:
+    def seek(self, step: int, *, alone: bool = False, mesh: Any = None) -> Any:
         """Put the model as the saved run had it after ``step`` optimizer steps, and return the next training batch.
 
         It loads the nearest earlier checkpoint, trains on from there, and holds each loss against the saved one. It
@@ -129,6 +134,7 @@ class Pipeline(Composite):
         Args:
             step: The batch that gave ``report.state_loss_map[n]`` comes after step ``n - 1``.
             alone: Under a launcher, seek in this process only, without the other ranks.
+            mesh: As in :meth:`run`.
 
         >>> run = train | ts.Epoch(3) | ts.Checkpoint("runs/seek", keep_every=4)
         >>> report = run.run(verbose=False)
@@ -142,7 +148,7 @@ class Pipeline(Composite):
             raise PipeError("seek needs the checkpoints of a run. Add the run's | ts.Checkpoint(folder) to the pipe.")
         seeker: Any = type(saver).make_seeker(saver, check_count("step", step, least=0))
         with files_shadowed():
-            Runner(self, observer=seeker, alone=check_flag("alone", alone), mode=run_mode.SEEK).execute()
+            Runner(self, observer=seeker, alone=check_flag("alone", alone), mesh=mesh, mode=run_mode.SEEK).execute()
         return seeker.batch
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from ...ranks import group, launch
+from ...ranks import failures, group, launch, parallelism
+from ...ranks.holders import Holders
 from ...results.values import NOTHING, Record
 from ...state import heaps
 from ...state.random_generators import Generators
@@ -23,10 +24,11 @@ from ..context.profile import Profiler
 from ..context.stops import GoBack, Stopped
 from ..pieces import tree
 from ..pieces.piece import Piece
-from ..pieces.slot import PieceKind, Slot, is_piece, label_of, role_of, slot_of
+from ..pieces.slot import PieceKind, label_of, role_of, slot_of
 from ..wire import Wire
 from . import error_notes
 from .epochs import check_length, plan_steps, run_epochs
+from .find_mesh import find_mesh, is_no_part_of_a_stage, refuse_a_part_alone
 from .run_random import RunRandom
 from .same_pipes import compare_pipes, compare_places
 from .wiring import Wiring
@@ -42,6 +44,7 @@ class Runner:
         observer: An op that sees each record after all others, such as the display.
         profile: Whether to time each piece.
         alone: Whether to leave out the other ranks.
+        mesh: The ``DeviceMesh`` that the user has given.
         by_hand: Whether the pipeline is being called or iterated over, in place of ``run()``.
         mode: How it differs from a plain run.
     """
@@ -55,6 +58,7 @@ class Runner:
         observer: Piece | None = None,
         profile: bool = False,
         alone: bool = False,
+        mesh: Any = None,
         by_hand: bool = False,
         mode: Mode = run_mode.RUN,
     ) -> None:
@@ -67,6 +71,10 @@ class Runner:
             raise PipeError("This pipe has no Epoch, so run() makes one pass. For more, add | ts.Epoch(n).")
         self._observer = observer
         self._by_hand = by_hand
+        self._is_alone = alone
+        self._given_mesh = parallelism.check_mesh(mesh)
+        self._lookout: failures.Lookout | None = None
+        self._have_all_come = False
         self._is_first_run = slot.run_state is None
         self._outer = running.context
         self._outer_home = randomness.home.index
@@ -143,16 +151,26 @@ class Runner:
         running.switch_to(self.context)
         self._set_length()
         wire = self._wire()
-        if run.ranks.size > 1:
-            compare_pipes(run)
-        for move in run.moves:  # Another stage may share the module, and follows it.
-            move()
+        if run.mesh.world.size > 1:
+            self._meet_other_ranks()
+        elif self._is_alone:
+            refuse_a_part_alone(run)
+        for stage in run.stages:  # Another stage may share the module, and follows it.
+            stage.move_if_asked()
         self._set_up_pieces()
-        if run.state.failed_mid_batch and run.ranks.size > 1:
+        if run.state.failed_mid_batch and run.mesh.world.size > 1:
             compare_places(run)
         run.stops.reopen_if_extended()
         self._before_batches()
         return wire
+
+    def _meet_other_ranks(self) -> None:
+        run, world = self._run, self._run.mesh.world
+        compare_pipes(run)
+        self._have_all_come = True
+        run.mesh, scripts_groups = find_mesh(run, world, self._given_mesh)
+        run.holders = Holders(run.mesh)
+        self._lookout = failures.Lookout(world, scripts_groups)
 
     def _set_length(self) -> None:
         run = self._run
@@ -249,11 +267,12 @@ class Runner:
         """Make this the error that ends the run, and tell the other ranks."""
         run = self._run
         run.error = error
-        if run.ranks.size > 1 and os.getpid() == self._process:
+        if run.mesh.world.size > 1 and os.getpid() == self._process:
             if run.saver is not None:
                 run.saver.wait_for_other_ranks(2)  # They may still be in the exchange that came before it.
-            if cause := run.ranks.abandon(error):
-                error.add_note(f"torchsteps: this followed from an error elsewhere: {cause}")
+            was_freed = self._lookout is not None and self._lookout.end()
+            if note := failures.abandon(run.mesh.world, error, was_freed, self._have_all_come):
+                error.add_note(f"torchsteps: {note}")
 
     def _end(self) -> None:
         run = self._run
@@ -311,10 +330,12 @@ class Runner:
             except Exception as error:
                 self._fail(error)
         if run.error is not None:
-            run.ranks.abandon_saving()
+            failures.abandon_saving(run.mesh.world)
 
     def _release(self) -> None:
         run = self._run
+        if self._lookout is not None:
+            self._lookout.end()
         randomness.home.index = self._outer_home
         if not run.is_inner:
             transfers.release_uploads()
@@ -328,7 +349,7 @@ class Runner:
 
 def _warn_finished(run: ActiveRun) -> None:
     state, stops = run.state, run.stops
-    if run.ranks.rank != 0 or not run.mode.heeds_stops:
+    if not run.mesh.is_leader or not run.mode.heeds_stops:
         return
     if stops.steps:
         unit, more = "steps", 2 * max(stops.steps, state.step)
@@ -343,12 +364,7 @@ def _warn_finished(run: ActiveRun) -> None:
 
 
 def _generators_of_stages(places: list[Place]) -> Generators:
-    return Generators([place.piece for place in places if place.scope.loop], but=_is_no_part_of_a_stage)
-
-
-def _is_no_part_of_a_stage(thing: Any) -> bool:
-    """Threads work on some of that, as a checkpoint is written."""
-    return isinstance(thing, (Slot, ActiveRun)) or (is_piece(thing) and role_of(thing).only_observes)
+    return Generators([place.piece for place in places if place.scope.loop], but=is_no_part_of_a_stage)
 
 
 def _in_order(places: list[Place]) -> list[Place]:

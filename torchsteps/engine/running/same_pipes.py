@@ -16,7 +16,7 @@ def compare_pipes(run: ActiveRun) -> None:
     state = run.state
     lines = [line for place in run.places if (line := _describe(place))]
     own = lines, state.run_id, state.seed, state.failed_mid_batch
-    pipes, run_ids, seeds, failures = zip(*run.ranks.gather(own), strict=True)
+    pipes, run_ids, seeds, failures = zip(*run.mesh.world.gather(own), strict=True)
     cure = "Build the same pipe on every rank. To run one on a single rank, pass alone=True."
     require_same("run different pipes", pipes, cure)
     state.run_id = run_ids[0]
@@ -28,14 +28,15 @@ def compare_places(run: ActiveRun) -> None:
     """An error may have left some ranks a batch ahead."""
     own = [f"epoch {run.state.epoch}", *(f"stage {loop.stage!r}: {loop.batches_begun} batches" for loop in run.loops)]
     cure = "Add a Checkpoint to go back to after an error, or build the pipe again."
-    require_same("were at different places when the run failed", run.ranks.gather(own), cure)
+    require_same("were at different places when the run failed", run.mesh.world.gather(own), cure)
 
 
-def require_same(fault: str, descriptions: Sequence[list[str]], cure: str) -> None:
-    for rank, lines in enumerate(descriptions):
+def require_same(fault: str, descriptions: Sequence[list[str]], cure: str, ranks: Sequence[int] = ()) -> None:
+    ranks = ranks or range(len(descriptions))
+    for rank, lines in zip(ranks, descriptions, strict=True):
         if lines != descriptions[0]:
             changed = [line for line in difflib.ndiff(descriptions[0], lines) if line[0] in "+-"]
-            shown = "".join(f"\n  rank {0 if line[0] == '-' else rank} has {line[2:]}" for line in changed[:12])
+            shown = "".join(f"\n  rank {ranks[0] if line[0] == '-' else rank} has {line[2:]}" for line in changed[:12])
             more = " and more" if len(changed) > 12 else ""
             raise PipeError(f"The ranks {fault}:{shown}{more}\n{cure}")
 

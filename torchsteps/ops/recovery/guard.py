@@ -56,7 +56,7 @@ def note(action: str, cause: str, stage: str, first: int, last: int) -> None:
     entry = RecoveryAction(run.state.step, stage, [first, last], action, cause)._asdict()
     if entry not in run.state.recovery.actions:
         run.state.recovery.actions.append(entry)
-        if run.ranks.rank == 0 and run.mode.writes:
+        if run.mesh.is_leader and run.mode.writes:
             batches = f"batch {first}" if first == last else f"batches {first} to {last}"
             logger = logging.getLogger("torchsteps")
             logger.warning(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from ...drivers.optimize.gradients import gradient_norm
+from ...drivers.optimize.norms import gradient_norm
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...support import torch_private
@@ -48,7 +48,7 @@ def largest_weight(optimizers: Sequence[Optimizer]) -> float:
     """The largest finite one, on any rank."""
     tensors = [_numbers(parameter) for parameter in parameters_of(optimizers) if parameter.requires_grad]
     sizes = [x.abs().nan_to_num(nan=0, posinf=0).max().item() for x in tensors if x is not None]
-    return float(max(running.run.ranks.gather(max(sizes, default=0.0))))
+    return float(max(running.run.mesh.world.gather(max(sizes, default=0.0))))
 
 
 def is_all_finite(batch: Any) -> bool:
@@ -80,7 +80,7 @@ class Soundness:
 
     def ruin_in(self, optimizers: Sequence[Optimizer]) -> str | None:
         """What is wrong with their weights or their state."""
-        return next(filter(None, running.run.ranks.gather(self._own_ruin(optimizers))), None)
+        return next(filter(None, running.run.mesh.world.gather(self._own_ruin(optimizers))), None)
 
     def has_new_nan_in_buffers(self, but: Container[tuple[nn.Module, str]]) -> bool:
         """Infinity does not count here: masks and bounds hold it."""
@@ -89,7 +89,7 @@ class Soundness:
             for module, name, buffer in _buffers()
             if (module, name) not in but
         )
-        return any(running.run.ranks.gather(is_found))
+        return any(running.run.mesh.world.gather(is_found))
 
     def _own_ruin(self, optimizers: Sequence[Optimizer]) -> str | None:
         for parameter in parameters_of(optimizers):

@@ -138,7 +138,7 @@ class Recover(Op):
 
     def _ends_in_a_row(self) -> bool:
         """Whether the last two updates were left out, and nothing in their batches explains that."""
-        shares = running.run.ranks.gather(self._guard.unexplained)
+        shares = running.run.mesh.world.gather(self._guard.unexplained)
         return any(min(share.get(name, 0) for share in shares) >= 2 for name in self._guard.rows)
 
     def _explosion(self, is_end: bool) -> str | None:

@@ -1,0 +1,1 @@
+"""Exchanging gradients between ranks."""

@@ -1,0 +1,80 @@
+"""The norm of a model's gradients, wherever its parts are, and clipping by that."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
+
+from ...engine.context.context import running
+from ...support.tensors import local, whole
+from ...support.torch_private import lists
+from .gradients import gradients_of
+
+
+def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
+    """The norm of all gradients together, whether they are dense, sparse, sharded or on other ranks."""
+    run = running.run
+    if run.holders.has_own or (run.mesh.has_parts and run.mesh.model.size > 1):
+        return _over_ranks(parameters, order)
+    by_mesh: dict[Any, list[Tensor]] = collections.defaultdict(list)
+    for gradient in gradients_of(parameters):
+        by_mesh[getattr(gradient, "device_mesh", None)].append(_values(gradient))
+    norms: list[Tensor] = [whole(get_total_norm(gradients, order)) for gradients in by_mesh.values()]
+    return norms[0] if len(norms) == 1 else get_total_norm(norms, order)
+
+
+def clip_norm(parameters: list[Tensor], most: float) -> None:
+    run = running.run
+    if run.mesh.world.size == 1 and all(type(x) is Tensor and not x.is_sparse for x in gradients_of(parameters)):
+        clip_grad_norm_(parameters, most)
+        return
+    factor = torch.clamp(most / (gradient_norm(parameters) + 1e-6), max=1.0)  # as in torch
+    with torch.no_grad():
+        _scale([local(gradient) for gradient in gradients_of(parameters)], factor)
+
+
+def clip_values(parameters: list[Tensor], most: float) -> None:
+    gradients = gradients_of(parameters)
+    if all(type(gradient) is Tensor and not gradient.is_sparse for gradient in gradients):
+        clip_grad_value_(parameters, most)
+        return
+    with torch.no_grad():
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.coalesce() if parameter.grad.is_sparse else parameter.grad
+                local(_values(parameter.grad)).clamp_(-most, most)
+
+
+def _scale(tensors: list[Tensor], factor: Tensor) -> None:
+    by_kind: dict[Any, list[Tensor]] = collections.defaultdict(list)
+    for tensor in tensors:
+        by_kind[tensor.device, tensor.dtype, tensor.is_sparse].append(tensor)
+    for (device, _, _), alike in by_kind.items():
+        lists.mul_(alike, factor.to(device))
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _over_ranks(parameters: list[Tensor], order: float) -> Tensor:
+    """Each tensor or shard counts once, on the first rank that has it.
+
+    Parts that the script has split by hand may have tensors in common. Those show by having the very same norm.
+    """
+    run = running.run
+    mesh, like = run.mesh, local(parameters[0].detach())
+    counted = [x for x in parameters if x.grad is not None and run.holders.of(x).copies.rank == 0]
+    norms = [
+        torch.linalg.vector_norm(local(_values(x)).detach(), order) for x in gradients_of(counted) if local(x).numel()
+    ]
+    own = torch.stack([norm.to(like.device) for norm in norms]).tolist() if norms else []
+    of_part = [norm for norms_of_rank in mesh.alike.gather(own) for norm in norms_of_rank]
+    of_parts = dict(mesh.model.gather((mesh.part, of_part)))
+    distinct = dict.fromkeys(pair for of_one in of_parts.values() for pair in enumerate(of_one))
+    total: Tensor = torch.linalg.vector_norm(
+        torch.tensor([0.0, *(norm for _, norm in distinct)], dtype=torch.float64), order
+    )
+    return total.to(like.device, torch.promote_types(like.dtype, torch.float32).to_real())

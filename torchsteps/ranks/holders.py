@@ -1,0 +1,194 @@
+"""Which ranks hold each tensor of a stage."""
+
+import collections
+import enum
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..support import torch_private_ranks
+from ..support.errors import PipeError
+from ..support.modules import is_fully_sharded, own_tensors
+from ..support.tensors import is_sharded, local
+from .group import Members, Ranks
+from .mesh import Mesh
+
+
+class Engine(enum.Enum):
+    """What of the script's sees to a parameter's gradient."""
+
+    FSDP = enum.auto()
+    DDP = enum.auto()
+    IGNORED = enum.auto()  # The script has told its DDP to leave that as it is.
+
+
+_NO_ENGINE = None, ()
+
+
+class Holding(NamedTuple):
+    """How the ranks hold one tensor. For a DTensor, that is this rank's shard."""
+
+    copies: Ranks  # They have the same values.
+    peers: Ranks  # Their gradients are to be added up, as the script's engine does not do that.
+    divisor: int  # for that sum
+    engine: Engine | None = None
+
+
+class _Entry(NamedTuple):
+    """What a rank tells the others of a tensor."""
+
+    name: str
+    is_parameter: bool
+    form: str
+    piece: Hashable  # It is equal on the ranks that have the same values.
+    seat: tuple[int, ...]  # its places in the process groups over which the script's engine averages
+
+
+class Holders:
+    """A tensor that was not there to be looked at, such as a new layer's, is on all ranks of the part.
+
+    Attributes:
+        wrappers: The script's DDP wrappers.
+        sparse: The ids of the parameters whose layers give sparse gradients.
+        has_shards: Whether any tensor is a DTensor.
+        has_own: Whether some parameter is not on all ranks of the part, other than as a DTensor in a model group.
+        talks_in_backward: Whether the ranks of a data group may wait for each other in every backward pass.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self.usual = Holding(mesh.alike, mesh.data, mesh.data.size)
+        self._others: dict[int, tuple[Tensor, Holding]] = {}
+        self.wrappers: list[DistributedDataParallel] = []
+        self.sparse: set[int] = set()
+        self.has_shards = self.has_own = self.talks_in_backward = False
+
+    def of(self, tensor: Tensor) -> Holding:
+        return self._others[id(tensor)][1] if id(tensor) in self._others else self.usual
+
+    def is_mixed(self, tensor: Tensor) -> bool:
+        """Whether a backward pass may leave a gradient on it that holds those of other ranks' batches."""
+        holding = self.of(tensor)
+        return holding.engine is Engine.FSDP or (holding.engine is None and holding.peers.size < self._mesh.data.size)
+
+    def look_at(self, parts: list[nn.Module], tensors: Mapping[str, Tensor], stage: str) -> None:
+        """All ranks call this, with the layers of a stage and all its tensors by name."""
+        wrappers = [part for part in parts if isinstance(part, DistributedDataParallel)]
+        self.wrappers += [wrapper for wrapper in wrappers if wrapper not in self.wrappers]
+        self.sparse.update(id(x.weight) for x in parts if isinstance(x, nn.Embedding | nn.EmbeddingBag) and x.sparse)
+        self.has_shards |= any(map(is_sharded, tensors.values()))
+        own = own_tensors(parts)
+        engines = _engines(parts, wrappers, own)
+        entries = [self._entry(name, x, id(x) in own, engines.get(id(x), _NO_ENGINE)[1]) for name, x in tensors.items()]
+        of_all = self._mesh.world.gather(entries)
+        copies, peers = self._group_ranks(of_all, stage)
+        groups = self._mesh.world.subgroups({*copies.values(), *peers.values()})
+        rank, size = self._mesh.world.rank, self._mesh.data.size
+        for entry, tensor in zip(entries, tensors.values(), strict=True):
+            engine = engines.get(id(tensor), _NO_ENGINE)[0]
+            added = groups[peers[entry.name, rank]]
+            holding = Holding(groups[copies[entry.name, rank]], added, added.size if engine else size, engine)
+            if holding != self.usual or is_sharded(tensor):
+                self._others[id(tensor)] = tensor, holding
+        self.has_own |= self._finds_own(of_all, copies, stage)
+        self.talks_in_backward |= self.has_own or any(engine is Engine.FSDP for engine, _ in engines.values())
+
+    def _entry(self, name: str, tensor: Any, is_own: bool, seat: tuple[int, ...]) -> _Entry:
+        entry = _Entry(name, isinstance(tensor, nn.Parameter) or tensor.requires_grad, "", None, seat)
+        if is_own:
+            return entry._replace(piece=("rank", self._mesh.world.rank))
+        if nn.parameter.is_lazy(tensor):
+            return entry._replace(form="that is lazy")
+        entry = entry._replace(form=f"{tuple(tensor.shape)} {tensor.dtype}")
+        if not is_sharded(tensor):
+            return entry
+        places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+        return entry._replace(piece=("shard", *(None if how.is_replicate() else at for at, how in places)))
+
+    def _group_ranks(
+        self, of_all: list[list[_Entry]], stage: str
+    ) -> tuple[dict[tuple[str, int], Members], dict[tuple[str, int], Members]]:
+        """For each name on each rank, the ranks with its copies, and its peers."""
+        mesh = self._mesh
+        forms: dict[Any, tuple[int, str]] = {}
+        copies, peers = collections.defaultdict(list), collections.defaultdict(list)
+        for rank, entries in enumerate(of_all):
+            for name, _, form, piece, seat in entries:
+                first, known = forms.setdefault((name, mesh.parts[rank]), (rank, form))
+                if form != known:
+                    raise _other_forms(name, stage, {first: known, rank: form})
+                copies[name, piece, mesh.parts[rank]].append(rank)
+                peers[name, piece, mesh.columns[rank], seat].append(rank)
+        return _by_rank(copies), _by_rank(peers)
+
+    def _finds_own(self, of_all: list[list[_Entry]], copies: dict[tuple[str, int], Members], stage: str) -> bool:
+        """The answer is the same on all ranks."""
+        mesh = self._mesh
+        sizes = collections.Counter(mesh.parts)
+        found = False
+        for rank, entries in enumerate(of_all):
+            parameters = [entry for entry in entries if entry.is_parameter]
+            own = [x for x in parameters if not _is_on_all(x, copies[x.name, rank], mesh, sizes[mesh.parts[rank]])]
+            if own and own == parameters and all(entry.piece is None for entry in own):
+                raise _nothing_in_common(rank, stage)
+            found |= bool(own)
+        return found
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Give each the values that the first rank with a copy has."""
+        by_group: dict[Ranks, list[Tensor]] = collections.defaultdict(list)
+        for tensor in tensors:
+            if not nn.parameter.is_lazy(tensor):
+                by_group[self.of(tensor).copies].append(local(tensor.data))
+        for ranks in sorted(by_group, key=lambda ranks: ranks.members):
+            ranks.broadcast(by_group[ranks])
+
+
+def _is_on_all(entry: _Entry, copies: Members, mesh: Mesh, size_of_part: int) -> bool:
+    if isinstance(entry.piece, tuple) and entry.piece[0] == "shard":
+        return bool(entry.seat) or len({mesh.shares[rank] for rank in copies}) == mesh.data.size
+    return len(copies) == size_of_part
+
+
+def _by_rank(groups: Mapping[Any, list[int]]) -> dict[tuple[str, int], Members]:
+    found = {}
+    for (name, *_), ranks in groups.items():
+        members = tuple(ranks)
+        found.update({(name, rank): members for rank in members})
+    return found
+
+
+def _engines(
+    parts: list[nn.Module], wrappers: list[DistributedDataParallel], own: set[int]
+) -> dict[int, tuple[Engine, tuple[int, ...]]]:
+    """By the id of a parameter, its engine and this rank's seat."""
+    found: dict[int, tuple[Engine, tuple[int, ...]]] = {}
+    for wrapper in wrappers:
+        found |= {id(x): (Engine.IGNORED, ()) for x in wrapper.parameters() if id(x) in own}
+        seat = (wrapper.process_group.rank(),)
+        found |= {id(x): (Engine.DDP, seat) for x in torch_private_ranks.exchanged_by(wrapper)}
+    for part in filter(is_fully_sharded, parts):
+        for parameters, groups in torch_private_ranks.fully_sharded_parameters(part):
+            seat = tuple(group.rank() for group in groups)
+            found |= dict.fromkeys(map(id, parameters), (Engine.FSDP, seat))
+    return found
+
+
+def _other_forms(name: str, stage: str, forms: dict[int, str]) -> PipeError:
+    lines = "".join(
+        f"\n  rank {rank} has a tensor {form or 'of its own'} in stage {stage!r}" for rank, form in forms.items()
+    )
+    return PipeError(
+        f"The ranks have different modules. For {name},{lines}\nBuild the same ones on every rank. "
+        "If each is to have its own, give it another name on each, or say with run(mesh=...) which ranks split the "
+        "model."
+    )
+
+
+def _nothing_in_common(rank: int, stage: str) -> PipeError:
+    return PipeError(
+        f"The ranks have different modules in stage {stage!r}: rank {rank} has no parameter that all others have. "
+        'Build the same ones on every rank. If they are parts of one model, pass run(mesh=...) with a dimension "pp".'
+    )
