@@ -1,14 +1,15 @@
 """A stand-in accelerator, on torch's PrivateUse1 backend. Call ``install`` once, in a process of its own.
 
 Its tensors lie in host memory and every op runs the CPU's kernel, so results compare bit for bit. Like a GPU it refuses
-mixed devices and ``.numpy()``, starts lazily, and has its own generators and autograd thread. A download that does not
-block arrives late. Of its two devices only the first can run a backward pass.
+mixed devices and ``.numpy()``, starts lazily, and has its own generators and autograd thread. Of its two devices only
+the first has that thread: a backward pass on the second needs ``torch.autograd.set_multithreading_enabled(False)``.
+
+The files beside this one give it streams, pinned memory, cuDNN's dropout and CUDA graphs.
 """
 
 import ctypes
 import functools
 import sys
-import threading
 import types
 import warnings
 
@@ -17,56 +18,22 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import backend_registration
 
-NAME = "standin"
+from tests.devices import standin_pinning as pinning
+from tests.devices import standin_random, standin_streams
+from tests.devices.standin_random import generators
+from tests.devices.standin_streams import NAME, current, stream_of
+from tests.devices.standin_streams import touches as touches
+from tests.devices.standin_streams import waits as waits
+
 IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 WHY_NOT = "the stand-in is a backend written in Python, which needs torch 2.10"
-LATENCY = 150  # ops, after which a download has arrived
-waits = []  # the thread, and the innermost line outside torch, of each wait for the device
-freed_early = []  # lines whose upload lost its source before the next wait, where MPS would read garbage
+freed_early = []  # lines whose upload lost its source before it was read, where MPS would read garbage
 
 _CPU, aten = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), torch.ops.aten
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_dim", "bincount", "equal"}
 _DLPACK_EXTENSION = 12
 _TAKES_CPU = {"index", "index_put_", "_index_put_impl_"}
-_state = types.SimpleNamespace(like_mps=False, started=False, current=0, ops=0, uploads=[], downloads=[], libraries=[])
-_generators = [torch.Generator(), torch.Generator()]
-
-
-def _line():
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _arrive(until):
-    while _state.downloads and _state.downloads[0][0] <= until:
-        _, target, values = _state.downloads.pop(0)
-        with torch.inference_mode():
-            target.copy_(values)
-
-
-def _wait(device=None):
-    waits.append((threading.current_thread().name, _line()))
-    uploads, _state.uploads = _state.uploads, []
-    freed_early.extend(line for source, line in uploads if source.expired())
-    _state.ops += LATENCY
-    _arrive(_state.ops)
-
-
-class Event:
-    def __init__(self, device):
-        self._due = 0
-
-    def record(self, stream=None):
-        self._due = _state.ops + LATENCY
-
-    def query(self):
-        _arrive(_state.ops)
-        return _state.ops >= self._due
-
-    def synchronize(self):
-        _wait()
+_state = types.SimpleNamespace(like_mps=False, started=False, libraries=[])
 
 
 def overwrite(tensor):
@@ -106,7 +73,8 @@ def _host(tensor):
     if getattr(storage, "is_overwritten", False):
         raise RuntimeError("accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run")
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return view.set_(storage.host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    view.set_(storage.host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return view.conj() if tensor.is_conj() else view
 
 
 def _point(tensor, host, device, storage=None):
@@ -144,7 +112,7 @@ def _device_of(name, tensors, written, asked):
     if strangers or len(ours) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {ours} and cpu!")
     index = None if asked is None else asked.index
-    return ours.pop() if ours else torch.device(NAME, _state.current if index is None else index)
+    return ours.pop() if ours else torch.device(NAME, current.index if index is None else index)
 
 
 def _call_with_generator(generator, op, args, kwargs):
@@ -163,9 +131,9 @@ def _run(op, *args, **kwargs):
     given = {**dict(zip(names, args, strict=False)), **kwargs} if writes else {}
     written = [item for item in tree_leaves([given.get(key) for key in writes]) if isinstance(item, Tensor)]
     device, ours = _device_of(name, tensors, written, kwargs.get("device")), list(filter(_is_ours, tensors))
-    _state.ops += 1
+    stream_of(device).count_op()
     if name in _WAITING:
-        _wait()
+        stream_of(device).synchronize()
     hosts = {id(tensor): _host(tensor) for tensor in ours}
 
     def down(value):
@@ -173,7 +141,7 @@ def _run(op, *args, **kwargs):
 
     args, kwargs = tree_map(down, (args, kwargs))
     if draws and kwargs.get("generator") is None:
-        result = _call_with_generator(_generators[device.index], op, args, kwargs)
+        result = _call_with_generator(generators[device.index].numbers, op, args, kwargs)
     else:
         result = op(*args, **kwargs)
     for out in written:  # It may have been resized.
@@ -217,16 +185,62 @@ def _fallback(op, *args, **kwargs):
 def _copy_from(source, target, non_blocking=False):
     source = source if isinstance(source, Tensor) else torch.tensor(source, device="cpu")
     with torch._C.DisableTorchFunction():
-        values = _host(source) if _is_ours(source) else source
-        if _is_ours(source) != _is_ours(target) and not non_blocking and source.numel():
-            _wait()
-        elif non_blocking and source.is_cpu and _state.like_mps:
-            _state.uploads.append((StorageWeakRef(source.untyped_storage()), _line()))
-        elif non_blocking and target.is_cpu:
-            _state.downloads.append((_state.ops + LATENCY, target, values.clone()))
-            return target.fill_(77)
-        (_host(target) if _is_ours(target) else target).copy_(values)
+        if _is_ours(source) and _is_ours(target):
+            _host(target).copy_(_host(source))
+        elif _is_ours(target):
+            _upload(source, target, non_blocking)
+        else:
+            _download(source, target, non_blocking)
     return target
+
+
+def _blocks(host_tensor, non_blocking):
+    """CUDA may wait for the stream unless the host's memory is pinned."""
+    return not (non_blocking and (_state.like_mps or pinning.is_pinned(host_tensor)))
+
+
+def _upload(source, target, non_blocking):
+    stream, destination = stream_of(target.device), _host(target)
+    if not source.numel():
+        return
+    if _blocks(source, non_blocking):
+        stream.synchronize()
+    elif _state.like_mps:
+        stream.later(
+            functools.partial(_note_if_freed, StorageWeakRef(source.untyped_storage()), standin_streams.line())
+        )
+    else:
+        stream.later(functools.partial(_read_again, source.detach(), _bytes_of(source), destination))
+    destination.copy_(source)
+
+
+def _note_if_freed(source, line):
+    if source.expired():
+        freed_early.append(line)
+
+
+def _read_again(source, bytes_then, destination):
+    """Pinned memory is read only when the stream gets to the copy."""
+    if _bytes_of(source) != bytes_then:
+        destination.copy_(source)
+
+
+def _bytes_of(tensor):
+    storage = tensor.untyped_storage()
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+
+
+def _download(source, target, non_blocking):
+    stream, values = stream_of(source.device), _host(source)
+    if not source.numel():
+        return
+    if _blocks(target, non_blocking):
+        stream.synchronize()
+        target.copy_(values)
+    else:
+        # CUDA sends the bytes, and conjugates them on the host before they have arrived.
+        stream.later(functools.partial(target.copy_, (values.conj() if values.is_conj() else values).clone()))
+        target.fill_(77)
 
 
 def _set(tensor, storage, offset=0, size=None, stride=None):
@@ -268,23 +282,26 @@ def _module():
         is_available=lambda: True,
         is_initialized=lambda: _state.started,
         _is_in_bad_fork=lambda: False,
-        device_count=lambda: len(_generators),
-        current_device=lambda: _state.current,
-        set_device=lambda index: setattr(_state, "current", index),
-        synchronize=_wait,
+        device_count=lambda: len(generators),
+        current_device=lambda: current.index,
+        set_device=standin_streams.set_device,
+        synchronize=lambda device=None: stream_of(device).synchronize(),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        manual_seed=lambda seed: _generators[_state.current].manual_seed(seed),
-        manual_seed_all=lambda seed: [generator.manual_seed(seed) for generator in _generators],
-        initial_seed=lambda: _generators[_state.current].initial_seed(),
-        get_rng_state=lambda device=0: _generators[getattr(device, "index", device) or 0].get_state(),
-        set_rng_state=lambda state, device=0: _generators[getattr(device, "index", device) or 0].set_state(state),
-        **({} if _state.like_mps else {"Stream": object}),
+        manual_seed=lambda seed: generators[current.index].manual_seed(seed),
+        manual_seed_all=lambda seed: [generator.manual_seed(seed) for generator in generators],
+        initial_seed=lambda: generators[current.index].numbers.initial_seed(),
+        get_rng_state=lambda device=None: generators[stream_of(device).device_index].get_state(),
+        set_rng_state=lambda state, device=None: generators[stream_of(device).device_index].set_state(state),
     )
+    if not _state.like_mps:
+        module.Stream = standin_streams.Stream
+        module.current_stream = stream_of
+        module.default_generators = generators
     return module
 
 
 def install(like_mps=False):
-    """Like MPS, it has no float64, no streams and no collectives, and reads the source of an upload late."""
+    """Like MPS, it has no float64, no streams and no collectives, and does not hold the source of an upload."""
     _state.like_mps = like_mps
     backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=_module())
     everything, some, c10d = _state.libraries = [torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d")]
@@ -300,8 +317,13 @@ def install(like_mps=False):
         some.impl(name, kernel, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # As with CUDA, module.to() keeps the Parameter objects.
         some.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout is b.layout, key)
+        if not like_mps:
+            some.impl("rnn_tanh.input", standin_random.rnn_like_cudnn, key)
+    some.impl("_copy_from", torch.library.fallthrough_kernel, "Conjugate")  # That would copy it first, for ever.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It overrides a kernel.
         for name in ("allreduce_", "broadcast_"):
             c10d.impl(name, _collective(getattr(torch.ops.c10d, name).default), "PrivateUse1", allow_override=True)
-    torch.UntypedStorage.clone, torch.Event = _clone, Event
+    torch.UntypedStorage.clone = _clone
+    standin_streams.install()
+    pinning.install()

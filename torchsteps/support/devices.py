@@ -45,10 +45,22 @@ def make_current(device: torch.device) -> None:
     getattr(torch.get_device_module(device), "set_device", torch.accelerator.set_device_index)(device.index)
 
 
-def synchronize() -> None:
-    """Wait until the accelerator has done all its work."""
-    if module := started():
-        module.synchronize()
+def synchronize(index: int | None = None) -> None:
+    """Wait until this device of the accelerator, or else the current one, has done all its work."""
+    module = started()
+    if module is None:
+        return
+    if module.device_count() > 1:
+        module.synchronize(index)
+    else:
+        module.synchronize()  # Where there can be only one, it takes no index.
+
+
+def mark(device: torch.device) -> Any:
+    """An event that comes when the device has done what this thread has given it so far."""
+    event = torch.Event(device)  # type: ignore[attr-defined]
+    event.record(torch.accelerator.current_stream(device))
+    return event
 
 
 @functools.cache
@@ -59,9 +71,9 @@ def widest_float(device: torch.device) -> torch.dtype:
         return torch.float32
 
 
-def stages_uploads(device: torch.device) -> bool:
-    """Whether a copy that does not block has read its source when it returns. So it is on devices with streams."""
-    return hasattr(getattr(torch, device.type, None), "Stream")
+def has_streams(device: torch.device) -> bool:
+    """On such an accelerator, torch does not use the host's memory again while a copy is still to read it."""
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
 
 
 def generator(device: torch.device) -> torch.Generator:
@@ -75,6 +87,27 @@ def generator(device: torch.device) -> torch.Generator:
 def seed(n: int) -> None:
     if (module := _module()) is not None:
         module.manual_seed(n)
+
+
+def set_state_in_place(index: int, state: torch.Tensor) -> None:
+    """Give a started device's generator a state, and leave cuDNN's dropout as it is.
+
+    Setting a generator makes that start again. So this sets a second one, which shares the state of the first.
+    """
+    module = started()
+    try:
+        twin = module.default_generators[index].graphsafe_get_state()
+    except (AttributeError, RuntimeError):  # This kind of device has no such thing.
+        module.set_rng_state(state, index)
+    else:
+        twin.set_state(state)
+
+
+def restart_rnn_dropout() -> None:
+    """Make cuDNN's dropout follow from the present states of the generators."""
+    if module := started():
+        for index in range(module.device_count()):
+            module.set_rng_state(module.get_rng_state(index), index)
 
 
 def rewind_generators() -> None:

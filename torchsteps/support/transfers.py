@@ -1,72 +1,161 @@
 """Copies between the host and a device for which no batch waits."""
 
 import collections
-import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, default_collate
 
 from . import devices
 from .containers import map_leaves
+from .tensors import is_dense
 
 K = TypeVar("K")
-_MOST_HELD_BYTES = 2**28
+MOST_UPLOADING_BYTES = 2**29  # The host goes no further ahead of a device.
+_GROUPS = 32  # into which those are divided, as an event for each upload would be slow
+_LEAST_BYTES = 1024  # what a small tensor counts as
 
 
-class _UnreadSources(threading.local):
-    """Sources that the device may not have read yet."""
+class _UploadGroup(NamedTuple):
+    """Uploads that a device has read once the event has come."""
 
+    event: Any
+    size: int
+    sources: list[Tensor]
+
+
+class _Uploads:
+    """Those that one device may not have read yet."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._holds_sources = not devices.has_streams(device)
+        self._groups: collections.deque[_UploadGroup] = collections.deque()
+        self._size = 0  # of those after the last group
+        self._sources: list[Tensor] = []
+
+    def make_room(self, size: int) -> None:
+        """Wait, if the device is too far behind."""
+        groups = self._groups
+        while groups and groups[0].event.query():
+            groups.popleft()
+        while groups and sum(group.size for group in groups) + self._size + size > MOST_UPLOADING_BYTES:
+            groups[0].event.synchronize()
+            groups.popleft()
+
+    def send(self, source: Tensor) -> Tensor:
+        """``source`` must never change again."""
+        result = source.to(self._device, non_blocking=True)
+        self._size += max(source.nbytes, _LEAST_BYTES)
+        if self._holds_sources:
+            self._sources.append(source)
+        if self._size >= MOST_UPLOADING_BYTES // _GROUPS:
+            self._groups.append(_UploadGroup(devices.mark(self._device), self._size, self._sources))
+            self._size, self._sources = 0, []
+        return result
+
+    def finish(self) -> None:
+        if self._holds_sources:
+            devices.synchronize(self._device.index)
+
+
+class _UploadsOfThread(threading.local):
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self.size = 0
+        self.uploads: dict[torch.device, _Uploads] = {}
 
 
-_held = _UnreadSources()
+_own = _UploadsOfThread()
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """``tensor.to(device)``. A copy to the host does block, or it could be read before it has arrived."""
-    if device.type == "cpu" or not tensor.is_cpu or tensor.layout is not torch.strided:
+def upload(tensor: Tensor, device: torch.device, is_given_away: bool = False) -> Tensor:
+    """``tensor.to(device)``, with no wait for the device on the way there.
+
+    A device reads the source late, when its owner may have filled it again. So it gets a copy, unless the tensor is
+    pinned and given away: nobody will write to it.
+    """
+    if device.type == "cpu" or not tensor.is_cpu or device.type == "meta" or not is_dense(tensor):
         return tensor.to(device)
-    if device.type != "meta" and not devices.stages_uploads(device):
-        if _held.size > _MOST_HELD_BYTES:
-            release_uploads()
-        tensor = tensor.clone()  # Its owner may fill it again.
-        _held.tensors.append(tensor)
-        _held.size += tensor.nbytes + 1024
-    return tensor.to(device, non_blocking=True)
+    needs_copy = not (is_given_away and tensor.is_pinned() and not tensor.is_shared())
+    if needs_copy and tensor.nbytes > MOST_UPLOADING_BYTES:
+        return tensor.to(device)
+    if device not in _own.uploads:
+        _own.uploads[device] = _Uploads(device)
+    uploads = _own.uploads[device]
+    uploads.make_room(tensor.nbytes)
+    return uploads.send(_copy_to_send(tensor, device) if needs_copy else tensor)
+
+
+def _copy_to_send(tensor: Tensor, device: torch.device) -> Tensor:
+    buffer = pinned_like(tensor, device) if type(tensor) is Tensor else None  # A subclass would be lost.
+    return tensor.clone() if buffer is None else buffer.copy_(tensor)
 
 
 def release_uploads() -> None:
-    if _held.tensors:
-        devices.synchronize()
-        _held.tensors = []
-        _held.size = 0
+    while _own.uploads:
+        _, uploads = _own.uploads.popitem()
+        uploads.finish()
 
 
-def mover(device: torch.device) -> Callable[[Any], Any]:
-    """A function that moves a batch to ``device``."""
+def pinned_like(tensor: Tensor, device: torch.device) -> Tensor | None:
+    """An empty tensor in pinned host memory, if the device has a use for that and there is any.
 
+    On a device with streams, only a copy from or to such memory does not block.
+    """
+    if not devices.has_streams(device):
+        return None
+    try:
+        return torch.empty_like(tensor, device="cpu", pin_memory=True)
+    except RuntimeError:
+        return None
+
+
+def _gives_batches_away(data: Any) -> bool:
+    """Whether each pinned tensor from this data is a new one, which nothing else holds.
+
+    So it is with a loader that pins what its workers have sent, or what it has stacked itself. Any other code may have
+    a pinned buffer of its own, which a loader hands on as it is.
+    """
+    if not isinstance(data, DataLoader) or type(data).__iter__ is not DataLoader.__iter__:
+        return False
+    stacks = data.batch_sampler is not None and data.collate_fn is default_collate
+    return data.pin_memory and (data.num_workers > 0 or stacks)
+
+
+def mover(device: torch.device, source: Callable[[], Any] | None = None) -> Callable[[Any], Any]:
+    """A function that moves a batch to ``device``. ``source`` gives the data that the batch has come from."""
+    move = _leaf_mover(device, is_given_away=False)
+    if source is None or device.type == "cpu":
+        return lambda batch: map_leaves(move, batch)
+    take = _leaf_mover(device, is_given_away=True)
+    return lambda batch: map_leaves(take if _gives_batches_away(source()) else move, batch)
+
+
+def _leaf_mover(device: torch.device, is_given_away: bool) -> Callable[[Any], Any]:
     def move(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return upload(value, device)
+            return upload(value, device, is_given_away)
         if isinstance(value, PackedSequence):  # Its batch sizes stay on the host.
             parts = {
                 name: x for name, x in zip(value._fields, value, strict=True) if x is not None and name != "batch_sizes"
             }
-            return value._replace(**{name: upload(part, device) for name, part in parts.items()})
+            return value._replace(**{name: upload(part, device, is_given_away) for name, part in parts.items()})
         return value.to(device) if callable(getattr(value, "to", None)) else value
 
-    return lambda batch: map_leaves(move, batch)
+    return move
 
 
 def kept(tensor: Tensor) -> Tensor:
     """A step's output to hold on to. A device may use its memory again in the step's next call."""
     return tensor.detach() if tensor.is_cpu else tensor.detach().clone()
+
+
+def kept_inside(value: Any) -> Any:
+    """:func:`kept` for each of the tensors in ``value`` that is on a device."""
+    return map_leaves(lambda leaf: kept(leaf) if is_remote(leaf) else leaf, value)
 
 
 def is_remote(value: Any) -> bool:
@@ -87,10 +176,11 @@ class Arrivals(Generic[K]):
         event = None
         if is_remote(value):
             device = value.device
-            host = torch.empty((), dtype=value.dtype, device="cpu", pin_memory=_can_pin(device))
+            host = pinned_like(value, device)
+            if host is None:
+                host = torch.empty_like(value, device="cpu")
             value = host.copy_(value.detach(), non_blocking=True)
-            event = torch.Event(device)  # type: ignore[attr-defined]
-            event.record(torch.accelerator.current_stream(device))
+            event = devices.mark(device)
         self._queue.append((key, value, event))
 
     def take(self, wait: bool = False) -> Iterator[tuple[K, Any]]:
@@ -103,12 +193,3 @@ class Arrivals(Generic[K]):
                 event.synchronize()
             self._queue.popleft()
             yield key, value.item() if event is not None else value
-
-
-@functools.cache
-def _can_pin(device: torch.device) -> bool:
-    """On a device with streams, only a copy into pinned memory does not block."""
-    try:
-        return devices.stages_uploads(device) and torch.empty(1, device="cpu", pin_memory=True).is_cpu
-    except RuntimeError:
-        return False
