@@ -350,7 +350,8 @@ class Pass:
         """Once for each ``run()``."""
         device = self.loop.device = self.participants.move_to_device(self.run.ranks.device)
         if device.type != "cpu" or devices.accelerator():
-            self.move = mover(device)
+            cursor = self.cursor
+            self.move = mover(device, source=lambda: cursor.rewinder.iterable)
         if device.type != "cpu":
             placing.require_collectives(device, self.run)
             placing.move_users_pieces(self.loop, self.run)
