@@ -1,12 +1,17 @@
 """Copying tensors to host memory, in a form that ``torch.load(weights_only=True)`` reads."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..support import devices, randomness
 from ..support.errors import CheckpointError
 from ..support.tensors import is_sharded, local
+from ..support.transfers import pinned_like
+
+# The system cannot page such memory out, and torch does not give it back. What is beyond this is copied with a wait.
+MOST_PINNED_BYTES = 2**32
 
 
 def loadable(tensor: Tensor) -> Tensor:
@@ -24,12 +29,26 @@ def loadable(tensor: Tensor) -> Tensor:
     return tensor
 
 
+class _Form(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_pinned: bool
+
+
 class HostBuffers:
-    """Copies tensors into buffers that the next save uses again, as fresh memory is slow to touch."""
+    """Copies tensors into buffers that the next save uses again, as fresh memory is slow to touch.
+
+    From a device they are copied into pinned memory, and the host waits once for them all. So the values of a copy may
+    be read only after :meth:`done`.
+    """
 
     def __init__(self) -> None:
-        self._spare: dict[Any, list[Tensor]] = {}
-        self._used: list[Tensor] = []
+        self._spare: dict[_Form, list[Tensor]] = {}
+        self._used: dict[_Form, list[Tensor]] = {}
+        self._pinned_bytes = 0  # of those that are used
+        self._sending: set[torch.device] = set()
+        self._has_caught_up = False
         self._seen: dict[Any, tuple[Tensor, Tensor]] = {}
         self.origins: dict[int, str] = {}  # the devices of this save's tensors, by the id of the copy
 
@@ -49,27 +68,58 @@ class HostBuffers:
         same = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if same not in self._seen or tensor.is_conj() or tensor.is_neg():
             # The source is held, or its address could come again for another tensor.
-            self._seen[same] = self._buffer_for(tensor).copy_(tensor), tensor
+            self._seen[same] = self._new_copy(tensor), tensor
         return self._seen[same][0]
 
-    def _buffer_for(self, tensor: Tensor) -> Tensor:
+    def _new_copy(self, tensor: Tensor) -> Tensor:
         strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-        if spare := self._spare.get((tensor.shape, strides, tensor.dtype)):
+        if tensor.is_cpu:
+            self._catch_up_for(tensor)
+        elif (pinned := self._pinned_buffer(tensor, strides)) is not None:
+            if tensor.stride() != strides or tensor.is_conj() or tensor.is_neg():
+                tensor = tensor.clone()  # Or torch would put the copy in order on the host, where it has not arrived.
+            self._sending.add(tensor.device)
+            return pinned.copy_(tensor, non_blocking=True)
+        return self._plain_buffer(tensor, strides).copy_(tensor)
+
+    def _catch_up_for(self, tensor: Tensor) -> None:
+        """A device may still be writing to pinned memory, as for an optimizer that keeps its state on the host."""
+        if not self._has_caught_up and devices.started() and tensor.is_pinned():
+            devices.synchronize(randomness.home.index)
+            self._has_caught_up = True
+
+    def _pinned_buffer(self, tensor: Tensor, strides: tuple[int, ...]) -> Tensor | None:
+        size = 2 ** (tensor.nbytes - 1).bit_length()  # torch rounds it up.
+        if self._pinned_bytes + size > MOST_PINNED_BYTES:
+            return None
+        form = _Form(tensor.shape, strides, tensor.dtype, is_pinned=True)
+        spare = self._spare.get(form)
+        buffer = spare.pop() if spare else pinned_like(tensor, tensor.device)
+        if buffer is not None:
+            self._pinned_bytes += size
+            self._used.setdefault(form, []).append(buffer)
+        return buffer
+
+    def _plain_buffer(self, tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+        form = _Form(tensor.shape, strides, tensor.dtype, is_pinned=False)
+        if spare := self._spare.get(form):
             buffer = spare.pop()
         else:
             buffer = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
-        self._used.append(buffer)
+        self._used.setdefault(form, []).append(buffer)
         return buffer
 
     def forget(self) -> None:
         """Tensors that were copied may now change."""
-        self._seen = {}
+        self._seen = {}  # A device makes the copies before any change that it is given later.
 
     def done(self) -> None:
-        """End a save. Its buffers are not used again before the next begins."""
-        self._spare = {}
-        for buffer in self._used:
-            self._spare.setdefault((buffer.shape, buffer.stride(), buffer.dtype), []).append(buffer)
-        self._used = []
+        """End a save, once its copies have arrived. Its buffers are not used again before the next begins."""
+        while self._sending:
+            devices.mark(self._sending.pop()).synchronize()
+        self._spare = self._used
+        self._used = {}
+        self._pinned_bytes = 0
+        self._has_caught_up = False
         self._seen = {}
         self.origins = {}
