@@ -98,8 +98,12 @@ def capture(*, devices: bool = True) -> RandomState:
     return state
 
 
-def restore(state: RandomState) -> None:
-    """Put back those global generators that ``state`` names."""
+def restore(state: RandomState, *, mid_training: bool = False) -> None:
+    """Put back those global generators that ``state`` names.
+
+    cuDNN keeps a state of its own for the dropout of RNNs, which cannot be read. If a device's generator has to be put
+    back, that starts again from it, as after a seed. With ``mid_training`` it goes on undisturbed.
+    """
     if PYTHON in state:
         random.setstate(state[PYTHON])
     if TORCH in state:
@@ -107,11 +111,22 @@ def restore(state: RandomState) -> None:
     if NUMPY in state and (generator := numpy.global_generator()):
         numpy.set_generator_state(generator, state[NUMPY])
     if DEVICES in state and (module := hardware.started()):
-        then = state.get(HOME, home.index)
-        swap = {} if home.index is None else {then: home.index, home.index: then}  # The run may be on another device.
-        for index, device_state in enumerate(state[DEVICES]):
-            if swap.get(index, index) < module.device_count():
-                module.set_rng_state(device_state.cpu(), swap.get(index, index))
+        _restore_devices(module, state, mid_training)
+
+
+def _restore_devices(module: Any, state: RandomState, mid_training: bool) -> None:
+    then = state.get(HOME, home.index)
+    swap: dict[int, int] = {}
+    if home.index is not None and then is not None:
+        swap = {then: home.index, home.index: then}  # The run may be on another device.
+    for saved_index, saved in enumerate(state[DEVICES]):
+        index, device_state = swap.get(saved_index, saved_index), saved.cpu()
+        if index >= module.device_count() or same(module.get_rng_state(index), device_state):
+            continue
+        if mid_training:
+            hardware.set_state_in_place(index, device_state)
+        else:
+            module.set_rng_state(device_state, index)
 
 
 def move_on() -> None:
@@ -131,15 +146,18 @@ def same(a: Any, b: Any) -> bool:
 
 
 @contextmanager
-def preserved(*, devices: bool = True) -> Iterator[None]:
-    """Whatever is drawn inside is forgotten afterwards. Without ``devices`` it is for our own code and the data's."""
+def preserved(*, devices: bool = True, mid_training: bool = False) -> Iterator[None]:
+    """Whatever is drawn inside is forgotten afterwards. Without ``devices`` it is for our own code and the data's.
+
+    ``mid_training`` is for code that only looks on, as in :func:`restore`.
+    """
     if devices:
         read_ahead.settle(in_haste=True)
     state = capture(devices=devices)
     try:
         yield
     finally:
-        restore(state)
+        restore(state, mid_training=mid_training)
         if devices and DEVICES not in state:
             hardware.rewind_generators()
 

@@ -96,7 +96,7 @@ class OpenLog:
     def do(self, action: Callable[[], None], draws: bool = True, needs_history: bool = False) -> None:
         if self._is_cut_short:
             return
-        with randomness.preserved() if draws else nullcontext():
+        with randomness.preserved(mid_training=True) if draws else nullcontext():
             try:
                 warning = running.run.signals.with_time_limit(self.attempt, action, is_last=action == self._complete)
             except CutShort:
