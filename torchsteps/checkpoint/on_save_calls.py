@@ -52,7 +52,7 @@ def _call(on_save: Any, place: RunFolder, name: str, is_best: bool) -> None:
     run = running.run
     modes = {part: part.training for module in Inventory(run.root).modules.values() for part in module.modules()}
     try:
-        with randomness.preserved(), run.evaluation_weights():
+        with randomness.preserved(mid_training=True), run.evaluation_weights():
             on_save(place.store.path / name, is_best)
     finally:
         for part, is_training in modes.items():  # An export may call eval().

@@ -14,7 +14,7 @@ from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
 from ...results.values import NOTHING, loss_of
 from ...state.find_modules import members
 from ...steps import Step
-from ...support import randomness, torch_private
+from ...support import devices, randomness, torch_private
 from ...support.containers import detach, map_leaves
 from ...support.errors import PipeError
 from ...support.loss_counts import SUMMED
@@ -66,6 +66,7 @@ class Search(Updater):
         modules = [*self.__modules_of[1], *self.__steps]
 
         def call() -> Any:
+            devices.restart_rnn_dropout()  # So each call gets the same masks.
             # A step may change its batch in place.
             return detach(self.body(*args[:1], *map_leaves(_clone, args[1:]), **map_leaves(_clone, kwargs)))
 
