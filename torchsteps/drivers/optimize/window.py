@@ -88,9 +88,11 @@ class Window:
         self.has_weight = False
         self.losses = WeightedSum()
         self.gradients: dict[Tensor, Tensor] = {}
+        self._lent: dict[Tensor, Tensor] = {}
 
     def clear(self) -> None:
         self.turns, self.has_weight, self.gradients = 0, False, {}
+        self._lent = {}
         self.losses.clear()
 
     def discard(self, parameters: list[Tensor]) -> None:
@@ -112,7 +114,8 @@ class Window:
 
         What the step's own backward passes have left there is divided and added, or dropped if there is no divisor.
         """
-        gradients, self.gradients = self.gradients, {}
+        gradients = self._lent = self.gradients
+        self.gradients = {}
         for parameter in parameters:
             earlier = gradients.get(parameter) if gradients else None  # A tensor's hash is slow.
             if parameter.grad is None and earlier is None:
@@ -124,9 +127,19 @@ class Window:
                 parameter.grad = own if earlier is None else _added(earlier, own)
 
     def keep(self, parameters: list[Tensor]) -> None:
+        """Take the gradients off the parameters.
+
+        On a device a new one is copied, as it may lie in the memory of a CUDA graph, which its next call takes back.
+        Later backward passes add to the copy.
+        """
+        lent, self._lent = self._lent, {}
         for parameter in parameters:
-            if parameter.grad is not None:
-                self.gradients[parameter], parameter.grad = parameter.grad, None
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if not gradient.is_cpu and gradient is not lent.get(parameter):
+                gradient = gradient.clone()
+            self.gradients[parameter], parameter.grad = gradient, None
 
     def save(self, parameters: list[Tensor]) -> WindowState:
         gradients = {i: local(self.gradients[p]) for i, p in enumerate(parameters) if p in self.gradients}
