@@ -11,7 +11,7 @@ from ..support.containers import detach
 from ..support.scalars import as_scalar, is_scalar, to_python
 from ..support.sums import ScalarBuffer
 from ..support.tensors import raw_bytes
-from ..support.transfers import kept
+from ..support.transfers import kept, kept_inside
 from .value_parts import IMAGINARY, REAL, complex_parts, is_complex, is_per_class
 from .values import Record, unread
 
@@ -161,7 +161,7 @@ class History:
                 for part, number in complex_parts(name, value).items():
                     self._append(part, number, _COMPLEX_PART, record)
             else:
-                self.others[name] = kept(value) if isinstance(value, Tensor) else detach(value)
+                self.others[name] = kept(value) if isinstance(value, Tensor) else kept_inside(detach(value))
                 if is_scalar(scalar := as_scalar(self.others[name])):
                     self._append(name, scalar, _type_of(scalar), record)
 

@@ -15,6 +15,7 @@ from torch.compiler import disable, is_dynamo_compiling
 
 from . import torch_private
 from .devices import widest_float
+from .transfers import kept, kept_inside
 
 Number: TypeAlias = float | Tensor  # It is a tensor if it lies on a device, as reading it would wait.
 
@@ -157,6 +158,17 @@ class LossCounts:
 
     def note_settled(self, tensor: Tensor, count: LossCount) -> None:
         self._tensors[tensor.data_ptr()], self.is_used = (tensor, count), True
+
+    def note_copies(self, copies: list[tuple[int, Tensor]]) -> None:
+        """Each takes the place of the tensor at that address, whose memory may be used again."""
+        counted = [(copy, self._tensors[address][1]) for address, copy in copies if address in self._tensors]
+        for address, _ in copies:
+            self._tensors.pop(address, None)
+        for copy, count in counted:
+            self.note_settled(copy, count)
+        if self.compiled:
+            result, kind, divisor = self.compiled
+            self.compiled = dict(copies).get(result.data_ptr(), kept(result)), kind, kept_inside(divisor)
 
     def number(self, divisor: Number) -> Number:
         """A divisor in the form that weights have."""

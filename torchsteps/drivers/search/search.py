@@ -11,6 +11,7 @@ from typing_extensions import override
 from ...engine.context.context import running
 from ...engine.pieces.slot import role
 from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
+from ...engine.running.lasting import lasting
 from ...results.values import NOTHING, loss_of
 from ...state.find_modules import members
 from ...steps import Step
@@ -75,6 +76,7 @@ class Search(Updater):
         loss, skipped = self.__loss(output)
         if loss is None:
             return NOTHING if skipped else output
+        output = lasting(output)
         after, logged = _Surroundings(modules), records.logged
 
         def probe() -> float:

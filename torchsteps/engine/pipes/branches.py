@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ...results.values import NOTHING, Named, Outputs, Record, as_named
+from ...support import devices
 from ...support.errors import PipeError, did_you_mean
 from ..context.context import running
 from ..context.place import Level, Scope
@@ -14,6 +15,7 @@ from ..pieces import tree
 from ..pieces.copying import copy_for_pipe
 from ..pieces.piece import Piece
 from ..pieces.slot import PieceKind, kind_of, slot_of
+from ..running.lasting import lasting
 from ..running.wiring import Wiring
 from ..wire import Wire
 from .adapters import adapt, is_mistaken_composition
@@ -107,11 +109,14 @@ def _common_kind(branches: dict[str, Piece]) -> PieceKind:
 
 def _each_turn(wires: dict[str, Wire], container: type[Named]) -> Callable[..., Any]:
     names, items = tuple(wires), list(wires.items())
+    followed = set(names[:-1]) if container is Outputs and devices.accelerator() else None  # by another step
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = None
         for name, wire in items:
             value = wire.call(*args, **kwargs)
+            if followed and name in followed:
+                value = lasting(value)
             # A record that comes back has only passed through.
             if value is not NOTHING and type(value) is not Record:
                 if result is None:
