@@ -18,6 +18,7 @@ from ...engine.pieces.piece import Piece
 from ...engine.pieces.slot import role
 from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
 from ...engine.protocols import CarriesVotes, GathersBatches, Resumable, SavedPiece, StepsSchedulers
+from ...engine.running.lasting import lasting
 from ...progress import OptimizerProgress
 from ...results.values import NOTHING, join, loss_of
 from ...support import torch_private
@@ -299,6 +300,7 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         first, output = evaluate()
         if first is None:
             return output
+        output = lasting(output)
         closure = closure_for(self.optimizer, parameters, first, lambda: evaluate()[0], self.clip)
         return output if self.__end_window(update, first, closure) else NOTHING
 
