@@ -14,7 +14,8 @@ from tests.devices import standin
 ROOT = Path(__file__).parents[2]
 REAL = [torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else []
 TESTS = ["tests/test_contract.py", "tests/drivers/test_plain_loop.py", "tests/devices/on_device/test_paths.py"]
-TESTS += ["tests/devices/on_device/test_counts.py"]
+TESTS += [f"tests/devices/on_device/test_{name}.py" for name in ("counts", "copies", "graphs", "rnn_dropout")]
+ON_STANDIN = [f"tests/devices/on_device/test_{name}.py" for name in ("waits", "pinning", "second_device", "ranks")]
 
 
 @pytest.mark.slow
@@ -23,7 +24,7 @@ TESTS += ["tests/devices/on_device/test_counts.py"]
 def test_on(kind):
     if kind not in REAL and not standin.IS_POSSIBLE:
         pytest.skip(standin.WHY_NOT)
-    own = ["tests/devices/on_device/test_waits.py", "tests/devices/on_device/test_ranks.py"] * (kind not in REAL)
+    own = [] if kind in REAL else ON_STANDIN
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *TESTS, *own]
     if kind == "standin-like-mps":  # It only lacks some dtypes and kernels, which the tests that are left meet too.
         command += ["-k", "not (test_a_copy_gives or test_forward_hooks or test_a_run_leaves_no or test_it_prints)"]

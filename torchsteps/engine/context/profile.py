@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...results.values import join
-from ...support import devices
+from ...support import devices, randomness
 from ...support.terminal import printable
 from ...support.torch_private import profiler_enabled
 
@@ -81,7 +81,7 @@ class Profiler:
 
     def _now(self) -> float:
         if self._timing:
-            devices.synchronize()  # Or the time would go to whoever waits next.
+            devices.synchronize(randomness.home.index)  # Or the time would go to whoever waits next.
         return time.perf_counter()
 
     def result(self) -> Profile | None:
