@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import torchsteps as ts
+from tests import resuming
 from tests.resuming import loader, network
 
 pytestmark = pytest.mark.slow
@@ -60,3 +61,13 @@ def test_one_graph_for_each_step_with_its_loss_and_the_same_numbers(before):
 def test_compile_after_optimize_is_refused():
     with pytest.raises(ts.PipeError, match="Compile follows Optimize"):
         Annealed() | ts.Optimize(torch.optim.SGD(network().parameters())) | ts.Compile()
+
+
+@pytest.mark.filterwarnings("error:The run changes state")
+def test_a_checkpoint_finds_nothing_in_it_to_warn_of(tmp_path):
+    step = resuming.Learn() | ts.Compile(backend="eager")
+    model = resuming.network()
+    stage = step | ts.Optimize(torch.optim.SGD(model.parameters())) | ts.Iteration(model, resuming.loader(8))
+    run = stage | ts.Epoch(2) | ts.Checkpoint(tmp_path)
+    run.check()
+    run.run(verbose=False)

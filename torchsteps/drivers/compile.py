@@ -35,13 +35,17 @@ class Compile(AroundStep):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled step."""
+        return self._entry()(self.body, *args, **kwargs)
+
+    def _entry(self) -> Any:
         if "_compiled" not in vars(self):
             with refusing(f"{self!r} cannot work", "See the arguments of torch.compile"):
                 vars(self)["_compiled"] = torch.compile(_new_entry(), **self.options)
-        return vars(self)["_compiled"](self.body, *args, **kwargs)
+        return vars(self)["_compiled"]
 
     def setup(self) -> None:
         """Tell the compiler that the run's counts change."""
+        self._entry()  # Made in a batch, it would be state that a checkpoint cannot hold.
         config = torch.compiler.config
         if _COUNTS not in config.dynamic_sources:
             config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _COUNTS]))
