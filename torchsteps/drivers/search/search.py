@@ -11,10 +11,11 @@ from typing_extensions import override
 from ...engine.context.context import running
 from ...engine.pieces.slot import role
 from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
+from ...engine.running.lasting import lasting
 from ...results.values import NOTHING, loss_of
 from ...state.find_modules import members
 from ...steps import Step
-from ...support import randomness, torch_private
+from ...support import devices, randomness, torch_private
 from ...support.containers import detach, map_leaves
 from ...support.errors import PipeError
 from ...support.loss_counts import SUMMED
@@ -66,6 +67,7 @@ class Search(Updater):
         modules = [*self.__modules_of[1], *self.__steps]
 
         def call() -> Any:
+            devices.restart_rnn_dropout()  # So each call gets the same masks.
             # A step may change its batch in place.
             return detach(self.body(*args[:1], *map_leaves(_clone, args[1:]), **map_leaves(_clone, kwargs)))
 
@@ -74,6 +76,7 @@ class Search(Updater):
         loss, skipped = self.__loss(output)
         if loss is None:
             return NOTHING if skipped else output
+        output = lasting(output)
         after, logged = _Surroundings(modules), records.logged
 
         def probe() -> float:
