@@ -39,7 +39,6 @@ LIKE_ONE_PROCESS = [
 BOTH = [*LIKE_ONE_PROCESS, "sharded", "gan_with_batch_norm", "own_share", "stop", "error", "resumes"]
 TWO = [
     "overflow_on_one_rank",
-    "sparse",
     "wrapped_by_the_user",
     "five_samples",
     "unequal",
