@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .commands import compare, show
+from .commands.export import export
 from .commands.printing import as_json
 from .commands.runs import Run
 from .commands.verify.command import LEAST_STEPS, verify
@@ -33,6 +34,13 @@ def _parser() -> argparse.ArgumentParser:
     for command in (one, several):
         command.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
+    out = commands.add_parser("export", help="write a run's weights as whole safetensors files with an index")
+    out.add_argument("run", help="the folder or URL of a run, or of one checkpoint")
+    out.add_argument("folder", help="where to write them")
+    out.add_argument("--best", action="store_true", help="take the weights that gave the best value")
+    out.add_argument("--stage", help="the stage whose module to take, such as one that has an average")
+    out.add_argument("--module", help="its key or index, if Iteration was given several")
+
     command = commands.add_parser(
         "verify",
         help="find out whether a script resumes exactly",
@@ -47,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _look(given: argparse.Namespace) -> str:
+    if given.command == "export":
+        return export(given.run, given.folder, given.best, given.stage, given.module)
     if given.command == "show":
         found = show.facts(Run(given.folder))
         return as_json(found) if given.json else show.text(found)

@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch import Tensor
-
 from ..data import inspection
 from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
@@ -18,6 +16,7 @@ from ..storage.manifest import BestValue, Manifest
 from ..support.errors import CheckpointError, warn
 from . import other_weights
 from .saved_state import SavedState
+from .spread import ShardStager
 from .stage_names import stages_in
 from .traits.script import best_keepers
 
@@ -62,16 +61,13 @@ class Best:
             self.is_new = True
             self.weights = other_weights.differing(weights) if weights else {}
 
-    def stage(self, state: SavedState, shards: dict[str, Tensor]) -> None:
+    def stage(self, state: SavedState, shards: ShardStager) -> None:
         """Add the weights that gave the new best value, and those that a value which is yet to come may need."""
-        best_weights, witness = {}, {}
         if self.weights:
-            best_weights = other_weights.stage(self.weights, shards)
+            state.best_weights = other_weights.stage(self.weights, "best", shards)
         if self._witness.is_needed():
-            witness = WitnessState(self._witness.step, other_weights.stage(self._witness.weights, shards))._asdict()
-        if running.run.mesh.is_leader:
-            state.best_weights = best_weights
-            state.witness = witness
+            weights = other_weights.stage(self._witness.weights, "witness", shards)
+            state.witness = WitnessState(self._witness.step, weights)._asdict()
 
     def write_into(self, manifest: Manifest, name: str | None) -> None:
         manifest.is_best = self.is_new
@@ -104,7 +100,7 @@ class Best:
                 "the best value starts again. The checkpoint that was best until now is kept."
             )
 
-    def resume(self, saved: store.Saved, name: str | None, mode: str | None) -> None:
+    def resume(self, saved: store.Saved, state: SavedState, name: str | None, mode: str | None) -> None:
         """Starts of the run in between may have watched another value, or none, or this one the other way."""
         self.value = None
         self.is_new = False
@@ -113,8 +109,8 @@ class Best:
         if name is None:
             return
         latest = saved.manifest.best
-        if "witness" in saved.manifest.other_weights and (latest is None or latest.name == name):
-            stored = WitnessState(**other_weights.read(saved, "witness"))
+        if state.witness and (latest is None or latest.name == name):
+            stored = WitnessState(**state.witness)
             self._witness.hold(other_weights.for_this_rank(stored.weights), stored.step)
         if name not in running.run.state.history.columns:
             return
@@ -133,13 +129,6 @@ def follow_new_monitors(saved: store.Saved, inventory: Inventory) -> None:
         run.state.ended = None
         if run.mesh.is_leader:
             warn(f"{name} has watched {before!r} so far, and now watches {piece.monitor!r}. Its best starts again.")
-
-
-def weights_in(saved: store.Saved) -> Weights:
-    """Those that gave its best value, where they are not the ones to resume with."""
-    if "best_weights" not in saved.manifest.other_weights:
-        return {}
-    return other_weights.for_this_rank(other_weights.read(saved, "best_weights"))
 
 
 def _best_up_to(saved: store.Saved, watched: tuple[str, str, int]) -> float | None:

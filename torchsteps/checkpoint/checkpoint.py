@@ -23,7 +23,6 @@ from ..support.errors import CheckpointError, PipeError, warn
 from . import on_save_calls, other_weights
 from .attributes.also_and_ignore import check_also, check_ignore
 from .attributes.save_changes import Unsaved
-from .best import weights_in
 from .between_runs import Given, Memory
 from .disk import starts
 from .disk.run_folder import RunFolder
@@ -70,8 +69,9 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
             loading into a model with other such weights is refused.
         start_from: Another run, or one of its checkpoints. While ``folder`` has no checkpoint, this run branches from
             there, with the script's settings.
-        on_save: A function ``(path, is_best)`` to call on rank 0 once a checkpoint is written. Training waits for it,
-            so the model is as it was saved. With ``is_best`` it has the weights that gave the value.
+        on_save: A function ``(path, is_best)`` to call once a checkpoint is written: on rank 0, or on all ranks if the
+            model is spread over them. Training waits for it, so the model is as it was saved. With ``is_best`` it has
+            the weights that gave the value.
         config: Your own settings, to record with each start: a dict, a dataclass, or those of argparse or Hydra.
 
     >>> first = (train | ts.Epoch(2) | ts.Checkpoint("runs/a")).run(verbose=False)
@@ -258,7 +258,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         if run.may_go_back and memory.due_at is None and (saved is None or saved.manifest.turn is None):
             memory.due_at = 1  # By then lazy layers and most attributes are there.
         if saved is not None:
-            with self._showing(weights_in(saved)):
+            with self._showing(self._resumer.take_best_weights()):
                 on_save_calls.catch_up(memory.given.on_save, place, saved)
 
     def _showing(self, weights: Weights) -> AbstractContextManager[None]:

@@ -48,9 +48,12 @@ class Frozen:
     def begin(self, inventory: Inventory) -> None:
         """Call this before anything is loaded."""
         found = _candidates(inventory)
-        if running.run.mesh.is_leader and any(map(is_sharded, found.values())):
-            warn("Checkpoint(frozen=False) cannot leave out sharded weights, and saves them all.")
-        self._first = {name: _AtFirst(_mark(x), digest(x)) for name, x in found.items() if not is_sharded(x)}
+        run = running.run
+        differ = run.mesh.has_parts or run.holders.has_own
+        whole = {name: tensor for name, tensor in found.items() if not (differ or is_sharded(tensor))}
+        if run.mesh.is_leader and len(whole) < len(found):
+            warn("Checkpoint(frozen=False) cannot leave out weights that are spread over ranks, and saves them all.")
+        self._first = {name: _AtFirst(_mark(tensor), digest(tensor)) for name, tensor in whole.items()}
 
     def keep_copies(self, inventory: Inventory, may_go_back: bool) -> None:
         tensors = self._unchanged(inventory)

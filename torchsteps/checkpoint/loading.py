@@ -1,25 +1,31 @@
-"""Saved weights for a plain module, with no pipeline."""
+"""Saved weights for a module, with no pipeline."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from ..ranks import launch
 from ..state.find_modules import members
 from ..storage import opening, store
 from ..support.argument_checks import as_builtin, check_flag
-from ..support.errors import CheckpointError, did_you_mean, warn
-from ..support.modules import unwrap
-from ..support.tensors import describe
-from . import saved_weights
-from .saved_state import SavedState
+from ..support.errors import CheckpointError, warn
+from ..support.modules import layers_of, reshard, unwrap
+from ..support.tensors import describe, is_sharded
+from . import parts, saved_weights, unloaded_modules
+from .module_files import module_state
+from .whole_model import Layout, SavedModules
 
 M = TypeVar("M")
-Layout = dict[str, str]  # for each place in a tuple or dict of modules, the name of the saved one
+T = TypeVar("T")
+Pairs = dict[str, tuple[str, ...]]  # for each given module, the saved one, or the saved parts of it
 _SHOWN = 12
 
 
 def load(folder: opening.PathLike, module: M, best: bool = False, *, stage: str | None = None) -> M:
     """Put a run's saved weights into a module, and return it. If they do not fit, it stays as it was.
+
+    The module may be on the meta device, or sharded in any way. Each rank then reads only its own part.
 
     Args:
         folder: The folder or URL of a run, or of one checkpoint in it.
@@ -41,11 +47,17 @@ def load(folder: opening.PathLike, module: M, best: bool = False, *, stage: str 
     targets = {path: unwrap(member) for path, member in members(module) if isinstance(member, nn.Module)}
     if not targets:
         raise CheckpointError(f"load needs a module, or a tuple or dict of modules, not {describe(module)}.")
-    saved = opening.require(folder, best)
-    if not saved.manifest.has_all_modules:
-        targets = _those_it_holds(saved, targets)
-    _WeightLoader(saved, targets, best).load(_layouts(saved, stage, best))
+    reshard(layers_of(targets.values()))
+    with_weights_of(folder, best, lambda saved: _WeightLoader(saved, targets, best).load(stage))
     return module
+
+
+def with_weights_of(folder: opening.PathLike, best: bool, use: Callable[[store.Saved], T]) -> T:
+    """Of the shards, only those are fetched and checked that ``use`` reads. If one is damaged, it is called again."""
+    try:
+        return use(opening.require(folder, best, on_demand=True))
+    except store.Damaged:
+        return use(opening.require(folder, best))
 
 
 def _those_it_holds(saved: store.Saved, targets: dict[str, nn.Module]) -> dict[str, nn.Module]:
@@ -58,22 +70,10 @@ def _those_it_holds(saved: store.Saved, targets: dict[str, nn.Module]) -> dict[s
     return {path: target for path, target in targets.items() if path in held}
 
 
-def _layouts(saved: store.Saved, stage: str | None, best: bool) -> list[Layout]:
-    """For the best weights, the stage that gave the value comes first. It may have an average of the trained module."""
-    stages = saved.manifest.stages
-    if stage is not None:
-        if stage not in stages:
-            raise CheckpointError(f"{saved.place} has no stage {stage!r}. {did_you_mean(stage, stages)}")
-        return [stages[stage]]
-    own = []
-    if best and saved.manifest.best is not None:
-        own = [name for name in stages if f"{saved.manifest.best.name}/".startswith(f"{name}/")]
-    return [stages[name] for name in dict.fromkeys([*sorted(own, key=len, reverse=True), *stages])]
-
-
 class _Pairing(NamedTuple):
     """The saved states for the given modules, if those are paired in one way, and why they do not fit."""
 
+    names: Pairs
     states: dict[str, dict[str, Any]]
     misfits: list[str]
     other_base: list[str]
@@ -82,19 +82,18 @@ class _Pairing(NamedTuple):
 class _WeightLoader:
     def __init__(self, saved: store.Saved, targets: dict[str, nn.Module], best: bool) -> None:
         self._saved = saved
-        self._targets = targets
-        self._shards = saved_weights.Shards(saved, (p for target in targets.values() for p in target.parameters()))
-        has_others = best and "best_weights" in saved.manifest.other_weights
-        state = SavedState()
-        if has_others or any(entry.in_state for entry in saved.manifest.modules.values()):
-            state = SavedState.of(saved.read(shard=self._shards))
-        self._rest = state.modules
-        self._measured = state.best_weights if has_others else {}  # what the modules held when they gave the value
+        self._targets = targets if saved.manifest.has_all_modules else _those_it_holds(saved, targets)
+        rank, size = launch.launched()
+        then = saved.manifest.mesh_or_copies()
+        self._modules = SavedModules(
+            saved, best, parts.endings_for(saved, rank, then.parts) if size == saved.manifest.ranks else ()
+        )
+        self._may_be_a_part = size > 1 and self._modules.are_parts
 
-    def load(self, layouts: list[Layout]) -> None:
+    def load(self, stage: str | None) -> None:
         misfits: list[str] = []
         other_base: list[str] = []
-        for layout in layouts:
+        for layout in self._modules.layouts(stage):
             fitting = []
             for pairing in map(self._pair, self._candidates(layout)):
                 if pairing.misfits:
@@ -102,7 +101,7 @@ class _WeightLoader:
                 elif pairing.other_base:
                     other_base = other_base or pairing.other_base
                 else:
-                    fitting.append(pairing.states)
+                    fitting.append(pairing)
             if len(fitting) > 1:
                 raise CheckpointError(
                     f"Several modules in {self._saved.place} fit this one. Say which, by passing a tuple or dict laid "
@@ -113,32 +112,48 @@ class _WeightLoader:
                 return
         raise saved_weights.other_base(self._saved, other_base) if other_base else self._refusal(misfits)
 
-    def _candidates(self, layout: Layout) -> list[Layout]:
+    def _candidates(self, layout: Layout) -> list[Pairs]:
         """The ways to pair the given modules with those of a stage."""
         wanted = [path for path, target in self._targets.items() if path in layout or target.state_dict()]
         if wanted and all(path in layout for path in wanted):
-            return [{path: layout[path] for path in wanted}]
-        return [{"": name} for name in dict.fromkeys(layout.values())] if wanted == [""] else []
+            return [{path: (layout[path],) for path in wanted}]
+        if wanted != [""]:
+            return []
+        names = tuple(dict.fromkeys(layout.values()))
+        found: list[Pairs] = [{"": (name,)} for name in names]
+        if self._modules.are_parts and len(names) > 1 and not self._may_be_a_part:  # Each rank had several stages.
+            found.append({"": names})
+        return found
 
-    def _pair(self, names: Layout) -> _Pairing:
-        pairing = _Pairing({}, [], [])
-        for path, name in names.items():
+    def _pair(self, pairs: Pairs) -> _Pairing:
+        pairing = _Pairing(pairs, {}, [], [])
+        for path, names in pairs.items():
             target = self._targets[path]
-            state, other_base = saved_weights.whole_state(self._saved, name, target, self._rest, {})
-            pairing.states[path] = {key: self._measured.get(f"{name}:{key}", value) for key, value in state.items()}
-            pairing.misfits.extend(f"{name}: {line}" for line in saved_weights.misfits(target, pairing.states[path]))
+            is_unloaded = unloaded_modules.is_unloaded(target)
+            weights = self._modules.weights(names, is_for_later=any(map(is_sharded, target.parameters())))
+            if self._may_be_a_part:
+                weights = {key: weights[key] for key in weights.keys() & module_state(target)}
+            state, other_base = saved_weights.completed(self._saved, names[0], target, weights, {})
+            lines = parts.clashes(state) or saved_weights.misfits(target, state)
+            if is_unloaded:
+                lines += unloaded_modules.misfits(target, self._modules.derived_buffers(names))
+            pairing.states[path] = state
+            pairing.misfits.extend(f"{names[0]}: {line}" for line in lines)
             pairing.other_base.extend(other_base)
         return pairing
 
-    def _put(self, states: dict[str, dict[str, Any]]) -> None:
-        self._shards.fill(value for state in states.values() for value in state.values())
+    def _put(self, pairing: _Pairing) -> None:
+        for path, names in pairing.names.items():
+            if unloaded_modules.is_unloaded(self._targets[path]):
+                unloaded_modules.give_memory(self._targets[path], self._modules.derived_buffers(names))
+        states = {path: saved_weights.read_for(self._targets[path], state) for path, state in pairing.states.items()}
         for path, state in states.items():
             saved_weights.resize_buffers(self._targets[path], state)
             saved_weights.put(self._targets[path], state)
 
     def _refusal(self, misfits: list[str]) -> CheckpointError:
         if not misfits:
-            stages = self._saved.manifest.stages
+            stages = self._modules.stages
             layouts = "; ".join(f"stage {name!r} has {_parts(layout)}" for name, layout in stages.items())
             misfits = [f"it has {_parts(self._targets)}, and {layouts}"]
         if len(misfits) > _SHOWN:

@@ -1,5 +1,6 @@
 """Sorting the state of modules into safetensors files, each tensor once."""
 
+import functools
 import re
 import sys
 from collections.abc import Callable
@@ -24,11 +25,11 @@ class ModuleFiles:
     """Takes one module after another.
 
     Args:
-        stage: Gives what is written for a tensor.
+        stage: Gives what is written for a tensor, from its name and itself.
         frozen: With ``frozen=False``, the digests of the tensors to leave out, by their id.
     """
 
-    def __init__(self, stage: Callable[[Tensor], Any], frozen: dict[int, str] | None) -> None:
+    def __init__(self, stage: Callable[[str, Tensor], Any], frozen: dict[int, str] | None) -> None:
         self._stage = stage
         self._frozen = frozen
         self._keys: dict[str, dict[int, str]] = {}  # of the earlier modules' tensors, by their id
@@ -45,7 +46,9 @@ class ModuleFiles:
         for key, value in state.items():
             if key in same_as:
                 continue
-            written = codec.encode(value, f"The state of {name}[{key!r}]", self._stage)
+            written = codec.encode(
+                value, f"The state of {name}[{key!r}]", functools.partial(self._stage, f"{name}:{key}")
+            )
             if weight_files.can_hold(written):
                 in_file[key] = written
             else:

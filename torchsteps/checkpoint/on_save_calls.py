@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
+from ..ranks.group import Ranks
 from ..storage.store import Saved
 from ..support import randomness
 from ..support.argument_checks import check_takes
@@ -25,18 +26,29 @@ def check(on_save: Any) -> OnSave:
     return on_save  # type: ignore[no-any-return]
 
 
-def _is_wanted(on_save: OnSave) -> bool:
-    return on_save is not None and running.context.rank == 0 and not running.context.dry
+def _callers(on_save: OnSave) -> Ranks | None:
+    """The ranks that call it, if this is one. It takes all of them to gather a model that is spread."""
+    run = running.run
+    if on_save is None or running.context.dry:
+        return None
+    if run.mesh.has_parts or run.holders.has_own or run.holders.has_shards:
+        return run.mesh.world
+    return Ranks() if run.mesh.is_leader else None
+
+
+def _note_unannounced(place: RunFolder, name: str | None) -> None:
+    if running.run.mesh.is_leader:
+        place.store.note_unannounced(name)
 
 
 @contextmanager
 def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: CheckpointWriter) -> Iterator[None]:
     """Around the start of a write. If that fails, the next batch boundary says so."""
-    if _is_wanted(on_save):
-        place.store.note_unannounced(name)
-    yield
-    if not _is_wanted(on_save):
+    if _callers(on_save) is None:
+        yield
         return
+    _note_unannounced(place, name)
+    yield
     writer.wait_until_done()
     if writer.error is None:
         _call(on_save, place, name, is_best)
@@ -44,7 +56,8 @@ def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: 
 
 def catch_up(on_save: OnSave, place: RunFolder, saved: Saved) -> None:
     """After a resume."""
-    if _is_wanted(on_save) and place.store.is_unannounced(saved.name):
+    ranks = _callers(on_save)
+    if ranks is not None and ranks.first(place.store.is_unannounced(saved.name)):
         _call(on_save, place, saved.name, saved.manifest.is_best)
 
 
@@ -57,4 +70,4 @@ def _call(on_save: Any, place: RunFolder, name: str, is_best: bool) -> None:
     finally:
         for part, is_training in modes.items():  # An export may call eval().
             part.training = is_training
-    place.store.note_unannounced(None)
+    _note_unannounced(place, None)

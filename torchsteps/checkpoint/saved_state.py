@@ -1,12 +1,12 @@
 """The parts of ``state.pt``. ``docs/format.md`` describes them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from torch import Tensor
 
-_OPTIONAL = frozenset({"attributes", "imports", "draws", "forms", "gradients", "devices", "best_weights", "witness"})
+_ALWAYS = frozenset({"run", "pieces", "objects", "parameters", "metrics", "modules", "switches", "progress"})
 
 
 @dataclass
@@ -31,13 +31,28 @@ class SavedState:
     devices: dict[str, Any] = field(default_factory=dict)
     best_weights: dict[str, Any] = field(default_factory=dict)
     witness: dict[str, Any] = field(default_factory=dict)
+    kept_weights: dict[str, dict[str, Any]] = field(default_factory=dict)  # those of pieces, if the model is spread
+    own_buffers: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # in the file of another rank
+    derived_buffers: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    descriptions: dict[str, dict[str, str]] = field(default_factory=dict)
+    manifest: dict[str, Any] = field(default_factory=dict)  # in the file of a part
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> Self:
         return cls(**{part.name: stored[part.name] for part in fields(cls) if part.name in stored})
 
     def stored(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if part or name not in _OPTIONAL}
+        return {name: part for name, part in vars(self).items() if part or name in _ALWAYS}
+
+    def take_part(self, part: Self, with_modules: bool, known: Container[str]) -> None:
+        """Put in another part's optimizers and modules. Of the other objects, the ``known`` ones stay."""
+        if part is self:
+            return
+        self.objects = {name: item for name, item in self.objects.items() if name in known} | part.objects
+        self.parameters = part.parameters
+        if with_modules:
+            self.modules, self.forms, self.switches = part.modules, part.forms, part.switches
+            self.best_weights, self.witness, self.kept_weights = part.best_weights, part.witness, part.kept_weights
 
     def take_own_parts(self, own: Self) -> None:
         """Make the state of rank 0 into that of the rank whose file is ``own``."""
@@ -45,6 +60,7 @@ class SavedState:
         self.imports = own.imports
         self.draws = own.draws
         self.gradients = own.gradients
+        self.own_buffers = own.own_buffers
         self.run |= own.run
         self.pieces |= own.pieces
         self.objects |= own.objects

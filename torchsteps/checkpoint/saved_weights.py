@@ -1,52 +1,25 @@
 """Reading saved weights, and putting them into modules."""
 
+import functools
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..engine.pieces import attached_state
-from ..state import codec
-from ..storage import shards, store, weight_files
+from ..storage import store, weight_files
+from ..storage.manifest import Manifest
 from ..support import torch_private
+from ..support.containers import map_leaves
 from ..support.errors import CheckpointError
 from ..support.modules import plain_namer
 from ..support.tensors import is_dense, is_sharded
-from . import frozen, unsaveable
+from . import frozen, stored_tensors, unsaveable
 from .module_files import module_state
 from .module_structure import plain_layers
+from .stored_tensors import StoredTensor
 from .traits.experiment import in_words
-
-
-def add_shard(to_write: dict[str, Tensor], tensor: Tensor) -> Any:
-    """Returns what stands for the sharded tensor in the state file."""
-    key = str(len(to_write))
-    to_write[key] = tensor
-    return codec.tagged(store.SHARD_TAG, (key, tuple(tensor.shape), tensor.dtype))
-
-
-class Shards:
-    """Stands empty tensors in for sharded ones as a checkpoint's state is decoded, and then fills them."""
-
-    def __init__(self, saved: store.Saved, live: Iterable[Tensor] = (), group: Any = None) -> None:
-        self._saved = saved
-        self._group = group
-        self._like = {tuple(tensor.shape): tensor for tensor in live if is_sharded(tensor)}
-        self._empty: dict[str, Tensor] = {}
-
-    def __call__(self, value: tuple[str, tuple[int, ...], torch.dtype]) -> Tensor:
-        key, shape, dtype = value
-        like = self._like.get(shape)
-        empty = torch.empty(shape, dtype=dtype, device="cpu") if like is None else torch.empty_like(like, dtype=dtype)
-        return self._empty.setdefault(key, empty.detach())
-
-    def fill(self, only: Iterable[Any] | None = None) -> None:
-        wanted = None if only is None else set(map(id, only))
-        tensors = {key: tensor for key, tensor in self._empty.items() if wanted is None or id(tensor) in wanted}
-        if tensors:
-            shards.fill(self._saved, tensors, self._group)
 
 
 class WholeState(NamedTuple):
@@ -56,16 +29,15 @@ class WholeState(NamedTuple):
     other_base: list[str]  # a line for each tensor that frozen=False has left out, and that is another here
 
 
-def whole_state(
-    saved: store.Saved, name: str, module: nn.Module, rest: dict[str, dict[str, Any]], copies: Mapping[str, Tensor]
+def completed(
+    saved: store.Saved, name: str, module: nn.Module, weights: dict[str, Any], copies: Mapping[str, Tensor]
 ) -> WholeState:
-    """Read the named module's state, to put it into ``module``.
+    """Add what the checkpoint has left out of the named module's weights, to put them into ``module``.
 
     Args:
-        rest: What the checkpoint's state file holds of all modules.
         copies: Frozen tensors as the script has made them, by their digest.
     """
-    state = unsaveable.filled(_read(saved, name, rest), lambda: module_state(module))
+    state = unsaveable.filled(weights, lambda: module_state(module))
     digests = saved.manifest.frozen.get(name, {})
     live = module_state(module) if digests else {}
     lines = []
@@ -81,15 +53,44 @@ def whole_state(
     return WholeState(state, lines)
 
 
-def _read(saved: store.Saved, name: str, rest: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    entry = saved.manifest.modules[name]
-    weights = weight_files.read(saved.file(entry.file)) if entry.file else {}
+def stored(
+    saved: store.Saved, manifest: Manifest, name: str, rest: dict[str, dict[str, Any]], is_for_later: bool
+) -> dict[str, Any]:
+    """The entries of one module. ``rest`` is what the state file holds of all. With ``is_for_later`` none is read."""
+    entry = manifest.modules[name]
+    weights: dict[str, Any] = {}
+    if entry.file:
+        weights = (
+            stored_tensors.in_file(saved, entry.file) if is_for_later else weight_files.read(saved.file(entry.file))
+        )
     modules = {name: weights | rest.get(name, {})}
     for key, (other, there) in entry.same_as.items():
         if other not in modules:
-            modules[other] = _read(saved, other, rest)
+            modules[other] = stored(saved, manifest, other, rest, is_for_later)
         modules[name][key] = modules[other][there]
     return modules[name]
+
+
+def all_stored(saved: store.Saved, manifest: Manifest, rest: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {name: stored(saved, manifest, name, rest, is_for_later=True) for name in manifest.modules}
+
+
+def read_for(module: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Read this rank's part of those that are still in their files. Tied weights are read once."""
+    live: dict[str, Any] = {}
+    read: dict[tuple[str, int], Tensor] = {}
+
+    def resolve(key: str, leaf: Any) -> Any:
+        if not isinstance(leaf, StoredTensor):
+            return leaf
+        if not live:
+            live.update(module_state(module))
+        same = leaf.key, id(live.get(key))
+        if same not in read:
+            read[same] = leaf.like(live.get(key))
+        return read[same]
+
+    return {key: map_leaves(functools.partial(resolve, key), value) for key, value in weights.items()}
 
 
 def other_base(saved: store.Saved, lines: list[str]) -> CheckpointError:
@@ -102,6 +103,8 @@ def other_base(saved: store.Saved, lines: list[str]) -> CheckpointError:
 
 def like(value: Any, target: Any) -> Any:
     """A saved tensor, sharded as ``target`` is."""
+    if isinstance(value, StoredTensor):
+        return value.like(target)
     if not isinstance(value, Tensor) or is_sharded(value) == is_sharded(target) or value.shape != target.shape:
         return value
     if is_sharded(value):

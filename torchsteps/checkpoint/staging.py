@@ -1,10 +1,11 @@
 """Copying a run's state to host memory, which is all that training waits for."""
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..engine.context.context import running
@@ -13,24 +14,28 @@ from ..engine.pieces import attached_state
 from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.slot import slot_of
 from ..engine.pieces.updater import Updater, trained_by
+from ..engine.protocols import EXTRA_STATE, KeepsWeights
 from ..state import codec
 from ..state.find_modules import members
 from ..storage import saved_devices
 from ..storage.journal import Journal
 from ..storage.manifest import Manifest
+from ..storage.shard_writing import Chunk
 from ..support import secrets
-from ..support.modules import is_optimizer, parameters_of
+from ..support.modules import is_optimizer, is_redundancy_free, parameters_of, state_of
 from ..support.tensors import is_dense, is_sharded, local
-from . import modes_and_freezing
+from . import modes_and_freezing, other_weights, parts
 from .attributes.save_changes import Unsaved
 from .between_runs import Memory
 from .host_buffers import HostBuffers
 from .module_files import ModuleFiles, module_state
 from .parameter_names import ParameterNames
 from .saved_state import SavedState
-from .saved_weights import add_shard
+from .spread import ShardStager, Spread
 from .stage_names import stages_in
+from .unloaded_modules import derived_buffers
 
+OTHER_WEIGHTS = ("best_weights", "witness")
 _MOST_VALUES = 4096  # A longer history goes to the journal, as saving all of it each time would slow the run down.
 _OWN_PARTS_OF_THE_RUN = ("random", "done")  # on each rank
 
@@ -45,7 +50,9 @@ class Staged:
     blocks: dict[str, Tensor] = field(default_factory=dict)  # of the history; they never change
     journal: tuple[list[int], list[Tensor]] | None = None  # the values that are new to it
     losses: list[Unsaved] = field(default_factory=list)  # what this rank cannot save
-    shards: dict[str, Tensor] = field(default_factory=dict)  # not copied: torch.distributed.checkpoint does that
+    part: dict[str, Any] = field(default_factory=dict)  # the modules and optimizers in which it differs from rank 0
+    chunks: dict[str, Chunk] | None = None  # None if the checkpoint has no shards
+    other_weights: list[str] = field(default_factory=list)  # which of those kinds it has
     finite: list[Tensor] = field(default_factory=list)  # these must be finite
     not_nan: list[Tensor] = field(default_factory=list)  # buffers, which may hold infinite masks and bounds
 
@@ -66,37 +73,66 @@ class Staging:
         self._tensors = self._inventory.tensors()
         self._switches = modes_and_freezing.describe(self._inventory)  # also of modules whose weights are left out
         self._inventory.leave_out(self._left_out)
-        self._is_sharded = any(map(is_sharded, self._tensors.values()))
+        self._spread = Spread(self._inventory, self._tensors)
+        self._shards = ShardStager(self._spread, buffers.copy)
+        rank, describers = running.run.mesh.world.rank, self._spread.describers()
+        self._describes = self._is_first_rank or rank in describers
+        self._part = self._state if self._is_first_rank else SavedState()  # It gets the modules and optimizers.
+        self._names = ParameterNames(self._inventory, self._tensors)
 
     def take(self, journal: Journal) -> Staged:
-        run = running.run
+        run, staged = running.run, self._staged
         try:
             self._take_run(journal)
             self._take_own_parts()
             if run.training_optimizers:  # Their weights are about to change.
                 self._buffers.forget()
             with run.evaluation_weights():
-                self._take_shared_parts()
+                self._take_objects()
+                self._take_modules()
             self._note_devices()
         finally:
             self._buffers.done()
-        self._memory.best.stage(self._state, self._staged.shards)
-        if self._is_first_rank:
+        self._memory.best.stage(self._part, self._shards)
+        staged.other_weights = [kind for kind in OTHER_WEIGHTS if getattr(self._part, kind)]
+        if self._describes:
             self._take_structure()
             self._fill_manifest()
         self._note_changed_entries()
-        self._staged.state = self._state.stored()
-        return self._staged
+        staged.state = self._state.stored()
+        if self._describes and not self._is_first_rank:
+            staged.part = self._stored_part()
+        if self._spread.is_model_spread or self._spread.optimizers_differ:
+            staged.chunks = self._shards.chunks
+        return staged
+
+    def _stored_part(self) -> dict[str, Any]:
+        part = self._part
+        if not self._spread.modules_differ:
+            return SavedState(objects=part.objects, parameters=part.parameters, devices=part.devices).stored()
+        return dataclasses.replace(part, manifest=self._staged.manifest.to_json()).stored()
 
     def _own(self, state: Any) -> Any:
         """Encode what each rank writes for itself."""
-        return codec.encode(state, "The state", self._buffers.copy)
+        return codec.encode(state, "The state", self._own_tensor)
 
-    def _shared_tensor(self, tensor: Tensor) -> Any:
-        """Rank 0 writes it, unless it is sharded."""
-        if is_sharded(tensor):
-            return add_shard(self._staged.shards, tensor.detach())
-        return self._buffers.copy(tensor) if self._is_first_rank else None
+    def _own_tensor(self, tensor: Tensor) -> Any:
+        if not (is_sharded(tensor) and self._spread.is_model_spread):
+            return self._buffers.copy(tensor)
+        # Copies of a model that have other batches may have other values in it.
+        return self._shards.add(f"state of the mesh of rank {int(tensor.device_mesh.mesh.min())}", tensor)  # type: ignore[attr-defined]
+
+    def _weight(self, name: str, tensor: Tensor) -> Any:
+        """Rank 0 writes it, unless it is spread."""
+        if self._shards.takes(tensor, self._spread.modules_differ):
+            return self._shards.add(name, tensor, is_weight=True)
+        return self._buffers.copy(tensor) if self._is_first_rank or self._spread.modules_differ else None
+
+    def _of_an_optimizer(self, name: str, parameter: Tensor | None, tensor: Tensor) -> Any:
+        """The same. ``parameter`` is the one that it belongs to, if that is known."""
+        if self._shards.takes(tensor, self._spread.optimizers_differ and parameter is not None):
+            return self._shards.add(name, tensor, owner=parameter)
+        return self._buffers.copy(tensor) if self._describes else None
 
     def _saveable(self, name: str, state: Any) -> Any:
         return self._memory.first.unsaveable.leave_out(name, state, self._changed_entries)
@@ -118,33 +154,71 @@ class Staging:
     def _take_own_parts(self) -> None:
         inventory, state = self._inventory, self._state
         pieces = inventory.pieces
-        if not self._is_first_rank and not self._is_sharded:
-            # The ops after Epoch see the same records on every rank. A buffer or an environment is each rank's own.
+        if not self._is_first_rank and not self._spread.is_model_spread:
+            # The ops after Epoch see the same records on every rank.
             alike = {id(place.piece) for place in running.run.places if place.scope.level is Level.RECORD}
             pieces = {name: piece for name, piece in pieces.items() if id(piece) not in alike}
-            objects = {name: item for name, item in inventory.objects.items() if not _is_alike_on_ranks(item)}
-            state.objects = self._own({name: self._saveable(name, x.state_dict()) for name, x in objects.items()})
-        state.pieces = self._own({name: attached_state.own_state(piece) for name, piece in pieces.items()})
+        state.pieces = self._own({name: self._state_of_piece(name, piece) for name, piece in pieces.items()})
         state.metrics = self._own({name: attached_state.metric_states(x) for name, x in inventory.metrics.items()})
         state.imports = self._own(self._memory.keeper.late_imports())
         state.draws = self._own(self._draws)
         state.gradients = self._own(_waiting_gradients(inventory))
+        if self._spread.own and not self._is_first_rank:
+            state.own_buffers = self._own({name: self._own_buffers(x) for name, x in inventory.modules.items()})
 
-    def _take_shared_parts(self) -> None:
+    def _state_of_piece(self, name: str, piece: Any) -> dict[str, Any]:
+        """Copies of a model that is spread go among the shards, so that another mesh can have them."""
+        state = attached_state.own_state(piece)
+        if self._spread.is_model_spread and isinstance(piece, KeepsWeights):
+            state[EXTRA_STATE], sets = type(piece).without_weights(piece, state[EXTRA_STATE])
+            for kind, weights in sets.items():
+                label = f"{name}#{kind}"
+                self._part.kept_weights[label] = other_weights.stage(weights, label, self._shards) if weights else {}
+        return state
+
+    def _own_buffers(self, module: nn.Module) -> dict[str, Tensor]:
+        state = module_state(module)
+        return {key: x for key, x in state.items() if id(x) in self._spread.own and not isinstance(x, nn.Parameter)}
+
+    def _take_objects(self) -> None:
+        """A buffer or an environment is each rank's own."""
+        for name, item in self._inventory.objects.items():
+            state = self._saveable(name, state_of(item))
+            if not _is_alike_on_ranks(item):
+                self._state.objects |= self._own({name: state})
+            elif self._describes or self._spread.is_model_spread:
+                self._part.objects[name] = self._encoded_optimizer(name, item, state)
+
+    def _encoded_optimizer(self, name: str, item: Any, state: Any) -> Any:
+        where = f"The state[{name!r}]"
+        if not (is_optimizer(item) and parts.has_state_by_parameter(state) and self._spread.saved_mesh()):
+            return codec.encode(state, where, functools.partial(self._of_an_optimizer, name, None))
+        rest = codec.encode(state | {"state": {}}, where, functools.partial(self._of_an_optimizer, name, None))
+        names = parts.names_by_number(state, self._names.of(item))
+        parameters = dict(zip(names, parameters_of([item]), strict=False))
+        for number, entry in state["state"].items():
+            stage = functools.partial(
+                self._of_an_optimizer, f"{name}:{names.get(number, number)}", parameters.get(number)
+            )
+            rest["state"][number] = codec.encode(entry, where, stage)
+        return rest
+
+    def _take_modules(self) -> None:
         inventory, memory, staged = self._inventory, self._memory, self._staged
-        objects = {name: self._saveable(name, item.state_dict()) for name, item in inventory.objects.items()}
-        objects = codec.encode(objects, "The state", self._shared_tensor)
         frozen = memory.frozen.unchanged(inventory) if memory.frozen and self._is_first_rank else None
-        files = ModuleFiles(self._shared_tensor, frozen)
+        files = ModuleFiles(self._weight, frozen)
         for name, module in inventory.modules.items():
             files.add(name, self._saveable(name, module_state(module)))
         self._note_what_must_be_finite(files.tensors)
-        if self._is_first_rank:
-            self._state.objects = objects
-            self._state.modules = files.rest
-            staged.weights = files.weights
-            staged.manifest.modules = files.entries
-            staged.manifest.frozen = files.digests
+        if not (self._is_first_rank or (self._describes and self._spread.modules_differ)):
+            return
+        self._part.modules = files.rest
+        staged.weights = files.weights
+        staged.manifest.modules = files.entries
+        staged.manifest.frozen = files.digests
+        derived = {name: derived_buffers(module) for name, module in inventory.modules.items()}
+        self._part.derived_buffers = self._own({name: buffers for name, buffers in derived.items() if buffers})
+        self._part.descriptions = memory.first.descriptions
 
     def _note_what_must_be_finite(self, stored: list[tuple[Tensor, Any]]) -> None:
         """``stored`` has each tensor of the modules, and what is written for it."""
@@ -152,23 +226,26 @@ class Staging:
         excused = {id(self._tensors[name]) for name in self._memory.first.never_finite & self._tensors.keys()}
         for tensor, written in stored:
             checked = staged.finite if isinstance(tensor, nn.Parameter) else staged.not_nan
-            if id(tensor) not in excused:
-                checked += _to_check(tensor, written)
+            values = written if isinstance(written, Tensor) else self._shards.values_of(tensor)
+            if id(tensor) not in excused and values is not None:
+                checked.append(values)
         if running.run.may_go_back:  # It must not go back to an optimizer that is ruined.
             for tensor in _optimizer_tensors(self._inventory, excused):
-                staged.finite += _to_check(tensor, None if is_sharded(tensor) else self._shared_tensor(tensor))
+                if self._describes or is_sharded(tensor):
+                    staged.finite.append(self._buffers.copy(tensor))  # That is the copy which is written.
 
     def _note_devices(self) -> None:
         home, origins = running.run.between_stages.device, self._buffers.origins
-        if home.type != "cpu" or origins:
-            parts = {"pieces": self._state.pieces, "objects": self._state.objects}
-            places = {name: saved_devices.places(part, origins) for name, part in parts.items()}
-            self._state.devices = saved_devices.SavedDevices(str(home), places)._asdict()
+        if home.type == "cpu" and not origins:
+            return
+        for state in (self._state, self._part):
+            sections = {"pieces": state.pieces, "objects": state.objects}
+            places = {name: saved_devices.places(section, origins) for name, section in sections.items()}
+            state.devices = saved_devices.SavedDevices(str(home), places)._asdict()
 
     def _take_structure(self) -> None:
-        inventory, state, first = self._inventory, self._state, self._memory.first
-        names = ParameterNames(inventory, self._tensors)
-        state.parameters = {name: names.of(optimizer) for name, optimizer in inventory.optimizers.items()}
+        inventory, state, first = self._inventory, self._part, self._memory.first
+        state.parameters = {name: self._names.of(optimizer) for name, optimizer in inventory.optimizers.items()}
         state.switches = modes_and_freezing.changed(first.switches, self._switches)
         state.forms = first.forms.changes(inventory)
         state.progress = codec.encode({loop.stage: loop.progress.state_dict() for loop in running.run.loops})
@@ -177,6 +254,7 @@ class Staging:
         run, manifest, inventory = running.run, self._staged.manifest, self._inventory
         manifest.run_id = run.state.run_id
         manifest.ranks = run.mesh.world.size
+        manifest.mesh = self._spread.saved_mesh()
         manifest.epoch = run.state.epoch
         manifest.step = run.state.step
         manifest.turn = run.turn if run.may_go_back else None
@@ -185,7 +263,6 @@ class Staging:
         manifest.finished = run.stops.finished
         manifest.parent = self._memory.parent
         manifest.added_stages = list(slot_of(run.root).late)
-        manifest.other_weights = [part for part in ("best_weights", "witness") if getattr(self._state, part)]
         for stage in stages_in(inventory):
             found = {path: inventory.name_of(member) for path, member in members(stage.piece.module)}
             manifest.stages[stage.loop.stage] = {path: name for path, name in found.items() if name}
@@ -204,17 +281,12 @@ def _is_alike_on_ranks(item: Any) -> bool:
     return is_optimizer(item) or hasattr(item, "optimizer")
 
 
-def _to_check(tensor: Tensor, written: Any) -> list[Tensor]:
-    if is_sharded(tensor):
-        return [local(tensor.detach()).sum(dtype=torch.float32).cpu()]
-    return [written] if isinstance(written, Tensor) else []
-
-
 def _optimizer_tensors(inventory: Inventory, excused: set[int]) -> list[Tensor]:
     """Those in the state of each parameter, but for the parameters with these ids."""
     values: list[Any] = []
     for optimizer in inventory.optimizers.values():
-        for parameter, state in getattr(optimizer, "state", {}).items():
+        holder = optimizer.optim if is_redundancy_free(optimizer) else optimizer
+        for parameter, state in getattr(holder, "state", {}).items():
             if id(parameter) not in excused and isinstance(state, dict):
                 values += state.values()
     return [value for value in values if isinstance(value, Tensor) and is_dense(value)]

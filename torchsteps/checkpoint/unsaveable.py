@@ -14,7 +14,7 @@ from ..engine.pieces import attached_state
 from ..engine.pieces.inventory import Inventory
 from ..state import codec
 from ..support.errors import CheckpointError
-from ..support.modules import plain_namer
+from ..support.modules import plain_namer, state_of
 from ..support.tensors import checksum
 from .host_buffers import loadable
 
@@ -38,7 +38,7 @@ class UnsaveableEntries:
                 self._note(name, {rename(key): value for key, value in module.state_dict().items()})
         for name, item in inventory.objects.items():
             if name not in inventory.incidental:
-                self._note(name, item.state_dict())
+                self._note(name, state_of(item))
 
     def _note(self, name: str, state: Any) -> None:
         entries: dict[str, Any] = {}

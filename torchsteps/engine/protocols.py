@@ -44,6 +44,18 @@ class StageMembers:
         """Put the modules on the device that a step names."""
 
 
+class KeepsWeights:
+    """A piece whose extra state has copies of this rank's weights, which another mesh needs in other parts."""
+
+    @abstractmethod
+    def without_weights(self, state: Any) -> tuple[Any, dict[str, dict[str, Any]]]:
+        """The rest of the state, and each set of weights by a name."""
+
+    @abstractmethod
+    def with_weights(self, state: Any, sets: Mapping[str, dict[str, Any]]) -> Any:
+        """The reverse. The state may still have its own."""
+
+
 class MergesRanks:
     """A piece that has partial results on each rank."""
 
@@ -92,10 +104,11 @@ class SavedPiece(NamedTuple):
 
     state: Any  # what get_extra_state gave
     settings: Mapping[str, Any]  # what resume_settings gave
-    ranks: int  # how many the saved run had
+    ranks: int  # among how many the saved run shared out its batches
     changed: frozenset[str]  # the settings that differ; for adapt, without those that the piece has accepted
     batch_sizes: tuple[int, int] | None = None  # the old and the new one of its stage, if they differ
     gradients_fit: bool = True  # whether gradients of the saved run still belong to these weights and this data
+    has_other_modules: bool = False  # whether the rank that saved it may have held another part of the model
     is_new_branch: bool = False  # whether a branch with other settings starts here
     is_forced: bool = False  # whether the script has said resume="force"
 

@@ -8,6 +8,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..support import torch_private
 from ..support.errors import PipeError
+from ..support.tensors import local
 
 _COARSE = (torch.float16, torch.bfloat16)
 
@@ -37,6 +38,7 @@ class Averager:
         groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
         coarse = []
         for number, (own, other, is_averaged) in enumerate(pairs):
+            own, other = local(own), local(other)
             if not (is_averaged and decay is not None and (own.is_floating_point() or own.is_complex())):
                 own.copy_(other)
                 self.precise.pop(number, None)

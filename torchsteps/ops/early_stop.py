@@ -11,7 +11,7 @@ from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.piece import Op, Piece
 from ..engine.pieces.slot import role
-from ..engine.protocols import KeepsBest, Resumable, SavedPiece, StatedMode, WatchesValue
+from ..engine.protocols import KeepsBest, KeepsWeights, Resumable, SavedPiece, StatedMode, WatchesValue
 from ..support.argument_checks import check_count, check_flag, check_positive
 from ..support.errors import warn
 from . import direction, kept_weights, watch
@@ -31,7 +31,7 @@ class EarlyStopState(NamedTuple):
 
 
 @role(same_on_ranks=("monitor", "patience", "mode", "min_delta"))
-class EarlyStop(Op, WatchesValue, KeepsBest, Resumable):
+class EarlyStop(Op, WatchesValue, KeepsBest, KeepsWeights, Resumable):
     """Ends the run permanently once ``patience`` values of ``monitor`` in a row have brought no improvement.
 
     Args:
@@ -211,6 +211,18 @@ class EarlyStop(Op, WatchesValue, KeepsBest, Resumable):
         self._last_weights = saved.last_weights
         witness = WitnessState(**saved.witness) if saved.witness else WitnessState(None, {})
         self._witness.hold(witness.weights, witness.step)
+
+    def without_weights(self, state: Any) -> tuple[Any, dict[str, Weights]]:
+        """:meta private:"""
+        sets = {"best": state["best_weights"], "last": state["last_weights"], "witness": state["witness"]["weights"]}
+        return EarlyStop.with_weights(self, state, {kind: {} for kind in sets}), sets
+
+    def with_weights(self, state: Any, sets: Mapping[str, Weights]) -> Any:
+        """:meta private:"""
+        if not sets:
+            return state
+        witness = state["witness"] | {"weights": sets["witness"]}
+        return state | {"best_weights": sets["best"], "last_weights": sets["last"], "witness": witness}
 
     def accepts(self, saved: SavedPiece) -> Collection[str]:
         """:meta private:"""

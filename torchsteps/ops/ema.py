@@ -14,10 +14,20 @@ from ..engine.context.context import running
 from ..engine.pieces.piece import Op
 from ..engine.pieces.slot import PieceKind, kind_of
 from ..state.find_modules import members
+from ..support import torch_private_ranks
 from ..support.argument_checks import check_count, check_flag, check_positive
 from ..support.errors import PipeError
-from ..support.modules import around_steps, hookable_parts, parameters_of, takes_hooks, unwrap
-from ..support.tensors import describe, is_sharded
+from ..support.modules import (
+    around_steps,
+    hookable_parts,
+    is_fully_sharded,
+    parameters_of,
+    refuse_flat_shards,
+    reshard,
+    takes_hooks,
+    unwrap,
+)
+from ..support.tensors import describe
 from .averaging import Averager
 
 
@@ -31,6 +41,7 @@ class _TrainedModel:
     """Keeps the model out of the piece's children, so that it is not saved or moved a second time."""
 
     model: nn.Module
+    sharded: list[nn.Module] = field(default_factory=list)  # FSDP's modules, in it and in the average
     steps: int = 0
     averager: Averager = field(default_factory=Averager)
 
@@ -71,13 +82,13 @@ class EMA(Op):
             raise PipeError(f"decay must lie between 0 and 1, not {decay!r}.")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise PipeError("EMA cannot copy a lazy module that has no weights yet. Call the model on one batch first.")
-        if any(map(is_sharded, model.parameters())):
-            raise PipeError("EMA cannot copy a sharded model, as torch does not copy those. Leave out fully_shard.")
+        refuse_flat_shards(model, "average")
         self.decay = float(decay)
         self.every = check_count("every", every)
         self.average_buffers = check_flag("buffers", buffers)
         self._source = _TrainedModel(unwrap(model))
-        self.module = copy.deepcopy(self._source.model).requires_grad_(False).eval()
+        self.module = _copy_of(self._source.model).requires_grad_(False).eval()
+        self._source.sharded = list(filter(is_fully_sharded, [*model.modules(), *self.module.modules()]))
 
     @property
     def updates(self) -> int:
@@ -99,6 +110,7 @@ class EMA(Op):
         source.steps += 1
         if source.steps % self.every:
             return
+        reshard(source.sharded)
         source.averager.update(
             self.module, source.model, self.decay if self.updates > 1 else None, self.average_buffers
         )
@@ -150,6 +162,14 @@ class EMA(Op):
     def extra_repr(self) -> str:
         every = f", every={self.every}" if self.every > 1 else ""
         return f"{type(self.module).__name__}, decay={self.decay}{every}"
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """It is sharded as the model is."""
+    if not any(map(is_fully_sharded, model.modules())):
+        return copy.deepcopy(model)
+    reshard(model.modules())
+    return torch_private_ranks.copy_fully_sharded(model)
 
 
 def _optimizers_that_train(model: nn.Module) -> list[Any]:

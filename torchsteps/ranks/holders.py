@@ -10,10 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..support import torch_private_ranks
 from ..support.errors import PipeError
-from ..support.modules import is_fully_sharded, own_tensors
+from ..support.modules import is_flat_sharded, own_tensors
 from ..support.tensors import is_sharded, local
 from .group import Members, Ranks
 from .mesh import Mesh
+from .parallelism import fsdp_parameters
 
 
 class Engine(enum.Enum):
@@ -53,6 +54,7 @@ class Holders:
         wrappers: The script's DDP wrappers.
         sparse: The ids of the parameters whose layers give sparse gradients.
         has_shards: Whether any tensor is a DTensor.
+        has_flat_shards: Whether any is a shard of ``FullyShardedDataParallel``.
         has_own: Whether some parameter is not on all ranks of the part, other than as a DTensor in a model group.
         talks_in_backward: Whether the ranks of a data group may wait for each other in every backward pass.
     """
@@ -63,7 +65,7 @@ class Holders:
         self._others: dict[int, tuple[Tensor, Holding]] = {}
         self.wrappers: list[DistributedDataParallel] = []
         self.sparse: set[int] = set()
-        self.has_shards = self.has_own = self.talks_in_backward = False
+        self.has_shards = self.has_flat_shards = self.has_own = self.talks_in_backward = False
 
     def of(self, tensor: Tensor) -> Holding:
         return self._others[id(tensor)][1] if id(tensor) in self._others else self.usual
@@ -81,7 +83,11 @@ class Holders:
         self.has_shards |= any(map(is_sharded, tensors.values()))
         own = own_tensors(parts)
         engines = _engines(parts, wrappers, own)
-        entries = [self._entry(name, x, id(x) in own, engines.get(id(x), _NO_ENGINE)[1]) for name, x in tensors.items()]
+        flat = _flat_shards(parts)
+        self.has_flat_shards |= bool(flat)
+        pieces: dict[int, Hashable] = dict.fromkeys(own, ("rank", self._mesh.world.rank))
+        pieces |= flat
+        entries = [_entry(name, x, pieces.get(id(x)), engines.get(id(x), _NO_ENGINE)[1]) for name, x in tensors.items()]
         of_all = self._mesh.world.gather(entries)
         copies, peers = self._group_ranks(of_all, stage)
         groups = self._mesh.world.subgroups({*copies.values(), *peers.values()})
@@ -94,18 +100,6 @@ class Holders:
                 self._others[id(tensor)] = tensor, holding
         self.has_own |= self._finds_own(of_all, copies, stage)
         self.talks_in_backward |= self.has_own or any(engine is Engine.FSDP for engine, _ in engines.values())
-
-    def _entry(self, name: str, tensor: Any, is_own: bool, seat: tuple[int, ...]) -> _Entry:
-        entry = _Entry(name, isinstance(tensor, nn.Parameter) or tensor.requires_grad, "", None, seat)
-        if is_own:
-            return entry._replace(piece=("rank", self._mesh.world.rank))
-        if nn.parameter.is_lazy(tensor):
-            return entry._replace(form="that is lazy")
-        entry = entry._replace(form=f"{tuple(tensor.shape)} {tensor.dtype}")
-        if not is_sharded(tensor):
-            return entry
-        places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
-        return entry._replace(piece=("shard", *(None if how.is_replicate() else at for at, how in places)))
 
     def _group_ranks(
         self, of_all: list[list[_Entry]], stage: str
@@ -146,6 +140,29 @@ class Holders:
             ranks.broadcast(by_group[ranks])
 
 
+def _entry(name: str, tensor: Any, piece: Hashable, seat: tuple[int, ...]) -> _Entry:
+    """``piece`` is given for a plain tensor that is known to differ between ranks."""
+    entry = _Entry(name, isinstance(tensor, nn.Parameter) or tensor.requires_grad, "", piece, seat)
+    if piece is not None:
+        return entry
+    if nn.parameter.is_lazy(tensor):
+        return entry._replace(form="that is lazy")
+    entry = entry._replace(form=f"{tuple(tensor.shape)} {tensor.dtype}")
+    if not is_sharded(tensor):
+        return entry
+    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    return entry._replace(piece=("shard", *(None if how.is_replicate() else at for at, how in places)))
+
+
+def _flat_shards(parts: list[Any]) -> dict[int, Hashable]:
+    found: dict[int, Hashable] = {}
+    for wrapper in filter(is_flat_sharded, parts):
+        parameters, (group, *_) = torch_private_ranks.flat_parameters(wrapper)
+        is_whole = wrapper.sharding_strategy.name == "NO_SHARD"
+        found |= dict.fromkeys(map(id, parameters), ("shard", None if is_whole else group.rank()))
+    return found
+
+
 def _is_on_all(entry: _Entry, copies: Members, mesh: Mesh, size_of_part: int) -> bool:
     if isinstance(entry.piece, tuple) and entry.piece[0] == "shard":
         return bool(entry.seat) or len({mesh.shares[rank] for rank in copies}) == mesh.data.size
@@ -169,8 +186,8 @@ def _engines(
         found |= {id(x): (Engine.IGNORED, ()) for x in wrapper.parameters() if id(x) in own}
         seat = (wrapper.process_group.rank(),)
         found |= {id(x): (Engine.DDP, seat) for x in torch_private_ranks.exchanged_by(wrapper)}
-    for part in filter(is_fully_sharded, parts):
-        for parameters, groups in torch_private_ranks.fully_sharded_parameters(part):
+    for part in parts:
+        for parameters, groups in fsdp_parameters(part):
             seat = tuple(group.rank() for group in groups)
             found |= dict.fromkeys(map(id, parameters), (Engine.FSDP, seat))
     return found

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from ..support import torch_private_ranks
 from ..support.errors import PipeError
-from ..support.modules import is_fully_sharded, is_redundancy_free
+from ..support.modules import is_flat_sharded, is_fully_sharded, is_redundancy_free
 from ..support.tensors import describe, is_sharded
 from .group import Members
 from .mesh import Ties
@@ -39,18 +39,19 @@ def members_of(group: Any) -> Members:
     return tuple(sorted(dist.get_process_group_ranks(group)))
 
 
+def fsdp_parameters(part: nn.Module) -> Iterable[tuple[list[Tensor], list[Any]]]:
+    """Those that FSDP has taken over at this layer, with the process groups over which it averages them."""
+    if is_fully_sharded(part):
+        return torch_private_ranks.fully_sharded_parameters(part)
+    return [torch_private_ranks.flat_parameters(part)] if is_flat_sharded(part) else []
+
+
 def stage_class() -> type | None:
     """The base class of a pipeline's stages, if the script may have some."""
     return torch_private_ranks.stage_class() if "torch.distributed.pipelining" in sys.modules else None
 
 
-def refuse_what_cannot_be_right(parts: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
-    library = sys.modules.get("torch.distributed.fsdp")
-    if library is not None and any(isinstance(part, library.FullyShardedDataParallel) for part in parts):
-        raise PipeError(
-            "FullyShardedDataParallel keeps its shards in flat tensors that look like whole weights, so they can be "
-            "neither clipped nor saved rightly. Use torch.distributed.fsdp.fully_shard in its place."
-        )
+def refuse_steps_in_backward(optimizers: Iterable[Any]) -> None:
     if any(is_redundancy_free(x) and torch_private_ranks.steps_in_backward(x) for x in optimizers):
         raise PipeError(
             "With overlap_with_ddp=True, ZeroRedundancyOptimizer updates the weights during the backward pass, before "
@@ -94,10 +95,9 @@ class Parallelism:
     def _read_module(self, part: nn.Module) -> None:
         if isinstance(part, DistributedDataParallel):
             self._note(part.process_group, self.ties.apart)
-        if is_fully_sharded(part):
-            for _, groups in torch_private_ranks.fully_sharded_parameters(part):
-                for group in groups:
-                    self._note(group, self.ties.sharded)
+        for _, groups in fsdp_parameters(part):
+            for group in groups:
+                self._note(group, self.ties.sharded)
         if part in _pipelines:
             self.ties.together.add(_pipelines[part])
         tensors = *part.parameters(recurse=False), *part.buffers(recurse=False)

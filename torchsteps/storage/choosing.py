@@ -1,7 +1,7 @@
 """Which of a run's checkpoints to load."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..ranks.group import Ranks
 from ..support.errors import CheckpointError, warn
@@ -13,7 +13,9 @@ class _Pruned(Exception):
     """A live run has removed a checkpoint since the names were read, so it has a newer one."""
 
 
-def choose(store: Store, ranks: Ranks, best: bool = False, with_weights: bool = True) -> tuple[Saved | None, list[str]]:
+def choose(
+    store: Store, ranks: Ranks, best: bool = False, with_weights: bool = True, on_demand: bool = False
+) -> tuple[Saved | None, list[str]]:
     """The checkpoint to resume from, and the names of the damaged ones that are newer than it.
 
     That is the newest sound one whose weights are finite, or if there is none, the newest sound one.
@@ -21,13 +23,13 @@ def choose(store: Store, ranks: Ranks, best: bool = False, with_weights: bool = 
     damaged: dict[str, str] = {}
     newest = finite = None
     try:
-        for saved in _sound(store, ranks, best, with_weights, damaged):
+        for saved in _sound(store, ranks, best, lambda saved: saved.verify(ranks, with_weights, on_demand), damaged):
             newest = newest or saved
             if _is_finite(saved.manifest, best):
                 finite = saved
                 break
     except _Pruned:
-        return choose(store, ranks, best, with_weights)
+        return choose(store, ranks, best, with_weights, on_demand)
     chosen = finite or newest
     if damaged:
         _tell_of_damage(store, damaged, chosen, best, ranks)
@@ -36,7 +38,9 @@ def choose(store: Store, ranks: Ranks, best: bool = False, with_weights: bool = 
     return chosen, list(damaged)
 
 
-def _sound(store: Store, ranks: Ranks, best: bool, with_weights: bool, damaged: dict[str, str]) -> Iterator[Saved]:
+def _sound(
+    store: Store, ranks: Ranks, best: bool, verify: Callable[[Saved], None], damaged: dict[str, str]
+) -> Iterator[Saved]:
     """The newest first. The faults of those that it passes over go into ``damaged``."""
     watched = None
     for name in ranks.first(store.names()):
@@ -45,7 +49,7 @@ def _sound(store: Store, ranks: Ranks, best: bool, with_weights: bool, damaged: 
             watched = watched or saved.manifest.watched  # Earlier starts of the run may have watched other values.
             if best and not (saved.manifest.is_best and saved.manifest.watched == watched):
                 continue
-            saved.verify(ranks, with_weights)
+            verify(saved)
         except Damaged as fault:
             if ranks.size == 1 and name and not os.path.lexists(store.path / name):
                 raise _Pruned from None

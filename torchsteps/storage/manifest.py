@@ -10,7 +10,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from . import file_names
 
@@ -30,7 +30,7 @@ _REQUIRED = {
     "experiment": dict,
     "files": dict,
 }
-_NOT_STORED = ("has_strides", "has_all_modules", "optional_parameters")
+_NOT_STORED = ("has_strides", "has_all_modules", "optional_parameters", "has_pickled_shards")
 
 
 class Damaged(Exception):
@@ -77,13 +77,42 @@ class Parent(NamedTuple):
     changes: list[str]
 
 
+class SavedMesh(NamedTuple):
+    """How the ranks have worked together. The lists have an item for each."""
+
+    shares: list[int]  # its place in its data group
+    parts: list[int]  # the number of its part of the model
+    describers: list[int]  # the rank whose file has its modules and optimizers; empty if that is rank 0 for all
+    modules_differ: bool = False  # Otherwise such files have only optimizers.
+    layout: str = ""  # a digest of how rank 0's tensors were sharded
+
+    @property
+    def data_ranks(self) -> int:
+        return max(self.shares) + 1
+
+
 @dataclass
 class Manifest:
     """``docs/format.md`` describes the stored fields."""
 
+    # The fields that each part of a model has for itself.
+    OF_A_PART: ClassVar = (
+        "experiment",
+        "settings",
+        "schedules",
+        "layers",
+        "twins",
+        "stages",
+        "modules",
+        "frozen",
+        "data_contents",
+        "data_samples",
+    )
+
     format: int = FORMAT  # as it was written; the other fields are always in the present form
     run_id: str = ""
     ranks: int = 1
+    mesh: SavedMesh | None = None  # None for plain data parallelism
     epoch: int = 0
     step: int = 0
     turn: int | None = None
@@ -121,6 +150,10 @@ class Manifest:
     has_strides: bool = True
     has_all_modules: bool = True  # If not, those that are deep in containers may be missing.
     optional_parameters: list[str] = field(default_factory=list)  # which its optimizers may not have trained
+    has_pickled_shards: bool = False
+
+    def mesh_or_copies(self) -> SavedMesh:
+        return self.mesh or SavedMesh(list(range(self.ranks)), [0] * self.ranks, [])
 
     @property
     def watched(self) -> tuple[str, str, int] | None:
@@ -134,6 +167,8 @@ class Manifest:
         manifest.modules = {name: ModuleEntry(**entry) for name, entry in content["modules"].items()}
         if manifest.best is not None:
             manifest.best = BestValue(**content["best"])
+        if manifest.mesh is not None:
+            manifest.mesh = SavedMesh(**content["mesh"])
         if manifest.parent is not None:
             manifest.parent = Parent(**content["parent"])
         return manifest
@@ -150,7 +185,7 @@ class Manifest:
 
 
 def _with_dicts_for_records(value: Any) -> Any:
-    if isinstance(value, (FileEntry, ModuleEntry, BestValue, Parent)):
+    if isinstance(value, (FileEntry, ModuleEntry, BestValue, Parent, SavedMesh)):
         return value._asdict()
     if isinstance(value, dict):
         return {key: _with_dicts_for_records(item) for key, item in value.items()}
@@ -206,7 +241,7 @@ def _fault_of_fields(content: dict[str, Any]) -> str | None:
             return f"has no valid {key!r}"
     if not _RUN_ID.fullmatch(content["run_id"]):
         return "has no valid 'run_id'"
-    for key, record in {"best": BestValue, "parent": Parent}.items():
+    for key, record in {"best": BestValue, "parent": Parent, "mesh": SavedMesh}.items():
         if content.get(key) is not None and not _is_record(content[key], record):
             return f"has no valid {key!r}"
     return None

@@ -13,6 +13,7 @@ import torch
 
 from ..state import codec, kinds
 from ..support import secrets
+from .file_names import PICKLED_SHARDS_INDEX
 from .manifest import Manifest
 from .own_files import saved_config
 
@@ -22,6 +23,7 @@ _LOSS_OF_A_TRAINER = re.compile(r"(^|/)(TrainStep|SearchStep)/criterion$")
 def upgrade_manifest(content: dict[str, Any]) -> Manifest:
     """The present form of a sound manifest."""
     manifest = Manifest.from_json(content)
+    manifest.has_pickled_shards = PICKLED_SHARDS_INDEX in manifest.files
     if manifest.format < 3:
         _mask_secrets(manifest)
         if "seed" not in content:  # Format 1 gained that key after release 0.1.0.

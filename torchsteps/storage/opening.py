@@ -60,10 +60,10 @@ def store_to_read(folder: PathLike | Url) -> Store:
     return FolderStore(place if supervisor is None else supervisor.to_read(place))
 
 
-def require(folder: PathLike | Url, best: bool = False, with_weights: bool = True) -> Saved:
+def require(folder: PathLike | Url, best: bool = False, with_weights: bool = True, on_demand: bool = False) -> Saved:
     """The newest sound checkpoint, or the best one, for one process to read. No weights are downloaded in vain."""
     store = store_to_read(folder)
-    saved, _ = choose(store, Ranks(), best, with_weights or store.is_shared)
+    saved, _ = choose(store, Ranks(), best, with_weights or store.is_shared, on_demand)
     if saved is not None:
         return saved
     if best and store.names():

@@ -1,84 +1,81 @@
-"""Reading the files of ``torch.distributed.checkpoint`` as data. torch itself would unpickle anything in them."""
+"""Reading a tensor, or this rank's part of it, from files that hold it in other parts."""
 
-import enum
-import pickle
-import warnings
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
-from .file_names import SHARDS, SHARDS_METADATA
+from ..support.tensors import is_sharded, local
+from . import pickled_shards, weight_files
+from .file_names import SHARDS_INDEX
 from .store import Saved
 
-# BytesStorageMetadata is left out: it marks an item that is a pickle of its own, and we store only tensors.
-_ADMITTED = {
-    "torch.distributed.checkpoint.metadata": {
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-}
+Fill = Callable[[str, Tensor], None]  # reads what has that key into a plain tensor or a DTensor
+_Place = Mapping[str, Any]  # of a chunk: its "file", "offsets" and "sizes"
 
 
-class _Unpickler(pickle.Unpickler):
-    @override
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "pathlib" and name in ("Path", "PosixPath", "WindowsPath"):
-            return lambda *parts: None  # where the shards were written, which nothing needs
-        if (module, name) == ("builtins", "getattr"):
-            return _member_of
-        if name not in _ADMITTED.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, which is not among torch's own classes")
-        return super().find_class(module, name)
+def reader_of(saved: Saved) -> Fill:
+    """For the tensors among a checkpoint's shards. Nothing is read before it is called."""
+    if saved.manifest.has_pickled_shards:
+        return pickled_shards.PickledShards(saved).fill
+
+    @functools.cache
+    def index() -> Any:
+        return json.loads(saved.file(SHARDS_INDEX).read_bytes())
+
+    def fill(key: str, target: Tensor) -> None:
+        try:
+            _fill(saved, key, index().get(key, []), target)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise saved.refusal(f"{SHARDS_INDEX} cannot be used: {error}") from None
+
+    return fill
 
 
-def _member_of(cls: Any, name: str) -> enum.Enum:
-    """Python before 3.11.5 pickles one with ``getattr``, which could get at anything."""
-    if not isinstance(cls, enum.EnumType) or name not in cls.__members__:
-        raise pickle.UnpicklingError(f"it asks for the attribute {name!r}, which is no member of an enum")
-    member: enum.Enum = cls[name]
-    return member
+def reader_of_file(saved: Saved, file: str) -> Fill:
+    """For the whole tensors in a module's file."""
+
+    def fill(key: str, target: Tensor) -> None:
+        _fill(saved, key, [{"file": file, "offsets": [0] * target.ndim, "sizes": target.shape}], target)
+
+    return fill
 
 
-def fill(saved: Saved, tensors: dict[str, Tensor], group: Any) -> None:
-    """Read the shards of these keys into the tensors. With a process group, all its ranks call this."""
+def own_offsets(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part of a tensor begins."""
+    return tuple(tensor.__create_chunk_list__()[0].offsets) if is_sharded(tensor) else (0,) * tensor.ndim
+
+
+def _fill(saved: Saved, key: str, places: list[_Place], target: Tensor) -> None:
+    own = local(target.detach())
+    if not own.numel():
+        return
+    filled = 0
+    for item in _overlaps(key, places, target):
+        there = _box(item.storage_offsets, item.lengths)
+        part = weight_files.read_part(saved.file(places[item.storage_index.index]["file"]), key, there)
+        if part.shape != item.lengths:
+            raise ValueError(f"{key!r} has another shape in its file")
+        own[_box(item.dest_offsets, item.lengths)].copy_(part)
+        filled += math.prod(item.lengths)
+    if filled != own.numel():
+        raise ValueError(f"it has no tensor {key!r} of the shape {tuple(target.shape)}")
+
+
+def _overlaps(key: str, places: list[_Place], target: Tensor) -> list[Any]:
     # These are slow to import, and some builds of torch lack them.
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import load
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-    class CheckedReader(FileSystemReader):
-        @override
-        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            return metadata
-
-    path = saved.file(SHARDS_METADATA)
-    try:
-        with path.open("rb") as file:
-            metadata = _Unpickler(file).load()
-        _check(metadata, saved, tensors)
-    except Exception as error:  # A broken pickle can raise any kind.
-        raise saved.refusal(f"{SHARDS_METADATA} cannot be used: {error}") from None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It remarks on being used by one process.
-        load(tensors, storage_reader=CheckedReader(path.parent), process_group=group, no_dist=group is None)
+    chunks = [ChunkStorageMetadata(torch.Size(place["offsets"]), torch.Size(place["sizes"])) for place in places]
+    stored = TensorStorageMetadata(TensorProperties(target.dtype), target.shape, chunks)
+    wanted = ChunkStorageMetadata(torch.Size(own_offsets(target)), local(target.detach()).shape)
+    return create_read_items_for_chunk_list(key, stored, [wanted])
 
 
-def _check(metadata: Any, saved: Saved, tensors: dict[str, Tensor]) -> None:
-    for key, tensor in tensors.items():
-        entry = metadata.state_dict_metadata.get(key)
-        if getattr(entry, "size", None) != tensor.shape:
-            raise ValueError(f"it has no tensor {key!r} of the shape {tuple(tensor.shape)}")
-    for place in metadata.storage_data.values():
-        if f"{SHARDS}/{place.relative_path}" not in saved.manifest.files:
-            raise ValueError(f"it points to {place.relative_path!r}, which is not among the checkpoint's files")
-        if place.transform_descriptors:
-            raise ValueError("it asks for an extension of torch's")
+def _box(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(offsets, lengths, strict=True))

@@ -7,8 +7,8 @@ import math
 import pickle
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
 from typing import Any, Protocol
@@ -191,20 +191,33 @@ class Saved:
     name: str
     manifest: Manifest
     place: str  # as the user knows it
+    unchecked: set[str] = field(default_factory=set)  # the files that :meth:`verify` has left for later
 
     @property
     def path(self) -> Path:
         return self.store.path / self.name
 
-    def verify(self, ranks: Ranks, with_weights: bool = True) -> None:
-        """Check every file, or only those that a report needs. The ranks share the work. Raises ``Damaged``."""
-        files = self.manifest.files
-        if not with_weights:
-            files = {name: entry for name, entry in files.items() if _is_for_a_report(name)}
-        self.store.fetch(self.name, files)
-        own = [self._fault_of(name) for name in sorted(files)[ranks.rank :: ranks.size]]
-        if faults := [fault for share in ranks.gather(own) for fault in share if fault]:
-            raise Damaged(", ".join(faults))
+    def verify(self, ranks: Ranks, with_weights: bool = True, on_demand: bool = False) -> None:
+        """Check every file, or only those that a report needs. The ranks share the work. Raises ``Damaged``.
+
+        With ``on_demand``, the files of single ranks wait until :meth:`file` is asked for them.
+        """
+        names = [name for name in sorted(self.manifest.files) if with_weights or _is_for_a_report(name)]
+        if on_demand:
+            names = [name for name in names if file_names.writer_of(name) is None]
+        if self.store.is_shared:
+            own = names[ranks.rank :: ranks.size]
+        else:  # Each fetches the files that it is likely to need.
+            names = own = [name for name in names if self._checker_of(name, ranks) == ranks.rank]
+        self.store.fetch(self.name, {name: self.manifest.files[name] for name in own})
+        if faults := [fault for share in ranks.gather(list(map(self._fault_of, own))) for fault in share if fault]:
+            raise Damaged(", ".join(dict.fromkeys(faults)))
+        self.unchecked.clear()
+        self.unchecked.update(self.manifest.files.keys() - set(names))
+
+    def _checker_of(self, name: str, ranks: Ranks) -> int:
+        writer = file_names.writer_of(name)
+        return ranks.rank if writer is None else min(writer * ranks.size // self.manifest.ranks, ranks.size - 1)
 
     def _fault_of(self, name: str) -> str | None:
         path, entry = self.path / name, self.manifest.files[name]
@@ -218,9 +231,14 @@ class Saved:
         return None if found == entry else f"{name} does not match its checksum"
 
     def file(self, name: str) -> Path:
-        """Only what the manifest lists has been checked."""
+        """One that the manifest lists, fetched and checked. Raises ``Damaged``."""
         if name not in self.manifest.files:
             raise self.refusal(f"its {file_names.MANIFEST} does not list {name}")
+        if name in self.unchecked:
+            self.store.fetch(self.name, {name: self.manifest.files[name]})
+            if fault := self._fault_of(name):
+                raise Damaged(fault)
+            self.unchecked.remove(name)
         return self.path / name
 
     def refusal(self, cause: str) -> CheckpointError:
@@ -229,23 +247,16 @@ class Saved:
             "checkpoint, or get this one again from its source."
         )
 
-    def read(
-        self,
-        name: str = file_names.STATE,
-        shard: Callable[[Any], Any] = lambda value: None,
-        home: torch.device | None = None,
-    ) -> Any:
-        """A file of plain data.
+    def read(self, name: str = file_names.STATE) -> Any:
+        """A file of plain data, with None for each tensor that is among the shards."""
+        return codec.decode(self.read_encoded(name), {SHARD_TAG: lambda value: None})
 
-        Args:
-            name: Which file.
-            shard: Makes what takes the place of each sharded tensor.
-            home: The device of the run. With it, the state of pieces and objects goes back to its devices.
-        """
-        content = self._load(name, mmap=False)
+    def read_encoded(self, name: str, home: torch.device | None = None, mmap: bool = False) -> dict[str, Any]:
+        """With ``home``, the device of the run, the state of pieces and objects goes back to its devices."""
+        content = self._load(name, mmap)
         if home is not None and content.get("devices"):
             content |= saved_devices.SavedDevices(**content["devices"]).move_back(content, home)
-        return codec.decode(content, {SHARD_TAG: shard})
+        return content
 
     def peek(self, part: str) -> Any:
         """One part of the state file. The tensors of the others are not read."""

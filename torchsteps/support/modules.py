@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import torch_private, torch_private_ranks
+from .errors import PipeError
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -49,6 +50,20 @@ def is_fully_sharded(module: Any) -> bool:
     """Whether it has been through ``fully_shard``."""
     library = sys.modules.get("torch.distributed.fsdp")
     return library is not None and isinstance(module, library.FSDPModule)
+
+
+def is_flat_sharded(module: Any) -> bool:
+    """Whether it is a ``FullyShardedDataParallel``, whose shards look like whole tensors."""
+    library = sys.modules.get("torch.distributed.fsdp")
+    return library is not None and isinstance(module, library.FullyShardedDataParallel)
+
+
+def refuse_flat_shards(module: nn.Module, action: str) -> None:
+    if "torch.distributed.fsdp" in sys.modules and any(map(is_flat_sharded, module.modules())):
+        raise PipeError(
+            f"torchsteps cannot {action} a FullyShardedDataParallel model, which keeps its shards in flat tensors of "
+            "its own. Use torch.distributed.fsdp.fully_shard in its place."
+        )
 
 
 def reshard(parts: Iterable[Any]) -> None:

@@ -1,5 +1,6 @@
 """torch's private names that concern several ranks. ``torch_private.py`` has all others."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .patching import StandIn, standing_in
 
@@ -134,3 +135,98 @@ def fully_sharded_parameters(module: Any) -> Iterator[tuple[list[Tensor], list[A
     """Those that one call of ``fully_shard`` has taken, with the process groups over which it averages them."""
     for group in _parameter_groups(module):
         yield [parameter.sharded_param for parameter in group.fsdp_params], group.mesh_info.mesh.get_all_groups()
+
+
+def flat_parameters(wrapper: Any) -> tuple[list[Tensor], list[Any]]:
+    """The same for ``FullyShardedDataParallel``. It shards over the first group."""
+    flat = [parameter for parameter in wrapper.parameters() if getattr(parameter, "_fsdp_flattened", False)]
+    return flat, list(filter(None, [wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)]))
+
+
+def copy_fully_sharded(model: nn.Module) -> nn.Module:
+    """``copy.deepcopy`` refuses such a model. So it is copied as it was before ``fully_shard``, and sharded again."""
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    wrapped = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    states = list(dict.fromkeys(module._get_fsdp_state() for module in reversed(wrapped)))
+    shards = [
+        shard for state in states for group in _parameter_groups(state._modules[0]) for shard in group.fsdp_params
+    ]
+    copies: dict[int, Any] = {id(shard.sharded_param): _before_fully_shard(shard) for shard in shards}
+    with _without_fsdp(wrapped, states):
+        twin = copy.deepcopy(model, copies)
+    for state in states:
+        modules = [copies[id(module)] for module in state._modules]
+        fully_shard(modules if len(modules) > 1 else modules[0], **_arguments_of(state, shards, copies))
+    values = {name: x.detach().clone() for name, x in model.named_parameters()}
+    for name, parameter in twin.named_parameters():
+        if parameter.is_meta:
+            torch.utils.swap_tensors(parameter, nn.Parameter(values[name], parameter.requires_grad))
+    for module in twin.modules():
+        if isinstance(module, FSDPModule):
+            for group in _parameter_groups(module):
+                for shard in group.fsdp_params:
+                    shard.reset_sharded_param()
+    return twin
+
+
+def _before_fully_shard(shard: Any) -> nn.Parameter:
+    """A parameter with no values, whole or under tensor parallelism."""
+    from torch.distributed.tensor import DTensor
+
+    parameter = shard.sharded_param
+    empty = torch.empty(shard._orig_size, dtype=parameter.dtype, device="meta")
+    if shard.is_dtensor:
+        spec = getattr(shard, "_unsharded_dtensor_spec", None) or shard._tp_spec
+        empty = DTensor.from_local(empty, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+    return nn.Parameter(empty, parameter.requires_grad)
+
+
+@contextmanager
+def _without_fsdp(modules: list[Any], states: list[Any]) -> Iterator[None]:
+    """Inside, the modules have their own classes, and neither FSDP's hooks nor its attributes."""
+    handles = [x for state in states for x in (state._pre_forward_hook_handle, state._post_forward_hook_handle)]
+    for group in (group for module in modules for group in _parameter_groups(module)):
+        handles += group._module_to_pre_save_state_dict_hook_handle.values()
+        handles += group._module_to_pre_load_state_dict_hook_handle.values()
+        handles += [shard._post_load_hook_handle for shard in group.fsdp_params]
+    ids = {one.id for handle in handles for one in getattr(handle, "handles", [handle])}
+    layers = dict.fromkeys(layer for module in modules for layer in module.modules())
+    kept = [(layer, type(layer), dict(vars(layer))) for layer in layers]
+    try:
+        for layer in layers:
+            for name, value in list(vars(layer).items()):
+                if name.startswith("__composable_api_"):
+                    vars(layer)[name] = type(value)()
+                elif name in _HOOK_TABLES:
+                    vars(layer)[name] = type(value)((key, hook) for key, hook in value.items() if key not in ids)
+        for module in modules:
+            module.__class__ = next(x for x in type(module).__mro__ if not issubclass(x, _fsdp_module()))
+        yield
+    finally:
+        for layer, kind, attributes in kept:
+            layer.__class__ = kind
+            vars(layer).update(attributes)
+
+
+_HOOK_TABLES = {name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)}
+
+
+def _fsdp_module() -> type:
+    return sys.modules["torch.distributed.fsdp"].FSDPModule  # type: ignore[no-any-return]
+
+
+def _arguments_of(state: Any, shards: list[Any], copies: dict[int, Any]) -> dict[str, Any]:
+    """Those of the call of ``fully_shard`` that has made this state, for the copy."""
+    groups = _parameter_groups(state._modules[0])
+    placements = {copies[id(shard.sharded_param)]: shard.fsdp_placement for shard in shards}
+    own = {copies[id(shard.sharded_param)] for group in groups for shard in group.fsdp_params}
+    inside = (parameter for module in state._modules for parameter in copies[id(module)].parameters())
+    like = groups[0] if groups else shards[0]
+    return {
+        "mesh": like.mesh_info.mesh,
+        "mp_policy": state._mp_policy,
+        "offload_policy": like.offload_policy,
+        "shard_placement_fn": placements.get,
+        "ignored_params": {parameter for parameter in inside if parameter not in own},
+    }

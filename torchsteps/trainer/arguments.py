@@ -69,7 +69,9 @@ class PredictStep(TrainerStep):
 
 def choose_device(asked: torch.device | str | int | None) -> torch.device:
     if asked is None:
-        best = launch.join().device if launch.launched()[1] > 1 and devices.accelerator() else devices.accelerator()
+        best = launch.local_device() or devices.accelerator()
+        if best and launch.launched()[1] > 1 and devices.backend(best) == "gloo":  # It may have no collectives.
+            best = launch.join().device
         return available(best or devices.CPU)
     device, own = check_device("torch_device", asked), launch.local_device()
     return available(own if own and device == torch.device(own.type) else device)

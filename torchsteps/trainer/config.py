@@ -12,6 +12,7 @@ from ..checkpoint.attributes.also_and_ignore import check_also, check_ignore
 from ..engine.pieces.piece import Op
 from ..engine.running.epochs import check_length
 from ..ops.watch import check_mode, check_name
+from ..ranks.parallelism import check_mesh
 from ..storage import opening
 from ..support.argument_checks import as_builtin, as_list, check_choice, check_count, check_positive
 from ..support.errors import PipeError, did_you_mean, warn
@@ -68,6 +69,7 @@ class TrainConfig:
         trackers: Any of ``"csv"``, ``"jsonl"``, ``"tensorboard"``, ``"mlflow"`` and ``"wandb"``, or writers.
         callbacks: As for ``ts.Logger``.
         verbose: Whether to show a bar and a line for each epoch.
+        mesh: A ``DeviceMesh``, as in ``run``. ``config.json`` does not hold it.
 
     >>> ts.TrainConfig(epochs=20, precision="half")
     Traceback (most recent call last):
@@ -103,6 +105,7 @@ class TrainConfig:
     set_epoch: bool = True
     capture: bool | Literal["compile"] = False
     steps: int | None = None
+    mesh: Any = field(default=None, compare=False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
@@ -144,7 +147,7 @@ class TrainConfig:
             raise PipeError(f"{config_file.place_of(file, name)}: {error}") from None
 
     def __post_init__(self) -> None:
-        for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also"}:  # That holds the user's objects.
+        for name in {item.name for item in fields(TrainConfig)} - {"checkpoint_also", "mesh"}:  # the user's objects
             object.__setattr__(self, name, as_builtin(getattr(self, name)))
         # Tuples, so that a list which the caller changes later cannot change the config.
         object.__setattr__(self, "trackers", () if self.trackers is None else tuple(as_list(self.trackers)))
@@ -154,6 +157,7 @@ class TrainConfig:
         object.__setattr__(self, "checkpoint_ignore", ignore)
         if isinstance(self.precision, torch.dtype) and self.precision in PRECISIONS.values():
             object.__setattr__(self, "precision", str(self.precision).removeprefix("torch."))
+        check_mesh(self.mesh)
         self._check_numbers()
         self._check_choices()
         self._check_folder()

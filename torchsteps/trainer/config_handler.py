@@ -90,6 +90,7 @@ class ConfigHandler(Op):
     def settings(self) -> dict[str, Any]:
         """The config and the facts, as JSON holds them."""
         own = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
+        del own["mesh"]  # A run may go on with another.
         own["checkpoint_also"] = list(self.config.checkpoint_also or ())
         return {name: _plain(value) for name, value in {**own, **self.facts}.items()}
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..data import inspection
 from ..ranks import launch
+from ..ranks.group import Ranks
 from ..support import randomness
 from ..support.randomness import RandomState
 from ..support.tensors import checksum, is_dense
@@ -43,12 +44,12 @@ def _checksums(model: nn.Module) -> list[int]:
 
 
 @contextmanager
-def borrowed_for_evaluation(data: Any) -> Iterator[None]:
+def borrowed_for_evaluation(data: Any, alone: bool) -> Iterator[None]:
     """Undo the draw with which a loader begins, unless the script's own code has drawn too, or may have in workers.
 
     Such draws stay, as in a plain loop. If not, each call would give the same dropout or augmentation.
     """
-    ranks = launch.join()
+    ranks = Ranks() if alone else launch.join()
     is_alone = ranks.size == 1
     found = randomness.capture()
     randomness.move_on()

@@ -28,6 +28,7 @@ from ..ops.totals import Mean
 from ..progress import LoopProgress
 from ..results.report import Report
 from ..results.values import Record
+from ..support.argument_checks import check_flag
 from ..support.errors import PipeError, warn
 from ..support.tensors import describe
 from . import arguments, global_generators, loss_parameters
@@ -120,7 +121,7 @@ class Trainer:
         """Run :meth:`pipeline`. After Ctrl-C, ``restore_best`` still holds, and ``self.report`` has the report."""
         self.report = None
         pipeline = self.pipeline(model, loss_fn, train, valid, metrics, batch_size=batch_size, weight=weight)
-        runner = Runner(pipeline, observer=Display() if self.config.verbose else None)
+        runner = Runner(pipeline, observer=Display() if self.config.verbose else None, mesh=self.config.mesh)
         with global_generators.borrowed_for_training(model):
             try:
                 runner.execute()
@@ -148,9 +149,10 @@ class Trainer:
         *,
         batch_size: int | None = None,
         weight: Weight = None,
+        alone: bool = False,
     ) -> Report:
-        """Make one pass without training. The names in the report start with ``valid/``."""
-        return self._evaluate(pipe({"valid": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
+        """As :meth:`test`, but the names in the report start with ``valid/``."""
+        return self._evaluate({"valid": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}, alone)
 
     def test(
         self,
@@ -161,20 +163,24 @@ class Trainer:
         *,
         batch_size: int | None = None,
         weight: Weight = None,
+        alone: bool = False,
     ) -> Report:
-        """Make one pass without training. The names in the report start with ``test/``."""
-        return self._evaluate(pipe({"test": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}))
+        """Make one pass without training. The names in the report start with ``test/``.
 
-    def predict(self, model: nn.Module, data: Any, *, batch_size: int | None = None) -> Any:
-        """The model's outputs for all the data, joined in its order, on the CPU."""
+        Under a launcher all ranks call this and share the work. With ``alone``, one does it without the others.
+        """
+        return self._evaluate({"test": self._evaluation(model, loss_fn, data, metrics, batch_size, weight)}, alone)
+
+    def predict(self, model: nn.Module, data: Any, *, batch_size: int | None = None, alone: bool = False) -> Any:
+        """The model's outputs for all the data, joined in its order, on the CPU. ``alone`` is as in :meth:`test`."""
         arguments.check_model(model)
         step = arguments.PredictStep(self.predict_step, None, False, self.torch_device)
         stage = (
             self._capture(self._cast(step)) | self._iteration(model, data, batch_size, shuffle=False) | Collect("cpu")
         )
         self.progress["predict"] = stage[Iteration].progress
-        with global_generators.borrowed_for_evaluation(stage[Iteration].data):
-            return stage()
+        with global_generators.borrowed_for_evaluation(stage[Iteration].data, check_flag("alone", alone)):
+            return Runner(stage, by_hand=True, alone=alone, mesh=self.config.mesh).execute()
 
     def pipeline(
         self,
@@ -276,9 +282,10 @@ class Trainer:
             warn(f"Gradient-free training has no use for {' and '.join(unused)}, and goes on without.")
         return Search(optimizer)
 
-    def _evaluate(self, pipeline: Pipeline) -> Report:
-        with global_generators.borrowed_for_evaluation(pipeline[Iteration].data):
-            report = pipeline.run(verbose=self.config.verbose)
+    def _evaluate(self, stages: dict[str, Pipeline], alone: bool) -> Report:
+        pipeline = pipe(stages)
+        with global_generators.borrowed_for_evaluation(pipeline[Iteration].data, check_flag("alone", alone)):
+            report = pipeline.run(verbose=self.config.verbose, alone=alone, mesh=self.config.mesh)
         self.progress.update(report.progress)
         return report
 

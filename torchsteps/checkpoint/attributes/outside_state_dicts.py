@@ -15,7 +15,7 @@ from ...integrations import tensordict
 from ...state import codec
 from ...state.digest import digest
 from ...support.containers import map_leaves
-from ...support.modules import is_optimizer, parameters_of
+from ...support.modules import is_optimizer, parameters_of, state_of
 from ...support.tensors import is_dense, is_sharded
 
 
@@ -86,7 +86,7 @@ def _state_of(inventory: Inventory, name: str) -> tuple[Any, Any, Any]:
     thing = _thing(inventory, name)
     metrics = attached_state.metric_states(thing) if name in inventory.metrics else None
     gradients = [tensor.grad for tensor in parameters_of([thing])] if is_optimizer(thing) else None  # of its next step
-    return thing.state_dict(), metrics, gradients
+    return state_of(thing), metrics, gradients
 
 
 def _load(inventory: Inventory, name: str, state: tuple[Any, Any, Any]) -> None:

@@ -1,11 +1,9 @@
 """Writing a checkpoint in the background: write, sync, commit, and only then prune."""
 
-import concurrent.futures
 import dataclasses
 import json
 import os
 import threading
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...ranks.group import Ranks
-from ...storage import file_names, weight_files
+from ...storage import file_names, shard_writing, weight_files
 from ...storage.journal import Journal
 from ...storage.manifest import FileEntry, Manifest
 from ...storage.store import Saved, Store
@@ -24,14 +22,15 @@ from ..staging import Staged
 from .pruning import Pruner
 
 T = TypeVar("T")
-Shards = concurrent.futures.Future[Any] | None  # torch writes those, in a thread of its own
 
 
 class _Written(NamedTuple):
     """What a rank tells the others of its part."""
 
     files: dict[str, FileEntry]
+    shards: shard_writing.Listing
     is_finite: bool
+    other_weights: list[str]
     losses: list[Any]
 
 
@@ -66,12 +65,10 @@ class CheckpointWriter:
         return self._journal
 
     def start(self, name: str, staged: Staged) -> None:
-        shards = _start_shards(staged.shards, self._store.draft(name) / file_names.SHARDS, self._ranks)
-        staged.shards = {}
         self.joined.clear()
         self.done.clear()
         try:
-            threading.Thread(target=self._work, args=(name, staged, shards), name="torchsteps-checkpoint").start()
+            threading.Thread(target=self._work, args=(name, staged), name="torchsteps-checkpoint").start()
         except RuntimeError:
             self.done.set()
             raise
@@ -96,9 +93,9 @@ class CheckpointWriter:
                 f"{self._store.what_is_left()} {cure}"
             ) from error
 
-    def _work(self, name: str, staged: Staged, shards: Shards) -> None:
+    def _work(self, name: str, staged: Staged) -> None:
         try:
-            self._save(name, staged, shards)
+            self._save(name, staged)
         except BaseException as error:
             self.error = error
             if self._ranks.rank == 0:
@@ -110,20 +107,37 @@ class CheckpointWriter:
             self.joined.set()
             self.done.set()
 
-    def _save(self, name: str, staged: Staged, shards: Shards) -> None:
+    def _save(self, name: str, staged: Staged) -> None:
         store = self._store
-        if shards is not None:  # Those are written over the same connections.
-            self.joined.set()
-            concurrent.futures.wait([shards])
-        self._on_all_ranks(lambda: self.warnings.extend(store.prepare(name)))
+
+        def prepare() -> list[shard_writing.ChunkName]:
+            self.warnings.extend(store.prepare(name))
+            return shard_writing.names_of(staged.chunks or {})
+
+        chunks = self._on_all_ranks(prepare)
         self.joined.set()
-        parts = self._on_all_ranks(lambda: self._write_part(name, staged, shards))
+        parts = self._on_all_ranks(lambda: self._write_part(name, staged, chunks))
+        own = parts[self._ranks.rank].files
         if self._ranks.rank == 0:
             self.losses += [loss for part in parts[1:] for loss in part.losses]
         files = {file: entry for part in parts for file, entry in part.files.items()}
-        self._on_first_rank(lambda: store.reserve(name, files))
-        self._on_all_ranks(lambda: store.upload(name, parts[self._ranks.rank].files))
-        manifest = dataclasses.replace(staged.manifest, files=files, finite=all(part.is_finite for part in parts))
+
+        def reserve() -> None:
+            if staged.chunks is not None:
+                shard_writing.write_index(store.draft(name), [part.shards for part in parts])
+                files[file_names.SHARDS_INDEX] = own[file_names.SHARDS_INDEX] = _finish(
+                    store.draft(name) / file_names.SHARDS_INDEX
+                )
+            store.reserve(name, files)
+
+        self._on_first_rank(reserve)
+        self._on_all_ranks(lambda: store.upload(name, own))
+        manifest = dataclasses.replace(
+            staged.manifest,
+            files=files,
+            finite=all(part.is_finite for part in parts),
+            other_weights=sorted({kind for part in parts for kind in part.other_weights}),
+        )
         self._on_first_rank(lambda: self._commit(name, manifest))  # No rank leaves run() before it can be read.
 
     def _on_all_ranks(self, action: Callable[[], T]) -> list[T]:
@@ -142,21 +156,22 @@ class CheckpointWriter:
     def _on_first_rank(self, action: Callable[[], None]) -> None:
         self._on_all_ranks(action if self._ranks.rank == 0 else lambda: None)
 
-    def _write_part(self, name: str, staged: Staged, shards: Shards) -> _Written:
+    def _write_part(self, name: str, staged: Staged, chunks: list[list[shard_writing.ChunkName]]) -> _Written:
         draft, rank = self._store.draft(name), self._ranks.rank
-        state = file_names.RANK.format(rank) if rank else file_names.STATE
-        written = [state, *staged.weights]
         if rank:
             draft.mkdir(exist_ok=True)
-        if shards is not None:
-            shards.result()
-            written += _shard_files(draft, rank)
-        with (draft / state).open("wb") as file:
-            torch.save(staged.state, file)
+        states = {file_names.RANK.format(rank) if rank else file_names.STATE: staged.state}
+        if staged.part:
+            states[file_names.PART.format(rank)] = staged.part
+        shards = [] if staged.chunks is None else shard_writing.write(draft, staged.chunks, rank, chunks)
+        for state_file, state in states.items():
+            with (draft / state_file).open("wb") as file:
+                torch.save(state, file)
         for weights, tensors in staged.weights.items():
             weight_files.write(draft / weights, tensors)
+        written = dict.fromkeys([*states, *staged.weights, *(shard_file for _, shard_file, _, _ in shards)])
         files = self._write_history(name, staged) | {file: _finish(draft / file) for file in written}
-        return _Written(files, _is_finite(staged), staged.losses)
+        return _Written(files, shards, _is_finite(staged), staged.other_weights, staged.losses)
 
     def _write_history(self, name: str, staged: Staged) -> dict[str, FileEntry]:
         if not staged.blocks and staged.journal is None:
@@ -202,24 +217,6 @@ class CheckpointWriter:
 def _finish(path: Path) -> FileEntry:
     sync(path)
     return FileEntry.of(path)
-
-
-def _start_shards(shards: dict[str, Tensor], path: Path, ranks: Ranks) -> Any:
-    if not shards:
-        return None
-    from torch.distributed.checkpoint.state_dict_saver import async_save
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It tells of its own deprecations.
-        return async_save(shards, checkpoint_id=path, process_group=ranks.saving)
-
-
-def _shard_files(draft: Path, rank: int) -> list[str]:
-    """Those that torch has written for this rank."""
-    files = [f"{file_names.SHARDS}/{path.name}" for path in (draft / file_names.SHARDS).glob(f"__{rank}_*")]
-    if rank == 0:
-        files.append(file_names.SHARDS_METADATA)
-    return files
 
 
 def _is_finite(staged: Staged) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.context.context import running
-from ...storage import file_names, opening, store
+from ...storage import choosing, file_names, opening, store
 from ...storage.client import Url
 from ...storage.folder_store import FolderStore
 from ...storage.manifest import Parent
@@ -31,6 +31,13 @@ def check_start(start_from: Any, own: Path | Url) -> Path | Url:
 def pinned(start_from: Path | Url, place: RunFolder) -> Iterator[store.Saved]:
     """The parent's checkpoint, in a copy that the parent cannot prune."""
     ranks = running.run.mesh.world
+    if isinstance(start_from, Url) and place.on_first_rank(lambda: _is_spread(start_from)):  # A copy would be whole.
+        parent = opening.store_to_read(start_from)
+        saved, _ = choosing.choose(parent, ranks)
+        if saved is None:
+            raise parent.no_checkpoint()
+        yield saved
+        return
     copy = file_names.partial(place.store.path / "checkpoint-of-the-parent")
     has_own = ranks.rank == 0 or not place.store.is_shared
     try:
@@ -42,6 +49,10 @@ def pinned(start_from: Path | Url, place: RunFolder) -> Iterator[store.Saved]:
     finally:
         if has_own:
             shutil.rmtree(copy, ignore_errors=True)
+
+
+def _is_spread(start_from: Url) -> bool:
+    return opening.require(start_from, with_weights=False).manifest.mesh is not None
 
 
 def _pin(start_from: Path | Url, copy: Path) -> tuple[str, str]:

@@ -57,6 +57,7 @@ class EditSorter:
         self._inventory = inventory
         self._saved = saved
         self._manifest = saved.manifest
+        self._data_ranks = saved.manifest.mesh_or_copies().data_ranks
         self._state = state
 
     def sort(self) -> None:
@@ -97,7 +98,7 @@ class EditSorter:
         """The old and the new one, if they differ."""
         old = type(stage.piece).batch_size_in(stage.piece, self._state.pieces[stage.name][EXTRA_STATE])
         new = getattr(stage.piece.data, "batch_size", None)
-        if type(old) is int and type(new) is int and old != new and self._manifest.ranks == running.run.mesh.world.size:
+        if type(old) is int and type(new) is int and old != new and self._data_ranks == running.run.mesh.data.size:
             return old, new
         return None
 
@@ -105,7 +106,7 @@ class EditSorter:
         if not self._is_saved(name):
             return set()
         state, settings = self._state.pieces[name][EXTRA_STATE], self._manifest.experiment[name]
-        saved = SavedPiece(state, settings, self._manifest.ranks, self._changed(name), sizes)
+        saved = SavedPiece(state, settings, self._data_ranks, self._changed(name), sizes)
         return set(type(piece).accepts(piece, saved))
 
     def _accept(self, name: str, settings: set[str]) -> None:

@@ -8,25 +8,14 @@ from torch import Tensor, nn
 from ...engine.context.context import running
 from ...engine.pieces import attached_state
 from ...engine.pieces.inventory import Inventory
-from ...storage import file_names, store
 from ...storage.saved_devices import Devices, SavedDevices
+from ...support.tensors import is_sharded
 from .. import module_structure, saved_weights
 from ..between_runs import Memory
 from ..parameter_names import Groups, ParameterNames
-from ..saved_state import SavedState
 from ..traits import experiment
 from . import optimizer_state
-
-
-def read_state(saved: store.Saved, inventory: Inventory) -> SavedState:
-    """That of this rank, on its devices."""
-    ranks, home = running.run.mesh.world, running.run.between_stages.device
-    shards = saved_weights.Shards(saved, inventory.tensors().values(), ranks.control)
-    state = SavedState.of(saved.read(shard=shards, home=home))
-    shards.fill()
-    if ranks.rank and saved.manifest.ranks == ranks.size:
-        state.take_own_parts(SavedState.of(saved.read(file_names.RANK.format(ranks.rank), home=home)))
-    return state
+from .this_rank import RankView
 
 
 class Fitting:
@@ -41,23 +30,21 @@ class Fitting:
         optional: The names of live things that it need not hold.
     """
 
-    def __init__(
-        self, saved: store.Saved, state: SavedState, inventory: Inventory, memory: Memory, is_ahead: bool
-    ) -> None:
-        run, manifest = running.run, saved.manifest
-        self.saved = saved
+    def __init__(self, view: RankView, inventory: Inventory, memory: Memory, is_ahead: bool) -> None:
+        run, manifest, state = running.run, view.saved.manifest, view.state
+        self.view = view
+        self.saved = view.saved
         self.state = state
         self.inventory = inventory
         self._keeper = memory.keeper
         self.is_ahead = is_ahead
-        self.same_ranks = manifest.ranks == run.mesh.world.size
         self.devices = Devices(SavedDevices(**state.devices).home if state.devices else None, run.between_stages.device)
         self.held = {*manifest.modules, *state.objects, *state.metrics}
         self.optional = (
             inventory.incidental if manifest.has_all_modules else {*inventory.incidental, *inventory.modules}
         )
         self.forms = memory.first.forms.to_go_back(inventory, state.forms) if self.is_ahead else state.forms
-        self.plan = memory.keeper.plan(state.attributes, inventory, self.devices, self.same_ranks)
+        self.plan = memory.keeper.plan(state.attributes, inventory, self.devices, view.same_shares)
         self.weights: dict[str, dict[str, Any]] = {}
         self.other_base: list[str] = []
         self.module_misfits: dict[str, list[str]] = {}
@@ -68,7 +55,10 @@ class Fitting:
         self.optimizer_misfits = self._optimizer_misfits()
 
     def _read_module(self, name: str, module: nn.Module, copies: dict[str, Tensor]) -> None:
-        weights, other_base = saved_weights.whole_state(self.saved, name, module, self.state.modules, copies)
+        is_for_later = any(map(is_sharded, module.parameters()))
+        weights = saved_weights.stored(self.saved, self.saved.manifest, name, self.state.modules, is_for_later)
+        weights = saved_weights.read_for(module, weights) | self.state.own_buffers.get(name, {})
+        weights, other_base = saved_weights.completed(self.saved, name, module, weights, copies)
         own = self.forms.get(name, {})
         weights = {key: weights[key] for key in own if key in weights} | weights  # A file has them sorted.
         self.weights[name] = weights
@@ -127,7 +117,7 @@ class Fitting:
         if not changed and not any(found.values()):  # Otherwise these would only repeat the cause.
             found |= self.optimizer_misfits
         lines = [f"{name}: {line}" for name, own in found.items() if name not in changed for line in own]
-        return lines + self.plan.misfits
+        return self.view.misfits + lines + self.plan.misfits
 
     def reshaped(self) -> set[str]:
         """The parameters that have another shape than the saved ones."""

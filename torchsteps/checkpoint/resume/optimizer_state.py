@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...support.modules import is_optimizer, parameters_of
+from ...support.modules import is_optimizer, load_state, parameters_of, state_of
 from ...support.tensors import laid_out_like, local
 from ..parameter_names import Groups, ParameterNames, is_unnamed
 from ..saved_weights import like
@@ -110,13 +110,13 @@ class OptimizerLoader:
         if state.keys() != {"state", "param_groups"}:
             optimizer.load_state_dict(state)
             return
-        new = optimizer.state_dict()
+        new = state_of(optimizer)
         new["state"] = self._by_present_number(state, reshaped)
         for number, (group, old) in enumerate(zip(new["param_groups"], state["param_groups"], strict=False)):
             self._merge_group(number, group, old, first_settings.get(setting_name("lr", number)))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")  # That is undone below.
-            optimizer.load_state_dict(new)
+            load_state(optimizer, new)
         self._undo_casts(new["state"], known)
 
     def _flat_names(self) -> list[str]:

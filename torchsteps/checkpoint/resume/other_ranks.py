@@ -10,8 +10,9 @@ from ..saved_state import SavedState
 
 
 def hand_over(inventory: Inventory, saved: store.Saved, first: SavedState) -> None:
-    """Give rank 0 the partial results of all the earlier ranks. ``first`` is the state of the earlier rank 0."""
-    others = range(1, saved.manifest.ranks)
+    """Give the first rank of a data group the partial results of the saved one. ``first`` is of its first rank."""
+    mesh = saved.manifest.mesh_or_copies()
+    others = [mesh.shares.index(share) for share in range(1, mesh.data_ranks)]
     states = [first, *(SavedState.of(saved.read(file_names.RANK.format(rank))) for rank in others)]
     for name, piece in inventory.pieces.items():
         if isinstance(piece, MergesRanks) and all(name in state.pieces for state in states):

@@ -48,14 +48,19 @@ def require_no_differences(
         )
 
 
-def warn_of_differences(saved: store.Saved, lines: list[str]) -> None:
-    before, now = saved.manifest.ranks, running.run.mesh.world.size
+def warn_of_differences(saved: store.Saved, lines: list[str], drops_window: bool) -> None:
+    mesh, then = running.run.mesh, saved.manifest.mesh_or_copies()
+    before, now = then.data_ranks, mesh.data.size
     if differences := in_words(lines):
         warn(f"Going on from {saved.place} with whatever fits, although:{differences}")
     if before != now:
         writers = "1 rank" if before == 1 else f"{before} ranks"
+        are_all = before == saved.manifest.ranks and now == mesh.world.size
+        cause = f"was written by {writers}" if are_all else f"had its batches shared out among {writers}"
         warn(
-            f"{saved.place} was written by {writers}, and there are now {now}. Weights, optimizers and the place in "
+            f"{saved.place} {cause}, and there are now {now}. Weights, optimizers and the place in "
             "the data are kept, but the run is no longer exact: an unfinished accumulation window is dropped, and "
             "accumulators of your own cover only the rest of this pass."
         )
+    elif drops_window:
+        warn(f"{saved.place} was written on another mesh, so its unfinished accumulation window is dropped.")

@@ -1,16 +1,17 @@
 """Putting a checkpoint's state back into a pipeline, once the resume is allowed."""
 
+import functools
 from typing import Any
 
 from ...engine.context.context import running
 from ...engine.pieces import attached_state
 from ...engine.pieces.slot import role_of
-from ...engine.protocols import EXTRA_STATE, Resumable, SavedPiece
+from ...engine.protocols import EXTRA_STATE, KeepsWeights, Resumable, SavedPiece
 from ...integrations import tensordict
 from ...support import torch_private
 from ...support.errors import warn
-from ...support.modules import is_optimizer
-from .. import modes_and_freezing, module_structure, saved_weights, unsaveable
+from ...support.modules import is_optimizer, state_of
+from .. import modes_and_freezing, module_structure, other_weights, saved_weights, unsaveable
 from ..between_runs import Memory
 from ..module_files import module_state
 from ..parameter_names import ParameterNames
@@ -58,7 +59,7 @@ class Restorer:
         self._load_pieces()
         self._memory.keeper.put(fitting.plan, fitting.held, fitting.saved.place)
         if state.draws:
-            is_edited = bool(self._edits.all_lines()) or not fitting.same_ranks
+            is_edited = bool(self._edits.all_lines()) or not fitting.view.same_mesh
             self._memory.keeper.put_draws(state.draws, fitting.saved.place, is_edited)
         if run.mesh.is_leader:
             self._warn_of_gaps()
@@ -95,7 +96,7 @@ class Restorer:
         for name, optimizer in self._inventory.optimizers.items():
             if not self._can_load(name):
                 continue
-            state = unsaveable.filled(self._state.objects[name], optimizer.state_dict)
+            state = unsaveable.filled(self._state.objects[name], functools.partial(state_of, optimizer))
             loader = OptimizerLoader(optimizer, names, self._state.parameters[name], self._changed.get(name, ()))
             if fitting.is_ahead:
                 loader.take_back_groups(state)
@@ -108,7 +109,9 @@ class Restorer:
                 put_gradients(optimizer, gradients)
 
     def _gradients_fit(self) -> bool:
-        """Saved gradients fit new rates and the like, but no other parameters or data."""
+        """Saved gradients fit new rates and the like, but no other parameters, data or mesh."""
+        if not self._fitting.view.same_mesh:
+            return False
         if any(self._fitting.optimizer_misfits.values()) or not self._changed.keys() <= self._inventory.objects.keys():
             return False
         return not any(not key or TENSORS in key for keys in self._changed.values() for key in keys)
@@ -133,32 +136,43 @@ class Restorer:
             self._state.metrics.pop(name, None)
         for name, piece in self._inventory.pieces.items():
             # An accumulator holds what one rank of the old number had seen.
-            if name in self._state.pieces and (fitting.same_ranks or not role_of(piece).accumulates):
+            if name in self._state.pieces and (fitting.view.same_shares or not role_of(piece).accumulates):
                 with run.at(run.place_of(piece)):
                     self._load_piece(name, piece)
-        if fitting.same_ranks:
+        if fitting.view.same_shares:
             for name, module in self._inventory.metrics.items():
                 attached_state.load_metric_states(module, self._state.metrics.get(name, {}))
-        elif run.mesh.is_leader:
+        elif run.mesh.data.rank == 0:
             hand_over(self._inventory, fitting.saved, self._state)
 
     def _load_piece(self, name: str, piece: Any) -> None:
         state = dict(self._state.pieces[name])
+        if isinstance(piece, KeepsWeights):
+            state[EXTRA_STATE] = type(piece).with_weights(piece, state[EXTRA_STATE], self._weights_kept_by(name))
         if self._manifest.has_strides and not self._changed:
             module_structure.put_own_buffers(piece, state)
         if isinstance(piece, Resumable):
             saved = SavedPiece(
                 state=state.pop(EXTRA_STATE),
                 settings=self._manifest.experiment.get(name, {}),
-                ranks=self._manifest.ranks,
+                ranks=self._manifest.mesh_or_copies().data_ranks,
                 changed=frozenset(self._changed.get(name, ())),
                 batch_sizes=self._edits.batch_sizes.get(name),
-                gradients_fit=self._fitting.same_ranks and self._gradients_fit(),
+                gradients_fit=self._gradients_fit(),
+                has_other_modules=self._fitting.view.is_regrouped,
                 is_new_branch=self._is_new_branch,
                 is_forced=self._is_forced,
             )
             type(piece).adapt(piece, saved)
         attached_state.load_own_state(piece, state, running.run.loop.device)
+
+    def _weights_kept_by(self, name: str) -> dict[str, Any]:
+        found = {}
+        for label, weights in self._state.kept_weights.items():
+            owner, _, kind = label.rpartition("#")
+            if owner == name:
+                found[kind] = other_weights.for_this_rank(weights)
+        return found
 
     def _warn_of_gaps(self) -> None:
         fitting, inventory, place = self._fitting, self._inventory, self._fitting.saved.place

@@ -1,5 +1,6 @@
 """Choosing the checkpoint to resume from, and the order in which it is compared and loaded."""
 
+import itertools
 from contextlib import ExitStack
 from typing import Any
 
@@ -7,10 +8,11 @@ from ...data import inspection
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.slot import slot_of
-from ...engine.protocols import ReadsData
+from ...engine.protocols import EXTRA_STATE, GathersBatches, ReadsData
+from ...ops.kept_weights import Weights
 from ...storage import choosing, file_names, store
 from ...support.errors import warn
-from .. import best, modes_and_freezing, saved_weights
+from .. import best, modes_and_freezing, other_weights, saved_weights
 from ..between_runs import Memory
 from ..disk.run_folder import RunFolder
 from ..first_state import FirstState
@@ -18,8 +20,9 @@ from ..traits import experiment, layers, schedules, twins
 from ..traits.script import ScriptTraits
 from . import branching, refusing
 from .edits import Edits, EditSorter, added_stages
-from .matching import Fitting, read_state
+from .matching import Fitting
 from .restoring import Restorer
+from .this_rank import view_of
 
 
 class Resumer:
@@ -30,6 +33,7 @@ class Resumer:
         self._memory = memory
         self._cleanup = cleanup
         self._has_user_edits = False  # since an error ended the last run()
+        self._best_weights: dict[str, Any] = {}
         self.place = place
 
     def resume(self) -> store.Saved | None:
@@ -51,6 +55,11 @@ class Resumer:
             place.set_aside(damaged, "damaged")
         self._memory.latest = names[0]
         return saved
+
+    def take_best_weights(self) -> Weights:
+        """For ``on_save``: those that gave the best value of the loaded checkpoint, where it has others."""
+        stored, self._best_weights = self._best_weights, {}
+        return other_weights.for_this_rank(stored) if stored else {}
 
     def _checkpoint_names(self) -> list[str]:
         """Those to resume from, the newest first."""
@@ -120,17 +129,19 @@ class Resumer:
     def _load(self, saved: store.Saved, inventory: Inventory, is_branch: bool = False, goes_back: bool = False) -> None:
         memory, run = self._memory, running.run
         refusing.require_same_run(saved, str(self.place.given), is_branch)
-        state = read_state(saved, inventory)
+        view = view_of(saved, inventory)
+        saved, state = view.saved, view.state
         if state.imports:
             inventory = memory.keeper.import_again(state.imports)
         inventory.take_in([*state.pieces, *saved.manifest.modules])
         is_ahead = goes_back or (run.state.has_begun and not self._has_user_edits)
         if is_ahead:
             memory.first.forms.put_layers_back(state.forms)
-        fitting = Fitting(saved, state, inventory, memory, is_ahead)
+        fitting = Fitting(view, inventory, memory, is_ahead)
         is_first_load = memory.latest is None
-        # The manifest describes rank 0, and another rank's own data may well have another length.
-        edits = run.mesh.world.first(self._compare(fitting) if is_first_load and run.mesh.is_leader else Edits())
+        # The manifest describes the first rank of a part, and another rank's own data may well have another length.
+        ranks = run.mesh.alike
+        edits = ranks.first(self._compare(fitting) if is_first_load and ranks.rank == 0 else Edits())
         self._allow(fitting, edits, is_branch)
         other_seed = run.mesh.world.first(self._other_seed(fitting) if is_first_load else None)
         run_id = run.state.run_id
@@ -148,7 +159,8 @@ class Resumer:
                 f"{other_seed}. The resume goes on with the saved run's weights and random numbers. For a new run, "
                 "use another folder."
             )
-        memory.best.resume(saved, self._settings.best, self._settings.mode)
+        self._best_weights = state.best_weights if memory.given.on_save else {}
+        memory.best.resume(saved, state, self._settings.best, self._settings.mode)
 
     def _compare(self, fitting: Fitting) -> Edits:
         traits, manifest, inventory = self._memory.traits, fitting.saved.manifest, fitting.inventory
@@ -157,7 +169,7 @@ class Resumer:
             manifest.schedules, traits.schedules, schedules.find(inventory), fitting.state.objects
         )
         edits.changes |= experiment.differences(
-            manifest, traits.experiment, running.run.mesh.world.size, fitting.optional, fitting.fitting_weights()
+            manifest, traits.experiment, running.run.mesh.data.size, fitting.optional, fitting.fitting_weights()
         )
         edits.other_layers = layers.differences(manifest.layers, traits.layers)
         edits.other_data = traits.data.differences(manifest.data_contents, inventory)
@@ -176,15 +188,17 @@ class Resumer:
         misfits = [line for share in shares for line in share]
         if not misfits:  # Another structure has other attributes too, and is the cause to name.
             edits.other_values = [line for share in values for line in share]
-        changes = edits.unfit_for_a_branch(fitting.inventory) if is_branch else edits.lines()
+        own = edits.unfit_for_a_branch(fitting.inventory) if is_branch else edits.lines()
+        of_parts = ranks.gather((own, edits.other_data)) if running.run.mesh.has_parts else [(own, edits.other_data)]
+        changes, other_data = ([*dict.fromkeys(itertools.chain(*lines))] for lines in zip(*of_parts, strict=True))
         if self._settings.resume != "force":
             if other_bases[0]:
                 raise saved_weights.other_base(saved, other_bases[0])
-            if changes == edits.other_data:
+            if changes == other_data:
                 refusing.require_same_data(str(self.place.given), changes)
             refusing.require_no_differences(saved, str(self.place.given), changes, misfits, is_branch)
         if ranks.rank == 0:
-            refusing.warn_of_differences(saved, [*changes, *misfits, *other_bases[0]])
+            refusing.warn_of_differences(saved, [*changes, *misfits, *other_bases[0]], _drops_window(fitting))
 
     def _other_seed(self, fitting: Fitting) -> int | None:
         """The script's, if it is known not to be that of the saved run."""
@@ -194,7 +208,7 @@ class Resumer:
     def _take_over_traits(self, fitting: Fitting, edits: Edits) -> None:
         memory, saved = self._memory, fitting.saved
         memory.traits.seed = saved.manifest.seed
-        if not edits.lines() and fitting.same_ranks:
+        if not edits.lines() and fitting.view.same_shares and not fitting.view.is_regrouped:
             memory.traits.take_over(saved.manifest, fitting.optional, edits.added | edits.accepted)
 
         memory.best.start_again(saved, fitting.inventory, sorted(edits.remeasured), memory.serial + 1)
@@ -210,6 +224,14 @@ class Resumer:
             memory.traits.seed = state.seed = other_seed
             state.random = None
         memory.parent = branching.origin(parent, changes)
+
+
+def _drops_window(fitting: Fitting) -> bool:
+    if fitting.view.same_mesh:
+        return False
+    states, pieces = fitting.state.pieces, fitting.inventory.pieces
+    windows = {name: piece for name, piece in pieces.items() if name in states and isinstance(piece, GathersBatches)}
+    return any(type(piece).has_open_window(piece, states[name][EXTRA_STATE]) for name, piece in windows.items())
 
 
 def _arrangement(inventory: Inventory) -> Any:

@@ -18,7 +18,7 @@ from ...storage.manifest import Manifest
 from ...support import secrets
 from ...support.argument_checks import as_builtin
 from ...support.errors import PipeError
-from ...support.modules import is_optimizer, plain_namer
+from ...support.modules import is_optimizer, is_redundancy_free, plain_namer
 from ...support.scalars import to_python
 
 Traits = dict[str, dict[str, Any]]  # by the name of a thing, and then of its trait
@@ -73,7 +73,8 @@ def settings(inventory: Inventory) -> Traits:
     traits: Traits = {}
     for name, item in inventory.objects.items():
         if is_optimizer(item):
-            traits[name] = {CLASS: type(item).__name__, **dict(_optimizer_settings(item))}
+            kind = type(item.optim if is_redundancy_free(item) else item)  # Either can load the other's state.
+            traits[name] = {CLASS: kind.__name__, **dict(_optimizer_settings(item))}
         elif isinstance(item, LRScheduler):
             public = {key: value for key, value in vars(item).items() if not key.startswith(("_", "last_"))}
             traits[name] = {CLASS: type(item).__name__, **simple_values(public)}
@@ -122,11 +123,12 @@ def differences(
     it by the time of the save, as a notebook does.
 
     Args:
+        ranks: Among how many the batches are now shared out.
         optional: The things that the checkpoint need not hold.
         saved_weights: The traits of the saved tensors, for each module that these fit.
     """
     began, at_the_save = manifest.experiment, manifest.settings
-    excused = _FOLLOW_RANKS if ranks != manifest.ranks else ()
+    excused = _FOLLOW_RANKS if ranks != manifest.mesh_or_copies().data_ranks else ()
     may_be_new = {*optional, *manifest.modules, *at_the_save}
     found: Changes = {}
     for name in began | now:

@@ -102,7 +102,7 @@ class Lockstep:
             or any(place.owner and not role_of(place.piece).arranges for place in participants.places)
             or not all(role_of(driver).takes_idle_turns for driver in participants.drivers)
             or holders.has_shards
-            or holders.has_own
+            or holders.talks_in_backward
             or self.run.mesh.model.size > 1
             or any(isinstance(part, nn.SyncBatchNorm) for part in self._parts)
         )

@@ -16,7 +16,7 @@ from .gradients import gradients_of
 def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
     """The norm of all gradients together, whether they are dense, sparse, sharded or on other ranks."""
     run = running.run
-    if run.holders.has_own or (run.mesh.has_parts and run.mesh.model.size > 1):
+    if run.holders.has_own or run.holders.has_flat_shards or (run.mesh.has_parts and run.mesh.model.size > 1):
         return _over_ranks(parameters, order)
     by_mesh: dict[Any, list[Tensor]] = collections.defaultdict(list)
     for gradient in gradients_of(parameters):

@@ -25,7 +25,7 @@ from ...support.argument_checks import as_list, check_choice, check_count, check
 from ...support.containers import detach
 from ...support.errors import PipeError
 from ...support.loss_counts import LossCount
-from ...support.modules import TrainingWeights, is_second_order, parameters_of
+from ...support.modules import TrainingWeights, is_second_order, parameters_of, refuse_flat_shards
 from ...support.tensors import local
 from ..exchange.gradient_sync import GradientSync
 from . import norms, own_backward, refusals, stepping
@@ -386,6 +386,9 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         self.__counting = None, []
         self.__cleanup = ExitStack()
         self.__orphans = refusals.check_in_pipe(self.optimizers)
+        if self.accumulate > 1 and run.holders.has_flat_shards:
+            for module in refusals.modules_of_stage(self):
+                refuse_flat_shards(module, "accumulate the gradients of")
         if scope.loop and scope.loop.trains:
             self.__find_counts()
         for optimizer in self.optimizers:
@@ -478,7 +481,7 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         self.__scaling.load(saved.scaler)
         with torch.no_grad():
             for index, value in saved.orphans.items():
-                local(parameters[index]).copy_(value)
+                local(parameters[index]).copy_(local(value))
         training, values = saved.training
         self.__resting = TrainingWeights([self.optimizers[number] for number in training], values) if training else None
 
@@ -505,7 +508,8 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
             window = Window().save([])
         elif saved.batch_sizes is not None:
             window = window.rebatched(*saved.batch_sizes)
-        self.set_extra_state({**saved.state, "window": window._asdict()})
+        orphans = {} if saved.has_other_modules else saved.state["orphans"]
+        self.set_extra_state({**saved.state, "window": window._asdict(), "orphans": orphans})
 
     def has_open_window(self, state: Any) -> bool:
         """:meta private:"""

@@ -16,7 +16,7 @@ from ...results.values import loss_of
 from ...steps import Step
 from ...support.argument_checks import as_builtin, signature_of
 from ...support.errors import PipeError, warn
-from ...support.modules import parameters_of
+from ...support.modules import load_state, parameters_of, state_of
 from ...support.tensors import describe
 from ..iteration.iteration import Iteration, bare_tensors
 
@@ -196,5 +196,5 @@ def follow_parameters(optimizer: Optimizer) -> None:
         if isinstance(parameter, Tensor) and isinstance(state, dict):
             moments = [value for name, value in state.items() if torch.is_tensor(value) and name != "step"]
             if any(moment.ndim and moment.device != parameter.device for moment in moments):
-                optimizer.load_state_dict(optimizer.state_dict())
+                load_state(optimizer, state_of(optimizer))
                 return

@@ -41,7 +41,7 @@ class Searcher(Optimizer):
         self.seed = None if seed is None else check_count("seed", seed, least=0)
         self.planned_steps: int | None = None
         if any(map(is_sharded, parameters_of([self]))):
-            raise PipeError("A gradient-free optimizer cannot move a sharded model. Leave out fully_shard.")
+            raise PipeError("A gradient-free optimizer cannot move a sharded model. Give every rank the whole model.")
 
     def step(self, closure: Callable[[], Any], loss: float | None = None) -> float:  # type: ignore[override]
         """Try candidates, and leave the best estimate in the parameters.

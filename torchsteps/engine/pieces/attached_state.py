@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...integrations import torchmetrics
 from ...state import kinds, packages, walk
 from ...support import torch_private
-from ...support.modules import is_metric
+from ...support.modules import is_metric, load_state, state_of
 from ..protocols import EXTRA_STATE, METRIC_STATES
 from .slot import SLOT, is_piece, role_of, slot_of
 
@@ -108,7 +108,7 @@ def _unregistered(piece: nn.Module) -> list[Held]:
 
 def unregistered_state(piece: nn.Module) -> dict[str, Any]:
     """The entries that a piece adds to its ``state_dict``."""
-    state = {name: item.state_dict() for name, item, _ in _unregistered(piece)}
+    state = {name: state_of(item) for name, item, _ in _unregistered(piece)}
     if metrics := metric_states(_plain_children(piece)):
         state[METRIC_STATES] = metrics
     return state
@@ -123,7 +123,7 @@ def load_unregistered_state(piece: nn.Module, state: dict[str, Any], prefix: str
     for name, item, is_in_helper in _unregistered(piece):
         if prefix + name in state:
             # An optimizer would keep the very tensors that it is given.
-            item.load_state_dict(copy.deepcopy(state.pop(prefix + name)))
+            load_state(item, copy.deepcopy(state.pop(prefix + name)))
         elif not is_in_helper:
             missing.append(prefix + name)
     load_metric_states(_plain_children(piece), state.pop(prefix + METRIC_STATES, {}))

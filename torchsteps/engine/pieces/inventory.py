@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from ...results.values import join
 from ...support import torch_private
-from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
+from ...support.modules import is_metric, is_optimizer, plain_namer, refuse_flat_shards, unwrap
 from . import attached_state, tree
 from .attached_state import Held
 from .piece import Piece
@@ -182,7 +182,10 @@ def _is_only_pieces(item: Any) -> bool:
 
 
 def _has_state(item: Any) -> bool:
-    return not isinstance(item, nn.Module) or bool(item.state_dict() or attached_state.metric_states(item))
+    if not isinstance(item, nn.Module):
+        return True
+    refuse_flat_shards(item, "save or copy")
+    return bool(item.state_dict() or attached_state.metric_states(item))
 
 
 def _has_own_state(piece: Piece) -> bool:

@@ -10,7 +10,7 @@ from ...ranks.mesh import Mesh, arrange
 from ...ranks.parallelism import Parallelism
 from ...state import walk
 from ...support.errors import PipeError
-from ...support.modules import layers_of, reshard
+from ...support.modules import is_flat_sharded, layers_of, reshard
 from ...support.tensors import is_sharded
 from ..context.active_run import ActiveRun
 from ..pieces.slot import Slot, is_piece, role_of
@@ -21,7 +21,7 @@ def find_mesh(run: ActiveRun, world: Ranks, given: Any) -> tuple[Mesh, list[Any]
     parts = layers_of(module for stage in run.stages for module in stage.own_modules())
     optimizers = [optimizer for stage in run.stages for optimizer in stage.optimizers]
     reshard(parts)
-    parallelism.refuse_what_cannot_be_right(parts, optimizers)
+    parallelism.refuse_steps_in_backward(optimizers)
     stages = [stage for participants in run.stages for own in participants.pipeline_stages().values() for stage in own]
     found = Parallelism(parts, optimizers, stages, given)
     return arrange(world, found.ties), found.groups
@@ -32,6 +32,7 @@ def refuse_a_part_alone(run: ActiveRun) -> None:
     for stage in run.stages:
         tensors = (tensor for module in stage.own_modules() for tensor in module.parameters())
         is_spread = any(is_sharded(x) and x.device_mesh.size() > 1 for x in tensors)  # type: ignore[attr-defined]
+        is_spread |= any(map(is_flat_sharded, layers_of(stage.own_modules())))
         if is_spread or any(x.group_size > 1 for own in stage.pipeline_stages().values() for x in own):
             raise PipeError(
                 "One rank cannot run this model alone, as it has only a part of it. Leave out alone=True and call this "

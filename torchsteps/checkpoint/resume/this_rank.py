@@ -1,0 +1,115 @@
+"""What a checkpoint holds for this rank, on the mesh that has written it or on another."""
+
+import dataclasses
+from typing import NamedTuple
+
+from ...engine.context.context import running
+from ...engine.pieces.inventory import Inventory
+from ...storage import file_names, store
+from ...storage.manifest import Manifest
+from ...support.modules import is_redundancy_free, parameters_of, plain_namer
+from .. import parts
+from ..parameter_names import ParameterNames
+from ..parts import Part
+from ..saved_state import SavedState
+from ..spread import Spread
+from ..stored_tensors import ShardReader
+from .regrouping import Regrouping, join_optimizers
+
+
+class RankView(NamedTuple):
+    """A checkpoint, as if this rank had written it alone. Weights among the shards are yet to be read."""
+
+    saved: store.Saved
+    state: SavedState
+    same_shares: bool  # The batches are shared out among as many ranks.
+    same_mesh: bool  # Each rank also holds what it held.
+    is_regrouped: bool  # This rank's modules come from several parts, or are a part of the saved ones.
+    misfits: list[str]
+
+
+def view_of(saved: store.Saved, inventory: Inventory) -> RankView:
+    """All ranks call this."""
+    return _Viewer(saved, inventory).view()
+
+
+class _Viewer:
+    def __init__(self, saved: store.Saved, inventory: Inventory) -> None:
+        run = running.run
+        self._saved, self._inventory, self._mesh = saved, inventory, run.mesh
+        self._home = run.between_stages.device
+        tensors = inventory.tensors()
+        self._names = ParameterNames(inventory, tensors)
+        self._reader = ShardReader(saved, tensors.values(), self._home)
+        self._spread = Spread(inventory, tensors)
+        self._then = saved.manifest.mesh_or_copies()
+        self._first = parts.read_part(saved, 0, self._reader, self._home)
+
+    def view(self) -> RankView:
+        mesh, then, state = self._mesh, self._then, self._first.state
+        same_shares = then.data_ranks == mesh.data.size
+        same_mesh = mesh.world.first(self._is_same_mesh())
+        source = mesh.world.rank if same_mesh else self._most_alike_rank()
+        own = self._part_of(then.describers[source] if then.describers else 0)
+        if same_mesh and then.modules_differ:
+            same_mesh = all(mesh.world.gather(self._has_the_modules_of(own.manifest)))
+        is_regrouped = not same_mesh and (then.modules_differ or self._spread.modules_differ)
+        misfits: list[str] = []
+        if is_regrouped:
+            regrouping = Regrouping(self._saved, self._all_parts(own), self._inventory, self._names)
+            own, misfits = regrouping.own_part(), regrouping.misfits
+        elif not same_mesh and then.describers:
+            join_optimizers(own, self._all_parts(own))
+        state.take_part(own.state, with_modules=then.modules_differ or is_regrouped, known=self._inventory.objects)
+        if same_shares and source:
+            state.take_own_parts(parts.read_file(self._saved, file_names.RANK.format(source), self._reader, self._home))
+        self._read_optimizers(state)
+        manifest = own.manifest if then.modules_differ or is_regrouped else self._saved.manifest
+        saved = dataclasses.replace(self._saved, manifest=manifest)
+        return RankView(saved, state, same_shares, same_mesh, is_regrouped, misfits)
+
+    def _is_same_mesh(self) -> bool:
+        manifest = self._saved.manifest
+        if manifest.ranks != self._mesh.world.size:
+            return False
+        if manifest.has_pickled_shards:  # Such a checkpoint does not tell, and only FSDP could write one.
+            return self._spread.is_model_spread and self._mesh.data is self._mesh.world
+        return manifest.mesh == self._spread.saved_mesh()
+
+    def _most_alike_rank(self) -> int:
+        """Of the saved run: one of the same part, and with the same share of the data, as far as there are those."""
+        mesh, then = self._mesh, self._then
+        part = mesh.part if max(then.parts) == max(mesh.parts) else 0
+        share = mesh.data.rank if then.data_ranks == mesh.data.size else 0
+        return list(zip(then.parts, then.shares, strict=True)).index((part, share))
+
+    def _part_of(self, rank: int) -> Part:
+        return parts.read_part(self._saved, rank, self._reader, self._home) if rank else self._first
+
+    def _all_parts(self, own: Part) -> list[Part]:
+        return [own, *(self._part_of(rank) for rank in parts.describers(self._saved) if rank != own.rank)]
+
+    def _has_the_modules_of(self, manifest: Manifest) -> bool:
+        """A pipeline may have been cut in other places."""
+        for name, module in self._inventory.modules.items():
+            keys = set(map(plain_namer(module), dict(module.named_parameters(remove_duplicate=False))))
+            if keys != set(manifest.experiment.get(name, keys)):
+                return False
+        return True
+
+    def _read_optimizers(self, state: SavedState) -> None:
+        """Each entry is laid out as its parameter is. Those that another rank keeps are left out."""
+        for name, saved in state.objects.items():
+            if not parts.has_state_by_parameter(saved):
+                continue
+            optimizer = self._inventory.optimizers.get(name)
+            is_split = optimizer is not None and is_redundancy_free(optimizer)
+            kept = set(map(id, parameters_of([optimizer.optim]))) if is_split else None  # type: ignore[union-attr]
+            names = parts.names_by_number(saved, state.parameters.get(name, []))
+            entries = {}
+            for number, entry in saved["state"].items():
+                parameter = self._names.tensors.get(names.get(number, ""))
+                if kept is None or parameter is None or id(parameter) in kept:
+                    entries[number] = self._reader.state_for(entry, parameter)
+            saved["state"] = entries
+            saved["param_groups"] = self._reader.state_for(saved["param_groups"], None)
