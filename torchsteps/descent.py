@@ -14,6 +14,7 @@ from .support.argument_checks import as_builtin, check_count, check_options
 from .support.devices import FUSED_DTYPES
 from .support.errors import PipeError, refusing
 from .support.modules import parameters_of
+from .support.tensors import is_sharded
 
 __all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Descent", "GradientFree", "Torch"]
 
@@ -70,6 +71,9 @@ class Torch(Descent):
             optimizer = self.optimizer(groups, **{**self.options, "fused": True})
             if self.optimizer in (torch.optim.SGD, torch.optim.Adagrad):
                 optimizer.register_step_pre_hook(_unfuse_if_needed)
+        for group in optimizer.param_groups:
+            if group.get("foreach", False) is None and len(set(map(is_sharded, group["params"]))) > 1:
+                group["foreach"] = False  # Those kernels refuse a list of plain tensors and DTensors.
         return optimizer
 
     def __repr__(self) -> str:

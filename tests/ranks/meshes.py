@@ -48,7 +48,7 @@ class Net(nn.Module):
         x = self.embed(x) if self.embed else x
         for block in self.blocks.values():
             x = block(x)
-        return self.head(x) if self.head else x
+        return self.head(x).clone() if self.head else x  # FSDP warns of a view.
 
 
 def cross_entropy(logits, targets):

@@ -1,5 +1,6 @@
 """The processes of a run, and the few ways in which they talk."""
 
+import collections
 import datetime
 import io
 import pickle
@@ -44,6 +45,16 @@ def _pickled(value: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
+
+
+_latest: collections.deque[Any] = collections.deque(maxlen=8)
+
+
+def _held(work: Any) -> Any:
+    """If gloo's thread were the last to let go of a message, it would enter Python to free it. A loader's worker that
+    is forked at that moment can hang, before Python 3.11.10."""
+    _latest.append(work)
+    return work
 
 
 class Ranks:
@@ -146,7 +157,7 @@ class Ranks:
         parts = [bytearray(size) for _ in range(self.size)]
         own = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
         views = [torch.frombuffer(part, dtype=torch.uint8) for part in parts]
-        return parts, self.control.allgather([views], [own])
+        return parts, _held(self.control.allgather([views], [own]))
 
     def in_background(self) -> "Ranks":
         """The same ranks, for a thread that must not cross the main thread's messages."""
@@ -156,7 +167,7 @@ class Ranks:
 
     def start_sum(self, values: Tensor) -> Any:
         """Begin to sum a CPU tensor over the ranks, in place. The result has ``wait()``."""
-        return self.control.allreduce([values])
+        return _held(self.control.allreduce([values]))
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of a CPU tensor over the ranks, which may use its memory."""
@@ -164,7 +175,7 @@ class Ranks:
             self.start_sum(values).wait()
             return values
         total, *others = parts = [torch.empty_like(values) for _ in range(self.size)]
-        self.control.allgather([parts], [values]).wait()  # It takes half as many hops as gloo's sum.
+        _held(self.control.allgather([parts], [values])).wait()  # It takes half as many hops as gloo's sum.
         for other in others:
             total += other
         return total

@@ -42,6 +42,8 @@ class Loop:
     in_turn: bool = True  # false for an update that is made between batches
     idle: bool = False  # other ranks have a batch in this turn, and this one has none
     nests_backward: bool = False  # One of its backward passes has called backward() again.
+    weighs_in_step: bool | None = None  # Whether StepWeights is needed, once that has been seen.
+    step_factor: float | None = None  # with which it multiplies gradients just now
     is_split_by_script: bool = False  # Each rank has its data from the script, and not from us.
     share_output: Callable[[Any, Any], Any] | None = None  # takes a step and its output, in a model group
     began: tuple[float, int] = (0.0, 0)  # the time, and `batches_done`, when the pass began or resumed

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,9 +19,10 @@ from ...results.values import NOTHING, join
 from ...state.find_modules import members
 from ...support import randomness, torch_private, torch_private_ranks
 from ...support.argument_checks import as_builtin
-from ...support.modules import layers_of, plain_namer, reshard
+from ...support.modules import is_fully_sharded, layers_of, plain_namer, reshard
 from ..exchange.buckets import settle_static_graph
 from ..exchange.own_steps import OwnSteps
+from ..exchange.step_weights import StepWeights
 from .batch_loading import END, INTERRUPTED
 from .collectives import CollectiveGuard
 from .model_group import OutputSharing, keep_generators_alike, require_one_batch
@@ -70,6 +71,8 @@ class Lockstep:
         if run.holders.has_shards or run.mesh.model.size > 1:
             run.loop.share_output = OutputSharing(run.mesh, participants.pipeline_stages())
             cleanup.callback(setattr, run.loop, "share_output", None)
+        if run.mesh.data.size > 1 and participants.has_gradients and any(map(is_fully_sharded, parts)):
+            body = self._with_step_weights(body)
         step = self._guard.around(self._with_idle_turns(body), self._needs_stand_in)
         return step, ops and self._guard.around(ops, False)
 
@@ -106,6 +109,16 @@ class Lockstep:
             or self.run.mesh.model.size > 1
             or any(isinstance(part, nn.SyncBatchNorm) for part in self._parts)
         )
+
+    def _with_step_weights(self, body: Wire) -> Wire:
+        loop, weights = self.run.loop, StepWeights(self._parts)
+        loop.weighs_in_step = True if self._own_steps else None
+
+        def call(module: Any, batch: Any) -> Any:
+            with nullcontext() if loop.weighs_in_step is False else weights.in_force():
+                return body.call(module, batch)
+
+        return Wire(body.piece, call, detached=body.detached)
 
     def _with_idle_turns(self, body: Wire) -> Wire:
         run = self.run

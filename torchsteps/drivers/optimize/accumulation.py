@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...engine.context.context import running
+from ...ranks.holders import Engine
 from ...support.errors import PipeError
 from ...support.loss_counts import LossCount, Number
 from ...support.loss_weights import UNKNOWN, Unit, is_empty, quotient
@@ -147,7 +148,7 @@ class GradientAccumulator:
         self._agree_on_unit(count, samples)
         plan = Plan(window.size, window.unit, samples)
         is_awaited = (loss is not None or skips) and holders.talks_in_backward
-        if is_awaited and _skip_together(skips, plan.weight(count), parameters):
+        if is_awaited and self._skip_together(skips, plan.weight(count), parameters):
             return self._pass_with_ranks(sync, parameters, size, full, skips=True)
         is_learned = bool(samples or loop.keeps_empty)
         if loss is None or not (is_learned or is_awaited):
@@ -162,6 +163,20 @@ class GradientAccumulator:
         if samples:
             self._count_loss(loss, weight, is_due=size == 1)
         return self._end_turn(sync, parameters, full, skips=False)
+
+    def _skip_together(self, skips: bool, weight: Number, parameters: list[Tensor]) -> bool:
+        """Whether any rank of a sharded model skips its batch. If not, this takes in what their steps have averaged."""
+        window, loop, holders = self.window, running.run.loop, running.run.holders
+        mixed = [parameter for parameter in parameters if parameter.grad is not None and holders.is_mixed(parameter)]
+        have_skipped, have_mixed = zip(*running.context.gather((skips, bool(mixed))), strict=True)
+        loop.weighs_in_step = bool(loop.weighs_in_step) or (any(have_mixed) and not window.is_summed)
+        if any(have_skipped):
+            return True
+        if any(have_mixed):
+            are_weighed = loop.step_factor is not None and all(holders.of(x).engine is Engine.FSDP for x in mixed)
+            mean = own_backward.mean_weight(weight, loop.step_factor if are_weighed else 1)
+            window.take_in(mixed, quotient(1 if window.is_summed else window.expected, mean))
+        return False
 
     def _pass_with_ranks(
         self, sync: GradientSync, parameters: list[Tensor], size: int, full: bool, skips: bool
@@ -201,9 +216,14 @@ class GradientAccumulator:
         return self._close(parameters, window.expected + outcome.surplus, outcome.loss), counts
 
     def _backward(self, loss: Tensor, parameters: list[Tensor], backward: Backward) -> None:
-        backward(loss)
         if self.has_shards:
+            loop = running.run.loop
+            factor, loop.step_factor = loop.step_factor, None  # This loss has its weight.
+            backward(loss)
+            loop.step_factor = factor
             settle_placements(parameters)
+        else:
+            backward(loss)
         if self._unreached is not None:
             if not gradients_of(parameters):
                 raise PipeError(self._unreached)
@@ -229,18 +249,6 @@ class GradientAccumulator:
         else:
             _multiply(parameters, expected / weight)
         return total / weight
-
-
-def _skip_together(skips: bool, weight: Number, parameters: list[Tensor]) -> bool:
-    """Whether any rank of a sharded model skips its batch."""
-    holders = running.run.holders
-    has_mixed = any(x.grad is not None and holders.is_mixed(x) for x in parameters)
-    have_skipped, have_mixed = zip(*running.context.gather((skips, has_mixed)), strict=True)
-    if any(have_skipped):
-        return True
-    if any(have_mixed):
-        own_backward.refuse_unequal_shards(weight)
-    return False
 
 
 def _size_of_next(size: int) -> int:

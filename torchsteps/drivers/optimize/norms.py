@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 from ...engine.context.context import running
-from ...support.tensors import local, whole
+from ...support.tensors import is_sharded, local
 from ...support.torch_private import lists
 from .gradients import gradients_of
 
@@ -18,11 +18,13 @@ def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
     run = running.run
     if run.holders.has_own or run.holders.has_flat_shards or (run.mesh.has_parts and run.mesh.model.size > 1):
         return _over_ranks(parameters, order)
-    by_mesh: dict[Any, list[Tensor]] = collections.defaultdict(list)
-    for gradient in gradients_of(parameters):
-        by_mesh[getattr(gradient, "device_mesh", None)].append(_values(gradient))
-    norms: list[Tensor] = [whole(get_total_norm(gradients, order)) for gradients in by_mesh.values()]
-    return norms[0] if len(norms) == 1 else get_total_norm(norms, order)
+    gradients = list(map(_values, gradients_of(parameters)))
+    if len({getattr(gradient, "device_mesh", None) for gradient in gradients}) <= 1:
+        return _reduced(get_total_norm(gradients, order))  # as in the plain loop
+    by_layout: dict[Any, list[Tensor]] = collections.defaultdict(list)
+    for gradient in gradients:
+        by_layout[getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)].append(gradient)
+    return get_total_norm([_reduced(get_total_norm(alike, order)) for alike in by_layout.values()], order)
 
 
 def clip_norm(parameters: list[Tensor], most: float) -> None:
@@ -53,6 +55,16 @@ def _scale(tensors: list[Tensor], factor: Tensor) -> None:
         by_kind[tensor.device, tensor.dtype, tensor.is_sparse].append(tensor)
     for (device, _, _), alike in by_kind.items():
         lists.mul_(alike, factor.to(device))
+
+
+def _reduced(norm: Any) -> Tensor:
+    """One dimension of its mesh at a time, as torch warns if it has to do that unasked."""
+    if is_sharded(norm):
+        from torch.distributed.tensor import Replicate
+
+        for done in range(1, norm.device_mesh.ndim + 1):
+            norm = norm.redistribute(placements=[Replicate()] * done + list(norm.placements[done:]))
+    return local(norm)
 
 
 def _values(gradient: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A step that calls ``backward()`` itself."""
 
 import functools
+import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -85,11 +86,14 @@ def _is_freed(loss: Tensor) -> bool:
     return True
 
 
-def refuse_unequal_shards(weight: Any) -> None:
-    """A sharded model has already averaged the step's gradients over the ranks, with no weights."""
-    if len({float(other) for other in running.context.gather(weight)}) > 1:
+def mean_weight(weight: Any, factor: Any) -> float:
+    """That of the ranks' batches, whose gradients a sharded model has averaged after multiplying each by its factor."""
+    weights, factors = zip(*running.context.gather((float(weight), factor)), strict=True)
+    mean = sum(weights) / len(weights)
+    if not all(math.isclose(own, mean * used, rel_tol=1e-6) for own, used in zip(weights, factors, strict=True)):
         raise PipeError(
-            "The step calls backward() on a sharded model, which averages over the ranks at once, but their batches "
-            "count differently. Return the sum of all terms, or give Iteration weight=lambda batch: 1 and data with "
-            "drop_last=True."
+            "The step calls backward() on a sharded model, which averages over the ranks at once, before it is known "
+            "that their batches count differently. Return the sum of all terms; or tell Iteration how much a batch "
+            "counts, as in weight=lambda batch: (batch[1] >= 0).sum()."
         )
+    return float(mean)

@@ -126,6 +126,14 @@ class Window:
                 own = divided(parameter.grad, divisor).to(parameter.grad.dtype)
                 parameter.grad = own if earlier is None else _added(earlier, own)
 
+    def take_in(self, parameters: list[Tensor], divisor: Number) -> None:
+        """Add what the step's own backward passes have left on these, with a divisor of their own."""
+        for parameter in parameters:
+            assert parameter.grad is not None
+            own, earlier = divided(parameter.grad, divisor).to(parameter.grad.dtype), self.gradients.get(parameter)
+            self.gradients[parameter] = own if earlier is None else _added(earlier, own)
+            parameter.grad = None
+
     def keep(self, parameters: list[Tensor]) -> None:
         """Take the gradients off the parameters.
 
