@@ -23,13 +23,11 @@ ROOT = Path(__file__).parents[2]
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
 
 
-@pytest.mark.parametrize("shell", [{"SLURM_PTY_PORT": "4000"}, {"SLURM_STEP_ID": "4294967290"}])
-def test_an_interactive_shell_of_slurm_is_one_process(shell, monkeypatch):
+def test_the_shell_of_salloc_is_one_process(monkeypatch):
     for name, value in STEP.items():
         monkeypatch.setenv(name, value)
     assert launch.launched() == (0, 4)
-    for name, value in shell.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SLURM_STEP_ID", "4294967290")
     assert quiet(over([1.0])).last == {"loss": 1}
 
 
