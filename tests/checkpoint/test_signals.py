@@ -37,6 +37,38 @@ def test_a_signal_saves_at_the_next_boundary_and_ends_the_process(name, workers,
     assert_resumes_exactly(tmp_path, workers)
 
 
+SIGNALS_ITSELF = """
+import signal, sys, torchsteps as ts
+from tests.resuming import simple
+
+number = getattr(signal, sys.argv[2])
+run, model = simple()
+send = ts.Every(8, lambda output: signal.raise_signal(number))
+try:
+    (run[0] | run[1] | run[2] | send | ts.Epoch(2) | ts.Checkpoint(sys.argv[1])).run(verbose=False)
+finally:
+    print("ignored afterwards:", signal.getsignal(number) == signal.SIG_IGN)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize(
+    ("name", "shell", "status", "step"),
+    [
+        ("SIGTERM", """trap '' TERM; "$@"; exit""", 143, 8),
+        ("SIGTERM", """(trap '' TERM; exec "$@"); exit""", 0, 12),
+        ("SIGINT", """trap '' INT; "$@"; exit""", 0, 12),
+    ],
+    ids=["for the shell's sake", "for Python alone", "Ctrl-C in the background"],
+)
+def test_an_ignored_signal_saves_if_a_shell_ignores_it_for_its_own_sake(name, shell, status, step, tmp_path):
+    command = ["bash", "-c", shell, "bash", sys.executable, "-c", SIGNALS_ITSELF, str(tmp_path), name]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert (result.returncode, result.stdout) == (status, "ignored afterwards: True\n"), result.stderr
+    assert max(tmp_path.glob("checkpoint-*")).name.endswith(f"-step-{step}")
+
+
 @pytest.mark.slow
 def test_a_worker_that_dies_with_its_loaders_lock_does_not_hang_the_run(tmp_path):
     command = [sys.executable, "-m", "tests.checkpoint.locked_job", str(tmp_path)]

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -68,7 +69,7 @@ class Signals:
         if self not in _holders:
             return
         for number in numbers:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+            if not _is_left_alone(number):
                 self._previous[number] = signal.signal(number, self._handle)
 
     def __exit__(self, *error: Any) -> None:
@@ -215,6 +216,26 @@ class Signals:
         while not (found := any(holder._stops.signal for holder in (self, *_holders))) and time.monotonic() < deadline:
             time.sleep(0.01)
         return found
+
+
+def _is_left_alone(number: int) -> bool:
+    """Whether code outside Python handles this signal, or this process was meant to ignore it.
+
+    A batch script ignores a scheduler's signal in order to outlive its commands, and they only inherit that.
+    """
+    handler = signal.getsignal(number)
+    if handler != signal.SIG_IGN:
+        return handler is None
+    return number == signal.SIGINT or not _parent_ignores(number)  # Ctrl-C is not for jobs in the background.
+
+
+def _parent_ignores(number: int) -> bool:
+    try:
+        status = Path(f"/proc/{os.getppid()}/status").read_bytes()
+    except OSError:
+        return False
+    ignored = re.search(rb"^SigIgn:\s*(\w+)", status, re.MULTILINE)
+    return ignored is not None and bool(int(ignored[1], 16) & (1 << (number - 1)))
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
