@@ -132,6 +132,8 @@ def checks() -> dict[str, Callable[[], str]]:
         ("shell_sbatch_python", SHELL, "sbatch --wait --wrap='exec python train.py'", 1),
         ("salloc_python", ALLOCATION, "python train.py", 1),
         ("salloc_srun", ALLOCATION, "srun python train.py", 2),
+        ("salloc_local_python", f"{ALLOCATION} bash --norc", "python train.py", 1),
+        ("salloc_local_srun", f"{ALLOCATION} bash --norc", "srun python train.py", 2),
         ("pty_python", "srun --ntasks=2 --pty python train.py", "", 2),
     ]:
         found[name] = functools.partial(typed, shell, command, ranks)

@@ -38,6 +38,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 LaunchParameters=use_interactive_step
+InteractiveStepOptions="--interactive --preserve-env --pty bash --norc"
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=16
