@@ -30,7 +30,7 @@ class Job:
         self.wait_for_training()
 
     def field(self, name: str) -> str:
-        return re.findall(rf"\b{name}=(\S+)", call("scontrol", "show", "job", self.id))[0]
+        return str(re.findall(rf"\b{name}=(\S+)", call("scontrol", "show", "job", self.id))[0])
 
     def has_left_the_queue(self) -> bool:
         return self.id not in call("squeue", "--noheader", "--format=%i").split()
