@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def _main(function, args, environment, result, seconds):
         value = function(*args)
     except BaseException as error:
         value = Raised(error)
+        traceback.print_exception(error, limit=-6)  # pytest shows it if the test fails.
     result.write_bytes(pickle.dumps(value))
     faulthandler.cancel_dump_traceback_later()
 

@@ -233,9 +233,11 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         run = running.run
         if any(isinstance(place.piece, Checkpoint) and place.piece is not self for place in run.places):
             raise PipeError("A run can go on from one folder only. Use one Checkpoint, with every= and best=.")
-        if run.mesh.is_leader and self._memory.latest is None:
-            for stage in stages_in(Inventory(run.root)):
-                type(stage.piece).warn_if_inexact(stage.piece, stage.name)
+        if self._memory.latest is None:
+            stages = stages_in(Inventory(run.root))  # On all ranks, so that all raise for what cannot be saved.
+            if run.mesh.is_leader:
+                for stage in stages:
+                    type(stage.piece).warn_if_inexact(stage.piece, stage.name)
         if self.best is not None:
             watch.begin(self.best)
             if self.mode is None:

@@ -42,6 +42,7 @@ class Loop:
     in_turn: bool = True  # false for an update that is made between batches
     idle: bool = False  # other ranks have a batch in this turn, and this one has none
     nests_backward: bool = False  # One of its backward passes has called backward() again.
+    bucket_orders: dict[int, list[int]] = field(default_factory=dict)  # of the gradients of each DDP of the script's
     weighs_in_step: bool | None = None  # Whether StepWeights is needed, once that has been seen.
     step_factor: float | None = None  # with which it multiplies gradients just now
     is_split_by_script: bool = False  # Each rank has its data from the script, and not from us.

@@ -80,7 +80,8 @@ def expect_gradients(wrapper: Any, outputs: list[Tensor]) -> None:
 
 def lay_out_buckets(wrapper: Any) -> None:
     """After its first exchange, it puts the gradients in the order in which they have come. All ranks call this."""
-    wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()
+    if not has_final_buckets(wrapper):
+        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
 
 
 def has_final_buckets(wrapper: Any) -> bool:
@@ -101,8 +102,9 @@ def learn_static_graph(wrapper: Any, backward: Callable[[], None]) -> None:
 
 
 def hook_states(wrapper: Any) -> list[Any]:
-    """What was registered with its communication hook."""
-    return [state for _, state in wrapper._comm_hooks]
+    """What was registered with its communication hook, unless that is only a process group."""
+    states = [state for _, state in wrapper._comm_hooks]
+    return [x for x in states if x is not None and not isinstance(x, torch.distributed.ProcessGroup)]
 
 
 def is_in_backward() -> bool:

@@ -22,7 +22,7 @@ from ...state.nodes import Change
 from ...state.random_generators import Generators
 from ...state.undo import undo
 from ...storage.saved_devices import Devices
-from ...support import read_ahead
+from ...support import read_ahead, torch_private_ranks
 from ...support.errors import warn
 from ...support.modules import parameters_of
 from . import function_caches, owners, start_values
@@ -71,6 +71,12 @@ def iterations_by_name() -> dict[str, Iteration]:
     return iterations
 
 
+def _states_of_hooks() -> dict[str, Any]:
+    """A communication hook of DDP's may learn as it goes, and no code of the script leads to what it has learned."""
+    states = [state for wrapper in running.run.holders.wrappers for state in torch_private_ranks.hook_states(wrapper)]
+    return {f"communication hook {number}": x for number, x in enumerate(states)}
+
+
 class Keeper:
     """Lasts from one ``run()`` of a pipeline to the next."""
 
@@ -100,7 +106,8 @@ class Keeper:
 
     def _snapshot(self, earlier: Mapping[tuple[Any, str], Earlier] | None, room: float) -> RunSnapshot:
         data = {name: iteration.data for name, iteration in iterations_by_name().items()}
-        snapshot = RunSnapshot(running.run.root, data, self._also, self._ignore, earlier)
+        also = {**_states_of_hooks(), **self._also}
+        snapshot = RunSnapshot(running.run.root, data, also, self._ignore, earlier)
         snapshot.finish(room)
         return snapshot
 

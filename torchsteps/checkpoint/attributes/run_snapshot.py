@@ -18,7 +18,7 @@ from ...state.kind_bases import ABSENT, Kind, Leaf
 from ...state.nodes import WHOLE, Change, Node, SaveUnit, Side
 from ...state.snapshot import Snapshot
 from ...support import torch_private
-from ...support.modules import is_optimizer, parameters_of, unwrap
+from ...support.modules import is_optimizer, is_redundancy_free, parameters_of, unwrap
 from . import owners, start_values
 from .signal_flags import leave_out_signal_flags
 
@@ -115,6 +115,8 @@ class RunSnapshot(Snapshot):
                 self._weights.update(map(id, (*owner.parameters(False), *saved)))
             elif is_optimizer(owner):
                 self._closed.update(map(id, (owner.param_groups, *owner.param_groups, getattr(owner, "state", None))))
+                if is_redundancy_free(owner):  # It holds another optimizer, for this rank's part of its state.
+                    self._closed.update(id(x) for x in vars(owner).values() if type(x) not in kinds.ATOMS)
 
     def _add_owner(self, name: str, owner: Any) -> None:
         outer, group = self._adding, self.group

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...engine.context.context import running
 from ...ranks.group import Ranks
 from ...ranks.holders import Holders
 from ...state.undo import Backup
@@ -37,7 +38,6 @@ class Buckets:
         self._sparse = sparse
         self._reached: dict[int, Tensor] = {}  # since the last exchange, in the order of their latest gradients
         self._is_armed = False
-        self._has_final_layout = torch_private_ranks.has_final_buckets(wrapper)
         self._hooks = ExitStack()
         with _trainable(parameters):
             for parameter in parameters:
@@ -64,18 +64,18 @@ class Buckets:
             )
         self._reached[id(parameter)] = parameter
 
-    def rehearse(self) -> None:
+    def rehearse(self, order: Iterable[Tensor] = ()) -> None:
         """Exchange zeros, so that the buckets get their final layout.
 
         That follows the order of the first backward pass, and decides the order of the additions.
         """
-        if self._has_final_layout:
+        if torch_private_ranks.has_final_buckets(self._wrapper):
             return
-        order, kept = dict(self._reached), [parameter.grad for parameter in self.parameters]
+        kept = [parameter.grad for parameter in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
+        self._reached = {id(parameter): parameter for parameter in order}
         self.finish()
-        self._reached = order
         for parameter, gradient in zip(self.parameters, kept, strict=True):
             parameter.grad = gradient
 
@@ -102,9 +102,7 @@ class Buckets:
                 torch_private_ranks.expect_gradients(self._wrapper, [])
                 self._hand_over([*reached, *rest], more or {})
         self._reached = {}
-        if not self._has_final_layout:
-            torch_private_ranks.lay_out_buckets(self._wrapper)
-            self._has_final_layout = True
+        torch_private_ranks.lay_out_buckets(self._wrapper)
 
     def _hand_over_used(self, more: Mapping[int, Tensor]) -> None:
         used = [parameter for parameter in self.parameters if parameter.grad is not None] or self.parameters[:1]
@@ -114,7 +112,7 @@ class Buckets:
 
     def _hand_over(self, parameters: list[Tensor], more: Mapping[int, Tensor]) -> None:
         gradients = [more[id(x)] if id(x) in more else _nothing_for(x, id(x) in self._sparse) for x in parameters]
-        if not self._has_final_layout:  # It takes note of their order.
+        if not torch_private_ranks.has_final_buckets(self._wrapper):  # It takes note of their order.
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 torch.autograd.backward(parameter, gradient)
         elif parameters:
@@ -126,16 +124,32 @@ class ScriptsBuckets(Buckets):
 
     def __init__(self, wrapper: Any, holders: Holders) -> None:
         super().__init__(wrapper, torch_private_ranks.exchanged_by(wrapper), holders.sparse)
+        self._number = holders.wrappers.index(wrapper)
         self._hook_states = torch_private_ranks.hook_states(wrapper)
         self._as_made = Backup(self._hook_states, values=True)
+        self._has_caught_up = False
+
+    @property
+    def has_been_reached(self) -> bool:
+        return bool(self._reached)
+
+    def note_order(self) -> None:
+        """Call this after a backward pass. The first has decided the layout."""
+        orders = running.run.loop.bucket_orders
+        if self._number not in orders:
+            numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
+            orders[self._number] = [numbers[key] for key in self._reached]
+        self._has_caught_up = True
 
     def catch_up(self) -> None:
         """A resumed run needs the layout that the unbroken one has by now. The hook must not learn from that."""
-        if self._has_final_layout:
+        order = running.run.loop.bucket_orders.get(self._number)
+        if self._has_caught_up or order is None or max(order, default=0) >= len(self.parameters):
             return
+        self._has_caught_up = True
         present = Backup(self._hook_states, values=True)
         self._as_made.put_back()
-        self.rehearse()
+        self.rehearse([self.parameters[number] for number in order])
         present.put_back()
 
 

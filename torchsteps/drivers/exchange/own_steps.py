@@ -1,6 +1,7 @@
 """Averaging the gradients of the optimizers that a user's piece steps by itself."""
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...engine.context.context import running
 from ...support import torch_private_ranks
 from ...support.modules import around_steps, parameters_of
 from .adding_up import add_up, settle_placements
+from .buckets import ScriptsBuckets
 from .routes import Routes
 
 
@@ -24,14 +26,21 @@ class OwnSteps:
         self._wrappers = [x for x in wrappers if trained.issuperset(map(id, torch_private_ranks.exchanged_by(x)))]
         self._left_alone: set[int] = set()
         self._of_wrappers = {id(parameter) for wrapper in self._wrappers for parameter in wrapper.parameters()}
+        self._buckets = [ScriptsBuckets(wrapper, running.run.holders) for wrapper in self._wrappers]
+        for buckets in self._buckets:
+            cleanup.callback(buckets.close)
         for optimizer in optimizers:
             routes = Routes(running.run.holders)
             cleanup.callback(routes.close)
             average = functools.partial(self._average, optimizer, routes)
             cleanup.enter_context(around_steps(optimizer, average, lambda: None))
 
-    def begin_turn(self, is_the_scripts: bool) -> None:
-        """``is_the_scripts`` says that the script has split the data, and that all ranks have a batch."""
+    def begin_turn(self, are_any_idle: Callable[[], Any]) -> None:
+        if not self._wrappers:
+            return
+        is_the_scripts = running.run.loop.is_split_by_script and not are_any_idle()
+        for buckets in self._buckets:
+            buckets.catch_up()
         self._left_alone = self._of_wrappers if is_the_scripts else set()
         for wrapper in self._wrappers:
             wrapper.require_backward_grad_sync = is_the_scripts
@@ -39,6 +48,9 @@ class OwnSteps:
     def _average(self, optimizer: Any, routes: Routes) -> None:
         run = running.run
         parameters = [x for x in parameters_of([optimizer]) if x.requires_grad and id(x) not in self._left_alone]
+        for buckets in self._buckets:
+            if buckets.has_been_reached:
+                buckets.note_order()
         settle_placements(parameters)
         if run.mesh.data.size == 1:
             return

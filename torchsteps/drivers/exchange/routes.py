@@ -4,7 +4,6 @@ import operator
 
 from torch import Tensor
 
-from ...engine.context.context import running
 from ...ranks.holders import Engine, Holders
 from ...support.tensors import is_sharded
 from .adding_up import add_up
@@ -25,7 +24,6 @@ class Routes:
         self._holders = holders
         self._parameters: list[Tensor] = []
         self._of_wrappers = [ScriptsBuckets(wrapper, holders) for wrapper in holders.wrappers]
-        self._is_first_exchange = True
         self.plain: list[Tensor] = []
         self.wrapped: list[Tensor] = []
         self.others: list[Tensor] = []
@@ -58,15 +56,13 @@ class Routes:
     def finish_wrapped(self) -> None:
         """A wrapper may also hold parameters that are not this updater's. Those get no gradient by that."""
         ours = set(map(id, self.wrapped))
-        state = running.run.state
         for buckets in self.buckets:
-            if self._is_first_exchange and state.resumed_from and state.step:
-                buckets.catch_up()
+            buckets.catch_up()
+            buckets.note_order()
             bare = [x for x in buckets.parameters if id(x) not in ours and x.grad is None]
             buckets.finish()
             for parameter in bare:
                 parameter.grad = None
-        self._is_first_exchange = False
 
     def finish_others(self) -> None:
         if self.others:

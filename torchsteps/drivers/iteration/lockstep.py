@@ -124,6 +124,8 @@ class Lockstep:
         run = self.run
 
         def call(module: Any, batch: Any) -> Any:
+            if self._own_steps is not None:
+                self._own_steps.begin_turn(self._idle_ranks)
             if not run.loop.idle:
                 output = body.call(module, batch)
             else:
@@ -153,8 +155,6 @@ class Lockstep:
         run.loop.idle = self._is_interrupted = False
         self._have_batches = []
         self._is_even = is_even
-        if self._own_steps is not None:
-            self._own_steps.begin_turn(is_even and run.loop.is_split_by_script)
         must_wait = may_be_interrupted or chooses or self._compares_batch
         if must_wait or self._guard.has_seen_one or not (is_even and self._votes_ride):
             self._pending = run.mesh.world.start_gather(

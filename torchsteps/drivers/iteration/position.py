@@ -30,6 +30,7 @@ class IterationState(NamedTuple):
     tensors: dict[str, Tensor]  # those that are trained in place of a module
     layout: str | None = None  # see SampleCounter
     switched_modes: dict[str, bool] | None = None
+    bucket_orders: dict[int, list[int]] | None = None
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "IterationState":
@@ -100,6 +101,7 @@ class Position:
             tensors=tensors,
             layout=self.counter.layout,
             switched_modes=dict(self.switched_modes) if loop.in_pass else None,
+            bucket_orders=dict(loop.bucket_orders) or None,
         )
 
     def load(self, state: IterationState) -> None:
@@ -110,6 +112,7 @@ class Position:
         loop.stepped = state.stepped
         loop.in_turn = state.in_turn
         loop.progress.load_state_dict(copy.deepcopy(state.progress))
+        loop.bucket_orders = dict(state.bucket_orders or {})
         self.data_over = state.data_over
         self.nested_due = state.aside_due
         self.cursor.load_state_dict(state.feed)
