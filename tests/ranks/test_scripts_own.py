@@ -1,4 +1,4 @@
-"""What the script has set up stays its own: its DDP, its seeds, its sampler, and parameters that it leaves to a rank."""
+"""What the script has set up stays its own: its DDP, seeds and sampler, and parameters that it leaves to a rank."""
 
 import contextlib
 import itertools
@@ -297,6 +297,6 @@ def flat_shards(name, folder, ranks=2):
 def test_the_first_fsdp_trains_and_is_refused_where_it_cannot_be_right(tmp_path):
     found = results(2, flat_shards, ["flat", "original", "accumulate", "save"], tmp_path)
     for name in ("flat", "original"):
-        assert_equal(found[name], [flat_shards(name, None, ranks=1)] * 2, name, 1e-6)
+        assert_equal(found[name], [flat_shards(name, tmp_path, ranks=1)] * 2, name, 1e-6)
     for raised, is_unchanged in found["accumulate"] + found["save"]:
         assert "Use torch.distributed.fsdp.fully_shard" in raised.text and is_unchanged

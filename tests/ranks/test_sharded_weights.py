@@ -93,7 +93,7 @@ def test_shards_are_safetensors_that_torch_reads_and_a_damaged_one_is_passed_ove
 
     index = json.loads((newest / "shards/index.json").read_text())
     file = newest / index["train/module:head.weight"][-1]["file"]
-    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    file.write_bytes(file.read_bytes()[:-8] + bytes(8))
     with pytest.warns(UserWarning, match="damaged"):
         assert_equal(ts.load(run, Net()).state_dict(), ts.load(older, Net()).state_dict())
 
@@ -166,7 +166,7 @@ def test_export_says_what_it_cannot_do_and_overwrites_nothing(tmp_path, capsys):
 
 def save_the_best(kind, ranks, folder, stop):
     """The validation loss is made to be best after the first of three epochs."""
-    pipe, model, _ = Job.of(kind, ranks, samples=8, epochs=3, accumulate=1).build()
+    pipe, model, _ = Job.of(kind, ranks, samples=8, epochs=3, accumulate=1, is_padded=False).build()
     gathered = []
 
     def on_save(path, is_best):

@@ -104,6 +104,13 @@ class Buckets:
         self._reached = {}
         torch_private_ranks.lay_out_buckets(self._wrapper)
 
+    def _to_hand_over(self, parameter: Tensor) -> Tensor:
+        gradient = parameter.grad
+        if gradient is None or not gradient.is_sparse:
+            return _nothing_for(parameter, id(parameter) in self._sparse)
+        parameter.grad = None  # Adding zeros would sum its repeated rows in another order.
+        return gradient
+
     def _hand_over_used(self, more: Mapping[int, Tensor]) -> None:
         used = [parameter for parameter in self.parameters if parameter.grad is not None] or self.parameters[:1]
         with torch.enable_grad():
@@ -111,7 +118,7 @@ class Buckets:
         self._hand_over(used, more)
 
     def _hand_over(self, parameters: list[Tensor], more: Mapping[int, Tensor]) -> None:
-        gradients = [more[id(x)] if id(x) in more else _nothing_for(x, id(x) in self._sparse) for x in parameters]
+        gradients = [more[id(x)] if id(x) in more else self._to_hand_over(x) for x in parameters]
         if not torch_private_ranks.has_final_buckets(self._wrapper):  # It takes note of their order.
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 torch.autograd.backward(parameter, gradient)

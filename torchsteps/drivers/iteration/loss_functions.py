@@ -20,6 +20,7 @@ from ...support import torch_private
 from ...support.argument_checks import signature_of
 from ...support.loss_counts import EACH, SUMMED, LossCount, LossCounts
 from ...support.patching import StandIn, standing_in
+from ...support.tensors import is_sharded, local, whole
 
 Divisor: TypeAlias = Callable[..., Any]  # takes the arguments of _targets, and gives what a mean divides by
 _NONE, _MEAN, _SUM = ("none", 0), ("mean", 1), ("sum", 2)  # as functions and as kernels take them
@@ -122,7 +123,7 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
     def loss_function(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         counts = running.run.loop.counts
-        if not counts.is_on or type(result) is not Tensor:
+        if not counts.is_on or (type(result) is not Tensor and not is_sharded(result)):
             return result
         if len(args) > last and not is_compiling():
             inputs, targets, weights, ignored, reduction = pick(args)
@@ -130,8 +131,11 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
             inputs, targets, weights, ignored, reduction = _by_name(names, wanted, args, kwargs)
         if inputs is None or torch_private.is_transformed():
             return result
-        if is_compiling():
-            _note_compiled(counts, result, kind, divisor_of, reduction, (inputs, targets, weights, ignored))
+        if type(result) is not Tensor:
+            arguments = inputs, whole(targets) if divisor_of is _targets else targets, whole(weights), ignored
+            _note_unfollowed(counts, local(result), kind, divisor_of, reduction, arguments)
+        elif is_compiling():
+            _note_unfollowed(counts, result, kind, divisor_of, reduction, (inputs, targets, weights, ignored))
         elif reduction in _MEAN:
             divisor = divisor_of(inputs, targets, weights, ignored, not counts.is_traced)
             source = targets if divisor_of is _targets and not targets.is_floating_point() else None
@@ -154,9 +158,10 @@ def _by_name(names: tuple[str, ...], wanted: tuple[str, ...], args: Any, kwargs:
     return [given.get(name) for name in wanted]
 
 
-def _note_compiled(
+def _note_unfollowed(
     counts: LossCounts, result: Tensor, kind: str, divisor_of: Divisor, reduction: Any, arguments: tuple[Any, ...]
 ) -> None:
+    """For a loss of compiled code, or one that is a DTensor."""
     # In a region that it traces apart, the compiler allows no effect on the outside.
     if reduction in _NONE or torch_private.is_compiling_a_region():
         return
