@@ -184,24 +184,12 @@ OTHERS = [
     Row(
         "dp_sgd.build",
         "Opacus: `make_private` with Poisson sampling",
-        cells={
-            "two_ranks": Fault(
-                "Opacus averages the ranks' gradients itself, and the pipe also weights each rank's loss by its batch.",
-                "The (state differs|history of loss is)",
-            )
-        },
         replays=False,
     ),
     Row(
         "dp_sgd.build",
         "Opacus: empty batches, and the privacy budget in the history",
         {"empty": {"batch_size": 2, "reports_budget": True}},
-        cells={
-            "two_ranks": Fault(
-                "A rank whose batch is empty makes no backward pass, and Opacus raises an error.",
-                "Per sample gradient is not initialized",
-            )
-        },
         replays=False,
     ),
     Row(

@@ -15,6 +15,7 @@ from ...engine.pieces.updater import Updater
 from ...engine.protocols import CarriesVotes
 from ...engine.running.same_pipes import require_same
 from ...engine.wire import Wire
+from ...integrations import opacus
 from ...results.values import NOTHING, join
 from ...state.find_modules import members
 from ...support import randomness, torch_private, torch_private_ranks
@@ -94,7 +95,7 @@ class Lockstep:
             cleanup.enter_context(wrapper.no_sync())  # type: ignore[no-untyped-call]
             wrapper.require_forward_param_sync = False
             settle_static_graph(wrapper, self.run.holders)
-        if optimizers := list(self.participants.user_optimizers.values()):
+        if optimizers := [x for x in self.participants.user_optimizers.values() if not opacus.exchanges_gradients(x)]:
             self._own_steps = OwnSteps(optimizers, wrappers, cleanup)
 
     def _may_talk_in_step(self) -> bool:

@@ -163,7 +163,7 @@ def _note_unfollowed(
 ) -> None:
     """For a loss of compiled code, or one that is a DTensor."""
     # In a region that it traces apart, the compiler allows no effect on the outside.
-    if reduction in _NONE or torch_private.is_compiling_a_region():
+    if reduction in _NONE or (torch.compiler.is_dynamo_compiling() and torch_private.is_compiling_a_region()):
         return
     if reduction in _SUM:
         entry = result.detach(), SUMMED.kind, 1

@@ -18,6 +18,7 @@ from ...engine.pieces.slot import role
 from ...engine.pieces.updater import Updater, counts_of, name_in_loop, scope_of
 from ...engine.protocols import CarriesVotes, GathersBatches, Resumable, SavedPiece, StepsSchedulers
 from ...engine.running.lasting import lasting
+from ...integrations import opacus
 from ...progress import OptimizerProgress
 from ...results.values import NOTHING, join, loss_of
 from ...support import torch_private
@@ -341,6 +342,9 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         for parameter, gradient in theirs:
             parameter.grad = gradient
 
+    def __exchanges_by_itself(self) -> bool:
+        return all(map(opacus.exchanges_gradients, self.optimizers))
+
     def __in_model_order(self) -> list[Tensor]:
         return (self.__in_order or parameters_of)(self.optimizers)
 
@@ -399,7 +403,8 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         run.gradient_owners.setdefault(scope.loop, []).append(self.__take_gradients)
         self.__cleanup.enter_context(own_backward.observed())
         self.__in_order = ModelOrder(lambda: refusals.modules_of_stage(self))
-        self.__accumulator.sync = GradientSync(run.mesh, run.holders) if run.mesh.data.size > 1 else None
+        if run.mesh.data.size > 1 and not self.__exchanges_by_itself():
+            self.__accumulator.sync = GradientSync(run.mesh, run.holders)
         self.__accumulator.has_shards = run.holders.has_shards
         if run.profiler:
             timed = {name: run.timed(getattr(self, name), join(*scope.path), label) for name, label in _PHASES.items()}
@@ -523,7 +528,7 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
 
     @property
     def syncs_every_turn(self) -> bool:
-        return self.accumulate == 1
+        return self.accumulate == 1 and not self.__exchanges_by_itself()
 
     def stepped_schedulers(self) -> Sequence[Any]:
         """:meta private:"""
