@@ -148,6 +148,7 @@ class Detours:
             if start is None:
                 return None
             path = os.path.join(start, path)
+        self.shadow.catch_up()
         return self.shadow.resolve(path, follow)
 
     def _with_path(
@@ -208,6 +209,7 @@ class Detours:
     def _changed_folder(self, given: Any) -> str | None:
         """The folder's path, unless it is as the system shows it."""
         with self._real_disk():
+            self.shadow.catch_up()
             path = self._folders.get(given) if isinstance(given, int) else self._path(given or ".", follow=True)
         is_changed = path is not None and (path in self.shadow.stand_ins or self.shadow.to_read(path) != path)
         return path if is_changed else None
