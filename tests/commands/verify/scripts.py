@@ -2,14 +2,17 @@
 
 import os
 import signal
+import sys
 import textwrap
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from tests.forking import CONTEXT
+from tests.forking import CONTEXT, reserved_port
 from torchsteps.commands.verify import child
+from torchsteps.commands.verify.processes import Ending
 
 SCRIPT = """\
 import itertools, os, random, sys, time
@@ -54,26 +57,43 @@ def script(seed="ts.seed(0)", before="", in_step="", in_check="", run="run.run()
     return SCRIPT.format(seed=seed, before=before, in_step=in_step, in_check=in_check, run=run, after=after)
 
 
-def _child(environment, folder, output):
+def _child(environment, folder, rank):
     os.setsid()
     os.chdir(folder)
     os.environ.update(environment)
-    for descriptor in (1, 2):
-        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), descriptor)
     torch.multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     torch.seed(), np.random.seed()  # as in a new interpreter
-    child.main()
+    child.main(rank)
 
 
-def run_child_quickly(environment, output):
-    """A process of its own too, but from a server that has imported torch."""
-    output.write_text("")
-    process = CONTEXT.Process(target=_child, args=(environment, os.getcwd(), output))
-    process.start()
-    try:
-        process.join()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    return process.exitcode
+def _variables(rank, size, port):
+    if size is None:
+        return {}
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return {name: str(value) for name, value in variables.items()}
+
+
+def run_processes_quickly(order, environment):
+    """Processes of their own too, but from a server that has imported torch. Nothing ends a rank that waits."""
+    with reserved_port() as port:
+        ranks = [
+            CONTEXT.Process(target=_child, args=(environment | _variables(rank, order.ranks, port), os.getcwd(), rank))
+            for rank in range(order.ranks or 1)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join()
+        finally:
+            for process in ranks:
+                with suppress(ProcessLookupError, TypeError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    statuses = {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}
+    return Ending(ranks[0].exitcode, statuses if order.ranks else {}, "")
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".py"}

@@ -8,28 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands.verify.scripts import run_child_quickly, script
+from tests.commands.verify.scripts import files, script
 from torchsteps.__main__ import main
 from torchsteps.commands.verify import command
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
-
-
-@pytest.fixture
-def verify(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "run_child", run_child_quickly)
-
-    def verify(text, *arguments, steps=10):
-        Path("train.py").write_text(text)
-        return command.verify("train.py", list(arguments), steps), capsys.readouterr().out
-
-    return verify
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".py"}
 
 
 def run_for_real(text):

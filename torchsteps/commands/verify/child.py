@@ -1,11 +1,14 @@
-"""One process of the script. It ends with the first run that trains."""
+"""One process of the script, or one of its ranks. It ends with the first run that trains."""
 
+import hashlib
 import os
 import pickle
 import runpy
 import sys
+import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,18 +16,22 @@ from ...checkpoint.checkpoint import Checkpoint, also_and_ignore
 from ...engine.context.active_run import ActiveRun
 from ...engine.context.context import running
 from ...engine.dry_runs.file_redirects import Detours
+from ...engine.dry_runs.shadow import Shadow
 from ...state import packages
 from ...support import errors, run_mode
 from ...support.errors import CheckpointError, PipeError
+from .error_signs import follows_another_rank, lacks_launcher
 from .probe import Probe
-from .trace import Order, ProcessTrace
+from .trace import Order, ProcessTrace, RankFiles
 
 
 class Verifier:
     """Runs the script, and is the ``Supervisor`` of all its runs."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, files: RankFiles) -> None:
         self._order = order
+        self._files = files
+        self._shadow = Shadow(str(order.scratch), is_shared=True, keeps_new=True)
         self._trace = ProcessTrace()
         self._process = os.getpid()
         self._run: ActiveRun | None = None
@@ -37,27 +44,30 @@ class Verifier:
             del sys.path[0]  # the working folder, which -m has put there
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         warnings.showwarning = self._note_warning  # type: ignore[assignment]
-        self._order.shadow.keeps_new = True
-        Detours(self._order.shadow).install()
+        Detours(self._shadow).install()
         try:
             runpy.run_path(script, run_name="__main__")
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
                 self._fail(error)
-        self._give_up("The script has ended without a run() that trains.")
+        where = " on all ranks" if (self._order.ranks or 1) > 1 else ""
+        self._give_up(f"The script has ended without a run() that trains{where}.")
 
     def join(self, run: ActiveRun) -> list[Any]:
         if os.getpid() != self._process:
             raise PipeError("torchsteps verify follows only the script's own process, and this is one that it started.")
         if run.mode.is_undone or run.is_inner or self._run is not None or not any(loop.trains for loop in run.loops):
             return []
+        size, wanted = run.mesh.world.size, self._order.ranks or 1
+        if size < wanted:  # as with alone=True
+            return []
         self._trace.line = _line_of_caller()
         if run.streaming:
             self._give_up(f"At {self._trace.line} the script trains by calling or looping over a pipe. Use run().")
-        if run.mesh.world.size > 1:
-            self._give_up("The script runs on several ranks. Start verify in one process, without a launcher.")
+        if size > wanted:
+            self._give_up(f"The script runs on {size} ranks. Let verify start them: verify --ranks {size}.")
         self._run = run
-        self._order.shadow.keeps_new = False
+        self._shadow.keeps_new = False
         own = next((place.piece for place in run.places if isinstance(place.piece, Checkpoint)), None)
         if own is not None:
             self._use(own)
@@ -79,8 +89,9 @@ class Verifier:
             self._end()
 
     def to_write(self, folder: Path) -> Path:
-        is_verified = running.run is self._run
-        return self._order.run_folder if is_verified else self._order.scratch / f"other-{os.getpid()}-{hash(folder)}"
+        if running.run is self._run:
+            return self._order.run_folder
+        return self._order.start_folder / hashlib.sha256(os.fsencode(folder)).hexdigest()  # the same on all ranks
 
     def to_read(self, folder: Path) -> Path:
         path, own = _resolved(folder), self._trace.folder or self._order.folder
@@ -96,6 +107,8 @@ class Verifier:
         sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
 
     def _fail(self, error: BaseException) -> NoReturn:
+        self._trace.follows_another = follows_another_rank(error)
+        self._trace.lacks_launcher = self._order.ranks is None and lacks_launcher(error)
         if isinstance(error, SystemExit):
             print(error.code if isinstance(error.code, str) else f"It exited with {error.code}.", file=sys.stderr)
         else:
@@ -112,12 +125,16 @@ class Verifier:
 
     def _end(self) -> NoReturn:
         """No exception, which the script could catch, and no exit handlers."""
-        self._trace.shadow = self._order.shadow
-        if os.getpid() == self._process or self._trace.obstacle:
-            self._order.trace_file.write_bytes(pickle.dumps(self._trace))
+        self._trace.ended_at = time.time()
         for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        os._exit(0)
+            with suppress(OSError, ValueError):  # The script may have closed it.
+                stream.flush()
+        if os.getpid() == self._process or self._trace.obstacle:
+            unfinished = self._files.trace.with_suffix(".part")  # The launcher may end this rank at any time.
+            unfinished.write_bytes(pickle.dumps(self._trace))
+            unfinished.replace(self._files.trace)
+        has_failed = self._trace.failed or self._trace.obstacle
+        os._exit(1 if has_failed and os.getpid() == self._process else 0)  # The launcher then ends the other ranks.
 
 
 def _resolved(folder: Path) -> Path:
@@ -131,11 +148,18 @@ def _line_of_caller() -> str:
     return "an unknown line"
 
 
-def main() -> NoReturn:
-    verifier = Verifier(pickle.loads(Path(os.environ[run_mode.VERIFY_VARIABLE]).read_bytes()))
+def main(rank: int) -> NoReturn:
+    order_file = Path(os.environ[run_mode.VERIFY_VARIABLE])
+    files = RankFiles.beside(order_file, rank)
+    # The command removes the order before it ends the processes that it knows of, so none is missed.
+    files.pid.write_text(str(os.getpid()))
+    verifier = Verifier(pickle.loads(order_file.read_bytes()), files)
+    with files.output.open("ab") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
     run_mode.verify_process(verifier)
     verifier.run_script()
 
 
 if __name__ == "__main__":
-    main()
+    main(int(os.environ["RANK"]) if "--launched" in sys.argv else 0)

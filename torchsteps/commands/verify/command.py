@@ -2,29 +2,26 @@
 
 import dataclasses
 import os
-import pickle
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 import textwrap
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from ...engine.dry_runs.shadow import Shadow
 from ...ranks import launch
-from ...support import run_mode
 from ...support.terminal import message, say
+from . import processes
 from .comparing import Comparison, first_few, listed
+from .copies import unequal_copies
+from .outcome import Outcome, read_outcome
 from .stop_places import choose_stops
 from .trace import Moment, Order, ProcessTrace
 
 EXACT, DIFFERS, UNKNOWN = 0, 1, 2
 LEAST_STEPS = 4
-_OUTPUT_LINES = 25
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -36,10 +33,10 @@ class Verdict(Exception):
         self.output = output  # the end of what the script has printed
 
 
-def verify(script: str, arguments: list[str], steps: int) -> int:
-    """Print the findings, and return the exit status."""
+def verify(script: str, arguments: list[str], steps: int, ranks: int | None = None) -> int:
+    """Print the findings, and return the exit status. With ``ranks``, torchrun starts the script."""
     with tempfile.TemporaryDirectory(prefix="torchsteps-verify-", ignore_cleanup_errors=True) as scratch:
-        verification = _Verification(Order(script, arguments, steps, Path(scratch), Shadow(scratch)))
+        verification = _Verification(Order(script, arguments, steps, Path(scratch), ranks))
         try:
             verdict = verification.judge()
         except Verdict as early:
@@ -60,41 +57,43 @@ def _indented(text: str) -> str:
     return textwrap.indent(text, "  ")
 
 
-def run_child(environment: dict[str, str], output: Path) -> int:
-    with output.open("w") as file:
-        command = [sys.executable, "-m", f"{__package__}.child"]
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment, start_new_session=True
-        )
-    try:
-        return process.wait()
-    finally:
-        with suppress(ProcessLookupError, PermissionError):  # The loader's workers go too.
-            if hasattr(os, "killpg"):
-                os.killpg(process.pid, signal.SIGKILL)
-            else:
-                process.kill()
-        process.wait()
+def _require_equal_copies(trace: ProcessTrace) -> None:
+    if lines := unequal_copies(trace):
+        raise Verdict(DIFFERS, "DIFFERENT: ranks that should hold the same weights do not.", lines)
+
+
+def _failure(outcome: Outcome) -> Verdict:
+    lines = []
+    if outcome.trace.cut:
+        lines.append("Its passes were cut short. If it cannot do with that, give more --steps.")
+    if outcome.trace.lacks_launcher:
+        lines.append("It seems to need a launcher. To have torchrun start it, write verify --ranks 2 before its name.")
+    return Verdict(UNKNOWN, f"COULD NOT TELL: the script has failed{outcome.where}.", lines, outcome.output)
 
 
 class _Verification:
     def __init__(self, order: Order) -> None:
         self._order = order
+        self._shadow = Shadow(str(order.scratch), is_shared=True)
         self.warnings: list[str] = []
         self.notes: list[str] = []
-        if any(word.partition("=")[0] == "--steps" for word in order.arguments):
-            self.notes.append("--steps after the script's name is the script's own. That of verify goes before it.")
+        for option in ("--steps", "--ranks"):
+            if any(word.partition("=")[0] == option for word in order.arguments):
+                self.notes.append(
+                    f"{option} after the script's name is the script's own. That of verify goes before it."
+                )
 
     def judge(self) -> Verdict:
         if not os.path.isfile(self._order.script):
             return Verdict(UNKNOWN, f"COULD NOT TELL: there is no file {self._order.script}.")
-        if launch.launched()[1] > 1:
-            return Verdict(UNKNOWN, "COULD NOT TELL: verify runs in one process. Start it without a launcher.")
+        if (size := launch.launched()[1]) > 1:
+            cure = f"Start it without a launcher, as verify --ranks {size}."
+            return Verdict(UNKNOWN, f"COULD NOT TELL: verify starts the ranks by itself. {cure}")
         try:
             return self._compare()
         finally:
-            self._order.shadow.clear()
-            if files := list(filter(os.path.isfile, self._order.shadow.kept)):
+            self._shadow.clear()
+            if files := list(filter(os.path.isfile, self._shadow.kept)):
                 shown = first_few([os.path.relpath(file) for file in files], 5)
                 self.notes.append(
                     f"The script's own code has made these files before run(), which are still there: {shown}."
@@ -105,6 +104,7 @@ class _Verification:
         self._order.folder = first.folder
         if first.has_read_folder:
             first = self._unbroken("Unbroken run, without the real run's checkpoints")
+        _require_equal_copies(first)
         stops = choose_stops(first.moments)
         if not any(0 < stop.step < first.moments[-1].step for stop in stops):
             raise Verdict(
@@ -123,16 +123,18 @@ class _Verification:
         self._resume_at_each(comparison, stops, end, leg)
         self._note_gaps(first)
         count = "1 stop" if len(stops) == 1 else f"{len(stops)} stops"
+        where = f" on each of {self._order.ranks} ranks" if (self._order.ranks or 1) > 1 else ""
         return Verdict(
             EXACT,
-            f"EXACT: after {count}, the run at {first.line} has the weights, state and history of an unbroken one, "
-            f"through step {end.step}.",
+            f"EXACT: after {count}, the run at {first.line} has the weights, state and history of an unbroken one"
+            f"{where}, through step {end.step}.",
         )
 
     def _up_to_first_stop(self, comparison: Comparison, stop: Moment) -> ProcessTrace:
-        leg, output = self._start(f"New run, up to {stop}", dataclasses.replace(self._order, stop=stop.key))
+        outcome = self._start(f"New run, up to {stop}", dataclasses.replace(self._order, stop=stop.key))
+        leg = outcome.trace
         if leg.failed:
-            raise Verdict(UNKNOWN, "COULD NOT TELL: the script has failed.", (), output)
+            raise _failure(outcome)
         if lines := comparison.repeat(leg):
             raise Verdict(DIFFERS, "DIFFERENT: the script does not repeat. A third run is not the same.", lines)
         return leg
@@ -142,11 +144,14 @@ class _Verification:
         headline = "DIFFERENT: the script repeats, but a resume loses something."
         for before, stop in zip(stops, [*stops[1:], None], strict=True):
             order = dataclasses.replace(self._order, stop=stop.key if stop else None, steps_in_pass=leg.steps_in_pass)
-            leg, output = self._start(f"Resumed run, up to {stop or end}", order)
+            outcome = self._start(f"Resumed run, up to {stop or end}", order)
+            leg = outcome.trace
             if leg.failed:
-                raise Verdict(DIFFERS, f"DIFFERENT: the script repeats, but its resume at {before} fails.", (), output)
+                fails = f"DIFFERENT: the script repeats, but its resume at {before} fails{outcome.where}."
+                raise Verdict(DIFFERS, fails, (), outcome.output)
             if lines := comparison.resumed(leg):
                 raise Verdict(DIFFERS, headline, lines)
+            _require_equal_copies(leg)
         if lines := comparison.ends_elsewhere(leg) or comparison.lost_state():
             raise Verdict(DIFFERS, headline, lines)
 
@@ -159,28 +164,22 @@ class _Verification:
             self.notes.append(f"These stages had no turn, and were not tested: {', '.join(idle)}. Try more --steps.")
 
     def _unbroken(self, title: str) -> ProcessTrace:
-        trace, output = self._start(title, self._order)
+        outcome = self._start(title, self._order)
         shutil.rmtree(self._order.run_folder, ignore_errors=True)
-        self._order.shadow.clear()
-        if trace.failed and not (trace.has_read_folder and self._order.folder is None):
-            cut = ["Its passes were cut short. If it cannot do with that, give more --steps."] if trace.cut else []
-            raise Verdict(UNKNOWN, "COULD NOT TELL: the script has failed.", cut, output)
-        return trace
+        self._shadow.clear()
+        if outcome.trace.failed and not (outcome.trace.has_read_folder and self._order.folder is None):
+            _require_equal_copies(outcome.trace)  # The error may follow from that.
+            raise _failure(outcome)
+        return outcome.trace
 
-    def _start(self, title: str, order: Order) -> tuple[ProcessTrace, str]:
-        """What one process has seen, and the end of its output."""
+    def _start(self, title: str, order: Order) -> Outcome:
         say(title)
-        (order_file := order.scratch / "order").write_bytes(pickle.dumps(order))
-        order.trace_file.unlink(missing_ok=True)
-        environment = {"WANDB_MODE": "disabled", **os.environ, run_mode.VERIFY_VARIABLE: str(order_file)}
-        status = run_child(environment, output_file := order.scratch / "output")
-        output = "\n".join(output_file.read_text(errors="replace").splitlines()[-_OUTPUT_LINES:])
-        if not order.trace_file.exists():
-            raise Verdict(UNKNOWN, f"COULD NOT TELL: the script has ended with status {status}.", (), output)
-        trace: ProcessTrace = pickle.loads(order.trace_file.read_bytes())
-        self.notes += trace.notes
-        self.warnings += trace.warnings
-        self._order.shadow = trace.shadow or order.shadow
-        if trace.obstacle:
-            raise Verdict(UNKNOWN, "COULD NOT TELL.", [trace.obstacle], output)
-        return trace, output
+        outcome = read_outcome(order, processes.run_script(order))
+        self.notes += outcome.trace.notes
+        self.warnings += outcome.trace.warnings
+        if outcome.status is not None:
+            headline = f"COULD NOT TELL: the script has ended with status {outcome.status}{outcome.where}."
+            raise Verdict(UNKNOWN, headline, (), outcome.output)
+        if outcome.trace.obstacle:
+            raise Verdict(UNKNOWN, f"COULD NOT TELL{outcome.where}.", [outcome.trace.obstacle], outcome.output)
+        return outcome

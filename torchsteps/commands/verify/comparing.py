@@ -27,7 +27,26 @@ def first_few(texts: list[str], count: int) -> str:
 
 
 def listed(names: Iterable[ValueName]) -> str:
-    return first_few(list(dict.fromkeys(name.text for name in sorted(names))), 3)
+    ranks_of: dict[str, set[int]] = {}
+    for name in sorted(names):
+        ranks = ranks_of.setdefault(name.text, set())
+        if name.rank is not None:
+            ranks.add(name.rank)
+    texts = list(ranks_of)
+    if len(set(map(frozenset, ranks_of.values()))) > 1:
+        return first_few([f"{text} on {ranks_in_words(ranks_of[text])}" for text in texts], 3)
+    if texts and ranks_of[texts[0]]:
+        return f"{first_few(texts, 3)} on {ranks_in_words(ranks_of[texts[0]])}"
+    return first_few(texts, 3)
+
+
+def ranks_in_words(ranks: Iterable[int]) -> str:
+    *others, last = sorted(ranks)
+    if not others:
+        return f"rank {last}"
+    if len(others) > 1 and last - others[0] == len(others):
+        return f"ranks {others[0]} to {last}"
+    return f"ranks {', '.join(map(str, others))} and {last}"
 
 
 class Comparison:

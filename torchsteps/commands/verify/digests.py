@@ -20,7 +20,7 @@ from ...state.digest import digest
 from ...state.kind_bases import ABSENT, Leaf, Sealed, values_of
 from ...state.nodes import WHOLE, Side, is_name
 from ...support import randomness
-from ...support.modules import plain_namer
+from ...support.modules import plain_namer, state_of
 from .trace import Sort, ValueName, Values
 
 GENERATORS = {
@@ -55,8 +55,10 @@ class StateReader:
         for side in self._sides:
             self.first |= self._entries(side)
 
-    def read(self) -> Values:
-        inventory = self._snapshot.inventory()
+    def inventory(self) -> Inventory:
+        return self._snapshot.inventory()
+
+    def read(self, inventory: Inventory) -> Values:
         states = randomness.capture()
         values = {ValueName(Sort.GENERATOR, GENERATORS[key]): digest(states[key]) for key in GENERATORS.keys() & states}
         values |= self._history()
@@ -95,7 +97,7 @@ class StateReader:
             yield Sort.STATE, name, attached_state.metric_states(module)
         for name, thing in inventory.objects.items():
             if not any(thing is data for data in self._data.values()):
-                yield Sort.STATE, name, _in_order(thing.state_dict())
+                yield Sort.STATE, name, _in_order(state_of(thing))
 
     def _entries(self, side: Side) -> Values:
         node = side.node

@@ -13,6 +13,7 @@ from ...drivers.iteration.iteration import Iteration
 from ...engine.context.context import running
 from ...engine.pieces.piece import Op
 from ...results.run_state import Loop
+from .copies import read_copies
 from .digests import StateReader, digest_of
 from .trace import Key, Moment, Order, ProcessTrace, Sort, ValueName, Values
 
@@ -21,7 +22,7 @@ _LEAST_BATCHES = 8  # in a pass that does not train
 
 
 class Probe(Op):
-    """All that it decides follows from the run's counts, so every process of the script is cut short alike."""
+    """All that it decides follows from the run's counts, so every start and every rank is cut short alike."""
 
     def __init__(self, order: Order, trace: ProcessTrace, also: Mapping[str, Any], ignore: tuple[str, ...]) -> None:
         super().__init__()
@@ -59,7 +60,7 @@ class Probe(Op):
             this_pass = loop.stage, loop.progress.epochs.total.completed
             steps = self._trace.steps_in_pass.get(this_pass, 0) + run.state.step - self._step
             self._trace.steps_in_pass[this_pass] = steps
-            is_cut = self._cut(loop, steps)
+            is_cut = self._has_had_its_share(loop, steps) and self._cut(loop)
         self._step = run.state.step
         key = self._key()
         mark = run.state.epoch, run.state.step, [other.progress.epochs.total.completed for other in run.loops]
@@ -74,6 +75,7 @@ class Probe(Op):
             last_step += len(run.loops)
         if key == self._order.stop or run.state.step >= last_step:
             self.context.stop("verify")
+            run.stops.sync()  # Or the ranks would learn of it only with the next batch.
 
     def teardown(self) -> None:
         """The end of a run may change weights too, as ``EarlyStop`` does."""
@@ -87,30 +89,33 @@ class Probe(Op):
 
     def _note(self, key: Key, is_end: bool = False) -> None:
         state, loop = running.run.state, running.run.loop
-        values = self._reader.read() | self._seen
+        inventory = self._reader.inventory()
+        values = self._reader.read(inventory) | self._seen
+        copies = {running.run.mesh.world.rank: read_copies(running.run, inventory)}
         self._seen = {}
         where = loop.stage if loop in self._iterations else "", loop.batches_done, loop.trains, loop.stepped
-        self._trace.moments.append(Moment(key, state.step, state.epoch, *where, values, is_end))
+        self._trace.moments.append(Moment(key, state.step, state.epoch, *where, values, is_end, copies))
 
-    def _cut(self, loop: Loop, steps: int) -> bool:
-        """End the pass if it has had its share."""
-        run, iteration = running.run, self._iterations[loop]
-        position = iteration.loop_position
-        if position.data_over or loop.batches_done == loop.batches_in_pass:
-            return False
+    def _has_had_its_share(self, loop: Loop, steps: int) -> bool:
+        run = running.run
         if loop.trains:
             shares = min(run.stops.epochs or _EPOCHS, _EPOCHS) * sum(other.trains for other in run.loops)
-            is_over = steps >= math.ceil(self._order.steps / shares)
-        else:  # With batches=, it may be a rollout that has to fill a buffer.
-            is_over = iteration.batches is None and loop.batches_done >= max(_LEAST_BATCHES, self._order.steps // 4)
-        if is_over:
-            # Data that knows its own place need not begin anew when it is left in the middle.
-            keeper = inspection.position_keeper(iteration.data, position.cursor.options.reread)
-            can_be_left = not inspection.reads_once(iteration.data) and (
-                keeper is None or isinstance(keeper, DataLoader)
-            )
-            Iteration.end_pass(iteration)
-            if iteration.batches is None and can_be_left:
-                position.cursor.close()
-            self._trace.cut.add(loop.stage)
-        return is_over
+            return steps >= math.ceil(self._order.steps / shares)
+        # With batches=, it may be a rollout that has to fill a buffer.
+        is_whole = self._iterations[loop].batches is not None
+        return not is_whole and loop.batches_done >= max(_LEAST_BATCHES, self._order.steps // 4)
+
+    def _cut(self, loop: Loop) -> bool:
+        """End the pass, unless it is over on all ranks. Their data may differ in length and in kind."""
+        world, iteration = running.run.mesh.world, self._iterations[loop]
+        position = iteration.loop_position
+        if all(world.gather(position.data_over or loop.batches_done == loop.batches_in_pass)):
+            return False
+        # Data that knows its own place need not begin anew when it is left in the middle.
+        keeper = inspection.position_keeper(iteration.data, position.cursor.options.reread)
+        can_be_left = not inspection.reads_once(iteration.data) and (keeper is None or isinstance(keeper, DataLoader))
+        Iteration.end_pass(iteration)
+        if iteration.batches is None and all(world.gather(can_be_left)):
+            position.cursor.close()
+        self._trace.cut.add(loop.stage)
+        return True

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ...engine.dry_runs.shadow import Shadow
-
 
 class Sort(enum.IntEnum):
     """What a value is, in the order in which it is suspected of a difference."""
@@ -25,9 +23,20 @@ class Sort(enum.IntEnum):
 class ValueName(NamedTuple):
     sort: Sort
     text: str
+    rank: int | None = None  # in a trace of several ranks
 
 
 Values = dict[ValueName, bytes]  # digests
+
+
+class Copy(NamedTuple):
+    """One rank's copy of a weight, or of a shard of it."""
+
+    name: str
+    ranks: tuple[int, ...]  # all that should have the same values
+    digest: bytes
+
+
 Key = tuple[int, ...]  # tells one batch boundary of a run from all others
 
 
@@ -44,6 +53,7 @@ class Moment:
     stepped: bool
     values: Values  # of attributes, only those that are no longer as the script made them
     is_end: bool = False  # After its last boundary, the run has finished.
+    copies: dict[int, list[Copy]] = field(default_factory=dict)  # by rank
 
     def __str__(self) -> str:
         if not self.stage:
@@ -58,7 +68,7 @@ class Order:
     arguments: list[str]
     steps: int
     scratch: Path
-    shadow: Shadow  # what the earlier processes of this run have done to files
+    ranks: int | None = None  # None for no launcher
     folder: Path | None = None  # the one that the script gives its Checkpoint, once that is known
     stop: Key | None = None
     steps_in_pass: dict[tuple[str, int], int] = field(default_factory=dict)  # so far, by stage and pass
@@ -68,13 +78,35 @@ class Order:
         return self.scratch / "run"
 
     @property
-    def trace_file(self) -> Path:
-        return self.scratch / "trace"
+    def start_folder(self) -> Path:
+        """It is emptied for each start of the script."""
+        return self.scratch / "start"
+
+    @property
+    def file(self) -> Path:
+        return self.start_folder / "order"
+
+    @property
+    def statuses_file(self) -> Path:
+        return self.start_folder / "statuses"
+
+    def files_of(self, rank: int) -> "RankFiles":
+        return RankFiles.beside(self.file, rank)
+
+
+class RankFiles(NamedTuple):
+    pid: Path
+    output: Path
+    trace: Path
+
+    @classmethod
+    def beside(cls, order_file: Path, rank: int) -> "RankFiles":
+        return cls(*(order_file.with_name(f"{name}-{rank}") for name in cls._fields))
 
 
 @dataclass
 class ProcessTrace:
-    """What one process has seen."""
+    """What one process has seen, or all the ranks of one start."""
 
     line: str = ""  # where the script calls run()
     first: Values = field(default_factory=dict)  # the attributes as the script made them
@@ -86,8 +118,10 @@ class ProcessTrace:
     cut: set[str] = field(default_factory=set)  # the stages whose passes were ended early
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    shadow: Shadow | None = None  # as this process has left it
     failed: bool = False  # with an error, which is in the output
+    follows_another: bool = False  # Its error only says that another rank has failed.
+    lacks_launcher: bool = False  # Its error looks like that.
+    ended_at: float = 0.0
     obstacle: str | None = None  # why the script cannot be verified
 
     def value(self, moment: Moment, name: ValueName) -> bytes | None:
