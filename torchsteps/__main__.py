@@ -19,6 +19,12 @@ def _steps(text: str) -> int:
     return int(text)
 
 
+def _ranks(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchsteps")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -41,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The exit status is 0 if the resumes are exact, 1 for a difference, and 2 if that could not be told.",
     )
     command.add_argument("--steps", type=_steps, default=36, help="optimizer steps in each run (default: %(default)s)")
+    command.add_argument("--ranks", type=_ranks, metavar="N", help="start it with torchrun, as N ranks on this machine")
     command.add_argument("script", help="a Python file that calls run(), or trains with a Trainer")
     command.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows the script is its own")
     return parser
@@ -61,7 +68,7 @@ def main(words: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(words)
     if given.command == "verify":
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the script is ended too
-        return verify(given.script, given.arguments, given.steps)
+        return verify(given.script, given.arguments, given.steps, given.ranks)
     try:
         say(_look(given))
     except (CheckpointError, ImportError, OSError, ValueError) as error:
