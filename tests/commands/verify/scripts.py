@@ -1,9 +1,11 @@
 """Small training scripts, and a quick way to verify them."""
 
+import math
 import os
 import signal
 import sys
 import textwrap
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -75,8 +77,21 @@ def _variables(rank, size, port):
     return {name: str(value) for name, value in variables.items()}
 
 
+def _wait_until_one_fails(ranks):
+    """The others get a while to fail too, as they may under torchrun."""
+    statuses, deadline = {}, math.inf
+    while True:
+        codes = [process.exitcode for process in ranks]
+        statuses |= {rank: code for rank, code in enumerate(codes) if code}
+        if statuses:
+            deadline = min(deadline, time.monotonic() + 5)
+        if None not in codes or time.monotonic() > deadline:
+            return statuses | {rank: -signal.SIGTERM for rank, code in enumerate(codes) if code is None}
+        time.sleep(0.005)
+
+
 def run_processes_quickly(order, environment):
-    """Processes of their own too, but from a server that has imported torch. Nothing ends a rank that waits."""
+    """Processes of their own too, but from a server that has imported torch."""
     with reserved_port() as port:
         ranks = [
             CONTEXT.Process(target=_child, args=(environment | _variables(rank, order.ranks, port), os.getcwd(), rank))
@@ -85,13 +100,11 @@ def run_processes_quickly(order, environment):
         try:
             for process in ranks:
                 process.start()
-            for process in ranks:
-                process.join()
+            statuses = _wait_until_one_fails(ranks)
         finally:
             for process in ranks:
                 with suppress(ProcessLookupError, TypeError):
                     os.killpg(process.pid, signal.SIGKILL)
-    statuses = {rank: process.exitcode for rank, process in enumerate(ranks) if process.exitcode}
     return Ending(ranks[0].exitcode, statuses if order.ranks else {}, "")
 
 

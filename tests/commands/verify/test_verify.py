@@ -280,7 +280,7 @@ def test_a_missing_script_and_a_launcher_are_refused(verify, monkeypatch, capsys
     assert "no file none.py" in capsys.readouterr().out
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "without a launcher" in verify(script())[1]
+    assert "without a launcher, as verify --ranks 2" in verify(script())[1]
 
 
 def test_the_quickstart_passes(verify):

@@ -87,7 +87,8 @@ class Comparison:
         self._legs.append(gaps)
         for number, gap in enumerate(gaps):
             if gap.is_astray or _of(gap.names, *_RESULTS):
-                return [f"It was resumed at {self._stop(gaps)}.", _parting(gap), _why_lost(gaps[: number + 1])]
+                parting = _parting(gap._replace(moment=self._moments.get(gap.moment.key, gap.moment)))
+                return [f"It was resumed at {self._stop(gaps)}.", parting, _why_lost(gaps[: number + 1])]
         return []
 
     def ends_elsewhere(self, other: ProcessTrace) -> list[str]:
@@ -114,8 +115,9 @@ class Comparison:
                 yield Gap(moment, set(), is_astray=True)
                 continue
             names = {*same.values, *moment.values}
-            if moment is other.moments[0]:  # Another process has had the batches.
+            if moment is other.moments[0]:  # Another process has had the batches, and added to the history.
                 names -= _of(names, Sort.BATCHES)
+                names -= {name for name in _of(names, Sort.HISTORY) if name.rank}
             yield Gap(moment, {name for name in names if self._unbroken.value(same, name) != other.value(moment, name)})
 
     def _moves(self, name: ValueName) -> bool:
@@ -172,6 +174,11 @@ def _why_lost(leg: list[Gap]) -> str:
         )
     if ignored := _of(at_once, Sort.IGNORED):
         return f"Likely cause: {listed(ignored)}, which ignore= keeps from being saved. Take it out of there."
+    if buffers := _of(at_once, Sort.BUFFER):
+        return (
+            f"Likely cause: {listed(buffers)}. Between two updates each rank has its own values in a buffer, and a "
+            "resume gives it those of the first rank."
+        )
     sooner = {name for gap in leg[1:-1] for name in _of(gap.names, Sort.STATE, Sort.GENERATOR)}
     first = f", and {listed(sooner)} differed first" if sooner else ""
     return (

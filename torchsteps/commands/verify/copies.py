@@ -20,6 +20,7 @@ _CAUSES = [
     "Likely causes:",
     "- A step, a hook or an op changes weights by its own batch, rank or random numbers, as nn.Embedding does with "
     "max_norm. Average such a change over the ranks, or keep the tensor in a buffer.",
+    "- A layer gets its weights during the run, as a lazy one does, from each rank's own random numbers.",
     "- Under tensor parallelism, a plain parameter is used on sharded activations, so each rank has only a part of its "
     "gradient. Make it a DTensor, as SequenceParallel does.",
     "- Ranks that work on one batch compute other gradients, by random numbers of their own or by kernels that are not "

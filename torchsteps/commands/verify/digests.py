@@ -1,7 +1,9 @@
 """All the state of a run as small digests, which two processes can compare."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from ...checkpoint.attributes import owners
 from ...checkpoint.attributes.run_snapshot import RunSnapshot, matcher
@@ -13,14 +15,16 @@ from ...engine.pieces import attached_state
 from ...engine.pieces.inventory import Inventory
 from ...engine.pieces.slot import role_of
 from ...engine.protocols import EXTRA_STATE
+from ...results.history import Column
 from ...results.values import join
 from ...state import hooks, kinds, walk
 from ...state.addresses import shown
 from ...state.digest import digest
 from ...state.kind_bases import ABSENT, Leaf, Sealed, values_of
 from ...state.nodes import WHOLE, Side, is_name
+from ...steps import Step
 from ...support import randomness
-from ...support.modules import plain_namer, state_of
+from ...support.modules import layers_of, plain_namer, state_of
 from .trace import Sort, ValueName, Values
 
 GENERATORS = {
@@ -51,6 +55,7 @@ class StateReader:
         self._snapshot = RunSnapshot(run.root, data, also)
         self._snapshot.finish(room=0)
         self._sides = [side for side in self._snapshot.sides if not (side.node.unit and side.node.unit.is_tool)]
+        self._rows_read: dict[ValueName, int] | None = None
         self.first: Values = {}
         for side in self._sides:
             self.first |= self._entries(side)
@@ -64,7 +69,8 @@ class StateReader:
         values |= self._history()
         for loop in self._run.loops:
             values[ValueName(Sort.STATE, f"the progress of stage {loop.stage!r}")] = digest(loop.progress.state_dict())
-        values |= {self._name(sort, name): digest_of(state) for sort, name, state in self._states(inventory)}
+        for sort, name, state in (*self._module_states(inventory), *self._other_states(inventory)):
+            values[self._name(sort, name)] = digest_of(state)
         self._snapshot.name_owners(inventory)
         for side in self._sides:
             if side.changes(thoroughly=False):
@@ -73,26 +79,53 @@ class StateReader:
 
     def _history(self) -> Values:
         history = self._run.state.history
-        values = {ValueName(Sort.HISTORY, "the loss of each step"): digest(history.losses.tensor())}
+        tables: dict[ValueName, Sequence[Column]] = {ValueName(Sort.HISTORY, "the loss of each step"): [history.losses]}
         timed = [join(*place.scope.path) for place in self._run.places if role_of(place.piece).reads_clock]
         for name, columns in history.columns.items():
             is_timed = any(name in (path, join(path, "value")) for path in timed)
-            compared = columns[1:3] if is_timed else columns[:3]
-            values[self._name(Sort.HISTORY, name)] = digest([column.tensor() for column in compared])
+            tables[self._name(Sort.HISTORY, name)] = columns[1:3] if is_timed else columns[:3]
+        if self._run.mesh.is_leader:
+            return {name: digest([column.tensor() for column in table]) for name, table in tables.items()}
+        return self._new_rows(tables)
+
+    def _new_rows(self, tables: dict[ValueName, Sequence[Column]]) -> Values:
+        """A resume gives all ranks the history of the first. So of the others, only what they add counts."""
+        before, self._rows_read = self._rows_read, {name: table[0].count for name, table in tables.items()}
+        if before is None:
+            return {}
+        values = {}
+        for name, table in tables.items():
+            first_new = before.get(name, 0)
+            if table[0].count > first_new:
+                values[name] = digest([column.tensor()[first_new:] for column in table])
         return values
+
+    def _borrowed_buffers(self) -> set[int]:
+        """The ids of those that this rank gets from another after each update, and so need not get from a resume."""
+        run = self._run
+        steps = (place.piece for place in run.places if isinstance(place.piece, Step))
+        modules = (module for stage in run.stages for module in stage.own_modules())
+        buffers = (buffer for part in layers_of([*modules, *steps]) for buffer in part.buffers(recurse=False))
+        return {id(buffer) for buffer in buffers if run.holders.of(buffer).copies.rank > 0}
 
     def _name(self, sort: Sort, name: str) -> ValueName:
         return ValueName(Sort.IGNORED if sort is not Sort.WEIGHTS and self._is_ignored(name) else sort, shown(name))
 
-    def _states(self, inventory: Inventory) -> Iterator[tuple[Sort, str, Any]]:
+    def _module_states(self, inventory: Inventory) -> Iterator[tuple[Sort, str, Any]]:
+        borrowed = self._borrowed_buffers()
         for name, module in inventory.modules.items():
             sort, rename = Sort.STATE if name in inventory.incidental else Sort.WEIGHTS, plain_namer(module)
-            yield from ((sort, f"{name}.{rename(key)}", value) for key, value in module.state_dict().items())
+            buffers = _buffers_among(borrowed, module)
+            for key, value in module.state_dict().items():
+                yield Sort.BUFFER if key in buffers else sort, f"{name}.{rename(key)}", value
         for name, piece in inventory.pieces.items():
             # An iteration's place in the data shows in the batches.
             if not isinstance(piece, Iteration) and not role_of(piece).reads_clock:
                 for key, value in attached_state.own_state(piece).items():
-                    yield Sort.STATE, name if key == EXTRA_STATE else f"{name}.{key}", value
+                    sort = Sort.BUFFER if key in _buffers_among(borrowed, piece) else Sort.STATE
+                    yield sort, name if key == EXTRA_STATE else f"{name}.{key}", value
+
+    def _other_states(self, inventory: Inventory) -> Iterator[tuple[Sort, str, Any]]:
         for name, module in inventory.metrics.items():
             yield Sort.STATE, name, attached_state.metric_states(module)
         for name, thing in inventory.objects.items():
@@ -127,6 +160,10 @@ class StateReader:
         named = {key: now.get(key, ABSENT) for key in side.before if is_name(key)}
         new = {key: value for key, value in now.items() if key not in named}
         return named | (new if side.keys_are_names else {WHOLE: new})
+
+
+def _buffers_among(ids: set[int], module: nn.Module) -> set[str]:
+    return {name for name, buffer in module.named_buffers(remove_duplicate=False) if id(buffer) in ids}
 
 
 def _contents(side: Side) -> Any:

@@ -8,7 +8,7 @@ import socket
 import sys
 from pathlib import Path
 
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ...support import run_mode
@@ -27,11 +27,11 @@ def _keep_to_loopback() -> None:
     socket.getfqdn = lambda name="": "localhost"  # For its log, torchrun would ask a name server, which may take long.
 
 
-def _open_store() -> "dist.TCPStore":
+def _open_store() -> TCPStore:
     """torchrun would listen on all addresses. Given this port, it uses this store in place of its own."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
     )
 
