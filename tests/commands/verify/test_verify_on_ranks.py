@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -59,7 +59,8 @@ def test_a_rank_that_dies_is_named_and_the_one_that_waits_for_it_is_ended(tmp_pa
 def test_it_listens_on_loopback_only_and_a_signal_ends_all_and_leaves_nothing(tmp_path):
     psutil = pytest.importorskip("psutil")
     in_step = "os.makedirs(f'made/{rank}', exist_ok=True)\ntime.sleep(600)"
-    with command_on_two_ranks(tmp_path, script(before=RANK, in_step=in_step)) as process:
+    before = RANK + "data = DataLoader(TensorDataset(inputs, targets), 4, num_workers=1)"
+    with command_on_two_ranks(tmp_path, script(before=before, in_step=in_step)) as process:
         while len(list(tmp_path.glob("work/made/*"))) < 2:
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
@@ -69,7 +70,10 @@ def test_it_listens_on_loopback_only_and_a_signal_ends_all_and_leaves_nothing(tm
         process.wait()
 
     assert (process.returncode, listening) == (128 + signal.SIGTERM, {"127.0.0.1"})
-    assert len(started) == 3 and not any(one.is_running() for one in started)
+    assert len(started) == 5  # torchrun, and two ranks with a worker each
+    for one in started:
+        with suppress(psutil.NoSuchProcess):
+            assert one.status() == psutil.STATUS_ZOMBIE  # The system has yet to collect a killed worker.
 
 
 OWN_ON_EACH_RANK = """

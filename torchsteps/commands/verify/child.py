@@ -1,6 +1,7 @@
 """One process of the script, or one of its ranks. It ends with the first run that trains."""
 
 import hashlib
+import multiprocessing.util
 import os
 import pickle
 import runpy
@@ -154,6 +155,7 @@ def main(rank: int) -> NoReturn:
     # The command removes the order before it ends the processes that it knows of, so none is missed.
     files.pid.write_text(str(os.getpid()))
     verifier = Verifier(pickle.loads(order_file.read_bytes()), files)
+    files.temporary.write_bytes(os.fsencode(multiprocessing.util.get_temp_dir()))  # A loader's workers inherit it.
     with files.output.open("ab") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)

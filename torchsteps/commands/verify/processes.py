@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...support import run_mode
 from .trace import Order
 
-_LAST_SECONDS = 5  # for torchrun, to end the ranks that have only just started
+_LAST_SECONDS = 5
 
 
 class Ending(NamedTuple):
@@ -47,18 +47,31 @@ def run_processes(order: Order, environment: dict[str, str]) -> Ending:
 
 
 def _end_all(order: Order, process: "subprocess.Popen[bytes]") -> None:
-    order.file.unlink(missing_ok=True)  # A rank that is not known yet will end by itself.
-    for rank in range(order.ranks or 1):  # torchrun gives each a session of its own.
-        with suppress(FileNotFoundError, ValueError):
-            _kill_group(int(order.files_of(rank).pid.read_text()))
+    order.file.unlink(missing_ok=True)  # A process that is still starting will miss it, and end.
+    ranks = [order.files_of(rank) for rank in range(order.ranks or 1)]
     try:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_LAST_SECONDS)
+        for files in ranks:  # torchrun gives each a session of its own.
+            with suppress(FileNotFoundError, ValueError):
+                _kill_group(int(files.pid.read_text()))
+        if order.ranks:
+            _let_torchrun_end(process)
     finally:
         _kill_group(process.pid)
         process.kill()
         process.wait()
+        for files in ranks:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(os.fsdecode(files.temporary.read_bytes()), ignore_errors=True)
+
+
+def _let_torchrun_end(process: "subprocess.Popen[bytes]") -> None:
+    """It ends with its ranks. A signal comes second, as torchrun would forget those that it is just starting."""
+    try:
+        process.wait(_LAST_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_LAST_SECONDS)
 
 
 def _kill_group(leader: int) -> None:

@@ -99,6 +99,7 @@ class RankFiles(NamedTuple):
     pid: Path
     output: Path
     trace: Path
+    temporary: Path  # It names the folder that multiprocessing removes only at a normal exit.
 
     @classmethod
     def beside(cls, order_file: Path, rank: int) -> "RankFiles":
