@@ -46,6 +46,7 @@ class Verifier:
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         warnings.showwarning = self._note_warning  # type: ignore[assignment]
         Detours(self._shadow).install()
+        self._files.temporary.write_bytes(os.fsencode(multiprocessing.util.get_temp_dir()))  # Workers inherit it.
         try:
             runpy.run_path(script, run_name="__main__")
         except BaseException as error:
@@ -155,7 +156,6 @@ def main(rank: int) -> NoReturn:
     # The command removes the order before it ends the processes that it knows of, so none is missed.
     files.pid.write_text(str(os.getpid()))
     verifier = Verifier(pickle.loads(order_file.read_bytes()), files)
-    files.temporary.write_bytes(os.fsencode(multiprocessing.util.get_temp_dir()))  # A loader's workers inherit it.
     with files.output.open("ab") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)

@@ -43,12 +43,15 @@ def read_outcome(order: Order, ending: Ending) -> Outcome:
 
 def _first_to_fail(size: int, traces: dict[int, ProcessTrace], statuses: dict[int, int]) -> int | None:
     """When one rank fails, the others fail too, or torchrun ends them."""
-    silent = [rank for rank in dict.fromkeys([*statuses, *range(size)]) if rank not in traces]
-    died = [rank for rank in silent if rank == next(iter(statuses), rank) or statuses.get(rank, 0) not in _ENDED]
+    for place, (rank, status) in enumerate(statuses.items()):
+        was_ended = place > 0 and status in _ENDED
+        if rank not in traces and not was_ended:
+            return rank
     failed = [rank for rank, trace in traces.items() if trace.failed or trace.obstacle]
     failed.sort(key=lambda rank: traces[rank].ended_at)
     by_themselves = [rank for rank in failed if not traces[rank].follows_another]
-    return next(iter([*died, *by_themselves, *silent, *failed]), None)
+    without_trace = [rank for rank in range(size) if rank not in traces]
+    return next(iter(by_themselves + without_trace + failed), None)
 
 
 def _merged(traces: dict[int, ProcessTrace], names_ranks: bool) -> ProcessTrace:
