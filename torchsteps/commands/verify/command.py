@@ -16,7 +16,7 @@ from ...support.terminal import message, say
 from . import processes
 from .comparing import Comparison, first_few, listed
 from .copies import unequal_copies
-from .outcome import Outcome, read_outcome
+from .outcome import StartOutcome, read_outcome
 from .stop_places import choose_stops
 from .trace import Moment, Order, ProcessTrace
 
@@ -62,7 +62,7 @@ def _require_equal_copies(trace: ProcessTrace) -> None:
         raise Verdict(DIFFERS, "DIFFERENT: ranks that should hold the same weights do not.", lines)
 
 
-def _failure(outcome: Outcome) -> Verdict:
+def _failure(outcome: StartOutcome) -> Verdict:
     lines = []
     if outcome.trace.cut:
         lines.append("Its passes were cut short. If it cannot do with that, give more --steps.")
@@ -172,7 +172,7 @@ class _Verification:
             raise _failure(outcome)
         return outcome.trace
 
-    def _start(self, title: str, order: Order) -> Outcome:
+    def _start(self, title: str, order: Order) -> StartOutcome:
         say(title)
         outcome = read_outcome(order, processes.run_script(order))
         self.notes += outcome.trace.notes

@@ -12,14 +12,14 @@ _OUTPUT_LINES = 25
 _ENDED = (-signal.SIGTERM, -9)  # the statuses of a rank that torchrun has ended; Windows has no name for SIGKILL
 
 
-class Outcome(NamedTuple):
+class StartOutcome(NamedTuple):
     trace: ProcessTrace
     where: str = ""  # the words for the rank that has failed, if there are several
     output: str = ""  # the end of what it has printed
     status: int | None = None  # its exit status, if it has left no trace
 
 
-def read_outcome(order: Order, ending: Ending) -> Outcome:
+def read_outcome(order: Order, ending: Ending) -> StartOutcome:
     size = order.ranks or 1
     files = [order.files_of(rank) for rank in range(size)]
     traces = {rank: pickle.loads(own.trace.read_bytes()) for rank, own in enumerate(files) if own.trace.exists()}
@@ -28,11 +28,11 @@ def read_outcome(order: Order, ending: Ending) -> Outcome:
     if rank is None:
         if len({tuple(moment.key for moment in trace.moments) for trace in traces.values()}) > 1:
             merged.obstacle = "The ranks do not come to the same batch boundaries."
-        return Outcome(merged)
+        return StartOutcome(merged)
     has_begun = files[rank].output.exists()
     output = files[rank].output.read_text(errors="replace") if has_begun else ending.output
     where = f" on rank {rank}" if size > 1 and has_begun else ""
-    outcome = Outcome(merged, where, "\n".join(output.splitlines()[-_OUTPUT_LINES:]))
+    outcome = StartOutcome(merged, where, "\n".join(output.splitlines()[-_OUTPUT_LINES:]))
     if rank not in traces:
         return outcome._replace(status=ending.statuses.get(rank, 0) if ending.statuses else ending.status)
     merged.failed = traces[rank].failed

@@ -68,7 +68,7 @@ class Shadow:
         self._around_us = {Path.cwd(), *Path.cwd().parents, Path(self._temporary)}  # These are no caches.
         caches = filter(None, [sys.pycache_prefix, *map(os.environ.get, _CACHE_VARIABLES)])
         self.exempt |= {self.scratch, *map(os.path.realpath, caches)}
-        self._shared = SharedChanges(os.path.join(self.scratch, "changes"), self._apply) if self.is_shared else None
+        self._shared = SharedChanges(os.path.join(self.scratch, "changes"), self._take_in) if self.is_shared else None
 
     def catch_up(self) -> None:
         """Learn what other processes have changed. The methods that change something do so by themselves."""
@@ -202,9 +202,9 @@ class Shadow:
     def _note(self, change: ShadowChange) -> None:
         if self._shared is not None:
             self._shared.add(change)
-        self._apply(change)
+        self._take_in(change)
 
-    def _apply(self, change: ShadowChange) -> None:
+    def _take_in(self, change: ShadowChange) -> None:
         match change.what:
             case Happened.MADE:
                 self.made.add(change.path)
