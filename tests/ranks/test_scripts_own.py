@@ -53,7 +53,7 @@ class Wide(nn.Module):
         self.own, self.table = nn.Parameter(torch.ones(3)), nn.Embedding(2, 3, sparse=is_sparse)
 
     def forward(self, x):
-        return self.head(self.middle(self.norm(self.first(x)).relu())) * self.own + self.table((x[:, 0] > 0).long())
+        return self.head(self.middle(self.norm(self.first(x)).relu())) * self.own + 2 * self.table((x[:, 0] > 0).long())
 
 
 class Port:
@@ -244,6 +244,11 @@ def looked_up(module, batch):
     return nn.functional.cross_entropy(module[2](hidden), batch[1])
 
 
+def added_up(module, batch):
+    """The table's gradient lies in the memory that the other layer's is computed from."""
+    return nn.functional.cross_entropy(module[1](batch[0]) + module[0](batch[1]), batch[1])
+
+
 def unusual_backward(name, ranks=2, *more):
     torch.manual_seed(0)
     kind, _, wrapper = name.partition(" in ")
@@ -253,11 +258,14 @@ def unusual_backward(name, ranks=2, *more):
         model = nn.Sequential(nn.Embedding(20, 5, sparse=True), nn.Linear(5, 20, bias=False), nn.Linear(5, 3))
         optimizers = [torch.optim.SparseAdam(model[:2].parameters(), 0.05, eps=1e-2)]
         optimizers.append(torch.optim.SGD(model[2].parameters(), 0.05))
+    if kind == "added_up":
+        model = nn.Sequential(nn.Embedding(3, 3, sparse=True), nn.Linear(4, 3))
+        optimizers = [torch.optim.SGD(model.parameters(), 0.5)]
     given = DistributedDataParallel(model) if wrapper and ranks > 1 else model
     ema = ts.EMA(model, 0.5)
     step = train_step(lambda module, batch: globals()[kind](model, batch))
     stage = ts.Iteration(given, ts.Batches(*tensors(19), batch_size=4 // ranks))
-    run = step | ts.Optimize(optimizers, accumulate=2, clip_norm=0.5) | stage | ema | ts.Epoch(2)
+    run = step | ts.Optimize(optimizers, accumulate=2 - (kind == "added_up"), clip_norm=0.5) | stage | ema | ts.Epoch(2)
     ts.pipe(run, *more).run(verbose=False)
     return whole_state(model), whole_state(ema.module)
 
@@ -268,7 +276,7 @@ def unusual_and_resumed(name, folder):
 
 
 def test_sparse_gradients_and_several_backward_passes_give_the_numbers_of_one_process(tmp_path):
-    names = ["cached", "cached in DDP", "twice_under_checkpointing", "looked_up"]
+    names = ["cached", "cached in DDP", "twice_under_checkpointing", "looked_up", "added_up in DDP"]
     for name, of_ranks in results(2, unusual_and_resumed, names, tmp_path).items():
         for unbroken, resumed in of_ranks:
             assert_equal(unbroken, unusual_backward(name, 1), name, 1e-6)
@@ -300,3 +308,34 @@ def test_the_first_fsdp_trains_and_is_refused_where_it_cannot_be_right(tmp_path)
         assert_equal(found[name], [flat_shards(name, tmp_path, ranks=1)] * 2, name, 1e-6)
     for raised, is_unchanged in found["accumulate"] + found["save"]:
         assert "Use torch.distributed.fsdp.fully_shard" in raised.text and is_unchanged
+
+
+class Normed(nn.Module):
+    """Its loss reads a buffer that each batch moves, and its layer gets its weights in the first batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LazyLinear(3)
+        self.register_buffer("usual", torch.ones(()))
+
+    def forward(self, batch):
+        loss = nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
+        return loss / self.usual.lerp_(loss.detach(), 0.5).clone()
+
+
+def lazy_and_normed(name, folder):
+    def train(*more):
+        torch.manual_seed(0)
+        model = Normed()
+        optimize = ts.Optimize(torch.optim.SGD(model.parameters(), 0.1), accumulate=3)
+        stage = train_step(Normed.__call__) | optimize | ts.Iteration(model, ts.Batches(*tensors(28), batch_size=2))
+        ts.pipe(stage, ts.Epoch(1), *more).run(verbose=False)
+        return whole_state(model)
+
+    train(StopAt(1), ts.Checkpoint(folder))
+    return train(), train(ts.Checkpoint(folder))
+
+
+def test_lazy_layers_are_alike_on_all_ranks_and_buffers_stay_a_ranks_own_inside_a_window(tmp_path):
+    first, second = results(2, lazy_and_normed, ["once"], tmp_path)["once"]
+    assert_equal([*first, *second], [first[0]] * 4, "lazy")

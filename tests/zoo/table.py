@@ -190,6 +190,13 @@ OTHERS = [
         "dp_sgd.build",
         "Opacus: empty batches, and the privacy budget in the history",
         {"empty": {"batch_size": 2, "reports_budget": True}},
+        cells={
+            "two_ranks": Fault(
+                "On several ranks Opacus leaves out empty batches, and then waits for a rank that has run out. That "
+                "raises an error.",
+                "has no batch in this turn",
+            )
+        },
         replays=False,
     ),
     Row(

@@ -17,7 +17,7 @@ _READ_LATER = ("modules", "best_weights", "witness", "kept_weights")
 _OF_MODULES = ("manifest", "modules", "best_weights", "derived_buffers", "descriptions")
 
 
-class Part(NamedTuple):
+class SavedPart(NamedTuple):
     """What one rank has written of its modules and optimizers. Their tensors among the shards are not read yet."""
 
     rank: int
@@ -55,11 +55,11 @@ def describers(saved: store.Saved) -> list[int]:
     return sorted(set(mesh.describers)) if mesh and mesh.describers else [0]
 
 
-def read_part(saved: store.Saved, rank: int, reader: ShardReader, home: torch.device) -> Part:
+def read_part(saved: store.Saved, rank: int, reader: ShardReader, home: torch.device) -> SavedPart:
     return _part(saved, rank, read_file(saved, _file_of(rank), reader, home))
 
 
-def read_modules(saved: store.Saved, rank: int, reader: ShardReader) -> Part:
+def read_modules(saved: store.Saved, rank: int, reader: ShardReader) -> SavedPart:
     """Without the optimizers, which may be large."""
     content = saved.read_encoded(_file_of(rank), mmap=True)
     sections = {key: _decode(content[key], reader, True) for key in _OF_MODULES if key in content}
@@ -70,12 +70,12 @@ def _file_of(rank: int) -> str:
     return file_names.PART.format(rank) if rank else file_names.STATE
 
 
-def _part(saved: store.Saved, rank: int, state: SavedState) -> Part:
+def _part(saved: store.Saved, rank: int, state: SavedState) -> SavedPart:
     if not state.manifest:
-        return Part(rank, saved.manifest, state)
+        return SavedPart(rank, saved.manifest, state)
     own = Manifest.from_json(state.manifest)
     described = {name: getattr(own, name) for name in Manifest.OF_A_PART}
-    return Part(rank, dataclasses.replace(saved.manifest, **described), state)
+    return SavedPart(rank, dataclasses.replace(saved.manifest, **described), state)
 
 
 def endings_for(saved: store.Saved, rank: int, parts: list[int]) -> list[str]:

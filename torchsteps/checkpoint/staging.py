@@ -79,6 +79,7 @@ class Staging:
         self._describes = self._is_first_rank or rank in describers
         self._part = self._state if self._is_first_rank else SavedState()  # It gets the modules and optimizers.
         self._names = ParameterNames(self._inventory, self._tensors)
+        self._is_in_window = any(loop.is_in_window for loop in running.run.loops)
 
     def take(self, journal: Journal) -> Staged:
         run, staged = running.run, self._staged
@@ -163,7 +164,7 @@ class Staging:
         state.imports = self._own(self._memory.keeper.late_imports())
         state.draws = self._own(self._draws)
         state.gradients = self._own(_waiting_gradients(inventory))
-        if self._spread.own and not self._is_first_rank:
+        if not self._is_first_rank and (self._spread.own or self._is_in_window):
             state.own_buffers = self._own({name: self._own_buffers(x) for name, x in inventory.modules.items()})
 
     def _state_of_piece(self, name: str, piece: Any) -> dict[str, Any]:
@@ -177,8 +178,10 @@ class Staging:
         return state
 
     def _own_buffers(self, module: nn.Module) -> dict[str, Tensor]:
-        state = module_state(module)
-        return {key: x for key, x in state.items() if id(x) in self._spread.own and not isinstance(x, nn.Parameter)}
+        """The others are made equal after each update."""
+        buffers = {id(buffer) for buffer in module.buffers() if not is_sharded(buffer)}
+        own = buffers if self._is_in_window else buffers & self._spread.own
+        return {key: value for key, value in module_state(module).items() if id(value) in own} if own else {}
 
     def _take_objects(self) -> None:
         """A buffer or an environment is each rank's own."""

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from ..storage import store
 from ..support.errors import CheckpointError, did_you_mean
 from . import parts, saved_weights
-from .parts import Part
+from .parts import SavedPart
 from .saved_state import SavedState
 from .stored_tensors import ShardReader
 
@@ -57,7 +57,7 @@ class SavedModules:
             found.append({key: self._measured.get(f"{name}:{key}", value) for key, value in own.items()})
         return found[0] if len(found) == 1 else parts.merged(found)
 
-    def _in_part(self, part: Part, name: str, is_for_later: bool) -> dict[str, Any]:
+    def _in_part(self, part: SavedPart, name: str, is_for_later: bool) -> dict[str, Any]:
         if name not in part.manifest.modules:
             return {}
         return saved_weights.stored(self.saved, part.manifest, name, part.state.modules, is_for_later)

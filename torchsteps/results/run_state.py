@@ -52,6 +52,11 @@ class Loop:
     entries: int = 0  # how often a pass has begun or resumed in this process
     origin: float = 0.0  # the time when the pass began or resumed, moved on by what nested passes have taken
 
+    @property
+    def is_in_window(self) -> bool:
+        """Whether its latest batch has yet to lead to an update."""
+        return self.updates and self.in_pass and self.batches_done > 0 and not self.stepped
+
 
 @dataclass
 class Recovery:

@@ -11,12 +11,12 @@ from .. import parts, saved_weights
 from ..module_files import module_state
 from ..module_structure import plain_layers
 from ..parameter_names import Groups, ParameterNames
-from ..parts import Clash, Part
+from ..parts import Clash, SavedPart
 from ..saved_state import SavedState
 from ..traits.experiment import TENSORS
 
 
-def join_optimizers(own: Part, of_all: list[Part]) -> None:
+def join_optimizers(own: SavedPart, of_all: list[SavedPart]) -> None:
     """Where all ranks have had the same parameters, and each the state of some."""
     for name, saved in own.state.objects.items():
         if parts.has_state_by_parameter(saved):
@@ -34,7 +34,9 @@ class Regrouping:
         misfits: A line for each tensor that cannot be picked.
     """
 
-    def __init__(self, saved: store.Saved, of_all: list[Part], inventory: Inventory, names: ParameterNames) -> None:
+    def __init__(
+        self, saved: store.Saved, of_all: list[SavedPart], inventory: Inventory, names: ParameterNames
+    ) -> None:
         mesh = running.run.mesh
         self._saved, self._of_all, self._inventory, self._names = saved, of_all, inventory, names
         self._states = [part.state for part in of_all]
@@ -46,7 +48,7 @@ class Regrouping:
                 self._elsewhere.setdefault(name, set()).update(keys - self._here.get(name, set()))
         self.misfits: list[str] = []
 
-    def own_part(self) -> Part:
+    def own_part(self) -> SavedPart:
         states, endings = self._states, self._endings
         state = dataclasses.replace(states[0], objects=dict(states[0].objects), parameters=dict(states[0].parameters))
         state.modules = self._modules()
@@ -60,7 +62,7 @@ class Regrouping:
         for name, optimizer in self._inventory.optimizers.items():
             if parts.has_state_by_parameter(state.objects.get(name)):
                 state.objects[name], state.parameters[name] = self._optimizer(name, self._names.of(optimizer))
-        return Part(self._of_all[0].rank, self._manifest(state), state)
+        return SavedPart(self._of_all[0].rank, self._manifest(state), state)
 
     def _is_for_others(self, name: str, key: str | None = None) -> bool:
         if key is None:

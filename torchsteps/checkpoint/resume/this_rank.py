@@ -10,7 +10,7 @@ from ...storage.manifest import Manifest
 from ...support.modules import is_redundancy_free, parameters_of, plain_namer
 from .. import parts
 from ..parameter_names import ParameterNames
-from ..parts import Part
+from ..parts import SavedPart
 from ..saved_state import SavedState
 from ..spread import Spread
 from ..stored_tensors import ShardReader
@@ -63,6 +63,8 @@ class _Viewer:
         state.take_part(own.state, with_modules=then.modules_differ or is_regrouped, known=self._inventory.objects)
         if same_shares and source:
             state.take_own_parts(parts.read_file(self._saved, file_names.RANK.format(source), self._reader, self._home))
+        if is_regrouped:
+            state.own_buffers = {}
         self._read_optimizers(state)
         manifest = own.manifest if then.modules_differ or is_regrouped else self._saved.manifest
         saved = dataclasses.replace(self._saved, manifest=manifest)
@@ -83,10 +85,10 @@ class _Viewer:
         share = mesh.data.rank if then.data_ranks == mesh.data.size else 0
         return list(zip(then.parts, then.shares, strict=True)).index((part, share))
 
-    def _part_of(self, rank: int) -> Part:
+    def _part_of(self, rank: int) -> SavedPart:
         return parts.read_part(self._saved, rank, self._reader, self._home) if rank else self._first
 
-    def _all_parts(self, own: Part) -> list[Part]:
+    def _all_parts(self, own: SavedPart) -> list[SavedPart]:
         return [own, *(self._part_of(rank) for rank in parts.describers(self._saved) if rank != own.rank)]
 
     def _has_the_modules_of(self, manifest: Manifest) -> bool:

@@ -36,6 +36,7 @@ class Buckets:
         self.parameters = parameters
         self._wrapper = wrapper
         self._sparse = sparse
+        self._has_sparse = any(id(parameter) in sparse for parameter in parameters)
         self._reached: dict[int, Tensor] = {}  # since the last exchange, in the order of their latest gradients
         self._is_armed = False
         self._hooks = ExitStack()
@@ -81,6 +82,8 @@ class Buckets:
 
     def arm(self, loss: Tensor) -> None:
         """Before the backward pass of this loss."""
+        if self._has_sparse:  # DDP divides such a gradient in place, while other layers may still need its memory.
+            return
         self._reached = {}
         self._is_armed = True
         outputs = [loss] if torch_private_ranks.looks_for_unused(self._wrapper) else []

@@ -1,14 +1,17 @@
 """Keeping the ranks of an iteration in step, whatever data each has."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
 from ...engine.context.active_run import ActiveRun
+from ...engine.context.context import running
 from ...engine.context.place import Place
 from ...engine.pieces.slot import role_of
 from ...engine.pieces.updater import Updater
@@ -21,6 +24,7 @@ from ...state.find_modules import members
 from ...support import randomness, torch_private, torch_private_ranks
 from ...support.argument_checks import as_builtin
 from ...support.modules import is_fully_sharded, layers_of, plain_namer, reshard
+from ...support.tensors import checksum
 from ..exchange.buckets import settle_static_graph
 from ..exchange.own_steps import OwnSteps
 from ..exchange.step_weights import StepWeights
@@ -53,6 +57,7 @@ class Lockstep:
         self._parts: list[nn.Module] = []
         self._with_buffers: list[nn.Module] = []
         self._own_steps: OwnSteps | None = None
+        self._exchanging = list(filter(opacus.exchanges_gradients, participants.optimizers))
 
     def prepare(self, body: Wire, ops: Wire | None, cleanup: ExitStack) -> tuple[Wire, Wire | None]:
         """Give the copies of each tensor the same values. Returns the wires to call in place of the given ones."""
@@ -64,7 +69,13 @@ class Lockstep:
         tensors = _by_name(roots, participants)
         run.holders.look_at(parts, tensors, run.loop.stage)
         self._require_same_optimizers()
-        run.holders.share(tensors.values())
+        in_window = any(loop.is_in_window for loop in run.loops)  # Each rank's buffers are then its own.
+        buffers = {id(buffer) for part in parts for buffer in part.buffers(recurse=False)} if in_window else ()
+        run.holders.share(tensor for tensor in tensors.values() if id(tensor) not in buffers)
+        for number, part in enumerate(parts):
+            if _is_lazy(part) and run.mesh.data.size > 1:
+                hook = functools.partial(_initialize_alike, number)
+                cleanup.enter_context(part.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
         cleanup.enter_context(torch_private_ranks.before_collectives(self._guard.look))
         self._take_over_gradient_exchange(cleanup)
         self._needs_stand_in = any(run.mesh.world.gather(self._may_talk_in_step()))
@@ -95,7 +106,7 @@ class Lockstep:
             cleanup.enter_context(wrapper.no_sync())  # type: ignore[no-untyped-call]
             wrapper.require_forward_param_sync = False
             settle_static_graph(wrapper, self.run.holders)
-        if optimizers := [x for x in self.participants.user_optimizers.values() if not opacus.exchanges_gradients(x)]:
+        if optimizers := [x for x in self.participants.user_optimizers.values() if x not in self._exchanging]:
             self._own_steps = OwnSteps(optimizers, wrappers, cleanup)
 
     def _may_talk_in_step(self) -> bool:
@@ -108,7 +119,7 @@ class Lockstep:
             or holders.has_shards
             or holders.talks_in_backward
             or self.run.mesh.model.size > 1
-            or any(isinstance(part, nn.SyncBatchNorm) for part in self._parts)
+            or any(isinstance(part, nn.SyncBatchNorm) or _is_lazy(part) for part in self._parts)
         )
 
     def _with_step_weights(self, body: Wire) -> Wire:
@@ -125,6 +136,8 @@ class Lockstep:
         run = self.run
 
         def call(module: Any, batch: Any) -> Any:
+            if self._exchanging and (idle := self._idle_ranks()):
+                raise opacus.rank_without_batch(self._exchanging[0], idle[0])
             if self._own_steps is not None:
                 self._own_steps.begin_turn(self._idle_ranks)
             if not run.loop.idle:
@@ -202,10 +215,11 @@ class Lockstep:
         if self._with_buffers and (self.run.loop.stepped or (stop is not None and stop.final)):
             self._share_buffers()
 
-    def align(self) -> None:
+    def align(self, is_resumed: bool = False) -> None:
         """Before and after a pass, leave the modules the same on all ranks."""
         reshard(self._parts)
-        self._share_buffers()
+        if not (is_resumed and self.run.loop.is_in_window):
+            self._share_buffers()
         self._compares_batch = self.run.mesh.model.size > 1 and not self._may_batches_differ
 
     def _share_buffers(self) -> None:
@@ -224,6 +238,19 @@ class Lockstep:
             have_batches, interrupted, requests, clocks = zip(*pending(), strict=True)
             self._have_batches, self._is_interrupted = list(have_batches), any(interrupted)
             self.run.stops.count_votes(sum(requests), sum(clocks))
+
+
+def _is_lazy(part: nn.Module) -> bool:
+    return isinstance(part, LazyModuleMixin) and part.has_uninitialized_params()  # type: ignore[misc]
+
+
+def _initialize_alike(number: int, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A lazy layer draws its weights in its first call, when each rank has other random numbers."""
+    if _is_lazy(layer):
+        shared = running.run.mesh.data.shared_random[randomness.TORCH]
+        with randomness.preserved():
+            randomness.seed_for_a_while(randomness.derive(checksum(shared), number))
+            layer.initialize_parameters(*args, **kwargs)
 
 
 def _by_name(roots: list[nn.Module], participants: Participants) -> dict[str, Tensor]:

@@ -399,7 +399,7 @@ class Pass:
             self.shares_records = self.records.may_be_watched(loop.prefix, (other.prefix for other in run.loops))
             self.loading.begin_pass()
             if self.lockstep is not None:
-                self.lockstep.align()
+                self.lockstep.align(is_resumed=loop.in_pass)
             if not loop.in_pass:
                 position.switched_modes.clear()
             stack.enter_context(modes.of_pass(self.participants, self.settings.mode, position.switched_modes, run))
