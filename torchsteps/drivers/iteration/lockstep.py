@@ -23,6 +23,7 @@ from ...results.values import NOTHING, join
 from ...state.find_modules import members
 from ...support import randomness, torch_private, torch_private_ranks
 from ...support.argument_checks import as_builtin
+from ...support.errors import PipeError
 from ...support.modules import is_fully_sharded, layers_of, plain_namer, reshard
 from ...support.tensors import checksum
 from ..exchange.buckets import settle_static_graph
@@ -137,7 +138,7 @@ class Lockstep:
 
         def call(module: Any, batch: Any) -> Any:
             if self._exchanging and (idle := self._idle_ranks()):
-                raise opacus.rank_without_batch(self._exchanging[0], idle[0])
+                raise _waits_for(self._exchanging[0], idle[0])
             if self._own_steps is not None:
                 self._own_steps.begin_turn(self._idle_ranks)
             if not run.loop.idle:
@@ -238,6 +239,13 @@ class Lockstep:
             have_batches, interrupted, requests, clocks = zip(*pending(), strict=True)
             self._have_batches, self._is_interrupted = list(have_batches), any(interrupted)
             self.run.stops.count_votes(sum(requests), sum(clocks))
+
+
+def _waits_for(optimizer: Any, rank: int) -> PipeError:
+    return PipeError(
+        f"{type(optimizer).__name__} waits for all ranks in each step, but rank {rank} has no batch in this turn. "
+        "Opacus's sampler for several ranks leaves out a batch that is empty, so use larger batches."
+    )
 
 
 def _is_lazy(part: nn.Module) -> bool:
