@@ -1,6 +1,7 @@
 """The ranks of a model group see one batch and draw alike; a mesh can be given; and errors name their true cause."""
 
 import os
+import socket
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as collectives
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -19,6 +20,7 @@ from tests.forking import Raised, on_ranks
 from tests.ranks.meshes import KINDS, Check, Job, Learn, Net, cross_entropy, mesh_of, spread, whole_state
 from tests.resuming import Noisy, StopAt, tensors
 from torchsteps.ranks import failures
+from torchsteps.support.tensors import local
 
 pytestmark = pytest.mark.slow
 
@@ -239,3 +241,55 @@ def fails_inside_the_model(flag):
 
 def test_a_failed_rank_frees_one_that_waits_where_our_messages_do_not_reach(tmp_path):
     assert "rank 0 failed with KeyError: 'planted'" in on_all(2, fails_inside_the_model, tmp_path / "freed")[1]["text"]
+
+
+def overflows_in_one_part(kind):
+    """In the second update, only a gradient that rank 1 holds is not finite."""
+    dist.init_process_group("gloo")
+    model, mesh = SplitByHand(2), init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    if kind == "DTensor":
+        model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4))
+        parallelize_module(model, mesh, {"1": ColwiseParallel(output_layouts=Replicate())})
+
+    class Overflow(ts.Optimize):
+        def backward(self, loss):
+            super().backward(loss)
+            if dist.get_rank() == 1 and self.context.progress.total_batches_processed == 1:
+                local(list(model.parameters())[-2].grad).fill_(torch.inf)
+
+    step = train_step(lambda module, batch: module(batch).float().square().mean()) | ts.Autocast(
+        torch.float16, init_scale=8
+    )
+    run = step | Overflow(torch.optim.SGD(model.parameters(), 0.01)) | ts.Iteration(model, [torch.eye(4)] * 4)
+    steps = len(run.run(verbose=False, mesh=mesh).state_loss_map)
+    return {"steps": steps, "scale": run[Overflow].get_extra_state()["scaler"]["scale"]}
+
+
+@pytest.mark.parametrize("kind", ["by hand", "DTensor"])
+def test_an_overflow_in_one_part_of_a_model_lowers_the_scale_of_all(kind):
+    assert on_all(2, overflows_in_one_part, kind) == [{"steps": 3, "scale": 4}] * 2
+
+
+def outlives_a_foreign_socket():
+    """Another thread, as of a tracker, has a connection open while the ranks meet, and closes it later."""
+    failures.GRACE_SECONDS = 0
+    model, new_group, opened = Net(), dist.new_group, []
+    spread(model, KINDS[2]["tp"])
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def while_connecting(*arguments, **options):
+            opened.append(socket.create_connection(server.getsockname()))
+            return new_group(*arguments, **options)
+
+        def forward(module, batch):
+            while opened:
+                opened.pop().close()
+            time.sleep(0.4)
+            return cross_entropy(module(batch[0]), batch[1])
+
+        dist.new_group = while_connecting
+        return quiet(eval_step(forward) | ts.Iteration(model, Job().data(6, 2, shuffle=False))).last
+
+
+def test_only_the_loss_of_a_rank_closes_the_scripts_groups():
+    assert all("loss" in own for own in on_all(2, outlives_a_foreign_socket))

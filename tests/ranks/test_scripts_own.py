@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchsteps as ts
-from tests.common import train_step
+from tests.common import eval_step, train_step
 from tests.forking import Raised, on_ranks
 from tests.ranks.meshes import whole_state
 from tests.resuming import StopAt, tensors
@@ -339,3 +339,17 @@ def lazy_and_normed(name, folder):
 def test_lazy_layers_are_alike_on_all_ranks_and_buffers_stay_a_ranks_own_inside_a_window(tmp_path):
     first, second = results(2, lazy_and_normed, ["once"], tmp_path)["once"]
     assert_equal([*first, *second], [first[0]] * 4, "lazy")
+
+
+def after_a_run(name):
+    """One rank has no batch in the second stage, which has the wrapper too."""
+    port = Port(name)
+    check = eval_step(lambda module, batch: module(batch).sum()) | ts.Iteration(port.wrapper, [torch.ones(2, 4)])
+    step = train_step(lambda module, batch: (port.learn(batch), port.update())[0])
+    step.optimizer = port.optimizer
+    ({"train": step | ts.Iteration(port.wrapper, port.loader), "check": check} | ts.Epoch(1)).run(verbose=False)
+    return port.by_hand()[0]
+
+
+def test_the_scripts_ddp_still_averages_after_a_run():
+    assert_equal(*results(2, after_a_run, ["plain"])["plain"], "the ranks")

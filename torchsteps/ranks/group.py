@@ -66,7 +66,7 @@ class Ranks:
     Attributes:
         rank: The place of this process among them.
         members: Their numbers among all processes.
-        sockets: Those of ``control``.
+        sockets: Those by which ``control`` reaches the others.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, members: Members | None = None) -> None:
@@ -84,7 +84,7 @@ class Ranks:
         self._subgroups: dict[Members, Ranks | None] = {}  # None for those that this process is not in
 
     def connect(self, members: Members | None = None) -> tuple[Any, Any, set[sockets.Socket]]:
-        """A new ``control``, ``group`` and ``sockets``. Groups of our own can be closed without harm to the user's."""
+        """A new ``control`` and ``group``, and the sockets of the first. Only our own groups can be closed."""
         with sockets.noting() as of_control:
             control = dist.new_group(members, self.timeout, "gloo")
         with sockets.noting():

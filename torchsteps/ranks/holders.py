@@ -96,7 +96,8 @@ class Holders:
             engine = engines.get(id(tensor), _NO_ENGINE)[0]
             added = groups[peers[entry.name, rank]]
             holding = Holding(groups[copies[entry.name, rank]], added, added.size if engine else size, engine)
-            if holding != self.usual or is_sharded(tensor):
+            is_news = engine is not None or self.of(tensor).engine is None  # Another stage may have the wrapper.
+            if is_news and (holding != self.usual or is_sharded(tensor)):
                 self._others[id(tensor)] = tensor, holding
         self.has_own |= self._finds_own(of_all, copies, stage)
         self.talks_in_backward |= self.has_own or any(engine is Engine.FSDP for engine, _ in engines.values())

@@ -126,7 +126,8 @@ def _connect(rank: int, size: int) -> Ranks:
     if not dist.is_initialized():
         _start_group(rank, size, ranks.device)
     ranks.timeout = torch_private_ranks.group_timeout(dist.group.WORLD, ranks.device)
-    ranks.control, ranks.group, ranks.sockets = ranks.connect()
+    ranks.control, ranks.group, opened = ranks.connect()
+    ranks.sockets = sockets.to_other_ranks(opened, ranks.gather)
     with sockets.noting():
         ranks.saving = dist.new_group(backend="gloo", timeout=ranks.timeout)
     if ranks.device and not devices.has_collectives(ranks.device, ranks.group):

@@ -45,6 +45,11 @@ class OwnSteps:
         for wrapper in self._wrappers:
             wrapper.require_backward_grad_sync = is_the_scripts
 
+    def end_turn(self) -> None:
+        """Another stage may call a wrapper on some ranks only."""
+        for wrapper in self._wrappers:
+            wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+
     def _average(self, optimizer: Any, routes: Routes) -> None:
         run = running.run
         parameters = [x for x in parameters_of([optimizer]) if x.requires_grad and id(x) not in self._left_alone]

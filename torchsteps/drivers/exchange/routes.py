@@ -40,6 +40,7 @@ class Routes:
     def sort(self, parameters: list[Tensor]) -> None:
         holders = self._holders
         self._parameters = parameters
+        self._of_wrappers += [ScriptsBuckets(x, holders) for x in holders.wrappers[len(self._of_wrappers) :]]
         self.plain, self.wrapped, self.others = [], [], []
         for parameter in parameters:
             holding = holders.of(parameter)

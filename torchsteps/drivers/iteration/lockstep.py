@@ -68,6 +68,7 @@ class Lockstep:
         self._with_buffers = [part for part in parts if list(part.buffers(recurse=False))]
         reshard(parts)
         tensors = _by_name(roots, participants)
+        known = len(run.holders.wrappers)
         run.holders.look_at(parts, tensors, run.loop.stage)
         self._require_same_optimizers()
         in_window = any(loop.is_in_window for loop in run.loops)  # Each rank's buffers are then its own.
@@ -78,7 +79,7 @@ class Lockstep:
                 hook = functools.partial(_initialize_alike, number)
                 cleanup.enter_context(part.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
         cleanup.enter_context(torch_private_ranks.before_collectives(self._guard.look))
-        self._take_over_gradient_exchange(cleanup)
+        self._take_over_gradient_exchange(run.holders.wrappers[known:], cleanup)
         self._needs_stand_in = any(run.mesh.world.gather(self._may_talk_in_step()))
         self._votes_ride = run.mesh.data is run.mesh.world and any(map(_carries_votes, participants.places))
         if run.holders.has_shards or run.mesh.model.size > 1:
@@ -101,13 +102,13 @@ class Lockstep:
         ranks = self.run.mesh.alike
         require_same("have different optimizers", ranks.gather(settings), cure, ranks.members)
 
-    def _take_over_gradient_exchange(self, cleanup: ExitStack) -> None:
-        wrappers = [part for part in self._parts if isinstance(part, DistributedDataParallel)]
-        for wrapper in wrappers:  # It is told to exchange when it is known which backward pass ends an update.
-            cleanup.enter_context(wrapper.no_sync())  # type: ignore[no-untyped-call]
+    def _take_over_gradient_exchange(self, new_wrappers: list[Any], cleanup: ExitStack) -> None:
+        for wrapper in new_wrappers:  # It is told to exchange when it is known which backward pass ends an update.
+            cleanup.enter_context(wrapper.no_sync())
             wrapper.require_forward_param_sync = False
             settle_static_graph(wrapper, self.run.holders)
         if optimizers := [x for x in self.participants.user_optimizers.values() if x not in self._exchanging]:
+            wrappers = [part for part in self._parts if isinstance(part, DistributedDataParallel)]
             self._own_steps = OwnSteps(optimizers, wrappers, cleanup)
 
     def _may_talk_in_step(self) -> bool:
@@ -147,6 +148,8 @@ class Lockstep:
                 with randomness.preserved():
                     body.call(module, batch)
                 output = NOTHING
+            if self._own_steps is not None:
+                self._own_steps.end_turn()
             if output is NOTHING:
                 self._make_up_for_updates()
             return output

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...engine.context.context import running
 from ...support.errors import PipeError
 from ...support.modules import parameters_of
 from ...support.tensors import local
@@ -53,15 +54,35 @@ class LossScaling:
 
     def _unscale(self, optimizers: list[Optimizer]) -> bool:
         """Returns whether the gradients are finite."""
+        scaler, parameters, run = self._started(optimizers), parameters_of(optimizers), running.run
+        if run.mesh.has_parts or run.holders.has_shards or run.holders.talks_in_backward:
+            is_finite = bool(gradient_norm(parameters, math.inf).isfinite())
+            scaler.unscale_(_OwnGradients(parameters, is_finite))
+            return is_finite
         for optimizer in optimizers:
-            self._started(optimizers).unscale_(optimizer)
-        return bool(gradient_norm(parameters_of(optimizers), math.inf).isfinite())
+            scaler.unscale_(optimizer)
+        return bool(gradient_norm(parameters, math.inf).isfinite())
 
     def save(self) -> dict[str, Any] | None:
         return self._scaler.state_dict() if self._scaler else self._loaded
 
     def load(self, state: dict[str, Any] | None) -> None:
         self._scaler, self._loaded = None, state
+
+
+class _OwnGradients:
+    """For the scaler, an optimizer with this rank's gradients, and one more that shows an overflow on any rank.
+
+    So all ranks keep one scale.
+    """
+
+    def __init__(self, parameters: list[Tensor], is_finite: bool) -> None:
+        sign = torch.full((), 0.0 if is_finite else math.inf, device=parameters[0].device)
+        gradients = [sign, *(local(gradient.detach()) for gradient in gradients_of(parameters))]
+        holders = [gradient.detach() for gradient in gradients]
+        for holder, gradient in zip(holders, gradients, strict=True):
+            holder.grad = gradient
+        self.param_groups = [{"params": holders}]
 
 
 def _refuse_unscaled(parameters: list[Tensor]) -> None:
