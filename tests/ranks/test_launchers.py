@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,6 +44,18 @@ def test_the_steps_of_one_job_get_ports_of_their_own(monkeypatch):
 def test_gloo_serves_where_the_devices_own_library_is_missing():
     expected = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else "gloo"
     assert [devices.backend(torch.device(kind)) for kind in ("cuda", "mps")] == [expected, "gloo"]
+
+
+@pytest.mark.parametrize(("identities", "shared"), [("ab", False), ("aa", True), ([None, None], False)])
+def test_two_ranks_on_one_device_are_told_by_its_identity(identities, shared, monkeypatch):
+    def properties(device):
+        return SimpleNamespace(uuid=identities[device.index])
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as ranks:
+        found = ranks.map(lambda rank: launch._any_share_a_device(store, rank, 2, torch.device("cuda", rank)), (0, 1))
+    assert list(found) == [shared, shared]
 
 
 def wait_for_a_late_rank():

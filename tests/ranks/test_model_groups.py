@@ -1,5 +1,6 @@
 """The ranks of a model group see one batch and draw alike; a mesh can be given; and errors name their true cause."""
 
+import itertools
 import os
 import socket
 import time
@@ -160,6 +161,38 @@ def dry_runs(kind):
 def test_a_check_leaves_no_trace(kind):
     for own in on_all(2, dry_runs, kind):
         torch.testing.assert_close(own["checked"], own["plain"], rtol=0, atol=0)
+
+
+def sought(kind, folder):
+    job = Job.of(kind, 2, samples=32, epochs=1, dropout=0.2)
+    early = job.run(folder / "early", stop=3 * job.accumulate)
+    job.run(folder / "all", keep_every=2)
+    pipe, model, _ = job.build()
+    (pipe | ts.Checkpoint(folder / "all", keep_every=2)).seek(3)
+    return early["weights"], whole_state(model)
+
+
+def recovered(kind):
+    pipe, model, _ = Job.of(kind, 2, samples=16, epochs=1, accumulate=1).build()
+    calls = itertools.count()
+
+    def spoil(gradient):
+        return gradient * torch.nan if dist.get_rank() and next(calls) == 2 else gradient
+
+    model.blocks["1" if dist.get_rank() or kind != "pp" else "0"].up.weight.register_hook(spoil)
+    report = quiet(pipe | ts.Recover())
+    return [action["action"] for action in report.recoveries], whole_state(model)
+
+
+def sought_and_recovered(folder):
+    return {kind: (sought(kind, folder / kind), recovered(kind)) for kind in ("tp", "pp", "zero")}
+
+
+def test_seek_finds_a_step_and_recover_leaves_out_on_all_ranks_what_one_has_spoilt(tmp_path):
+    first, second = on_all(2, sought_and_recovered, tmp_path)
+    for kind, ((early, found), (actions, weights)) in [*first.items(), *second.items()]:
+        torch.testing.assert_close(found, early, rtol=0, atol=0)
+        assert len(actions) == 1 and all(weight.isfinite().all() for weight in weights.values()), kind
 
 
 def mistakes():

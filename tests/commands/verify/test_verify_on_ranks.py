@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.commands.verify.scripts import files, script
@@ -24,12 +26,12 @@ THREE_STEPS = "data = DataLoader(TensorDataset(inputs[:24], targets[:24]), 4, sh
 @contextmanager
 def command_on_two_ranks(folder, text):
     """It must leave nothing in the script's folder or in TMPDIR, and no process."""
-    work, temporary = folder / "work", folder / "temporary"
+    work = folder / "work"
     work.mkdir()
-    temporary.mkdir()
+    temporary = tempfile.mkdtemp()  # Workers make sockets in it, whose paths must be short.
     (work / "train.py").write_text(text)
     words = [sys.executable, "-m", "torchsteps", "verify", "--ranks", "2", "--steps", "4", "train.py"]
-    environment = os.environ | {"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+    environment = os.environ | {"TMPDIR": temporary, "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
     environment |= {"PET_NNODES": "2", "CUDA_VISIBLE_DEVICES": ""}  # The first is what a cluster may have set.
     with subprocess.Popen(words, cwd=work, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -37,6 +39,7 @@ def command_on_two_ranks(folder, text):
         finally:
             process.terminate()
     assert (os.listdir(work), os.listdir(temporary)) == (["train.py"], [])
+    os.rmdir(temporary)
 
 
 def test_a_script_is_proved_under_torchrun(tmp_path):
@@ -57,11 +60,12 @@ def test_a_rank_that_dies_is_named_and_the_one_that_waits_for_it_is_ended(tmp_pa
 
 
 def test_it_listens_on_loopback_only_and_a_signal_ends_all_and_leaves_nothing(tmp_path):
-    psutil = pytest.importorskip("psutil")
     in_step = "os.makedirs(f'made/{rank}', exist_ok=True)\ntime.sleep(600)"
     before = RANK + "data = DataLoader(TensorDataset(inputs, targets), 4, num_workers=1)"
     with command_on_two_ranks(tmp_path, script(before=before, in_step=in_step)) as process:
+        deadline = time.monotonic() + 300
         while len(list(tmp_path.glob("work/made/*"))) < 2:
+            assert time.monotonic() < deadline
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
         started = psutil.Process(process.pid).children(recursive=True)
@@ -85,7 +89,11 @@ data = DataLoader(TensorDataset(inputs[100 * rank :][: 24 + 40 * rank], targets[
 
 
 def test_buffers_logged_values_and_data_that_differ_from_rank_to_rank_are_no_difference(verify):
-    text = script(before=RANK + OWN_ON_EACH_RANK + OPTIMIZER, in_step="self.context.log('own', loss.detach())")
+    in_step = "self.context.log('own', loss.detach())\nloss = loss + self.norm(batch[0]).mean()"
+    text = script(before=RANK + OWN_ON_EACH_RANK + OPTIMIZER, in_step=in_step)
+    text = text.replace(
+        "train = Learn()", "learn = Learn()\nlearn.norm = nn.BatchNorm1d(4, affine=False)\ntrain = learn"
+    )
     status, output = verify(text, steps=7, ranks=2)
 
     assert (status, "left out" in output, os.listdir()) == (0, False, ["train.py"]), output

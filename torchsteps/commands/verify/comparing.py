@@ -174,11 +174,6 @@ def _why_lost(leg: list[Gap]) -> str:
         )
     if ignored := _of(at_once, Sort.IGNORED):
         return f"Likely cause: {listed(ignored)}, which ignore= keeps from being saved. Take it out of there."
-    if buffers := _of(at_once, Sort.BUFFER):
-        return (
-            f"Likely cause: {listed(buffers)}. Between two updates each rank has its own values in a buffer, and a "
-            "resume gives it those of the first rank."
-        )
     sooner = {name for gap in leg[1:-1] for name in _of(gap.names, Sort.STATE, Sort.GENERATOR)}
     first = f", and {listed(sooner)} differed first" if sooner else ""
     return (

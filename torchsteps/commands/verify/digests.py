@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
 from ...checkpoint.attributes import owners
 from ...checkpoint.attributes.run_snapshot import RunSnapshot, matcher
 from ...checkpoint.attributes.when_changed import is_set_up
@@ -22,9 +20,8 @@ from ...state.addresses import shown
 from ...state.digest import digest
 from ...state.kind_bases import ABSENT, Leaf, Sealed, values_of
 from ...state.nodes import WHOLE, Side, is_name
-from ...steps import Step
 from ...support import randomness
-from ...support.modules import layers_of, plain_namer, state_of
+from ...support.modules import plain_namer, state_of
 from .trace import Sort, ValueName, Values
 
 GENERATORS = {
@@ -100,30 +97,19 @@ class StateReader:
                 values[name] = digest([column.tensor()[first_new:] for column in table])
         return values
 
-    def _borrowed_buffers(self) -> set[int]:
-        """The ids of those that this rank gets from another after each update, and so need not get from a resume."""
-        run = self._run
-        steps = (place.piece for place in run.places if isinstance(place.piece, Step))
-        modules = (module for stage in run.stages for module in stage.own_modules())
-        buffers = (buffer for part in layers_of([*modules, *steps]) for buffer in part.buffers(recurse=False))
-        return {id(buffer) for buffer in buffers if run.holders.of(buffer).copies.rank > 0}
-
     def _name(self, sort: Sort, name: str) -> ValueName:
         return ValueName(Sort.IGNORED if sort is not Sort.WEIGHTS and self._is_ignored(name) else sort, shown(name))
 
     def _module_states(self, inventory: Inventory) -> Iterator[tuple[Sort, str, Any]]:
-        borrowed = self._borrowed_buffers()
         for name, module in inventory.modules.items():
             sort, rename = Sort.STATE if name in inventory.incidental else Sort.WEIGHTS, plain_namer(module)
-            buffers = _buffers_among(borrowed, module)
             for key, value in module.state_dict().items():
-                yield Sort.BUFFER if key in buffers else sort, f"{name}.{rename(key)}", value
+                yield sort, f"{name}.{rename(key)}", value
         for name, piece in inventory.pieces.items():
             # An iteration's place in the data shows in the batches.
             if not isinstance(piece, Iteration) and not role_of(piece).reads_clock:
                 for key, value in attached_state.own_state(piece).items():
-                    sort = Sort.BUFFER if key in _buffers_among(borrowed, piece) else Sort.STATE
-                    yield sort, name if key == EXTRA_STATE else f"{name}.{key}", value
+                    yield Sort.STATE, name if key == EXTRA_STATE else f"{name}.{key}", value
 
     def _other_states(self, inventory: Inventory) -> Iterator[tuple[Sort, str, Any]]:
         for name, module in inventory.metrics.items():
@@ -160,10 +146,6 @@ class StateReader:
         named = {key: now.get(key, ABSENT) for key in side.before if is_name(key)}
         new = {key: value for key, value in now.items() if key not in named}
         return named | (new if side.keys_are_names else {WHOLE: new})
-
-
-def _buffers_among(ids: set[int], module: nn.Module) -> set[str]:
-    return {name for name, buffer in module.named_buffers(remove_duplicate=False) if id(buffer) in ids}
 
 
 def _contents(side: Side) -> Any:

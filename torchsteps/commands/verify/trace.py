@@ -12,9 +12,8 @@ class Sort(enum.IntEnum):
     WEIGHTS = enum.auto()
     STATE = enum.auto()
     GENERATOR = enum.auto()
-    # A difference in these four may explain another, but is none by itself.
+    # A difference in these three may explain another, but is none by itself.
     IGNORED = enum.auto()
-    BUFFER = enum.auto()  # one that the next update replaces with that of another rank
     DATA = enum.auto()
     BATCHES = enum.auto()
     LOSSES = enum.auto()  # of a stage's batches
