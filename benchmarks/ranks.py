@@ -1,29 +1,33 @@
-"""Two ranks under torchrun, with gloo on loopback, against a hand-written DDP loop."""
+"""Two ranks under torchrun, with gloo on loopback, against hand-written loops: DDP, FSDP2 and tensor parallelism."""
 
-import time
 from dataclasses import replace
 from functools import partial
 
-import torch
-import torch.distributed as dist
 from torch.utils.data import TensorDataset
 
-from . import tasks
+from . import shard_memory, sharded_races, tasks
 from . import train_by_hand as by_hand
 from . import train_with_torchsteps as with_torchsteps
 from .markdown import race_table
 from .outcomes import Outcome, note, verdict
 from .processes import on_two_ranks, serve
-from .timing import race, timed
+from .rank_timing import race_together, timed_together
 
-CASES = {"cnn": (tasks.mnist_cnn, 45), "B": (tasks.digits_mlp, 20)}  # with the seconds that each may take
+MEMORY = "memory"
+DATA_PARALLEL = {"cnn": (tasks.mnist_cnn, 45), "B": (tasks.digits_mlp, 20)}  # with the seconds that each may take
+SHARDED = {"fsdp": sharded_races.fsdp, "tp": sharded_races.tensor_parallel}
+CASES = (*DATA_PARALLEL, *SHARDED, MEMORY)
 LABELS = {
     "hand": "hand-written DDP loop with a `DistributedSampler`",
     "control": "the same again (control)",
     "ts": "torchsteps, the one-process script unchanged",
     "ts-sampler": "torchsteps with the same `DistributedSampler`",
 }
-TARGETS = {"cnn": 1.05, "B": 1.10}
+HAND_LABELS = {
+    "fsdp": "hand-written FSDP2 loop with a `DistributedSampler`",
+    "tp": "hand-written tensor-parallel loop",
+}
+TARGETS = {"cnn": 1.05, "B": 1.10, "fsdp": 1.05, "tp": 1.05}
 LOOPS = {
     "hand": by_hand.data_parallel,
     "control": by_hand.data_parallel,
@@ -33,11 +37,17 @@ LOOPS = {
 
 
 def measure(settings):
-    return on_two_ranks(__spec__.name, settings) if any(map(settings.wants, CASES)) else {}
+    results = {}
+    if any(map(settings.wants, (*DATA_PARALLEL, *SHARDED))):
+        results |= on_two_ranks(__spec__.name, settings)
+    if settings.wants(MEMORY) and shard_memory.is_measurable():
+        results[MEMORY] = shard_memory.measure(settings)
+    return results
 
 
 def _on_each_rank(settings):
-    return {case: _compare(*CASES[case], settings) for case in CASES if settings.wants(case)}
+    results = {case: _compare(*DATA_PARALLEL[case], settings) for case in filter(settings.wants, DATA_PARALLEL)}
+    return results | {case: SHARDED[case](settings) for case in filter(settings.wants, SHARDED)}
 
 
 def _compare(make, seconds, settings):
@@ -48,16 +58,7 @@ def _compare(make, seconds, settings):
 
     def train(function, task=task):
         model = task.model()
-
-        def together():
-            # The clock starts when both ranks are ready, and stops when both are done.
-            dist.barrier()
-            start = time.perf_counter()
-            metrics = function(model, task)
-            dist.barrier()
-            return time.perf_counter() - start, metrics
-
-        took, metrics = timed(together)[1]
+        took, metrics = timed_together(function, model, task)
         return took, Outcome.of(model, metrics)
 
     # Left to share out the data, torchsteps shuffles as one process with twice the batch size does.
@@ -70,21 +71,19 @@ def _compare(make, seconds, settings):
         return took
 
     turns = {name: partial(turn, name) for name in settings.contestants(LOOPS, "hand")}
-    rounds = race(turns, settings, seconds, clock=_shared_clock)
+    rounds = race_together(turns, settings, seconds)
     return {"title": f"{task}, on two ranks (the batch size is for each)", "rounds": rounds, "verdicts": verdicts}
 
 
-def _shared_clock():
-    now = torch.tensor(time.monotonic(), dtype=torch.float64)
-    dist.broadcast(now, 0)
-    return now.item()
-
-
 def tables(results):
-    return [
-        race_table(result, LABELS, dict.fromkeys(("ts", "ts-sampler"), TARGETS[case]))
-        for case, result in results.items()
-    ]
+    return [_table(case, result) for case, result in results.items()]
+
+
+def _table(case, result):
+    if case == MEMORY:
+        return shard_memory.as_table(result)
+    labels = LABELS | {"hand": HAND_LABELS[case]} if case in HAND_LABELS else LABELS
+    return race_table(result, labels, dict.fromkeys(("ts", "ts-sampler"), TARGETS[case]))
 
 
 if __name__ == "__main__":
