@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import empty, outcomes, small, tasks, timing, train_by_hand
+from benchmarks import empty, outcomes, peak_memory, small, tasks, timing, train_by_hand
 from benchmarks.settings import Settings
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal and fork")
@@ -24,7 +24,7 @@ def command(*arguments):
 @pytest.mark.slow
 def test_every_part_runs_and_its_results_can_be_shown_again(tmp_path):
     path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    cases = "none,tensor,A,B,P,cnn,long,import,jpeg,tokens,resume,count"  # all that need no download
+    cases = "none,tensor,A,B,P,cnn,fsdp,tp,memory,long,import,jpeg,tokens,resume,count"  # all that need no download
     done = command("--quick", "--rounds=1", "--no-peers", f"--cases={cases}", "--json", path)
     assert done.returncode == 0, done.stderr
     parts = json.loads(path.read_text())["parts"]
@@ -32,6 +32,11 @@ def test_every_part_runs_and_its_results_can_be_shown_again(tmp_path):
     assert parts["small"]["A"]["verdicts"]["ts-bar"] == parts["large"]["cnn"]["verdicts"]["ts"] == "identical"
     assert parts["capture"]["P"]["verdicts"]["ts-capture"] == "the bits of the row above"
     assert set(parts["ranks"]["B"]["rounds"][0]) == {"hand", "control", "ts", "ts-sampler"}
+    assert parts["ranks"]["fsdp"]["verdicts"]["ts-sampler"] == "identical"
+    assert set(parts["ranks"]["tp"]["rounds"][0]) == {"hand", "control", "ts"}
+    if peak_memory.is_measurable():
+        checked = [parts["ranks"]["memory"]["verdicts"][f"small, {work}"] for work in ("reshard", "load", "export")]
+        assert checked == ["identical"] * 3
     assert parts["promises"]["resume"]["found"] == {"ts": {"same_weights": True, "samples": 320, "batches": 30}}
     assert [parts["resume"][case]["sizes"]["8"]["ts"]["is_exact"] for case in ("jpeg", "tokens")] == [True, True]
     assert parts["promises"]["count"]["found"] == {"ts": 101}
@@ -72,6 +77,14 @@ def test_rounding_is_told_from_a_difference(scale, word):
 def test_a_loop_that_skips_calls_is_caught():
     loops = {"hand": empty.by_hand, "lazy": lambda data, output, functions: empty.by_hand(data, output, functions[1:])}
     assert len(outcomes.failures({"empty": {"none": empty.compare(loops, None, ONCE)}})) == 1
+
+
+@pytest.mark.skipif(not peak_memory.is_measurable(), reason="needs Linux and glibc")
+def test_the_meter_sees_memory_that_was_freed_and_forgets_it_in_the_next_lap():
+    meter, size = peak_memory.Meter(), 2**27
+    torch.ones(size, dtype=torch.uint8)
+    assert meter.lap()["peak"] == pytest.approx(size, rel=0.25)
+    assert meter.lap()["peak"] < size / 4
 
 
 def test_a_race_drops_the_warm_up_and_pairs_times_by_round():
