@@ -24,7 +24,12 @@ def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
     by_layout: dict[Any, list[Tensor]] = collections.defaultdict(list)
     for gradient in gradients:
         by_layout[getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)].append(gradient)
-    return get_total_norm([_reduced(get_total_norm(alike, order)) for alike in by_layout.values()], order)
+    return get_total_norm([_norm_of_each(alike, order) for alike in by_layout.values()], order)
+
+
+def _norm_of_each(gradients: list[Tensor], order: float) -> Tensor:
+    """Of gradients with one layout. ``get_total_norm`` would reduce over all dimensions of their mesh, and warn."""
+    return _reduced(torch.stack([torch.linalg.vector_norm(gradient.detach(), order) for gradient in gradients]))
 
 
 def clip_norm(parameters: list[Tensor], most: float) -> None:
