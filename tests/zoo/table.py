@@ -184,12 +184,6 @@ OTHERS = [
     Row(
         "dp_sgd.build",
         "Opacus: `make_private` with Poisson sampling",
-        cells={
-            "two_ranks": Fault(
-                "Opacus averages the ranks' gradients itself, and the pipe also weights each rank's loss by its batch.",
-                "The (state differs|history of loss is)",
-            )
-        },
         replays=False,
     ),
     Row(
@@ -198,8 +192,9 @@ OTHERS = [
         {"empty": {"batch_size": 2, "reports_budget": True}},
         cells={
             "two_ranks": Fault(
-                "A rank whose batch is empty makes no backward pass, and Opacus raises an error.",
-                "Per sample gradient is not initialized",
+                "On several ranks Opacus leaves out empty batches, and then waits for a rank that has run out. That "
+                "raises an error.",
+                "has no batch in this turn",
             )
         },
         replays=False,
