@@ -176,16 +176,18 @@ def recovered(kind):
     pipe, model, _ = Job.of(kind, 2, samples=16, epochs=1, accumulate=1).build()
     calls = itertools.count()
 
-    def spoil(gradient):
-        return gradient * torch.nan if dist.get_rank() and next(calls) == 2 else gradient
+    def spoil(parameter):
+        if next(calls) == 2:
+            local(parameter.grad).fill_(torch.nan)
 
-    model.blocks["1" if dist.get_rank() or kind != "pp" else "0"].up.weight.register_hook(spoil)
+    if dist.get_rank():
+        model.blocks["1"].up.weight.register_post_accumulate_grad_hook(spoil)
     report = quiet(pipe | ts.Recover())
     return [action["action"] for action in report.recoveries], whole_state(model)
 
 
 def sought_and_recovered(folder):
-    return {kind: (sought(kind, folder / kind), recovered(kind)) for kind in ("tp", "pp", "zero")}
+    return {kind: (sought(kind, folder / kind), recovered(kind)) for kind in ("tp", "fsdp", "pp", "zero")}
 
 
 def test_seek_finds_a_step_and_recover_leaves_out_on_all_ranks_what_one_has_spoilt(tmp_path):

@@ -4,6 +4,7 @@ import collections
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
@@ -13,23 +14,41 @@ from ...support.torch_private import lists
 from .gradients import gradients_of
 
 
+def has_other_parameters_elsewhere() -> bool:
+    """Whether other ranks hold parts of the model that no DTensor of this rank tells of."""
+    run = running.run
+    return run.holders.has_own or run.holders.has_flat_shards or (run.mesh.has_parts and run.mesh.model.size > 1)
+
+
 def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
     """The norm of all gradients together, whether they are dense, sparse, sharded or on other ranks."""
-    run = running.run
-    if run.holders.has_own or run.holders.has_flat_shards or (run.mesh.has_parts and run.mesh.model.size > 1):
+    if has_other_parameters_elsewhere():
         return _over_ranks(parameters, order)
     gradients = list(map(_values, gradients_of(parameters)))
-    if len({getattr(gradient, "device_mesh", None) for gradient in gradients}) <= 1:
+    meshes = {getattr(gradient, "device_mesh", None) for gradient in gradients}
+    if meshes <= {None} or (len(meshes) == 1 and order == 2):  # torch's maximum over ranks may pass over a NaN.
         return _reduced(get_total_norm(gradients, order))  # as in the plain loop
     by_layout: dict[Any, list[Tensor]] = collections.defaultdict(list)
     for gradient in gradients:
-        by_layout[getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)].append(gradient)
-    return get_total_norm([_norm_of_each(alike, order) for alike in by_layout.values()], order)
+        by_layout[_layout_of(gradient)].append(local(gradient))
+    return get_total_norm([_norm_of_parts(parts, order, *layout) for layout, parts in by_layout.items()], order)
 
 
-def _norm_of_each(gradients: list[Tensor], order: float) -> Tensor:
-    """Of gradients with one layout. ``get_total_norm`` would reduce over all dimensions of their mesh, and warn."""
-    return _reduced(torch.stack([torch.linalg.vector_norm(gradient.detach(), order) for gradient in gradients]))
+def _layout_of(gradient: Any) -> tuple[Any, tuple[int, ...]]:
+    """Its mesh, and the dimensions of that along which it is split."""
+    if not is_sharded(gradient):
+        return None, ()
+    return gradient.device_mesh, tuple(at for at, how in enumerate(gradient.placements) if not how.is_replicate())
+
+
+def _norm_of_parts(parts: list[Tensor], order: float, mesh: Any, split_along: tuple[int, ...]) -> Tensor:
+    dtype = torch.promote_types(parts[0].dtype, torch.float32).to_real()
+    norm = get_total_norm([part for part in parts if part.numel()], order).to(parts[0].device, dtype)
+    for dimension in split_along:
+        of_ranks = norm.new_empty(mesh.size(dimension))
+        dist.all_gather(list(of_ranks), norm, group=mesh.get_group(dimension))
+        norm = torch.linalg.vector_norm(of_ranks, order)
+    return norm
 
 
 def clip_norm(parameters: list[Tensor], most: float) -> None:

@@ -65,7 +65,7 @@ def note(action: str, cause: str, stage: str, first: int, last: int) -> None:
 
 
 class UpdateGuard:
-    """All ranks have the same mean loss and the same gradients, so they judge alike without asking each other.
+    """All ranks have the same mean loss and norm of gradients, so they judge alike without asking each other.
 
     Attributes:
         rows: For each optimizer whose latest update was left out: how many in a row were, and the turn of the first.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from ...drivers.optimize.norms import gradient_norm
+from ...drivers.optimize.norms import gradient_norm, has_other_parameters_elsewhere
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...support import torch_private
@@ -19,6 +19,8 @@ from ...support.tensors import is_dense, local
 
 def read_gradient_norm(optimizers: Sequence[Optimizer]) -> float:
     """It waits for the device once. Where the square of a gradient overflows, the norm is infinite."""
+    if has_other_parameters_elsewhere() and optimizers:
+        return gradient_norm(parameters_of(optimizers)).item()
     gradients = []
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -34,8 +36,7 @@ def read_gradient_norm(optimizers: Sequence[Optimizer]) -> float:
 
 def gradient_fault(optimizers: Sequence[Optimizer]) -> str | None:
     """Why a gradient whose norm is not finite cannot be applied, if it cannot."""
-    parameters = parameters_of(optimizers)
-    largest = gradient_norm(parameters, math.inf).item()
+    largest = gradient_norm(parameters_of(optimizers), math.inf).item()
     if not math.isfinite(largest):
         return "its gradient is not finite"
     # All but SGD keep squares of gradients, and an infinite one would freeze its weight permanently.
