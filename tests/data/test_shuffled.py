@@ -10,8 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchsteps as ts
+from tests.common import quiet, train_step
 from tests.data import kinds
 from tests.data.kinds import Loads, noted_batches, plain_batches
+from tests.forking import on_ranks
+from tests.resuming import StopAt
 from torchsteps.data import draws, reading
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -186,3 +189,44 @@ def test_a_long_way_back_is_named_as_soon_as_it_is_seen(tmp_path, monkeypatch):
 def test_a_stream_that_is_its_own_iterator_is_begun_once():
     pairs = list(itertools.islice(ts.Shuffled(lambda: kinds.OwnIterator(60), buffer=8), 100))
     assert sorted(itertools.chain(*pairs)) == list(range(60))
+
+
+class KeepsItsPlace(IterableDataset):
+    place = 0
+
+    def __iter__(self):
+        while self.place < 32:
+            self.place += 1
+            yield {"x": self.place - 1}
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def of_hugging_face():
+    import datasets
+
+    return datasets.Dataset.from_dict({"x": range(32)}).to_iterable_dataset(4)
+
+
+def samples_trained_on(stream, folder, batch_size, stop):
+    ts.seed(0)
+    model, seen = torch.nn.Linear(1, 1), []
+    step = train_step(lambda module, batch: seen.extend(batch["x"].tolist()) or module(batch["x"][:, None] / 1).mean())
+    data = DataLoader(ts.Shuffled(stream(), buffer=8), batch_size)
+    stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.01)) | ts.Iteration(model, data)
+    quiet(stage | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(folder))
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [KeepsItsPlace, of_hugging_face])
+def test_no_sample_is_lost_when_more_ranks_take_smaller_batches(stream, tmp_path):
+    before = samples_trained_on(stream, tmp_path, 4, 3)
+    first, second = on_ranks(2, samples_trained_on, stream, tmp_path, 2, None)
+    assert first[:12] == second[:12] == before  # The resume has restored the list.
+    assert sorted(first + second[12:]) == list(range(32))

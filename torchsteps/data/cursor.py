@@ -285,7 +285,7 @@ class DataCursor:
         if self._counted_on:
             opener = Opener(reading, opening, None)
             try:
-                with self.rewinder.others_kept():
+                with self.rewinder.others_kept(), stateful.streams_kept(self.rewinder.iterable):
                     self._count_anew(opener)
             finally:
                 opener.give_up()

@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ...integrations import hf_datasets, torchdata_loaders
 from ...ranks.group import Ranks
 from ...support import randomness, read_ahead, torch_private
-from .. import inspection
+from .. import components, inspection
 from ..cursor_state import Place
 from ..loaders.loader_pass import LoaderPass
 from ..reading import Way
+from ..stream_places import has_state
 from .fed_by_threads import DrawsAhead
 from .source import REREAD_DIFFERS, Source
 
@@ -74,6 +76,19 @@ class Stateful(Source):
         stream = inspection.stream_in(self.iterable)
         if self._has_loaded and hf_datasets.is_stream(stream):
             hf_datasets.forget_place(stream)
+
+
+@contextmanager
+def streams_kept(data: Any) -> Iterator[None]:
+    """A stream that keeps its own place would otherwise go on from where a look at it has ended."""
+    streams: list[Any] = [part for _, part in components.parts_of(data) if isinstance(part, IterableDataset)]
+    # One of Hugging Face starts anew by itself, unless it is given a state.
+    states = [(x, copy.deepcopy(x.state_dict())) for x in streams if has_state(x) and not hf_datasets.is_stream(x)]
+    try:
+        yield
+    finally:
+        for stream, state in states:
+            stream.load_state_dict(state)
 
 
 def counts_cycles(data: Any, reread: Any) -> Any:
