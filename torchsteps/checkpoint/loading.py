@@ -143,10 +143,14 @@ class _WeightLoader:
         return pairing
 
     def _put(self, pairing: _Pairing) -> None:
+        empty = {path for path in pairing.names if unloaded_modules.is_unloaded(self._targets[path])}
         for path, names in pairing.names.items():
-            if unloaded_modules.is_unloaded(self._targets[path]):
+            if path in empty:
                 unloaded_modules.give_memory(self._targets[path], self._modules.derived_buffers(names))
-        states = {path: saved_weights.read_for(self._targets[path], state) for path, state in pairing.states.items()}
+        states = {
+            path: saved_weights.read_for(self._targets[path], state, in_place=path in empty)
+            for path, state in pairing.states.items()
+        }
         for path, state in states.items():
             saved_weights.resize_buffers(self._targets[path], state)
             saved_weights.put(self._targets[path], state)

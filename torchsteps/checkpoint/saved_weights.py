@@ -75,8 +75,11 @@ def all_stored(saved: store.Saved, manifest: Manifest, rest: dict[str, dict[str,
     return {name: stored(saved, manifest, name, rest, is_for_later=True) for name in manifest.modules}
 
 
-def read_for(module: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Read this rank's part of those that are still in their files. Tied weights are read once."""
+def read_for(module: nn.Module, weights: dict[str, Any], in_place: bool = False) -> dict[str, Any]:
+    """Read this rank's part of those that are still in their files. Tied weights are read once.
+
+    ``in_place`` reads into the module's own tensors, which is for a module that has no values to lose.
+    """
     live: dict[str, Any] = {}
     read: dict[tuple[str, int], Tensor] = {}
 
@@ -87,7 +90,9 @@ def read_for(module: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
             live.update(module_state(module))
         same = leaf.key, id(live.get(key))
         if same not in read:
-            read[same] = leaf.like(live.get(key))
+            own: Any = live.get(key)
+            fits = isinstance(own, Tensor) and not is_lazy(own) and own.shape == leaf.shape
+            read[same] = leaf.into(own) if in_place and fits else leaf.like(own)
         return read[same]
 
     return {key: map_leaves(functools.partial(resolve, key), value) for key, value in weights.items()}

@@ -51,8 +51,8 @@ class CollectiveGuard:
             return
         takes_all = _takes_all_ranks(name, arguments.get("group"))
         self.has_seen_one |= takes_all
-        idle, piece = self._idle_ranks(), _innermost_piece()
-        if idle is None or piece is None:
+        idle = self._idle_ranks()
+        if idle is None or (piece := _innermost_piece()) is None:
             return
         if idle and not (self._is_called_when_idle or isinstance(piece, Driver) or getattr(piece, "every_turn", False)):
             raise PipeError(f"{label_of(piece)} calls {name}, but rank {idle[0]} has no batch in this turn. {_CURE}")
