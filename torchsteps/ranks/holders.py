@@ -67,6 +67,11 @@ class Holders:
         self.sparse: set[int] = set()
         self.has_shards = self.has_flat_shards = self.has_own = self.talks_in_backward = False
 
+    @property
+    def has_others_elsewhere(self) -> bool:
+        """Whether other ranks hold parameters that no DTensor of this rank tells of."""
+        return self.has_own or self.has_flat_shards or (self._mesh.has_parts and self._mesh.model.size > 1)
+
     def of(self, tensor: Tensor) -> Holding:
         return self._others[id(tensor)][1] if id(tensor) in self._others else self.usual
 
@@ -79,7 +84,7 @@ class Holders:
         """All ranks call this, with the layers of a stage and all its tensors by name."""
         wrappers = [part for part in parts if isinstance(part, DistributedDataParallel)]
         self.wrappers += [wrapper for wrapper in wrappers if wrapper not in self.wrappers]
-        self.sparse.update(id(x.weight) for x in parts if isinstance(x, nn.Embedding | nn.EmbeddingBag) and x.sparse)
+        self.sparse.update(_sparse_weights(parts))
         self.has_shards |= any(map(is_sharded, tensors.values()))
         own = own_tensors(parts)
         engines = _engines(parts, wrappers, own)
@@ -153,6 +158,10 @@ def _entry(name: str, tensor: Any, piece: Hashable, seat: tuple[int, ...]) -> _E
         return entry
     places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
     return entry._replace(piece=("shard", *(None if how.is_replicate() else at for at, how in places)))
+
+
+def _sparse_weights(parts: list[nn.Module]) -> list[int]:
+    return [id(part.weight) for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse]
 
 
 def _flat_shards(parts: list[Any]) -> dict[int, Hashable]:

@@ -75,7 +75,7 @@ def arrange(world: Ranks, own: Ties) -> Mesh:
         model = _across(data)
     _require_a_grid(data, model, different)
     alike = _connected(world.size, [*data, *tensors])
-    shares = {rank: place for group in data for place, rank in enumerate(group)}
+    shares = _places(data)
     return Mesh(
         world,
         data=world.split(data),
@@ -85,6 +85,11 @@ def arrange(world: Ranks, own: Ties) -> Mesh:
         shares=[shares[rank] for rank in range(world.size)],
         columns=_numbers(data),
     )
+
+
+def _places(partition: Partition) -> dict[int, int]:
+    """For each rank, its place in its group."""
+    return {rank: place for group in partition for place, rank in enumerate(group)}
 
 
 def _numbers(partition: Partition) -> list[int]:
@@ -115,7 +120,7 @@ def _across(partition: Partition) -> Partition:
 
 def _require_a_grid(data: Partition, model: Partition, different: Partition) -> None:
     _across(data)
-    place = {rank: place for group in data for place, rank in enumerate(group)}
+    place = _places(data)
     for group in model:
         if len({place[rank] for rank in group}) > 1:
             raise _no_grid(f"the ranks {list(group)} must see one batch, but the data groups are {_listed(data)}")

@@ -160,16 +160,20 @@ def copy_fully_sharded(model: nn.Module) -> nn.Module:
     for state in states:
         modules = [copies[id(module)] for module in state._modules]
         fully_shard(modules if len(modules) > 1 else modules[0], **_arguments_of(state, shards, copies))
+    _give_values(twin, model)
+    return twin
+
+
+def _give_values(twin: nn.Module, model: nn.Module) -> None:
     values = {name: x.detach().clone() for name, x in model.named_parameters()}
     for name, parameter in twin.named_parameters():
         if parameter.is_meta:
             torch.utils.swap_tensors(parameter, nn.Parameter(values[name], parameter.requires_grad))
     for module in twin.modules():
-        if isinstance(module, FSDPModule):
+        if isinstance(module, _fsdp_module()):
             for group in _parameter_groups(module):
                 for shard in group.fsdp_params:
                     shard.reset_sharded_param()
-    return twin
 
 
 def _before_fully_shard(shard: Any) -> nn.Parameter:
@@ -187,21 +191,12 @@ def _before_fully_shard(shard: Any) -> nn.Parameter:
 @contextmanager
 def _without_fsdp(modules: list[Any], states: list[Any]) -> Iterator[None]:
     """Inside, the modules have their own classes, and neither FSDP's hooks nor its attributes."""
-    handles = [x for state in states for x in (state._pre_forward_hook_handle, state._post_forward_hook_handle)]
-    for group in (group for module in modules for group in _parameter_groups(module)):
-        handles += group._module_to_pre_save_state_dict_hook_handle.values()
-        handles += group._module_to_pre_load_state_dict_hook_handle.values()
-        handles += [shard._post_load_hook_handle for shard in group.fsdp_params]
-    ids = {one.id for handle in handles for one in getattr(handle, "handles", [handle])}
+    ids = _hook_ids(modules, states)
     layers = dict.fromkeys(layer for module in modules for layer in module.modules())
     kept = [(layer, type(layer), dict(vars(layer))) for layer in layers]
     try:
         for layer in layers:
-            for name, value in list(vars(layer).items()):
-                if name.startswith("__composable_api_"):
-                    vars(layer)[name] = type(value)()
-                elif name in _HOOK_TABLES:
-                    vars(layer)[name] = type(value)((key, hook) for key, hook in value.items() if key not in ids)
+            vars(layer).update(_attributes_without_fsdp(layer, ids))
         for module in modules:
             module.__class__ = next(x for x in type(module).__mro__ if not issubclass(x, _fsdp_module()))
         yield
@@ -209,6 +204,25 @@ def _without_fsdp(modules: list[Any], states: list[Any]) -> Iterator[None]:
         for layer, kind, attributes in kept:
             layer.__class__ = kind
             vars(layer).update(attributes)
+
+
+def _hook_ids(modules: list[Any], states: list[Any]) -> set[int]:
+    handles = [x for state in states for x in (state._pre_forward_hook_handle, state._post_forward_hook_handle)]
+    for group in (group for module in modules for group in _parameter_groups(module)):
+        handles += group._module_to_pre_save_state_dict_hook_handle.values()
+        handles += group._module_to_pre_load_state_dict_hook_handle.values()
+        handles += [shard._post_load_hook_handle for shard in group.fsdp_params]
+    return {one.id for handle in handles for one in getattr(handle, "handles", [handle])}
+
+
+def _attributes_without_fsdp(layer: nn.Module, hook_ids: set[int]) -> dict[str, Any]:
+    changed = {}
+    for name, value in vars(layer).items():
+        if name.startswith("__composable_api_"):
+            changed[name] = type(value)()
+        elif name in _HOOK_TABLES:
+            changed[name] = type(value)((key, hook) for key, hook in value.items() if key not in hook_ids)
+    return changed
 
 
 _HOOK_TABLES = {name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)}

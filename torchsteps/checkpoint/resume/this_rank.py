@@ -60,13 +60,14 @@ class _Viewer:
             own, misfits = regrouping.own_part(), regrouping.misfits
         elif not same_mesh and then.describers:
             join_optimizers(own, self._all_parts(own))
-        state.take_part(own.state, with_modules=then.modules_differ or is_regrouped, known=self._inventory.objects)
+        has_own_modules = then.modules_differ or is_regrouped
+        state.take_part(own.state, with_modules=has_own_modules, known=self._inventory.objects)
         if same_shares and source:
             state.take_own_parts(parts.read_file(self._saved, file_names.RANK.format(source), self._reader, self._home))
         if is_regrouped:
             state.own_buffers = {}
         self._read_optimizers(state)
-        manifest = own.manifest if then.modules_differ or is_regrouped else self._saved.manifest
+        manifest = own.manifest if has_own_modules else self._saved.manifest
         saved = dataclasses.replace(self._saved, manifest=manifest)
         return RankView(saved, state, same_shares, same_mesh, is_regrouped, misfits)
 

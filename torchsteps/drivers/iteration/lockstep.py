@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -71,13 +71,7 @@ class Lockstep:
         known = len(run.holders.wrappers)
         run.holders.look_at(parts, tensors, run.loop.stage)
         self._require_same_optimizers()
-        in_window = any(loop.is_in_window for loop in run.loops)  # Each rank's buffers are then its own.
-        buffers = {id(buffer) for part in parts for buffer in part.buffers(recurse=False)} if in_window else ()
-        run.holders.share(tensor for tensor in tensors.values() if id(tensor) not in buffers)
-        for number, part in enumerate(parts):
-            if _is_lazy(part) and run.mesh.data.size > 1:
-                hook = functools.partial(_initialize_alike, number)
-                cleanup.enter_context(part.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+        self._make_copies_alike(tensors.values(), cleanup)
         cleanup.enter_context(torch_private_ranks.before_collectives(self._guard.look))
         self._take_over_gradient_exchange(run.holders.wrappers[known:], cleanup)
         self._needs_stand_in = any(run.mesh.world.gather(self._may_talk_in_step()))
@@ -89,6 +83,16 @@ class Lockstep:
             body = self._with_step_weights(body)
         step = self._guard.around(self._with_idle_turns(body), self._needs_stand_in)
         return step, ops and self._guard.around(ops, False)
+
+    def _make_copies_alike(self, tensors: Iterable[Tensor], cleanup: ExitStack) -> None:
+        run, parts = self.run, self._parts
+        in_window = any(loop.is_in_window for loop in run.loops)  # Each rank's buffers are then its own.
+        buffers = {id(buffer) for part in parts for buffer in part.buffers(recurse=False)} if in_window else ()
+        run.holders.share(tensor for tensor in tensors if id(tensor) not in buffers)
+        for number, part in enumerate(parts):
+            if _is_lazy(part) and run.mesh.data.size > 1:
+                hook = functools.partial(_initialize_alike, number)
+                cleanup.enter_context(part.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
 
     def _require_same_optimizers(self) -> None:
         settings = [
@@ -184,11 +188,14 @@ class Lockstep:
         if self._is_interrupted:
             return INTERRUPTED
         if self._compares_batch:
-            self._compares_batch = False
-            require_one_batch(batch if has_batch else None, run.mesh, run.loop.stage)
+            self._compare(batch)
         if chooses:
             self._choose_stand_in(batch)
         return batch if has_batch else self._idle_batch()
+
+    def _compare(self, batch: Any) -> None:
+        self._compares_batch = False
+        require_one_batch(None if batch is END else batch, self.run.mesh, self.run.loop.stage)
 
     def _choose_stand_in(self, batch: Any) -> None:
         """A rank that has no batch even in the first turn borrows one."""

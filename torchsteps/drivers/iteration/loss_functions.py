@@ -132,7 +132,7 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
         if inputs is None or torch_private.is_transformed():
             return result
         if type(result) is not Tensor:
-            arguments = inputs, whole(targets) if divisor_of is _targets else targets, whole(weights), ignored
+            arguments = _plain_arguments(divisor_of, inputs, targets, weights, ignored)
             _note_unfollowed(counts, local(result), kind, divisor_of, reduction, arguments)
         elif is_compiling():
             _note_unfollowed(counts, result, kind, divisor_of, reduction, (inputs, targets, weights, ignored))
@@ -146,6 +146,11 @@ def _wrapped(original: Any, names: tuple[str, ...], kind: str, divisor_of: Divis
 
     loss_function.__name__ = original.__name__
     return loss_function
+
+
+def _plain_arguments(divisor_of: Divisor, inputs: Any, targets: Any, weights: Any, ignored: Any) -> Any:
+    """Those DTensors whose values the divisor needs are gathered."""
+    return inputs, whole(targets) if divisor_of is _targets else targets, whole(weights), ignored
 
 
 def _places(names: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:

@@ -140,13 +140,9 @@ class GradientAccumulator:
         skips: bool,
     ) -> tuple[Any, bool]:
         window, loop, holders = self.window, running.run.loop, running.run.holders
-        if loop.is_split_by_script and holders.wrappers and not is_empty(count):
-            count = None  # The data parallelism is all the script's, and its DDP counts ranks alike.
+        count = _count_among_ranks(count)
         samples = 0 if loss is None or is_empty(count) else loop.weight
-        if window.turns == 1 and loop.batches_left is not None and loop.batches_left < size:
-            window.unit = None  # The last batches may be smaller. If they all are, none needs a weight.
-        self._agree_on_unit(count, samples)
-        plan = Plan(window.size, window.unit, samples)
+        plan = self._plan_with_ranks(count, samples, size)
         is_awaited = (loss is not None or skips) and holders.talks_in_backward
         if is_awaited and self._skip_together(skips, plan.weight(count), parameters):
             return self._pass_with_ranks(sync, parameters, size, full, skips=True)
@@ -163,6 +159,13 @@ class GradientAccumulator:
         if samples:
             self._count_loss(loss, weight, is_due=size == 1)
         return self._end_turn(sync, parameters, full, skips=False)
+
+    def _plan_with_ranks(self, count: LossCount | None, samples: Any, size: int) -> Plan:
+        window, batches_left = self.window, running.run.loop.batches_left
+        if window.turns == 1 and batches_left is not None and batches_left < size:
+            window.unit = None  # The last batches may be smaller. If they all are, none needs a weight.
+        self._agree_on_unit(count, samples)
+        return Plan(window.size, window.unit, samples)
 
     def _skip_together(self, skips: bool, weight: Number, parameters: list[Tensor]) -> bool:
         """Whether any rank of a sharded model skips its batch. If not, this takes in what their steps have averaged."""
@@ -263,3 +266,9 @@ def _multiply(parameters: list[Tensor], factor: Number) -> None:
     elif factor != 1:
         for gradient in gradients_of(parameters):
             gradient.mul_(factor)
+
+
+def _count_among_ranks(count: LossCount | None) -> LossCount | None:
+    """Where the data parallelism is all the script's, its DDP counts the ranks alike."""
+    run = running.run
+    return None if run.loop.is_split_by_script and run.holders.wrappers and not is_empty(count) else count

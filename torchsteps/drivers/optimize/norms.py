@@ -14,15 +14,9 @@ from ...support.torch_private import lists
 from .gradients import gradients_of
 
 
-def has_other_parameters_elsewhere() -> bool:
-    """Whether other ranks hold parts of the model that no DTensor of this rank tells of."""
-    run = running.run
-    return run.holders.has_own or run.holders.has_flat_shards or (run.mesh.has_parts and run.mesh.model.size > 1)
-
-
 def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
     """The norm of all gradients together, whether they are dense, sparse, sharded or on other ranks."""
-    if has_other_parameters_elsewhere():
+    if running.run.holders.has_others_elsewhere:
         return _over_ranks(parameters, order)
     gradients = list(map(_values, gradients_of(parameters)))
     meshes = {getattr(gradient, "device_mesh", None) for gradient in gradients}

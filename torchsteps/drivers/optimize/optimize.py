@@ -26,7 +26,7 @@ from ...support.argument_checks import as_list, check_choice, check_count, check
 from ...support.containers import detach
 from ...support.errors import PipeError
 from ...support.loss_counts import LossCount
-from ...support.modules import TrainingWeights, is_second_order, parameters_of, refuse_flat_shards
+from ...support.modules import TrainingWeights, is_second_order, parameters_of
 from ...support.tensors import local
 from ..exchange.gradient_sync import GradientSync
 from . import norms, own_backward, refusals, stepping
@@ -390,9 +390,8 @@ class Optimize(Updater, CarriesVotes, Resumable, GathersBatches, StepsSchedulers
         self.__counting = None, []
         self.__cleanup = ExitStack()
         self.__orphans = refusals.check_in_pipe(self.optimizers)
-        if self.accumulate > 1 and run.holders.has_flat_shards:
-            for module in refusals.modules_of_stage(self):
-                refuse_flat_shards(module, "accumulate the gradients of")
+        if self.accumulate > 1:
+            refusals.refuse_to_accumulate_flat_shards(self)
         if scope.loop and scope.loop.trains:
             self.__find_counts()
         for optimizer in self.optimizers:

@@ -16,7 +16,7 @@ from ...results.values import loss_of
 from ...steps import Step
 from ...support.argument_checks import as_builtin, signature_of
 from ...support.errors import PipeError, warn
-from ...support.modules import load_state, parameters_of, state_of
+from ...support.modules import load_state, parameters_of, refuse_flat_shards, state_of
 from ...support.tensors import describe
 from ..iteration.iteration import Iteration, bare_tensors
 
@@ -198,3 +198,9 @@ def follow_parameters(optimizer: Optimizer) -> None:
             if any(moment.ndim and moment.device != parameter.device for moment in moments):
                 load_state(optimizer, state_of(optimizer))
                 return
+
+
+def refuse_to_accumulate_flat_shards(optimize: Any) -> None:
+    if running.run.holders.has_flat_shards:
+        for module in modules_of_stage(optimize):
+            refuse_flat_shards(module, "accumulate the gradients of")

@@ -125,8 +125,7 @@ class Search(Updater):
     def setup(self) -> None:
         """Check the optimizer against the pipe, and tell it how long the run is."""
         context, scope = self.context, scope_of(self)
-        run = running.run
-        if run.mesh.has_parts or run.holders.has_own or run.holders.has_flat_shards:
+        if running.run.holders.has_others_elsewhere:
             raise PipeError("Search cannot move a model that is spread over ranks. Give every rank the whole model.")
         self.__name = name_in_loop(scope)
         counts_of(context.progress, self.__name)

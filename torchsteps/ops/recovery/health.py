@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from ...drivers.optimize.norms import gradient_norm, has_other_parameters_elsewhere
+from ...drivers.optimize.norms import gradient_norm
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
 from ...support import torch_private
@@ -19,7 +19,7 @@ from ...support.tensors import is_dense, local
 
 def read_gradient_norm(optimizers: Sequence[Optimizer]) -> float:
     """It waits for the device once. Where the square of a gradient overflows, the norm is infinite."""
-    if has_other_parameters_elsewhere() and optimizers:
+    if running.run.holders.has_others_elsewhere and optimizers:
         return gradient_norm(parameters_of(optimizers)).item()
     gradients = []
     for optimizer in optimizers:
