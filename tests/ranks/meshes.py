@@ -18,6 +18,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchsteps as ts
+from tests.forking import on_ranks
 from tests.resuming import StopAt
 
 WORDS, WIDTH, LENGTH, BATCH = 11, 8, 4, 2
@@ -255,3 +256,20 @@ def assert_same(of_ranks, expected_of_ranks, what=""):
             torch.testing.assert_close(found[part], expected[part], rtol=0, atol=0, msg=lambda text: f"{what}: {text}")
         assert found["history"] == expected["history"], what
         assert not found["said"], f"{what}: {found['said']}"
+
+
+def each(function, names, *arguments):
+    dist.init_process_group("gloo")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        return {name: function(name, *arguments) for name in names}
+
+
+def results(ranks, function, names, *arguments):
+    """For each name, what the ranks have found."""
+    found = on_ranks(ranks, each, function, names, *arguments)
+    assert not (failures := [own for own in found if not isinstance(own, dict)]), failures
+    return {name: [own[name] for own in found] for name in names}
+
+
+def assert_equal(found, expected, what, tolerance=0.0):
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=lambda text: f"{what}: {text}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -19,28 +18,11 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchsteps as ts
 from tests.common import eval_step, train_step
-from tests.forking import Raised, on_ranks
-from tests.ranks.meshes import whole_state
+from tests.forking import Raised
+from tests.ranks.meshes import assert_equal, results, whole_state
 from tests.resuming import StopAt, tensors
 
 pytestmark = pytest.mark.slow
-
-
-def each(function, names, *arguments):
-    dist.init_process_group("gloo")
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        return {name: function(name, *arguments) for name in names}
-
-
-def results(ranks, function, names, *arguments):
-    """For each name, what the ranks have found."""
-    found = on_ranks(ranks, each, function, names, *arguments)
-    assert not (failures := [own for own in found if not isinstance(own, dict)]), failures
-    return {name: [own[name] for own in found] for name in names}
-
-
-def assert_equal(found, expected, what, tolerance=0.0):
-    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=lambda text: f"{what}: {text}")
 
 
 class Wide(nn.Module):

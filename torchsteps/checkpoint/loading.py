@@ -1,6 +1,6 @@
 """Saved weights for a module, with no pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -93,9 +93,9 @@ class _WeightLoader:
     def load(self, stage: str | None) -> None:
         misfits: list[str] = []
         other_base: list[str] = []
-        for layout in self._modules.layouts(stage):
+        for layout, candidates in self._choices(stage):
             fitting = []
-            for pairing in map(self._pair, self._candidates(layout)):
+            for pairing in map(self._pair, candidates):
                 if pairing.misfits:
                     misfits = misfits or pairing.misfits
                 elif pairing.other_base:
@@ -112,6 +112,13 @@ class _WeightLoader:
                 return
         raise saved_weights.other_base(self._saved, other_base) if other_base else self._refusal(misfits)
 
+    def _choices(self, stage: str | None) -> Iterator[tuple[Layout, list[Pairs]]]:
+        """If the modules of a stage do not fit one by one, they may be parts of a pipeline that was cut elsewhere."""
+        for layout in self._modules.layouts(stage):
+            yield layout, self._candidates(layout)
+            if self._modules.are_parts and layout:
+                yield layout, [dict.fromkeys(self._targets, tuple(dict.fromkeys(layout.values())))]
+
     def _candidates(self, layout: Layout) -> list[Pairs]:
         """The ways to pair the given modules with those of a stage."""
         wanted = [path for path, target in self._targets.items() if path in layout or target.state_dict()]
@@ -119,11 +126,7 @@ class _WeightLoader:
             return [{path: (layout[path],) for path in wanted}]
         if wanted != [""]:
             return []
-        names = tuple(dict.fromkeys(layout.values()))
-        found: list[Pairs] = [{"": (name,)} for name in names]
-        if self._modules.are_parts and len(names) > 1 and not self._may_be_a_part:  # Each rank had several stages.
-            found.append({"": names})
-        return found
+        return [{"": (name,)} for name in dict.fromkeys(layout.values())]
 
     def _pair(self, pairs: Pairs) -> _Pairing:
         pairing = _Pairing(pairs, {}, [], [])

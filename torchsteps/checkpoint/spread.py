@@ -37,6 +37,7 @@ class Spread:
         self.modules_differ = run.mesh.has_parts or run.holders.has_own
         self.optimizers_differ = self.modules_differ or self._is_redundancy_free
         self.own = own_tensors(layers_of([*inventory.modules.values(), *run.holders.wrappers])) if has_ranks else set()
+        self.own |= run.holders.beside_wrappers
 
     @property
     def is_model_spread(self) -> bool:

@@ -2,7 +2,8 @@
 
 import collections
 import enum
-from collections.abc import Hashable, Iterable, Mapping
+import math
+from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..support import torch_private_ranks
 from ..support.errors import PipeError
-from ..support.modules import is_flat_sharded, own_tensors
+from ..support.modules import is_flat_sharded, is_fully_sharded, own_tensors
 from ..support.tensors import is_sharded, local
 from .group import Members, Ranks
 from .mesh import Mesh
@@ -25,7 +26,15 @@ class Engine(enum.Enum):
     IGNORED = enum.auto()  # The script has told its DDP to leave that as it is.
 
 
-_NO_ENGINE = None, ()
+class _Route(NamedTuple):
+    """The engine of a parameter."""
+
+    engine: Engine | None = None
+    seat: tuple[int, ...] = ()  # this rank's places in the process groups over which that averages
+    averages_over: int | None = None  # so many ranks, if that is all that the script has said of its divisor
+
+
+_IGNORED = _Route(Engine.IGNORED)
 
 
 class Holding(NamedTuple):
@@ -52,20 +61,24 @@ class Holders:
 
     Attributes:
         wrappers: The script's DDP wrappers.
+        beside_wrappers: The ids of the parameters that the script has kept out of those, as each rank's own.
         sparse: The ids of the parameters whose layers give sparse gradients.
         has_shards: Whether any tensor is a DTensor.
         has_flat_shards: Whether any is a shard of ``FullyShardedDataParallel``.
+        has_divide_factor: Whether the script has told FSDP by what to divide the ranks' gradients.
         has_own: Whether some parameter is not on all ranks of the part, other than as a DTensor in a model group.
         talks_in_backward: Whether the ranks of a data group may wait for each other in every backward pass.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, beside_wrappers: Set[int] = frozenset()) -> None:
         self._mesh = mesh
+        self.beside_wrappers = beside_wrappers
         self.usual = Holding(mesh.alike, mesh.data, mesh.data.size)
         self._others: dict[int, tuple[Tensor, Holding]] = {}
         self.wrappers: list[DistributedDataParallel] = []
         self.sparse: set[int] = set()
         self.has_shards = self.has_flat_shards = self.has_own = self.talks_in_backward = False
+        self.has_divide_factor = False
 
     @property
     def has_others_elsewhere(self) -> bool:
@@ -86,26 +99,33 @@ class Holders:
         self.wrappers += [wrapper for wrapper in wrappers if wrapper not in self.wrappers]
         self.sparse.update(_sparse_weights(parts))
         self.has_shards |= any(map(is_sharded, tensors.values()))
-        own = own_tensors(parts)
-        engines = _engines(parts, wrappers, own)
+        self.has_divide_factor |= any(map(torch_private_ranks.has_divide_factor, filter(is_fully_sharded, parts)))
+        own = own_tensors(parts) | self.beside_wrappers
+        engines = dict.fromkeys(self.beside_wrappers, _IGNORED) | _engines(parts, wrappers, own)
         flat = _flat_shards(parts)
         self.has_flat_shards |= bool(flat)
         pieces: dict[int, Hashable] = dict.fromkeys(own, ("rank", self._mesh.world.rank))
         pieces |= flat
-        entries = [_entry(name, x, pieces.get(id(x)), engines.get(id(x), _NO_ENGINE)[1]) for name, x in tensors.items()]
+        entries = [_entry(name, x, pieces.get(id(x)), engines.get(id(x), _Route()).seat) for name, x in tensors.items()]
         of_all = self._mesh.world.gather(entries)
         copies, peers = self._group_ranks(of_all, stage)
         groups = self._mesh.world.subgroups({*copies.values(), *peers.values()})
-        rank, size = self._mesh.world.rank, self._mesh.data.size
+        rank = self._mesh.world.rank
         for entry, tensor in zip(entries, tensors.values(), strict=True):
-            engine = engines.get(id(tensor), _NO_ENGINE)[0]
-            added = groups[peers[entry.name, rank]]
-            holding = Holding(groups[copies[entry.name, rank]], added, added.size if engine else size, engine)
-            is_news = engine is not None or self.of(tensor).engine is None  # Another stage may have the wrapper.
-            if is_news and (holding != self.usual or is_sharded(tensor)):
-                self._others[id(tensor)] = tensor, holding
+            route = engines.get(id(tensor), _Route())
+            self._note(tensor, route, groups[copies[entry.name, rank]], groups[peers[entry.name, rank]])
         self.has_own |= self._finds_own(of_all, copies, stage)
-        self.talks_in_backward |= self.has_own or any(engine is Engine.FSDP for engine, _ in engines.values())
+        self.talks_in_backward |= self.has_own or any(route.engine is Engine.FSDP for route in engines.values())
+
+    def _note(self, tensor: Tensor, route: _Route, copies: Ranks, peers: Ranks) -> None:
+        """An expert gets gradients from the batches of the whole data group, even if FSDP averages over fewer ranks."""
+        divisor = self._mesh.data.size
+        if route.engine is not None:
+            divisor = divisor // route.averages_over if route.averages_over else peers.size
+        holding = Holding(copies, peers, divisor, route.engine)
+        is_news = route.engine is not None or self.of(tensor).engine is None  # Another stage may have the wrapper.
+        if is_news and (holding != self.usual or is_sharded(tensor)):
+            self._others[id(tensor)] = tensor, holding
 
     def _group_ranks(
         self, of_all: list[list[_Entry]], stage: str
@@ -127,10 +147,12 @@ class Holders:
         """The answer is the same on all ranks."""
         mesh = self._mesh
         sizes = collections.Counter(mesh.parts)
+        named = collections.Counter((x.name, mesh.parts[rank]) for rank, entries in enumerate(of_all) for x in entries)
         found = False
         for rank, entries in enumerate(of_all):
             parameters = [entry for entry in entries if entry.is_parameter]
-            own = [x for x in parameters if not _is_on_all(x, copies[x.name, rank], mesh, sizes[mesh.parts[rank]])]
+            part, size = mesh.parts[rank], sizes[mesh.parts[rank]]
+            own = [x for x in parameters if named[x.name, part] < size or _differs(x, copies[x.name, rank], mesh)]
             if own and own == parameters and all(entry.piece is None for entry in own):
                 raise _nothing_in_common(rank, stage)
             found |= bool(own)
@@ -173,10 +195,11 @@ def _flat_shards(parts: list[Any]) -> dict[int, Hashable]:
     return found
 
 
-def _is_on_all(entry: _Entry, copies: Members, mesh: Mesh, size_of_part: int) -> bool:
+def _differs(entry: _Entry, copies: Members, mesh: Mesh) -> bool:
+    """Whether the ranks of a data group have different values under its name, other than as FSDP's shards."""
     if isinstance(entry.piece, tuple) and entry.piece[0] == "shard":
-        return bool(entry.seat) or len({mesh.shares[rank] for rank in copies}) == mesh.data.size
-    return len(copies) == size_of_part
+        return not entry.seat and len({mesh.shares[rank] for rank in copies}) < mesh.data.size
+    return entry.piece is not None and mesh.alike.size > 1
 
 
 def _by_rank(groups: Mapping[Any, list[int]]) -> dict[tuple[str, int], Members]:
@@ -187,19 +210,19 @@ def _by_rank(groups: Mapping[Any, list[int]]) -> dict[tuple[str, int], Members]:
     return found
 
 
-def _engines(
-    parts: list[nn.Module], wrappers: list[DistributedDataParallel], own: set[int]
-) -> dict[int, tuple[Engine, tuple[int, ...]]]:
-    """By the id of a parameter, its engine and this rank's seat."""
-    found: dict[int, tuple[Engine, tuple[int, ...]]] = {}
+def _engines(parts: list[nn.Module], wrappers: list[DistributedDataParallel], own: set[int]) -> dict[int, _Route]:
+    """By the id of a parameter."""
+    found: dict[int, _Route] = {}
     for wrapper in wrappers:
-        found |= {id(x): (Engine.IGNORED, ()) for x in wrapper.parameters() if id(x) in own}
-        seat = (wrapper.process_group.rank(),)
-        found |= {id(x): (Engine.DDP, seat) for x in torch_private_ranks.exchanged_by(wrapper)}
+        found |= {id(x): _IGNORED for x in wrapper.parameters() if id(x) in own}
+        route = _Route(Engine.DDP, (wrapper.process_group.rank(),))
+        found |= dict.fromkeys(map(id, torch_private_ranks.exchanged_by(wrapper)), route)
     for part in parts:
+        has_factor = is_fully_sharded(part) and torch_private_ranks.has_divide_factor(part)
         for parameters, groups in fsdp_parameters(part):
-            seat = tuple(group.rank() for group in groups)
-            found |= dict.fromkeys(map(id, parameters), (Engine.FSDP, seat))
+            size = None if has_factor else math.prod(group.size() for group in groups)
+            route = _Route(Engine.FSDP, tuple(group.rank() for group in groups), size)
+            found |= dict.fromkeys(map(id, parameters), route)
     return found
 
 

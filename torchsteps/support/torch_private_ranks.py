@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -111,7 +112,7 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-# Pipelines and optimizers
+# Pipelines, optimizers and meshes
 
 
 def stage_class() -> type:
@@ -121,6 +122,17 @@ def stage_class() -> type:
 
 def steps_in_backward(redundancy_free: Any) -> bool:
     return bool(redundancy_free._overlap_with_ddp)
+
+
+@contextmanager
+def without_hints_on_meshes() -> Iterator[None]:
+    """torch warns that a reduction over two dimensions takes two calls. For one number that is no loss."""
+    logger = logging.getLogger("torch.distributed.tensor._redistribute")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 # FSDP
@@ -139,6 +151,11 @@ def fully_sharded_parameters(module: Any) -> Iterator[tuple[list[Tensor], list[A
         yield [parameter.sharded_param for parameter in group.fsdp_params], group.mesh_info.mesh.get_all_groups()
 
 
+def has_divide_factor(module: Any) -> bool:
+    """Whether the script has said by what the sum of the ranks' gradients is divided."""
+    return any(group.gradient_divide_factor is not None for group in _parameter_groups(module))
+
+
 def flat_parameters(wrapper: Any) -> tuple[list[Tensor], list[Any]]:
     """The same for ``FullyShardedDataParallel``. It shards over the first group."""
     flat = [parameter for parameter in wrapper.parameters() if getattr(parameter, "_fsdp_flattened", False)]
@@ -151,15 +168,14 @@ def copy_fully_sharded(model: nn.Module) -> nn.Module:
 
     wrapped = [module for module in model.modules() if isinstance(module, FSDPModule)]
     states = list(dict.fromkeys(module._get_fsdp_state() for module in reversed(wrapped)))
-    shards = [
-        shard for state in states for group in _parameter_groups(state._modules[0]) for shard in group.fsdp_params
-    ]
+    groups = [group for state in states for group in _parameter_groups(state._modules[0])]
+    shards = [shard for group in groups for shard in group.fsdp_params]
     copies: dict[int, Any] = {id(shard.sharded_param): _before_fully_shard(shard) for shard in shards}
     with _without_fsdp(wrapped, states):
         twin = copy.deepcopy(model, copies)
     for state in states:
         modules = [copies[id(module)] for module in state._modules]
-        fully_shard(modules if len(modules) > 1 else modules[0], **_arguments_of(state, shards, copies))
+        fully_shard(modules if len(modules) > 1 else modules[0], **_arguments_of(state, groups, copies))
     _give_values(twin, model)
     return twin
 
@@ -232,13 +248,13 @@ def _fsdp_module() -> type:
     return sys.modules["torch.distributed.fsdp"].FSDPModule  # type: ignore[no-any-return]
 
 
-def _arguments_of(state: Any, shards: list[Any], copies: dict[int, Any]) -> dict[str, Any]:
+def _arguments_of(state: Any, all_groups: list[Any], copies: dict[int, Any]) -> dict[str, Any]:
     """Those of the call of ``fully_shard`` that has made this state, for the copy."""
     groups = _parameter_groups(state._modules[0])
-    placements = {copies[id(shard.sharded_param)]: shard.fsdp_placement for shard in shards}
+    placements = {copies[id(x.sharded_param)]: x.fsdp_placement for group in groups for x in group.fsdp_params}
     own = {copies[id(shard.sharded_param)] for group in groups for shard in group.fsdp_params}
     inside = (parameter for module in state._modules for parameter in copies[id(module)].parameters())
-    like = groups[0] if groups else shards[0]
+    like = groups[0] if groups else all_groups[0]
     return {
         "mesh": like.mesh_info.mesh,
         "mp_policy": state._mp_policy,

@@ -228,7 +228,7 @@ class GradientAccumulator:
         else:
             backward(loss)
         if self._unreached is not None:
-            if not gradients_of(parameters):
+            if not own_backward.has_reached(parameters):
                 raise PipeError(self._unreached)
             self._unreached = None
 
@@ -242,9 +242,8 @@ class GradientAccumulator:
         expected = window.expected
         window.clear()
         if window.is_summed:
-            ranks = running.run.mesh.data.size  # They have averaged what is to be added.
-            _multiply(parameters, ranks)
-            return total * ranks
+            _undo_averaging(parameters)
+            return total * running.run.mesh.data.size
         if isinstance(weight, Tensor):
             _multiply(parameters, torch.where(weight > 1e-6 * expected, quotient(expected, weight), 1))
         elif weight <= 1e-6 * expected:  # The ranks' mean is rounded.
@@ -257,6 +256,16 @@ class GradientAccumulator:
 def _size_of_next(size: int) -> int:
     left = running.run.loop.batches_left
     return size if left is None else min(size, left + 1)
+
+
+def _undo_averaging(parameters: list[Tensor]) -> None:
+    """The gradients of a summed loss are to be added up. A divisor that the script has given to FSDP stays."""
+    run = running.run
+    if not run.holders.has_divide_factor:
+        _multiply(parameters, run.mesh.data.size)
+        return
+    for parameter in parameters:
+        _multiply([parameter], run.holders.of(parameter).divisor)
 
 
 def _multiply(parameters: list[Tensor], factor: Number) -> None:

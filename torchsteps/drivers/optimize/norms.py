@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 from ...engine.context.context import running
-from ...support.tensors import is_sharded, local
+from ...support import torch_private_ranks
+from ...support.tensors import is_sharded, local, whole
 from ...support.torch_private import lists
 from .gradients import gradients_of
 
@@ -20,8 +21,12 @@ def gradient_norm(parameters: list[Tensor], order: float = 2.0) -> Tensor:
         return _over_ranks(parameters, order)
     gradients = list(map(_values, gradients_of(parameters)))
     meshes = {getattr(gradient, "device_mesh", None) for gradient in gradients}
-    if meshes <= {None} or (len(meshes) == 1 and order == 2):  # torch's maximum over ranks may pass over a NaN.
-        return _reduced(get_total_norm(gradients, order))  # as in the plain loop
+    if meshes <= {None}:
+        return get_total_norm(gradients, order)
+    if len(meshes) == 1 and order == 2:  # torch's maximum over ranks may pass over a NaN.
+        with torch_private_ranks.without_hints_on_meshes():
+            norm: Tensor = whole(get_total_norm(gradients, order))  # as in the plain loop
+        return norm
     by_layout: dict[Any, list[Tensor]] = collections.defaultdict(list)
     for gradient in gradients:
         by_layout[_layout_of(gradient)].append(local(gradient))
@@ -73,16 +78,6 @@ def _scale(tensors: list[Tensor], factor: Tensor) -> None:
         by_kind[tensor.device, tensor.dtype, tensor.is_sparse].append(tensor)
     for (device, _, _), alike in by_kind.items():
         lists.mul_(alike, factor.to(device))
-
-
-def _reduced(norm: Any) -> Tensor:
-    """One dimension of its mesh at a time, as torch warns if it has to do that unasked."""
-    if is_sharded(norm):
-        from torch.distributed.tensor import Replicate
-
-        for done in range(1, norm.device_mesh.ndim + 1):
-            norm = norm.redistribute(placements=[Replicate()] * done + list(norm.placements[done:]))
-    return local(norm)
 
 
 def _values(gradient: Tensor) -> Tensor:

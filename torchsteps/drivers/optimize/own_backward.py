@@ -47,14 +47,21 @@ def _stand_in() -> StandIn:
     return StandIn(torch.autograd, "backward", original, backward)
 
 
+def has_reached(parameters: list[Tensor]) -> bool:
+    """Whether a backward pass has left its gradients. A frozen stage of a pipeline expects none."""
+    if gradients_of(parameters):
+        return True
+    return running.run.mesh.has_parts and not any(parameter.requires_grad for parameter in parameters)
+
+
 def finished_loss(output: Any, parameters: list[Tensor]) -> Tensor | None:
     """The output's loss if the step has made its whole backward pass, so that the loss is only to be reported."""
     loss = loss_of(output)
     if isinstance(loss, float):
-        return torch.tensor(loss, dtype=torch.float64, device="cpu") if gradients_of(parameters) else None
+        return torch.tensor(loss, dtype=torch.float64, device="cpu") if has_reached(parameters) else None
     if not isinstance(loss, Tensor) or loss.numel() != 1 or (loss.requires_grad and not _is_freed(loss)):
         return None
-    if gradients_of(parameters):
+    if has_reached(parameters):
         return loss.detach().reshape(())
     if loss.requires_grad:
         raise PipeError(

@@ -28,7 +28,7 @@ from ..pieces.slot import PieceKind, label_of, role_of, slot_of
 from ..wire import Wire
 from . import error_notes
 from .epochs import check_length, plan_steps, run_epochs
-from .find_mesh import find_mesh, is_no_part_of_a_stage, refuse_a_part_alone
+from .find_mesh import find_mesh, is_no_part_of_a_stage, own_beside_wrappers, refuse_a_part_alone
 from .run_random import RunRandom
 from .same_pipes import compare_pipes, compare_places
 from .wiring import Wiring
@@ -169,7 +169,7 @@ class Runner:
         compare_pipes(run)
         self._have_all_come = True
         run.mesh, scripts_groups = find_mesh(run, world, self._given_mesh)
-        run.holders = Holders(run.mesh)
+        run.holders = Holders(run.mesh, own_beside_wrappers(run))
         self._lookout = failures.Lookout(world, scripts_groups)
 
     def _set_length(self) -> None:
