@@ -26,7 +26,7 @@ class CollectiveGuard:
     """Looks at each call of ``torch.distributed`` and ``context.gather`` in a batch, before it can hang.
 
     Attributes:
-        has_seen_one: Whether the user's code has made a call in which all ranks take part.
+        has_seen_one: Whether the user's code has made a call in which all ranks take part, and an idle one would not.
     """
 
     def __init__(self, run: ActiveRun, idle_ranks: Callable[[], list[int] | None]) -> None:
@@ -50,7 +50,7 @@ class CollectiveGuard:
         if self._thread != threading.get_ident():
             return
         takes_all = _takes_all_ranks(name, arguments.get("group"))
-        self.has_seen_one |= takes_all
+        self.has_seen_one |= takes_all and not self._is_called_when_idle
         idle = self._idle_ranks()
         if idle is None or (piece := _innermost_piece()) is None:
             return
@@ -62,11 +62,18 @@ class CollectiveGuard:
     def _unequal_shapes(self, arguments: Mapping[str, Any]) -> list[tuple[int, ...]]:
         """Those of the ranks' tensors, if they differ and the call has made no room for that."""
         tensor = arguments.get("tensor", arguments.get("input_tensor"))
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, Tensor) or _is_in_place(tensor, arguments.get("output_tensor")):
             return []
         shapes = self._run.mesh.world.gather(tuple(tensor.shape))
         expected = [tuple(part.shape) for part in arguments.get("tensor_list") or ()]
         return shapes if len(set(shapes)) > 1 and shapes != expected else []
+
+
+def _is_in_place(tensor: Tensor, output: Any) -> bool:
+    """Such a call has laid out the parts of all ranks, as FSDP's do."""
+    if not isinstance(output, Tensor) or not tensor.numel():
+        return False
+    return tensor.untyped_storage().data_ptr() == output.untyped_storage().data_ptr()
 
 
 def _takes_all_ranks(name: str, group: Any) -> bool:

@@ -38,8 +38,15 @@ class Context:
     [0.0, 0.125, 0.25, 0.375]
     """
 
-    def __init__(self, run: ActiveRun | None = None) -> None:
-        self._run = ActiveRun(None, RunState(), Ranks()) if run is None else run
+    def __init__(
+        self,
+        root: Any = None,
+        state: RunState | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        if not isinstance(ranks, Ranks | None):
+            raise PipeError("A run makes its own context. For one with the defaults, write Context().")
+        self._run = ActiveRun(root, RunState() if state is None else state, Ranks() if ranks is None else ranks)
 
     @property
     def root(self) -> "pipe_type.Pipeline | None":

@@ -9,7 +9,6 @@ from typing import Any
 
 from ...ranks import failures, group, launch, parallelism
 from ...ranks.holders import Holders
-from ...results.run_state import RunState
 from ...results.values import NOTHING, Record
 from ...state import heaps
 from ...state.random_generators import Generators
@@ -83,8 +82,8 @@ class Runner:
         self._set_up: list[Place] = []  # the pieces whose setup has returned
 
         ranks = group.Ranks() if alone else launch.join()
-        run = self._run = ActiveRun(root, RunState() if slot.run_state is None else slot.run_state, ranks)
-        self.context = Context(run)
+        self.context = Context(root, slot.run_state, ranks)
+        run = self._run = self.context._run
         run.mode = mode.within(run_mode.of_process())
         run.streaming = by_hand and not self._has_epoch
         run.is_inner = self._outer.root is not None
