@@ -208,7 +208,7 @@ def test_a_sharded_model_resumes_exactly_and_loads_into_a_plain_one(two):
     found = two["sharded_resumes"][1]
     assert_resumed_exactly(found)
     newest = max((two.folder / "sharded_resumes").glob("checkpoint-*"))
-    assert len(list(newest.glob("shards/*.distcp"))) == 2
+    assert {path.name.split("-")[1] for path in newest.glob("shards/*.safetensors")} == {"00001", "00002"}  # by rank
     plain = ts.load(two.folder / "sharded_resumes", network())
     torch.testing.assert_close(list(plain.state_dict().values()), found[-1]["weights"], atol=0, rtol=0)
 

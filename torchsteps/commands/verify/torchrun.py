@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ...support import run_mode
 from .trace import Order
@@ -37,6 +36,8 @@ def _open_store() -> TCPStore:
 
 
 def main() -> None:
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError  # It loads the C library.
+
     order: Order = pickle.loads(Path(os.environ[run_mode.VERIFY_VARIABLE]).read_bytes())
     _keep_to_loopback()
     store = _open_store()
