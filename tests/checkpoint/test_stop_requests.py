@@ -336,18 +336,25 @@ def test_a_second_ctrl_c_does_not_take_a_debugger_for_the_users_code(tmp_path):
     assert alone(two_ctrl_cs_in_a_debugger, tmp_path) == ([True], False)
 
 
-def second_ctrl_c_during_a_slow_write(folder):
+def second_ctrl_c_during_a_slow_write(folder, is_for_the_first):
+    """The write is that of the run's end, or the one that the first Ctrl-C has asked for."""
+
     def slow(descriptor):
         if records and not pressed:
             pressed.append(time.monotonic())
-            for _ in range(2):
-                os.kill(os.getpid(), signal.SIGINT)
+            for _ in range(1 if is_for_the_first else 2):
                 time.sleep(0.5)
-            time.sleep(2)
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(3)
+
+    def note(record):
+        records.append(1)
+        if is_for_the_first and not pressed:
+            signal.raise_signal(signal.SIGINT)
 
     os.fsync, pressed, records = slow, [], []
     run, model = simple(epochs=1)
-    run = run | (lambda record: records.append(1)) | ts.Checkpoint(folder)
+    run = run | note | ts.Checkpoint(folder)
     try:
         quiet(run)
     except KeyboardInterrupt:
@@ -356,8 +363,9 @@ def second_ctrl_c_during_a_slow_write(folder):
 
 
 @pytest.mark.slow
-def test_a_second_ctrl_c_does_not_wait_for_a_write_and_the_next_run_does(tmp_path):
-    waited, found = alone(second_ctrl_c_during_a_slow_write, tmp_path)
+@pytest.mark.parametrize("is_for_the_first", [False, True])
+def test_a_second_ctrl_c_does_not_wait_for_a_write_and_the_next_run_does(tmp_path, is_for_the_first):
+    waited, found = alone(second_ctrl_c_during_a_slow_write, tmp_path, is_for_the_first)
     assert waited < 3 and found == unbroken(simple)[0]
     assert [path.name[-7:] for path in sorted(tmp_path.glob("*checkpoint*"))] == ["-step-6", "step-12"]
 

@@ -323,7 +323,8 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
                 self._save_the_end(writer)
             if run.error is not None and not self.wait_for_other_ranks(_JOINING_SECONDS):
                 failures.abandon_saving(run.mesh.world)
-            if writer is not None:
+            is_second_ctrl_c = isinstance(run.error, KeyboardInterrupt) and run.stops.signal is not None
+            if writer is not None and not is_second_ctrl_c:
                 self._wait(writer)
         except CheckpointError:
             self._memory.progress = None
