@@ -1,6 +1,7 @@
 """Sharded weights in and out: the files, ts.load, export, on_save, best weights and URLs."""
 
 import json
+import math
 import shutil
 import warnings
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.forking import on_ranks
 from tests.ranks.meshes import KINDS, Job, Net, spread, whole_state
 from tests.resuming import StopAt
 from torchsteps.__main__ import main
+from torchsteps.storage import shard_writing
 
 pytestmark = pytest.mark.slow
 SAVED = {"fsdp+tp": 4, "pp+tp": 4, "plain": 1}
@@ -96,6 +98,20 @@ def test_shards_are_safetensors_that_torch_reads_and_a_damaged_one_is_passed_ove
     file.write_bytes(file.read_bytes()[:-8] + bytes(8))
     with pytest.warns(UserWarning, match="damaged"):
         assert_equal(ts.load(run, Net()).state_dict(), ts.load(older, Net()).state_dict())
+
+
+@pytest.mark.parametrize("shape", [(1000, 1024), (1, 3, 2**19), (2**20 + 5,)])
+def test_a_large_shard_is_cut_into_files_that_torch_puts_together(tmp_path, shape):
+    whole = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
+    chunk = shard_writing.Chunk(whole, (0,) * len(shape), shape, is_weight=True)
+    chunks = {"small": chunk._replace(values=torch.ones(3), offsets=(0,), shape=(3,)), "large": chunk, "tied": chunk}
+    shard_writing.write(tmp_path, chunks, 0, [shard_writing.names_of(chunks)])
+
+    state = {key: torch.empty(chunk.shape) for key, chunk in chunks.items()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "shards")))
+    assert_equal(state, {key: chunk.values for key, chunk in chunks.items()})
+    assert max(path.stat().st_size for path in (tmp_path / "shards").iterdir()) < 2**20 + 1000
 
 
 def tiny_llama():

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .file_names import SHARDS, SHARDS_INDEX
 
-# The library makes a file's bytes in memory before they are written, so a rank's part is cut into several.
-_FILES, _LEAST_BYTES = 32, 2**20
+# The library holds a file's bytes in memory, twice, before it writes them. So a rank's part is cut into several.
+_FILES, _LEAST_BYTES = 64, 2**20
 
 Offsets = tuple[int, ...]
 ChunkName = tuple[str, Offsets]  # its tensor's key, and its place in that
@@ -43,9 +43,15 @@ def write(draft: Path, chunks: Mapping[str, Chunk], rank: int, of_all: Sequence[
     for key, offsets in of_all[rank]:
         if holders[key, offsets][0] == rank:
             groups[chunks[key].is_weight, *holders[key, offsets]][key] = chunks[key]
+    size = sum(chunk.values.nbytes for group in groups.values() for chunk in group.values())
+    most = max(_LEAST_BYTES, size // _FILES)
+    files = [contents for group in groups.values() for contents in _in_files(group, most)]
     (draft / SHARDS).mkdir(exist_ok=True)
-    files = _write_files(draft / SHARDS, chunks, _numbered(list(groups.values())), rank)
-    return [(key, f"{SHARDS}/{file}", chunks[key].offsets, tuple(chunks[key].values.shape)) for key, file in files]
+    listing = []
+    for number, contents in enumerate(files, 1):
+        file = f"{SHARDS}/{_write_file(draft / SHARDS, contents, rank, number, len(files))}"
+        listing += [(key, file, chunk.offsets, tuple(chunk.values.shape)) for key, chunk in contents.items()]
+    return listing
 
 
 def write_index(draft: Path, listings: Sequence[Listing]) -> None:
@@ -56,18 +62,33 @@ def write_index(draft: Path, listings: Sequence[Listing]) -> None:
     (draft / SHARDS_INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
-def _numbered(groups: list[dict[str, Chunk]]) -> dict[str, int]:
-    """The number of each key's file."""
-    most = max(_LEAST_BYTES, sum(chunk.values.nbytes for group in groups for chunk in group.values()) // _FILES)
-    numbers, number = {}, 0
-    for group in groups:
-        room = 0
-        for key, chunk in group.items():
-            if chunk.values.nbytes > room:
-                number, room = number + 1, most
-            room -= chunk.values.nbytes
-            numbers[key] = number
-    return numbers
+def _in_files(chunks: Mapping[str, Chunk], most: int) -> list[dict[str, Chunk]]:
+    files: list[dict[str, Chunk]] = []
+    room = 0
+    for key, chunk in chunks.items():
+        for block in _blocks(chunk, most):
+            if block.values.nbytes > room or key in files[-1]:
+                files.append({})
+                room = most
+            files[-1][key] = block
+            room -= block.values.nbytes
+    return files
+
+
+def _blocks(chunk: Chunk, most: int) -> Iterator[Chunk]:
+    """Views of it with no more than so many bytes."""
+    values = chunk.values
+    if values.nbytes <= most:
+        yield chunk
+        return
+    dimension = next(at for at, size in enumerate(values.shape) if size > 1)
+    size = values.shape[dimension]
+    rows = max(1, most * size // values.nbytes)
+    for start in range(0, size, rows):
+        offsets = list(chunk.offsets)
+        offsets[dimension] += start
+        block = values.narrow(dimension, start, min(rows, size - start))
+        yield from _blocks(chunk._replace(values=block, offsets=tuple(offsets)), most)
 
 
 class _Planner:
@@ -75,31 +96,30 @@ class _Planner:
 
     def __init__(self, chunks: Mapping[str, Chunk]) -> None:
         self._chunks = chunks
-        self._given: set[int] = set()
+        self._addresses: set[int] = set()
 
     def resolve_data(self, item: Any) -> Tensor:
         values = self._chunks[item.index.fqn].values
-        is_repeated = id(values) in self._given  # The library refuses tensors that share their memory.
-        self._given.add(id(values))
+        is_repeated = values.data_ptr() in self._addresses  # The library refuses tensors that share their memory.
+        self._addresses.add(values.data_ptr())
         return values.clone(memory_format=torch.contiguous_format) if is_repeated else values.contiguous()
 
 
-def _write_files(
-    folder: Path, chunks: Mapping[str, Chunk], numbers: dict[str, int], rank: int
-) -> list[tuple[str, str]]:
+def _write_file(folder: Path, chunks: Mapping[str, Chunk], rank: int, number: int, count: int) -> str:
+    """Returns the name that torch has given it."""
     # These are slow to import, and some builds of torch lack them.
     from torch.distributed.checkpoint import metadata, planner
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
 
     items = []
-    for key in numbers:
-        values, offsets, shape, _ = chunks[key]
+    for key, (values, offsets, shape, _) in chunks.items():
         place = metadata.ChunkStorageMetadata(torch.Size(offsets), values.shape)
         data = planner.TensorWriteData(place, metadata.TensorProperties(values.dtype), torch.Size(shape))
         items.append(planner.WriteItem(metadata.MetadataIndex(key, offsets), planner.WriteItemType.SHARD, None, data))
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
     writer.per_thread_copy_ahead = 0  # Or it would ask for a stream, in a thread whose device is the first.
     writer.sync_files = False  # We do that.
+    numbers = dict.fromkeys(chunks, number) | {"": count}  # The highest goes into the name.
     plan = planner.SavePlan(items, {"fqn_to_index_mapping": numbers, "shard_index": rank + 1})
     results = writer.write_data(plan, _Planner(chunks)).wait()  # type: ignore[arg-type]
-    return [(result.index.fqn, result.storage_data.relative_path) for result in results]
+    return str(results[0].storage_data.relative_path)
