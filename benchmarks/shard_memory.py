@@ -4,6 +4,7 @@ Each process first does all its work on a tiny model, which loads the code. What
 The baseline holds no model, so a peak includes the shard itself, and whatever earlier work has left behind.
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -43,7 +44,11 @@ def is_measurable():
 
 def measure(settings):
     with tempfile.TemporaryDirectory() as folder:
-        of_ranks = on_two_ranks(__spec__.name, settings, folder)
+        of_ranks = on_two_ranks(__spec__.name, settings, folder, "train")
+        loads = on_two_ranks(__spec__.name, settings, folder, "load")
+        for of_rank, of_load in zip(of_ranks, loads, strict=True):
+            for name, reading in of_load.items():
+                of_rank[name]["readings"]["load"] = reading
         with worker() as process:
             exports = process.submit(_export_each, of_ranks[0], Path(folder)).result()
     sizes, verdicts = {}, {}
@@ -59,11 +64,21 @@ def measure(settings):
     return {"sizes": sizes, "verdicts": verdicts}
 
 
-def _on_each_rank(settings, folder):
+def _train(size, folder, meter):
+    readings, checksums = shard_work.on_ranks(size, folder, meter)
+    if dist.get_rank() == 0:
+        folder.with_suffix(".json").write_text(json.dumps(checksums))
+    return {"readings": readings, "checksums": checksums}
+
+
+def _load(size, folder, meter):
+    return shard_work.load(size, folder, meter, json.loads(folder.with_suffix(".json").read_text()))
+
+
+def _on_each_rank(settings, folder, work):
     meter, own = peak_memory.Meter(), {}
     for name, size in (QUICK_SIZES if settings.quick else SIZES).items():
-        readings, checksums = shard_work.on_ranks(size, Path(folder, name), meter)
-        own[name] = {"readings": readings, "checksums": checksums}
+        own[name] = {"train": _train, "load": _load}[work](size, Path(folder, name), meter)
         if name == WARM_UP:
             meter = peak_memory.Meter()
     of_ranks = [None] * dist.get_world_size()

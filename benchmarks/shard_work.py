@@ -17,7 +17,7 @@ ROWS, LENGTH = 2, 17  # An epoch is one update on either mesh, with next to no a
 
 
 def on_ranks(size, folder, meter):
-    """Three starts of one run, and a load. Returns their readings, and the checksums of the last weights."""
+    """Three starts of one run. Returns their readings, and the checksums of the last weights."""
     first = _start(size, folder, meter, with_fsdp, batch_size=1, epochs=1)
     second = _start(size, folder, meter, with_fsdp, batch_size=1, epochs=3)
     third = _start(size, folder, meter, with_tensor_parallelism, batch_size=2, epochs=4)
@@ -28,7 +28,6 @@ def on_ranks(size, folder, meter):
         "train-saved": second.epochs[1],
         "resume": second.opening | {"verdict": _verdict(second.at_the_start, first.at_the_end)},
         "reshard": third.opening | {"verdict": _verdict(third.at_the_start, second.at_the_end)},
-        "load": _load(size, folder, meter, weights),
     }
     return readings, weights
 
@@ -123,7 +122,7 @@ def _start(size, folder, meter, spread, batch_size, epochs):
     return watcher.notes
 
 
-def _load(size, folder, meter, expected):
+def load(size, folder, meter, expected):
     model = with_fsdp(_on_meta(size))
     meter.start()
     ts.load(folder, model)
