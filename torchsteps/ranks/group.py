@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import functools
 import io
 import pickle
 import sys
@@ -165,20 +166,20 @@ class Ranks:
         ranks.control = self.saving
         return ranks
 
-    def start_sum(self, values: Tensor) -> Any:
-        """Begin to sum a CPU tensor over the ranks, in place. The result has ``wait()``."""
-        return _held(self.control.allreduce([values]))
-
-    def sum(self, values: Tensor) -> Tensor:
-        """The sum of a CPU tensor over the ranks, which may use its memory."""
+    def start_sum(self, values: Tensor) -> Callable[[], Tensor]:
+        """Begin to sum a CPU tensor over the ranks. The result waits for the sum, which may use its memory."""
         if self.size > 2 and values.nbytes * self.size > _FEW_BYTES:
-            self.start_sum(values).wait()
-            return values
-        total, *others = parts = [torch.empty_like(values) for _ in range(self.size)]
-        _held(self.control.allgather([parts], [values])).wait()  # It takes half as many hops as gloo's sum.
-        for other in others:
-            total += other
-        return total
+            parts = [values]
+            work = _held(self.control.allreduce(parts))
+        else:  # This takes half as many hops.
+            parts = [torch.empty_like(values) for _ in range(self.size)]
+            work = _held(self.control.allgather([parts], [values]))
+
+        def finish() -> Tensor:
+            work.wait()
+            return functools.reduce(Tensor.add_, parts)
+
+        return finish
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Give every rank the values that one has. Small tensors travel together."""

@@ -1,7 +1,6 @@
 """Two ranks, each with the stand-in."""
 
 import os
-from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -77,8 +76,8 @@ def facts_arrive_during_backward():
     events, start_sum = [], Ranks.start_sum
 
     def noting(ranks, values):
-        work, is_early = start_sum(ranks, values), events[-1] == "forward"
-        return SimpleNamespace(wait=lambda: events.append("early" if is_early else "late") or work.wait())
+        finish, is_early = start_sum(ranks, values), events[-1] == "forward"
+        return lambda: events.append("early" if is_early else "late") or finish()
 
     def forward(module, batch):
         events.append("forward")
@@ -93,4 +92,4 @@ def facts_arrive_during_backward():
 
 def test_an_update_on_a_device_makes_no_round_trip_between_the_hosts():
     for events in forking.on_ranks(2, facts_arrive_during_backward):
-        assert events == ["forward", "backward", *["early"] * (not IS_LIKE_MPS)] * 3  # That one trains on the CPU.
+        assert events == ["forward", "backward", "late" if IS_LIKE_MPS else "early"] * 3  # That one trains on the CPU.

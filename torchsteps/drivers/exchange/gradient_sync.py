@@ -20,7 +20,7 @@ _FACTS = 6  # the numbers of a note before its flags: the loss, three of the Out
 
 
 class Outcome(NamedTuple):
-    """What all ranks together put into an update."""
+    """What all ranks together put into an update, or one of them."""
 
     surplus: Any  # how far their mean weight lies above the expected one
     counted: bool  # some rank had a batch with weight
@@ -34,6 +34,7 @@ class GradientSync:
 
     A small model on the CPU needs no DDP: its gradients and the note are one message. Reading the note from a device
     would wait for the backward pass, so there the hosts exchange what they need among themselves, during that pass.
+    So they do with the whole note, if no gradient goes with it, as under FSDP.
 
     The exchange overlaps with the backward pass once one has been seen, and while none has called ``backward()`` again.
     Such a call may reach a parameter twice, and DDP sends the first gradient that it sees.
@@ -48,6 +49,7 @@ class GradientSync:
         self._is_sorted = False
         self._buckets: Buckets | None = None
         self._note: Tensor | None = None
+        self._loss: Any = None
         self._facts: list[float] = []
         self._surplus: Tensor | None = None
         self._sent: Any = None  # the facts on their way between the hosts
@@ -63,10 +65,9 @@ class GradientSync:
             self._buckets.close()
         self._buckets = self._note = None
 
-    def arm(
-        self, parameters: list[Tensor], loss: Tensor | None, surplus: float | Tensor, counted: bool, skipped: bool
-    ) -> None:
-        """Call this before the last backward pass of an update, with this rank's part of the :class:`Outcome`."""
+    def arm(self, parameters: list[Tensor], loss: Tensor | None, own: Outcome) -> None:
+        """Call this before the last backward pass of an update, which is that of ``loss``, with this rank's part."""
+        surplus, counted, skipped, self._loss = own
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._device = device_of(parameters[0])
         self._is_sorted = self._note is not None and self.routes.fits(self._parameters)
@@ -78,13 +79,17 @@ class GradientSync:
         self._facts = [float(surplus) if self._surplus is None else 0, counted, skipped]
         if not is_cpu:
             self._sent = self._start_mean([self._surplus is not None, *self._facts, *running.run.stops.vote()])
+        elif self._is_sorted and not (self.routes.plain or self.routes.wrapped):
+            self._sent = self._ranks.start_sum(self._note_on_host([]).mul_(1 / self._ranks.size))
+        else:
+            self._sent = None
         self._makes_backward = loss is not None
         may_overlap = self._is_sorted and self._has_seen_backward and not running.run.loop.nests_backward
         if loss is not None and may_overlap:
             for buckets in filter(None, (*self.routes.buckets, self._buckets)):
                 buckets.arm(loss)
 
-    def complete(self, loss: Any) -> Outcome:
+    def complete(self) -> Outcome:
         """Call this after that backward pass, or in place of it."""
         self._has_seen_backward |= self._makes_backward
         if not self._is_sorted:
@@ -94,7 +99,7 @@ class GradientSync:
         used = [parameter.grad is not None for parameter in flagged]
         if routes.buckets:
             routes.finish_wrapped()
-        loss, numbers = self._on_host(loss, used) if self._device.type == "cpu" else self._on_device(loss, used)
+        loss, numbers = self._on_host(used) if self._device.type == "cpu" else self._on_device(used)
         surplus, any_counted, any_skipped, requests, elapsed, *were_used = numbers
         if self._carries_votes:
             stops.count_votes(requests, elapsed * self._ranks.size)
@@ -104,18 +109,26 @@ class GradientSync:
         routes.finish_others()
         return Outcome(surplus, any_counted > 0, any_skipped > 0, loss)
 
-    def _on_host(self, loss: Any, used: list[bool]) -> tuple[Any, list[Any]]:
+    def _note_on_host(self, used: list[bool]) -> Tensor:
         assert self._note is not None
-        numbers = [float(loss), *self._facts, *running.run.stops.vote(), *used]
-        note = torch.tensor(numbers, dtype=self._note.dtype, device="cpu")
-        loss, *numbers = (self._through_ddp(note) if self._buckets else self._in_one_message(note)).tolist()
+        numbers = [float(self._loss), *self._facts, *running.run.stops.vote(), *used]
+        return torch.tensor(numbers, dtype=self._note.dtype, device="cpu")
+
+    def _on_host(self, used: list[bool]) -> tuple[Any, list[Any]]:
+        if self._sent is not None:
+            mean = self._sent()
+        elif self._buckets is not None:
+            mean = self._through_ddp(self._note_on_host(used))
+        else:
+            mean = self._in_one_message(self._note_on_host(used))
+        loss, *numbers = mean.tolist()
         return loss, numbers
 
-    def _on_device(self, loss: Any, used: list[bool]) -> tuple[Any, list[Any]]:
+    def _on_device(self, used: list[bool]) -> tuple[Any, list[Any]]:
         assert self._note is not None
         any_used = self._start_mean(used)
         note = torch.zeros_like(self._note)
-        note[0].fill_(loss)
+        note[0].fill_(self._loss)
         note[1].fill_(0 if self._surplus is None else self._surplus)
         note = self._through_ddp(note)
         is_on_device, *numbers = self._sent() + (used if all(used) else any_used())
@@ -125,13 +138,8 @@ class GradientSync:
 
     def _start_mean(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu").div_(self._ranks.size)
-        work = self._ranks.start_sum(values)
-
-        def result() -> list[float]:
-            work.wait()
-            return values.tolist()
-
-        return result
+        finish = self._ranks.start_sum(values)
+        return lambda: finish().tolist()
 
     def _through_ddp(self, note: Tensor) -> Tensor:
         assert self._note is not None and self._buckets is not None
@@ -149,9 +157,8 @@ class GradientSync:
                 raise _has_become_sparse()
             gradients.append(gradient.detach())
         flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), note]).mul_(1 / self._ranks.size)
-        *parts, note = self._ranks.sum(flat).split_with_sizes(
-            [*(gradient.numel() for gradient in gradients), len(note)]
-        )
+        mean = self._ranks.start_sum(flat)()
+        *parts, note = mean.split_with_sizes([*(gradient.numel() for gradient in gradients), len(note)])
         for gradient, part in zip(gradients, parts, strict=True):
             gradient.copy_(part.view_as(gradient))
         return note

@@ -15,7 +15,7 @@ from ...support.scalars import to_python
 from ...support.tensors import local
 from ...support.transfers import kept
 from ..exchange.adding_up import settle_placements
-from ..exchange.gradient_sync import GradientSync
+from ..exchange.gradient_sync import GradientSync, Outcome
 from . import own_backward
 from .gradients import gradients_of
 from .update import Backward
@@ -152,12 +152,13 @@ class GradientAccumulator:
         weight, divisor = plan.weight(count), plan.divisor(count)
         window.lend(parameters, divisor if is_learned else None)
         loss_to_learn = divided(loss, divisor)
-        if full:
-            surplus = window.losses.weight + weight - window.expected
-            sync.arm(parameters, loss_to_learn, surplus, is_learned or self._makes_update(parameters), skipped=False)
-        self._backward(loss_to_learn, parameters, backward)
+        surplus = window.losses.weight + weight - window.expected if full else None
         if samples:
             self._count_loss(loss, weight, is_due=size == 1)
+        if full:
+            counted = is_learned or self._makes_update(parameters)
+            sync.arm(parameters, loss_to_learn, Outcome(surplus, counted, skipped=False, loss=window.losses.total()))
+        self._backward(loss_to_learn, parameters, backward)
         return self._end_turn(sync, parameters, full, skips=False)
 
     def _plan_with_ranks(self, count: LossCount | None, samples: Any, size: int) -> Plan:
@@ -189,7 +190,8 @@ class GradientAccumulator:
         window.lend(parameters, None)
         if full:
             surplus = window.losses.weight - window.expected
-            sync.arm(parameters, None, surplus, self._makes_update(parameters), skipped=skips and size == 1)
+            own = Outcome(surplus, self._makes_update(parameters), skips and size == 1, window.losses.total())
+            sync.arm(parameters, None, own)
         return self._end_turn(sync, parameters, full, skips)
 
     def _agree_on_unit(self, count: LossCount | None, samples: float) -> None:
@@ -211,7 +213,7 @@ class GradientAccumulator:
         if not full:
             window.keep(parameters)
             return None, not skips
-        outcome = sync.complete(window.losses.total())
+        outcome = sync.complete()
         counts = not (skips or outcome.skipped)
         if outcome.skipped or not outcome.counted:
             window.discard(parameters)
