@@ -8,7 +8,7 @@ from torch import Tensor
 from ..support import devices, randomness
 from ..support.errors import CheckpointError
 from ..support.tensors import is_sharded, local
-from ..support.transfers import pinned_like
+from ..support.transfers import laid_out_to_send, pinned_like
 
 # The system cannot page such memory out, and torch does not give it back. What is beyond this is copied with a wait.
 MOST_PINNED_BYTES = 2**32
@@ -40,7 +40,7 @@ class HostBuffers:
     """Copies tensors into buffers that the next save uses again, as fresh memory is slow to touch.
 
     From a device they are copied into pinned memory, and the host waits once for them all. So the values of a copy may
-    be read only after :meth:`done`.
+    be read only after :meth:`wait`.
     """
 
     def __init__(self) -> None:
@@ -76,10 +76,8 @@ class HostBuffers:
         if tensor.is_cpu:
             self._catch_up_for(tensor)
         elif (pinned := self._pinned_buffer(tensor, strides)) is not None:
-            if tensor.stride() != strides or tensor.is_conj() or tensor.is_neg():
-                tensor = tensor.clone()  # Or torch would put the copy in order on the host, where it has not arrived.
             self._sending.add(tensor.device)
-            return pinned.copy_(tensor, non_blocking=True)
+            return pinned.copy_(laid_out_to_send(tensor, strides), non_blocking=True)
         return self._plain_buffer(tensor, strides).copy_(tensor)
 
     def _catch_up_for(self, tensor: Tensor) -> None:
@@ -113,10 +111,14 @@ class HostBuffers:
         """Tensors that were copied may now change."""
         self._seen = {}  # A device makes the copies before any change that it is given later.
 
-    def done(self) -> None:
-        """End a save, once its copies have arrived. Its buffers are not used again before the next begins."""
+    def wait(self) -> None:
+        """Until all copies have arrived."""
         while self._sending:
             devices.mark(self._sending.pop()).synchronize()
+
+    def done(self) -> None:
+        """End a save. Its buffers are not used again before the next begins."""
+        self.wait()
         self._spare = self._used
         self._used = {}
         self._pinned_bytes = 0

@@ -12,6 +12,7 @@ from ..engine.pieces.inventory import Inventory
 from ..ops import kept_weights
 from ..ops.kept_weights import Weights
 from ..support.tensors import is_dense, is_sharded, local
+from ..support.transfers import downloaded, upload
 from .host_buffers import loadable
 from .module_files import module_state
 from .parts import Clash
@@ -30,14 +31,18 @@ def differing(weights: Weights) -> Weights:
     with running.run.evaluation_weights():
         tensors = kept_weights.of_the_run()
         weights = {name: x for name, x in weights.items() if name in tensors and kept_weights.fits(x, tensors[name])}
-        names = {name for name, value in weights.items() if not _is_same(value, local(tensors[name].detach()))}
+        are_same = downloaded({name: _is_same(x, local(tensors[name].detach())) for name, x in weights.items()})
+    names = {name for name, is_same in are_same.items() if not is_same}
     if any(map(is_sharded, tensors.values())):
         names = set[str]().union(*running.run.mesh.alike.gather(names))
     return {name: value for name, value in weights.items() if name in names}
 
 
-def _is_same(value: Tensor, tensor: Tensor) -> bool:
-    return is_dense(value) and is_dense(tensor) and torch.equal(value, tensor.cpu())
+def _is_same(value: Tensor, tensor: Tensor) -> Tensor:
+    """The answer stays on the tensor's device, so that all can be read with one wait."""
+    if not (is_dense(value) and is_dense(tensor) and value.shape == tensor.shape):
+        return torch.tensor(False, device="cpu")
+    return upload(value, tensor.device).eq(tensor).all()
 
 
 def stage(weights: Weights, label: str, shards: ShardStager) -> dict[str, Any]:

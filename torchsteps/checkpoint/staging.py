@@ -84,13 +84,15 @@ class Staging:
     def take(self, journal: Journal) -> Staged:
         run, staged = running.run, self._staged
         try:
-            self._take_run(journal)
+            run.note_random()
             self._take_own_parts()
             if run.training_optimizers:  # Their weights are about to change.
                 self._buffers.forget()
             with run.evaluation_weights():
                 self._take_objects()
                 self._take_modules()
+            self._read_history()
+            self._take_run(journal)
             self._note_devices()
         finally:
             self._buffers.done()
@@ -138,8 +140,15 @@ class Staging:
     def _saveable(self, name: str, state: Any) -> Any:
         return self._memory.first.unsaveable.leave_out(name, state, self._changed_entries)
 
+    def _read_history(self) -> None:
+        """Its latest numbers come from their device with all else, so this is the one wait of a save."""
+        history, buffers = running.run.state.history, self._buffers
+        for tensor in history.on_devices():
+            buffers.copy(tensor)
+        buffers.wait()
+        history.read_from(buffers.copy)
+
     def _take_run(self, journal: Journal) -> None:
-        running.run.note_random()
         state = running.run.state
         is_long = sum(state.history.counts()) > _MOST_VALUES
         saved = state.state_dict(with_values=self._is_first_rank and not is_long)

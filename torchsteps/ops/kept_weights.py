@@ -15,6 +15,7 @@ from ..engine.pieces.updater import Updater, trained_by
 from ..steps import Step
 from ..support.modules import parameters_of
 from ..support.tensors import copy_into, is_dense, local
+from ..support.transfers import downloaded
 
 Weights = dict[str, Tensor]
 
@@ -55,7 +56,7 @@ def frozen_names(tensors: Weights) -> set[str]:
 
 def copy(tensors: Weights, but: Container[str] = ()) -> Weights:
     """This rank's part of each, in host memory."""
-    return {name: local(x.detach()).to("cpu", copy=True) for name, x in tensors.items() if name not in but}
+    return downloaded({name: local(x.detach()) for name, x in tensors.items() if name not in but})
 
 
 def fits(value: Tensor, tensor: Tensor) -> bool:

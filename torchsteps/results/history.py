@@ -1,7 +1,7 @@
 """The numbers that a run has produced, kept compactly and read from their device only on demand."""
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from ..support.containers import detach
 from ..support.scalars import as_scalar, is_scalar, to_python
 from ..support.sums import ScalarBuffer
 from ..support.tensors import raw_bytes
-from ..support.transfers import kept, kept_inside
+from ..support.transfers import is_remote, kept, kept_inside
 from .value_parts import IMAGINARY, REAL, complex_parts, is_complex, is_per_class
 from .values import Record, unread
 
@@ -54,10 +54,19 @@ class Column:
             self._tail.append(value)
         self.count += 1
 
-    def _read(self) -> None:
+    def unread(self) -> list[Tensor]:
+        """The numbers that are still in tensors."""
         if self._pending.count:
             self._unread.append(self._pending.take())
-        for values in self._unread:
+        return self._unread
+
+    def read_from(self, copy_of: Callable[[Tensor], Tensor]) -> None:
+        """Read those from their copies in host memory."""
+        self._unread = list(map(copy_of, self.unread()))
+        self._read()
+
+    def _read(self) -> None:
+        for values in self.unread():
             self._tail.extend(values.tolist())
         self._unread = []
         if full := len(self._tail) // BLOCK * BLOCK:
@@ -136,6 +145,20 @@ class History:
 
     def count(self, name: str) -> int:
         return self.columns[name][0].count if name in self.columns else 0
+
+    def on_devices(self) -> list[Tensor]:
+        """What a save needs of them."""
+        others = [value for name, value in self.others.items() if self._is_saved(name, value)]
+        unread = [values for column in self._of_values() for values in column.unread()]
+        return list(filter(is_remote, [*unread, *others]))
+
+    def read_from(self, copy_of: Callable[[Tensor], Tensor]) -> None:
+        """Read all numbers with no wait, given their copies in host memory."""
+        for column in self._of_values():
+            column.read_from(copy_of)
+
+    def _of_values(self) -> list[Column]:
+        return [self.losses, *(columns[0] for columns in self.columns.values())]
 
     def losses_since(self, step: int) -> list[float]:
         """The losses of the steps after this one, without a copy of all before them."""

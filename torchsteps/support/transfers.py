@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from .containers import map_leaves
 from .tensors import is_dense
 
 K = TypeVar("K")
-MOST_UPLOADING_BYTES = 2**29  # The host goes no further ahead of a device.
+MOST_BYTES_UNDER_WAY = 2**29  # The host goes no further ahead of a device.
 _GROUPS = 32  # into which those are divided, as an event for each upload would be slow
 _LEAST_BYTES = 1024  # what a small tensor counts as
 
@@ -43,7 +43,7 @@ class _Uploads:
         groups = self._groups
         while groups and groups[0].event.query():
             groups.popleft()
-        while groups and sum(group.size for group in groups) + self._size + size > MOST_UPLOADING_BYTES:
+        while groups and sum(group.size for group in groups) + self._size + size > MOST_BYTES_UNDER_WAY:
             groups[0].event.synchronize()
             groups.popleft()
 
@@ -53,7 +53,7 @@ class _Uploads:
         self._size += max(source.nbytes, _LEAST_BYTES)
         if self._holds_sources:
             self._sources.append(source)
-        if self._size >= MOST_UPLOADING_BYTES // _GROUPS:
+        if self._size >= MOST_BYTES_UNDER_WAY // _GROUPS:
             self._groups.append(_UploadGroup(devices.mark(self._device), self._size, self._sources))
             self._size, self._sources = 0, []
         return result
@@ -80,7 +80,7 @@ def upload(tensor: Tensor, device: torch.device, is_given_away: bool = False) ->
     if device.type == "cpu" or not tensor.is_cpu or device.type == "meta" or not is_dense(tensor):
         return tensor.to(device)
     needs_copy = not (is_given_away and tensor.is_pinned() and not tensor.is_shared())
-    if needs_copy and tensor.nbytes > MOST_UPLOADING_BYTES:
+    if needs_copy and tensor.nbytes > MOST_BYTES_UNDER_WAY:
         return tensor.to(device)
     if device not in _own.uploads:
         _own.uploads[device] = _Uploads(device)
@@ -98,6 +98,41 @@ def release_uploads() -> None:
     while _own.uploads:
         _, uploads = _own.uploads.popitem()
         uploads.finish()
+
+
+def downloaded(tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    """Copies in ordinary host memory. They come through pinned memory, with one wait for all that are under way."""
+    copies: dict[K, Tensor] = {}
+    on_the_way: dict[K, Tensor] = {}
+    size = 0
+
+    def receive() -> None:
+        for device in {tensors[key].device for key in on_the_way}:
+            devices.mark(device).synchronize()
+        copies.update({key: buffer.clone() for key, buffer in on_the_way.items()})
+        on_the_way.clear()
+
+    for key, tensor in tensors.items():
+        buffer = pinned_like(tensor, tensor.device) if _can_come_late(tensor) else None
+        if buffer is None:
+            copies[key] = tensor.to("cpu", copy=True)
+            continue
+        if size + tensor.nbytes > MOST_BYTES_UNDER_WAY:
+            receive()
+            size = 0
+        on_the_way[key] = buffer.copy_(laid_out_to_send(tensor, buffer.stride()), non_blocking=True)
+        size += tensor.nbytes
+    receive()
+    return {key: copies[key] for key in tensors}
+
+
+def _can_come_late(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and is_dense(tensor) and tensor.nbytes <= MOST_BYTES_UNDER_WAY
+
+
+def laid_out_to_send(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Otherwise torch would put its copy in order on the host, where that has not arrived."""
+    return tensor.clone() if tensor.stride() != strides or tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def pinned_like(tensor: Tensor, device: torch.device) -> Tensor | None:

@@ -7,10 +7,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchsteps as ts
 from tests import resuming
-from tests.common import Echo, assert_same, eval_step, quiet
+from tests.common import Echo, assert_same, eval_step, quiet, train_step
 from tests.devices import standin, standin_pinning
 from tests.devices.chosen import DEVICE, IS_LIKE_MPS
-from torchsteps.checkpoint import host_buffers
+from torchsteps.checkpoint import first_state, host_buffers
+from torchsteps.checkpoint.staging import Staging
 from torchsteps.support import transfers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -51,7 +52,7 @@ def test_a_batch_is_copied_into_pinned_memory_once_and_waits_for_nothing(pins, w
 
 @pytest.mark.parametrize("pins", [False, True])
 def test_the_host_goes_only_so_far_ahead_of_the_device(pins, monkeypatch):
-    monkeypatch.setattr(transfers, "MOST_UPLOADING_BYTES", 2**16)
+    monkeypatch.setattr(transfers, "MOST_BYTES_UNDER_WAY", 2**16)
     data = DataLoader(TensorDataset(torch.ones(64, 2**11)), pin_memory=pins)
     quiet(eval_step(lambda module, batch: None, device=DEVICE) | ts.Iteration(None, data))
 
@@ -61,7 +62,7 @@ def test_the_host_goes_only_so_far_ahead_of_the_device(pins, monkeypatch):
 
 
 def test_a_huge_batch_is_not_pinned(monkeypatch):
-    monkeypatch.setattr(transfers, "MOST_UPLOADING_BYTES", 2**10)
+    monkeypatch.setattr(transfers, "MOST_BYTES_UNDER_WAY", 2**10)
     (batch,) = Echo(device=DEVICE) | ts.Iteration(None, [torch.ones(2**10)])
     assert standin_pinning.totals == [] and batch.sum().item() == 2**10
 
@@ -80,13 +81,64 @@ def saved_run(folder, layers, epochs=1):
 
 def test_a_save_waits_once_for_all_its_tensors_and_uses_its_buffers_again(tmp_path):
     saved_run(tmp_path / "once", layers=5)
-    allocations, tensors = len(standin_pinning.totals), 5 * 2 * 3
+    allocations, tensors = len(standin_pinning.totals), 5 * 2 * 3 + 1  # One has the losses.
     assert len(waits_in(host_buffers)) == (tensors if IS_LIKE_MPS else 1)
 
     standin_pinning.totals.clear()
     saved_run(tmp_path / "thrice", layers=5, epochs=3)
     assert len(waits_in(host_buffers)) == 3 * (tensors if IS_LIKE_MPS else 1)
     assert len(standin_pinning.totals) < allocations + tensors
+
+
+def test_a_save_waits_once_whatever_the_history_holds(tmp_path, monkeypatch):
+    def take(staging, journal):
+        standin.waits.clear()
+        staged = original(staging, journal)
+        waits.append(len(standin.waits))
+        return staged
+
+    def forward(module, batch):
+        loss = module(batch).square().mean()
+        step.context.log("twice", 2 * loss.detach())
+        step.context.log("thrice", 3 * loss.detach())
+        losses.append(loss.detach().clone())
+        return loss
+
+    original, waits, losses = Staging.take, [], []
+    monkeypatch.setattr(Staging, "take", take)
+    model, step = nn.Linear(4, 4).to(DEVICE), train_step(forward)
+    stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, [torch.ones(4)] * 3)
+    quiet(stage | ts.Epoch(2) | ts.Checkpoint(tmp_path, every=2))
+
+    assert IS_LIKE_MPS or waits == [1] * len(waits) != []
+    saved = ts.Report.load(tmp_path)
+    assert list(saved.state_loss_map.values()) == torch.stack(losses).tolist()
+    assert saved.history["thrice"] == (3 * torch.stack(losses)).tolist()
+
+
+@pytest.mark.skipif(IS_LIKE_MPS, reason="Each copy from such a device waits.")
+def test_the_waits_for_the_best_weights_do_not_grow_with_the_model(tmp_path):
+    def waits(layers):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers))).to(DEVICE)
+        optimize = ts.Optimize(torch.optim.SGD(model.parameters(), 0.1))
+        stage = resuming.Learn() | optimize | ts.Iteration(model, [resuming.tensors(4)])
+        first = {name: value.cpu() for name, value in model.state_dict().items()}
+        standin.waits.clear()
+        quiet(stage | ts.Epoch(1) | ts.EarlyStop("loss", 1) | ts.Checkpoint(tmp_path / str(layers), best="loss"))
+        count = len(standin.waits) - len(waits_in(first_state))  # That is as the run starts.
+        assert_same(ts.load(tmp_path / str(layers), model.cpu(), best=True).state_dict(), first)
+        return count
+
+    assert waits(layers=2) == waits(layers=8)
+
+
+def test_a_download_of_any_size_and_layout_has_the_values(monkeypatch):
+    monkeypatch.setattr(transfers, "MOST_BYTES_UNDER_WAY", 64)
+    grid = torch.arange(24.0).view(4, 6)
+    views = {"whole": lambda x: x, "gaps": lambda x: x[:, ::2], "turned": lambda x: x[:2].T, "row": lambda x: x[1]}
+    found = transfers.downloaded({name: view(grid.to(DEVICE)) for name, view in views.items()})
+    assert_same(found, {name: view(grid) for name, view in views.items()})
+    assert not any(tensor.is_pinned() for tensor in found.values())
 
 
 def test_a_save_pins_only_so_much(tmp_path, monkeypatch):
