@@ -263,6 +263,7 @@ def test_import_loads_nothing_optional():
 
     assert "torchsteps.trainer" in loaded
     assert set(OPTIONAL.split()) & set(loaded) == set()
+    assert {"torch._dynamo", "torch.distributed.tensor", "torch.distributed.checkpoint"} & set(loaded) == set()
 
 
 def test_the_reference_lists_just_the_public_names():

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import functools
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,15 +15,9 @@ from .support.errors import CheckpointError
 from .support.terminal import message, say
 
 
-def _steps(text: str) -> int:
-    if not text.isdecimal() or int(text) < LEAST_STEPS:
-        raise argparse.ArgumentTypeError(f"it must be a whole number of {LEAST_STEPS} or more, not {text!r}")
-    return int(text)
-
-
-def _ranks(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"it must be a whole number of 1 or more, not {text!r}")
+def _count(text: str, least: int) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"it must be a whole number of {least} or more, not {text!r}")
     return int(text)
 
 
@@ -54,8 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         "at several places. Its checkpoints go to a scratch folder, and the code after run() does not execute.",
         epilog="The exit status is 0 if the resumes are exact, 1 for a difference, and 2 if that could not be told.",
     )
-    command.add_argument("--steps", type=_steps, default=36, help="optimizer steps in each run (default: %(default)s)")
-    command.add_argument("--ranks", type=_ranks, metavar="N", help="start it with torchrun, as N ranks on this machine")
+    steps, ranks = functools.partial(_count, least=LEAST_STEPS), functools.partial(_count, least=1)
+    command.add_argument("--steps", type=steps, default=36, help="optimizer steps in each run (default: %(default)s)")
+    command.add_argument("--ranks", type=ranks, metavar="N", help="start it with torchrun, as N ranks on this machine")
     command.add_argument("script", help="a Python file that calls run(), or trains with a Trainer")
     command.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows the script is its own")
     return parser

@@ -88,11 +88,12 @@ class OutputSharing:
         output = map_leaves(whole, output)
         if not self._mesh.has_parts or self._mesh.model.size == 1:
             return output
+        # As a decorator, this would import the compiler for every user.
+        share = torch.compiler.disable(self._share) if torch.compiler.is_dynamo_compiling() else self._share
         if step in self._has_last_stage:
-            return self._share(output, offers=self._has_last_stage[step], takes=True)
-        return self._share(output, offers=output is not None, takes=output is None)
+            return share(output, offers=self._has_last_stage[step], takes=True)
+        return share(output, offers=output is not None, takes=output is None)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _share(self, output: Any, offers: bool, takes: bool) -> Any:
         ranks, tensors = self._mesh.model, list[Tensor]()
         answers = ranks.gather((_offer(output, tensors) if offers else None, takes))
