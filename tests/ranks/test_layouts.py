@@ -9,6 +9,7 @@ import torch.distributed.nn.functional as collectives
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleaved1F1B
+from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
@@ -222,3 +223,45 @@ def with_the_schedule_of_another_copy(name):
 def test_a_schedule_that_would_score_another_copy_is_refused():
     for text in results(2, with_the_schedule_of_another_copy, ["once"])["once"]:
         assert "PipelineStage(ema.module" in text
+
+
+SEQUENCES = [tuple(torch.randn(2, 3, 8, 4, generator=torch.Generator().manual_seed(seed))) for seed in range(4)]
+
+
+def token_by_token():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+
+def regress(module, batch):
+    return mse_loss(module(batch[0]), batch[1])
+
+
+def with_context_parallelism(name):
+    def forward(module, batch):
+        parts = [tensor.clone() for tensor in batch]
+        with context_parallel(mesh, buffers=parts, buffer_seq_dims=[1, 1], no_restore_buffers=set(parts)):
+            (loss := regress(module, parts)).backward()
+        return loss
+
+    model, mesh = token_by_token(), mesh_of(("tp", 2))  # Where FSDP spans it, the name says nothing.
+    if name != "not averaged":
+        fully_shard(model, mesh=mesh)
+    optimize = ts.Optimize(torch.optim.SGD(model.parameters(), 0.1, momentum=0.5))
+    stage = train_step(forward) | optimize | ts.Iteration(model, SEQUENCES, sharded=True if name == "right" else None)
+    try:
+        stage.run(verbose=False, mesh=mesh)
+    except ts.PipeError as error:
+        return str(error), whole_state(model)
+    return "", whole_state(model)
+
+
+def test_context_parallelism_has_the_numbers_of_one_process_or_is_refused_before_a_weight_changes():
+    found = results(2, with_context_parallelism, ["right", "shared out", "not averaged"])
+    for text, weights in found["right"]:
+        assert text == ""
+        assert_equal(weights, by_hand(token_by_token(), SEQUENCES, regress), "right", 1e-6)
+    for name, cause in {"shared out": "different batches", "not averaged": "nothing averages"}.items():
+        for text, weights in found[name]:
+            assert cause in text
+            assert_equal(weights, whole_state(token_by_token()), name)

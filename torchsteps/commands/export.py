@@ -82,7 +82,7 @@ def _tensors(saved: store.Saved, name: str, weights: dict[str, Any]) -> dict[str
     if lines := parts.clashes(weights):
         raise CheckpointError(
             f"{saved.place} holds no whole model: {lines[0]}. Give each rank's layers the names that they have in the "
-            "whole model, as an nn.ModuleDict does."
+            "whole model, as an nn.ModuleDict does; and if a layer is split over ranks, make its weights DTensors."
         )
     if others := [key for key, x in weights.items() if not (isinstance(x, StoredTensor) or weight_files.can_hold(x))]:
         raise CheckpointError(f"safetensors cannot hold {others[0]} of {name}. Fill a model with ts.load, and save it.")

@@ -107,10 +107,13 @@ class Parallelism:
 
     def _read_names(self, mesh: Any) -> None:
         ties = self.ties
-        shown = {*ties.tensors, *ties.together, *ties.sharded, *ties.apart}
+        settled = {*ties.together, *ties.sharded, *ties.apart}  # A name counts only where torch's objects do not tell.
+        shown = settled | ties.tensors
         names = mesh.mesh_dim_names or [""] * mesh.ndim
         for dimension, (name, group) in enumerate(zip(names, mesh.get_all_groups(), strict=True)):
             members = members_of(group)
+            if members in settled:
+                continue
             if name.startswith(_SPLIT_THE_BATCH):
                 self._note(group, ties.sharded)
             elif name.startswith(_SPLIT_THE_MODEL):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -118,6 +119,13 @@ def is_in_backward() -> bool:
 def stage_class() -> type:
     stages: Any = sys.modules["torch.distributed.pipelining.stage"]
     return stages._PipelineStageBase  # type: ignore[no-any-return]
+
+
+def sequence_cutter() -> tuple[Any, str]:
+    """The module and the name of the function with which context parallelism takes a rank's part of a batch."""
+    from torch.distributed.tensor.experimental import context_parallel
+
+    return sys.modules[inspect.unwrap(context_parallel).__globals__["__name__"]], "_context_parallel_buffers"
 
 
 def steps_in_backward(redundancy_free: Any) -> bool:

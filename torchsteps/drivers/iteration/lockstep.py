@@ -31,6 +31,7 @@ from ..exchange.own_steps import OwnSteps
 from ..exchange.step_weights import StepWeights
 from .batch_loading import END, INTERRUPTED
 from .collectives import CollectiveGuard
+from .context_parallel import checking_context_parallelism
 from .model_group import OutputSharing, keep_generators_alike, require_one_batch
 from .participants import Participants
 
@@ -73,6 +74,7 @@ class Lockstep:
         self._require_same_optimizers()
         self._make_copies_alike(tensors.values(), cleanup)
         cleanup.enter_context(torch_private_ranks.before_collectives(self._guard.look))
+        cleanup.enter_context(checking_context_parallelism())
         self._take_over_gradient_exchange(run.holders.wrappers[known:], cleanup)
         self._needs_stand_in = any(run.mesh.world.gather(self._may_talk_in_step()))
         self._votes_ride = run.mesh.data is run.mesh.world and any(map(_carries_votes, participants.places))
