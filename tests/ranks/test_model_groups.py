@@ -1,5 +1,7 @@
 """The ranks of a model group see one batch and draw alike; a mesh can be given; and errors name their true cause."""
 
+import gc
+import inspect
 import itertools
 import os
 import socket
@@ -147,6 +149,27 @@ def with_sharded_logits(ranks):
 def test_a_loss_of_dtensors_counts_its_tokens_and_ops_get_plain_tensors():
     for own in on_all(2, with_sharded_logits, 2):
         torch.testing.assert_close(own, with_sharded_logits(1))
+
+
+def tensors_left_to_the_collector(kind):
+    """The batches are uneven, so that each collective call is looked at."""
+
+    def clear_up(module, args):
+        if not began:  # What the start of a run leaves does not grow with it.
+            began.append(gc.collect())
+            gc.set_debug(gc.DEBUG_SAVEALL)
+
+    (pipe, model, _), began = Job.of(kind, 2, samples=13).build(), []
+    quiet(Job.of(kind, 2).build()[0])  # torch fills its caches.
+    model.register_forward_pre_hook(clear_up)
+    quiet(pipe)
+    gc.collect()
+    frames = [thing for thing in gc.garbage if inspect.isframe(thing)]
+    return {x.f_code.co_name: x.f_lineno for x in frames if any(map(torch.is_tensor, x.f_locals.values()))}
+
+
+def test_what_fsdp_has_gathered_is_freed_at_once():
+    assert on_all(2, tensors_left_to_the_collector, "fsdp") == [{}, {}]
 
 
 def dry_runs(kind):

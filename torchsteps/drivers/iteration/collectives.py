@@ -1,9 +1,10 @@
 """Noticing that a step or an op talks to the other ranks in a turn in which they cannot answer."""
 
 import dataclasses
-import inspect
+import sys
 import threading
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -81,7 +82,8 @@ def _takes_all_ranks(name: str, group: Any) -> bool:
 
 
 def _innermost_piece() -> Any:
-    frame = inspect.currentframe()
+    # Reading this frame's own variables would make a cycle, which holds the tensors of all its callers.
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and (piece := piece_in(frame)) is None:
         frame = frame.f_back
     return piece if frame else None
