@@ -631,7 +631,7 @@ class Dense(Leaf):
                     thing.grad = None
                 thing.data = kept.memory
             thing.__class__ = kept.cls  # A lazy one may have become a real one.
-            memory = local(kept.memory)
+            memory = local(thing.data if is_sharded(thing) else kept.memory)  # FSDP may have moved a shard.
             if kept.values is not None and not torch.equal(memory.cpu(), kept.values):
                 with torch.inference_mode(memory.is_inference()):
                     copy_into(memory, kept.values)

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .file_names import SHARDS, SHARDS_INDEX
 
-# The library holds a file's bytes in memory, twice, before it writes them. So a rank's part is cut into several.
+# The library holds a file's bytes in memory several times over before it writes them. So a rank's part is cut into several.
 _FILES, _LEAST_BYTES = 64, 2**20
 
 Offsets = tuple[int, ...]
@@ -116,6 +117,8 @@ def _write_file(folder: Path, chunks: Mapping[str, Chunk], rank: int, number: in
         place = metadata.ChunkStorageMetadata(torch.Size(offsets), values.shape)
         data = planner.TensorWriteData(place, metadata.TensorProperties(values.dtype), torch.Size(shape))
         items.append(planner.WriteItem(metadata.MetadataIndex(key, offsets), planner.WriteItemType.SHARD, None, data))
+    # Older releases warn of their own code. catch_warnings is not for threads.
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r"torch\.distributed\.checkpoint\.")
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
     writer.per_thread_copy_ahead = 0  # Or it would ask for a stream, in a thread whose device is the first.
     writer.sync_files = False  # We do that.
