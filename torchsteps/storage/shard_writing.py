@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .file_names import SHARDS, SHARDS_INDEX
 
-# The library holds a file's bytes in memory several times over before it writes them. So a rank's part is cut into several.
+# The library makes up to three copies of a file in memory. So a rank's part is cut into many.
 _FILES, _LEAST_BYTES = 64, 2**20
 
 Offsets = tuple[int, ...]
