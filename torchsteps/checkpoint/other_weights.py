@@ -42,6 +42,8 @@ def _is_same(value: Tensor, tensor: Tensor) -> Tensor:
     """The answer stays on the tensor's device, so that all can be read with one wait."""
     if not (is_dense(value) and is_dense(tensor) and value.shape == tensor.shape):
         return torch.tensor(False, device="cpu")
+    if tensor.is_cpu or type(tensor) is not Tensor:
+        return torch.tensor(torch.equal(value, tensor.cpu()), device="cpu")
     return upload(value, tensor.device).eq(tensor).all()
 
 

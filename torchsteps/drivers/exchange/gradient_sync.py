@@ -67,27 +67,31 @@ class GradientSync:
 
     def arm(self, parameters: list[Tensor], loss: Tensor | None, own: Outcome) -> None:
         """Call this before the last backward pass of an update, which is that of ``loss``, with this rank's part."""
-        surplus, counted, skipped, self._loss = own
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._device = device_of(parameters[0])
         self._is_sorted = self._note is not None and self.routes.fits(self._parameters)
         if not self._is_sorted:
             self._drop_buckets()
+        self._take_in(own)
+        self._makes_backward = loss is not None
+        may_overlap = self._is_sorted and self._has_seen_backward and not running.run.loop.nests_backward
+        if loss is not None and may_overlap:
+            for buckets in filter(None, (*self.routes.buckets, self._buckets)):
+                buckets.arm(loss)
+
+    def _take_in(self, own: Outcome) -> None:
+        """What need not wait for the gradients is sent at once."""
+        self._loss = own.loss
         # A surplus that lies on the device travels with the gradients, and the hosts only learn that it does.
         is_cpu = self._device.type == "cpu"
-        self._surplus = surplus if isinstance(surplus, Tensor) and not is_cpu else None
-        self._facts = [float(surplus) if self._surplus is None else 0, counted, skipped]
+        self._surplus = own.surplus if isinstance(own.surplus, Tensor) and not is_cpu else None
+        self._facts = [float(own.surplus) if self._surplus is None else 0, own.counted, own.skipped]
         if not is_cpu:
             self._sent = self._start_mean([self._surplus is not None, *self._facts, *running.run.stops.vote()])
         elif self._is_sorted and not (self.routes.plain or self.routes.wrapped):
             self._sent = self._ranks.start_sum(self._note_on_host([]).mul_(1 / self._ranks.size))
         else:
             self._sent = None
-        self._makes_backward = loss is not None
-        may_overlap = self._is_sorted and self._has_seen_backward and not running.run.loop.nests_backward
-        if loss is not None and may_overlap:
-            for buckets in filter(None, (*self.routes.buckets, self._buckets)):
-                buckets.arm(loss)
 
     def complete(self) -> Outcome:
         """Call this after that backward pass, or in place of it."""

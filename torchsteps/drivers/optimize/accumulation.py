@@ -152,10 +152,11 @@ class GradientAccumulator:
         weight, divisor = plan.weight(count), plan.divisor(count)
         window.lend(parameters, divisor if is_learned else None)
         loss_to_learn = divided(loss, divisor)
-        surplus = window.losses.weight + weight - window.expected if full else None
+        weight_before = window.losses.weight
         if samples:
             self._count_loss(loss, weight, is_due=size == 1)
         if full:
+            surplus = weight_before + weight - window.expected
             counted = is_learned or self._makes_update(parameters)
             sync.arm(parameters, loss_to_learn, Outcome(surplus, counted, skipped=False, loss=window.losses.total()))
         self._backward(loss_to_learn, parameters, backward)
