@@ -116,7 +116,6 @@ def test_a_save_waits_once_whatever_the_history_holds(tmp_path, monkeypatch):
     assert saved.history["thrice"] == (3 * torch.stack(losses)).tolist()
 
 
-@pytest.mark.skipif(IS_LIKE_MPS, reason="Each copy from such a device waits.")
 def test_the_waits_for_the_best_weights_do_not_grow_with_the_model(tmp_path):
     def waits(layers):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers))).to(DEVICE)
@@ -129,7 +128,8 @@ def test_the_waits_for_the_best_weights_do_not_grow_with_the_model(tmp_path):
         assert_same(ts.load(tmp_path / str(layers), model.cpu(), best=True).state_dict(), first)
         return count
 
-    assert waits(layers=2) == waits(layers=8)
+    few, many = waits(layers=2), waits(layers=8)
+    assert few < many if IS_LIKE_MPS else few == many  # With no pinned memory, each copy waits.
 
 
 def test_a_download_of_any_size_and_layout_has_the_values(monkeypatch):
