@@ -105,7 +105,8 @@ def test_a_large_shard_is_cut_into_files_that_torch_puts_together(tmp_path, shap
     whole = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
     chunk = shard_writing.Chunk(whole, (0,) * len(shape), shape, is_weight=True)
     chunks = {"small": chunk._replace(values=torch.ones(3), offsets=(0,), shape=(3,)), "large": chunk, "tied": chunk}
-    shard_writing.write(tmp_path, chunks, 0, [shard_writing.names_of(chunks)])
+    files = shard_writing.sort_into_files(chunks, 0, [shard_writing.names_of(chunks)])
+    shard_writing.write(tmp_path, files, 0, live=False)
 
     state = {key: torch.empty(chunk.shape) for key, chunk in chunks.items()}
     with warnings.catch_warnings(action="ignore"):

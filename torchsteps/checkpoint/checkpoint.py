@@ -157,7 +157,8 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
             if writer.error is not None or writer.warnings or writer.losses:
                 self._wait(writer)
             self._memory.keeper.between_batches()
-        self.save_if_due()
+            if self._is_due():
+                self._save(writer)
         # A stage that is making its first pass may yet give the value.
         if self.best is not None and self.best not in history.columns and self.context.epoch and not self.context.stage:
             watch.require_possible(self, self.best, history.others)
@@ -165,7 +166,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
     def save_if_due(self) -> None:
         """:meta private:"""
         if self._writer is not None and self._is_due():
-            self._save(self._writer)
+            self._save(self._writer, may_wait=False)  # The other ranks may be waiting for this one somewhere else.
 
     def wait_for_other_ranks(self, seconds: float) -> bool:
         """:meta private:"""
@@ -350,10 +351,10 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
                 writer.warnings.append(f"A checkpoint could not be written to {self.folder} ({failure}). Trying again.")
             self._save(writer)
 
-    def _save(self, writer: CheckpointWriter) -> None:
+    def _save(self, writer: CheckpointWriter, may_wait: bool = True) -> None:
         memory = self._memory
         self._wait(writer)  # Its copy is used again, so there is never more than one.
-        staged = Staging(memory, self._host_buffers).take(writer.journal)
+        staged = Staging(memory, self._host_buffers, may_wait).take(writer.journal)
         begins_a_branch = memory.parent is not None and memory.latest is None and self.keep_every is not None
         staged.manifest.milestone = self._has_passed(self.keep_every) or begins_a_branch
         memory.best.write_into(staged.manifest, self.best)

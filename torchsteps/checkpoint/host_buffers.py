@@ -1,5 +1,6 @@
 """Copying tensors to host memory, in a form that ``torch.load(weights_only=True)`` reads."""
 
+import collections
 from typing import Any, NamedTuple
 
 import torch
@@ -7,11 +8,14 @@ from torch import Tensor
 
 from ..support import devices, randomness
 from ..support.errors import CheckpointError
-from ..support.tensors import is_sharded, local
+from ..support.tensors import is_dense, is_sharded, local
 from ..support.transfers import laid_out_to_send, pinned_like
 
 # The system cannot page such memory out, and torch does not give it back. What is beyond this is copied with a wait.
 MOST_PINNED_BYTES = 2**32
+LEAST_LENT_BYTES = (
+    2**14
+)  # A run on a device must not wait for the disk because of the few numbers that it has on the host.
 
 
 def loadable(tensor: Tensor) -> Tensor:
@@ -50,6 +54,7 @@ class HostBuffers:
         self._sending: set[torch.device] = set()
         self._has_caught_up = False
         self._seen: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._offered = collections.Counter[tuple[torch.Size, torch.dtype]]()  # to lend
         self.origins: dict[int, str] = {}  # the devices of this save's tensors, by the id of the copy
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -63,6 +68,21 @@ class HostBuffers:
         if not tensor.is_cpu:
             self.origins[id(copy)] = str(tensor.device)
         return copy
+
+    def lend(self, tensor: Tensor) -> Tensor | None:
+        """For every second tensor of a shape that is in host memory already, its own values in place of a copy.
+
+        So the copies take at most half as much as those tensors, and the next save needs the same buffers.
+        """
+        own = local(tensor.detach())
+        is_plain = type(own) is Tensor and is_dense(own) and not (own.is_conj() or own.is_neg())
+        if not (is_plain and own.is_cpu and own.nbytes >= LEAST_LENT_BYTES):
+            return None
+        self._offered[own.shape, own.dtype] += 1
+        if self._offered[own.shape, own.dtype] % 2 == 0:
+            return None
+        self._catch_up_for(own)
+        return own
 
     def _copy_once(self, tensor: Tensor) -> Tensor:
         same = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
@@ -124,4 +144,5 @@ class HostBuffers:
         self._pinned_bytes = 0
         self._has_caught_up = False
         self._seen = {}
+        self._offered.clear()
         self.origins = {}

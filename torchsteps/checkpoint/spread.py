@@ -1,7 +1,6 @@
 """How the state of a run is spread over its ranks, and staging what goes among the shards."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from ..storage.manifest import SavedMesh
 from ..storage.shard_writing import Chunk
 from ..support.modules import is_redundancy_free, layers_of, own_tensors
 from ..support.tensors import is_sharded
+from .host_buffers import HostBuffers
 from .stored_tensors import layout_of
 
 OF_PART, OF_RANK = "@part-{}", "@rank-{}"  # the ends of the keys of tensors that several have under one name
@@ -61,11 +61,15 @@ class Spread:
 
 
 class ShardStager:
-    """Collects this rank's chunks. Ranks that have the same tensor give it the same key, and it is written once."""
+    """Collects this rank's chunks. Ranks that have the same tensor give it the same key, and it is written once.
 
-    def __init__(self, spread: Spread, copy: Callable[[Tensor], Tensor]) -> None:
+    With ``may_lend``, a chunk may have the values of the live tensor.
+    """
+
+    def __init__(self, spread: Spread, buffers: HostBuffers, may_lend: bool) -> None:
         self.spread = spread
-        self._copy = copy
+        self._buffers = buffers
+        self._may_lend = may_lend
         self.chunks: dict[str, Chunk] = {}
         self._taken: dict[int, tuple[Tensor, str]] = {}  # by the id of the live tensor
         self._uses = collections.Counter[str]()
@@ -77,19 +81,24 @@ class ShardStager:
     def add(self, name: str, tensor: Tensor, *, owner: Tensor | None = None, is_weight: bool = False) -> Any:
         """Returns what stands for the tensor in a state file. It is on the ranks that have ``owner``."""
         if id(tensor) not in self._taken:
-            key = self._add(name, tensor, self._copy(tensor), tensor if owner is None else owner, is_weight)
+            key = self._new_key(name, tensor if owner is None else owner)
+            lent = self._buffers.lend(tensor) if self._may_lend else None
+            values = self._buffers.copy(tensor) if lent is None else lent
+            self.chunks[key] = _chunk(tensor, values, is_weight, is_live=lent is not None)
             self._taken[id(tensor)] = tensor, key
         return _reference(self._taken[id(tensor)][1], tensor, tensor)
 
     def add_copy(self, name: str, values: Tensor, live: Tensor) -> Any:
         """For other values of this rank's part of a weight, which are in host memory."""
         form = live if is_sharded(live) else values
-        return _reference(self._add(name, form, values, live, is_weight=True), form, values)
+        key = self._new_key(name, live)
+        self.chunks[key] = _chunk(form, values, is_weight=True, is_live=False)
+        return _reference(key, form, values)
 
     def values_of(self, tensor: Tensor) -> Tensor | None:
         return self.chunks[self._taken[id(tensor)][1]].values if id(tensor) in self._taken else None
 
-    def _add(self, name: str, form: Tensor, values: Tensor, owner: Tensor, is_weight: bool) -> str:
+    def _new_key(self, name: str, owner: Tensor) -> str:
         mesh = running.run.mesh
         key = f"{name}#{self._uses[name]}" if self._uses[name] else name
         self._uses[name] += 1
@@ -97,8 +106,11 @@ class ShardStager:
             key += OF_RANK.format(mesh.world.rank)
         elif mesh.has_parts:
             key += OF_PART.format(mesh.part)
-        self.chunks[key] = Chunk(values, shards.own_offsets(form), tuple(form.shape), is_weight)
         return key
+
+
+def _chunk(form: Tensor, values: Tensor, is_weight: bool, is_live: bool) -> Chunk:
+    return Chunk(values, shards.own_offsets(form), tuple(form.shape), is_weight, is_live)
 
 
 def _reference(key: str, form: Tensor, values: Tensor) -> Any:

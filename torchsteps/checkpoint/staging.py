@@ -1,4 +1,4 @@
-"""Copying a run's state to host memory, which is all that training waits for."""
+"""Copying a run's state to host memory, so that training can go on while it is written."""
 
 import dataclasses
 import functools
@@ -56,11 +56,15 @@ class Staged:
     finite: list[Tensor] = field(default_factory=list)  # these must be finite
     not_nan: list[Tensor] = field(default_factory=list)  # buffers, which may hold infinite masks and bounds
 
+    @property
+    def has_live_chunks(self) -> bool:
+        return any(chunk.is_live for chunk in (self.chunks or {}).values())
+
 
 class Staging:
-    """The making of one ``Staged``."""
+    """The making of one ``Staged``. With ``may_wait``, training can wait while a part of the shards is written."""
 
-    def __init__(self, memory: Memory, buffers: HostBuffers) -> None:
+    def __init__(self, memory: Memory, buffers: HostBuffers, may_wait: bool) -> None:
         self._memory = memory
         self._buffers = buffers
         self._is_first_rank = running.run.mesh.is_leader
@@ -74,7 +78,8 @@ class Staging:
         self._switches = modes_and_freezing.describe(self._inventory)  # also of modules whose weights are left out
         self._inventory.leave_out(self._left_out)
         self._spread = Spread(self._inventory, self._tensors)
-        self._shards = ShardStager(self._spread, buffers.copy)
+        are_switched = bool(running.run.training_optimizers)  # Their tensors are as they are saved only in take().
+        self._shards = ShardStager(self._spread, buffers, may_lend=may_wait and not are_switched)
         rank, describers = running.run.mesh.world.rank, self._spread.describers()
         self._describes = self._is_first_rank or rank in describers
         self._part = self._state if self._is_first_rank else SavedState()  # It gets the modules and optimizers.
@@ -243,7 +248,9 @@ class Staging:
                 checked.append(values)
         if running.run.may_go_back:  # It must not go back to an optimizer that is ruined.
             for tensor in _optimizer_tensors(self._inventory, excused):
-                if self._describes or is_sharded(tensor):
+                if (values := self._shards.values_of(tensor)) is not None:
+                    staged.finite.append(values)
+                elif self._describes or is_sharded(tensor):
                     staged.finite.append(self._buffers.copy(tensor))  # That is the copy which is written.
 
     def _note_devices(self) -> None:

@@ -27,31 +27,40 @@ class Chunk(NamedTuple):
     offsets: Offsets
     shape: tuple[int, ...]  # of the whole
     is_weight: bool
+    is_live: bool = False  # Its values are no copy, so training must wait until they are written.
+
+
+Contents = dict[str, Chunk]  # of one file
 
 
 def names_of(chunks: Mapping[str, Chunk]) -> list[ChunkName]:
     return [(key, chunk.offsets) for key, chunk in chunks.items() if chunk.values.numel()]
 
 
-def write(draft: Path, chunks: Mapping[str, Chunk], rank: int, of_all: Sequence[list[ChunkName]]) -> Listing:
-    """Write those that no earlier rank has. ``of_all`` is what :func:`names_of` gives on each rank."""
+def sort_into_files(chunks: Mapping[str, Chunk], rank: int, of_all: Sequence[list[ChunkName]]) -> list[Contents]:
+    """Those that no earlier rank has. ``of_all`` is what :func:`names_of` gives on each rank."""
     holders: dict[ChunkName, list[int]] = collections.defaultdict(list)
     for other, names in enumerate(of_all):
         for name in names:
             holders[name].append(other)
     # What is in one file is wanted by the same ranks, so that none has to fetch more than it needs.
-    groups: dict[Any, dict[str, Chunk]] = collections.defaultdict(dict)
+    groups: dict[Any, Contents] = collections.defaultdict(dict)
     for key, offsets in of_all[rank]:
         if holders[key, offsets][0] == rank:
-            groups[chunks[key].is_weight, *holders[key, offsets]][key] = chunks[key]
+            chunk = chunks[key]
+            groups[chunk.is_weight, chunk.is_live, *holders[key, offsets]][key] = chunk
     size = sum(chunk.values.nbytes for group in groups.values() for chunk in group.values())
     most = max(_LEAST_BYTES, size // _FILES)
-    files = [contents for group in groups.values() for contents in _in_files(group, most)]
-    (draft / SHARDS).mkdir(exist_ok=True)
+    return [contents for group in groups.values() for contents in _in_files(group, most)]
+
+
+def write(draft: Path, files: Sequence[Contents], rank: int, *, live: bool) -> Listing:
+    """Write those of a rank's files that have live chunks, or the others."""
     listing = []
     for number, contents in enumerate(files, 1):
-        file = f"{SHARDS}/{_write_file(draft / SHARDS, contents, rank, number, len(files))}"
-        listing += [(key, file, chunk.offsets, tuple(chunk.values.shape)) for key, chunk in contents.items()]
+        if any(chunk.is_live for chunk in contents.values()) == live:
+            file = f"{SHARDS}/{_write_file(draft / SHARDS, contents, rank, number, len(files))}"
+            listing += [(key, file, chunk.offsets, tuple(chunk.values.shape)) for key, chunk in contents.items()]
     return listing
 
 
@@ -60,11 +69,12 @@ def write_index(draft: Path, listings: Sequence[Listing]) -> None:
     for listing in listings:
         for key, file, offsets, sizes in listing:
             index[key].append({"file": file, "offsets": offsets, "sizes": sizes})
+    (draft / SHARDS).mkdir(exist_ok=True)
     (draft / SHARDS_INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
-def _in_files(chunks: Mapping[str, Chunk], most: int) -> list[dict[str, Chunk]]:
-    files: list[dict[str, Chunk]] = []
+def _in_files(chunks: Mapping[str, Chunk], most: int) -> list[Contents]:
+    files: list[Contents] = []
     room = 0
     for key, chunk in chunks.items():
         for block in _blocks(chunk, most):
@@ -113,12 +123,13 @@ def _write_file(folder: Path, chunks: Mapping[str, Chunk], rank: int, number: in
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
 
     items = []
-    for key, (values, offsets, shape, _) in chunks.items():
+    for key, (values, offsets, shape, *_) in chunks.items():
         place = metadata.ChunkStorageMetadata(torch.Size(offsets), values.shape)
         data = planner.TensorWriteData(place, metadata.TensorProperties(values.dtype), torch.Size(shape))
         items.append(planner.WriteItem(metadata.MetadataIndex(key, offsets), planner.WriteItemType.SHARD, None, data))
     # Older releases warn of their own code. catch_warnings is not for threads.
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r"torch\.distributed\.checkpoint\.")
+    folder.mkdir(exist_ok=True)
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
     writer.per_thread_copy_ahead = 0  # Or it would ask for a stream, in a thread whose device is the first.
     writer.sync_files = False  # We do that.

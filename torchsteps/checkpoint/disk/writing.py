@@ -49,6 +49,8 @@ class CheckpointWriter:
         self._ranks = ranks
         self._latest = latest
         self._journal = Journal()
+        self._may_go_on = threading.Event()  # The save reads no live tensor any more.
+        self._is_cut_short = False  # The training thread has gone on before that.
         self.error: BaseException | None = None
         self.warnings: list[str] = []
         self.losses: list[Any] = []
@@ -65,6 +67,18 @@ class CheckpointWriter:
         return self._journal
 
     def start(self, name: str, staged: Staged) -> None:
+        """Returns once the run's tensors may change. If it is interrupted before that, the save fails."""
+        self._may_go_on.clear()
+        self._is_cut_short = False
+        try:
+            self._start_thread(name, staged)
+            if staged.has_live_chunks:
+                _wait_for(self._may_go_on)
+        except BaseException:
+            self._is_cut_short = staged.has_live_chunks
+            raise
+
+    def _start_thread(self, name: str, staged: Staged) -> None:
         self.joined.clear()
         self.done.clear()
         try:
@@ -74,9 +88,7 @@ class CheckpointWriter:
             raise
 
     def wait_until_done(self) -> None:
-        """In short waits, as a signal that comes just before one begins does not end it."""
-        while not self.done.wait(0.1):
-            pass
+        _wait_for(self.done)
 
     def wait(self) -> None:
         """Wait for the write that is under way. Give its warnings, and raise if it failed."""
@@ -105,6 +117,7 @@ class CheckpointWriter:
                     self.error = true_cause
         finally:
             self.joined.set()
+            self._may_go_on.set()
             self.done.set()
 
     def _save(self, name: str, staged: Staged) -> None:
@@ -163,7 +176,11 @@ class CheckpointWriter:
         states = {file_names.RANK.format(rank) if rank else file_names.STATE: staged.state}
         if staged.part:
             states[file_names.PART.format(rank)] = staged.part
-        shards = [] if staged.chunks is None else shard_writing.write(draft, staged.chunks, rank, chunks)
+        shard_files = shard_writing.sort_into_files(staged.chunks or {}, rank, chunks)
+        shards = shard_writing.write(draft, shard_files, rank, live=True)
+        is_finite = _is_finite(staged)
+        self._let_training_go_on()
+        shards += shard_writing.write(draft, shard_files, rank, live=False)
         for state_file, state in states.items():
             with (draft / state_file).open("wb") as file:
                 torch.save(state, file)
@@ -171,7 +188,12 @@ class CheckpointWriter:
             weight_files.write(draft / weights, tensors)
         written = dict.fromkeys([*states, *staged.weights, *(shard_file for _, shard_file, _, _ in shards)])
         files = self._write_history(name, staged) | {file: _finish(draft / file) for file in written}
-        return _Written(files, shards, _is_finite(staged), staged.other_weights, staged.losses)
+        return _Written(files, shards, is_finite, staged.other_weights, staged.losses)
+
+    def _let_training_go_on(self) -> None:
+        if self._is_cut_short:
+            raise InterruptedError("the run was interrupted while its tensors were being read")
+        self._may_go_on.set()
 
     def _write_history(self, name: str, staged: Staged) -> dict[str, FileEntry]:
         if not staged.blocks and staged.journal is None:
@@ -212,6 +234,12 @@ class CheckpointWriter:
             store.tidy()
         except CheckpointError as error:
             self.warnings.append(f"{name} is saved, but Checkpoint could not prune. {error}")
+
+
+def _wait_for(event: threading.Event) -> None:
+    """In short waits, as a signal that comes just before one begins does not end it."""
+    while not event.wait(0.1):
+        pass
 
 
 def _finish(path: Path) -> FileEntry:
