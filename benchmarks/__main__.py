@@ -58,7 +58,7 @@ def _parse(arguments):
     add("--quick", action="store_true", help="tiny sizes, to see that everything runs")
     add("--only", **names, help="contestants besides the baseline, such as control,ts,ts-bar,tuned,ignite or 'ts*'")
     add("--cases", **names, help="none, tensor (empty); A, B (small); A, B, P (capture); cnn, gpt2 (large); "
-        "long, import (flat); cnn, B, fsdp, tp, memory (ranks); jpeg, tokens (resume); "
+        "long, import (flat); cnn, B, fsdp, tp, saves, memory (ranks); jpeg, tokens (resume); "
         "resume, count (promises); A, cnn (device)")  # fmt: skip
     add("--no-peers", action="store_true", help="leave out ignite, torchtnt, accelerate, Lightning, JAX, torchdata")
     add("--json", type=Path, default=Path("runs/benchmarks.json"), help="where the raw results go (%(default)s)")

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.utils.data import TensorDataset
 
-from . import shard_memory, sharded_races, tasks
+from . import shard_memory, shard_saves, sharded_races, tasks
 from . import train_by_hand as by_hand
 from . import train_with_torchsteps as with_torchsteps
 from .markdown import race_table
@@ -13,10 +13,10 @@ from .outcomes import Outcome, note, verdict
 from .processes import on_two_ranks, serve
 from .rank_timing import race_together, timed_together
 
-MEMORY = "memory"
+MEMORY, SAVES = "memory", "saves"
 DATA_PARALLEL = {"cnn": (tasks.mnist_cnn, 45), "B": (tasks.digits_mlp, 20)}  # with the seconds that each may take
 SHARDED = {"fsdp": sharded_races.fsdp, "tp": sharded_races.tensor_parallel}
-CASES = (*DATA_PARALLEL, *SHARDED, MEMORY)
+CASES = (*DATA_PARALLEL, *SHARDED, SAVES, MEMORY)
 LABELS = {
     "hand": "hand-written DDP loop with a `DistributedSampler`",
     "control": "the same again (control)",
@@ -40,6 +40,8 @@ def measure(settings):
     results = {}
     if any(map(settings.wants, (*DATA_PARALLEL, *SHARDED))):
         results |= on_two_ranks(__spec__.name, settings)
+    if settings.wants(SAVES):
+        results[SAVES] = shard_saves.measure(settings)
     if settings.wants(MEMORY) and shard_memory.is_measurable():
         results[MEMORY] = shard_memory.measure(settings)
     return results
@@ -80,6 +82,8 @@ def tables(results):
 
 
 def _table(case, result):
+    if case == SAVES:
+        return shard_saves.as_table(result)
     if case == MEMORY:
         return shard_memory.as_table(result)
     labels = LABELS | {"hand": HAND_LABELS[case]} if case in HAND_LABELS else LABELS

@@ -24,7 +24,7 @@ def command(*arguments):
 @pytest.mark.slow
 def test_every_part_runs_and_its_results_can_be_shown_again(tmp_path):
     path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    cases = "none,tensor,A,B,P,cnn,fsdp,tp,memory,long,import,jpeg,tokens,resume,count"  # all that need no download
+    cases = "none,tensor,A,B,P,cnn,fsdp,tp,saves,memory,long,import,jpeg,tokens,resume,count"  # all with no download
     done = command("--quick", "--rounds=1", "--no-peers", f"--cases={cases}", "--json", path)
     assert done.returncode == 0, done.stderr
     parts = json.loads(path.read_text())["parts"]
@@ -34,6 +34,7 @@ def test_every_part_runs_and_its_results_can_be_shown_again(tmp_path):
     assert set(parts["ranks"]["B"]["rounds"][0]) == {"hand", "control", "ts", "ts-sampler"}
     assert parts["ranks"]["fsdp"]["verdicts"]["ts-sampler"] == "identical"
     assert set(parts["ranks"]["tp"]["rounds"][0]) == {"hand", "control", "ts"}
+    assert set(parts["ranks"]["saves"]["rounds"][0]) == {"hand", "async", "ts"}
     if peak_memory.is_measurable():
         checked = [parts["ranks"]["memory"]["verdicts"][f"small, {work}"] for work in ("reshard", "load", "export")]
         assert checked == ["identical"] * 3
