@@ -17,6 +17,7 @@ from tests.common import quiet, train_step
 from tests.forking import Raised
 from tests.ranks.meshes import assert_equal, mesh_of, results, whole_state
 from torchsteps.checkpoint.host_buffers import HostBuffers
+from torchsteps.ranks import failures
 from torchsteps.support.tensors import local
 
 pytestmark = pytest.mark.slow
@@ -29,11 +30,11 @@ def wide():
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3)))
 
 
-def built(name="Adam"):
+def built(name="Adam", batches=1):
     model = fully_shard(wide(), mesh=mesh_of(("dp", 2)))
     optimizer = OPTIMIZERS[name](model.parameters(), lr=0.01)
     step = train_step(lambda module, batch: module(batch).square().mean())
-    return step | ts.Optimize(optimizer) | ts.Iteration(model, [torch.eye(WIDTH)] * 2), model, optimizer
+    return step | ts.Optimize(optimizer) | ts.Iteration(model, [torch.eye(WIDTH)] * 2 * batches), model, optimizer
 
 
 def before_each_file(monkeypatch, action):
@@ -42,21 +43,23 @@ def before_each_file(monkeypatch, action):
 
 
 def train_on_during_slow_writes(name, folder):
-    """The weights of a run that resumes from its first checkpoint, and of the run that wrote that."""
+    """The weights that were saved in the middle of a pass, and the last ones of a run that goes on from there."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         before_each_file(monkeypatch, lambda: time.sleep(0.05))
-        stage, unbroken, _ = built(name)
-        quiet(stage | ts.Epoch(STEPS) | ts.Checkpoint(folder / name, keep=STEPS))
-    stage, resumed, _ = built(name)
-    first = min((folder / name).glob("checkpoint-*"))
-    quiet(stage | ts.Epoch(STEPS) | ts.Checkpoint(folder / f"{name} again", start_from=first))
-    return whole_state(resumed), whole_state(unbroken)
+        stage, model, _ = built(name, batches=4)
+        quiet(stage | ts.Epoch(1) | ts.Checkpoint(folder / name, keep_every=2))
+    (middle,) = (folder / name).glob("checkpoint-*-step-2")
+    stage, resumed, _ = built(name, batches=4)
+    quiet(stage | ts.Epoch(1) | ts.Checkpoint(folder / f"{name} again", start_from=middle))
+    stage, shorter, _ = built(name, batches=2)
+    quiet(stage)
+    return [ts.load(middle, wide()).state_dict(), whole_state(resumed)], [whole_state(shorter), whole_state(model)]
 
 
 def test_a_checkpoint_has_the_values_of_its_step_however_slowly_it_is_written(tmp_path):
     for name, of_ranks in results(2, train_on_during_slow_writes, OPTIMIZERS, tmp_path).items():
-        for resumed, unbroken in of_ranks:
-            assert_equal(resumed, unbroken, name)
+        for found, expected in of_ranks:
+            assert_equal(found, expected, name)
 
 
 def copied_and_held(name, folder):
@@ -130,6 +133,7 @@ class Fails(ts.Op):
 
 
 def fails(name, folder):
+    failures.SECONDS_TO_JOIN = 0.2
     where, _, announces = name.partition(", ")
     checkpoint = ts.Checkpoint(folder / name, on_save=(lambda path, is_best: None) if announces else None)
     try:

@@ -361,7 +361,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         best_weights = memory.best.weights
         name = self._note_saved()
         place = self._resumer.place
-        announced = on_save_calls.around(memory.given.on_save, place, name, staged.manifest.is_best, writer)
+        announced = on_save_calls.around(memory.given.on_save, place, name, staged.manifest.is_best, writer, may_wait)
         with ExitStack() as until_announced, announced:
             writer.start(name, staged)
             until_announced.enter_context(self._showing(best_weights))

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ..engine.context.context import running
 from ..engine.pieces.inventory import Inventory
+from ..ranks import failures
 from ..ranks.group import Ranks
 from ..storage.store import Saved
 from ..support import randomness
@@ -42,13 +43,20 @@ def _note_unannounced(place: RunFolder, name: str | None) -> None:
 
 
 @contextmanager
-def around(on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: CheckpointWriter) -> Iterator[None]:
-    """Around the start of a write. If that fails, the next batch boundary says so."""
+def around(
+    on_save: OnSave, place: RunFolder, name: str, is_best: bool, writer: CheckpointWriter, may_wait: bool
+) -> Iterator[None]:
+    """Around the start of a write. If that fails, the next batch boundary says so.
+
+    Without ``may_wait``, the call is left to the next start unless all ranks soon begin to write.
+    """
     if _callers(on_save) is None:
         yield
         return
     _note_unannounced(place, name)
     yield
+    if not (may_wait or writer.joined.wait(failures.SECONDS_TO_JOIN)):
+        return
     writer.wait_until_done()
     if writer.error is None:
         _call(on_save, place, name, is_best)

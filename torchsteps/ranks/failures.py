@@ -17,6 +17,7 @@ from .group import Ranks
 
 EVERY_RANK = "Every rank must call run(), or the Trainer's method. To do that on one rank alone, pass alone=True."
 GRACE_SECONDS = 10.0  # A rank that is only busy gets to our next message by itself.
+SECONDS_TO_JOIN = 2.0  # For so long a failed rank waits for the others to begin its save, before it tells them.
 
 _LOOK_SECONDS = 0.5
 _NEVER_SENT = 0x7570  # the tag of a message

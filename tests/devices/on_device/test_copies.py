@@ -121,6 +121,14 @@ def test_a_save_waits_for_what_the_script_has_sent_to_the_host():
     assert copy.tolist() == [1, 1, 1]
 
 
+def test_a_save_reads_no_shard_on_a_device_in_place_and_one_on_the_host_only_once_it_has_arrived():
+    parameter = nn.Parameter(torch.ones(2**12, device=DEVICE))
+    optimizer, buffers = Offloading([parameter]), HostBuffers()
+    optimizer.step()
+    assert buffers.lend(parameter) is None and buffers.lend(torch.tensor(1.0)) is None
+    assert buffers.lend(optimizer.state[parameter]["on_host"]).tolist() == [1] * 2**12
+
+
 def test_each_save_holds_the_weights_of_its_step(tmp_path):
     def note(folder, is_best):
         saved = resuming.network()

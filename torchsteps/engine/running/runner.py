@@ -269,7 +269,8 @@ class Runner:
         run.error = error
         if run.mesh.world.size > 1 and os.getpid() == self._process:
             if run.saver is not None:
-                run.saver.wait_for_other_ranks(2)  # They may still be in the exchange that came before it.
+                # They may still be in the exchange that came before the save.
+                run.saver.wait_for_other_ranks(failures.SECONDS_TO_JOIN)
             was_freed = self._lookout is not None and self._lookout.end()
             if note := failures.abandon(run.mesh.world, error, was_freed, self._have_all_come):
                 error.add_note(f"torchsteps: {note}")
