@@ -1,6 +1,7 @@
 """Layouts that large public programs have: DLRM's tables, torchtitan's experts and loss, and interleaved pipelines."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -235,6 +236,29 @@ def token_by_token():
 
 def regress(module, batch):
     return mse_loss(module(batch[0]), batch[1])
+
+
+def compiled_in_parts(_):
+    """The first rank makes its own backward pass and returns nothing, as the first stage of a pipeline does."""
+
+    class Part(ts.steps.Train):
+        def forward(self, module, batch):
+            loss = module(batch).square().mean()
+            return loss if dist.get_rank() else loss.backward()
+
+    warnings.filterwarnings("ignore", "The .grad attribute")  # The compiler hides it, unless warnings are errors.
+    found = []
+    for step in (Part() | ts.Compile(backend="eager"), Part()):
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(4, 4)
+        stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, [torch.eye(4)] * 4)
+        found.append((stage.run(verbose=False, mesh=mesh_of(("pp", 2))).last["loss"], whole_state(model)))
+    return found
+
+
+def test_a_compiled_step_of_a_model_in_parts_has_the_numbers_of_the_plain_one():
+    for compiled, plain in results(2, compiled_in_parts, [""])[""]:
+        assert_equal(compiled, plain, "compiled")
 
 
 def with_context_parallelism(name):

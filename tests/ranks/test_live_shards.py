@@ -120,15 +120,15 @@ class Fails(ts.Op):
         super().__init__()
         self.where = where
 
-    def fail(self, where):
-        if (where, self.context.epoch, self.context.rank) == (self.where, 2, 1):
+    def fail(self, where, epochs_done):
+        if (where, epochs_done, self.context.rank) == (self.where, 2, 1):
             raise KeyError("planted")
 
     def forward(self, record):
-        self.fail("before the save")
+        self.fail("before the save", self.context.epoch + 1)
 
     def between_batches(self):
-        self.fail("at the boundary")
+        self.fail("at the boundary", self.context.epoch)
         self.context.gather(0)  # The other rank waits here, and not yet in the save.
 
 

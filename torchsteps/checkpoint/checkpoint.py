@@ -48,7 +48,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
     """Saves the run, so that starting the same script again gives the numbers of a run that never stopped.
 
     It saves after every epoch, at the end and at a stop. SIGTERM, SIGUSR1 and Ctrl-C save at the next batch
-    boundary and then end the process. Training waits only for a copy in memory.
+    boundary and then end the process. The files are written in the background.
 
     Whatever the run has changed is saved, plain attributes included. A warning names what cannot be.
 

@@ -13,9 +13,8 @@ from ..support.transfers import laid_out_to_send, pinned_like
 
 # The system cannot page such memory out, and torch does not give it back. What is beyond this is copied with a wait.
 MOST_PINNED_BYTES = 2**32
-LEAST_LENT_BYTES = (
-    2**14
-)  # A run on a device must not wait for the disk because of the few numbers that it has on the host.
+# A run on a device must not wait for the disk because of the few numbers that it has on the host.
+LEAST_LENT_BYTES = 2**14
 
 
 def loadable(tensor: Tensor) -> Tensor:
