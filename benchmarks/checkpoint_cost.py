@@ -27,9 +27,9 @@ class Timed(ts.Checkpoint):
         super().__init__(folder, ignore=["Timed.times", "young"], **options)  # These would be saved as logs.
         self.times, self.looking = times, looking
 
-    def _save(self, writer):
+    def _save(self, writer, ranks):
         start = time.perf_counter()
-        super()._save(writer)
+        super()._save(writer, ranks)
         stall = time.perf_counter() - start
         writer.wait()  # As if the next save were far off.
         self.times.append((stall, time.perf_counter() - start))

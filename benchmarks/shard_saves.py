@@ -34,8 +34,8 @@ class TakingTurns(ts.Checkpoint):
         self.state = lambda: dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         self.place, self.rounds = folder / "torch", rounds
 
-    def _save(self, writer):
-        ours, _ = _timed(super()._save, writer)
+    def _save(self, writer, ranks):
+        ours, _ = _timed(super()._save, writer, ranks)
         writer.wait()
         blocking, _ = _timed(lambda: dcp.save(self.state(), checkpoint_id=self.place / "blocking"))
         staging, written = _timed(lambda: dcp.async_save(self.state(), checkpoint_id=self.place / "async"))

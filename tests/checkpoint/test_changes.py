@@ -1,8 +1,11 @@
 """Which changes to a script a resume takes, and which it refuses."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler
 
 import torchsteps as ts
@@ -20,6 +23,20 @@ def test_stateless_ops_and_torch_compile_may_come_and_go(tmp_path):
     changed = run[0] | run[1] | ts.Iteration(compiled, loader()) | (lambda output: None) | ts.Epoch(2) | ts.Log()
     assert outcome((changed | ts.Checkpoint(tmp_path)).run(verbose=False), model) == unbroken(simple)[0]
     assert torch.equal(ts.load(tmp_path, network())[0].weight, model[0].weight)
+
+
+@pytest.mark.parametrize("is_wrapped_first", [False, True])
+def test_activation_checkpointing_may_come_and_go(is_wrapped_first, tmp_path):
+    def build(is_wrapped):
+        run, model = simple()
+        if is_wrapped:
+            model[0], model[4] = checkpoint_wrapper(model[0]), checkpoint_wrapper(model[4])
+        return run, model
+
+    (build(is_wrapped_first)[0] | StopAt(8) | ts.Checkpoint(tmp_path)).run(verbose=False)
+    run, model = build(not is_wrapped_first)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert outcome((run | ts.Checkpoint(tmp_path)).run(verbose=False), model) == unbroken(simple)[0]
 
 
 def test_more_epochs_extend_a_run_and_a_finished_one_says_so(tmp_path):

@@ -11,6 +11,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import torchsteps as ts
 from tests.common import Echo
@@ -82,6 +83,12 @@ def own():
     return torch.Generator().manual_seed(5)
 
 
+def with_a_stateful_sampler():
+    """It keeps the place that it is told in an attribute, until its next index is asked for."""
+    samples = Noisy(16)
+    return StatefulDataLoader(samples, 4, sampler=StatefulDistributedSampler(samples, 1, 0))
+
+
 KINDS = {
     "list": (lambda: [tensors(4, index) for index in range(4)], {}),
     "shuffled": (lambda: loader(14), {}),
@@ -107,6 +114,8 @@ KINDS = {
     "chain": (lambda: lambda: itertools.chain(loader(8), loader(10)), {}),
     "own state": (KeepsItsPlace, {}),
     "torchdata": (lambda: StatefulDataLoader(Noisy(14), 4, shuffle=True), {}),
+    "torchdata's sampler": (with_a_stateful_sampler, {}),
+    "torchdata's sampler, with a limit": (with_a_stateful_sampler, {"limit": 3}),
     "Batches": (lambda: ts.Batches(dataset(), batch_size=4, shuffle=True), {}),
     "Batches, own generator": (lambda: ts.Batches(dataset(), batch_size=4, shuffle=True, generator=own()), {}),
 }

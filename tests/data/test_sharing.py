@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 import torchsteps as ts
+from tests.common import train_step
 from tests.data import kinds
 from tests.data.kinds import Loads, noted_batches
 from tests.forking import alone, on_ranks
@@ -342,6 +343,28 @@ def test_a_stream_that_the_script_splits_keeps_its_place_only_on_as_many_ranks(t
 
     first, _ = on_ranks(2, of_a_stream, tmp_path / "whole", False, 2)
     assert alone(of_a_stream, tmp_path / "whole", False, None) == [*first, *range(2 * len(first), SAMPLES)]
+
+
+def with_a_sampler(folder, stops):
+    """The samples of each run. All ranks together take four in a step."""
+    seen, ranks = [], int(os.environ.get("WORLD_SIZE", 1))
+    samples = torch.arange(SAMPLES)
+    for name, stop in stops.items():
+        loader = DataLoader(samples, 4 // ranks, sampler=DistributedSampler(samples, ranks, rank(), shuffle=False))
+        model, own = nn.Linear(1, 1), []
+        step = train_step(lambda module, batch, own=own: own.extend(batch.tolist()) or module.weight.sum())
+        stage = step | ts.Optimize(torch.optim.SGD(model.parameters(), 0.1)) | ts.Iteration(model, loader)
+        (stage | ts.Epoch(1) | StopAt(stop) | ts.Checkpoint(folder / name)).run(verbose=False)
+        seen.append(own)
+    return seen
+
+
+def test_with_the_scripts_sampler_fewer_ranks_with_larger_batches_go_on_at_the_next_sample(tmp_path):
+    stops = {"after one batch": 0, "after three": 2}
+    firsts, _ = on_ranks(2, with_a_sampler, tmp_path, stops)
+    assert firsts == [[0, 2], [0, 2, 4, 6, 8, 10]]
+    for first, seen in zip(firsts, alone(with_a_sampler, tmp_path, dict.fromkeys(stops)), strict=True):
+        assert seen == [*first, *range(2 * len(first), SAMPLES)]  # The list of the first rank has come back too.
 
 
 def halves(kind, seed):

@@ -16,6 +16,7 @@ from ..engine.protocols import Saver, Seekable, StatedMode, WatchesValue
 from ..ops import direction, watch
 from ..ops.kept_weights import Weights
 from ..ranks import failures
+from ..ranks.group import Ranks
 from ..storage import file_names, opening, store
 from ..support import torch_private
 from ..support.argument_checks import as_list, check_choice, check_count, check_flag, check_positive
@@ -158,7 +159,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
                 self._wait(writer)
             self._memory.keeper.between_batches()
             if self._is_due():
-                self._save(writer)
+                self._save(writer, running.run.mesh.world)
         # A stage that is making its first pass may yet give the value.
         if self.best is not None and self.best not in history.columns and self.context.epoch and not self.context.stage:
             watch.require_possible(self, self.best, history.others)
@@ -166,7 +167,7 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
     def save_if_due(self) -> None:
         """:meta private:"""
         if self._writer is not None and self._is_due():
-            self._save(self._writer, may_wait=False)  # The other ranks may be waiting for this one somewhere else.
+            self._save(self._writer, ranks=None)  # The other ranks may be waiting for this one somewhere else.
 
     def wait_for_other_ranks(self, seconds: float) -> bool:
         """:meta private:"""
@@ -345,16 +346,18 @@ class Checkpoint(Op, Saver, Seekable, WatchesValue):
         if self.best is not None:
             self._memory.best.look(self.best, self.mode)
         has_news = _progress() != self._memory.progress or _weight_versions() != self._memory.weight_versions
-        if any(running.run.mesh.world.in_background().gather(failure is not None or has_news)):
+        ranks = running.run.mesh.world.in_background()
+        if any(ranks.gather(failure is not None or has_news)):
             if failure is not None:
                 writer.error = None
                 writer.warnings.append(f"A checkpoint could not be written to {self.folder} ({failure}). Trying again.")
-            self._save(writer)
+            self._save(writer, ranks)
 
-    def _save(self, writer: CheckpointWriter, may_wait: bool = True) -> None:
-        memory = self._memory
+    def _save(self, writer: CheckpointWriter, ranks: Ranks | None) -> None:
+        """``ranks`` are all ranks, or None if this one must not wait for the others."""
+        memory, may_wait = self._memory, ranks is not None
         self._wait(writer)  # Its copy is used again, so there is never more than one.
-        staged = Staging(memory, self._host_buffers, may_wait).take(writer.journal)
+        staged = Staging(memory, self._host_buffers, ranks).take(writer.journal)
         begins_a_branch = memory.parent is not None and memory.latest is None and self.keep_every is not None
         staged.manifest.milestone = self._has_passed(self.keep_every) or begins_a_branch
         memory.best.write_into(staged.manifest, self.best)

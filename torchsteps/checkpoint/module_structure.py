@@ -32,11 +32,15 @@ class TensorForm(NamedTuple):
 def plain_layers(module: nn.Module, remove_duplicate: bool = True) -> list[tuple[str, nn.Module]]:
     """Each layer but the wrappers, after the prefix that its tensors have when nothing is wrapped."""
     named = [(f"{path}.".lstrip("."), layer) for path, layer in module.named_modules(remove_duplicate=remove_duplicate)]
-    plain = [(prefix, layer) for prefix, layer in named if unwrap(layer) is layer]
+    plain = [(prefix, layer) for prefix, layer in named if not _is_wrapper(layer)]
     if len(plain) == len(named):
         return plain
     rename = plain_namer(module)
     return [(rename(prefix), layer) for prefix, layer in plain]
+
+
+def _is_wrapper(layer: nn.Module) -> bool:
+    return unwrap(layer) is not layer or torch_private.is_activation_wrapper(layer)
 
 
 def _is_layer(key: str) -> bool:

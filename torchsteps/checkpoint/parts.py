@@ -30,8 +30,12 @@ def read_file(saved: store.Saved, name: str, reader: ShardReader, home: torch.de
     objects = content.get("objects", {})
     sections = {key: _decode(value, reader, key in _READ_LATER) for key, value in content.items() if key != "objects"}
     state = SavedState.of(sections)
-    state.objects = {key: _decode(value, reader, has_state_by_parameter(value)) for key, value in objects.items()}
+    state.objects = {key: decode_object(value, reader) for key, value in objects.items()}
     return state
+
+
+def decode_object(value: Any, reader: ShardReader) -> Any:
+    return _decode(value, reader, has_state_by_parameter(value))
 
 
 def _decode(value: Any, reader: ShardReader, is_for_later: bool) -> Any:

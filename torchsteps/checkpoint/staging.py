@@ -15,6 +15,7 @@ from ..engine.pieces.inventory import Inventory
 from ..engine.pieces.slot import slot_of
 from ..engine.pieces.updater import Updater, trained_by
 from ..engine.protocols import EXTRA_STATE, KeepsWeights
+from ..ranks.group import Ranks
 from ..state import codec
 from ..state.find_modules import members
 from ..storage import saved_devices
@@ -24,7 +25,7 @@ from ..storage.shard_writing import Chunk
 from ..support import secrets
 from ..support.modules import is_optimizer, is_redundancy_free, parameters_of, state_of
 from ..support.tensors import is_dense, is_sharded, local
-from . import modes_and_freezing, other_weights, parts
+from . import modes_and_freezing, other_weights, own_optimizers, parts
 from .attributes.save_changes import Unsaved
 from .between_runs import Memory
 from .host_buffers import HostBuffers
@@ -62,9 +63,9 @@ class Staged:
 
 
 class Staging:
-    """The making of one ``Staged``. With ``may_wait``, training can wait while a part of the shards is written."""
+    """The making of one ``Staged``. ``ranks`` are all ranks, or None if this one must not wait for the others."""
 
-    def __init__(self, memory: Memory, buffers: HostBuffers, may_wait: bool) -> None:
+    def __init__(self, memory: Memory, buffers: HostBuffers, ranks: Ranks | None) -> None:
         self._memory = memory
         self._buffers = buffers
         self._is_first_rank = running.run.mesh.is_leader
@@ -79,11 +80,12 @@ class Staging:
         self._inventory.leave_out(self._left_out)
         self._spread = Spread(self._inventory, self._tensors)
         are_switched = bool(running.run.training_optimizers)  # Their tensors are as they are saved only in take().
-        self._shards = ShardStager(self._spread, buffers, may_lend=may_wait and not are_switched)
+        self._shards = ShardStager(self._spread, buffers, may_lend=ranks is not None and not are_switched)
         rank, describers = running.run.mesh.world.rank, self._spread.describers()
         self._describes = self._is_first_rank or rank in describers
         self._part = self._state if self._is_first_rank else SavedState()  # It gets the modules and optimizers.
         self._names = ParameterNames(self._inventory, self._tensors)
+        self._own_optimizers = own_optimizers.find(self._inventory, self._names, self._spread.own, ranks)
         self._is_in_window = any(loop.is_in_window for loop in running.run.loops)
 
     def take(self, journal: Journal) -> Staged:
@@ -201,7 +203,7 @@ class Staging:
         """A buffer or an environment is each rank's own."""
         for name, item in self._inventory.objects.items():
             state = self._saveable(name, state_of(item))
-            if not _is_alike_on_ranks(item):
+            if name in self._own_optimizers or not _is_alike_on_ranks(item):
                 self._state.objects |= self._own({name: state})
             elif self._describes or self._spread.is_model_spread:
                 self._part.objects[name] = self._encoded_optimizer(name, item, state)
@@ -250,7 +252,7 @@ class Staging:
             for tensor in _optimizer_tensors(self._inventory, excused):
                 if (values := self._shards.values_of(tensor)) is not None:
                     staged.finite.append(values)
-                elif self._describes or is_sharded(tensor):
+                elif self._describes or is_sharded(tensor) or self._own_optimizers:
                     staged.finite.append(self._buffers.copy(tensor))  # That is the copy which is written.
 
     def _note_devices(self) -> None:
@@ -274,6 +276,7 @@ class Staging:
         manifest.run_id = run.state.run_id
         manifest.ranks = run.mesh.world.size
         manifest.mesh = self._spread.saved_mesh()
+        manifest.own_optimizers = self._own_optimizers
         manifest.epoch = run.state.epoch
         manifest.step = run.state.step
         manifest.turn = run.turn if run.may_go_back else None

@@ -474,12 +474,14 @@ class DataCursor:
         if self.data is None or self.yielded_nothing:
             self._split = None
             return
+        is_of_one_rank = not (self._counted_on or (self._split or Split.SCRIPT).is_ours)
+        self._count_in_batches(before if is_of_one_rank else 1)
         self._counted_on = self._counted_on or before
-        self._count_in_batches()
 
-    def _count_in_batches(self) -> None:
-        """In place of turns. The batches may have another size now."""
-        batches, size = self._before + self.taken * self._stride, inspection.batch_size_of(self.rewinder.iterable)
+    def _count_in_batches(self, readers: int) -> None:
+        """Those of all ranks, in place of the turns of each of so many readers. They may have another size now."""
+        batches = (self._before + self.taken * self._stride) * readers
+        size = inspection.batch_size_of(self.rewinder.iterable)
         if size and self._saved_batch_size and size != self._saved_batch_size:
             batches = max(1, batches * self._saved_batch_size // size)
             self._to_load = {key: value for key, value in self._to_load.items() if key == "position"}
@@ -498,7 +500,7 @@ class DataCursor:
         if was_split or is_split:
             if not (self._is_forced or self.options.is_endless or opener.has_numbered_batches()):
                 raise _split_by_the_script(reading.loop.stage, before, ranks.size)
-            self._before = self._before * (before if was_split else 1) // (ranks.size if is_split else 1)
+            self._before //= ranks.size if is_split else 1
             self._to_load = {}
         self._counted_on = None
 

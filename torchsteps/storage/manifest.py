@@ -113,6 +113,7 @@ class Manifest:
     run_id: str = ""
     ranks: int = 1
     mesh: SavedMesh | None = None  # None for plain data parallelism
+    own_optimizers: list[str] = field(default_factory=list)  # Each rank has saved its own state of these.
     epoch: int = 0
     step: int = 0
     turn: int | None = None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..state import codec, kinds
-from ..support import secrets
+from ..support import secrets, torch_private
 from .file_names import PICKLED_SHARDS_INDEX
 from .manifest import Manifest
 from .own_files import saved_config
@@ -26,6 +26,8 @@ def upgrade_manifest(content: dict[str, Any]) -> Manifest:
     manifest.has_pickled_shards = PICKLED_SHARDS_INDEX in manifest.files
     if manifest.format < 3:
         _mask_secrets(manifest)
+        for name in manifest.experiment.keys() & manifest.modules.keys():
+            manifest.experiment[name] = _with_plain_names(manifest.experiment[name])
         if "seed" not in content:  # Format 1 gained that key after release 0.1.0.
             _note_what_the_first_release_lacks(manifest)
     return manifest
@@ -38,7 +40,18 @@ def upgrade_state(content: dict[str, Any], manifest: Manifest, checkpoint: Path)
         manifest.seed = content["run"].get("seed", manifest.seed)
     if manifest.format < 3:
         _upgrade_attributes(content)
+        _upgrade_names_of_layers(content)
     return content
+
+
+def _with_plain_names(by_name: dict[str, Any]) -> dict[str, Any]:
+    """The names of layers and parameters had ``checkpoint_wrapper`` in them."""
+    return {torch_private.without_activation_wrappers(name): value for name, value in by_name.items()}
+
+
+def _upgrade_names_of_layers(content: dict[str, Any]) -> None:
+    content["switches"] = _with_plain_names(content.get("switches", {}))
+    content["forms"] = {module: _with_plain_names(forms) for module, forms in content.get("forms", {}).items()}
 
 
 def _mask_secrets(manifest: Manifest) -> None:

@@ -45,6 +45,16 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
     return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else None
 
 
+def is_activation_wrapper(module: nn.Module) -> bool:
+    """Whether ``checkpoint_wrapper`` or ``offload_wrapper`` has made it."""
+    return _IN_ACTIVATION_WRAPPER in module._modules
+
+
+def without_activation_wrappers(name: str) -> str:
+    """The name of a layer or a tensor, as a ``state_dict`` has it."""
+    return name.replace(f"{_IN_ACTIVATION_WRAPPER}.", "")
+
+
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own buffers, also those that are None."""
     return module._buffers
@@ -489,6 +499,7 @@ def mark_static(tensors: Collection[Tensor]) -> None:
 # functions below leave it out where it would do nothing.
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that ``module.compile()`` sets
+_IN_ACTIVATION_WRAPPER = "_checkpoint_wrapped_module"
 STEPPED = "_opt_called"  # A scheduler warns if it does not find this attribute on its optimizer.
 _optimizers = sys.modules[Optimizer.__module__]
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__

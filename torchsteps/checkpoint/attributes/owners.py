@@ -14,7 +14,7 @@ from ...integrations.state_dicts import MODULES_WITH_WHOLE_STATE_DICTS
 from ...state import kinds, packages, walk
 from ...state.kind_bases import ABSENT
 from ...support import torch_private
-from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
+from ...support.modules import is_metric, is_optimizer, unwrap, unwrapped_namer
 
 # The private attributes of these classes are in a state_dict, or left out of it on purpose.
 _MANAGED = ("torchsteps.", "torch.", *MODULES_WITH_WHOLE_STATE_DICTS)
@@ -34,7 +34,7 @@ def owners_of(inventory: Inventory) -> dict[str, Any]:
 def with_parts(name: str, thing: Any) -> dict[str, Any]:
     if not isinstance(thing, nn.Module) or is_piece(thing):
         return {name: thing}
-    rename = plain_namer(thing)
+    rename = unwrapped_namer(thing)  # An activation wrapper has attributes of its own, so it needs a name of its own.
     parts = ((path, part) for path, part in thing.named_modules() if unwrap(part) is part)
     return {f"{name}.{rename(f'{path}.')}".rstrip("."): part for path, part in parts}
 

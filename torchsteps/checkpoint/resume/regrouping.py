@@ -1,10 +1,12 @@
 """Picking this rank's modules and optimizers, by their names, from the parts of a checkpoint of another mesh."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from ...engine.context.context import running
 from ...engine.pieces.inventory import Inventory
+from ...state.digest import digest
 from ...storage import store
 from ...storage.manifest import Manifest, ModuleEntry
 from .. import parts, saved_weights
@@ -22,6 +24,19 @@ def join_optimizers(own: SavedPart, of_all: list[SavedPart]) -> None:
         if parts.has_state_by_parameter(saved):
             for other in of_all:
                 saved["state"] |= other.state.objects.get(name, saved)["state"]
+
+
+def joined_state(of_all: Iterable[Any]) -> Any:
+    """An optimizer's, from that of each rank. None if two of them have kept different things for one parameter."""
+    joined = None
+    for saved in of_all:
+        if not parts.has_state_by_parameter(saved):
+            return None
+        joined = joined or saved | {"state": {}}
+        for number, entry in saved["state"].items():
+            if entry and digest(joined["state"].setdefault(number, entry)) != digest(entry):
+                return None
+    return joined
 
 
 class Regrouping:

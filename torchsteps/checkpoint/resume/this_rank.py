@@ -14,7 +14,7 @@ from ..parts import SavedPart
 from ..saved_state import SavedState
 from ..spread import Spread
 from ..stored_tensors import ShardReader
-from .regrouping import Regrouping, join_optimizers
+from .regrouping import Regrouping, join_optimizers, joined_state
 
 
 class RankView(NamedTuple):
@@ -54,22 +54,39 @@ class _Viewer:
         if same_mesh and then.modules_differ:
             same_mesh = all(mesh.world.gather(self._has_the_modules_of(own.manifest)))
         is_regrouped = not same_mesh and (then.modules_differ or self._spread.modules_differ)
-        misfits: list[str] = []
+        to_join = [] if same_mesh else self._saved.manifest.own_optimizers
+        misfits = [line for name in to_join for line in self._join(name)]
         if is_regrouped:
             regrouping = Regrouping(self._saved, self._all_parts(own), self._inventory, self._names)
-            own, misfits = regrouping.own_part(), regrouping.misfits
+            own = regrouping.own_part()
+            misfits += regrouping.misfits
         elif not same_mesh and then.describers:
             join_optimizers(own, self._all_parts(own))
         has_own_modules = then.modules_differ or is_regrouped
         state.take_part(own.state, with_modules=has_own_modules, known=self._inventory.objects)
         if same_shares and source:
-            state.take_own_parts(parts.read_file(self._saved, file_names.RANK.format(source), self._reader, self._home))
+            of_rank = parts.read_file(self._saved, file_names.RANK.format(source), self._reader, self._home)
+            of_rank.objects = {name: item for name, item in of_rank.objects.items() if name not in to_join}
+            state.take_own_parts(of_rank)
         if is_regrouped:
             state.own_buffers = {}
         self._read_optimizers(state)
         manifest = own.manifest if has_own_modules else self._saved.manifest
         saved = dataclasses.replace(self._saved, manifest=manifest)
         return RankView(saved, state, same_shares, same_mesh, is_regrouped, misfits)
+
+    def _join(self, name: str) -> list[str]:
+        """Give the first rank's state all that the ranks have kept of an optimizer, or say why that cannot be."""
+        ranks, objects = self._saved.manifest.ranks, self._first.state.objects
+        files = [file_names.STATE, *map(file_names.RANK.format, range(1, ranks))]
+        of_all = (self._saved.read_encoded(file, self._home)["objects"].get(name) for file in files)
+        if not self._then.modules_differ and (joined := joined_state(of_all)):
+            objects[name] = parts.decode_object(joined, self._reader)
+            return []
+        first = objects.pop(name, None)
+        if not self._then.modules_differ and parts.has_state_by_parameter(first):
+            objects[name] = first | {"state": {}}  # Its rates go on.
+        return [f"{name}: {ranks} ranks have each kept their own state of it. On another mesh it can only start anew"]
 
     def _is_same_mesh(self) -> bool:
         manifest = self._saved.manifest

@@ -1,9 +1,9 @@
 """Streams that are told their place: by a ``state_dict`` of their own, or in each of their workers."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -19,10 +19,20 @@ from .fed_by_threads import DrawsAhead
 from .source import REREAD_DIFFERS, Source
 
 
+class _Told(NamedTuple):
+    """An attribute that loading a place has set. The sampler may look at it only when it is next read."""
+
+    sampler: Any
+    name: str
+    before: Any
+    value: Any
+
+
 class Stateful(Source):
     """The data, or the dataset of a loader with no workers, has a ``state_dict``, which is taken at its word."""
 
     _raw: Any = None
+    _told: Sequence[_Told] = ()
     _draws_ahead: DrawsAhead | None = None
     _has_ended = _has_loaded = False
 
@@ -57,10 +67,25 @@ class Stateful(Source):
     def _open_at(self, position: Any) -> Iterator[Any]:
         if torchdata_loaders.is_of_nodes(self.iterable):
             return torchdata_loaders.open_nodes_at(self.iterable, position)
+        samplers = [(x, dict(vars(x))) for _, x in components.samplers_of(self.iterable) if has_state(x)]
         self._keeper.load_state_dict(position)
-        return iter(self.iterable)  # type: ignore[no-any-return]
+        batches = iter(self.iterable)
+        self._told = [
+            _Told(sampler, name, before.get(name), value)
+            for sampler, before in samplers
+            for name, value in vars(sampler).items()
+            if before.get(name) is not value
+        ]
+        return batches  # type: ignore[no-any-return]
+
+    @contextmanager
+    def while_generators_come_back(self) -> Iterator[None]:
+        yield
+        for told in self._told:
+            vars(told.sampler)[told.name] = told.value
 
     def _batches(self, start: int) -> Iterator[Any]:
+        self._told = ()
         batches = self.numbered(self._raw, start)
         yield from batches if self._draws_ahead is None else self._draws_ahead.watch(batches)
         self._has_ended = True
@@ -73,6 +98,8 @@ class Stateful(Source):
         return {"position": self._keeper.state_dict(), "has_ended": self._has_ended or bool(fetcher and fetcher.ended)}
 
     def close(self, abandons: bool = False) -> None:
+        for told in self._told:  # No batch was read, and the next cycle must not begin at that place.
+            vars(told.sampler)[told.name] = told.before
         stream = inspection.stream_in(self.iterable)
         if self._has_loaded and hf_datasets.is_stream(stream):
             hf_datasets.forget_place(stream)
