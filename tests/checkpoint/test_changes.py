@@ -25,18 +25,32 @@ def test_stateless_ops_and_torch_compile_may_come_and_go(tmp_path):
     assert torch.equal(ts.load(tmp_path, network())[0].weight, model[0].weight)
 
 
+class Fading(nn.Module):
+    """It keeps no tensor for its backward pass, so a wrapper does not run it again."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = 1.0
+
+    def forward(self, inputs):
+        self.offset *= 0.9
+        return inputs + self.offset
+
+
 @pytest.mark.parametrize("is_wrapped_first", [False, True])
 def test_activation_checkpointing_may_come_and_go(is_wrapped_first, tmp_path):
     def build(is_wrapped):
         run, model = simple()
+        model[2] = Fading()
         if is_wrapped:
-            model[0], model[4] = checkpoint_wrapper(model[0]), checkpoint_wrapper(model[4])
+            model[0], model[2] = checkpoint_wrapper(model[0]), checkpoint_wrapper(model[2])
         return run, model
 
     (build(is_wrapped_first)[0] | StopAt(8) | ts.Checkpoint(tmp_path)).run(verbose=False)
     run, model = build(not is_wrapped_first)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        assert outcome((run | ts.Checkpoint(tmp_path)).run(verbose=False), model) == unbroken(simple)[0]
+        found = outcome((run | ts.Checkpoint(tmp_path)).run(verbose=False), model)
+    assert found == unbroken(lambda: build(False))[0]
 
 
 def test_more_epochs_extend_a_run_and_a_finished_one_says_so(tmp_path):

@@ -226,7 +226,10 @@ def mistakes():
     rows = Job().data(8, 2, shuffle=False).dataset
     by_world_rank = DataLoader(rows, 2, sampler=DistributedSampler(rows))
     stage = nn.ModuleDict({f"layer{dist.get_rank()}": nn.Linear(2, 2)})
+    whole = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    halves = Learn() | ts.Optimize(torch.optim.SGD(whole[dist.get_rank()].parameters(), 0.1))
     return {
+        "optimizers of only some": refusal(lambda: quiet(halves | ts.Iteration(whole, [0]))),
         "has given them different ones": refusal(lambda: quiet(Check() | ts.Iteration(model, by_world_rank))),
         "has only a part of it": refusal(lambda: (Check() | ts.Iteration(model, by_world_rank)).run(alone=True)),
         'a dimension "pp"': refusal(lambda: quiet(Learn() | ts.Iteration(stage, [0]))),

@@ -11,6 +11,7 @@ from .walk import Found
 
 WHOLE = ("whole",)  # in place of a key: all the contents
 OUTSIDE, VARIABLE = "outside/", "variable/"  # begin the names of what code leads to, and of the variables themselves
+OF_A_WRAPPER = ".<wrapper>"  # after a layer's name, for the activation wrapper around it
 _MOST_NEW_KEYS = 100
 
 

@@ -30,7 +30,7 @@ _REQUIRED = {
     "experiment": dict,
     "files": dict,
 }
-_NOT_STORED = ("has_strides", "has_all_modules", "optional_parameters", "has_pickled_shards")
+_NOT_STORED = ("has_strides", "has_all_modules", "optional_parameters", "has_pickled_shards", "wrapped_layers")
 
 
 class Damaged(Exception):
@@ -152,6 +152,7 @@ class Manifest:
     has_all_modules: bool = True  # If not, those that are deep in containers may be missing.
     optional_parameters: list[str] = field(default_factory=list)  # which its optimizers may not have trained
     has_pickled_shards: bool = False
+    wrapped_layers: list[str] = field(default_factory=list)  # whose names have stood for their activation wrappers
 
     def mesh_or_copies(self) -> SavedMesh:
         return self.mesh or SavedMesh(list(range(self.ranks)), [0] * self.ranks, [])

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 
 from ..state import codec, kinds
+from ..state.nodes import OF_A_WRAPPER
 from ..support import secrets, torch_private
 from .file_names import PICKLED_SHARDS_INDEX
 from .manifest import Manifest
 from .own_files import saved_config
 
 _LOSS_OF_A_TRAINER = re.compile(r"(^|/)(TrainStep|SearchStep)/criterion$")
+_WRAPPER_CLASS = re.compile(r"^(FSDP)?(Checkpoint|Offload)Wrapper$")
+_IN_WRAPPER = re.compile(r"\._checkpoint_wrapped_module\b")
 
 
 def upgrade_manifest(content: dict[str, Any]) -> Manifest:
@@ -27,6 +30,8 @@ def upgrade_manifest(content: dict[str, Any]) -> Manifest:
     if manifest.format < 3:
         _mask_secrets(manifest)
         for name in manifest.experiment.keys() & manifest.modules.keys():
+            for key in manifest.experiment[name]:
+                manifest.wrapped_layers += [f"{name}.{key[: found.start()]}" for found in _IN_WRAPPER.finditer(key)]
             manifest.experiment[name] = _with_plain_names(manifest.experiment[name])
         if "seed" not in content:  # Format 1 gained that key after release 0.1.0.
             _note_what_the_first_release_lacks(manifest)
@@ -39,7 +44,7 @@ def upgrade_state(content: dict[str, Any], manifest: Manifest, checkpoint: Path)
         # Release 0.1.0 has the script's seed only here. A Trainer may have drawn its own, which is not the script's.
         manifest.seed = content["run"].get("seed", manifest.seed)
     if manifest.format < 3:
-        _upgrade_attributes(content)
+        _upgrade_attributes(content, manifest)
         _upgrade_names_of_layers(content)
     return content
 
@@ -93,13 +98,13 @@ _CONTAINERS = {
 _GENERATORS = {"torch": "torch._C:Generator", "python": "random:Random", "RandomState": "numpy.random:RandomState"}
 
 
-def _upgrade_attributes(content: dict[str, Any]) -> None:
+def _upgrade_attributes(content: dict[str, Any], manifest: Manifest) -> None:
     if saved := content.get("attributes"):
-        content["attributes"] = _OldPack(saved["pack"]).upgraded(saved["pieces"])
+        content["attributes"] = _OldPack(saved["pack"], manifest).upgraded(saved["pieces"])
     for piece in content.get("pieces", {}).values():
         start_of_cycle = _inside(piece, "_extra_state", "feed", "opening")
         if _inside(start_of_cycle, "attributes", "tree"):
-            start_of_cycle["attributes"] = _OldPack(start_of_cycle["attributes"]).upgraded([])
+            start_of_cycle["attributes"] = _OldPack(start_of_cycle["attributes"], manifest).upgraded([])
 
 
 def _inside(value: Any, *keys: str) -> Any:
@@ -123,9 +128,12 @@ def _class_name(name: str) -> str:
 
 
 class _OldPack:
-    def __init__(self, pack: dict[str, Any]) -> None:
+    def __init__(self, pack: dict[str, Any], manifest: Manifest) -> None:
         self._pack = pack
         self._top, self._table = json.loads(pack["tree"])
+        # The manifest does not show a wrapper around a whole model, or around a layer with no parameters.
+        changed = [owner + path for owner, path, class_name, *_ in self._top if _WRAPPER_CLASS.search(class_name)]
+        self._wrapped_layers = manifest.wrapped_layers + changed
         self._batches: list[Any] = [None] * len(self._table)
         self._views: list[Any] = []
 
@@ -142,9 +150,16 @@ class _OldPack:
         tree = json.dumps([top, self._batches, self._views])
         return {"tree": tree, "bytes": self._pack["bytes"], "tensors": self._pack["tensors"]}
 
+    def _address(self, old: str) -> str:
+        """An activation wrapper had the name that its layer has now."""
+        wrappers = [name for name in self._wrapped_layers if f"{old}.".startswith(f"{name}.")]
+        end = max(map(len, wrappers), default=0)
+        is_of_the_wrapper = end and not _IN_WRAPPER.match(old, end)
+        return _IN_WRAPPER.sub("", old[:end] + OF_A_WRAPPER + old[end:] if is_of_the_wrapper else old)
+
     def _change(self, *old: Any, is_log: bool) -> Any:
         owner, path, class_name, is_per_rank, action, key, was, value = old
-        address, side = owner + path, "main"
+        address, side = self._address(owner + path), "main"
         if address.endswith(".__dict__"):  # of a container's subclass
             address, side = address.removesuffix(".__dict__"), "Object"
         facts = {"per rank": is_per_rank, "optional": is_log or action == "optional", "buffer": action == "buffer"}
@@ -186,7 +201,7 @@ class _OldPack:
             case ["@", number]:
                 return ["made", ["json", [number]]]
             case ["known", address, class_name]:
-                return ["known", [[address, class_name]]]
+                return ["known", [[self._address(address), class_name]]]
             case ["tuple" | "frozenset" as name, items]:
                 return ["tuples", f"builtins:{name}", self._row(items)]
             case ["namedtuple", class_name, items]:

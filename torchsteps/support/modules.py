@@ -26,12 +26,6 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def plain_namer(module: nn.Module) -> Callable[[str], str]:
     """A function from a name in the module's state to the name that it has when no part is wrapped."""
-    rename = unwrapped_namer(module)
-    return lambda name: torch_private.without_activation_wrappers(rename(name))
-
-
-def unwrapped_namer(module: nn.Module) -> Callable[[str], str]:
-    """The same for only the wrappers that :func:`unwrap` takes off."""
     wrappers = [
         f"{path}.{next(part.named_children())[0]}.".lstrip(".")
         for path, part in module.named_modules(remove_duplicate=False)
@@ -42,7 +36,7 @@ def unwrapped_namer(module: nn.Module) -> Callable[[str], str]:
         for prefix in reversed(wrappers):  # The innermost first, as that leaves the outer prefixes whole.
             if name.startswith(prefix):
                 name = prefix[: prefix.rfind(".", 0, -1) + 1] + name[len(prefix) :]
-        return name
+        return torch_private.without_activation_wrappers(name)
 
     return rename
 

@@ -7,14 +7,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ...engine.pieces.inventory import Inventory
+from ...engine.pieces.inventory import Inventory, free_name
 from ...engine.pieces.slot import SLOT, is_piece, role_of
 from ...integrations import accelerate_loaders
 from ...integrations.state_dicts import MODULES_WITH_WHOLE_STATE_DICTS
 from ...state import kinds, packages, walk
 from ...state.kind_bases import ABSENT
+from ...state.nodes import OF_A_WRAPPER
 from ...support import torch_private
-from ...support.modules import is_metric, is_optimizer, unwrap, unwrapped_namer
+from ...support.modules import is_metric, is_optimizer, plain_namer, unwrap
 
 # The private attributes of these classes are in a state_dict, or left out of it on purpose.
 _MANAGED = ("torchsteps.", "torch.", *MODULES_WITH_WHOLE_STATE_DICTS)
@@ -34,9 +35,15 @@ def owners_of(inventory: Inventory) -> dict[str, Any]:
 def with_parts(name: str, thing: Any) -> dict[str, Any]:
     if not isinstance(thing, nn.Module) or is_piece(thing):
         return {name: thing}
-    rename = unwrapped_namer(thing)  # An activation wrapper has attributes of its own, so it needs a name of its own.
-    parts = ((path, part) for path, part in thing.named_modules() if unwrap(part) is part)
-    return {f"{name}.{rename(f'{path}.')}".rstrip("."): part for path, part in parts}
+    rename = plain_namer(thing)
+    found: dict[str, Any] = {}
+    for path, part in thing.named_modules():
+        plain = f"{name}.{rename(f'{path}.')}".rstrip(".")
+        if torch_private.is_activation_wrapper(part):  # An attribute that is set on it does not reach its layer.
+            found[free_name(plain + OF_A_WRAPPER, found)] = part
+        elif unwrap(part) is part:
+            found[plain] = part
+    return found
 
 
 def has_state_dict(thing: Any) -> bool:

@@ -71,7 +71,7 @@ class Lockstep:
         tensors = _by_name(roots, participants)
         known = len(run.holders.wrappers)
         run.holders.look_at(parts, tensors, run.loop.stage)
-        self._require_same_optimizers()
+        self._require_same_optimizers(tensors)
         self._make_copies_alike(tensors.values(), cleanup)
         cleanup.enter_context(torch_private_ranks.before_collectives(self._guard.look))
         cleanup.enter_context(checking_context_parallelism())
@@ -96,7 +96,7 @@ class Lockstep:
                 hook = functools.partial(_initialize_alike, number)
                 cleanup.enter_context(part.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
 
-    def _require_same_optimizers(self) -> None:
+    def _require_same_optimizers(self, tensors: dict[str, Tensor]) -> None:
         settings = [
             f"{key}={value!r} in its {type(optimizer).__name__}"
             for optimizer in self.participants.optimizers
@@ -105,8 +105,11 @@ class Lockstep:
             if key not in ("params", "param_names") and _is_numeric(value)
         ]
         cure = "They share their gradients, so give every rank the same settings."
-        ranks = self.run.mesh.alike
-        require_same("have different optimizers", ranks.gather(settings), cure, ranks.members)
+        ranks, holders, trained = self.run.mesh.alike, self.run.holders, self.participants.trained()
+        are_trained = {name: id(x) in trained for name, x in tensors.items() if holders.of(x).copies.size > 1}
+        all_settings, all_trained = zip(*ranks.gather((settings, are_trained)), strict=True)
+        require_same("have different optimizers", list(all_settings), cure, ranks.members)
+        _require_same_parameters(all_trained)
 
     def _take_over_gradient_exchange(self, new_wrappers: list[Any], cleanup: ExitStack) -> None:
         for wrapper in new_wrappers:  # It is told to exchange when it is known which backward pass ends an update.
@@ -287,6 +290,18 @@ def _by_name(roots: list[nn.Module], participants: Participants) -> dict[str, Te
         if id(tensor) not in named:
             named[id(tensor)] = paths.get(id(tensor)) or f"bare tensor {next(others)}", tensor
     return dict(named.values())
+
+
+def _require_same_parameters(of_ranks: Iterable[dict[str, bool]]) -> None:
+    """Each rank has told, of the tensors that others have too, whether its optimizers hold them."""
+    first: dict[str, bool] = {}
+    for are_trained in of_ranks:
+        for name, is_trained in are_trained.items():
+            if first.setdefault(name, is_trained) != is_trained:
+                raise PipeError(
+                    f"Several ranks have {name}, but the optimizers of only some hold it. They share its gradient, so "
+                    "give all the same parameters. To split the optimizer's state, use ZeroRedundancyOptimizer."
+                )
 
 
 def _is_numeric(setting: Any) -> bool:
