@@ -32,17 +32,22 @@ def find(inventory: Inventory, names: ParameterNames, own: Container[int], ranks
     run, mesh = running.run, running.run.mesh
     of_stages = {id(optimizer) for stage in run.stages for optimizer in stage.optimizers}  # All ranks have those.
     doubtful = {name: x for name, x in inventory.optimizers.items() if id(x) in of_stages and _may_differ(x)}
-    if mesh.world.size == 1 or ranks is None:
+    if mesh.world.size == 1:
+        return []
+    if ranks is None:
         return list(doubtful) if mesh.alike.size > 1 else []
     if not (doubtful or mesh.has_parts or run.holders.has_own):  # Otherwise another rank may have one.
         return []
     states: dict[_Subject, Any] = {}
     for name, optimizer in doubtful.items():
         states |= {(name, key): state for key, state in _by_parameter(optimizer, names, own).items()}
-    of_all = ranks.gather(_marks(states))
+    return _differing(mesh.parts, ranks.gather(_marks(states)))
+
+
+def _differing(part_of_each: list[int], of_all: list[dict[_Subject, list[Any]]]) -> list[str]:
     first: dict[tuple[int, _Subject], Any] = {}
     found = set()
-    for part, marks in zip(mesh.parts, of_all, strict=True):
+    for part, marks in zip(part_of_each, of_all, strict=True):
         for subject, mark in marks.items():
             if first.setdefault((part, subject), mark) != mark:
                 found.add(subject[0])

@@ -48,14 +48,10 @@ class _Viewer:
     def view(self) -> RankView:
         mesh, then, state = self._mesh, self._then, self._first.state
         same_shares = then.data_ranks == mesh.data.size
-        same_mesh = mesh.world.first(self._is_same_mesh())
-        source = mesh.world.rank if same_mesh else self._most_alike_rank()
-        own = self._part_of(then.describers[source] if then.describers else 0)
-        if same_mesh and then.modules_differ:
-            same_mesh = all(mesh.world.gather(self._has_the_modules_of(own.manifest)))
+        source, own, same_mesh = self._find_source()
         is_regrouped = not same_mesh and (then.modules_differ or self._spread.modules_differ)
         to_join = [] if same_mesh else self._saved.manifest.own_optimizers
-        misfits = [line for name in to_join for line in self._join(name)]
+        misfits = list(filter(None, map(self._join, to_join)))
         if is_regrouped:
             regrouping = Regrouping(self._saved, self._all_parts(own), self._inventory, self._names)
             own = regrouping.own_part()
@@ -65,9 +61,7 @@ class _Viewer:
         has_own_modules = then.modules_differ or is_regrouped
         state.take_part(own.state, with_modules=has_own_modules, known=self._inventory.objects)
         if same_shares and source:
-            of_rank = parts.read_file(self._saved, file_names.RANK.format(source), self._reader, self._home)
-            of_rank.objects = {name: item for name, item in of_rank.objects.items() if name not in to_join}
-            state.take_own_parts(of_rank)
+            state.take_own_parts(self._file_of(source, without=to_join))
         if is_regrouped:
             state.own_buffers = {}
         self._read_optimizers(state)
@@ -75,18 +69,33 @@ class _Viewer:
         saved = dataclasses.replace(self._saved, manifest=manifest)
         return RankView(saved, state, same_shares, same_mesh, is_regrouped, misfits)
 
-    def _join(self, name: str) -> list[str]:
+    def _find_source(self) -> tuple[int, SavedPart, bool]:
+        """The saved rank from which this one goes on, its part, and whether each rank holds what it held."""
+        world, then = self._mesh.world, self._then
+        same_mesh = world.first(self._is_same_mesh())
+        source = world.rank if same_mesh else self._most_alike_rank()
+        own = self._part_of(then.describers[source] if then.describers else 0)
+        if same_mesh and then.modules_differ:
+            same_mesh = all(world.gather(self._has_the_modules_of(own.manifest)))
+        return source, own, same_mesh
+
+    def _file_of(self, rank: int, without: list[str]) -> SavedState:
+        state = parts.read_file(self._saved, file_names.RANK.format(rank), self._reader, self._home)
+        state.objects = {name: item for name, item in state.objects.items() if name not in without}
+        return state
+
+    def _join(self, name: str) -> str | None:
         """Give the first rank's state all that the ranks have kept of an optimizer, or say why that cannot be."""
         ranks, objects = self._saved.manifest.ranks, self._first.state.objects
         files = [file_names.STATE, *map(file_names.RANK.format, range(1, ranks))]
         of_all = (self._saved.read_encoded(file, self._home)["objects"].get(name) for file in files)
         if not self._then.modules_differ and (joined := joined_state(of_all)):
             objects[name] = parts.decode_object(joined, self._reader)
-            return []
+            return None
         first = objects.pop(name, None)
         if not self._then.modules_differ and parts.has_state_by_parameter(first):
             objects[name] = first | {"state": {}}  # Its rates go on.
-        return [f"{name}: {ranks} ranks have each kept their own state of it. On another mesh it can only start anew"]
+        return f"{name}: {ranks} ranks have each kept their own state of it. On another mesh it can only start anew"
 
     def _is_same_mesh(self) -> bool:
         manifest = self._saved.manifest
