@@ -46,7 +46,7 @@ class TakingTurns(ts.Checkpoint):
 
 
 def _timed(function, *args):
-    """The clock starts when both ranks are ready."""
+    """Not ``timed_together``, whose last barrier would cross the messages of ``async_save``'s thread."""
     dist.barrier()
     start = time.perf_counter()
     result = function(*args)

@@ -30,10 +30,10 @@ def find(inventory: Inventory, names: ParameterNames, own: Container[int], ranks
         ranks: All ranks, which all call this. With None, each optimizer that might differ is taken to.
     """
     run, mesh = running.run, running.run.mesh
-    of_stages = {id(optimizer) for stage in run.stages for optimizer in stage.optimizers}  # All ranks have those.
-    doubtful = {name: x for name, x in inventory.optimizers.items() if id(x) in of_stages and _may_differ(x)}
     if mesh.world.size == 1:
         return []
+    of_stages = {id(optimizer) for stage in run.stages for optimizer in stage.optimizers}  # All ranks have those.
+    doubtful = {name: x for name, x in inventory.optimizers.items() if id(x) in of_stages and _may_differ(x)}
     if ranks is None:
         return list(doubtful) if mesh.alike.size > 1 else []
     if not (doubtful or mesh.has_parts or run.holders.has_own):  # Otherwise another rank may have one.

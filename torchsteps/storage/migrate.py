@@ -29,10 +29,7 @@ def upgrade_manifest(content: dict[str, Any]) -> Manifest:
     manifest.has_pickled_shards = PICKLED_SHARDS_INDEX in manifest.files
     if manifest.format < 3:
         _mask_secrets(manifest)
-        for name in manifest.experiment.keys() & manifest.modules.keys():
-            for key in manifest.experiment[name]:
-                manifest.wrapped_layers += [f"{name}.{key[: found.start()]}" for found in _IN_WRAPPER.finditer(key)]
-            manifest.experiment[name] = _with_plain_names(manifest.experiment[name])
+        _upgrade_names_of_parameters(manifest)
         if "seed" not in content:  # Format 1 gained that key after release 0.1.0.
             _note_what_the_first_release_lacks(manifest)
     return manifest
@@ -52,6 +49,13 @@ def upgrade_state(content: dict[str, Any], manifest: Manifest, checkpoint: Path)
 def _with_plain_names(by_name: dict[str, Any]) -> dict[str, Any]:
     """The names of layers and parameters had ``checkpoint_wrapper`` in them."""
     return {torch_private.without_activation_wrappers(name): value for name, value in by_name.items()}
+
+
+def _upgrade_names_of_parameters(manifest: Manifest) -> None:
+    for name in manifest.experiment.keys() & manifest.modules.keys():
+        for key in manifest.experiment[name]:
+            manifest.wrapped_layers += [f"{name}.{key[: found.start()]}" for found in _IN_WRAPPER.finditer(key)]
+        manifest.experiment[name] = _with_plain_names(manifest.experiment[name])
 
 
 def _upgrade_names_of_layers(content: dict[str, Any]) -> None:

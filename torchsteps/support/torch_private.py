@@ -45,6 +45,9 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
     return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else None
 
 
+_IN_ACTIVATION_WRAPPER = "_checkpoint_wrapped_module"
+
+
 def is_activation_wrapper(module: nn.Module) -> bool:
     """Whether ``checkpoint_wrapper`` or ``offload_wrapper`` has made it."""
     return _IN_ACTIVATION_WRAPPER in module._modules
@@ -499,7 +502,6 @@ def mark_static(tensors: Collection[Tensor]) -> None:
 # functions below leave it out where it would do nothing.
 
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that ``module.compile()`` sets
-_IN_ACTIVATION_WRAPPER = "_checkpoint_wrapped_module"
 STEPPED = "_opt_called"  # A scheduler warns if it does not find this attribute on its optimizer.
 _optimizers = sys.modules[Optimizer.__module__]
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__

@@ -51,7 +51,7 @@ class _Viewer:
         source, own, same_mesh = self._find_source()
         is_regrouped = not same_mesh and (then.modules_differ or self._spread.modules_differ)
         to_join = [] if same_mesh else self._saved.manifest.own_optimizers
-        misfits = list(filter(None, map(self._join, to_join)))
+        misfits = self._join_own_optimizers(to_join)
         if is_regrouped:
             regrouping = Regrouping(self._saved, self._all_parts(own), self._inventory, self._names)
             own = regrouping.own_part()
@@ -84,18 +84,23 @@ class _Viewer:
         state.objects = {name: item for name, item in state.objects.items() if name not in without}
         return state
 
-    def _join(self, name: str) -> str | None:
-        """Give the first rank's state all that the ranks have kept of an optimizer, or say why that cannot be."""
-        ranks, objects = self._saved.manifest.ranks, self._first.state.objects
+    def _join_own_optimizers(self, names: list[str]) -> list[str]:
+        """Give the first rank's state all that the ranks have kept of them. Returns a line for each that cannot be."""
+        ranks, objects, misfits = self._saved.manifest.ranks, self._first.state.objects, []
         files = [file_names.STATE, *map(file_names.RANK.format, range(1, ranks))]
-        of_all = (self._saved.read_encoded(file, self._home)["objects"].get(name) for file in files)
-        if not self._then.modules_differ and (joined := joined_state(of_all)):
-            objects[name] = parts.decode_object(joined, self._reader)
-            return None
-        first = objects.pop(name, None)
-        if not self._then.modules_differ and parts.has_state_by_parameter(first):
-            objects[name] = first | {"state": {}}  # Its rates go on.
-        return f"{name}: {ranks} ranks have each kept their own state of it. On another mesh it can only start anew"
+        have_same_parameters = not self._then.modules_differ
+        for name in names:
+            of_all = (self._saved.read_encoded(file, self._home)["objects"].get(name) for file in files)
+            if have_same_parameters and (joined := joined_state(of_all)):
+                objects[name] = parts.decode_object(joined, self._reader)
+                continue
+            first = objects.pop(name, None)
+            if have_same_parameters and parts.has_state_by_parameter(first):
+                objects[name] = first | {"state": {}}  # Its rates go on.
+            misfits.append(
+                f"{name}: {ranks} ranks have each kept their own state of it. On another mesh it can only start anew"
+            )
+        return misfits
 
     def _is_same_mesh(self) -> bool:
         manifest = self._saved.manifest
